@@ -1,0 +1,63 @@
+//! Creating files and directories so that they outlive a power cut.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// A file or directory was not created.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot create {path:?}")]
+pub struct FileError {
+    path: PathBuf,
+    source: io::Error,
+}
+
+/// Durably writes a new file with the given mode, less the umask. Fails if anything has that name,
+/// and leaves no part of a file behind on failure.
+pub fn create(path: &Path, contents: &[u8], mode: u32) -> Result<(), FileError> {
+    let failed = |source| FileError { path: path.into(), source };
+    let mut file = File::options().write(true).create_new(true).mode(mode).open(path).map_err(failed)?;
+    file.write_all(contents).and_then(|()| file.sync_all()).and_then(|()| sync_parent(path)).map_err(
+        |error| {
+            // The first error is the one worth reporting.
+            let _ = fs::remove_file(path);
+            failed(error)
+        },
+    )
+}
+
+/// Durably makes a new directory with the given mode, less the umask. Fails if anything has that name.
+pub fn create_dir(path: &Path, mode: u32) -> Result<(), FileError> {
+    DirBuilder::new()
+        .mode(mode)
+        .create(path)
+        .and_then(|()| sync_parent(path))
+        .map_err(|source| FileError { path: path.into(), source })
+}
+
+/// Makes the creation, renaming or removal of `path` durable.
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+    File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn new_things_get_their_mode_and_replace_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        let (dir, file) = (root.path().join("dir"), root.path().join("dir/key"));
+        create_dir(&dir, 0o700).unwrap();
+        create(&file, b"first", 0o600).unwrap();
+        assert_eq!(create_dir(&dir, 0o700).unwrap_err().source.kind(), io::ErrorKind::AlreadyExists);
+        assert_eq!(create(&file, b"second", 0o600).unwrap_err().source.kind(), io::ErrorKind::AlreadyExists);
+        assert_eq!(fs::read(&file).unwrap(), b"first");
+        let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        assert_eq!((mode(&dir), mode(&file)), (0o700, 0o600));
+    }
+}

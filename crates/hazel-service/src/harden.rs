@@ -1,0 +1,96 @@
+//! Process settings that keep secrets off disks and a storage service out of trouble.
+
+#![allow(unsafe_code)]
+
+use std::fs;
+
+use nix::errno::Errno;
+use nix::sys::mman::{MlockAllFlags, mlockall};
+use nix::sys::prctl;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+use crate::Failure;
+
+/// From `linux/prctl.h`.
+const PR_SET_IO_FLUSHER: libc::c_int = 57;
+/// From `linux/capability.h`.
+const CAP_IPC_LOCK: u32 = 14;
+
+/// Forbids core dumps, locks memory where that is safe, marks the process as part of the write-back
+/// path where permitted, allows as many open files as it may, and makes a file-size limit an error.
+///
+/// Call it before loading secrets, and before starting threads that serve I/O: they inherit the mark.
+pub fn harden() -> Result<(), Failure> {
+    prctl::set_dumpable(false)
+        .and_then(|()| setrlimit(Resource::RLIMIT_CORE, 0, 0))
+        .map_err(|error| Failure::new(error).context("cannot forbid core dumps"))?;
+    // SAFETY: ignoring a signal installs no handler, and the previous disposition is never called.
+    unsafe { signal(Signal::SIGXFSZ, SigHandler::SigIgn) }
+        .map_err(|error| Failure::new(error).context("cannot ignore SIGXFSZ"))?;
+    if let Err(error) = raise_to_hard_limit(Resource::RLIMIT_NOFILE) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+    if let Err(error) = mark_io_flusher() {
+        tracing::debug!(%error, "not marked as an I/O flusher, which needs CAP_SYS_RESOURCE");
+    }
+    if !lock_memory() && swap_is_active() {
+        tracing::warn!(
+            "memory is not locked and swap is on, so plaintext may reach the swap device; grant CAP_IPC_LOCK, \
+             lift the limit (`ulimit -l unlimited`, LimitMEMLOCK=infinity), or encrypt the swap device"
+        );
+    }
+    Ok(())
+}
+
+fn raise_to_hard_limit(resource: Resource) -> nix::Result<libc::rlim_t> {
+    let (_, hard) = getrlimit(resource)?;
+    setrlimit(resource, hard, hard).map(|()| hard)
+}
+
+/// Keeps our allocations from waiting for write-back, which may itself be waiting for us.
+fn mark_io_flusher() -> nix::Result<()> {
+    let (on, unused): (libc::c_ulong, libc::c_ulong) = (1, 0);
+    // SAFETY: this option takes four integers of this width, and touches none of our memory.
+    Errno::result(unsafe { libc::prctl(PR_SET_IO_FLUSHER, on, unused, unused, unused) }).map(drop)
+}
+
+/// Under a finite limit, locking future mappings would make some later allocation fail.
+fn lock_memory() -> bool {
+    let unlimited = raise_to_hard_limit(Resource::RLIMIT_MEMLOCK) == Ok(RLIM_INFINITY)
+        || may_exceed_lock_limit(&read_proc("self/status"), &read_proc("self/uid_map"));
+    let flags = MlockAllFlags::from_bits_retain(libc::MCL_CURRENT | libc::MCL_FUTURE | libc::MCL_ONFAULT);
+    unlimited && mlockall(flags).is_ok()
+}
+
+/// The capability counts only in the first user namespace, which maps every user to itself.
+fn may_exceed_lock_limit(status: &str, uid_map: &str) -> bool {
+    let capabilities = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok())
+        .unwrap_or(0);
+    let first_namespace = uid_map.is_empty() || uid_map.split_whitespace().eq(["0", "0", "4294967295"]);
+    capabilities & (1 << CAP_IPC_LOCK) != 0 && first_namespace
+}
+
+fn swap_is_active() -> bool {
+    read_proc("swaps").lines().count() > 1
+}
+
+fn read_proc(name: &str) -> String {
+    fs::read_to_string(format!("/proc/{name}")).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lock_capability_counts_only_outside_user_namespaces() {
+        let (with, without) = ("Name:\tx\nCapEff:\t0000000000004000\n", "CapEff:\t00000000a80425fb\n");
+        assert!(may_exceed_lock_limit(with, "   0   0 4294967295\n"));
+        assert!(!may_exceed_lock_limit(with, "   0   1000   1\n"));
+        assert!(!may_exceed_lock_limit(without, "   0   0 4294967295\n"));
+        assert!(!may_exceed_lock_limit("", ""));
+    }
+}

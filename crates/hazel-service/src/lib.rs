@@ -1,0 +1,22 @@
+//! What Hazel's programs share as processes: addresses and sizes as people type them, configuration
+//! files, durable files, signals, exit statuses, hardening, and waiting for ports and locks.
+
+mod address;
+pub mod config;
+mod failure;
+pub mod files;
+mod harden;
+mod log;
+mod process;
+mod shutdown;
+mod size;
+mod wait;
+
+pub use address::{Address, AddressError, ResolveError};
+pub use failure::{Causes, Failure};
+pub use harden::harden;
+pub use log::RateLimit;
+pub use process::{announce, run_main};
+pub use shutdown::Shutdown;
+pub use size::{Size, SizeError};
+pub use wait::{BindError, LockError, bind, lock};

@@ -1,0 +1,86 @@
+//! The life of a service's process, from its first signal to its exit status.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::{Failure, Shutdown, log};
+
+/// A service must be gone 10 s after a signal. Cutting it short is safe, since a crash is.
+const STOP_DEADLINE: Duration = Duration::from_secs(9);
+
+static SIGNALLED: AtomicBool = AtomicBool::new(false);
+static START_ABANDONED: AtomicBool = AtomicBool::new(false);
+
+/// Runs a service on a single-threaded tokio runtime, and gives what `main` should return.
+///
+/// Call it before any thread starts. It logs to standard error at the level in `HAZEL_LOG`, and makes
+/// a panic on any thread abort the process. SIGINT and SIGTERM trigger the [`Shutdown`], even while
+/// the runtime's thread is blocked, and a service that still runs 9 s later is ended with status 0.
+pub fn run_main(program: &str, service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> ExitCode {
+    match run(service) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) if failure.is_plain() && START_ABANDONED.load(Ordering::Relaxed) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(program),
+    }
+}
+
+/// Prints a line such as `ready ...` to standard output. A reader that went away is no reason to stop.
+pub fn announce(line: impl Display) {
+    let mut stdout = io::stdout().lock();
+    if let Err(error) = writeln!(stdout, "{line}").and_then(|()| stdout.flush()) {
+        tracing::debug!(%error, "cannot write to standard output");
+    }
+}
+
+/// Whether a wait for a port or lock should end because a signal came. If so, the error that this
+/// causes does not count as a failure of the process.
+pub(crate) fn abandon_start() -> bool {
+    let signalled = SIGNALLED.load(Ordering::Relaxed);
+    START_ABANDONED.fetch_or(signalled, Ordering::Relaxed);
+    signalled
+}
+
+fn run(service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> Result<(), Failure> {
+    let shutdown = Shutdown::new();
+    watch_signals(shutdown.clone())
+        .map_err(|error| Failure::new(error).context("cannot watch for signals"))?;
+    abort_on_panic();
+    log::init()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(|error| Failure::new(error).context("cannot start the runtime"))?;
+    let outcome = runtime.block_on(service(shutdown));
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Later threads inherit the blocked signals, so they never see EINTR, and this thread gets them all.
+fn watch_signals(shutdown: Shutdown) -> io::Result<()> {
+    let signals = Signal::SIGINT | Signal::SIGTERM;
+    SigSet::thread_block(&signals)?;
+    std::thread::Builder::new().name("hazel-signals".into()).spawn(move || {
+        let signal = signals.wait().expect("sigwait fails only on an invalid signal");
+        SIGNALLED.store(true, Ordering::Relaxed);
+        shutdown.request();
+        tracing::info!(%signal, "stopping");
+        std::thread::sleep(STOP_DEADLINE);
+        tracing::warn!("stopping takes too long; leaving the rest to the next start");
+        std::process::exit(0);
+    })?;
+    Ok(())
+}
+
+/// A service that lost a thread would hang its clients, while one that died can be restarted.
+fn abort_on_panic() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print(panic);
+        std::process::abort();
+    }));
+}
