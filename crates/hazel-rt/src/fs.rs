@@ -1,0 +1,133 @@
+//! Positioned I/O on files and block devices.
+
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use hazel_buf::{ALIGNMENT, Buf, SharedBuf};
+pub use nix::fcntl::FallocateFlags;
+
+use crate::ring::ops;
+
+/// How a [`File`] reaches the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Through the calling thread's io_uring.
+    Ring,
+    /// By blocking system calls. Suits tmpfs, which never waits for a device, but whose every operation
+    /// io_uring may hand to a kernel thread.
+    Inline,
+}
+
+/// A handle to an open file, usable from any runtime's thread.
+///
+/// Dropping the future of a change does not stop it: the change may still reach the file, after later ones.
+#[derive(Clone, Debug)]
+pub struct File {
+    file: Arc<std::fs::File>,
+    mode: Mode,
+}
+
+impl File {
+    /// Takes over an open file.
+    pub fn from_std(file: std::fs::File, mode: Mode) -> Self {
+        Self { file: Arc::new(file), mode }
+    }
+
+    /// The file itself, for calls that may block.
+    pub fn as_std(&self) -> &std::fs::File {
+        &self.file
+    }
+
+    /// Fills `buf[part]` from `offset` and returns the number of bytes, which is short only at the end of the
+    /// file. The rest of `part` then holds unspecified bytes.
+    ///
+    /// # Panics
+    /// If `part` is out of bounds, as slicing does.
+    pub async fn read_at(&self, mut buf: Buf, part: Range<usize>, offset: u64) -> (io::Result<usize>, Buf) {
+        let wanted = buf[part.clone()].len();
+        if let Err(error) = signed(offset) {
+            return (Err(error), buf);
+        }
+        let mut filled = 0;
+        while filled < wanted {
+            let (rest, position) = (part.start + filled..part.end, offset + filled as u64);
+            let result;
+            (result, buf) = match self.mode {
+                Mode::Ring => ops::read(&self.file, buf, rest, position).await,
+                Mode::Inline => (self.file.read_at(&mut buf[rest], position), buf),
+            };
+            match result {
+                Ok(0) => break,
+                Ok(count) => filled += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                // Direct I/O may refuse to go on from inside a block, where only the file's end can leave it.
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) && filled % ALIGNMENT != 0 => break,
+                Err(error) => return (Err(error), buf),
+            }
+        }
+        (Ok(filled), buf)
+    }
+
+    /// Writes all of `data` at `offset`.
+    pub async fn write_at(&self, data: SharedBuf, offset: u64) -> io::Result<()> {
+        match self.mode {
+            Mode::Ring => self.write_through_ring(data, offset, 0).await,
+            Mode::Inline => self.file.write_all_at(&data, offset),
+        }
+    }
+
+    /// Writes all of `data` at `offset` so that it survives a power cut, using FUA where the device has it.
+    /// It promises nothing about other writes.
+    pub async fn write_durably_at(&self, data: SharedBuf, offset: u64) -> io::Result<()> {
+        match self.mode {
+            Mode::Ring => self.write_through_ring(data, offset, libc::RWF_DSYNC).await,
+            Mode::Inline => self.file.write_all_at(&data, offset).and_then(|()| self.file.sync_data()),
+        }
+    }
+
+    async fn write_through_ring(&self, data: SharedBuf, offset: u64, flags: i32) -> io::Result<()> {
+        signed(offset)?;
+        let mut written = 0;
+        while written < data.len() {
+            match ops::write(&self.file, data.slice(written..data.len()), offset + written as u64, flags)
+                .await
+            {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Ok(count) => written += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes every completed write survive a power cut, as `fdatasync` does.
+    pub async fn sync_data(&self) -> io::Result<()> {
+        match self.mode {
+            Mode::Ring => ops::sync_data(&self.file).await,
+            Mode::Inline => self.file.sync_data(),
+        }
+    }
+
+    /// Allocates, zeroes or frees a range, as `fallocate` does.
+    pub async fn fallocate(&self, flags: FallocateFlags, offset: u64, len: u64) -> io::Result<()> {
+        loop {
+            let result = match self.mode {
+                Mode::Ring => ops::fallocate(&self.file, flags.bits(), offset, len).await,
+                Mode::Inline => nix::fcntl::fallocate(&self.file, flags, signed(offset)?, signed(len)?)
+                    .map_err(Into::into),
+            };
+            if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
+                return result;
+            }
+        }
+    }
+}
+
+/// The kernel's offsets are signed, and io_uring would take -1 to mean the file's cursor.
+fn signed(offset: u64) -> io::Result<i64> {
+    i64::try_from(offset)
+        .map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, "the file offset is too large"))
+}

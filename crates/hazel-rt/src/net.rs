@@ -1,0 +1,159 @@
+//! TCP and Unix stream sockets.
+
+use std::cell::Cell;
+use std::io;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net as unix;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hazel_buf::Buf;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+pub use crate::SendBatch;
+use crate::ring::ops;
+
+/// Some kernels answer a non-blocking socket with `EAGAIN` instead of letting the ring wait for it.
+fn adopt(socket: impl Into<Socket>) -> io::Result<Arc<Socket>> {
+    let socket = socket.into();
+    socket.set_nonblocking(false)?;
+    Ok(Arc::new(socket))
+}
+
+fn ip_address(address: &SockAddr) -> io::Result<SocketAddr> {
+    address
+        .as_socket()
+        .ok_or_else(|| io::Error::new(io::ErrorKind::Unsupported, "a Unix socket has no IP address"))
+}
+
+/// Accepts TCP connections.
+#[derive(Debug)]
+pub struct TcpListener(Arc<Socket>);
+
+impl TcpListener {
+    /// Takes over a listening socket.
+    pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
+        adopt(listener).map(Self)
+    }
+
+    /// Waits for a connection, which any thread can turn into a [`Stream`].
+    /// Dropping the future closes a connection that it had accepted but not yet returned.
+    pub async fn accept(&self) -> io::Result<std::net::TcpStream> {
+        ops::accept(&self.0).await.map(Into::into)
+    }
+}
+
+/// Accepts Unix stream connections.
+#[derive(Debug)]
+pub struct UnixListener(Arc<Socket>);
+
+impl UnixListener {
+    /// Takes over a listening socket.
+    pub fn from_std(listener: unix::UnixListener) -> io::Result<Self> {
+        adopt(listener).map(Self)
+    }
+
+    /// As [`TcpListener::accept`].
+    pub async fn accept(&self) -> io::Result<unix::UnixStream> {
+        ops::accept(&self.0).await.map(Into::into)
+    }
+}
+
+/// A TCP or Unix connection. One task may receive while another sends.
+#[derive(Debug)]
+pub struct Stream {
+    socket: Arc<Socket>,
+    stall_timeout: Cell<Option<Duration>>,
+}
+
+impl Stream {
+    fn new(socket: impl Into<Socket>) -> io::Result<Self> {
+        Ok(Self { socket: adopt(socket)?, stall_timeout: Cell::new(None) })
+    }
+
+    /// Takes over a TCP connection and sets `TCP_NODELAY`.
+    pub fn from_tcp(stream: std::net::TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Self::new(stream)
+    }
+
+    /// Takes over a Unix connection.
+    pub fn from_unix(stream: unix::UnixStream) -> io::Result<Self> {
+        Self::new(stream)
+    }
+
+    /// Opens a TCP connection with `TCP_NODELAY` set.
+    pub async fn connect(address: SocketAddr) -> io::Result<Self> {
+        let stream = Self::from_tcp(Socket::new(Domain::for_address(address), Type::STREAM, None)?.into())?;
+        ops::connect(&stream.socket, address.into()).await?;
+        Ok(stream)
+    }
+
+    /// This end's address. Fails for a Unix connection.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        ip_address(&self.socket.local_addr()?)
+    }
+
+    /// The other end's address. Fails for a Unix connection.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        ip_address(&self.socket.peer_addr()?)
+    }
+
+    /// Ends both directions: a waiting receive sees the end of the stream, and a waiting send fails.
+    pub fn shutdown(&self) {
+        // This fails only if the connection has ended already.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    /// Makes [`send_all`](Self::send_all) fail with [`io::ErrorKind::TimedOut`] once the socket has taken no
+    /// byte for `limit`. Without this, it waits for ever.
+    pub fn set_stall_timeout(&self, limit: Duration) {
+        self.stall_timeout.set(Some(limit));
+    }
+
+    /// Waits, holding no buffer, until [`recv`](Self::recv) has bytes, an error or the end to report.
+    /// Dropping the future loses nothing.
+    pub async fn readable(&self) -> io::Result<()> {
+        ops::readable(&self.socket).await
+    }
+
+    /// Receives into `buf[at..]` and returns the number of bytes, which is 0 only at the end of the stream.
+    /// Dropping the future may lose bytes that had already arrived.
+    pub async fn recv(&self, buf: Buf, at: usize) -> (io::Result<usize>, Buf) {
+        if at >= buf.len() {
+            return (Err(io::Error::new(io::ErrorKind::InvalidInput, "no room to receive into")), buf);
+        }
+        ops::recv(&self.socket, buf, at).await
+    }
+
+    /// Sends all of `batch` and returns it empty, with its capacity, even on failure.
+    ///
+    /// After a failure, or if the future is dropped, only a part may have been sent. Calls that overlap may
+    /// interleave their bytes.
+    pub async fn send_all(&self, mut batch: SendBatch) -> (io::Result<()>, SendBatch) {
+        while !batch.is_empty() {
+            let result;
+            (result, batch) = ops::send(&self.socket, batch, self.stall_timeout.get()).await;
+            let error = match result {
+                Ok(0) => io::ErrorKind::WriteZero.into(),
+                Ok(sent) => {
+                    batch.advance(sent);
+                    continue;
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) => error,
+            };
+            batch.advance(batch.len());
+            return (Err(error), batch);
+        }
+        (Ok(()), batch)
+    }
+}
+
+/// For socket options.
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

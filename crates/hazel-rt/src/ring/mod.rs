@@ -1,0 +1,223 @@
+//! One thread's io_uring, and the rule that makes it safe: whatever an operation points to lives until its
+//! completion has been seen.
+#![allow(unsafe_code)]
+
+pub(crate) mod ops;
+
+use std::cell::RefCell;
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use io_uring::types::{SubmitArgs, Timespec};
+use io_uring::{EnterFlags, IoUring, opcode, squeue};
+use slab::Slab;
+
+use crate::{StartError, executor};
+
+/// Neither size limits the operations in flight: a full submission queue is submitted early, and the kernel
+/// holds back the completions that do not fit.
+const SUBMISSION_ENTRIES: u32 = 256;
+const COMPLETION_ENTRIES: u32 = 2048;
+/// The user data of cancellations, whose own results tell nothing that their targets' will not.
+const UNTRACKED: u64 = u64::MAX;
+
+pub(crate) struct Ring {
+    uring: RefCell<IoUring>,
+    /// Indexed by an operation's user data.
+    slots: RefCell<Slab<Slot>>,
+}
+
+enum Slot {
+    InFlight(Option<Waker>),
+    /// In flight with its future gone. The closure owns the resources, and disposes of the result.
+    Abandoned(Box<dyn FnOnce(i32)>),
+    Done(i32),
+}
+
+impl Ring {
+    pub(crate) fn new() -> Result<Self, StartError> {
+        let mut plain = IoUring::builder();
+        plain.setup_cqsize(COMPLETION_ENTRIES);
+        let mut tuned = plain.clone();
+        tuned.setup_submit_all().setup_single_issuer().setup_defer_taskrun().setup_coop_taskrun();
+        let uring = match tuned.build(SUBMISSION_ENTRIES) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => plain.build(SUBMISSION_ENTRIES),
+            built => built,
+        };
+        let uring = uring.map_err(StartError::from_ring_setup)?;
+        if !(uring.params().is_feature_nodrop() && uring.params().is_feature_ext_arg()) {
+            return Err(StartError::KernelTooOld);
+        }
+        Ok(Self { uring: RefCell::new(uring), slots: RefCell::default() })
+    }
+
+    /// Submits what is queued, and waits up to `limit` (`None`: for ever) for a completion or a signal.
+    pub(crate) fn enter(&self, limit: Option<Duration>) {
+        let mut uring = self.uring.borrow_mut();
+        let queued = u32::try_from(uring.submission().len()).unwrap_or(SUBMISSION_ENTRIES);
+        let wanted = u32::from(limit != Some(Duration::ZERO));
+        let timespec = limit.map(Timespec::from);
+        let args = match &timespec {
+            Some(limit) => SubmitArgs::new().timespec(limit),
+            None => SubmitArgs::new(),
+        };
+        // Deferred and overflowed completions are posted only under GETEVENTS, so it is set even with no wait.
+        let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
+        // Otherwise an idle thread would show as waiting for a disk.
+        flags.set(EnterFlags::NO_IOWAIT, uring.params().is_feature_no_iowait());
+        // SAFETY: `SubmitArgs` is the structure that EXT_ARG calls for, and its timespec outlives the call.
+        // The queued entries are valid by the contract of `Op::start`.
+        let result = unsafe { uring.submitter().enter(queued, wanted, flags.bits(), Some(&args)) };
+        if let Err(error) = result {
+            // After each of these, entries that were not taken stay queued for the next call.
+            let passing = [libc::ETIME, libc::EINTR, libc::EBUSY, libc::EAGAIN, libc::ENOMEM];
+            assert!(passing.map(Some).contains(&error.raw_os_error()), "io_uring_enter failed: {error}");
+        }
+    }
+
+    /// Hands each posted completion to its operation.
+    pub(crate) fn reap(&self) {
+        while let Some((user_data, result)) = self.next_completion() {
+            let Ok(key) = usize::try_from(user_data) else { continue };
+            let previous =
+                self.slots.borrow_mut().get_mut(key).map(|slot| std::mem::replace(slot, Slot::Done(result)));
+            match previous {
+                Some(Slot::InFlight(Some(waker))) => waker.wake(),
+                Some(Slot::Abandoned(release)) => {
+                    self.slots.borrow_mut().remove(key);
+                    release(result);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn next_completion(&self) -> Option<(u64, i32)> {
+        self.uring.borrow_mut().completion().next().map(|entry| (entry.user_data(), entry.result()))
+    }
+
+    /// Cancels every operation in flight and waits until the kernel has let go of them all.
+    pub(crate) fn drain(&self) {
+        for key in self.in_flight() {
+            self.cancel(key);
+        }
+        while !self.in_flight().is_empty() {
+            self.enter(None);
+            self.reap();
+        }
+    }
+
+    fn in_flight(&self) -> Vec<usize> {
+        let slots = self.slots.borrow();
+        slots.iter().filter(|(_, slot)| !matches!(slot, Slot::Done(_))).map(|(key, _)| key).collect()
+    }
+
+    /// The kernel takes entries in order, so this cannot hit a later operation that reuses the key.
+    fn cancel(&self, key: usize) {
+        // SAFETY: a cancellation points to no memory and names no descriptor.
+        unsafe { self.push(&opcode::AsyncCancel::new(key as u64).build().user_data(UNTRACKED)) };
+    }
+
+    /// # Safety
+    /// What `entry` refers to must stay valid until its completion is reaped.
+    unsafe fn push(&self, entry: &squeue::Entry) {
+        // SAFETY: the caller's promise is the one that the queue asks for.
+        while unsafe { self.uring.borrow_mut().submission().push(entry) }.is_err() {
+            self.enter(Some(Duration::ZERO));
+            self.reap();
+        }
+    }
+}
+
+/// What an operation needs when its future is dropped early.
+#[derive(Clone, Copy)]
+enum OnDrop {
+    /// It ends soon by itself.
+    Finish,
+    /// It may wait for a peer for ever.
+    Cancel,
+    /// As `Cancel`, and the function releases a result that came anyway.
+    CancelOrDiscard(fn(i32)),
+}
+
+/// An operation that was queued, with the resources that the kernel uses for it.
+struct Op<R: 'static> {
+    ring: Rc<Ring>,
+    key: usize,
+    /// `None` once the result has been returned.
+    resources: Option<R>,
+    on_drop: OnDrop,
+}
+
+impl<R> Op<R> {
+    /// # Safety
+    /// `resources` must keep alive the descriptor and all the memory that `entry` refers to, at addresses
+    /// that stay the same when it moves. Nothing else may touch memory that the kernel writes.
+    unsafe fn start(entry: squeue::Entry, resources: R, on_drop: OnDrop) -> Self {
+        let ring = Rc::clone(&executor::current().ring);
+        let key = ring.slots.borrow_mut().insert(Slot::InFlight(None));
+        // SAFETY: the resources leave the `Op` only after the completion, or to wait for it in the slot.
+        // Leaking the `Op` leaks them too.
+        unsafe { ring.push(&entry.user_data(key as u64)) };
+        Self { ring, key, resources: Some(resources), on_drop }
+    }
+
+    /// Asks the kernel to end the operation early. It still completes, perhaps with success.
+    fn cancel(&self) {
+        self.ring.cancel(self.key);
+    }
+}
+
+impl<R: Unpin> Future for Op<R> {
+    type Output = (io::Result<usize>, R);
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { ring, key, resources, .. } = &mut *self;
+        let mut slots = ring.slots.borrow_mut();
+        match &mut slots[*key] {
+            Slot::InFlight(Some(waker)) => waker.clone_from(cx.waker()),
+            Slot::InFlight(none) => *none = Some(cx.waker().clone()),
+            Slot::Abandoned(_) => unreachable!("only a dropped operation is abandoned"),
+            &mut Slot::Done(result) => {
+                let resources = resources.take().expect("an operation is not polled after it is ready");
+                slots.remove(*key);
+                let result = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
+                return Poll::Ready((result, resources));
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl<R> Drop for Op<R> {
+    fn drop(&mut self) {
+        let Some(resources) = self.resources.take() else { return };
+        let on_drop = self.on_drop;
+        let release = move |result| {
+            drop(resources);
+            if let OnDrop::CancelOrDiscard(discard) = on_drop {
+                discard(result);
+            }
+        };
+        let mut slots = self.ring.slots.borrow_mut();
+        if let Slot::Done(result) = slots[self.key] {
+            slots.remove(self.key);
+            return release(result);
+        }
+        slots[self.key] = Slot::Abandoned(Box::new(release));
+        drop(slots);
+        if !matches!(on_drop, OnDrop::Finish) {
+            self.cancel();
+        }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // Freeing an abandoned buffer while the kernel may still write to it would corrupt memory.
+        self.drain();
+    }
+}
