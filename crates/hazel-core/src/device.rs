@@ -1,0 +1,73 @@
+//! The two traits that the data path is stacked from. Each layer wraps the next.
+//!
+//! Callers drive every future to its end: one dropped half-way may leave a write that lands later. Forced
+//! unit access is a write followed by a flush, so neither trait has a flag for it.
+
+use std::ops::Range;
+
+use hazel_buf::{Buf, SharedBuf};
+
+use crate::{Damage, Seal};
+
+/// Why a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IoError {
+    /// A check failed. Trying again will not help; rewriting the sector will.
+    #[error("sector {sector} is refused: {cause}")]
+    Damaged {
+        /// The first such sector of the request.
+        sector: u64,
+        /// What is wrong with it.
+        cause: Damage,
+    },
+    /// The disk, or the file system under it, is full.
+    #[error("no space is left")]
+    NoSpace,
+    /// The disk refused a write. Each sector holds its old or its new value.
+    #[error("the disk failed a write")]
+    WriteFailed,
+    /// A service is down or recovering. The request may or may not have taken effect, and may be retried.
+    #[error("the volume is unavailable for now")]
+    Unavailable,
+    /// Acknowledged writes may be gone, so the volume serves nothing until an operator restarts it.
+    #[error("the volume has failed")]
+    VolumeFailed,
+    /// The request is empty, too large, or reaches past the end of the volume.
+    #[error("the request is out of range")]
+    OutOfRange,
+}
+
+/// A volume as its tenant sees it.
+pub trait BlockDevice {
+    /// Reads up to [`MAX_TRANSFER`](crate::MAX_TRANSFER) sectors.
+    async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError>;
+
+    /// Writes up to [`MAX_TRANSFER`](crate::MAX_TRANSFER) whole sectors, each of them atomically.
+    async fn write(&self, first: u64, data: Buf) -> Result<(), IoError>;
+
+    /// Makes sectors read as zeroes, and releases their space.
+    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError>;
+
+    /// Makes every change that was acknowledged before this call survive a power cut.
+    async fn flush(&self) -> Result<(), IoError>;
+}
+
+/// How far a volume's history had come at a flush. It never falls, unless the server was restored whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FlushMark(pub u64);
+
+/// A volume of ciphertext, where each sector travels with its [`Seal`].
+pub trait SealedDevice {
+    /// Reads `seals.len()` sectors and fills in their current seals, which are proved fresh. The data is not
+    /// proved at all until it opens under them. Sectors whose seal has no data come back as zeroes.
+    async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError>;
+
+    /// Writes one sector of `data` for each seal.
+    async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError>;
+
+    /// Seals sectors as unwritten, and releases their space.
+    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError>;
+
+    /// Makes every change that was acknowledged before this call survive a power cut.
+    async fn flush(&self) -> Result<FlushMark, IoError>;
+}

@@ -1,0 +1,31 @@
+//! What Hazel's services agree on: sector formats, ciphers, keys, link authentication, and the traits that
+//! the data path is stacked from. Nothing here does I/O.
+
+mod cipher;
+mod clock;
+mod device;
+mod id;
+mod key;
+mod lease;
+pub mod link;
+mod protection;
+mod range_lock;
+mod sector;
+mod set;
+
+pub use cipher::{Cipher, OpenJob, SoftwareCipher, SoftwareKey};
+pub use clock::{Clock, TimedOut};
+pub use device::{BlockDevice, FlushMark, IoError, SealedDevice};
+pub use id::{DeviceId, KeyId, LeaseId, VolumeId, WriterId, random_bytes};
+pub use key::{Key, VolumeKeys};
+pub use lease::{COUNTER_LIMIT, CounterRange, Lease, LeaseError, LeaseSource};
+pub use protection::{Protection, UnknownProtection};
+pub use range_lock::{Access, RangeGuard, RangeLocks};
+pub use sector::{Damage, MAX_SECTORS, MAX_TRANSFER, Nonce, SECTOR_SIZE, Seal, SealState, Tag, Version};
+pub use set::{SET_SECTORS, SetSector};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
