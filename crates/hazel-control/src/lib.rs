@@ -1,0 +1,18 @@
+//! Hazel's control plane: who a service is, how services reach each other, and the key broker's API.
+
+mod api;
+mod client;
+mod identity;
+mod pki;
+mod role;
+mod server;
+pub mod transport;
+mod verify;
+mod wire;
+
+pub use api::{BrokerBackend, BrokerError, Volume};
+pub use client::{Broker, DeviceLeases, StartError};
+pub use identity::{Identity, IdentityError, IdentityPaths};
+pub use pki::{PkiError, create_pki};
+pub use role::Role;
+pub use server::serve_broker;

@@ -1,0 +1,96 @@
+//! The broker's gRPC face, which decides what each role may ask for.
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use hazel_service::{RateLimit, Shutdown};
+use tonic::{Request, Response, Status};
+
+use crate::api::call_blocking;
+use crate::wire::pb::broker_server::{Broker, BrokerServer};
+use crate::wire::{self, pb};
+use crate::{BrokerBackend, BrokerError, Identity, Role, transport};
+
+const CLIENTS: &[Role] = &[Role::Local, Role::Remote, Role::Admin];
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+
+static DENIALS: RateLimit = RateLimit::new();
+
+/// Serves `backend` over gRPC on the current tokio runtime, until `shutdown`.
+///
+/// Only the local role gets keys and leases. The admin role may also list volumes, and the remote role
+/// may only ping.
+pub async fn serve_broker(
+    listener: TcpListener,
+    identity: &Identity,
+    backend: Arc<dyn BrokerBackend>,
+    shutdown: &Shutdown,
+) -> io::Result<()> {
+    let service = BrokerServer::new(Gate(backend)).max_decoding_message_size(MAX_REQUEST_BYTES);
+    transport::serve(listener, identity, CLIENTS, service, shutdown).await
+}
+
+struct Gate(Arc<dyn BrokerBackend>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Broker for Gate {
+    async fn ping(&self, request: Request<pb::PingRequest>) -> Reply<pb::PingResponse> {
+        authorize(request, CLIENTS, "ping")?;
+        Ok(Response::new(pb::PingResponse {}))
+    }
+
+    async fn list_volumes(&self, request: Request<pb::ListVolumesRequest>) -> Reply<pb::ListVolumesResponse> {
+        authorize(request, &[Role::Local, Role::Admin], "list volumes")?;
+        let volumes = call_blocking(&self.0, |backend| backend.volumes()).await?;
+        Ok(Response::new(pb::ListVolumesResponse { volumes: volumes.into_iter().map(Into::into).collect() }))
+    }
+
+    async fn get_volume_keys(
+        &self,
+        request: Request<pb::GetVolumeKeysRequest>,
+    ) -> Reply<pb::GetVolumeKeysResponse> {
+        let volume = wire::volume_id(&authorize(request, &[Role::Local], "get volume keys")?.volume_id)?;
+        let keys = call_blocking(&self.0, move |backend| backend.volume_keys(volume)).await?;
+        Ok(Response::new(keys.into()))
+    }
+
+    async fn take_lease(&self, request: Request<pb::TakeLeaseRequest>) -> Reply<pb::TakeLeaseResponse> {
+        let device = wire::device_id(&authorize(request, &[Role::Local], "take leases")?.device_id)?;
+        let lease = call_blocking(&self.0, move |backend| backend.lease(device)).await?;
+        Ok(Response::new(pb::TakeLeaseResponse { lease: Some(lease.into()) }))
+    }
+
+    async fn return_lease(&self, request: Request<pb::ReturnLeaseRequest>) -> Reply<pb::ReturnLeaseResponse> {
+        let rest = wire::lease(authorize(request, &[Role::Local], "return leases")?.rest)?;
+        call_blocking(&self.0, move |backend| backend.return_lease(rest)).await?;
+        Ok(Response::new(pb::ReturnLeaseResponse {}))
+    }
+}
+
+/// Unwraps a request's message if its caller has one of the `allowed` roles.
+fn authorize<T>(request: Request<T>, allowed: &[Role], action: &str) -> Result<T, Status> {
+    let role = *request
+        .extensions()
+        .get::<Role>()
+        .ok_or_else(|| Status::unauthenticated("the caller has no role"))?;
+    if allowed.contains(&role) {
+        return Ok(request.into_inner());
+    }
+    if let Some(suppressed) = DENIALS.admit() {
+        tracing::warn!(%role, action, suppressed, "denied a call");
+    }
+    Err(Status::permission_denied(format!("the {role} role may not {action}")))
+}
+
+impl From<BrokerError> for Status {
+    fn from(error: BrokerError) -> Self {
+        match error {
+            BrokerError::Unreachable(cause) => Self::unavailable(cause),
+            BrokerError::NotRecorded(cause) => Self::resource_exhausted(cause),
+            BrokerError::Refused(cause) => Self::failed_precondition(cause),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The server's half: a task for each connection, and a bound on whatever a client can occupy.
+
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hazel_service::{Causes, RateLimit, Shutdown};
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustls::ServerConfig;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tonic::body::Body;
+use tonic::codegen::Service;
+
+use super::{ALPN_HTTP2, HANDSHAKE_TIMEOUT};
+use crate::{Identity, Role};
+
+/// Anyone can start a handshake, so the oldest makes way: silent strangers cannot lock others out.
+const MAX_HANDSHAKES: usize = 256;
+/// Counted by role, so that one role cannot lock another out.
+const MAX_CONNECTIONS_PER_ROLE: usize = 1024;
+const MAX_CALLS_PER_CONNECTION: u32 = 64;
+const MAX_HEADER_BYTES: u32 = 8 << 10;
+/// Frees the place of a client whose machine vanished.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+/// After a failed `accept`, as when file descriptors run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+static REFUSALS: RateLimit = RateLimit::new();
+
+/// Serves the `allowed` roles until `shutdown`, then closes every connection. Each request carries its
+/// caller's [`Role`] as an extension. The service sets its own limit on message size.
+pub async fn serve<S>(
+    listener: std::net::TcpListener,
+    identity: &Identity,
+    allowed: &[Role],
+    service: S,
+    shutdown: &Shutdown,
+) -> io::Result<()>
+where
+    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
+    S::Future: Send,
+{
+    listener.set_nonblocking(true)?;
+    let listener = TcpListener::from_std(listener)?;
+    let mut handshakes = Handshakes::new(&identity.server_config(allowed));
+    let mut connections = HashMap::<Role, JoinSet<()>>::new();
+    loop {
+        tokio::select! {
+            () = shutdown.requested() => return Ok(()),
+            accepted = listener.accept() => match accepted {
+                Ok((tcp, peer)) => handshakes.start(tcp, peer),
+                Err(error) => {
+                    log_refusal(None, &error);
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            },
+            Some(finished) = handshakes.tasks.join_next() => {
+                if let Ok(Some(client)) = finished {
+                    admit(connections.entry(client.role).or_default(), client, service.clone());
+                }
+            }
+        }
+    }
+}
+
+/// A peer that has proved its role.
+struct Client {
+    stream: TlsStream<TcpStream>,
+    peer: SocketAddr,
+    role: Role,
+}
+
+struct Handshakes {
+    tls: TlsAcceptor,
+    tasks: JoinSet<Option<Client>>,
+    oldest_first: VecDeque<AbortHandle>,
+}
+
+impl Handshakes {
+    fn new(tls: &ServerConfig) -> Self {
+        let mut tls = tls.clone();
+        tls.alpn_protocols = vec![ALPN_HTTP2.to_vec()];
+        Self { tls: Arc::new(tls).into(), tasks: JoinSet::new(), oldest_first: VecDeque::new() }
+    }
+
+    fn start(&mut self, tcp: TcpStream, peer: SocketAddr) {
+        self.oldest_first.retain(|task| !task.is_finished());
+        if self.oldest_first.len() >= MAX_HANDSHAKES
+            && let Some(oldest) = self.oldest_first.pop_front()
+        {
+            oldest.abort();
+        }
+        let tls = self.tls.clone();
+        self.oldest_first.push_back(self.tasks.spawn(async move {
+            handshake(tls, tcp, peer).await.inspect_err(|error| log_refusal(Some(peer), error)).ok()
+        }));
+    }
+}
+
+async fn handshake(tls: TlsAcceptor, tcp: TcpStream, peer: SocketAddr) -> io::Result<Client> {
+    tcp.set_nodelay(true)?;
+    let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(tcp)).await??;
+    let role = Role::of_peer(stream.get_ref().1).ok_or_else(|| io::Error::other("the peer has no role"))?;
+    Ok(Client { stream, peer, role })
+}
+
+fn admit<S>(connections: &mut JoinSet<()>, client: Client, service: S)
+where
+    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
+    S::Future: Send,
+{
+    let Client { stream, peer, role } = client;
+    while connections.try_join_next().is_some() {}
+    if connections.len() >= MAX_CONNECTIONS_PER_ROLE {
+        return log_refusal(
+            Some(peer),
+            &io::Error::other(format!("the {role} role has too many connections")),
+        );
+    }
+    let calls = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(role);
+        let mut service = service.clone();
+        async move {
+            std::future::poll_fn(|cx| service.poll_ready(cx)).await?;
+            service.call(request).await
+        }
+    });
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(KEEP_ALIVE)
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+        .max_header_list_size(MAX_HEADER_BYTES)
+        .serve_connection(TokioIo::new(stream), calls);
+    connections.spawn(async move {
+        if let Err(error) = connection.await {
+            tracing::debug!(%peer, %role, cause = %Causes(&error), "a control connection broke");
+        }
+    });
+}
+
+fn log_refusal(peer: Option<SocketAddr>, error: &io::Error) {
+    if let Some(suppressed) = REFUSALS.admit() {
+        let peer = peer.map(tracing::field::display);
+        tracing::warn!(peer, cause = %Causes(error), suppressed, "refused a control connection");
+    }
+}
