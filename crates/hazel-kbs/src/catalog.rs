@@ -1,0 +1,288 @@
+//! Tenants, their volumes and the secrets behind every key, and the stored form of these. No I/O.
+//!
+//! Numbers are little-endian, and a name is a length byte and that many bytes of UTF-8.
+//!
+//! ```text
+//! catalog    = "HAZELKBS" version:u32 count:u32 tenant* checksum[32]     BLAKE3 of all before it
+//! tenant     = name secret[32] count:u32 volume*
+//! volume     = id[16] device[16] size:u64 protection:u8 strict:u8 name current:u8 count:u32 generation*
+//! generation = number:u8 salt[32]
+//! ```
+
+use hazel_control::Volume;
+use hazel_core::{DeviceId, Key, Protection, VolumeId, VolumeKeys};
+use zeroize::Zeroizing;
+
+const MAGIC: &[u8; 8] = b"HAZELKBS";
+const VERSION: u32 = 1;
+
+/// What is wrong with a catalog.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CatalogError {
+    /// It is empty, or some other file.
+    #[error("it is empty or not a catalog; restore it from a backup")]
+    NotACatalog,
+    /// A later Hazel wrote it.
+    #[error("it has version {0}, which is newer than this Hazel reads (version {VERSION}); upgrade Hazel")]
+    NewerVersion(u32),
+    /// It fails its checksum, or makes no sense.
+    #[error("it is damaged; restore it from a backup")]
+    Damaged,
+    /// A tenant or volume cannot have this name.
+    #[error("the name {0:?} must have 1 to 255 bytes and no control characters")]
+    BadName(String),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Catalog {
+    tenants: Vec<Tenant>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Tenant {
+    name: String,
+    secret: Key,
+    volumes: Vec<SaltedVolume>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct SaltedVolume {
+    volume: Volume,
+    /// The random part of each generation's key. Salts are numbered and guarded just like keys.
+    salts: VolumeKeys,
+}
+
+impl Catalog {
+    /// One tenant with one volume, under new secrets.
+    pub(crate) fn generate(tenant: &str, volume: &Volume) -> Result<Self, CatalogError> {
+        for name in [tenant, &volume.name] {
+            if !(1..=usize::from(u8::MAX)).contains(&name.len()) || name.contains(char::is_control) {
+                return Err(CatalogError::BadName(name.into()));
+            }
+        }
+        let salts = VolumeKeys::new(0, vec![(0, Key::random())]).expect("generation 0 is there");
+        let volumes = vec![SaltedVolume { volume: volume.clone(), salts }];
+        Ok(Self { tenants: vec![Tenant { name: tenant.into(), secret: Key::random(), volumes }] })
+    }
+
+    pub(crate) fn volumes(&self) -> impl Iterator<Item = &Volume> {
+        self.tenants.iter().flat_map(|tenant| &tenant.volumes).map(|salted| &salted.volume)
+    }
+
+    pub(crate) fn keys(&self, id: VolumeId) -> Option<VolumeKeys> {
+        self.tenants.iter().find_map(|tenant| {
+            let SaltedVolume { volume, salts } =
+                tenant.volumes.iter().find(|salted| salted.volume.id == id)?;
+            let device_key = tenant.secret.for_device(volume.device);
+            let keys =
+                salts.generations().iter().map(|(number, salt)| (*number, device_key.for_volume(id, salt)));
+            VolumeKeys::new(salts.current(), keys.collect())
+        })
+    }
+
+    pub(crate) fn encode(&self) -> Zeroizing<Vec<u8>> {
+        let mut out = Writer::default();
+        out.bytes(MAGIC);
+        out.bytes(&VERSION.to_le_bytes());
+        out.list(&self.tenants, Writer::tenant);
+        let checksum = blake3::hash(&out.0);
+        out.bytes(checksum.as_bytes());
+        out.0
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, CatalogError> {
+        let mut header = Reader(bytes.strip_prefix(MAGIC).ok_or(CatalogError::NotACatalog)?);
+        match header.u32() {
+            Some(VERSION) => Self::decode_current(bytes).ok_or(CatalogError::Damaged),
+            Some(newer) if newer > VERSION => Err(CatalogError::NewerVersion(newer)),
+            _ => Err(CatalogError::Damaged),
+        }
+    }
+
+    fn decode_current(bytes: &[u8]) -> Option<Self> {
+        let (covered, checksum) = bytes.split_last_chunk::<{ blake3::OUT_LEN }>()?;
+        if blake3::hash(covered) != *checksum {
+            return None;
+        }
+        let mut body = Reader(covered.get(MAGIC.len() + size_of_val(&VERSION)..)?);
+        let tenants = body.list(Reader::tenant)?;
+        body.0.is_empty().then_some(Self { tenants })
+    }
+}
+
+#[derive(Default)]
+struct Writer(Zeroizing<Vec<u8>>);
+
+impl Writer {
+    fn tenant(&mut self, tenant: &Tenant) {
+        self.name(&tenant.name);
+        self.bytes(tenant.secret.expose());
+        self.list(&tenant.volumes, Self::volume);
+    }
+
+    fn volume(&mut self, SaltedVolume { volume, salts }: &SaltedVolume) {
+        self.bytes(&volume.id.to_bytes());
+        self.bytes(&volume.device.to_bytes());
+        self.bytes(&volume.size.to_le_bytes());
+        self.bytes(&[volume.protection.code(), volume.strict.into()]);
+        self.name(&volume.name);
+        self.bytes(&[salts.current()]);
+        self.list(salts.generations(), |out, (number, salt)| {
+            out.bytes(&[*number]);
+            out.bytes(salt.expose());
+        });
+    }
+
+    fn list<T>(&mut self, items: &[T], write: impl Fn(&mut Self, &T)) {
+        self.bytes(&u32::try_from(items.len()).expect("a catalog is far smaller").to_le_bytes());
+        items.iter().for_each(|item| write(self, item));
+    }
+
+    fn name(&mut self, name: &str) {
+        self.bytes(&[u8::try_from(name.len()).expect("names are checked on their way in")]);
+        self.bytes(name.as_bytes());
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) {
+        // A `Vec` that grew by itself would leave secrets in its old allocation.
+        if self.0.capacity() - self.0.len() < bytes.len() {
+            let mut larger = Zeroizing::new(Vec::with_capacity(2 * (self.0.len() + bytes.len())));
+            larger.extend_from_slice(&self.0);
+            self.0 = larger;
+        }
+        self.0.extend_from_slice(bytes);
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn tenant(&mut self) -> Option<Tenant> {
+        Some(Tenant {
+            name: self.name()?,
+            secret: Key::from_bytes(self.array()?),
+            volumes: self.list(Self::volume)?,
+        })
+    }
+
+    fn volume(&mut self) -> Option<SaltedVolume> {
+        let volume = Volume {
+            id: VolumeId::from_bytes(*self.array()?),
+            device: DeviceId::from_bytes(*self.array()?),
+            size: u64::from_le_bytes(*self.array()?),
+            protection: Protection::from_code(self.u8()?)?,
+            strict: self.u8()? != 0,
+            name: self.name()?,
+        };
+        let current = self.u8()?;
+        let salts = self.list(|input| Some((input.u8()?, Key::from_bytes(input.array()?))))?;
+        Some(SaltedVolume { volume, salts: VolumeKeys::new(current, salts)? })
+    }
+
+    /// Grows with the items that are really there, whatever the count claims.
+    fn list<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        (0..self.u32()?).map(|_| read(self)).collect()
+    }
+
+    fn name(&mut self) -> Option<String> {
+        let len = usize::from(self.u8()?);
+        str::from_utf8(self.0.split_off(..len)?).ok().map(String::from)
+    }
+
+    fn u32(&mut self) -> Option<u32> {
+        self.array().copied().map(u32::from_le_bytes)
+    }
+
+    fn u8(&mut self) -> Option<u8> {
+        self.0.split_off_first().copied()
+    }
+
+    fn array<const N: usize>(&mut self) -> Option<&'a [u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn volume() -> Volume {
+        Volume {
+            id: VolumeId::from_bytes([3; 16]),
+            name: "vol".into(),
+            device: DeviceId::from_bytes([2; 16]),
+            size: 1 << 30,
+            protection: Protection::Integrity,
+            strict: true,
+        }
+    }
+
+    fn with_checksum(covered: &[u8]) -> Vec<u8> {
+        [covered, blake3::hash(covered).as_bytes()].concat()
+    }
+
+    /// Spelt out from the grammar, since stored data depends on it.
+    fn stored_body() -> Vec<u8> {
+        let parts: [&[u8]; 7] = [
+            b"HAZELKBS\x01\0\0\0\x01\0\0\0\x02me",
+            &[1; 32],
+            b"\x01\0\0\0",
+            &[3; 16],
+            &[2; 16],
+            b"\0\0\0\x40\0\0\0\0\x02\x01\x03vol\x05\x01\0\0\0\x05",
+            &[4; 32],
+        ];
+        parts.concat()
+    }
+
+    #[test]
+    fn the_stored_form_and_its_keys_are_fixed() {
+        let stored = with_checksum(&stored_body());
+        let catalog = Catalog::decode(&stored).unwrap();
+        assert_eq!(*catalog.encode(), stored);
+        assert!(catalog.volumes().eq([&volume()]));
+        let key = Key::from_bytes(&[1; 32]).derive(&[&[2; 16]]).derive(&[&[3; 16], &[4; 32]]);
+        assert_eq!(catalog.keys(volume().id), VolumeKeys::new(5, vec![(5, key)]));
+        assert_eq!(catalog.keys(VolumeId::random()), None);
+    }
+
+    #[test]
+    fn every_catalog_has_secrets_of_its_own() {
+        let [first, second] = [(); 2].map(|()| Catalog::generate("me", &volume()).unwrap().tenants.remove(0));
+        assert_ne!(first.secret, second.secret);
+        assert_ne!(first.volumes[0].salts, second.volumes[0].salts);
+    }
+
+    #[test]
+    fn any_flipped_bit_or_lost_tail_is_refused() {
+        let stored = with_checksum(&stored_body());
+        for bit in 0..stored.len() * 8 {
+            let mut flipped = stored.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(Catalog::decode(&flipped).is_err(), "bit {bit}");
+            assert!(Catalog::decode(&stored[..bit / 8]).is_err());
+        }
+    }
+
+    #[test]
+    fn nonsense_under_a_good_checksum_is_refused() {
+        let mut body = stored_body();
+        for len in 12..body.len() {
+            assert_eq!(Catalog::decode(&with_checksum(&body[..len])), Err(CatalogError::Damaged));
+        }
+        body[12..16].fill(0xff);
+        assert_eq!(Catalog::decode(&with_checksum(&body)), Err(CatalogError::Damaged));
+    }
+
+    #[test]
+    fn a_newer_version_is_refused_by_name() {
+        assert_eq!(Catalog::decode(b"HAZELKBS\x02\0\0\0"), Err(CatalogError::NewerVersion(2)));
+    }
+
+    #[test]
+    fn names_must_fit() {
+        for name in [String::new(), "x".repeat(256), "a\nb".into()] {
+            assert_eq!(Catalog::generate(&name, &volume()), Err(CatalogError::BadName(name.clone())));
+        }
+    }
+}

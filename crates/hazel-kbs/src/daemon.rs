@@ -1,0 +1,20 @@
+//! The broker as a daemon of its own.
+
+use std::sync::Arc;
+
+use hazel_control::{Identity, Role, serve_broker};
+use hazel_service::{Failure, Shutdown};
+
+use crate::{Config, Kbs};
+
+/// Opens the port and the store, prints `ready`, and serves on the current tokio runtime until `shutdown`.
+pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
+    config.listen.check_transport().map_err(Failure::usage)?;
+    let identity = Identity::load(&config.identity, Role::Kbs)?;
+    // Opening the store retires its leases, so it comes last: a start that fails changes nothing.
+    let listener = hazel_service::bind(&config.listen)?;
+    let address = listener.local_addr()?;
+    let kbs = Kbs::open(&config.store, config.lease_size)?;
+    hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}"));
+    Ok(serve_broker(listener, &identity, Arc::new(kbs), shutdown).await?)
+}

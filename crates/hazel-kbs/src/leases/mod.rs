@@ -1,0 +1,186 @@
+//! Leasing counters so that none is used twice. No I/O: the store and the random numbers are passed in.
+//!
+//! Nothing is ever read back from the store. Each start draws a random key ID and first range for each
+//! device, 62 bits together, and from then on memory is the authority. So a store that was rolled back,
+//! damaged or lost cannot make a nonce repeat.
+
+mod free_list;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use hazel_control::BrokerError;
+use hazel_core::{COUNTER_LIMIT, CounterRange, DeviceId, KeyId, Lease, LeaseId};
+use hazel_service::Causes;
+use serde::{Deserialize, Serialize};
+
+use self::free_list::FreeList;
+
+/// 1 TiB of writes.
+const FULL_LEASE: u64 = 1 << 28;
+/// Holders that crash never return their leases. Past this, a device's oldest is forgotten, which
+/// only burns its rest.
+const MAX_OPEN_PER_DEVICE: usize = 1024;
+
+/// How many counters a lease has: 2^28 by default, and never more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u64")]
+pub struct LeaseSize(u64);
+
+/// A number that is no [`LeaseSize`].
+#[derive(Debug, thiserror::Error)]
+#[error("a lease has 1 to {FULL_LEASE} counters, not {0}")]
+pub struct BadLeaseSize(u64);
+
+impl LeaseSize {
+    pub(crate) fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Default for LeaseSize {
+    fn default() -> Self {
+        Self(FULL_LEASE)
+    }
+}
+
+impl TryFrom<u64> for LeaseSize {
+    type Error = BadLeaseSize;
+
+    fn try_from(counters: u64) -> Result<Self, BadLeaseSize> {
+        if (1..=FULL_LEASE).contains(&counters) { Ok(Self(counters)) } else { Err(BadLeaseSize(counters)) }
+    }
+}
+
+/// An open lease, as it was given out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LeaseRecord {
+    /// Names the lease.
+    pub id: LeaseId,
+    /// The device that it is for.
+    pub device: DeviceId,
+    /// The key ID that its counters belong to.
+    pub key_id: KeyId,
+    /// All its counters.
+    pub counters: CounterRange,
+}
+
+/// Where open leases are recorded. Each method returns once its change is durable.
+///
+/// The first call is [`replace_all`](Self::replace_all), and so is the next call after any failure.
+pub trait LeaseStore {
+    /// Makes `records` all that the store holds.
+    fn replace_all(&mut self, records: &[LeaseRecord]) -> io::Result<()>;
+
+    /// Adds a record.
+    fn insert(&mut self, record: &LeaseRecord) -> io::Result<()>;
+
+    /// Removes a record.
+    fn remove(&mut self, lease: LeaseId) -> io::Result<()>;
+}
+
+/// The leases of one run of the broker. Dropping it is the same as killing the broker.
+#[derive(Debug)]
+pub struct Leases<S, R> {
+    store: S,
+    /// Whether the store holds exactly the leases in `open`.
+    in_step: bool,
+    random: R,
+    size: LeaseSize,
+    devices: BTreeMap<DeviceId, Device>,
+    open: BTreeMap<LeaseId, LeaseRecord>,
+}
+
+#[derive(Debug)]
+struct Device {
+    key_id: KeyId,
+    free: FreeList,
+    open_oldest_first: VecDeque<LeaseId>,
+}
+
+impl Device {
+    fn new(random: [u8; 16]) -> Self {
+        let [k0, k1, k2, k3, r0, r1, r2, r3, ..] = random;
+        let first_range = u64::from(u32::from_le_bytes([r0, r1, r2, r3])) % (COUNTER_LIMIT / FULL_LEASE);
+        Self {
+            key_id: KeyId(u32::from_le_bytes([k0, k1, k2, k3])),
+            free: FreeList::new(first_range * FULL_LEASE),
+            open_oldest_first: VecDeque::new(),
+        }
+    }
+}
+
+impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
+    /// Starts a run and retires the records of earlier ones, now or as soon as the store can be written.
+    /// `random` must never replay what it gave to an earlier run.
+    pub fn start(store: S, random: R, size: LeaseSize) -> Self {
+        let mut leases =
+            Self { store, in_step: false, random, size, devices: BTreeMap::new(), open: BTreeMap::new() };
+        if let Err(error) = leases.record(|_| Ok(())) {
+            tracing::warn!(cause = %Causes(&error), "cannot record leases; writes will fail until that is mended");
+        }
+        leases
+    }
+
+    /// Records a lease of counters that nobody has used, and then gives it out.
+    pub fn lease(&mut self, device: DeviceId) -> Result<Lease, BrokerError> {
+        let id = LeaseId::from_bytes((self.random)());
+        let size = self.size.0;
+        let state = self.device(device);
+        let used_up =
+            || BrokerError::Refused(format!("device {device} has used up its counters; restart the broker"));
+        let (key_id, counters) = (state.key_id, state.free.take(size).ok_or_else(used_up)?);
+        let record = LeaseRecord { id, device, key_id, counters };
+        if let Err(error) = self.record(|store| store.insert(&record)) {
+            self.device(device).free.put(counters);
+            return Err(BrokerError::NotRecorded(Causes(&error).to_string()));
+        }
+        self.open.insert(id, record);
+        let queue = &mut self.device(device).open_oldest_first;
+        queue.push_back(id);
+        if queue.len() > MAX_OPEN_PER_DEVICE {
+            let oldest = queue[0];
+            self.close(device, oldest);
+        }
+        Ok(Lease { id, key_id, counters })
+    }
+
+    /// Ends a lease and frees its unused `rest`. A lease that has ended, or is of another run, is
+    /// ignored, so a return may be repeated. A rest that is no part of its lease is refused.
+    pub fn give_back(&mut self, rest: Lease) -> Result<(), BrokerError> {
+        let Some(&LeaseRecord { id, device, key_id, counters }) = self.open.get(&rest.id) else {
+            return Ok(());
+        };
+        if rest.key_id != key_id
+            || rest.counters.start() < counters.start()
+            || rest.counters.end() > counters.end()
+        {
+            return Err(BrokerError::Refused(format!("the returned counters are not part of lease {id}")));
+        }
+        self.close(device, id);
+        self.device(device).free.put(rest.counters);
+        Ok(())
+    }
+
+    fn device(&mut self, device: DeviceId) -> &mut Device {
+        self.devices.entry(device).or_insert_with(|| Device::new((self.random)()))
+    }
+
+    fn close(&mut self, device: DeviceId, lease: LeaseId) {
+        self.open.remove(&lease);
+        self.device(device).open_oldest_first.retain(|&open| open != lease);
+        // A record that stays behind does no harm, and goes when the store is next brought into step.
+        self.in_step = self.in_step && self.store.remove(lease).is_ok();
+    }
+
+    fn record(&mut self, change: impl FnOnce(&mut S) -> io::Result<()>) -> io::Result<()> {
+        if !self.in_step {
+            self.store.replace_all(&self.open.values().copied().collect::<Vec<_>>())?;
+        }
+        let outcome = change(&mut self.store);
+        self.in_step = outcome.is_ok();
+        outcome
+    }
+}

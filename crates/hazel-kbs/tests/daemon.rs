@@ -1,0 +1,347 @@
+//! The real binary: its answers, its exit statuses, and what it survives.
+#![allow(clippy::unwrap_used)]
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use futures_lite::future::block_on;
+use hazel_control::{Broker, BrokerError, Identity, IdentityPaths, Role, Volume, create_pki};
+use hazel_core::{DeviceId, Protection, VolumeId};
+use hazel_kbs::{Config, Kbs, LeaseSize, provision};
+use hazel_service::{Address, config};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+struct Deployment {
+    dir: TempDir,
+    volume: Volume,
+}
+
+impl Deployment {
+    fn new() -> Self {
+        Self::inside(&env::temp_dir())
+    }
+
+    fn inside(parent: &Path) -> Self {
+        let dir = tempfile::Builder::new().prefix("with space").tempdir_in(parent).unwrap();
+        let volume = Volume {
+            id: VolumeId::random(),
+            name: "data".into(),
+            device: DeviceId::random(),
+            size: 8 << 30,
+            protection: Protection::Freshness,
+            strict: false,
+        };
+        create_pki(dir.path()).unwrap();
+        provision(&dir.path().join("kbs"), "tenant", &volume).unwrap();
+        let settings = Config {
+            listen: "127.0.0.1:0".parse().unwrap(),
+            store: "kbs".into(),
+            lease_size: LeaseSize::default(),
+            identity: IdentityPaths::in_dir(Path::new(""), Role::Kbs),
+        };
+        config::create(&dir.path().join("kbs.toml"), &settings).unwrap();
+        Self { dir, volume }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    fn edit_config(&self, from: &str, to: &str) {
+        let text = fs::read_to_string(self.path("kbs.toml")).unwrap();
+        assert!(text.contains(from), "{text}");
+        fs::write(self.path("kbs.toml"), text.replace(from, to)).unwrap();
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hazel-kbs"));
+        command.arg("--config").arg(self.path("kbs.toml")).env_remove("HAZEL_LOG").stdout(Stdio::piped());
+        command
+    }
+
+    fn start(&self) -> (Process, Broker) {
+        let mut process = Process(self.command().spawn().unwrap());
+        let broker = self.client(&process.ready());
+        (process, broker)
+    }
+
+    fn client(&self, address: &Address) -> Broker {
+        let identity =
+            Identity::load(&IdentityPaths::in_dir(self.dir.path(), Role::Local), Role::Local).unwrap();
+        Broker::remote(address, &identity).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_fails(&self, status: i32, message: &str) {
+        let mut process = Process(self.command().stderr(Stdio::piped()).spawn().unwrap());
+        assert_eq!(process.exit_status(), Some(status));
+        let mut stderr = String::new();
+        process.0.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
+        assert!(
+            stderr.lines().any(|line| line.starts_with("hazel-kbs: ") && line.contains(message)),
+            "{stderr}"
+        );
+    }
+}
+
+/// Killed with SIGKILL when dropped.
+struct Process(Child);
+
+impl Process {
+    fn ready(&mut self) -> Address {
+        let line = BufReader::new(self.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        assert!(line.starts_with("ready"), "{line}");
+        line.rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
+    fn stop(&mut self, signal: Signal) -> Option<i32> {
+        kill(Pid::from_raw(self.0.id().cast_signed()), signal).unwrap();
+        self.exit_status()
+    }
+
+    fn exit_status(&mut self) -> Option<i32> {
+        wait_until(|| self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap().code()
+    }
+
+    fn proc_file(&self, name: &str) -> String {
+        fs::read_to_string(format!("/proc/{}/{name}", self.0.id())).unwrap()
+    }
+
+    /// The thread that takes signals is the first to start.
+    fn wait_for_signal_thread(&self) {
+        wait_until(|| !self.proc_file("status").contains("Threads:\t1\n"));
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited a minute in vain");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn it_serves_what_was_provisioned_to_remote_and_in_process_callers() {
+    let deployment = Deployment::new();
+    let volume = &deployment.volume;
+    let check = |broker: Broker| {
+        assert_eq!(block_on(broker.volumes()), Ok(vec![volume.clone()]));
+        assert!(matches!(block_on(broker.volume_keys(VolumeId::random())), Err(BrokerError::Refused(_))));
+        assert!(matches!(block_on(broker.lease(DeviceId::random())), Err(BrokerError::Refused(_))));
+        let mut lease = block_on(broker.lease(volume.device)).unwrap();
+        assert_eq!(lease.counters.len(), 1 << 28);
+        let used = lease.counters.take(5).unwrap();
+        block_on(broker.return_lease(lease)).unwrap();
+        assert_eq!(block_on(broker.lease(volume.device)).unwrap().counters.start(), used.end());
+        block_on(broker.volume_keys(volume.id)).unwrap()
+    };
+    let (process, broker) = deployment.start();
+    let keys = check(broker);
+    drop(process);
+    assert!(provision(&deployment.path("kbs"), "tenant", volume).is_err());
+    let kbs = Kbs::open(&deployment.path("kbs"), LeaseSize::default()).unwrap();
+    assert_eq!(check(Broker::in_process(Arc::new(kbs)).unwrap()), keys);
+}
+
+#[test]
+fn a_signal_ends_it_with_status_0_while_clients_are_connected() {
+    let deployment = Deployment::new();
+    for signal in [Signal::SIGINT, Signal::SIGTERM] {
+        let mut process = Process(deployment.command().stderr(Stdio::piped()).spawn().unwrap());
+        let address = process.ready();
+        let _silent = TcpStream::connect(address.to_string()).unwrap();
+        let broker = deployment.client(&address);
+        block_on(broker.ping()).unwrap();
+        assert_eq!(process.stop(signal), Some(0));
+        let log = std::io::read_to_string(process.0.stderr.take().unwrap()).unwrap();
+        assert!(!log.contains("too long"), "{log}");
+    }
+}
+
+#[test]
+fn a_signal_while_it_waits_for_the_store_also_gives_status_0() {
+    let deployment = Deployment::new();
+    let _first = deployment.start();
+    let mut second = Process(deployment.command().spawn().unwrap());
+    second.wait_for_signal_thread();
+    assert_eq!(second.stop(Signal::SIGTERM), Some(0));
+}
+
+#[test]
+fn closed_output_pipes_do_not_stop_it() {
+    let deployment = Deployment::new();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = deployment.command();
+    command.env("HAZEL_LOG", "debug").stdout(writer.try_clone().unwrap()).stderr(writer);
+    let mut process = Process(command.spawn().unwrap());
+    wait_until(|| deployment.path("kbs/leases").exists());
+    assert_eq!(process.stop(Signal::SIGTERM), Some(0));
+}
+
+#[test]
+fn it_forbids_core_dumps_and_ignores_the_file_size_signal() {
+    let deployment = Deployment::new();
+    let (process, _) = deployment.start();
+    let limits = process.proc_file("limits");
+    let core = limits.lines().find_map(|line| line.strip_prefix("Max core file size")).unwrap();
+    assert!(core.split_whitespace().eq(["0", "0", "bytes"]), "{core}");
+    let status = process.proc_file("status");
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:\t")).unwrap();
+    assert_ne!(u64::from_str_radix(ignored, 16).unwrap() & 1 << (Signal::SIGXFSZ as i32 - 1), 0);
+}
+
+#[test]
+fn bad_arguments_and_settings_are_usage_errors() {
+    let bare = Command::new(env!("CARGO_BIN_EXE_hazel-kbs")).output().unwrap();
+    assert_eq!(bare.status.code(), Some(2));
+    for (from, to, message) in [
+        ("listen", "lisen", "line 2: unknown field `lisen`"),
+        ("version = 1", "version = 2", "version 2, which is newer"),
+        ("store =", "lease_size = 0\nstore =", "line 3: a lease has 1 to 268435456 counters"),
+        ("127.0.0.1", "rdma://127.0.0.1", "this build has no RDMA"),
+    ] {
+        let deployment = Deployment::new();
+        deployment.edit_config(from, to);
+        deployment.assert_fails(2, message);
+    }
+}
+
+#[test]
+fn a_damaged_or_missing_store_is_refused_and_never_made_anew() {
+    let deployment = Deployment::new();
+    let (store, catalog) = (deployment.path("kbs"), deployment.path("kbs/catalog"));
+    File::options().write(true).open(&catalog).unwrap().set_len(100).unwrap();
+    deployment.assert_fails(1, "it is damaged");
+    assert_eq!(fs::metadata(&catalog).unwrap().len(), 100);
+    fs::remove_file(&catalog).unwrap();
+    deployment.assert_fails(1, "is missing or empty");
+    fs::remove_dir(&store).unwrap();
+    deployment.assert_fails(1, "is missing or empty");
+    assert!(!store.exists());
+}
+
+#[test]
+fn a_taken_port_is_named_and_nothing_changes() {
+    let deployment = Deployment::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    deployment.edit_config("127.0.0.1:0", &address);
+    deployment.assert_fails(1, &format!("{address}: the port is in use by another process"));
+    assert!(!deployment.path("kbs/leases").exists());
+}
+
+#[test]
+fn a_second_broker_on_the_store_is_refused_and_disturbs_nothing() {
+    let deployment = Deployment::new();
+    let (_first, broker) = deployment.start();
+    deployment.assert_fails(1, "kbs\" is in use by another process");
+    block_on(broker.lease(deployment.volume.device)).unwrap();
+}
+
+#[test]
+fn kills_and_old_or_torn_lease_files_change_no_key_and_repeat_no_counter() {
+    let deployment = Deployment::new();
+    let (database, backup) = (deployment.path("kbs/leases/db"), deployment.path("backup"));
+    let (mut keys, mut seen) = (None, BTreeSet::new());
+    for round in 0..8 {
+        let (process, broker) = deployment.start();
+        let served = block_on(broker.volume_keys(deployment.volume.id)).unwrap();
+        assert_eq!(keys.get_or_insert(served.clone()), &served);
+        let mut process = Some(process);
+        thread::scope(|scope| {
+            let mut count = 0;
+            while let Ok(lease) = block_on(broker.lease(deployment.volume.device)) {
+                assert!(seen.insert((lease.key_id, lease.counters.start())));
+                count += 1;
+                if let Some(process) = process.take_if(|_| count > round) {
+                    scope.spawn(|| drop(process));
+                }
+            }
+            assert!(count > round);
+        });
+        match round % 3 {
+            0 => fs::copy(&database, &backup).map(drop).unwrap(),
+            1 => fs::copy(&backup, &database).map(drop).unwrap(),
+            _ => fs::write(&database, [0xa5; 3000]).unwrap(),
+        }
+    }
+}
+
+/// Runs itself again in a mount namespace of its own, where it can have a small tmpfs.
+#[test]
+fn a_full_file_system_stops_only_leases_and_only_while_it_is_full() {
+    const NAME: &str = "a_full_file_system_stops_only_leases_and_only_while_it_is_full";
+    if let Some(mount) = env::var_os("HAZEL_TEST_SMALL_TMPFS") {
+        return fill_and_free(Path::new(&mount));
+    }
+    let mount = tempfile::tempdir().unwrap();
+    let output = Command::new("unshare")
+        .args([
+            "-rm",
+            "sh",
+            "-c",
+            r#"mount -t tmpfs -o size=2m tmpfs "$HAZEL_TEST_SMALL_TMPFS" && exec "$@""#,
+            "sh",
+        ])
+        .arg(env::current_exe().unwrap())
+        .args(["--exact", NAME])
+        .env("HAZEL_TEST_SMALL_TMPFS", mount.path())
+        .output()
+        .unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success() && stdout.contains(" 1 passed"), "{stdout}{stderr}");
+}
+
+fn fill_and_free(mount: &Path) {
+    let deployment = Deployment::inside(mount);
+    let Volume { id, device, .. } = deployment.volume;
+    let filler = mount.join("filler");
+    let fill =
+        || assert_eq!(fs::write(&filler, vec![1; 4 << 20]).unwrap_err().kind(), ErrorKind::StorageFull);
+    let catalog = fs::read(deployment.path("kbs/catalog")).unwrap();
+
+    fill();
+    let (process, broker) = deployment.start();
+    let keys = block_on(broker.volume_keys(id)).unwrap();
+    assert_eq!(block_on(broker.volumes()).unwrap().len(), 1);
+    assert!(matches!(block_on(broker.lease(device)), Err(BrokerError::NotRecorded(_))));
+
+    let mut seen = BTreeSet::new();
+    let mut lease = || {
+        block_on(broker.lease(device))
+            .inspect(|lease| assert!(seen.insert((lease.key_id, lease.counters.start()))))
+    };
+    for _ in 0..3 {
+        fs::remove_file(&filler).unwrap();
+        lease().unwrap();
+        fill();
+        let error = (0..10_000).find_map(|_| lease().err()).unwrap();
+        assert!(matches!(&error, BrokerError::NotRecorded(cause) if cause.contains("No space")), "{error}");
+        assert_eq!(block_on(broker.volume_keys(id)).unwrap(), keys);
+    }
+
+    drop(process);
+    let (mut process, broker) = deployment.start();
+    assert_eq!(block_on(broker.volume_keys(id)).unwrap(), keys);
+    assert_eq!(process.stop(Signal::SIGTERM), Some(0));
+    assert_eq!(fs::read(deployment.path("kbs/catalog")).unwrap(), catalog);
+}
