@@ -1,33 +1,37 @@
 //! The replay window.
 
-const WORDS: u64 = 64;
+const WORDS: usize = 64;
 /// One word is being recycled at any time, so the window is a word short of the bitmap.
-const WIDTH: u64 = (WORDS - 1) * 64;
+const WIDTH: u64 = (WORDS as u64 - 1) * 64;
 
 /// Admits each counter once, in any order that stays within [`WIDTH`] of the highest.
 #[derive(Debug)]
 pub(super) struct ReplayWindow {
     highest: u64,
     /// A ring of bits, indexed by counter.
-    seen: [u64; WORDS as usize],
+    seen: [u64; WORDS],
 }
 
 impl ReplayWindow {
     pub(super) fn new() -> Self {
-        Self { highest: 0, seen: [0; WORDS as usize] }
+        Self { highest: 0, seen: [0; WORDS] }
+    }
+
+    fn word(&mut self, number: u64) -> &mut u64 {
+        &mut self.seen[usize::from(number.to_le_bytes()[0]) % WORDS]
     }
 
     /// Call this only for an authentic counter: a forged one would push the window past the real ones.
     pub(super) fn admit(&mut self, counter: u64) -> bool {
         if counter > self.highest {
-            for word in (self.highest / 64 + 1..=counter / 64).take(WORDS as usize) {
-                self.seen[(word % WORDS) as usize] = 0;
+            for word in (self.highest / 64 + 1..=counter / 64).take(WORDS) {
+                *self.word(word) = 0;
             }
             self.highest = counter;
         } else if self.highest - counter >= WIDTH {
             return false;
         }
-        let (word, bit) = (&mut self.seen[(counter / 64 % WORDS) as usize], 1 << (counter % 64));
+        let (word, bit) = (self.word(counter / 64), 1 << (counter % 64));
         let fresh = *word & bit == 0;
         *word |= bit;
         fresh
