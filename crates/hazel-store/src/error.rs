@@ -1,0 +1,113 @@
+//! Why a store does not open, or stops.
+
+use std::io;
+use std::sync::Arc;
+
+use hazel_core::{DeviceId, IoError};
+
+/// Why a store was not created or opened.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// The disk is not what the anchor describes. Nothing was changed.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The disk reports an error.
+    #[error("the disk failed: {0}")]
+    Disk(io::Error),
+    /// The anchor reports an error.
+    #[error("the anchor failed: {0}")]
+    Anchor(io::Error),
+    /// The anchor holds something else.
+    #[error("the anchor is not one of Hazel's")]
+    NotAnAnchor,
+    /// A later release wrote this.
+    #[error("the {what} has format version {version}, which this release does not know; use a newer one")]
+    UnknownFormat {
+        /// The part that is too new.
+        what: &'static str,
+        /// Its version.
+        version: u32,
+    },
+    /// The disk cannot hold even one set.
+    #[error("the disk has {found} bytes, but needs at least {needed}")]
+    TooSmall {
+        /// Its capacity.
+        found: u64,
+        /// The least that would do.
+        needed: u64,
+    },
+    /// The volumes or the journal asked for are out of bounds.
+    #[error("{0}")]
+    BadLayout(&'static str),
+    /// The tree's threads did not start.
+    #[error("cannot start the hasher threads: {0}")]
+    Hashers(io::Error),
+    /// Writing the result of recovery failed. Opening can be tried again.
+    #[error(transparent)]
+    Stopped(#[from] Fault),
+}
+
+/// How a disk differs from what its anchor describes.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// Its header is all zeroes.
+    #[error("it is blank, but the anchor says that it holds data")]
+    Blank,
+    /// Its header is not authentic.
+    #[error("its header is damaged, or it is not a Hazel disk")]
+    BadHeader,
+    /// It belongs to another anchor.
+    #[error("it is foreign: it claims to be device {found}, but the anchor is for {expected}")]
+    Foreign {
+        /// What its header says.
+        found: DeviceId,
+        /// What the anchor says.
+        expected: DeviceId,
+    },
+    /// Its end is missing.
+    #[error("it is truncated: it has {found} bytes, but had at least {expected}")]
+    Truncated {
+        /// Its length now.
+        found: u64,
+        /// The length that it is known to have had.
+        expected: u64,
+    },
+    /// It does not hold the anchored checkpoint.
+    #[error("it was rolled back or tampered with: its metadata does not match the anchored root")]
+    WrongRoot,
+    /// It does not hold all the flushed writes.
+    #[error(
+        "it was rolled back or tampered with: its journal ends at block {end}, but was flushed up to {anchored}"
+    )]
+    JournalShort {
+        /// Where the authentic journal ends.
+        end: u64,
+        /// Where it has to reach.
+        anchored: u64,
+    },
+    /// It gave two answers to one question.
+    #[error("it was tampered with: its journal changed while it was being read")]
+    JournalChanged,
+}
+
+/// What stopped a store. It serves nothing more until it is opened again.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    /// A write that the store cannot do without has failed.
+    #[error("{action} failed: {error}")]
+    Io {
+        /// What the store was doing.
+        action: &'static str,
+        /// What the disk or the anchor said.
+        error: Arc<io::Error>,
+    },
+    /// It was closed on purpose.
+    #[error("the store is closed")]
+    Closed,
+}
+
+impl From<Fault> for IoError {
+    fn from(_: Fault) -> Self {
+        Self::Unavailable
+    }
+}

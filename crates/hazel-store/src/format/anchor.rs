@@ -1,0 +1,131 @@
+//! What the anchor holds: the little that is needed to tell whether the disk is the latest one.
+
+use hazel_core::{DeviceId, Key};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zeroize::Zeroizing;
+
+use super::geometry::Slot;
+use super::journal::Point;
+use super::{Mac, VERSION};
+use crate::OpenError;
+
+const MAGIC: [u8; 8] = *b"HazelAnc";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct AnchorState {
+    pub(crate) device: DeviceId,
+    pub(crate) secret: Key,
+    /// Raised at every start, so that no journal block of an earlier run fits the chain.
+    pub(crate) epoch: u64,
+    pub(crate) checkpoint: Checkpoint,
+    /// Every record before this point is on the disk, along with its data.
+    pub(crate) flushed: Point,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Checkpoint {
+    pub(crate) root: Mac,
+    /// Where its directory is.
+    pub(crate) slot: Slot,
+    /// It holds every record before this point, and perhaps some after it.
+    pub(crate) replay_from: Point,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Preamble {
+    magic: [u8; 8],
+    version: U32,
+}
+
+/// The secret follows, so that it is never copied onto the stack with the rest.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Fields {
+    slot: u8,
+    reserved: [u8; 3],
+    device: [u8; 16],
+    epoch: U64,
+    root: Mac,
+    replay_position: U64,
+    replay_chain: Mac,
+    flushed_position: U64,
+    flushed_chain: Mac,
+}
+
+impl AnchorState {
+    pub(crate) fn encode(&self) -> Zeroizing<Vec<u8>> {
+        let preamble = Preamble { magic: MAGIC, version: VERSION.into() };
+        let fields = Fields {
+            slot: self.checkpoint.slot as u8,
+            reserved: [0; 3],
+            device: self.device.to_bytes(),
+            epoch: self.epoch.into(),
+            root: self.checkpoint.root,
+            replay_position: self.checkpoint.replay_from.position.into(),
+            replay_chain: self.checkpoint.replay_from.chain,
+            flushed_position: self.flushed.position.into(),
+            flushed_chain: self.flushed.chain,
+        };
+        Zeroizing::new([preamble.as_bytes(), fields.as_bytes(), self.secret.expose()].concat())
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, OpenError> {
+        let (preamble, rest) = Preamble::ref_from_prefix(bytes).map_err(|_| OpenError::NotAnAnchor)?;
+        if preamble.magic != MAGIC {
+            return Err(OpenError::NotAnAnchor);
+        }
+        if preamble.version != VERSION {
+            return Err(OpenError::UnknownFormat { what: "anchor", version: preamble.version.get() });
+        }
+        Self::decode_fields(rest).ok_or(OpenError::NotAnAnchor)
+    }
+
+    fn decode_fields(bytes: &[u8]) -> Option<Self> {
+        let (fields, secret) = Fields::ref_from_prefix(bytes).ok()?;
+        Some(Self {
+            device: DeviceId::from_bytes(fields.device),
+            secret: Key::from_bytes(secret.try_into().ok()?),
+            epoch: fields.epoch.get(),
+            checkpoint: Checkpoint {
+                root: fields.root,
+                slot: Slot::from_code(fields.slot)?,
+                replay_from: Point { position: fields.replay_position.get(), chain: fields.replay_chain },
+            },
+            flushed: Point { position: fields.flushed_position.get(), chain: fields.flushed_chain },
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn it_round_trips_and_names_a_newer_version(macs: [Mac; 4], numbers: [u64; 3], cut in 0..136usize) {
+            let state = AnchorState {
+                device: DeviceId::from_bytes(macs[0]),
+                secret: Key::from_bytes(&[5; 32]),
+                epoch: numbers[0],
+                checkpoint: Checkpoint {
+                    root: macs[1],
+                    slot: Slot::B,
+                    replay_from: Point { position: numbers[1], chain: macs[2] },
+                },
+                flushed: Point { position: numbers[2], chain: macs[3] },
+            };
+            let mut bytes = state.encode();
+            prop_assert_eq!(AnchorState::decode(&bytes).unwrap(), state);
+            prop_assert!(matches!(AnchorState::decode(&bytes[..cut]), Err(OpenError::NotAnAnchor)));
+            bytes[8] = 2;
+            let newer = matches!(AnchorState::decode(&bytes), Err(OpenError::UnknownFormat { version: 2, .. }));
+            prop_assert!(newer);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Keeps sealed sectors on a hostile disk, and proves that each one is the latest.
+//!
+//! A write goes to the journal, then to its place, then onto its set's pending list. A flush anchors the
+//! journal. A checkpoint folds the pending lists into set sectors, whose hashes are the leaves of the tree,
+//! and anchors the root. Recovery checks the disk against the anchor and replays the journal.
+//!
+//! A [`Store`] is shared by all the threads that serve it. Requests run on the caller's thread, and reach the
+//! outside only through [`Disk`], [`Anchor`] and [`hazel_core::Clock`].
+
+mod checkpoint;
+mod create;
+mod error;
+mod flush;
+mod format;
+mod journal;
+mod maintenance;
+mod media;
+mod memory;
+mod recovery;
+mod space;
+mod store;
+mod volume;
+
+pub use create::{Layout, create};
+pub use error::{Fault, OpenError, Refusal};
+pub use journal::Acknowledged;
+pub use media::{Anchor, Disk};
+pub use store::{Budgets, Store};
+pub use volume::{Volume, VolumeSpec};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,92 @@
+//! Reading the anchored checkpoint back: header, directory and leaf pages.
+
+use std::cell::RefCell;
+
+use futures_util::{StreamExt, stream};
+use hazel_core::DeviceId;
+use hazel_hmt::Tree;
+
+use crate::format::anchor::Checkpoint;
+use crate::format::directory::{self, Chunk, Directory, PageEntry};
+use crate::format::geometry::{Cell, Geometry, HEADER_BLOCKS};
+use crate::format::leaf_page::LeafPage;
+use crate::format::{Keys, header};
+use crate::media::{Mirrored, read_mirrored};
+use crate::memory::{Page, Shards};
+use crate::{Disk, OpenError, Refusal};
+
+const PAGES_AT_ONCE: usize = 32;
+
+pub(super) async fn header(disk: &impl Disk, keys: &Keys, device: DeviceId) -> Result<Geometry, OpenError> {
+    let refusal = RefCell::new(Refusal::Blank);
+    let check = |block: &_| match header::decode(keys, device, block) {
+        Ok(geometry) => Some(geometry),
+        Err(Refusal::Blank) => None,
+        Err(other) => {
+            refusal.replace(other);
+            None
+        }
+    };
+    let found = read_mirrored(disk, HEADER_BLOCKS, check).await.map_err(OpenError::Disk)?;
+    Ok(found.ok_or_else(|| refusal.into_inner())?.value)
+}
+
+/// Reads the directory, grafts its pages into `tree`, and compares the result with the anchored root.
+pub(super) async fn directory(
+    disk: &impl Disk,
+    keys: &Keys,
+    geometry: Geometry,
+    tree: &Tree,
+    checkpoint: Checkpoint,
+) -> Result<Mirrored<Directory>, OpenError> {
+    let (mut bytes, mut degraded) = (Vec::new(), false);
+    let (mut next, mut index) = (Some(Cell::FIRST), 0);
+    while let Some(cell) = next {
+        let check = |block: &_| {
+            Chunk::check(keys, block).filter(|chunk| (chunk.root, chunk.index) == (checkpoint.root, index))
+        };
+        let found = read_mirrored(disk, geometry.mirrors(cell, checkpoint.slot), check).await;
+        let found = found.map_err(OpenError::Disk)?.ok_or(Refusal::WrongRoot)?;
+        bytes.extend(found.value.bytes);
+        degraded |= found.degraded;
+        (next, index) = (found.value.next, index + 1);
+    }
+    let value = Directory::decode(&bytes).ok_or(Refusal::WrongRoot)?;
+    value.pages.iter().for_each(|page| tree.graft(page.cell.number(), page.digest));
+    if directory::root(keys, tree.settle().await, &bytes) != checkpoint.root {
+        return Err(Refusal::WrongRoot.into());
+    }
+    Ok(Mirrored { value, degraded })
+}
+
+/// Loads every leaf page into `shards` and `tree`, and returns how many were damaged.
+pub(super) async fn pages(
+    disk: &impl Disk,
+    geometry: Geometry,
+    tree: &Tree,
+    entries: &[PageEntry],
+    shards: &Shards,
+) -> usize {
+    let load = |&PageEntry { key, cell, slot, digest }: &PageEntry| async move {
+        let found =
+            read_mirrored(disk, geometry.mirrors(cell, slot), |block| LeafPage::check(tree, digest, block))
+                .await;
+        if let Ok(Some(Mirrored { value, degraded })) = found {
+            shards.insert(key, Page::loaded(cell, slot, &value, degraded, tree));
+            return 0;
+        }
+        let sectors = key.clip(&(0..u64::MAX));
+        tracing::error!(
+            volume = key.volume,
+            ?sectors,
+            "a leaf page is damaged: its sectors are refused until rewritten"
+        );
+        shards.insert(key, Page::damaged(cell, slot));
+        1
+    };
+    stream::iter(entries)
+        .map(load)
+        .buffer_unordered(PAGES_AT_ONCE)
+        .fold(0, async |sum, damaged| sum + damaged)
+        .await
+}

@@ -1,0 +1,105 @@
+//! Opening a store: check the disk against the anchor, replay the journal, and start a new epoch.
+//!
+//! Nothing is written until every check has passed, so a refused disk is left as it was found. A crash during
+//! recovery is just another crash: the last step is one anchor update.
+
+mod load;
+mod replay;
+mod scan;
+
+use hazel_core::SECTOR_SIZE;
+use hazel_hmt::Tree;
+pub(crate) use replay::missing_sectors;
+use tokio::sync::Mutex;
+
+use crate::checkpoint::Written;
+use crate::flush::Rounds;
+use crate::format::Keys;
+use crate::format::anchor::{AnchorState, Checkpoint};
+use crate::format::geometry::Geometry;
+use crate::format::journal::Point;
+use crate::journal::Journal;
+use crate::memory::{CacheClock, Shards};
+use crate::space::Space;
+use crate::volume::VolumeState;
+use crate::{Acknowledged, Anchor, Budgets, Disk, OpenError, Refusal, Store};
+
+impl<D: Disk, A: Anchor> Store<D, A> {
+    /// Checks and recovers a disk. The caller has made sure that nothing else writes to it.
+    ///
+    /// It reads the leaf pages and the journal, and only the data of writes that were never flushed. When a
+    /// store that stopped is opened again by the same process, pass what it had `acknowledged`.
+    pub async fn open(
+        disk: D,
+        anchor: A,
+        budgets: Budgets,
+        acknowledged: Option<&Acknowledged>,
+    ) -> Result<Self, OpenError> {
+        let anchored = AnchorState::decode(&anchor.load().await.map_err(OpenError::Anchor)?)?;
+        let keys = Keys::derive(&anchored.secret);
+        let geometry = load::header(&disk, &keys, anchored.device).await?;
+        check_length(&disk, geometry, 0)?;
+        let tree = Tree::new(keys.tree.expose(), budgets.hashers).map_err(OpenError::Hashers)?;
+        let directory = load::directory(&disk, &keys, geometry, &tree, anchored.checkpoint).await?;
+        let (directory, degraded) = (directory.value, directory.degraded);
+        let certain = replay::Certain::new(&anchored, acknowledged);
+        let survey =
+            replay::survey(&disk, &keys, geometry, anchored.checkpoint.replay_from, &certain).await?;
+        let extents = directory.extents.max(survey.extents);
+        check_length(&disk, geometry, extents)?;
+
+        let shards = Shards::new();
+        let damaged_pages = load::pages(&disk, geometry, &tree, &directory.pages, &shards).await;
+        let volumes: Vec<_> = directory.volumes.iter().map(VolumeState::new).collect();
+        let target = replay::Target { geometry, tree: &tree, shards: &shards, volumes: &volumes };
+        let pending_bytes = target.replay(&disk, &keys, &survey, &certain).await?;
+
+        let mut store = Self {
+            device: anchored.device,
+            journal: Journal::new(geometry, anchored.epoch, survey.end, budgets.pending),
+            space: Mutex::new(Space::survey(&shards, extents, damaged_pages == 0)),
+            rounds: Mutex::new(Rounds { anchored, finished: 0 }),
+            cache: CacheClock::new(budgets.cache),
+            next_volume: directory.next_volume,
+            reclaimable: false.into(),
+            rounds_started: 0.into(),
+            checkpointing: Mutex::new(()),
+            disk,
+            anchor,
+            keys,
+            geometry,
+            volumes,
+            tree,
+            shards,
+        };
+        store.journal.add_pending(pending_bytes);
+        let (epoch, start) = store.start_epoch(survey.end, degraded).await?;
+        store.journal = Journal::new(geometry, epoch, start, budgets.pending);
+        Ok(store)
+    }
+
+    /// Checkpoints what was replayed, and anchors it with a chain that no old journal block continues.
+    async fn start_epoch(&self, end: Point, repair: bool) -> Result<(u64, Point), OpenError> {
+        // The anchor that was read may not be durable yet. If a power cut brought back the one before it, the
+        // checkpoint below would be overwriting that one's slots.
+        let old = self.rounds.lock().await.anchored.clone();
+        self.store_anchor(&mut *self.rounds.lock().await, old.clone()).await?;
+        let Written { root, slot, released } = self.write_checkpoint(end, repair).await?;
+
+        let epoch = old.epoch + 1;
+        let start = Point::restart(&self.keys, epoch, root, end.position);
+        let checkpoint = Checkpoint { root, slot, replay_from: start };
+        let mut rounds = self.rounds.lock().await;
+        self.run_flush(&mut rounds).await?;
+        self.store_anchor(&mut rounds, AnchorState { epoch, checkpoint, flushed: start, ..old }).await?;
+        drop(rounds);
+        self.space.lock().await.release(released);
+        Ok((epoch, start))
+    }
+}
+
+fn check_length(disk: &impl Disk, geometry: Geometry, extents: u32) -> Result<(), OpenError> {
+    let blocks = [disk.blocks().map_err(OpenError::Disk)?, geometry.end_of(extents)];
+    let [found, expected] = blocks.map(|blocks| blocks.saturating_mul(SECTOR_SIZE as u64));
+    if found < expected { Err(Refusal::Truncated { found, expected }.into()) } else { Ok(()) }
+}

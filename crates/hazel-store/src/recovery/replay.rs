@@ -1,0 +1,213 @@
+//! Replaying the journal onto the checkpoint.
+//!
+//! Anchored records are applied as they stand. A later write is applied only to the sectors whose ciphertext
+//! starts as it says, so each sector ends with the newest record that reached the disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::future::join_all;
+use hazel_core::SECTOR_SIZE;
+use hazel_hmt::Tree;
+
+use super::scan::Scan;
+use crate::format::Keys;
+use crate::format::anchor::AnchorState;
+use crate::format::geometry::{Geometry, PageKey, Piece};
+use crate::format::journal::{Placement, Point, Record, RecordId, WriteEntry};
+use crate::format::leaf_page::Place;
+use crate::media::{READ_ATTEMPTS, read_blocks};
+use crate::memory::{Page, Shards};
+use crate::volume::VolumeState;
+use crate::{Acknowledged, Disk, OpenError, Refusal};
+
+/// The records whose changes are known to have been made.
+pub(super) struct Certain {
+    until: Point,
+    except: BTreeSet<RecordId>,
+}
+
+impl Certain {
+    pub(super) fn new(anchored: &AnchorState, acknowledged: Option<&Acknowledged>) -> Self {
+        match acknowledged.filter(|known| known.epoch == anchored.epoch) {
+            Some(known) => Self { until: known.until, except: known.except.clone() },
+            None => Self { until: anchored.flushed, except: BTreeSet::new() },
+        }
+    }
+
+    fn covers(&self, record: RecordId) -> bool {
+        record.position < self.until.position && !self.except.contains(&record)
+    }
+}
+
+/// What a first pass over the journal found. It keeps no records, so memory does not follow their number.
+pub(super) struct Survey {
+    start: Point,
+    pub(super) end: Point,
+    cancelled: BTreeMap<RecordId, u32>,
+    /// How many extents the disk must hold for these records.
+    pub(super) extents: u32,
+}
+
+/// Finds the end of the journal, which must have passed through the certain point.
+pub(super) async fn survey(
+    disk: &impl Disk,
+    keys: &Keys,
+    geometry: Geometry,
+    start: Point,
+    certain: &Certain,
+) -> Result<Survey, OpenError> {
+    let mut scan = Scan::new(disk, keys, geometry, start);
+    let (mut cancelled, mut extents, mut reached) = (BTreeMap::new(), 0, false);
+    loop {
+        reached |= scan.at == certain.until;
+        let block = match scan.next().await {
+            Ok(Some(block)) => block,
+            Ok(None) => break,
+            Err(error) if !reached => return Err(OpenError::Disk(error)),
+            // A write that a power cut interrupted may leave its block unreadable.
+            Err(error) => {
+                tracing::warn!(%error, "the journal ends in an unreadable block, after its last flush");
+                break;
+            }
+        };
+        for (_, record) in block.records() {
+            match record {
+                Record::Cancel { write, sectors } => drop(cancelled.insert(write, sectors)),
+                Record::Write { placement: Placement { extent, cell, .. }, .. } => {
+                    extents = extents.max(extent.max(cell.extent().unwrap_or(extent)).0.saturating_add(1));
+                }
+                Record::Deallocate { .. } | Record::Writer { .. } => {}
+            }
+        }
+    }
+    if !reached {
+        return Err(Refusal::JournalShort { end: scan.at.position, anchored: certain.until.position }.into());
+    }
+    Ok(Survey { start, end: scan.at, cancelled, extents })
+}
+
+/// One bit for each sector of a write that the disk does not hold. A sector that cannot be read counts as
+/// held: if that is wrong, it fails its tag, which is no worse than being unreadable.
+pub(crate) async fn missing_sectors(disk: &impl Disk, block: u64, entries: &[WriteEntry]) -> u32 {
+    let whole = read_blocks(disk, block, entries.len()).await.unwrap_or_default();
+    let mut missing = 0;
+    for (index, entry) in entries.iter().enumerate() {
+        let mut held = whole
+            .get(index * SECTOR_SIZE..)
+            .filter(|rest| !rest.is_empty())
+            .map(|sector| entry.matches(sector));
+        for _ in 0..READ_ATTEMPTS {
+            if held.is_none() {
+                held = read_blocks(disk, block + index as u64, 1)
+                    .await
+                    .ok()
+                    .map(|sector| entry.matches(&sector));
+            }
+        }
+        missing |= u32::from(held == Some(false)) << index;
+    }
+    missing
+}
+
+/// The state that records are applied to.
+pub(super) struct Target<'a> {
+    pub(super) geometry: Geometry,
+    pub(super) tree: &'a Tree,
+    pub(super) shards: &'a Shards,
+    pub(super) volumes: &'a [VolumeState],
+}
+
+impl Target<'_> {
+    /// Applies the surveyed records, and returns the cost of the pending lists.
+    pub(super) async fn replay(
+        &self,
+        disk: &impl Disk,
+        keys: &Keys,
+        survey: &Survey,
+        certain: &Certain,
+    ) -> Result<isize, OpenError> {
+        let mut scan = Scan::new(disk, keys, self.geometry, survey.start);
+        let mut pending_bytes = 0;
+        while scan.at.position < survey.end.position {
+            let block = scan.next().await.map_err(OpenError::Disk)?.ok_or(Refusal::JournalChanged)?;
+            let examine = async |(id, record)| {
+                let mut missing = survey.cancelled.get(&id).copied().unwrap_or(0);
+                if let Record::Write { volume, first, placement, entries } = record
+                    && !certain.covers(id)
+                    && !entries.is_empty()
+                {
+                    let piece = Piece::starting_at(volume, first, entries.len() as u64);
+                    missing |=
+                        missing_sectors(disk, self.geometry.blocks(placement.extent, &piece).start, entries)
+                            .await;
+                }
+                (id, record, missing)
+            };
+            for (id, record, missing) in join_all(block.records().map(examine)).await {
+                pending_bytes += self.apply(id, &record, missing).unwrap_or(0);
+            }
+        }
+        if scan.at == survey.end { Ok(pending_bytes) } else { Err(Refusal::JournalChanged.into()) }
+    }
+
+    /// Finds the volume that a record is for, and moves its mark.
+    fn volume(&self, number: u32, record: RecordId) -> Option<&VolumeState> {
+        let volume =
+            &self.volumes[self.volumes.binary_search_by_key(&number, |volume| volume.number).ok()?];
+        volume.note(record);
+        Some(volume)
+    }
+
+    fn apply(&self, id: RecordId, record: &Record<'_>, missing: u32) -> Option<isize> {
+        match *record {
+            Record::Write { volume, first, placement, entries } => {
+                let protected = self.volume(volume, id)?.is_protected();
+                let Piece { set, within } = Piece::starting_at(volume, first, entries.len() as u64);
+                let seals = within.zip(entries.iter().map(|entry| entry.seal));
+                let landed = seals
+                    .enumerate()
+                    .filter(|(index, _)| missing >> index & 1 == 0)
+                    .map(|(_, sector)| sector);
+                self.shards.with_new(set.page, placement.cell, |page| {
+                    self.place(page, set.entry, placement, protected);
+                    protected.then(|| page.write(set.entry, id.position, landed))
+                })
+            }
+            Record::Deallocate { volume, ref sectors } => {
+                self.volume(volume, id)?;
+                let in_page = |key: PageKey| {
+                    let pieces = Piece::split(volume, key.clip(sectors));
+                    self.shards.with(key, |page| {
+                        pieces.map(|piece| page.deallocate(&piece, id.position)).sum::<isize>()
+                    })
+                };
+                Some(self.shards.pages_in(volume, sectors).into_iter().filter_map(in_page).sum())
+            }
+            Record::Writer { volume, writer } => {
+                *self.volume(volume, id)?.writer.lock() = Some(writer);
+                None
+            }
+            Record::Cancel { .. } => None,
+        }
+    }
+
+    /// A set moves to a new extent only when it holds nothing, or when its page was damaged. The page may be
+    /// damaged now and have been whole then, or the reverse; either way the rest of the set is lost, not zero.
+    fn place(
+        &self,
+        page: &mut Page,
+        entry: usize,
+        Placement { extent, lost, .. }: Placement,
+        protected: bool,
+    ) {
+        let current = page.place(entry);
+        if current.and_then(Place::extent) != Some(extent) {
+            let lost = protected && (lost || current == Some(Place::Lost(None)));
+            page.set_place(
+                entry,
+                if lost { Place::Lost(Some(extent)) } else { Place::Blank(extent) },
+                self.tree,
+            );
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The state of one open disk.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use hazel_core::{DeviceId, VolumeId};
+use hazel_hmt::Tree;
+use tokio::sync::Mutex;
+
+use crate::flush::Rounds;
+use crate::format::Keys;
+use crate::format::geometry::Geometry;
+use crate::format::journal::Record;
+use crate::journal::{Admission, Durable, Journal};
+use crate::memory::{CacheClock, Shards};
+use crate::space::Space;
+use crate::volume::VolumeState;
+use crate::{Anchor, Disk, Fault, Volume, VolumeSpec};
+
+/// How much memory and how many threads a store may use. The tree comes on top.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budgets {
+    /// Bytes of cached set sectors.
+    pub cache: usize,
+    /// Bytes of pending lists. A checkpoint starts at half, and writers wait at the whole.
+    pub pending: usize,
+    /// Threads that carry changes up the tree. With none, the checkpoint does it itself.
+    pub hashers: usize,
+}
+
+/// A disk that has passed its check against the anchor. [`Store::open`] makes one, and
+/// [`Store::maintain`] must run for as long as it is used.
+pub struct Store<D, A> {
+    pub(crate) disk: D,
+    pub(crate) anchor: A,
+    pub(crate) device: DeviceId,
+    pub(crate) keys: Keys,
+    pub(crate) geometry: Geometry,
+    pub(crate) volumes: Vec<VolumeState>,
+    pub(crate) next_volume: u32,
+    pub(crate) tree: Tree,
+    pub(crate) shards: Shards,
+    pub(crate) cache: CacheClock,
+    pub(crate) journal: Journal,
+    /// Whether a checkpoint might find extents to release.
+    pub(crate) reclaimable: AtomicBool,
+    pub(crate) rounds_started: AtomicU64,
+    // Whoever holds one of these three may take a later one, never an earlier one.
+    pub(crate) checkpointing: Mutex<()>,
+    pub(crate) space: Mutex<Space>,
+    pub(crate) rounds: Mutex<Rounds>,
+}
+
+impl<D: Disk, A: Anchor> Store<D, A> {
+    /// The ID that the disk got when it was formatted.
+    pub fn device(&self) -> DeviceId {
+        self.device
+    }
+
+    /// The volumes on the disk.
+    pub fn volumes(&self) -> impl Iterator<Item = VolumeSpec> {
+        self.volumes.iter().map(|volume| volume.spec)
+    }
+
+    /// A handle on one volume.
+    pub fn volume(self: &Arc<Self>, id: VolumeId) -> Option<Volume<D, A>> {
+        let index = self.volumes.iter().position(|volume| volume.spec.id == id)?;
+        Some(Volume::new(Arc::clone(self), index))
+    }
+
+    /// Appends a record and waits until it is durable.
+    pub(crate) fn log(
+        &self,
+        admission: &Admission<'_>,
+        record: &Record<'_>,
+    ) -> impl Future<Output = Result<Durable, Fault>> + use<'_, D, A> {
+        self.journal.commit(&self.disk, &self.keys, self.journal.append(admission, record))
+    }
+}

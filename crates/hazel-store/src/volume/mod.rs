@@ -1,0 +1,181 @@
+//! One volume of a store, as a [`SealedDevice`].
+
+mod deallocate;
+mod read;
+mod write;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use hazel_buf::{Buf, SharedBuf};
+use hazel_core::{
+    FlushMark, IoError, MAX_TRANSFER, Protection, SECTOR_SIZE, Seal, SealedDevice, VolumeId, WriterId,
+};
+use parking_lot::Mutex;
+
+use crate::format::directory::VolumeEntry;
+use crate::format::geometry::Piece;
+use crate::format::journal::{Record, RecordId};
+use crate::journal::Durable;
+use crate::{Anchor, Disk, Store};
+
+/// What a volume is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VolumeSpec {
+    /// Its ID.
+    pub id: VolumeId,
+    /// Its size.
+    pub sectors: u64,
+    /// With [`Protection::None`], the store ignores seals and journals only where sets are placed. With
+    /// [`Protection::Integrity`], a flush does not wait for the anchor.
+    pub protection: Protection,
+}
+
+pub(crate) struct VolumeState {
+    pub(crate) number: u32,
+    pub(crate) spec: VolumeSpec,
+    pub(crate) writer: Mutex<Option<WriterId>>,
+    /// The journal position just past the volume's newest record.
+    mark: AtomicU64,
+}
+
+impl VolumeState {
+    pub(crate) fn new(entry: &VolumeEntry) -> Self {
+        Self {
+            number: entry.number,
+            spec: entry.spec,
+            writer: Mutex::new(entry.writer),
+            mark: entry.mark.0.into(),
+        }
+    }
+
+    pub(crate) fn entry(&self) -> VolumeEntry {
+        let mark = FlushMark(self.mark.load(Ordering::SeqCst));
+        VolumeEntry { number: self.number, spec: self.spec, writer: *self.writer.lock(), mark }
+    }
+
+    pub(crate) fn note(&self, record: RecordId) {
+        self.mark.fetch_max(record.position + 1, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_protected(&self) -> bool {
+        self.spec.protection != Protection::None
+    }
+}
+
+/// A handle on a volume, for any thread.
+pub struct Volume<D, A> {
+    store: Arc<Store<D, A>>,
+    index: usize,
+}
+
+impl<D, A> Clone for Volume<D, A> {
+    fn clone(&self) -> Self {
+        Self { store: Arc::clone(&self.store), index: self.index }
+    }
+}
+
+impl<D: Disk, A: Anchor> Volume<D, A> {
+    pub(crate) fn new(store: Arc<Store<D, A>>, index: usize) -> Self {
+        Self { store, index }
+    }
+
+    fn state(&self) -> &VolumeState {
+        &self.store.volumes[self.index]
+    }
+
+    /// What the volume is.
+    pub fn spec(&self) -> VolumeSpec {
+        self.state().spec
+    }
+
+    /// Whether its store has stopped, so that this handle will never work again.
+    pub fn is_stopped(&self) -> bool {
+        self.store.journal.check().is_err()
+    }
+
+    /// Who wrote to it last, and how far its history has come.
+    pub fn history(&self) -> (Option<WriterId>, FlushMark) {
+        let entry = self.state().entry();
+        (entry.writer, entry.mark)
+    }
+
+    /// Anchors `writer` as the volume's writer.
+    pub async fn claim(&self, writer: WriterId) -> Result<(), IoError> {
+        let admission = self.store.journal.admit().await?;
+        let record =
+            self.store.log(&admission, &Record::Writer { volume: self.state().number, writer }).await?;
+        *self.state().writer.lock() = Some(writer);
+        self.finish(record, None, 0);
+        drop(admission);
+        Ok(self.store.flush_and_anchor().await?)
+    }
+
+    fn finish(&self, record: Durable, cancelled_by: Option<Durable>, pending_bytes: isize) {
+        self.state().note(record.id());
+        self.store.journal.finish(record, cancelled_by, pending_bytes);
+    }
+
+    /// Checks a transfer, and cuts it in two if it crosses into another set.
+    fn pieces(&self, first: u64, count: usize) -> Result<(Piece, Option<Piece>), IoError> {
+        let end = first
+            .checked_add(count as u64)
+            .filter(|&end| end <= self.spec().sectors && count <= MAX_TRANSFER);
+        let mut pieces = Piece::split(self.state().number, first..end.ok_or(IoError::OutOfRange)?);
+        Ok((pieces.next().ok_or(IoError::OutOfRange)?, pieces.next()))
+    }
+}
+
+impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
+    async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
+        let (head, tail) = self.pieces(first, seals.len())?;
+        let mut buf = Buf::recycled(seals.len() * SECTOR_SIZE);
+        let mut done = 0;
+        for piece in [Some(head), tail].into_iter().flatten() {
+            let end = done + piece.within.len();
+            buf = self.read_piece(&piece, &mut seals[done..end], buf, done).await?;
+            done = end;
+        }
+        // After a failed flush the disk may have dropped writes, which is no reason to call them tampered with.
+        self.store.journal.check()?;
+        Ok(buf)
+    }
+
+    async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
+        if data.len() != seals.len() * SECTOR_SIZE {
+            return Err(IoError::OutOfRange);
+        }
+        match self.pieces(first, seals.len())? {
+            (only, None) => self.write_piece(only, data, seals).await,
+            (head, Some(tail)) => {
+                let (head_seals, tail_seals) = seals.split_at(head.within.len());
+                let cut = head_seals.len() * SECTOR_SIZE;
+                let head = self.write_piece(head, data.slice(0..cut), head_seals);
+                let tail = self.write_piece(tail, data.slice(cut..data.len()), tail_seals);
+                let (head, tail) = futures_lite::future::zip(head, tail).await;
+                head.and(tail)
+            }
+        }
+    }
+
+    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
+        if sectors.is_empty() || sectors.end > self.spec().sectors {
+            return Err(IoError::OutOfRange);
+        }
+        for page in self.store.shards.pages_in(self.state().number, &sectors) {
+            Box::pin(self.deallocate_in(page, page.clip(&sectors))).await?;
+        }
+        Ok(self.store.journal.check()?)
+    }
+
+    async fn flush(&self) -> Result<FlushMark, IoError> {
+        let (_, mark) = self.history();
+        match self.spec().protection {
+            Protection::Freshness => self.store.flush_and_anchor().await?,
+            // The journal is durable already, so the anchor would add only proof against a rollback.
+            Protection::Integrity | Protection::None => self.store.flush_disk().await?,
+        }
+        Ok(mark)
+    }
+}

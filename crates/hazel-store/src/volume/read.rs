@@ -1,0 +1,111 @@
+//! Reads: the current seals from memory or a checked set sector, and the data from the disk.
+
+use hazel_buf::Buf;
+use hazel_core::{Access, Damage, IoError, SECTOR_SIZE, Seal, SetSector};
+use zerocopy::FromZeros;
+
+use super::Volume;
+use crate::format::geometry::{Extent, Piece, SetKey};
+use crate::format::leaf_page::Place;
+use crate::media::read_checked;
+use crate::memory::StoredSet;
+use crate::{Anchor, Disk, Store};
+
+impl<D: Disk, A: Anchor> Volume<D, A> {
+    /// Reads a piece into `buf`, from its sector `at` on.
+    pub(super) async fn read_piece(
+        &self,
+        piece: &Piece,
+        seals: &mut [Seal],
+        mut buf: Buf,
+        at: usize,
+    ) -> Result<Buf, IoError> {
+        let store = &*self.store;
+        let _lock = store.shards.lock(piece.set.page, piece.sectors(), Access::Shared).await;
+        let extent = if self.state().is_protected() {
+            match store.seals_in_memory(piece, None, seals) {
+                Ok(extent) => extent,
+                Err(_) => Box::pin(store.seals_from_disk(piece, seals)).await,
+            }
+        } else {
+            store.unprotected_seals(piece, seals)
+        };
+        let bytes = |sector: usize| (at + sector) * SECTOR_SIZE;
+        if let Some(extent) = extent
+            && let Some(first) = seals.iter().position(Seal::has_data)
+            && let Some(last) = seals.iter().rposition(Seal::has_data)
+        {
+            let block = store.geometry.blocks(extent, piece).start + first as u64;
+            let result;
+            (result, buf) = store.disk.read(block, buf, bytes(first)..bytes(last + 1)).await;
+            let sector = piece.sectors().start + first as u64;
+            result.map_err(|_| IoError::Damaged { sector, cause: Damage::Unreadable })?;
+        }
+        for (sector, _) in seals.iter().enumerate().filter(|(_, seal)| !seal.has_data()) {
+            buf[bytes(sector)..bytes(sector + 1)].fill(0);
+        }
+        Ok(buf)
+    }
+}
+
+impl<D: Disk, A: Anchor> Store<D, A> {
+    /// Fills in a piece's seals and returns its extent, or names the set sector that it needs.
+    fn seals_in_memory(
+        &self,
+        piece: &Piece,
+        damaged: Option<StoredSet>,
+        seals: &mut [Seal],
+    ) -> Result<Option<Extent>, StoredSet> {
+        let found = self.shards.with(piece.set.page, |page| {
+            page.seals(piece, &self.tree, damaged, seals)?;
+            Ok(page.place(piece.set.entry).and_then(Place::extent))
+        });
+        found.unwrap_or_else(|| {
+            seals.fill(Seal::UNWRITTEN);
+            Ok(None)
+        })
+    }
+
+    async fn seals_from_disk(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
+        let _loading = self.shards.lock_loading(piece.set).await;
+        let mut damaged = None;
+        // A checkpoint may replace the set sector while it is being read. That shows as another one being
+        // needed, and so is never taken for damage.
+        loop {
+            match self.seals_in_memory(piece, damaged, seals) {
+                Ok(extent) => return extent,
+                Err(stored) => match self.load_set(stored).await {
+                    Some(sector) => self.cache_set(piece.set, stored, sector),
+                    None => damaged = Some(stored),
+                },
+            }
+        }
+    }
+
+    /// An unprotected set has no seals: all its sectors have data once it has an extent.
+    fn unprotected_seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
+        let place = self.shards.with(piece.set.page, |page| page.place(piece.set.entry)).flatten();
+        seals.fill(match place {
+            None => Seal::UNWRITTEN,
+            Some(Place::Lost(_)) => Seal::LOST,
+            Some(Place::Blank(_) | Place::Stored(..)) => Seal::new_zeroed(),
+        });
+        place.and_then(Place::extent)
+    }
+
+    /// Reads a set sector, and returns it only if it matches its leaf.
+    pub(crate) async fn load_set(&self, stored: StoredSet) -> Option<Box<SetSector>> {
+        let check = |block: &[u8; SECTOR_SIZE]| {
+            let sector: &SetSector = zerocopy::transmute_ref!(block);
+            (self.tree.hash_block(block) == stored.leaf).then(|| Box::new(sector.clone()))
+        };
+        read_checked(&self.disk, self.geometry.set_sector(stored.extent, stored.slot), check).await.ok()?
+    }
+
+    pub(crate) fn cache_set(&self, set: SetKey, stored: StoredSet, sector: Box<SetSector>) {
+        if self.shards.with(set.page, |page| page.cache(set.entry, stored, sector, &self.tree)) == Some(true)
+        {
+            self.cache.admit(set, &self.shards);
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Writes: the journal first, then the data, then the pending list. Nothing is read and nothing is hashed
+//! into the tree.
+
+use std::sync::atomic::Ordering;
+
+use hazel_buf::SharedBuf;
+use hazel_core::{Access, IoError, MAX_TRANSFER, SECTOR_SIZE, Seal};
+use zerocopy::FromZeros;
+
+use super::Volume;
+use crate::format::geometry::{Piece, SetKey};
+use crate::format::journal::{Placement, Record, WriteEntry};
+use crate::journal::{Admission, Durable};
+use crate::recovery::missing_sectors;
+use crate::space::write_error;
+use crate::{Anchor, Disk, Fault};
+
+fn entries(data: &[u8], seals: &[Seal]) -> [WriteEntry; MAX_TRANSFER] {
+    let mut entries = [WriteEntry::new_zeroed(); MAX_TRANSFER];
+    for ((entry, seal), sector) in entries.iter_mut().zip(seals).zip(data.as_chunks::<SECTOR_SIZE>().0) {
+        entry.seal = *seal;
+        entry.prefix.copy_from_slice(&sector[..8]);
+    }
+    entries
+}
+
+impl<D: Disk, A: Anchor> Volume<D, A> {
+    pub(super) async fn write_piece(
+        &self,
+        piece: Piece,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> Result<(), IoError> {
+        let mut reclaimed = false;
+        loop {
+            let result = if self.state().is_protected() {
+                self.write_sealed(&piece, &data, seals).await
+            } else {
+                self.write_unprotected(&piece, &data).await
+            };
+            // Deallocated sets give their extents back only at a checkpoint, and those are lazy.
+            if result != Err(IoError::NoSpace) || reclaimed || !self.store.reclaimable.load(Ordering::SeqCst)
+            {
+                return result;
+            }
+            Box::pin(self.store.checkpoint()).await?;
+            reclaimed = true;
+        }
+    }
+
+    async fn write_sealed(&self, piece: &Piece, data: &SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
+        let (store, set) = (&*self.store, piece.set);
+        let admission = store.journal.admit().await?;
+        let _lock = store.shards.lock(set.page, piece.sectors(), Access::Exclusive).await;
+        let placement = match store.placement(set) {
+            Some(placement) => placement,
+            None => Box::pin(store.place(set, false)).await?,
+        };
+        let committing = {
+            let entries = &entries(data, seals)[..seals.len()];
+            store.log(
+                &admission,
+                &Record::Write { volume: set.page.volume, first: piece.sectors().start, placement, entries },
+            )
+        };
+        let record = committing.await?;
+
+        let block = store.geometry.blocks(placement.extent, piece).start;
+        let written = store.disk.write(block, data.clone()).await;
+        let (missing, cancel) = match written {
+            Ok(()) => (0, None),
+            Err(_) => Box::pin(self.cancel_missing(&admission, &record, block, data, seals)).await?,
+        };
+        let sectors = piece.within.clone().zip(seals.iter().copied());
+        let landed =
+            sectors.enumerate().filter(|(index, _)| missing >> index & 1 == 0).map(|(_, sector)| sector);
+        let growth = store
+            .shards
+            .with_new(set.page, placement.cell, |page| page.write(set.entry, record.id().position, landed));
+        self.finish(record, cancel, growth);
+        written.map_err(|error| write_error(&error))
+    }
+
+    /// After a failed write, finds out which sectors kept their old data, and says so in the journal.
+    async fn cancel_missing(
+        &self,
+        admission: &Admission<'_>,
+        write: &Durable,
+        block: u64,
+        data: &[u8],
+        seals: &[Seal],
+    ) -> Result<(u32, Option<Durable>), Fault> {
+        let sectors = missing_sectors(&self.store.disk, block, &entries(data, seals)[..seals.len()]).await;
+        let cancel = self.store.log(admission, &Record::Cancel { write: write.id(), sectors }).await?;
+        Ok((sectors, Some(cancel)))
+    }
+
+    async fn write_unprotected(&self, piece: &Piece, data: &SharedBuf) -> Result<(), IoError> {
+        let store = &*self.store;
+        loop {
+            // Shared is enough with no seal to keep in step. It waits only for a placement under way.
+            let lock = store.shards.lock(piece.set.page, piece.sectors(), Access::Shared).await;
+            store.journal.check()?;
+            if let Some(Placement { extent, .. }) = store.placement(piece.set) {
+                let written =
+                    store.disk.write(store.geometry.blocks(extent, piece).start, data.clone()).await;
+                return written.map_err(|error| write_error(&error));
+            }
+            drop(lock);
+            Box::pin(self.place_ahead(piece.set)).await?;
+        }
+    }
+
+    /// Places a set and journals that, for a change that has no write record to say it.
+    pub(super) async fn place_ahead(&self, set: SetKey) -> Result<(), IoError> {
+        let (store, sectors) = (&*self.store, set.whole().sectors());
+        let admission = store.journal.admit().await?;
+        let _lock = store.shards.lock(set.page, sectors.clone(), Access::Exclusive).await;
+        if store.placement(set).is_none() {
+            let placement = store.place(set, !self.state().is_protected()).await?;
+            let record =
+                Record::Write { volume: set.page.volume, first: sectors.start, placement, entries: &[] };
+            let record = store.log(&admission, &record).await?;
+            let growth = store.shards.with_new(set.page, placement.cell, |page| {
+                if self.state().is_protected() {
+                    page.write(set.entry, record.id().position, std::iter::empty())
+                } else {
+                    0
+                }
+            });
+            self.finish(record, None, growth);
+        }
+        Ok(())
+    }
+}
