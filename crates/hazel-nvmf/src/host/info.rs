@@ -1,0 +1,117 @@
+//! What a target says about itself, checked.
+
+use std::net::SocketAddr;
+
+use uuid::Uuid;
+use zerocopy::FromBytes;
+
+use super::Error;
+use crate::Nqn;
+use crate::spec::fabrics::DiscoveryRecord;
+use crate::spec::field_text;
+use crate::spec::identify::{
+    ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
+};
+
+/// Stands in for a limit that is higher, or absent: 16 MiB.
+const MAX_TRANSFER_SHIFT: u8 = 12;
+const SHORT_PAGE: Error = Error::Unsupported("an Identify page is too short");
+
+/// A controller's identity and limits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ControllerInfo {
+    /// Its controller ID.
+    pub id: u16,
+    /// The I/O queues granted. Their IDs run from 1 to this.
+    pub io_queues: u16,
+    /// How many commands each I/O queue keeps outstanding.
+    pub queue_depth: u16,
+    /// The most data in one command.
+    pub transfer_bytes: usize,
+    /// The most that an I/O command can bring along, metadata included, without waiting to be asked.
+    pub in_capsule_bytes: usize,
+    transfer_excludes_metadata: bool,
+}
+
+impl ControllerInfo {
+    pub(super) fn parse(page: &[u8], queue_depth: u16) -> Result<Self, Error> {
+        let page = ControllerPage::ref_from_bytes(page).map_err(|_| SHORT_PAGE)?;
+        let shift = if page.mdts == 0 { MAX_TRANSFER_SHIFT } else { page.mdts.min(MAX_TRANSFER_SHIFT) };
+        let capsule_len = if page.icdoff == 0 { page.ioccsz.get() as usize * 16 } else { 0 };
+        Ok(Self {
+            id: page.cntlid.get(),
+            io_queues: 0,
+            queue_depth: if page.maxcmd == 0 { queue_depth } else { queue_depth.min(page.maxcmd.get()) },
+            transfer_bytes: PAGE_LEN << shift,
+            in_capsule_bytes: capsule_len.saturating_sub(size_of::<crate::Command>()),
+            transfer_excludes_metadata: page.ctratt.get() & LIMIT_EXCLUDES_METADATA != 0,
+        })
+    }
+}
+
+/// A namespace's identity and format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NamespaceInfo {
+    /// Its namespace ID.
+    pub id: u32,
+    /// Its NGUID, which is nil if it has none.
+    pub uuid: Uuid,
+    /// Its size when the controller connected.
+    pub blocks: u64,
+    /// The data bytes in a block.
+    pub block_size: usize,
+    /// The metadata bytes of a block.
+    pub metadata_size: usize,
+    /// The most blocks in one Read or Write.
+    pub transfer_blocks: u32,
+}
+
+impl NamespaceInfo {
+    pub(super) fn parse(id: u32, page: &[u8], controller: &ControllerInfo) -> Result<Self, Error> {
+        let page = NamespacePage::ref_from_bytes(page).map_err(|_| SHORT_PAGE)?;
+        let format = page.lbaf[usize::from(page.flbas & 0xf)];
+        if !(9..=16).contains(&format.lbads) || page.flbas >> 5 != 0 {
+            return Err(Error::Unsupported("the namespace has an unusable block format"));
+        }
+        let (block_size, metadata_size) = (1usize << format.lbads, usize::from(format.ms.get()));
+        if metadata_size > block_size || metadata_size > 0 && page.flbas & INTERLEAVED_METADATA == 0 {
+            return Err(Error::Unsupported("the namespace's metadata is too large or not interleaved"));
+        }
+        let counted = block_size + if controller.transfer_excludes_metadata { 0 } else { metadata_size };
+        let transfer_blocks = crate::spec::wire_len(controller.transfer_bytes / counted);
+        if transfer_blocks == 0 {
+            return Err(Error::Unsupported("a block is larger than the transfer limit"));
+        }
+        let uuid = Uuid::from_bytes(page.nguid);
+        Ok(Self { id, uuid, blocks: page.nsze.get(), block_size, metadata_size, transfer_blocks })
+    }
+}
+
+/// A subsystem that can be reached over TCP.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DiscoveryEntry {
+    /// Its name.
+    pub subsystem: Nqn,
+    /// Where to connect.
+    pub address: SocketAddr,
+}
+
+impl DiscoveryEntry {
+    /// `None` for a record that this host could not connect to.
+    pub(super) fn parse(record: &[u8]) -> Option<Self> {
+        let record = DiscoveryRecord::ref_from_bytes(record).ok()?;
+        if (record.transport, record.subsystem_type) != (DiscoveryRecord::TCP, DiscoveryRecord::NVM_SUBSYSTEM)
+        {
+            return None;
+        }
+        let (ip, port) =
+            (field_text(&record.address).parse().ok()?, field_text(&record.service).parse().ok()?);
+        Some(Self {
+            subsystem: Nqn::from_field(&record.subsystem_nqn).ok()?,
+            address: SocketAddr::new(ip, port),
+        })
+    }
+}

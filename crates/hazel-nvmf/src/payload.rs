@@ -1,0 +1,174 @@
+//! The data of a command, and its order on the wire.
+
+use std::ops::Range;
+
+use hazel_buf::{Buf, SharedBuf};
+
+/// The data of a command or a reply.
+///
+/// On the wire each block of a Read or Write is followed by its metadata. Here the two are apart, so that
+/// the blocks stay page-aligned. Every other command has only `data`.
+#[derive(Clone, Debug, Default)]
+pub struct Payload<B = Buf> {
+    /// The blocks, or the whole data of a command that is not a Read or Write.
+    pub data: B,
+    /// The metadata of each block in turn.
+    pub metadata: B,
+}
+
+impl Payload {
+    /// Makes both buffers shareable, as sending needs.
+    #[inline]
+    pub fn freeze(self) -> Payload<SharedBuf> {
+        let freeze = |buf: Buf| if buf.is_empty() { SharedBuf::default() } else { buf.freeze() };
+        Payload { data: freeze(self.data), metadata: freeze(self.metadata) }
+    }
+}
+
+impl From<Payload> for Payload<SharedBuf> {
+    fn from(payload: Payload) -> Self {
+        payload.freeze()
+    }
+}
+
+impl From<SharedBuf> for Payload<SharedBuf> {
+    fn from(data: SharedBuf) -> Self {
+        Self { data, metadata: SharedBuf::default() }
+    }
+}
+
+impl From<Buf> for Payload<SharedBuf> {
+    fn from(data: Buf) -> Self {
+        data.freeze().into()
+    }
+}
+
+/// How the bytes of one transfer divide into data and metadata.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Layout {
+    blocks: usize,
+    block_len: usize,
+    metadata_len: usize,
+}
+
+/// A run of bytes in one of a payload's buffers.
+pub(crate) enum Piece {
+    Data(Range<usize>),
+    Metadata(Range<usize>),
+}
+
+impl Layout {
+    pub(crate) fn plain(len: usize) -> Self {
+        Self { blocks: 1, block_len: len, metadata_len: 0 }
+    }
+
+    pub(crate) fn blocks(blocks: usize, block_len: usize, metadata_len: usize) -> Self {
+        if metadata_len == 0 {
+            Self::plain(blocks * block_len)
+        } else {
+            Self { blocks, block_len, metadata_len }
+        }
+    }
+
+    pub(crate) fn data_len(self) -> usize {
+        self.blocks * self.block_len
+    }
+
+    pub(crate) fn metadata_len(self) -> usize {
+        self.blocks * self.metadata_len
+    }
+
+    pub(crate) fn wire_len(self) -> usize {
+        self.data_len() + self.metadata_len()
+    }
+
+    pub(crate) fn describes(self, payload: &Payload<SharedBuf>) -> bool {
+        (payload.data.len(), payload.metadata.len()) == (self.data_len(), self.metadata_len())
+    }
+
+    /// Where the bytes in a range of the wire belong, in order.
+    pub(crate) fn pieces(self, mut wire: Range<usize>) -> impl Iterator<Item = Piece> {
+        let stride = self.block_len + self.metadata_len;
+        std::iter::from_fn(move || {
+            if wire.is_empty() {
+                return None;
+            }
+            let (block, offset) = (wire.start / stride, wire.start % stride);
+            let is_data = offset < self.block_len;
+            let len = wire.len().min(if is_data { self.block_len } else { stride } - offset);
+            wire.start += len;
+            Some(if is_data {
+                let start = block * self.block_len + offset;
+                Piece::Data(start..start + len)
+            } else {
+                let start = block * self.metadata_len + offset - self.block_len;
+                Piece::Metadata(start..start + len)
+            })
+        })
+    }
+}
+
+/// A payload that is arriving. Its buffers are recycled, so it gives them up only once they are full.
+#[derive(Default)]
+pub(crate) struct Assembler {
+    layout: Layout,
+    payload: Payload,
+    received: usize,
+}
+
+impl Assembler {
+    pub(crate) fn new(layout: Layout) -> Self {
+        let (data, metadata) = (Buf::recycled(layout.data_len()), Buf::recycled(layout.metadata_len()));
+        Self { layout, payload: Payload { data, metadata }, received: 0 }
+    }
+
+    pub(crate) fn received(&self) -> usize {
+        self.received
+    }
+
+    pub(crate) fn missing(&self) -> usize {
+        self.layout.wire_len() - self.received
+    }
+
+    /// Takes the next bytes of the wire, which must be no more than are [missing](Self::missing).
+    pub(crate) fn append(&mut self, mut bytes: &[u8]) {
+        let wire = self.received..self.received + bytes.len();
+        self.received = wire.end;
+        for piece in self.layout.pieces(wire) {
+            let room = match piece {
+                Piece::Data(range) => &mut self.payload.data[range],
+                Piece::Metadata(range) => &mut self.payload.metadata[range],
+            };
+            let (head, rest) = bytes.split_at(room.len());
+            room.copy_from_slice(head);
+            bytes = rest;
+        }
+    }
+
+    pub(crate) fn finish(self) -> Option<Payload> {
+        (self.missing() == 0).then_some(self.payload)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metadata_is_taken_out_however_the_bytes_are_split() {
+        let wire = b"AAAAaaBBBBbbCCCCcc";
+        for step in 1..=wire.len() {
+            let mut assembler = Assembler::new(Layout::blocks(3, 4, 2));
+            wire.chunks(step).for_each(|bytes| assembler.append(bytes));
+            let payload = assembler.finish().unwrap();
+            assert_eq!((&*payload.data, &*payload.metadata), (&b"AAAABBBBCCCC"[..], &b"aabbcc"[..]));
+        }
+    }
+
+    #[test]
+    fn a_partly_filled_buffer_is_never_handed_out() {
+        let mut assembler = Assembler::new(Layout::plain(8));
+        assembler.append(b"1234567");
+        assert!(assembler.finish().is_none());
+    }
+}

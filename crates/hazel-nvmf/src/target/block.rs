@@ -1,0 +1,132 @@
+//! The block level: an application that sees checked ranges of blocks.
+
+use std::sync::Arc;
+
+use hazel_buf::Buf;
+use zerocopy::FromBytes;
+
+use super::controller::ControllerHandle;
+use super::handler::{Handler, Reply, Service, Session};
+use super::{MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
+use crate::spec::ALL_NAMESPACES;
+use crate::spec::command::{DEALLOCATE, DatasetRange};
+use crate::{Command, Payload, Status, opcode};
+
+/// What serves one subsystem at the block level.
+pub trait BlockService: Send + Sync + 'static {
+    /// What executes the commands of one I/O queue.
+    type Queue: BlockQueue;
+
+    /// Called for each I/O Connect, on the queue's worker. An error refuses it.
+    fn open_queue(&self, controller: &ControllerHandle) -> Result<Self::Queue, Status>;
+}
+
+/// The blocks of a namespace, as one I/O queue reaches them.
+///
+/// Every range lies inside the namespace and is not empty. Many calls run at a time, and none of their futures
+/// is dropped before it finishes.
+pub trait BlockQueue: 'static {
+    /// Returns exactly `count` blocks.
+    async fn read(&self, lba: u64, count: u32) -> Result<Buf, Status>;
+
+    /// Writes whole blocks. With `fua` they must be durable on return.
+    async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status>;
+
+    /// Makes every change durable that has completed, on any queue.
+    async fn flush(&self) -> Result<(), Status>;
+
+    /// Makes at most 2 GiB of blocks read as zeroes. This serves Write Zeroes too, followed by a flush if that
+    /// command has FUA set.
+    async fn deallocate(&self, lba: u64, count: u32) -> Result<(), Status>;
+}
+
+pub(super) struct BlockAdapter<S>(pub(super) Arc<S>);
+
+pub(super) struct BlockSession<S> {
+    service: Arc<S>,
+    controller: ControllerHandle,
+}
+
+pub(super) struct BlockHandler<Q> {
+    queue: Q,
+    controller: ControllerHandle,
+}
+
+impl<S: BlockService> Service for BlockAdapter<S> {
+    type Session = BlockSession<S>;
+
+    fn open_session(&self, controller: ControllerHandle) -> Result<Self::Session, Status> {
+        Ok(BlockSession { service: self.0.clone(), controller })
+    }
+}
+
+impl<S: BlockService> Session for BlockSession<S> {
+    type Handler = BlockHandler<S::Queue>;
+
+    fn open_queue(self: &Arc<Self>, _queue_id: u16) -> Result<Self::Handler, Status> {
+        Ok(BlockHandler {
+            queue: self.service.open_queue(&self.controller)?,
+            controller: self.controller.clone(),
+        })
+    }
+}
+
+impl<Q: BlockQueue> Handler for BlockHandler<Q> {
+    async fn execute(&self, command: &Command, payload: Payload) -> Reply {
+        if let Err(status) = self.check(command) {
+            return status.into();
+        }
+        let (lba, count) = (command.lba(), command.block_count());
+        match command.opcode() {
+            opcode::READ => self.queue.read(lba, count).await.map_or_else(Reply::from, Reply::data),
+            opcode::WRITE => self.queue.write(lba, payload.data, command.fua()).await.into(),
+            opcode::FLUSH => self.queue.flush().await.into(),
+            opcode::WRITE_ZEROES => self.write_zeroes(command).await.into(),
+            opcode::DATASET_MANAGEMENT => self.manage_dataset(command, &payload.data).await.into(),
+            _ => Status::INVALID_OPCODE.into(),
+        }
+    }
+}
+
+impl<Q: BlockQueue> BlockHandler<Q> {
+    fn check(&self, command: &Command) -> Result<(), Status> {
+        match (command.opcode(), command.namespace()) {
+            (opcode::READ | opcode::WRITE | opcode::WRITE_ZEROES, NAMESPACE_ID) => {
+                self.check_range(command.lba(), command.block_count())
+            }
+            (_, NAMESPACE_ID) | (opcode::FLUSH, ALL_NAMESPACES) => Ok(()),
+            _ => Err(Status::INVALID_NAMESPACE),
+        }
+    }
+
+    fn check_range(&self, lba: u64, count: u32) -> Result<(), Status> {
+        match lba.checked_add(count.into()) {
+            Some(end) if end <= self.controller.namespace_blocks() => Ok(()),
+            _ => Err(Status::LBA_OUT_OF_RANGE),
+        }
+    }
+
+    async fn write_zeroes(&self, command: &Command) -> Result<(), Status> {
+        self.queue.deallocate(command.lba(), command.block_count()).await?;
+        if command.fua() { self.queue.flush().await } else { Ok(()) }
+    }
+
+    async fn manage_dataset(&self, command: &Command, data: &[u8]) -> Result<(), Status> {
+        // Linux sends room for 256 ranges, however few it uses.
+        let count = usize::from(command.dword_bytes(10)[0]) + 1;
+        let (ranges, _) = <[DatasetRange]>::ref_from_prefix_with_elems(data, count)
+            .map_err(|_| Status::INVALID_DATA_LENGTH)?;
+        ranges.iter().try_for_each(|range| self.check_range(range.lba.get(), range.count.get()))?;
+        if command.dword(11) & DEALLOCATE == 0 {
+            return Ok(());
+        }
+        for range in ranges {
+            // Older hosts do not read the page that gives the limit.
+            for done in (0..range.count.get()).step_by(MAX_DEALLOCATE_BLOCKS as usize) {
+                let count = MAX_DEALLOCATE_BLOCKS.min(range.count.get() - done);
+                self.queue.deallocate(range.lba.get() + u64::from(done), count).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! The raw level: an application that sees whole commands.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Waker;
+
+use hazel_buf::{Buf, SharedBuf};
+
+use super::controller::ControllerHandle;
+use super::slots::{Executor, Slots};
+use crate::{Command, Payload, Status};
+
+/// What serves one subsystem.
+pub trait Service: Send + Sync + 'static {
+    /// The state of one controller.
+    type Session: Session;
+
+    /// Called for each admin Connect. An error refuses it; [`Status::CONTROLLER_BUSY`] makes a host try again.
+    fn open_session(&self, controller: ControllerHandle) -> Result<Self::Session, Status>;
+}
+
+/// The application's state for one controller. The target lets go of it once the controller has ended and its
+/// last command has finished.
+///
+/// No future of this trait is dropped before it finishes. One that may wait for the host must therefore also
+/// wait for [`ControllerHandle::ended`].
+pub trait Session: Send + Sync + 'static {
+    /// What executes the commands of one I/O queue.
+    type Handler: Handler;
+
+    /// Called for each I/O Connect, on the queue's worker. An error refuses it. A controller opens each queue
+    /// ID at most once.
+    fn open_queue(self: &Arc<Self>, queue_id: u16) -> Result<Self::Handler, Status>;
+
+    /// Takes the data of a Security Send, which is at most 8 KiB.
+    async fn security_send(&self, _command: &Command, _data: Buf) -> Result<(), Status> {
+        Err(Status::INVALID_OPCODE)
+    }
+
+    /// Answers a Security Receive with up to `max_len` bytes, which is at most 8 KiB. The host gets them
+    /// padded with zeroes, and their number as the command's result.
+    async fn security_receive(&self, _command: &Command, _max_len: usize) -> Result<Buf, Status> {
+        Err(Status::INVALID_OPCODE)
+    }
+}
+
+/// Executes the commands of one I/O queue, many at a time.
+pub trait Handler: 'static {
+    /// Executes any I/O command. The future is first polled as soon as the command has arrived, and is never
+    /// dropped before it finishes.
+    ///
+    /// The target has checked only the transfer: it is within the limit, and for a Read or Write it is as long
+    /// as the command's blocks. The opcode, the namespace ID and the range are the handler's to check.
+    async fn execute(&self, command: &Command, payload: Payload) -> Reply;
+}
+
+/// The answer to a command.
+#[derive(Debug)]
+pub struct Reply {
+    /// How it ended.
+    pub status: Status,
+    /// Dwords 0 and 1 of the completion, which reach the host whatever the status.
+    pub result: u64,
+    /// Sent only on success. A Read must fill its blocks exactly. Other data is padded with zeroes to the
+    /// length that the host asked for.
+    pub payload: Payload<SharedBuf>,
+}
+
+impl Reply {
+    /// A successful reply with data.
+    pub fn data(payload: impl Into<Payload<SharedBuf>>) -> Self {
+        Self { status: Status::SUCCESS, result: 0, payload: payload.into() }
+    }
+
+    /// Sets the result.
+    #[must_use]
+    pub fn with_result(self, result: u64) -> Self {
+        Self { result, ..self }
+    }
+
+    pub(super) fn value(result: impl Into<u64>) -> Self {
+        Self::from(Status::SUCCESS).with_result(result.into())
+    }
+}
+
+impl From<Status> for Reply {
+    #[inline]
+    fn from(status: Status) -> Self {
+        Self { status, result: 0, payload: Payload::default() }
+    }
+}
+
+impl From<Result<(), Status>> for Reply {
+    #[inline]
+    fn from(outcome: Result<(), Status>) -> Self {
+        outcome.err().unwrap_or(Status::SUCCESS).into()
+    }
+}
+
+/// A [`Service`] of any type. Types are hidden only behind a queue's [`Executor`], inside which a handler and
+/// its futures are concrete, so that one target can hold subsystems of different kinds.
+pub(super) trait AnyService: Send + Sync {
+    fn open(&self, controller: ControllerHandle) -> Result<Arc<dyn AnySession>, Status>;
+}
+
+pub(super) trait AnySession: Send + Sync {
+    fn admin_executor(self: Arc<Self>, waker: Waker) -> Box<dyn Executor>;
+    fn io_executor(self: Arc<Self>, queue_id: u16, waker: Waker) -> Result<Box<dyn Executor>, Status>;
+}
+
+impl<S: Service> AnyService for S {
+    fn open(&self, controller: ControllerHandle) -> Result<Arc<dyn AnySession>, Status> {
+        Ok(Arc::new(self.open_session(controller)?))
+    }
+}
+
+impl<S: Session> AnySession for S {
+    fn admin_executor(self: Arc<Self>, waker: Waker) -> Box<dyn Executor> {
+        Slots::boxed(Security(self), waker)
+    }
+
+    fn io_executor(self: Arc<Self>, queue_id: u16, waker: Waker) -> Result<Box<dyn Executor>, Status> {
+        Ok(Slots::boxed(self.open_queue(queue_id)?, waker))
+    }
+}
+
+/// Passes Security Send and Security Receive to a session.
+struct Security<S>(Arc<S>);
+
+impl<S: Session> Handler for Security<S> {
+    async fn execute(&self, command: &Command, payload: Payload) -> Reply {
+        // These are rare, and a handshake's future can be large.
+        let future: Pin<Box<dyn Future<Output = Reply>>> = Box::pin(async {
+            if command.opcode() == crate::spec::admin_opcode::SECURITY_SEND {
+                return self.0.security_send(command, payload.data).await.into();
+            }
+            match self.0.security_receive(command, command.transfer_len()).await {
+                Ok(data) => {
+                    let len = data.len() as u64;
+                    Reply::data(data).with_result(len)
+                }
+                Err(status) => status.into(),
+            }
+        });
+        future.await
+    }
+}

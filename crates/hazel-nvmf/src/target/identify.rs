@@ -1,0 +1,135 @@
+//! Answers Identify.
+
+use hazel_buf::Buf;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::admin::{EVENT_REQUESTS, VERSION, supported_events};
+use super::controller::Controller;
+use super::health::ERROR_ENTRIES;
+use super::subsystem::Served;
+use super::{BLOCK_SIZE, Limits, MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
+use crate::spec::identify::{
+    CommandSetPage, ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
+    cns,
+};
+use crate::spec::{ALL_NAMESPACES, text_field, wire_len};
+use crate::{Command, RetryDelay, Status};
+
+pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
+const MODEL: &str = env!("CARGO_PKG_NAME");
+
+pub(super) fn identify(command: &Command, controller: &Controller, limits: &Limits) -> Result<Buf, Status> {
+    if command.transfer_len() != PAGE_LEN {
+        return Err(Status::INVALID_DATA_LENGTH);
+    }
+    let page = command.dword_bytes(10)[0];
+    if page == cns::CONTROLLER {
+        return Ok(Buf::copy_from(controller_page(controller, limits).as_bytes()));
+    }
+    let served = controller.served.as_ref().ok_or(Status::INVALID_FIELD)?;
+    let is_nvm_command_set = command.dword_bytes(11)[3] == 0;
+    // The target pads what is shorter than a page.
+    match (page, command.namespace()) {
+        (cns::NAMESPACE, NAMESPACE_ID | ALL_NAMESPACES) => {
+            Ok(Buf::copy_from(namespace_page(served).as_bytes()))
+        }
+        (cns::ACTIVE_NAMESPACES, 0) => Ok(Buf::copy_from(&NAMESPACE_ID.to_le_bytes())),
+        (cns::ACTIVE_NAMESPACES, ..0xffff_fffe) => Ok(Buf::default()),
+        (cns::NAMESPACE_DESCRIPTORS, NAMESPACE_ID) => Ok(descriptors(served)),
+        (cns::NAMESPACE | cns::ACTIVE_NAMESPACES | cns::NAMESPACE_DESCRIPTORS, _) => {
+            Err(Status::INVALID_NAMESPACE)
+        }
+        (cns::COMMAND_SET_NAMESPACE, NAMESPACE_ID) if is_nvm_command_set => Ok(Buf::default()),
+        (cns::COMMAND_SET_CONTROLLER, _) if is_nvm_command_set => {
+            Ok(Buf::copy_from(command_set_page().as_bytes()))
+        }
+        _ => Err(Status::INVALID_FIELD),
+    }
+}
+
+fn log2(power_of_two: usize) -> u8 {
+    power_of_two.ilog2().to_le_bytes()[0]
+}
+
+fn controller_page(controller: &Controller, limits: &Limits) -> ControllerPage {
+    let mut page = ControllerPage::new_zeroed();
+    page.sn = text_field("discovery", b' ');
+    page.mn = text_field(MODEL, b' ');
+    page.fr = text_field(FIRMWARE_REVISION, b' ');
+    page.mdts = log2(limits.transfer_bytes / PAGE_LEN);
+    page.cntlid = controller.id.into();
+    page.ver = VERSION.into();
+    page.oaes = supported_events(controller).into();
+    page.cntrltype = 2;
+    page.aerl = EVENT_REQUESTS - 1;
+    // Log pages can be read from an offset.
+    page.lpa = 1 << 2;
+    page.kas = 1.into();
+    page.maxcmd = limits.queue_depth.into();
+    // SGLs with any alignment, offsets into a capsule, and the transport's own descriptor.
+    page.sgls = (1 | 1 << 20 | 1 << 21).into();
+    page.subnqn = controller.association.subsystem.to_field();
+    page.msdbd = 1;
+    if let Some(served) = &controller.served {
+        describe_io(&mut page, served, limits);
+    }
+    page
+}
+
+fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits) {
+    page.sn = text_field(&served.uuid.simple().to_string(), b' ');
+    page.cntrltype = 1;
+    // Several ports and several controllers, so that a host may connect twice.
+    page.cmic = 0b11;
+    // Host IDs have 128 bits.
+    page.ctratt = (1 | if served.metadata_size > 0 { LIMIT_EXCLUDES_METADATA } else { 0 }).into();
+    page.crdt = RetryDelay::TENTHS.map(Into::into);
+    page.acl = 3;
+    // One firmware slot, read-only.
+    page.frmw = 0b11;
+    // SMART for the namespace, and the effects log.
+    page.lpa |= 0b11;
+    page.elpe = ERROR_ENTRIES - 1;
+    (page.sqes, page.cqes) = (0x66, 0x44);
+    page.nn = NAMESPACE_ID.into();
+    // Dataset Management and Write Zeroes.
+    page.oncs = (1 << 2 | 1 << 3).into();
+    // There is a volatile write cache, and Flush may name all namespaces.
+    page.vwc = 0b111;
+    let capsule_len = size_of::<Command>() + limits.in_capsule_len(served.metadata_size.into());
+    page.ioccsz = wire_len(capsule_len / 16).into();
+    page.iorcsz = 1.into();
+}
+
+fn namespace_page(served: &Served) -> NamespacePage {
+    let mut page = NamespacePage::new_zeroed();
+    let blocks = served.blocks().into();
+    (page.nsze, page.ncap, page.nuse) = (blocks, blocks, blocks);
+    if served.metadata_size > 0 {
+        (page.flbas, page.mc) = (INTERLEAVED_METADATA, 1);
+    }
+    // Several controllers may share it.
+    page.nmic = 1;
+    // Deallocated blocks read as zeroes, and Write Zeroes may deallocate.
+    page.dlfeat = 1 | 1 << 3;
+    page.nguid = served.uuid.into_bytes();
+    page.lbaf[0].ms = served.metadata_size.into();
+    page.lbaf[0].lbads = log2(BLOCK_SIZE);
+    page
+}
+
+fn descriptors(served: &Served) -> Buf {
+    let (nguid, uuid, command_set) = ([2, 16, 0, 0], [3, 16, 0, 0], [4, 1, 0, 0, 0]);
+    let id = served.uuid.as_bytes();
+    Buf::copy_from(&[&nguid[..], id, &uuid, id, &command_set].concat())
+}
+
+fn command_set_page() -> CommandSetPage {
+    let mut page = CommandSetPage::new_zeroed();
+    // The count in Write Zeroes has 16 bits, and Linux would overflow it if told of a higher limit.
+    page.wzsl = log2((BLOCK_SIZE << 16) / PAGE_LEN);
+    page.dmrl = u8::MAX;
+    page.dmrsl = MAX_DEALLOCATE_BLOCKS.into();
+    page.dmsl = u64::from(MAX_DEALLOCATE_BLOCKS).into();
+    page
+}

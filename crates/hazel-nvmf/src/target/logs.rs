@@ -1,0 +1,102 @@
+//! The contents of log pages.
+
+use std::net::SocketAddr;
+
+use hazel_buf::Buf;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::identify::FIRMWARE_REVISION;
+use crate::spec::fabrics::{ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, DiscoveryHeader, DiscoveryRecord};
+use crate::spec::{admin_opcode, halves, text_field};
+use crate::{Command, Nqn, Status, opcode};
+
+/// Where a host reached the target.
+#[derive(Clone, Copy)]
+pub(super) struct Port {
+    /// As the discovery log names it.
+    pub(super) transport: u8,
+    pub(super) id: u16,
+    pub(super) address: SocketAddr,
+}
+
+/// The part of a log that a host asked for. What lies past the log's end reads as zeroes.
+pub(super) struct Window {
+    offset: usize,
+    bytes: Buf,
+}
+
+impl Window {
+    pub(super) fn of(command: &Command) -> Result<Self, Status> {
+        let last_dword =
+            u64::from(halves(command.dword(10)).1) | u64::from(halves(command.dword(11)).0) << 16;
+        if (last_dword + 1) * 4 != command.transfer_len() as u64 {
+            return Err(Status::INVALID_DATA_LENGTH);
+        }
+        let offset = usize::try_from(command.qword(12)).ok().filter(|offset| offset.is_multiple_of(4));
+        Ok(Self { offset: offset.ok_or(Status::INVALID_FIELD)?, bytes: Buf::zeroed(command.transfer_len()) })
+    }
+
+    /// Copies whatever the window shows of `part`, which lies at `position` in the log.
+    fn show(&mut self, position: usize, part: &[u8]) {
+        let room = self.bytes.get_mut(position.saturating_sub(self.offset)..).unwrap_or_default();
+        let part = part.get(self.offset.saturating_sub(position)..).unwrap_or_default();
+        let len = room.len().min(part.len());
+        room[..len].copy_from_slice(&part[..len]);
+    }
+
+    pub(super) fn onto(mut self, log: &[u8]) -> Buf {
+        self.show(0, log);
+        self.bytes
+    }
+
+    pub(super) fn onto_discovery(mut self, generation: u64, subsystems: &[Nqn], port: Port) -> Buf {
+        let mut header = DiscoveryHeader::new_zeroed();
+        header.generation = generation.into();
+        header.records = (subsystems.len() as u64).into();
+        self.show(0, header.as_bytes());
+        let mut record = discovery_record(port);
+        for (index, nqn) in subsystems.iter().enumerate() {
+            record.subsystem_nqn = nqn.to_field();
+            self.show(size_of_val(&header) + index * size_of_val(&record), record.as_bytes());
+        }
+        self.bytes
+    }
+}
+
+fn discovery_record(port: Port) -> DiscoveryRecord {
+    let address = port.address.ip().to_canonical();
+    let mut record = DiscoveryRecord::new_zeroed();
+    record.transport = port.transport;
+    record.address_family = if address.is_ipv4() { 1 } else { 2 };
+    record.subsystem_type = DiscoveryRecord::NVM_SUBSYSTEM;
+    record.port_id = port.id.into();
+    record.controller_id = ANY_CONTROLLER.into();
+    record.admin_queue_depth = ADMIN_QUEUE_DEPTH.into();
+    record.service = text_field(&port.address.port().to_string(), b' ');
+    record.address = text_field(&address.to_string(), b' ');
+    record
+}
+
+pub(super) fn firmware() -> Vec<u8> {
+    let first_slot_active = 1u64.to_le_bytes();
+    [first_slot_active, text_field(FIRMWARE_REVISION, b' ')].concat()
+}
+
+pub(super) fn effects() -> Vec<u8> {
+    use admin_opcode::*;
+    const SUPPORTED: u8 = 1;
+    const CHANGES_BLOCKS: u8 = 2;
+    let mut log = vec![0; 2048];
+    let (admin, io) = log.split_at_mut(1024);
+    for opcode in [GET_LOG_PAGE, IDENTIFY, ABORT, SET_FEATURES, GET_FEATURES, ASYNC_EVENT_REQUEST, KEEP_ALIVE]
+    {
+        admin[usize::from(opcode) * 4] = SUPPORTED;
+    }
+    for opcode in [opcode::FLUSH, opcode::READ] {
+        io[usize::from(opcode) * 4] = SUPPORTED;
+    }
+    for opcode in [opcode::WRITE, opcode::WRITE_ZEROES, opcode::DATASET_MANAGEMENT] {
+        io[usize::from(opcode) * 4] = SUPPORTED | CHANGES_BLOCKS;
+    }
+    log
+}

@@ -1,0 +1,121 @@
+//! A target: subsystems of one namespace each, served to many hosts.
+//!
+//! An application plugs in at the block level ([`BlockService`]) or sees whole commands ([`Service`]).
+//!
+//! # Late writes
+//!
+//! A host that gives up on a connection sends its writes again elsewhere, so the first copies must not land
+//! after that. Once a controller is reset or loses any connection, it starts no more I/O. Its host's other
+//! controllers on that subsystem pause until the commands that had started have finished. A new controller also
+//! waits until each older one of its host with I/O queues has either ended or shown that it lives, by sending an
+//! admin command. A host's second connection therefore starts its I/O after the next keep-alive on the first.
+
+mod admin;
+mod block;
+mod budget;
+mod connect;
+mod controller;
+mod handler;
+mod health;
+mod identify;
+mod limits;
+mod logs;
+mod queue;
+mod refusals;
+mod registry;
+mod slots;
+mod subsystem;
+mod tcp;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use hazel_rt::WorkerHandle;
+
+pub use self::block::{BlockQueue, BlockService};
+pub use self::controller::ControllerHandle;
+pub use self::handler::{Handler, Reply, Service, Session};
+pub use self::limits::Limits;
+use self::registry::Registry;
+pub use self::subsystem::{Access, Namespace, Subsystem};
+use self::tcp::listener::Listeners;
+use crate::Nqn;
+
+/// The data bytes in each block of every namespace.
+pub const BLOCK_SIZE: usize = 4096;
+/// The ID of each subsystem's only namespace.
+pub const NAMESPACE_ID: u32 = 1;
+/// 2 GiB.
+const MAX_DEALLOCATE_BLOCKS: u32 = 1 << 19;
+
+/// Why a target refused a change to its configuration.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TargetError {
+    /// The limits break the rule that is named.
+    #[error("invalid limits: {0}")]
+    InvalidLimits(&'static str),
+    /// There is no thread to serve on.
+    #[error("a target needs at least one worker")]
+    NoWorkers,
+    /// The namespace breaks the rule that is named.
+    #[error("invalid namespace: {0}")]
+    InvalidNamespace(&'static str),
+    /// Another subsystem, or discovery, has the name.
+    #[error("the subsystem name {0:?} is taken")]
+    NameTaken(Nqn),
+    /// The subsystem has a namespace already.
+    #[error("subsystem {0:?} is being served already")]
+    AlreadyServed(Nqn),
+    /// The subsystem has no namespace yet, or has been removed.
+    #[error("subsystem {0:?} is not being served")]
+    NotServed(Nqn),
+}
+
+/// An NVMe/TCP target. Any thread may use it, with or without a runtime.
+///
+/// Dropping it starts a [shutdown](Self::shutdown) without waiting for it.
+pub struct Target {
+    registry: Arc<Registry>,
+    listeners: Arc<Listeners>,
+}
+
+impl Target {
+    /// A target that spreads its connections over `workers`, and does not listen yet.
+    pub fn new(limits: Limits, workers: &[WorkerHandle]) -> Result<Self, TargetError> {
+        limits.check()?;
+        if workers.is_empty() {
+            return Err(TargetError::NoWorkers);
+        }
+        let registry = Registry::new(limits);
+        Ok(Self { listeners: Listeners::new(registry.clone(), workers.to_vec()), registry })
+    }
+
+    /// Adds a subsystem, which hosts can discover but find busy until it is [served](Subsystem::serve).
+    ///
+    /// Add the known subsystems before listening: a host that reconnects to an unknown name gives up for good.
+    pub fn add_subsystem(&self, nqn: Nqn, access: Access) -> Result<Subsystem, TargetError> {
+        Subsystem::add(self.registry.clone(), nqn, access)
+    }
+
+    /// Serves discovery and all subsystems on `listener`, and returns its address. May be called repeatedly.
+    pub fn listen(&self, listener: TcpListener) -> io::Result<SocketAddr> {
+        self.listeners.add(listener)
+    }
+
+    /// Stops accepting connections and commands, and waits until the commands that had started have finished,
+    /// their replies are sent and every connection is closed. Keep-alives are answered meanwhile.
+    ///
+    /// This takes as long as the slowest handler. It is safe to stop waiting.
+    pub async fn shutdown(&self) {
+        self.registry.stop();
+        self.listeners.all_closed().await;
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        self.registry.stop();
+    }
+}

@@ -1,0 +1,355 @@
+//! One queue of any transport: from a command and its data to a completion.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Waker;
+use std::time::Instant;
+
+use hazel_buf::{Buf, SharedBuf};
+
+use super::admin::Admin;
+use super::budget::Budget;
+use super::connect::{ConnectError, ConnectRequest};
+use super::controller::Controller;
+use super::health::Tally;
+use super::logs::Port;
+use super::registry::{Membership, Registry};
+use super::slots::Executor;
+use super::subsystem::Served;
+use super::{BLOCK_SIZE, Reply};
+use crate::payload::Layout;
+use crate::spec::command::{CompletionEntry, Direction};
+use crate::spec::fabrics::CONNECT;
+use crate::spec::{ADMIN_CAPSULE_DATA, admin_opcode};
+use crate::{Command, Payload, ProtocolError, Status};
+
+/// The memory of a command's bookkeeping and of its reply's headers.
+const COMMAND_OVERHEAD: usize = 256;
+/// How many commands a peer may send without managing to connect.
+const CONNECT_ATTEMPTS: u16 = 4;
+
+/// A command on its way through the queue.
+#[derive(Clone, Copy)]
+pub(super) struct Job {
+    pub(super) command: Command,
+    pub(super) layout: Layout,
+    /// The memory that it holds until its reply is sent.
+    pub(super) charge: usize,
+    /// The answer to a command that must not be executed.
+    pub(super) refusal: Option<Status>,
+}
+
+/// Where a transport takes completions.
+pub(super) trait Replies {
+    /// Sends `data`, which `job.layout` describes, and then `entry`. Once that is done, the transport must
+    /// give `job.charge` back to the budget.
+    fn send(&mut self, job: &Job, entry: CompletionEntry, data: Option<&Payload<SharedBuf>>);
+}
+
+/// What a queue should be doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Course {
+    Serve,
+    /// Take no more commands, but send the replies of those that have started.
+    Finish,
+    Close,
+}
+
+/// The part of a queue that completing a command changes.
+#[derive(Default)]
+struct Ring {
+    id: u16,
+    depth: u16,
+    head: u16,
+    outstanding: u16,
+    /// Only on an I/O queue.
+    served: Option<Arc<Served>>,
+    tally: Tally,
+}
+
+pub(super) struct Queue {
+    pub(super) registry: Arc<Registry>,
+    pub(super) peer: SocketAddr,
+    pub(super) budget: Budget,
+    port: Port,
+    waker: Waker,
+    accepted: Instant,
+    ring: Ring,
+    had_commands: bool,
+    admin: Option<Box<Admin>>,
+    executor: Option<Box<dyn Executor>>,
+    /// Last, so that the handler is dropped before the controller learns that the queue is gone.
+    membership: Option<Membership>,
+}
+
+impl Queue {
+    /// `waker` is woken whenever [`Self::poll_commands`] has work.
+    pub(super) fn new(
+        registry: Arc<Registry>,
+        port: Port,
+        peer: SocketAddr,
+        waker: Waker,
+        now: Instant,
+    ) -> Self {
+        Self {
+            budget: Budget::new(registry.pool.clone(), registry.limits.queue_buffered_bytes),
+            registry,
+            peer,
+            port,
+            waker,
+            accepted: now,
+            ring: Ring { depth: u16::MAX, ..Ring::default() },
+            had_commands: false,
+            admin: None,
+            executor: None,
+            membership: None,
+        }
+    }
+
+    pub(super) fn controller(&self) -> Option<&Arc<Controller>> {
+        self.membership.as_ref().map(|membership| &membership.controller)
+    }
+
+    pub(super) fn in_capsule_len(&self) -> usize {
+        match &self.ring.served {
+            Some(served) => self.registry.limits.in_capsule_len(served.metadata_size.into()),
+            None => ADMIN_CAPSULE_DATA,
+        }
+    }
+
+    /// Takes a command off the submission queue, and works out its transfer.
+    pub(super) fn accept(&mut self, command: Command) -> Result<Job, ProtocolError> {
+        let ring = &mut self.ring;
+        if ring.outstanding >= ring.depth {
+            return Err(ProtocolError::QueueOverflow);
+        }
+        if self.membership.is_none() && ring.head >= CONNECT_ATTEMPTS {
+            return Err(ProtocolError::OutOfSequence);
+        }
+        ring.outstanding += 1;
+        ring.head = if ring.head + 1 >= ring.depth { 0 } else { ring.head + 1 };
+        self.had_commands = true;
+        let planned = self.plan(&command);
+        let layout = planned.unwrap_or_default();
+        let slot_size = self.executor.as_ref().map_or(0, |executor| executor.slot_size());
+        let charge =
+            COMMAND_OVERHEAD + slot_size + footprint(layout.data_len()) + footprint(layout.metadata_len());
+        Ok(Job { command, layout, charge, refusal: planned.err() })
+    }
+
+    fn plan(&self, command: &Command) -> Result<Layout, Status> {
+        let (len, direction) = (command.transfer_len(), command.direction());
+        if command.is_fused() || direction == Direction::Both && len > 0 {
+            return Err(Status::INVALID_FIELD);
+        }
+        let limits = &self.registry.limits;
+        let (layout, max_len) = match (&self.ring.served, command.fabrics_kind()) {
+            (_, kind) if self.membership.is_none() != (kind == Some(CONNECT)) => {
+                return Err(Status::COMMAND_SEQUENCE_ERROR);
+            }
+            (Some(_), Some(_)) => return Err(Status::INVALID_OPCODE),
+            (Some(served), None) => {
+                let metadata_size = served.metadata_size.into();
+                let layout = match command.moves_blocks() {
+                    true => Layout::blocks(command.block_count() as usize, BLOCK_SIZE, metadata_size),
+                    false => Layout::plain(len),
+                };
+                (layout, limits.transfer_len(metadata_size))
+            }
+            (None, _) if command.opcode() == admin_opcode::GET_LOG_PAGE => {
+                (Layout::plain(len), limits.transfer_bytes)
+            }
+            (None, _) => (Layout::plain(len), ADMIN_CAPSULE_DATA),
+        };
+        if len > max_len {
+            Err(Status::INVALID_FIELD)
+        } else if len != layout.wire_len() || direction == Direction::None && len > 0 {
+            Err(Status::INVALID_DATA_LENGTH)
+        } else {
+            Ok(layout)
+        }
+    }
+
+    /// Whether commands must wait, because another controller of the same host may still be writing.
+    pub(super) fn is_paused(&self) -> bool {
+        self.ring.id != 0 && self.controller().is_some_and(|controller| controller.paused.load(SeqCst))
+    }
+
+    /// Executes a command that has its share of the budget and all its data.
+    pub(super) fn start(&mut self, job: &Job, payload: Payload, now: Instant, replies: &mut impl Replies) {
+        let reply = match job.refusal {
+            Some(status) => {
+                let opcode = job.command.opcode();
+                self.registry.refusals.log(
+                    now,
+                    self.peer,
+                    format_args!("refused command {opcode:#x}: {status}"),
+                );
+                Some(status.into())
+            }
+            None => self.dispatch(job, payload, now),
+        };
+        if let Some(reply) = reply {
+            self.ring.complete(job, reply, replies);
+        }
+        self.report_events(replies);
+    }
+
+    fn dispatch(&mut self, job: &Job, payload: Payload, now: Instant) -> Option<Reply> {
+        let Some(Membership { controller, .. }) = &self.membership else {
+            return Some(self.connect(&job.command, &payload.data, now).unwrap_or_else(|error| {
+                self.registry.refusals.log(now, self.peer, format_args!("refused a Connect: {error}"));
+                error.reply()
+            }));
+        };
+        if let Some(admin) = &mut self.admin {
+            admin.heard(now);
+            let is_security =
+                matches!(job.command.opcode(), admin_opcode::SECURITY_SEND | admin_opcode::SECURITY_RECEIVE);
+            if !(is_security && admin.is_ready() && self.executor.is_some()) {
+                return admin.execute(job, &payload.data);
+            }
+        }
+        match &mut self.executor {
+            Some(executor) if !controller.is_fenced() => executor.start(job, payload),
+            // The connection is about to close, and that is what makes a host retry elsewhere.
+            _ if self.admin.is_none() => None,
+            _ => Some(Status::COMMAND_SEQUENCE_ERROR.into()),
+        }
+    }
+
+    fn connect(&mut self, command: &Command, data: &[u8], now: Instant) -> Result<Reply, ConnectError> {
+        let request = ConnectRequest::parse(command, data, &self.registry.limits)?;
+        let ConnectRequest { association, controller_id, queue_id, depth, keep_alive_ms } = request;
+        let waker = self.waker.clone();
+        let membership = if queue_id == 0 {
+            let (membership, session) = self.registry.connect_admin(association)?;
+            self.executor = session.map(|session| session.admin_executor(waker));
+            self.admin = Some(Box::new(Admin::new(&membership, self.port, keep_alive_ms, now)));
+            membership
+        } else {
+            let (membership, session) = self.registry.connect_io(&association, controller_id, queue_id)?;
+            self.executor = Some(session.io_executor(queue_id, waker).map_err(ConnectError::Refused)?);
+            self.ring.served.clone_from(&membership.controller.served);
+            membership
+        };
+        (self.ring.id, self.ring.depth, self.ring.head) = (queue_id, depth, 1);
+        Ok(Reply::value(self.membership.insert(membership).controller.id))
+    }
+
+    /// Polls the commands that have been woken.
+    pub(super) fn poll_commands(&mut self, replies: &mut impl Replies) {
+        if let Some(executor) = &mut self.executor {
+            executor.poll_woken(&mut |job, reply| self.ring.complete(job, reply, replies));
+        }
+    }
+
+    pub(super) fn running(&self) -> usize {
+        self.executor.as_ref().map_or(0, |executor| executor.running())
+    }
+
+    fn report_events(&mut self, replies: &mut impl Replies) {
+        if let Some((job, reply)) = self.admin.as_mut().and_then(|admin| admin.next_event()) {
+            self.ring.complete(&job, reply, replies);
+        }
+    }
+
+    /// Adds this queue's counts to the subsystem's. Due before replies are sent, so that SMART is never behind.
+    pub(super) fn publish_counts(&mut self) {
+        if let Some(served) = &self.ring.served {
+            served.health.add(std::mem::take(&mut self.ring.tally));
+        }
+    }
+
+    /// Catches up with changes to the controller and the target.
+    pub(super) fn review(&mut self, now: Instant, replies: &mut impl Replies) -> Course {
+        self.report_events(replies);
+        let stopping = self.registry.is_stopping();
+        let Some(Membership { controller, .. }) = &self.membership else {
+            return if stopping { Course::Close } else { Course::Serve };
+        };
+        match &mut self.admin {
+            _ if controller.has_ended() => Course::Close,
+            Some(_) if stopping && !self.registry.has_open_queues(controller) => Course::Close,
+            Some(admin) => {
+                admin.observe(now);
+                Course::Serve
+            }
+            // In a shutdown, the first queue to finish fences the controller while the others still owe replies.
+            None if stopping => Course::Finish,
+            None if controller.is_fenced() => Course::Close,
+            None => Course::Serve,
+        }
+    }
+
+    /// Housekeeping, to be done every few seconds.
+    pub(super) fn tidy(&mut self) {
+        if let Some(executor) = &mut self.executor {
+            executor.trim();
+        }
+        if std::mem::take(&mut self.had_commands)
+            && let Some(controller) = self.controller()
+        {
+            controller.busy.store(true, SeqCst);
+        }
+    }
+
+    /// When the peer's time runs out, and for what.
+    pub(super) fn deadline(&self) -> Option<(Instant, &'static str)> {
+        match (&self.admin, &self.membership) {
+            (Some(admin), _) => Some((admin.expiry(), "send a keep-alive")),
+            (None, None) => Some((self.accepted + self.registry.limits.handshake_time, "connect")),
+            (None, Some(_)) => None,
+        }
+    }
+
+    /// Tells the controller that this queue's connection is lost, before its commands have drained.
+    pub(super) fn report_lost(&self) {
+        if let Some(membership) = &self.membership {
+            membership.report_lost();
+        }
+    }
+}
+
+/// The memory behind a pooled buffer of `len` bytes.
+fn footprint(len: usize) -> usize {
+    if len == 0 { 0 } else { len.next_power_of_two().max(hazel_buf::ALIGNMENT) }
+}
+
+impl Ring {
+    fn complete(&mut self, job: &Job, reply: Reply, replies: &mut impl Replies) {
+        let Reply { mut status, result, mut payload } = reply;
+        let mut has_data = status.is_success() && job.command.direction() == Direction::ToHost;
+        if has_data && !job.layout.describes(&payload) && !self.pad(job, &mut payload) {
+            tracing::error!(command = ?job.command, ?payload, "a handler's reply does not fit its command");
+            (status, has_data) = (Status::INTERNAL_ERROR, false);
+        }
+        match &self.served {
+            Some(_) if status.is_success() => self.tally.count_success(&job.command),
+            Some(served) => served.health.record_error(self.id, &job.command, status),
+            None => {}
+        }
+        self.outstanding -= 1;
+        let entry = CompletionEntry {
+            result: result.into(),
+            queue_head: self.head.into(),
+            queue_id: self.id.into(),
+            command_id: job.command.id().into(),
+            status: status.to_wire().into(),
+        };
+        replies.send(job, entry, (has_data && job.layout.wire_len() > 0).then_some(&payload));
+    }
+
+    /// Hosts take a short transfer for a fault, so anything but blocks is filled up with zeroes.
+    fn pad(&self, job: &Job, payload: &mut Payload<SharedBuf>) -> bool {
+        let is_read = self.served.is_some() && job.command.moves_blocks();
+        if is_read || !payload.metadata.is_empty() || payload.data.len() > job.layout.data_len() {
+            return false;
+        }
+        let mut padded = Buf::zeroed(job.layout.data_len());
+        padded[..payload.data.len()].copy_from_slice(&payload.data);
+        payload.data = padded.freeze();
+        true
+    }
+}

@@ -1,0 +1,307 @@
+//! The subsystems and controllers of a target, and the fence between a host's controllers.
+//!
+//! Only connecting, disconnecting and admin commands take the lock here. No application code runs under it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::budget::Pool;
+use super::connect::ConnectError;
+use super::controller::{Association, Controller, ControllerHandle, Stage};
+use super::handler::{AnyService, AnySession};
+use super::refusals::Refusals;
+use super::subsystem::{Access, Served};
+use super::{Limits, TargetError};
+use crate::Nqn;
+
+/// Higher IDs are reserved.
+const MAX_CONTROLLER_ID: u16 = 0xffef;
+
+pub(super) struct Registry {
+    pub(super) limits: Limits,
+    pub(super) pool: Arc<Pool>,
+    pub(super) refusals: Refusals,
+    /// Notified when the target starts to shut down.
+    pub(super) stopped: Notify,
+    stopping: AtomicBool,
+    tables: Mutex<Tables>,
+}
+
+#[derive(Default)]
+struct Tables {
+    subsystems: BTreeMap<Nqn, SubsystemEntry>,
+    /// Counts the changes to `subsystems`.
+    generation: u64,
+    controllers: BTreeMap<u16, ControllerEntry>,
+    last_id: u16,
+}
+
+struct SubsystemEntry {
+    access: Access,
+    ready: Option<(Arc<Served>, Arc<dyn AnyService>)>,
+}
+
+struct ControllerEntry {
+    controller: Arc<Controller>,
+    session: Option<Arc<dyn AnySession>>,
+    used_queue_ids: BTreeSet<u16>,
+    admin_open: bool,
+    /// I/O queues that may still start a command, or are finishing one.
+    open_queues: usize,
+    /// Older siblings that have not been heard from since this one connected.
+    doubts: Vec<u16>,
+}
+
+/// A queue's place in its controller. Dropping it says that none of the queue's commands is running.
+pub(super) struct Membership {
+    pub(super) registry: Arc<Registry>,
+    pub(super) controller: Arc<Controller>,
+    pub(super) queue_id: u16,
+}
+
+impl Membership {
+    /// What the loss of this queue means for its controller.
+    pub(super) fn report_lost(&self) {
+        self.registry
+            .advance(&self.controller, if self.queue_id == 0 { Stage::Ended } else { Stage::Fenced });
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.report_lost();
+        let gone = self.registry.tables.lock().leave(&self.controller, self.queue_id);
+        if let Some(entry) = gone {
+            drop(entry);
+            self.controller.advance(Stage::Gone);
+        }
+    }
+}
+
+impl Registry {
+    pub(super) fn new(limits: Limits) -> Arc<Self> {
+        Arc::new(Self {
+            pool: Pool::new(limits.buffered_bytes),
+            limits,
+            refusals: Refusals::default(),
+            stopped: Notify::new(),
+            stopping: false.into(),
+            tables: Mutex::default(),
+        })
+    }
+
+    pub(super) fn stop(&self) {
+        self.stopping.store(true, SeqCst);
+        self.stopped.notify_waiters();
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stopping.load(SeqCst)
+    }
+
+    pub(super) fn add_subsystem(&self, nqn: &Nqn, access: Access) -> Result<(), TargetError> {
+        let mut tables = self.tables.lock();
+        if nqn.is_discovery() || tables.subsystems.contains_key(nqn) {
+            return Err(TargetError::NameTaken(nqn.clone()));
+        }
+        tables.subsystems.insert(nqn.clone(), SubsystemEntry { access, ready: None });
+        tables.announce_change();
+        Ok(())
+    }
+
+    pub(super) fn serve(
+        &self,
+        nqn: &Nqn,
+        served: Arc<Served>,
+        service: Arc<dyn AnyService>,
+    ) -> Result<(), TargetError> {
+        let mut tables = self.tables.lock();
+        let vacant = tables.subsystems.get_mut(nqn).filter(|subsystem| subsystem.ready.is_none());
+        vacant.ok_or_else(|| TargetError::AlreadyServed(nqn.clone()))?.ready = Some((served, service));
+        Ok(())
+    }
+
+    pub(super) fn grow(&self, nqn: &Nqn, blocks: u64) -> Result<(), TargetError> {
+        let tables = self.tables.lock();
+        let ready = tables.subsystems.get(nqn).and_then(|subsystem| subsystem.ready.as_ref());
+        ready.ok_or_else(|| TargetError::NotServed(nqn.clone()))?.0.grow(blocks);
+        tables.controllers_of(nqn).for_each(|controller| controller.changed.notify_waiters());
+        Ok(())
+    }
+
+    /// Returns the controllers that this has ended.
+    pub(super) fn remove_subsystem(&self, nqn: &Nqn) -> Vec<Arc<Controller>> {
+        let mut tables = self.tables.lock();
+        let removed = tables.subsystems.remove(nqn);
+        tables.announce_change();
+        let controllers: Vec<_> = tables.controllers_of(nqn).cloned().collect();
+        controllers.iter().for_each(|controller| controller.advance(Stage::Ended));
+        drop(tables);
+        drop(removed);
+        controllers
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.tables.lock().generation
+    }
+
+    /// The subsystems that `host` may use, and the generation of that list.
+    pub(super) fn visible_to(&self, host: &Nqn) -> (u64, Vec<Nqn>) {
+        let tables = self.tables.lock();
+        let visible = tables.subsystems.iter().filter(|(_, subsystem)| subsystem.access.allows(host));
+        (tables.generation, visible.map(|(nqn, _)| nqn.clone()).collect())
+    }
+
+    /// Makes a controller. Only one for discovery has no session.
+    pub(super) fn connect_admin(
+        self: &Arc<Self>,
+        association: Association,
+    ) -> Result<(Membership, Option<Arc<dyn AnySession>>), ConnectError> {
+        let mut tables = self.tables.lock();
+        let id = tables.next_id().ok_or(ConnectError::NoControllerId)?;
+        let (served, service) = tables.find(&association)?.unzip();
+        let controller = Controller::new(id, association, served);
+        tables.insert(controller.clone());
+        drop(tables);
+
+        let handle = ControllerHandle { controller: controller.clone(), registry: Arc::downgrade(self) };
+        let membership = Membership { registry: self.clone(), controller, queue_id: 0 };
+        let session =
+            service.map(|service| service.open(handle)).transpose().map_err(ConnectError::Refused)?;
+        if let Some(entry) = self.tables.lock().controllers.get_mut(&id) {
+            entry.session.clone_from(&session);
+        }
+        Ok((membership, session))
+    }
+
+    pub(super) fn connect_io(
+        self: &Arc<Self>,
+        association: &Association,
+        controller_id: u16,
+        queue_id: u16,
+    ) -> Result<(Membership, Arc<dyn AnySession>), ConnectError> {
+        let mut tables = self.tables.lock();
+        let entry = (tables.controllers.get_mut(&controller_id))
+            .filter(|entry| entry.controller.association == *association && !entry.controller.is_fenced())
+            .ok_or(ConnectError::UnknownController(controller_id))?;
+        let session = entry.session.clone().ok_or(ConnectError::QueueId(queue_id))?;
+        if queue_id > entry.controller.io_queues.load(SeqCst) || !entry.used_queue_ids.insert(queue_id) {
+            return Err(ConnectError::QueueId(queue_id));
+        }
+        entry.open_queues += 1;
+        Ok((Membership { registry: self.clone(), controller: entry.controller.clone(), queue_id }, session))
+    }
+
+    pub(super) fn advance(&self, controller: &Controller, stage: Stage) {
+        let tables = self.tables.lock();
+        controller.advance(stage);
+        tables.review_siblings(controller);
+    }
+
+    /// Records that `controller`'s host still uses it.
+    pub(super) fn heard_from(&self, controller: &Controller) {
+        if controller.doubted.load(SeqCst) {
+            let mut tables = self.tables.lock();
+            tables.dispel_doubts(controller);
+            tables.review_siblings(controller);
+        }
+    }
+
+    pub(super) fn has_open_queues(&self, controller: &Controller) -> bool {
+        self.tables.lock().controllers.get(&controller.id).is_some_and(|entry| entry.open_queues > 0)
+    }
+}
+
+type Ready = (Arc<Served>, Arc<dyn AnyService>);
+
+impl Tables {
+    fn controllers_of(&self, nqn: &Nqn) -> impl Iterator<Item = &Arc<Controller>> {
+        let controllers = self.controllers.values().map(|entry| &entry.controller);
+        controllers.filter(move |controller| controller.association.subsystem == *nqn)
+    }
+
+    fn siblings(&self, controller: &Controller) -> impl Iterator<Item = &ControllerEntry> {
+        self.controllers.values().filter(|entry| entry.controller.is_sibling_of(controller))
+    }
+
+    fn announce_change(&mut self) {
+        self.generation += 1;
+        self.controllers_of(&Nqn::discovery()).for_each(|controller| controller.changed.notify_waiters());
+    }
+
+    fn find(&self, association: &Association) -> Result<Option<Ready>, ConnectError> {
+        let Association { host, subsystem: nqn, .. } = association;
+        if nqn.is_discovery() {
+            return Ok(None);
+        }
+        let subsystem =
+            self.subsystems.get(nqn).ok_or_else(|| ConnectError::UnknownSubsystem(nqn.clone()))?;
+        if !subsystem.access.allows(host) {
+            return Err(ConnectError::HostNotAllowed { host: host.clone(), subsystem: nqn.clone() });
+        }
+        subsystem.ready.clone().map(Some).ok_or_else(|| ConnectError::NotReady(nqn.clone()))
+    }
+
+    /// IDs go round, so that a host does not meet one that it still holds for a lost controller.
+    fn next_id(&mut self) -> Option<u16> {
+        let mut ids = (self.last_id + 1..=MAX_CONTROLLER_ID).chain(1..=self.last_id);
+        self.last_id = ids.find(|id| !self.controllers.contains_key(id))?;
+        Some(self.last_id)
+    }
+
+    fn insert(&mut self, controller: Arc<Controller>) {
+        let writers: Vec<_> = self.siblings(&controller).filter(|sibling| sibling.open_queues > 0).collect();
+        writers.iter().for_each(|writer| writer.controller.doubted.store(true, SeqCst));
+        controller.paused.store(!writers.is_empty(), SeqCst);
+        let entry = ControllerEntry {
+            doubts: writers.iter().map(|writer| writer.controller.id).collect(),
+            controller,
+            session: None,
+            used_queue_ids: BTreeSet::new(),
+            admin_open: true,
+            open_queues: 0,
+        };
+        self.controllers.insert(entry.controller.id, entry);
+    }
+
+    /// Returns the controller's entry if this was its last queue.
+    fn leave(&mut self, controller: &Controller, queue_id: u16) -> Option<ControllerEntry> {
+        let entry = self.controllers.get_mut(&controller.id)?;
+        match queue_id {
+            0 => entry.admin_open = false,
+            _ => entry.open_queues -= 1,
+        }
+        if entry.open_queues > 0 {
+            return None;
+        }
+        let admin_open = entry.admin_open;
+        controller.changed.notify_waiters();
+        self.dispel_doubts(controller);
+        self.review_siblings(controller);
+        if admin_open { None } else { self.controllers.remove(&controller.id) }
+    }
+
+    fn dispel_doubts(&mut self, controller: &Controller) {
+        if controller.doubted.swap(false, SeqCst) {
+            self.controllers.values_mut().for_each(|entry| entry.doubts.retain(|&id| id != controller.id));
+        }
+    }
+
+    /// Pauses or resumes the siblings of a controller that has changed.
+    fn review_siblings(&self, changed: &Controller) {
+        let is_draining = |entry: &ControllerEntry| entry.controller.is_fenced() && entry.open_queues > 0;
+        let draining =
+            self.controllers.get(&changed.id).into_iter().chain(self.siblings(changed)).any(is_draining);
+        for ControllerEntry { controller, doubts, .. } in self.siblings(changed) {
+            let paused = draining || !doubts.is_empty();
+            if controller.paused.swap(paused, SeqCst) != paused {
+                controller.changed.notify_waiters();
+            }
+        }
+    }
+}

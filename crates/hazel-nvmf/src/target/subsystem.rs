@@ -1,0 +1,117 @@
+//! A subsystem, as its owner sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use uuid::Uuid;
+
+use super::TargetError;
+use super::block::{BlockAdapter, BlockService};
+use super::handler::Service;
+use super::health::Health;
+use super::registry::Registry;
+use crate::Nqn;
+
+/// Which hosts may discover and use a subsystem. A host's name is only what it claims to be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Whoever can connect.
+    AnyHost,
+    /// Hosts with these names.
+    Hosts(Vec<Nqn>),
+}
+
+impl Access {
+    pub(super) fn allows(&self, host: &Nqn) -> bool {
+        match self {
+            Self::AnyHost => true,
+            Self::Hosts(hosts) => hosts.contains(host),
+        }
+    }
+}
+
+/// A namespace of 4096-byte blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Namespace {
+    /// Its UUID, and also its NGUID and the source of the serial number. Hosts hide a namespace whose UUID they
+    /// have seen elsewhere, and drop one whose UUID changes.
+    pub uuid: Uuid,
+    /// Its size.
+    pub blocks: u64,
+    /// Bytes of metadata after each block, at most 128. Linux can only use a namespace that has none.
+    pub metadata_size: u16,
+}
+
+/// What the controllers of a served subsystem share.
+pub(super) struct Served {
+    pub(super) uuid: Uuid,
+    pub(super) metadata_size: u16,
+    blocks: AtomicU64,
+    pub(super) health: Health,
+}
+
+impl Served {
+    pub(super) fn blocks(&self) -> u64 {
+        self.blocks.load(Acquire)
+    }
+
+    pub(super) fn grow(&self, blocks: u64) {
+        self.blocks.fetch_max(blocks, Release);
+    }
+}
+
+/// A subsystem of a target. It stays there until it is [removed](Self::remove), even if this is dropped.
+pub struct Subsystem {
+    registry: Arc<Registry>,
+    nqn: Nqn,
+}
+
+impl Subsystem {
+    pub(super) fn add(registry: Arc<Registry>, nqn: Nqn, access: Access) -> Result<Self, TargetError> {
+        registry.add_subsystem(&nqn, access)?;
+        Ok(Self { registry, nqn })
+    }
+
+    /// Its name.
+    pub fn nqn(&self) -> &Nqn {
+        &self.nqn
+    }
+
+    /// Makes the subsystem ready, with `service` seeing whole commands.
+    pub fn serve(&self, namespace: Namespace, service: impl Service) -> Result<(), TargetError> {
+        let Namespace { uuid, blocks, metadata_size } = namespace;
+        if uuid.is_nil() || blocks == 0 {
+            return Err(TargetError::InvalidNamespace("it needs a UUID and at least one block"));
+        }
+        if metadata_size > 128 || !metadata_size.is_multiple_of(4) {
+            return Err(TargetError::InvalidNamespace("metadata must be a multiple of 4 bytes, up to 128"));
+        }
+        let served = Served { uuid, metadata_size, blocks: blocks.into(), health: Health::default() };
+        self.registry.serve(&self.nqn, Arc::new(served), Arc::new(service))
+    }
+
+    /// Makes the subsystem ready, with `service` seeing checked ranges of blocks.
+    pub fn serve_blocks(&self, namespace: Namespace, service: impl BlockService) -> Result<(), TargetError> {
+        if namespace.metadata_size != 0 {
+            return Err(TargetError::InvalidNamespace("the block level has no metadata"));
+        }
+        self.serve(namespace, BlockAdapter(Arc::new(service)))
+    }
+
+    /// Makes the namespace `blocks` long, unless it is longer already, and tells its hosts.
+    pub fn grow(&self, blocks: u64) -> Result<(), TargetError> {
+        self.registry.grow(&self.nqn, blocks)
+    }
+
+    /// Removes the subsystem and ends its controllers at once. The future, which need not be awaited, resolves
+    /// when their last command has finished.
+    pub fn remove(self) -> impl Future<Output = ()> + Send + 'static {
+        let controllers = self.registry.remove_subsystem(&self.nqn);
+        async move {
+            for controller in controllers {
+                controller.until(|controller| controller.is_gone()).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The target's end of NVMe/TCP.
+
+mod connection;
+mod driver;
+pub(super) mod listener;

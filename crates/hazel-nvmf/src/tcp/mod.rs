@@ -1,0 +1,6 @@
+//! What both ends of NVMe/TCP have in common.
+
+pub(crate) mod decode;
+pub(crate) mod encode;
+pub(crate) mod pdu;
+pub(crate) mod socket;

@@ -1,0 +1,103 @@
+//! Moves bytes between a socket and the state machine of either end.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::task::{Poll, Waker};
+
+use hazel_buf::{Buf, SharedBuf};
+use hazel_rt::net::{SendBatch, Stream};
+use nix::errno::Errno;
+use nix::sys::socket::{self, MsgFlags, Shutdown};
+
+use super::encode::Sink;
+
+/// All that an idle connection holds. One 4 KiB block fits with its headers.
+const WAITING_LEN: usize = 8 << 10;
+pub(crate) const BURST_LEN: usize = 256 << 10;
+/// The burst when memory is short.
+const LEAN_BURST_LEN: usize = 16 << 10;
+/// Leaves the other connections of the thread their turn.
+const BURSTS_PER_TICK: usize = 2;
+
+impl Sink for SendBatch {
+    fn copy(&mut self, bytes: &[u8]) {
+        self.push_bytes(bytes);
+    }
+
+    fn share(&mut self, bytes: SharedBuf) {
+        self.push_shared(bytes);
+    }
+}
+
+/// Passes everything that arrives to `consume`, until the stream ends.
+///
+/// Only a small buffer waits in the kernel. When it fills, the rest is fetched in the same tick into a large
+/// one, which the thread's connections take turns with. `borrow` may veto that.
+pub(crate) async fn receive<Loan>(
+    stream: &Stream,
+    borrow: impl Fn() -> Option<Loan>,
+    mut consume: impl AsyncFnMut(&[u8]),
+) -> io::Result<()> {
+    let mut waiting = Buf::recycled(WAITING_LEN);
+    loop {
+        let received;
+        (received, waiting) = stream.recv(waiting, 0).await;
+        match received? {
+            0 => return Ok(()),
+            len @ ..WAITING_LEN => consume(&waiting[..len]).await,
+            _ => {
+                consume(&waiting).await;
+                let loan = borrow();
+                let mut burst = Buf::recycled(if loan.is_some() { BURST_LEN } else { LEAN_BURST_LEN });
+                for _ in 0..BURSTS_PER_TICK {
+                    let len = receive_now(stream, &mut burst)?;
+                    consume(&burst[..len]).await;
+                    if len < burst.len() {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn receive_now(stream: &Stream, into: &mut [u8]) -> io::Result<usize> {
+    match socket::recv(stream.as_fd().as_raw_fd(), into, MsgFlags::MSG_DONTWAIT) {
+        Err(Errno::EAGAIN | Errno::EINTR) => Ok(0),
+        result => Ok(result?),
+    }
+}
+
+pub(crate) fn finish_sending(stream: &Stream) {
+    // This fails only if the connection has ended already.
+    let _ = socket::shutdown(stream.as_fd().as_raw_fd(), Shutdown::Write);
+}
+
+/// Wakes one task of the same thread. A signal raised while the task is busy is kept for it.
+#[derive(Default)]
+pub(crate) struct Signal {
+    raised: Cell<bool>,
+    waiter: Cell<Option<Waker>>,
+}
+
+impl Signal {
+    pub(crate) fn raise(&self) {
+        self.raised.set(true);
+        if let Some(waiter) = self.waiter.take() {
+            waiter.wake();
+        }
+    }
+
+    pub(crate) async fn wait(&self) {
+        poll_fn(|cx| {
+            if self.raised.replace(false) {
+                return Poll::Ready(());
+            }
+            self.waiter.set(Some(cx.waker().clone()));
+            Poll::Pending
+        })
+        .await;
+    }
+}

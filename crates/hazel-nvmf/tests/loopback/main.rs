@@ -1,0 +1,7 @@
+//! The host against the target, over loopback sockets.
+
+mod blocks;
+mod lifecycle;
+mod limits;
+mod raw;
+mod support;
