@@ -10,12 +10,12 @@ use zerocopy::FromBytes;
 use super::exchange::MAX_DEPTH;
 use super::link::{Link, OwnedLink};
 use super::{Completion, ControllerInfo, DiscoveryEntry, Error, NamespaceInfo, Options, Ticket};
-use crate::Command;
 use crate::spec::fabrics::{
     ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, DiscoveryHeader, DiscoveryRecord, PROPERTY_GET, PROPERTY_SET, property,
 };
 use crate::spec::identify::{PAGE_LEN, cns};
 use crate::spec::{ADMIN_CAPSULE_DATA, admin_opcode, feature, halves, log_page, wire_len};
+use crate::{Command, ProtocolError};
 
 /// Enabled, with commands of 64 bytes and completions of 16.
 const ENABLED: u32 = property::CONFIGURATION_ENABLE | 6 << 16 | 4 << 20;
@@ -120,12 +120,13 @@ impl Controller {
         let command = security(admin_opcode::SECURITY_RECEIVE, protocol, specific, max_len);
         let Completion { result, payload, .. } =
             self.submit(command, SharedBuf::default(), max_len).await?.into_success()?;
-        let len = usize::try_from(result).ok().filter(|&len| len <= max_len);
+        let Some(len) = usize::try_from(result).ok().filter(|&len| len <= max_len) else {
+            let error = Error::Protocol(ProtocolError::DataOutOfRange);
+            self.admin.link.close(error.clone());
+            return Err(error);
+        };
         let mut data = payload.data;
-        data.truncate(
-            len.ok_or(crate::ProtocolError::DataOutOfRange)
-                .inspect_err(|&error| self.admin.link.close(error.into()))?,
-        );
+        data.truncate(len);
         Ok(data)
     }
 
@@ -249,6 +250,7 @@ async fn keep_alive(link: &Link, limit: Duration) -> Error {
         sleep((limit / 4).min(MAX_KEEP_ALIVE_INTERVAL)).await;
         match timeout(limit, call(link, Command::new(admin_opcode::KEEP_ALIVE, 0), 0)).await {
             Ok(Ok(_)) => {}
+            Ok(Err(Error::Failed(status))) => return Error::KeepAliveRefused(status),
             Ok(Err(error)) => return error,
             Err(elapsed) => return elapsed.into(),
         }

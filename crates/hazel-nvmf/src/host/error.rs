@@ -19,6 +19,9 @@ pub enum Error {
     /// The target answered Connect with an error. [`Status::is_retryable`] says whether to try again.
     #[error("the target refused to connect: {0}")]
     Refused(Status),
+    /// The target answered a keep-alive with an error, which ends the controller.
+    #[error("the target refused a keep-alive: {0}")]
+    KeepAliveRefused(Status),
     /// The data of a reply was damaged on the way.
     #[error("the data of a reply failed its digest")]
     DataDigest,

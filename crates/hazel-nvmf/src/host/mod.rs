@@ -9,6 +9,8 @@ mod exchange;
 mod info;
 mod io_queue;
 mod link;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

@@ -62,7 +62,10 @@ struct Ring {
     id: u16,
     depth: u16,
     head: u16,
+    /// Commands whose completions the host cannot have seen yet.
     outstanding: u16,
+    /// Those of them that are complete.
+    unsent: u16,
     /// Only on an I/O queue.
     served: Option<Arc<Served>>,
     tally: Tally,
@@ -255,8 +258,10 @@ impl Queue {
         }
     }
 
-    /// Adds this queue's counts to the subsystem's. Due before replies are sent, so that SMART is never behind.
-    pub(super) fn publish_counts(&mut self) {
+    /// Due just before the replies so far are sent: frees their entries, and adds them to the subsystem's
+    /// counts, so that SMART is never behind what a host has seen.
+    pub(super) fn retire_replies(&mut self) {
+        self.ring.outstanding -= std::mem::take(&mut self.ring.unsent);
         if let Some(served) = &self.ring.served {
             served.health.add(std::mem::take(&mut self.ring.tally));
         }
@@ -330,7 +335,7 @@ impl Ring {
             Some(served) => served.health.record_error(self.id, &job.command, status),
             None => {}
         }
-        self.outstanding -= 1;
+        self.unsent += 1;
         let entry = CompletionEntry {
             result: result.into(),
             queue_head: self.head.into(),

@@ -4,3 +4,5 @@ pub(crate) mod decode;
 pub(crate) mod encode;
 pub(crate) mod pdu;
 pub(crate) mod socket;
+#[cfg(test)]
+pub(crate) mod tests;

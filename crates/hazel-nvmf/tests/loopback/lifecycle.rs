@@ -107,7 +107,7 @@ fn shutdown_lets_started_commands_finish_and_answers_them() {
         fixture.ram.release();
         zip(write, fixture.target.shutdown()).await.0.unwrap();
         controller.closed().await;
-        assert!(fixture.connect().await.is_err());
+        until(|| TcpListener::bind(fixture.address).is_ok()).await;
     });
 }
 

@@ -65,7 +65,7 @@ impl Handler for MirrorQueue {
             opcode::READ | GET => Reply::data(self.0.kept.lock().clone()),
             END => {
                 self.0.controller.end();
-                std::future::ready(Status::ACCESS_DENIED.into()).await
+                Status::ACCESS_DENIED.into()
             }
             _ => Reply::from(Status::NOT_READY.retry_after(RetryDelay::Medium)),
         };

@@ -273,7 +273,7 @@ impl<S: Sink> Connection<S> {
 
     /// Swaps the bytes to send for an empty sink. [`Self::sent`] must follow before the next call.
     pub(super) fn take_output(&mut self, empty: S, now: Instant) -> S {
-        self.queue.publish_counts();
+        self.queue.retire_replies();
         self.sending = Some((mem::take(&mut self.output.charge), now + self.queue.registry.limits.send_time));
         mem::replace(&mut self.output.bytes, empty)
     }

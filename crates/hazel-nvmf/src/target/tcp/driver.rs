@@ -62,7 +62,7 @@ pub(super) async fn serve(registry: Arc<Registry>, stream: Stream, port: Port, p
     poll_fn(|_| {
         let mut connection = driver.connection.borrow_mut();
         connection.poll_commands();
-        connection.queue.publish_counts();
+        connection.queue.retire_replies();
         if connection.queue.running() == 0 { Poll::Ready(()) } else { Poll::Pending }
     })
     .await;

@@ -3,3 +3,5 @@
 mod connection;
 mod driver;
 pub(super) mod listener;
+#[cfg(test)]
+mod tests;

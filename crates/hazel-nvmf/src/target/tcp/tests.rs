@@ -1,0 +1,389 @@
+//! Connections on a virtual clock, fed by hand.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use hazel_buf::Buf;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::connection::Connection;
+use crate::spec::command::{DEALLOCATE, Sgl};
+use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT, ConnectData, PROPERTY_GET, PROPERTY_SET, property};
+use crate::spec::{admin_opcode, wire_len};
+use crate::target::logs::Port;
+use crate::target::queue::Queue;
+use crate::target::registry::Registry;
+use crate::target::{
+    Access, BLOCK_SIZE, BlockQueue, BlockService, ControllerHandle, Limits, Namespace, Subsystem,
+};
+use crate::tcp::pdu::{Extent, Handshake, Pdu, fatal};
+use crate::tcp::tests::{decode, encode, seeded};
+use crate::{Command, Digests, Nqn, Status, Uuid, opcode};
+
+const KEEP_ALIVE_MS: u32 = 5000;
+const DEPTH: u32 = 8;
+
+/// Counts the changes that reach it. A flush takes one extra poll.
+#[derive(Clone, Default)]
+struct Counter(Arc<AtomicUsize>);
+
+impl BlockService for Counter {
+    type Queue = Self;
+
+    fn open_queue(&self, _: &ControllerHandle) -> Result<Self, Status> {
+        Ok(self.clone())
+    }
+}
+
+impl BlockQueue for Counter {
+    async fn read(&self, _: u64, count: u32) -> Result<Buf, Status> {
+        Ok(Buf::zeroed(count as usize * BLOCK_SIZE))
+    }
+
+    async fn write(&self, _: u64, _: Buf, _: bool) -> Result<(), Status> {
+        self.deallocate(0, 1).await
+    }
+
+    async fn flush(&self) -> Result<(), Status> {
+        futures_lite::future::yield_now().await;
+        self.deallocate(0, 1).await
+    }
+
+    async fn deallocate(&self, _: u64, count: u32) -> Result<(), Status> {
+        assert!((1..=1 << 19).contains(&count));
+        self.0.fetch_add(1, SeqCst);
+        Ok(())
+    }
+}
+
+struct Lab {
+    registry: Arc<Registry>,
+    changes: Arc<AtomicUsize>,
+    start: Instant,
+}
+
+struct Peer {
+    connection: Connection<Vec<u8>>,
+    now: Instant,
+}
+
+fn name(number: u128) -> Nqn {
+    Nqn::from_uuid(Uuid::from_u128(number))
+}
+
+fn connect_data(controller_id: u16) -> ConnectData {
+    let mut data = ConnectData::new_zeroed();
+    data.controller_id = controller_id.into();
+    (data.subsystem_nqn, data.host_nqn) = (name(1).to_field(), name(2).to_field());
+    data
+}
+
+fn configure(value: u32) -> Command {
+    Command::fabrics(PROPERTY_SET).with_dword(11, property::CONFIGURATION).with_dword(12, value)
+}
+
+fn transfer(opcode: u8, blocks: u32) -> Command {
+    Command::new(opcode, 1).with_blocks(0, blocks).with_sgl(Sgl::new(Sgl::TRANSPORT, blocks * 4096))
+}
+
+fn capsule(command: Command, data: &[u8]) -> Vec<u8> {
+    let in_capsule = command.with_sgl(Sgl::new(Sgl::IN_CAPSULE, wire_len(data.len())));
+    encode(Digests::ALL, &Pdu::Command(if data.is_empty() { command } else { in_capsule }), data)
+}
+
+fn flush() -> Vec<u8> {
+    capsule(Command::new(opcode::FLUSH, 1), &[])
+}
+
+impl Lab {
+    fn new(limits: Limits) -> Self {
+        let (registry, counter) = (Registry::new(limits), Counter::default());
+        let namespace = Namespace { uuid: Uuid::from_u128(1), blocks: 1 << 21, metadata_size: 0 };
+        let subsystem = Subsystem::add(registry.clone(), name(1), Access::AnyHost).unwrap();
+        subsystem.serve_blocks(namespace, counter.clone()).unwrap();
+        Self { registry, changes: counter.0, start: Instant::now() }
+    }
+
+    fn dial(&self) -> Peer {
+        let address = ([127, 0, 0, 1], 4420).into();
+        let port = Port { transport: 3, id: 1, address };
+        let queue = Queue::new(self.registry.clone(), port, address, Waker::noop().clone(), self.start);
+        let mut peer = Peer { connection: Connection::new(queue, Vec::new(), self.start), now: self.start };
+        peer.feed(&encode(Digests::ALL, &Pdu::IcRequest(Handshake::new(Digests::ALL, 0)), &[]));
+        assert!(matches!(peer.read()[..], [Pdu::IcResponse(_)]));
+        peer
+    }
+
+    /// An enabled controller's admin queue and its first I/O queue.
+    fn controller(&self) -> (Peer, Peer) {
+        let (mut admin, mut io) = (self.dial(), self.dial());
+        let id = admin.connect(0, &connect_data(ANY_CONTROLLER)).unwrap();
+        admin.call(configure(1), &[]).unwrap();
+        io.connect(1, &connect_data(id.try_into().unwrap())).unwrap();
+        (admin, io)
+    }
+}
+
+impl Peer {
+    fn feed(&mut self, mut bytes: &[u8]) {
+        self.connection.receive(&mut bytes, self.now);
+    }
+
+    fn read(&mut self) -> Vec<Pdu> {
+        let bytes = self.connection.take_output(Vec::new(), self.now);
+        self.connection.sent(self.now);
+        decode(Digests::ALL, &bytes).unwrap().into_iter().map(|(pdu, _)| pdu).collect()
+    }
+
+    fn response(&mut self) -> Result<u64, Status> {
+        let Some(Pdu::Response(entry)) = self.read().pop() else { panic!("no response") };
+        let status = Status::from_wire(entry.status.get());
+        if status.is_success() { Ok(entry.result.get()) } else { Err(status) }
+    }
+
+    fn call(&mut self, command: Command, data: &[u8]) -> Result<u64, Status> {
+        self.feed(&capsule(command, data));
+        self.response()
+    }
+
+    fn connect(&mut self, queue_id: u32, data: &ConnectData) -> Result<u64, Status> {
+        let command = Command::fabrics(CONNECT).with_dword(10, queue_id << 16).with_dword(11, DEPTH - 1);
+        self.call(command.with_dword(12, KEEP_ALIVE_MS), data.as_bytes())
+    }
+
+    fn keep_alive(&mut self) {
+        self.call(Command::new(admin_opcode::KEEP_ALIVE, 0), &[]).unwrap();
+    }
+
+    /// Lets time pass, and says whether the connection is still open.
+    fn survives(&mut self, seconds: u64) -> bool {
+        self.now += Duration::from_secs(seconds);
+        self.connection.review(self.now);
+        self.connection.expire(self.now);
+        !self.connection.is_closed()
+    }
+
+    fn termination(&mut self) -> u16 {
+        let Some(Pdu::TargetTerminate(status)) = self.read().pop() else { panic!("no termination") };
+        status.get()
+    }
+}
+
+#[test]
+fn an_io_connect_must_match_its_controller() {
+    let lab = Lab::new(Limits::default());
+    let _controller = lab.controller();
+    let changes: [fn(&mut ConnectData); 4] = [
+        |data| data.host_id[0] = 1,
+        |data| data.host_nqn = name(3).to_field(),
+        |data| data.subsystem_nqn = name(3).to_field(),
+        |data| data.controller_id += 1,
+    ];
+    for change in changes {
+        let mut data = connect_data(1);
+        change(&mut data);
+        assert_eq!(lab.dial().connect(2, &data), Err(Status::INVALID_CONNECT_PARAMETERS));
+    }
+    assert_eq!(lab.dial().connect(65, &connect_data(1)), Err(Status::INVALID_CONNECT_PARAMETERS));
+    assert_eq!(lab.dial().call(transfer(opcode::READ, 1), &[]), Err(Status::COMMAND_SEQUENCE_ERROR));
+    assert_eq!(lab.dial().connect(2, &connect_data(1)), Ok(1));
+}
+
+#[test]
+fn a_controller_lives_only_while_keep_alives_come() {
+    let lab = Lab::new(Limits::default());
+    let (mut admin, mut io) = lab.controller();
+    assert!(admin.survives(4));
+    admin.keep_alive();
+    assert!(admin.survives(4) && io.survives(8));
+    assert!(!admin.survives(1) && !io.survives(0));
+}
+
+#[test]
+fn a_reset_stops_io_at_once_and_for_good() {
+    let lab = Lab::new(Limits::default());
+    let (mut admin, mut io) = lab.controller();
+    admin.call(configure(0), &[]).unwrap();
+    io.feed(&capsule(transfer(opcode::WRITE, 1), &[0; 4096]));
+    assert_eq!((lab.changes.load(SeqCst), io.survives(0)), (0, false));
+    admin.call(configure(1), &[]).unwrap();
+    let status = admin.call(Command::fabrics(PROPERTY_GET).with_dword(11, property::STATUS), &[]);
+    assert_eq!(status, Ok(property::STATUS_FATAL.into()));
+    assert!(admin.survives(0) && admin.survives(4));
+    admin.keep_alive();
+    assert!(!admin.survives(1));
+}
+
+#[test]
+fn a_successor_waits_for_a_silent_predecessor_to_expire_and_drain() {
+    let lab = Lab::new(Limits::default());
+    let (mut old_admin, mut old_io) = lab.controller();
+    let (mut admin, mut io) = lab.controller();
+    io.feed(&capsule(transfer(opcode::READ, 1), &[]));
+    let mut still_waits = || {
+        admin.keep_alive();
+        io.feed(&[]);
+        io.read().is_empty()
+    };
+    old_io.feed(&flush());
+    assert!(still_waits());
+    assert!(!old_admin.survives(5) && !old_io.survives(0) && still_waits());
+    old_io.connection.poll_commands();
+    drop(old_io);
+    assert!(!still_waits());
+}
+
+#[test]
+fn a_keep_alive_from_the_predecessor_releases_the_successor() {
+    let lab = Lab::new(Limits::default());
+    let (mut old_admin, _old_io) = lab.controller();
+    let (_admin, mut io) = lab.controller();
+    io.feed(&capsule(transfer(opcode::READ, 1), &[]));
+    assert!(io.read().is_empty());
+    old_admin.keep_alive();
+    io.feed(&[]);
+    assert_eq!(io.response(), Ok(0));
+}
+
+#[test]
+fn a_host_that_stalls_is_cut_off() {
+    let lab = Lab::new(Limits::default());
+    let mut unconnected = lab.dial();
+    assert!(unconnected.survives(9) && !unconnected.survives(1));
+
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut dripping) = lab.controller();
+    assert!(dripping.survives(100));
+    dripping.feed(&flush()[..1]);
+    assert!(dripping.survives(9));
+    dripping.feed(&flush()[1..2]);
+    assert!(!dripping.survives(1));
+
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut withholding) = lab.controller();
+    withholding.feed(&capsule(transfer(opcode::WRITE, 1), &[]));
+    assert!(withholding.survives(9) && !withholding.survives(1));
+
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut deaf) = lab.controller();
+    deaf.feed(&capsule(transfer(opcode::READ, 1), &[]));
+    deaf.connection.take_output(Vec::new(), deaf.now);
+    assert!(deaf.survives(19) && !deaf.survives(1));
+}
+
+#[test]
+fn unread_replies_stop_the_intake_until_they_are_sent() {
+    let lab = Lab::new(Limits { queue_buffered_bytes: 300 << 10, ..Limits::default() });
+    let (_admin, mut io) = lab.controller();
+    let reads = capsule(transfer(opcode::READ, 32), &[]).repeat(4);
+    let mut input = &reads[..];
+    io.connection.receive(&mut input, io.now);
+    assert!(io.connection.is_blocked());
+    assert_eq!(io.read().len(), 4);
+    io.connection.receive(&mut input, io.now);
+    assert_eq!((io.read().len(), input.len()), (4, 0));
+}
+
+#[test]
+fn commands_start_together_and_may_not_outnumber_the_queue() {
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut io) = lab.controller();
+    io.feed(&flush().repeat(DEPTH as usize + 1));
+    assert_eq!((lab.changes.load(SeqCst), io.termination()), (0, fatal::LIMIT_EXCEEDED));
+    io.connection.poll_commands();
+    assert_eq!((lab.changes.load(SeqCst), io.read().len()), (DEPTH as usize, 0));
+}
+
+#[test]
+fn replies_that_have_not_left_still_fill_the_queue() {
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut io) = lab.controller();
+    io.feed(&capsule(Command::new(0x80, 1), &[]).repeat(DEPTH as usize + 1));
+    assert_eq!(io.termination(), fatal::LIMIT_EXCEEDED);
+}
+
+#[test]
+fn a_bad_transfer_fails_only_its_command() {
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut io) = lab.controller();
+    assert_eq!(io.call(transfer(opcode::READ, 33), &[]), Err(Status::INVALID_FIELD));
+    assert_eq!(io.call(transfer(opcode::WRITE, 2), &[0; 4096]), Err(Status::INVALID_DATA_LENGTH));
+    assert_eq!(io.call(transfer(opcode::READ, 1), &[0; 4096]), Err(Status::INVALID_SGL_TYPE));
+    let mut damaged = capsule(transfer(opcode::WRITE, 1), &[0; 4096]);
+    damaged[100] ^= 1;
+    io.feed(&damaged);
+    assert_eq!((io.response(), lab.changes.load(SeqCst)), (Err(Status::TRANSIENT_TRANSPORT_ERROR), 0));
+    assert_eq!(io.call(transfer(opcode::WRITE, 1), &[0; 4096]), Ok(0));
+}
+
+#[test]
+fn solicited_data_must_come_in_order() {
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut io) = lab.controller();
+    let part = |tag, offset| {
+        encode(
+            Digests::ALL,
+            &Pdu::HostData { extent: Extent::new(0, tag, offset, 4096), last: offset > 0 },
+            &[0; 4096],
+        )
+    };
+    io.feed(&capsule(transfer(opcode::WRITE, 2), &[]).repeat(2));
+    assert_eq!(io.read(), [0, 1].map(|tag| Pdu::ReadyToTransfer(Extent::new(0, tag, 0, 8192))));
+    io.feed(&[part(1, 0), part(1, 4096)].concat());
+    assert_eq!(io.response(), Ok(0));
+    io.feed(&part(0, 4096));
+    assert_eq!((io.termination(), lab.changes.load(SeqCst)), (fatal::OUT_OF_RANGE, 1));
+}
+
+#[test]
+fn a_long_deallocate_reaches_the_application_in_parts() {
+    let lab = Lab::new(Limits::default());
+    let (_admin, mut io) = lab.controller();
+    let mut ranges = [0; 4096];
+    ranges[4..8].copy_from_slice(&((1u32 << 20) + 1).to_le_bytes());
+    io.call(Command::new(opcode::DATASET_MANAGEMENT, 1).with_dword(11, DEALLOCATE), &ranges).unwrap();
+    assert_eq!(lab.changes.load(SeqCst), 3);
+}
+
+/// Mostly small values, which is where the meaningful ones are.
+fn any_command() -> impl Strategy<Value = (Command, usize)> {
+    let opcode = prop_oneof![0..0x0du8, Just(0x18), 0x7f..0x83u8];
+    let dword = prop_oneof![4 => Just(0), 4 => 0..0x20u32, 1 => Just(0x03ff_0002), 1 => Just(u32::MAX), 1 => any::<u32>()];
+    let len = prop::sample::select(vec![0u32, 4, 512, 4096, 8192, u32::MAX]);
+    (opcode, 0..5u32, vec(dword, 4), len, any::<bool>()).prop_map(
+        |(opcode, namespace, dwords, len, in_capsule)| {
+            let command = Command::new(opcode, namespace).with_sgl(Sgl::new(Sgl::TRANSPORT, len));
+            let command =
+                (10..).zip(dwords).fold(command, |command, (index, dword)| command.with_dword(index, dword));
+            (command, if in_capsule { len.min(8192) as usize } else { 0 })
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn any_command_gets_at_most_one_well_formed_answer(commands in vec(any_command(), 1..30), to_admin: bool) {
+        let lab = Lab::new(Limits::default());
+        let (admin, io) = &mut lab.controller();
+        let peer = if to_admin { admin } else { io };
+        for (command, len) in commands {
+            peer.feed(&capsule(command, &vec![0; len]));
+            peer.connection.poll_commands();
+            match peer.read()[..] {
+                [Pdu::TargetData { extent, .. }, Pdu::Response(entry)] => {
+                    prop_assert_eq!((extent.len(), entry.status.get()), (command.transfer_len(), 0));
+                }
+                [Pdu::Response(_) | Pdu::ReadyToTransfer(_) | Pdu::TargetTerminate(_)] => {}
+                [] => prop_assert!(peer.connection.is_closed() || command.opcode() == admin_opcode::ASYNC_EVENT_REQUEST),
+                ref other => prop_assert!(false, "{other:?}"),
+            }
+        }
+    }
+}
