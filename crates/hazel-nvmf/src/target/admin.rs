@@ -203,7 +203,8 @@ impl Admin {
             if page != log_page::DISCOVERY {
                 return Err(Status::INVALID_LOG_PAGE);
             }
-            let (generation, subsystems) = self.registry.visible_to(&self.controller.association.host);
+            let (generation, subsystems) =
+                self.registry.visible_to(&self.controller.association.host, self.port);
             self.acknowledge(command, generation);
             return Ok(window.onto_discovery(generation, &subsystems, self.port));
         };

@@ -17,6 +17,8 @@ pub(super) struct Port {
     pub(super) transport: u8,
     pub(super) id: u16,
     pub(super) address: SocketAddr,
+    /// Whether its listener can be reached from this machine alone.
+    pub(super) is_loopback: bool,
 }
 
 /// The part of a log that a host asked for. What lies past the log's end reads as zeroes.

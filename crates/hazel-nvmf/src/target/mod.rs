@@ -9,6 +9,7 @@
 //! controllers on that subsystem pause until the commands that had started have finished. A new controller also
 //! waits until each older one of its host with I/O queues has either ended or shown that it lives, by sending an
 //! admin command. A host's second connection therefore starts its I/O after the next keep-alive on the first.
+//! A controller whose keep-alive timeout is over 15 s, or off, is not waited for until its loss is noticed.
 
 mod admin;
 mod block;

@@ -227,12 +227,13 @@ impl Queue {
         let ConnectRequest { association, controller_id, queue_id, depth, keep_alive_ms } = request;
         let waker = self.waker.clone();
         let membership = if queue_id == 0 {
-            let (membership, session) = self.registry.connect_admin(association)?;
+            let (membership, session) = self.registry.connect_admin(association, self.port, keep_alive_ms)?;
             self.executor = session.map(|session| session.admin_executor(waker));
             self.admin = Some(Box::new(Admin::new(&membership, self.port, keep_alive_ms, now)));
             membership
         } else {
-            let (membership, session) = self.registry.connect_io(&association, controller_id, queue_id)?;
+            let (membership, session) =
+                self.registry.connect_io(&association, self.port, controller_id, queue_id)?;
             self.executor = Some(session.io_executor(queue_id, waker).map_err(ConnectError::Refused)?);
             self.ring.served.clone_from(&membership.controller.served);
             membership

@@ -14,6 +14,7 @@ use super::budget::Pool;
 use super::connect::ConnectError;
 use super::controller::{Association, Controller, ControllerHandle, Stage};
 use super::handler::{AnyService, AnySession};
+use super::logs::Port;
 use super::refusals::Refusals;
 use super::subsystem::{Access, Served};
 use super::{Limits, TargetError};
@@ -21,6 +22,9 @@ use crate::Nqn;
 
 /// Higher IDs are reserved.
 const MAX_CONTROLLER_ID: u16 = 0xffef;
+/// A controller with a longer keep-alive timeout, or none, may stay silent until its successor's commands have
+/// timed out too, so it is not waited for.
+const MAX_AWAITED_KEEP_ALIVE_MS: u32 = 15_000;
 
 pub(super) struct Registry {
     pub(super) limits: Limits,
@@ -51,6 +55,8 @@ struct ControllerEntry {
     session: Option<Arc<dyn AnySession>>,
     used_queue_ids: BTreeSet<u16>,
     admin_open: bool,
+    /// Whether it will soon either be heard from or expire.
+    punctual: bool,
     /// I/O queues that may still start a command, or are finishing one.
     open_queues: usize,
     /// Older siblings that have not been heard from since this one connected.
@@ -151,9 +157,9 @@ impl Registry {
     }
 
     /// The subsystems that `host` may use, and the generation of that list.
-    pub(super) fn visible_to(&self, host: &Nqn) -> (u64, Vec<Nqn>) {
+    pub(super) fn visible_to(&self, host: &Nqn, port: Port) -> (u64, Vec<Nqn>) {
         let tables = self.tables.lock();
-        let visible = tables.subsystems.iter().filter(|(_, subsystem)| subsystem.access.allows(host));
+        let visible = tables.subsystems.iter().filter(|(_, subsystem)| subsystem.access.allows(host, port));
         (tables.generation, visible.map(|(nqn, _)| nqn.clone()).collect())
     }
 
@@ -161,12 +167,14 @@ impl Registry {
     pub(super) fn connect_admin(
         self: &Arc<Self>,
         association: Association,
+        port: Port,
+        keep_alive_ms: u32,
     ) -> Result<(Membership, Option<Arc<dyn AnySession>>), ConnectError> {
         let mut tables = self.tables.lock();
         let id = tables.next_id().ok_or(ConnectError::NoControllerId)?;
-        let (served, service) = tables.find(&association)?.unzip();
+        let (served, service) = tables.find(&association, port)?.unzip();
         let controller = Controller::new(id, association, served);
-        tables.insert(controller.clone());
+        tables.insert(controller.clone(), (1..=MAX_AWAITED_KEEP_ALIVE_MS).contains(&keep_alive_ms));
         drop(tables);
 
         let handle = ControllerHandle { controller: controller.clone(), registry: Arc::downgrade(self) };
@@ -182,11 +190,14 @@ impl Registry {
     pub(super) fn connect_io(
         self: &Arc<Self>,
         association: &Association,
+        port: Port,
         controller_id: u16,
         queue_id: u16,
     ) -> Result<(Membership, Arc<dyn AnySession>), ConnectError> {
         let mut tables = self.tables.lock();
-        let entry = (tables.controllers.get_mut(&controller_id))
+        let subsystem = tables.subsystems.get(&association.subsystem);
+        let allowed = subsystem.is_some_and(|subsystem| subsystem.access.allows(&association.host, port));
+        let entry = (tables.controllers.get_mut(&controller_id).filter(|_| allowed))
             .filter(|entry| entry.controller.association == *association && !entry.controller.is_fenced())
             .ok_or(ConnectError::UnknownController(controller_id))?;
         let session = entry.session.clone().ok_or(ConnectError::QueueId(queue_id))?;
@@ -234,14 +245,14 @@ impl Tables {
         self.controllers_of(&Nqn::discovery()).for_each(|controller| controller.changed.notify_waiters());
     }
 
-    fn find(&self, association: &Association) -> Result<Option<Ready>, ConnectError> {
+    fn find(&self, association: &Association, port: Port) -> Result<Option<Ready>, ConnectError> {
         let Association { host, subsystem: nqn, .. } = association;
         if nqn.is_discovery() {
             return Ok(None);
         }
         let subsystem =
             self.subsystems.get(nqn).ok_or_else(|| ConnectError::UnknownSubsystem(nqn.clone()))?;
-        if !subsystem.access.allows(host) {
+        if !subsystem.access.allows(host, port) {
             return Err(ConnectError::HostNotAllowed { host: host.clone(), subsystem: nqn.clone() });
         }
         subsystem.ready.clone().map(Some).ok_or_else(|| ConnectError::NotReady(nqn.clone()))
@@ -254,8 +265,11 @@ impl Tables {
         Some(self.last_id)
     }
 
-    fn insert(&mut self, controller: Arc<Controller>) {
-        let writers: Vec<_> = self.siblings(&controller).filter(|sibling| sibling.open_queues > 0).collect();
+    fn insert(&mut self, controller: Arc<Controller>, punctual: bool) {
+        let writers: Vec<_> = self
+            .siblings(&controller)
+            .filter(|sibling| sibling.open_queues > 0 && (sibling.punctual || sibling.controller.is_fenced()))
+            .collect();
         writers.iter().for_each(|writer| writer.controller.doubted.store(true, SeqCst));
         controller.paused.store(!writers.is_empty(), SeqCst);
         let entry = ControllerEntry {
@@ -264,6 +278,7 @@ impl Tables {
             session: None,
             used_queue_ids: BTreeSet::new(),
             admin_open: true,
+            punctual,
             open_queues: 0,
         };
         self.controllers.insert(entry.controller.id, entry);

@@ -10,6 +10,7 @@ use super::TargetError;
 use super::block::{BlockAdapter, BlockService};
 use super::handler::Service;
 use super::health::Health;
+use super::logs::Port;
 use super::registry::Registry;
 use crate::Nqn;
 
@@ -20,13 +21,16 @@ pub enum Access {
     AnyHost,
     /// Hosts with these names.
     Hosts(Vec<Nqn>),
+    /// Hosts with these names, and whoever connects to a listener that is bound to loopback.
+    LoopbackOr(Vec<Nqn>),
 }
 
 impl Access {
-    pub(super) fn allows(&self, host: &Nqn) -> bool {
+    pub(super) fn allows(&self, host: &Nqn, port: Port) -> bool {
         match self {
             Self::AnyHost => true,
             Self::Hosts(hosts) => hosts.contains(host),
+            Self::LoopbackOr(hosts) => port.is_loopback || hosts.contains(host),
         }
     }
 }

@@ -103,7 +103,7 @@ impl Listeners {
         loop {
             match listener.accept().await {
                 Ok(stream) => {
-                    if let Err(error) = self.deal(stream, port_id) {
+                    if let Err(error) = self.deal(stream, address, port_id) {
                         tracing::debug!(%address, %error, "lost a connection while accepting it");
                     }
                 }
@@ -118,7 +118,7 @@ impl Listeners {
         }
     }
 
-    fn deal(&self, stream: TcpStream, port_id: u16) -> io::Result<()> {
+    fn deal(&self, stream: TcpStream, listener: SocketAddr, port_id: u16) -> io::Result<()> {
         let peer = stream.peer_addr()?;
         let limit = self.registry.limits.connections;
         let Some(counted) = self.connections.enter(limit) else {
@@ -133,7 +133,12 @@ impl Listeners {
             return Ok(());
         };
         // The connection's own address, since the listener's may be a wildcard.
-        let port = Port { transport: DiscoveryRecord::TCP, id: port_id, address: stream.local_addr()? };
+        let port = Port {
+            transport: DiscoveryRecord::TCP,
+            id: port_id,
+            address: stream.local_addr()?,
+            is_loopback: listener.ip().to_canonical().is_loopback(),
+        };
         let registry = self.registry.clone();
         let worker = &self.workers[self.next_worker.fetch_add(1, SeqCst) % self.workers.len()];
         worker.spawn(move || async move {

@@ -110,8 +110,12 @@ impl Lab {
     }
 
     fn dial(&self) -> Peer {
+        self.dial_port(false)
+    }
+
+    fn dial_port(&self, is_loopback: bool) -> Peer {
         let address = ([127, 0, 0, 1], 4420).into();
-        let port = Port { transport: 3, id: 1, address };
+        let port = Port { transport: 3, id: 1, address, is_loopback };
         let queue = Queue::new(self.registry.clone(), port, address, Waker::noop().clone(), self.start);
         let mut peer = Peer { connection: Connection::new(queue, Vec::new(), self.start), now: self.start };
         peer.feed(&encode(Digests::ALL, &Pdu::IcRequest(Handshake::new(Digests::ALL, 0)), &[]));
@@ -248,6 +252,38 @@ fn a_keep_alive_from_the_predecessor_releases_the_successor() {
     old_admin.keep_alive();
     io.feed(&[]);
     assert_eq!(io.response(), Ok(0));
+}
+
+#[test]
+fn a_successor_does_not_wait_for_a_predecessor_that_promised_no_keep_alives() {
+    let lab = Lab::new(Limits::default());
+    let (mut old_admin, mut old_io) = (lab.dial(), lab.dial());
+    let connect = Command::fabrics(CONNECT).with_dword(11, DEPTH - 1);
+    let id = old_admin.call(connect, connect_data(ANY_CONTROLLER).as_bytes()).unwrap();
+    old_admin.call(configure(1), &[]).unwrap();
+    old_io.connect(1, &connect_data(id.try_into().unwrap())).unwrap();
+    let (_admin, mut io) = lab.controller();
+    assert_eq!(io.call(transfer(opcode::READ, 1), &[]), Ok(0));
+}
+
+#[test]
+fn an_unlisted_host_is_served_only_on_loopback() {
+    let lab = Lab::new(Limits::default());
+    let subsystem = Subsystem::add(lab.registry.clone(), name(3), Access::LoopbackOr(Vec::new())).unwrap();
+    let namespace = Namespace { uuid: Uuid::from_u128(3), blocks: 1, metadata_size: 0 };
+    subsystem.serve_blocks(namespace, Counter::default()).unwrap();
+    let data = |id| {
+        let mut data = connect_data(id);
+        data.subsystem_nqn = name(3).to_field();
+        data
+    };
+    assert_eq!(lab.dial().connect(0, &data(ANY_CONTROLLER)), Err(Status::HOST_NOT_ALLOWED));
+    let mut admin = lab.dial_port(true);
+    let id = admin.connect(0, &data(ANY_CONTROLLER)).unwrap();
+    admin.call(configure(1), &[]).unwrap();
+    let io = data(id.try_into().unwrap());
+    assert_eq!(lab.dial().connect(1, &io), Err(Status::INVALID_CONNECT_PARAMETERS));
+    assert_eq!(lab.dial_port(true).connect(1, &io), Ok(id));
 }
 
 #[test]
