@@ -1,0 +1,175 @@
+//! The two messages that start a session. Both travel inside TLS.
+
+use std::fmt;
+
+use hazel_core::{DeviceId, FlushMark, Protection, SECTOR_SIZE, VolumeId, WriterId};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
+
+const VERSION: u32 = 1;
+/// Both messages have this length in every version, so that each end can at least read the other's version.
+pub(crate) const MESSAGE_LEN: usize = 64;
+
+/// What `hazel-local` asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// The volume that the session is for.
+    pub volume: VolumeId,
+    /// Who asks.
+    pub writer: WriterId,
+    /// Absent in a writer's first session, which takes the volume over. A later one gives the mark of the
+    /// writer's last flush, and is refused unless the volume is still that writer's and has come that far.
+    pub resume: Option<FlushMark>,
+}
+
+/// What both ends must agree that a volume is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VolumeFacts {
+    /// The disk that holds it.
+    pub device: DeviceId,
+    /// Its size.
+    pub sectors: u64,
+    /// Its protection level.
+    pub protection: Protection,
+}
+
+impl fmt::Display for VolumeFacts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = self.sectors.saturating_mul(SECTOR_SIZE as u64);
+        write!(f, "{bytes} bytes with protection {} on device {}", self.protection, self.device)
+    }
+}
+
+/// The start of a session. By then, no command of an earlier one is running or can start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    /// What the volume is.
+    pub facts: VolumeFacts,
+    /// How far its history has come.
+    pub mark: FlushMark,
+}
+
+/// Why `hazel-remote` started no session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// Trying again later may work.
+    #[error("its store is recovering")]
+    Recovering = 1,
+    /// The volume is elsewhere, or gone.
+    #[error("it has no such volume")]
+    UnknownVolume = 2,
+    /// Resending could undo that writer's changes.
+    #[error("another hazel-local has taken the volume over")]
+    OtherWriter = 3,
+    /// The server was restored to an older state, anchor and all.
+    #[error("the volume is older than its last flush")]
+    WentBack = 4,
+    /// One end is a release that the other does not know.
+    #[error("it speaks another version of the link protocol")]
+    Version = 5,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+struct WireHello {
+    version: U32,
+    resumes: u8,
+    padding: [u8; 3],
+    volume: [u8; 16],
+    writer: [u8; 16],
+    mark: U64,
+    reserved: [u8; 16],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+struct WireWelcome {
+    version: U32,
+    refusal: u8,
+    protection: u8,
+    padding: [u8; 2],
+    device: [u8; 16],
+    sectors: U64,
+    mark: U64,
+    reserved: [u8; 24],
+}
+
+impl Hello {
+    pub(crate) fn encode(self) -> [u8; MESSAGE_LEN] {
+        zerocopy::transmute!(WireHello {
+            version: VERSION.into(),
+            resumes: self.resume.is_some().into(),
+            volume: self.volume.to_bytes(),
+            writer: self.writer.to_bytes(),
+            mark: self.resume.unwrap_or_default().0.into(),
+            ..WireHello::new_zeroed()
+        })
+    }
+
+    pub(crate) fn decode(bytes: [u8; MESSAGE_LEN]) -> Result<Self, Refusal> {
+        let wire: WireHello = zerocopy::transmute!(bytes);
+        if wire.version != VERSION {
+            return Err(Refusal::Version);
+        }
+        Ok(Self {
+            volume: VolumeId::from_bytes(wire.volume),
+            writer: WriterId::from_bytes(wire.writer),
+            resume: (wire.resumes != 0).then_some(FlushMark(wire.mark.get())),
+        })
+    }
+}
+
+pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LEN] {
+    let empty = WireWelcome { version: VERSION.into(), ..WireWelcome::new_zeroed() };
+    zerocopy::transmute!(match answer {
+        Ok(Welcome { facts, mark }) => WireWelcome {
+            protection: facts.protection.code(),
+            device: facts.device.to_bytes(),
+            sectors: facts.sectors.into(),
+            mark: mark.0.into(),
+            ..empty
+        },
+        Err(refusal) => WireWelcome { refusal: refusal as u8, ..empty },
+    })
+}
+
+pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Refusal> {
+    use Refusal::{OtherWriter, Recovering, UnknownVolume, Version, WentBack};
+    let wire: WireWelcome = zerocopy::transmute!(bytes);
+    if wire.version != VERSION {
+        return Err(Version);
+    }
+    if wire.refusal != 0 {
+        let mut known = [Recovering, UnknownVolume, OtherWriter, WentBack].into_iter();
+        return Err(known.find(|&refusal| refusal as u8 == wire.refusal).unwrap_or(Version));
+    }
+    let protection = Protection::from_code(wire.protection).ok_or(Version)?;
+    let facts =
+        VolumeFacts { device: DeviceId::from_bytes(wire.device), sectors: wire.sectors.get(), protection };
+    Ok(Welcome { facts, mark: FlushMark(wire.mark.get()) })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64) {
+            let resume = mark.map(FlushMark);
+            let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterId::from_bytes(ids[1]), resume };
+            let mut bytes = hello.encode();
+            prop_assert_eq!(Hello::decode(bytes), Ok(hello));
+            bytes[0] += 1;
+            prop_assert_eq!(Hello::decode(bytes), Err(Refusal::Version));
+
+            let facts = VolumeFacts { device: DeviceId::from_bytes(ids[0]), sectors, protection: Protection::Integrity };
+            let answer = resume.map(|mark| Welcome { facts, mark }).ok_or(Refusal::WentBack);
+            prop_assert_eq!(decode_answer(encode_answer(answer)), answer);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! How requests, seals and errors sit in NVMe commands.
+//!
+//! | Dwords | Holds |
+//! |---|---|
+//! | 2-3 | The counter |
+//! | 4-5 and 14-15 | The MAC |
+//! | 10-11 | The first sector |
+//! | 12 | For Read and Write, the count less one and the flags, as usual. Otherwise zero |
+//! | 13 | For Deallocate, the count. Otherwise zero |
+//!
+//! Each sector's metadata is its seal and then zeroes. A reply's MAC is its result.
+
+use hazel_buf::Buf;
+use hazel_core::link::{Request, Signature};
+use hazel_core::{Damage, IoError, Seal};
+use hazel_nvmf::target::NAMESPACE_ID;
+use hazel_nvmf::{Command, Status, opcode};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// Bytes of metadata after each sector.
+pub const METADATA_SIZE: u16 = 64;
+const METADATA_LEN: usize = METADATA_SIZE as usize;
+
+pub(crate) const READ: u8 = opcode::READ;
+pub(crate) const WRITE: u8 = opcode::WRITE;
+/// Vendor-specific, with no data.
+pub(crate) const DEALLOCATE: u8 = 0x80;
+/// Vendor-specific. It returns the volume's flush mark.
+pub(crate) const FLUSH: u8 = 0x82;
+
+pub(crate) fn encode(request: Request, signature: Signature) -> Command {
+    let [low, high]: [u64; 2] = zerocopy::transmute!(signature.mac);
+    let command = Command::new(request.opcode, NAMESPACE_ID)
+        .with_qword(2, signature.counter)
+        .with_qword(4, u64::from_le(low))
+        .with_qword(14, u64::from_le(high));
+    match request.opcode {
+        READ | WRITE => command.with_blocks(request.first, request.count),
+        _ => command.with_qword(10, request.first).with_dword(13, request.count),
+    }
+}
+
+pub(crate) fn decode(command: &Command) -> (Request, Signature) {
+    let count = match command.opcode() {
+        READ | WRITE => command.block_count(),
+        _ => command.dword(13),
+    };
+    let flags = (command.dword(12) >> 16) as u16;
+    let mac = zerocopy::transmute!([command.qword(4).to_le(), command.qword(14).to_le()]);
+    (
+        Request { opcode: command.opcode(), flags, first: command.lba(), count },
+        Signature { counter: command.qword(2), mac },
+    )
+}
+
+pub(crate) fn pack_seals(seals: &[Seal]) -> Buf {
+    let mut metadata = Buf::zeroed(seals.len() * METADATA_LEN);
+    for (slot, seal) in metadata.as_chunks_mut::<METADATA_LEN>().0.iter_mut().zip(seals) {
+        slot[..size_of::<Seal>()].copy_from_slice(seal.as_bytes());
+    }
+    metadata
+}
+
+/// Returns `None` unless there is metadata for exactly that many seals.
+pub(crate) fn unpack_seals(metadata: &[u8], seals: &mut [Seal]) -> Option<()> {
+    if metadata.len() != seals.len() * METADATA_LEN {
+        return None;
+    }
+    for (slot, seal) in metadata.chunks(METADATA_LEN).zip(seals) {
+        *seal = Seal::read_from_prefix(slot).ok()?.0;
+    }
+    Some(())
+}
+
+pub(crate) fn status_of(error: IoError) -> Status {
+    match error {
+        IoError::Damaged { .. } => Status::UNRECOVERED_READ_ERROR,
+        IoError::NoSpace => Status::CAPACITY_EXCEEDED,
+        IoError::WriteFailed => Status::WRITE_FAULT,
+        IoError::OutOfRange => Status::LBA_OUT_OF_RANGE,
+        IoError::Unavailable | IoError::VolumeFailed => Status::NOT_READY,
+    }
+}
+
+/// Lost sectors are told by their seals, so the only damage that fails a whole read is the disk's own error.
+pub(crate) fn error_of(status: Status, first: u64) -> IoError {
+    let unreadable = IoError::Damaged { sector: first, cause: Damage::Unreadable };
+    let mut definite = [unreadable, IoError::NoSpace, IoError::WriteFailed, IoError::OutOfRange].into_iter();
+    definite.find(|&error| status_of(error) == status).unwrap_or(IoError::Unavailable)
+}
+
+#[cfg(test)]
+mod tests {
+    use hazel_core::MAX_TRANSFER;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn commands_round_trip(
+            opcode in select(&[READ, WRITE, DEALLOCATE, FLUSH]), first: u64, count in 1..=65536u32, counter: u64, mac: [u8; 16],
+        ) {
+            let sent = (Request { opcode, flags: 0, first, count }, Signature { counter, mac });
+            prop_assert_eq!(decode(&encode(sent.0, sent.1)), sent);
+        }
+
+        #[test]
+        fn seals_round_trip_only_at_their_own_count(seals in prop::collection::vec(any::<[u8; 28]>(), 1..=MAX_TRANSFER)) {
+            let seals = <[Seal]>::ref_from_bytes(seals.as_bytes()).unwrap();
+            let (metadata, mut read) = (pack_seals(seals), vec![Seal::LOST; seals.len()]);
+            prop_assert_eq!(unpack_seals(&metadata, &mut read[1..]), None);
+            prop_assert_eq!(unpack_seals(&metadata, &mut read), Some(()));
+            prop_assert_eq!(read, seals);
+        }
+    }
+}
