@@ -29,6 +29,11 @@ pub fn run_main(program: &str, service: impl AsyncFnOnce(Shutdown) -> Result<(),
     }
 }
 
+/// Runs a command that ends by itself. Signals keep their usual effect, so an interrupted one is no success.
+pub fn run_command(program: &str, command: impl AsyncFnOnce() -> Result<(), Failure>) -> ExitCode {
+    block_on(command()).map_or_else(|failure| failure.report(program), |()| ExitCode::SUCCESS)
+}
+
 /// Prints a line such as `ready ...` to standard output. A reader that went away is no reason to stop.
 pub fn announce(line: impl Display) {
     let mut stdout = io::stdout().lock();
@@ -49,13 +54,17 @@ fn run(service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> Result<(),
     let shutdown = Shutdown::new();
     watch_signals(shutdown.clone())
         .map_err(|error| Failure::new(error).context("cannot watch for signals"))?;
+    block_on(service(shutdown))
+}
+
+fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
     abort_on_panic();
     log::init()?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .map_err(|error| Failure::new(error).context("cannot start the runtime"))?;
-    let outcome = runtime.block_on(service(shutdown));
+    let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome
 }

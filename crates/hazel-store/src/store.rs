@@ -15,7 +15,7 @@ use crate::journal::{Admission, Durable, Journal};
 use crate::memory::{CacheClock, Shards};
 use crate::space::Space;
 use crate::volume::VolumeState;
-use crate::{Anchor, Disk, Fault, Volume, VolumeSpec};
+use crate::{Anchor, Disk, Fault, Volume};
 
 /// How much memory and how many threads a store may use. The tree comes on top.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,9 +57,9 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         self.device
     }
 
-    /// The volumes on the disk.
-    pub fn volumes(&self) -> impl Iterator<Item = VolumeSpec> {
-        self.volumes.iter().map(|volume| volume.spec)
+    /// Whether it has failed or was closed, and so will never serve again.
+    pub fn is_stopped(&self) -> bool {
+        self.journal.check().is_err()
     }
 
     /// A handle on one volume.

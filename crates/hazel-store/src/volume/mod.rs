@@ -90,11 +90,6 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         self.state().spec
     }
 
-    /// Whether its store has stopped, so that this handle will never work again.
-    pub fn is_stopped(&self) -> bool {
-        self.store.journal.check().is_err()
-    }
-
     /// Who wrote to it last, and how far its history has come.
     pub fn history(&self) -> (Option<WriterId>, FlushMark) {
         let entry = self.state().entry();

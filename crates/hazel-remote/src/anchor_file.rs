@@ -1,0 +1,132 @@
+//! An anchor in a file: two preallocated, checksummed slots, written in turn with one `fdatasync` each.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use hazel_rt::fs::File;
+use hazel_store::Anchor;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zeroize::{Zeroize, Zeroizing};
+
+use crate::disk_file::mode_for;
+
+/// Each slot has a block to itself, so that writing one cannot tear the other.
+const SLOT_SPACING: u64 = 4096;
+pub(crate) const FILE_LEN: usize = 8192;
+const VERSION: u32 = 1;
+
+/// As small as the smallest hardware sector, so that it is written whole.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Slot {
+    checksum: [u8; 32],
+    version: U32,
+    len: U32,
+    /// The slot with the higher one counts. Its lowest bit picks the slot.
+    sequence: U64,
+    bytes: [u8; 464],
+}
+
+impl Slot {
+    fn expected_checksum(&self) -> [u8; 32] {
+        blake3::hash(&self.as_bytes()[32..]).into()
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.bytes.zeroize();
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct AnchorFile {
+    file: File,
+    /// Of the newest slot that is known to be durable.
+    sequence: Arc<AtomicU64>,
+}
+
+impl AnchorFile {
+    pub(crate) fn new(file: std::fs::File) -> io::Result<Self> {
+        let mode = mode_for(&file)?;
+        Ok(Self { file: File::from_std(file, mode), sequence: Arc::default() })
+    }
+
+    fn read_slot(&self, index: u64) -> io::Result<Option<Slot>> {
+        let mut slot = Slot::new_zeroed();
+        match self.file.as_std().read_exact_at(slot.as_mut_bytes(), index * SLOT_SPACING) {
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+            _ => Ok((slot.checksum == slot.expected_checksum()).then_some(slot)),
+        }
+    }
+}
+
+fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
+
+impl Anchor for AnchorFile {
+    async fn load(&self) -> io::Result<Zeroizing<Vec<u8>>> {
+        // A killed predecessor may have left its last update in the page cache alone.
+        self.file.sync_data().await?;
+        let slots = [self.read_slot(0)?, self.read_slot(1)?];
+        let newest = slots.iter().flatten().max_by_key(|slot| slot.sequence.get());
+        let newest =
+            newest.ok_or_else(|| invalid("it is empty or damaged: neither slot passes its checksum"))?;
+        if newest.version != VERSION {
+            return Err(invalid(format!(
+                "it has format version {}, which needs a newer release",
+                newest.version
+            )));
+        }
+        self.sequence.store(newest.sequence.get(), Ordering::SeqCst);
+        let bytes =
+            newest.bytes.get(..newest.len.get() as usize).ok_or_else(|| invalid("its length is wrong"))?;
+        Ok(bytes.to_vec().into())
+    }
+
+    async fn store(&self, bytes: &[u8]) -> io::Result<()> {
+        let sequence = self.sequence.load(Ordering::SeqCst) + 1;
+        let mut slot = Slot::new_zeroed();
+        slot.bytes
+            .get_mut(..bytes.len())
+            .ok_or_else(|| invalid("the state does not fit"))?
+            .copy_from_slice(bytes);
+        slot.version.set(VERSION);
+        slot.len.set(u32::try_from(bytes.len()).map_err(io::Error::other)?);
+        slot.sequence.set(sequence);
+        slot.checksum = slot.expected_checksum();
+        // Straight into the page cache, which keeps the secret out of the pool of I/O buffers.
+        self.file.as_std().write_all_at(slot.as_bytes(), sequence % 2 * SLOT_SPACING)?;
+        self.file.sync_data().await?;
+        self.sequence.store(sequence, Ordering::SeqCst);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_torn_update_leaves_the_one_before_and_two_bad_slots_are_an_error() {
+        let file = tempfile::tempfile().unwrap();
+        let open = || AnchorFile::new(file.try_clone().unwrap()).unwrap();
+        let run = async {
+            assert!(open().load().await.is_err());
+            let anchor = open();
+            for state in [b"one", b"two", b"new"] {
+                anchor.store(state).await.unwrap();
+                assert_eq!(*open().load().await.unwrap(), state);
+            }
+            file.write_all_at(b"torn", SLOT_SPACING + 100).unwrap();
+            assert_eq!(*open().load().await.unwrap(), b"two");
+            file.write_all_at(b"torn", 100).unwrap();
+            assert!(open().load().await.unwrap_err().to_string().contains("damaged"));
+        };
+        hazel_rt::block_on(run).unwrap();
+    }
+}

@@ -1,0 +1,149 @@
+//! A disk that is a file or a block device.
+
+use std::fs::OpenOptions;
+use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use hazel_buf::{Buf, SharedBuf};
+use hazel_core::SECTOR_SIZE;
+use hazel_rt::fs::{FallocateFlags, File, Mode};
+use hazel_store::Disk;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+
+const BLOCK: u64 = SECTOR_SIZE as u64;
+/// How long a killed predecessor's io_uring may keep a block device claimed.
+const CLAIM_WAIT: Duration = Duration::from_secs(5);
+
+/// On tmpfs nothing waits for a device, and io_uring would hand each request to a kernel thread.
+pub(crate) fn mode_for(file: &std::fs::File) -> io::Result<Mode> {
+    let in_memory = file.metadata()?.is_file() && fstatfs(file)?.filesystem_type() == TMPFS_MAGIC;
+    Ok(if in_memory { Mode::Inline } else { Mode::Ring })
+}
+
+/// Opens an existing file or block device. A block device is claimed, so a mounted one is refused.
+pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
+    let kind = path.metadata()?.file_type();
+    if !kind.is_file() && !kind.is_block_device() {
+        return Err(io::Error::other("it is neither a file nor a block device"));
+    }
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).custom_flags(if kind.is_file() { 0 } else { OFlag::O_EXCL.bits() });
+    let deadline = Instant::now() + CLAIM_WAIT;
+    loop {
+        match options.open(path) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                if Instant::now() > deadline {
+                    return Err(io::Error::new(error.kind(), "it is mounted, or in use by another process"));
+                }
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            result => return result,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct DiskFile {
+    file: File,
+    is_device: bool,
+}
+
+impl DiskFile {
+    /// Switches to direct I/O where the file system has it.
+    pub(crate) fn new(file: std::fs::File) -> io::Result<Self> {
+        let mode = mode_for(&file)?;
+        if mode == Mode::Ring {
+            match fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)) {
+                Ok(_) => {}
+                Err(Errno::EINVAL) => {
+                    tracing::info!("the disk has no direct I/O, so it goes through the page cache")
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(Self {
+            is_device: file.metadata()?.file_type().is_block_device(),
+            file: File::from_std(file, mode),
+        })
+    }
+
+    pub(crate) fn is_device(&self) -> bool {
+        self.is_device
+    }
+
+    /// Makes later reads show what the device holds. After a failed write-back, the page cache shows more.
+    pub(crate) async fn forget_cache(&self) -> io::Result<()> {
+        self.file.sync_data().await?;
+        Ok(posix_fadvise(self.file.as_std(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
+    }
+
+    /// Returns whether the file system can do it.
+    async fn fallocate(&self, flags: FallocateFlags, blocks: &Range<u64>) -> io::Result<bool> {
+        let flags = flags | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        match self.file.fallocate(flags, blocks.start * BLOCK, (blocks.end - blocks.start) * BLOCK).await {
+            Err(error) if error.raw_os_error() == Some(Errno::EOPNOTSUPP as i32) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+}
+
+impl Disk for DiskFile {
+    fn blocks(&self) -> io::Result<u64> {
+        Ok(self.file.as_std().seek(SeekFrom::End(0))? / BLOCK)
+    }
+
+    fn capacity(&self) -> io::Result<u64> {
+        if self.is_device { self.blocks() } else { Ok(i64::MAX.unsigned_abs() / BLOCK) }
+    }
+
+    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+        let (result, mut buf) = self.file.read_at(buf, part.clone(), block * BLOCK).await;
+        (result.map(|len| buf[part][len..].fill(0)), buf)
+    }
+
+    fn write(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
+        self.file.write_at(data, block * BLOCK)
+    }
+
+    fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
+        self.file.write_durably_at(data, block * BLOCK)
+    }
+
+    fn flush(&self) -> impl Future<Output = io::Result<()>> {
+        self.file.sync_data()
+    }
+
+    async fn grow(&self, blocks: u64) -> io::Result<()> {
+        if self.blocks()? < blocks { self.file.as_std().set_len(blocks * BLOCK) } else { Ok(()) }
+    }
+
+    /// A file system that cannot reserve space may fail a checkpoint when full, which stops the store until
+    /// there is room again.
+    async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
+        if self.is_device { Ok(()) } else { self.fallocate(FallocateFlags::empty(), &blocks).await.map(drop) }
+    }
+
+    async fn zero(&self, blocks: Range<u64>) -> io::Result<()> {
+        for flags in [FallocateFlags::FALLOC_FL_PUNCH_HOLE, FallocateFlags::FALLOC_FL_ZERO_RANGE] {
+            if self.fallocate(flags, &blocks).await? {
+                return Ok(());
+            }
+        }
+        let zeroes = Buf::zeroed(32 * SECTOR_SIZE).freeze();
+        for block in blocks.clone().step_by(32) {
+            self.write(block, zeroes.slice(0..(block..blocks.end).take(32).count() * SECTOR_SIZE)).await?;
+        }
+        Ok(())
+    }
+
+    async fn discard(&self, blocks: Range<u64>) {
+        if let Err(error) = self.fallocate(FallocateFlags::FALLOC_FL_PUNCH_HOLE, &blocks).await {
+            tracing::debug!(%error, "cannot release the space of deallocated sectors");
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! The `hazel-remote` daemon.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use hazel_remote::Config;
+
+/// Hazel's storage server: keeps ciphertext on an untrusted disk and proves that it is the latest.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// The remote.toml that `hazelctl init` wrote
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+}
+
+fn main() -> ExitCode {
+    hazel_service::run_main("hazel-remote", async |shutdown| {
+        let config = Config::load(&Arguments::parse().config)?;
+        hazel_service::harden()?;
+        hazel_remote::run(&config, &shutdown).await
+    })
+}
