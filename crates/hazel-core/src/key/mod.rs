@@ -103,6 +103,11 @@ impl VolumeKeys {
         &self.generations
     }
 
+    /// Whether sectors of this generation can still be opened.
+    pub fn has_generation(&self, generation: u8) -> bool {
+        self.generations.iter().any(|(number, _)| *number == generation)
+    }
+
     /// The key that seals sectors under `key_id`, unless that generation is retired.
     pub fn sector_key(&self, generation: u8, key_id: KeyId) -> Option<Key> {
         let (_, key) = self.generations.iter().find(|(number, _)| *number == generation)?;

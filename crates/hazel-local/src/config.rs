@@ -1,0 +1,107 @@
+//! The settings in `local.toml`.
+
+use std::num::NonZero;
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+
+use hazel_control::IdentityPaths;
+use hazel_core::SoftwareCipher;
+use hazel_nvmf::{Nqn, NqnError};
+use hazel_service::config::{self, ConfigError};
+use hazel_service::{Address, Size, WorkerCount};
+use serde::{Deserialize, Serialize};
+
+/// The gateway's settings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where tenants connect. These links carry plaintext.
+    pub listen: Vec<Address>,
+    /// The hosts that are served on addresses off loopback.
+    #[serde(default)]
+    pub allowed_hosts: Vec<HostName>,
+    /// Serves every host on those addresses instead.
+    #[serde(default)]
+    pub allow_any_host: bool,
+    /// Where `hazel-kbs` is.
+    pub kbs: Address,
+    /// Where `hazel-remote` is.
+    pub remote: Address,
+    /// Linux gives a command 30 s, and then resets the connection.
+    #[serde(default = "default_patience")]
+    patience_seconds: NonZero<u16>,
+    /// Memory for writes that were acknowledged but not yet flushed.
+    #[serde(default = "default_resend_budget")]
+    pub(crate) resend_budget: Size,
+    #[serde(default)]
+    pub(crate) cipher: SoftwareCipher,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) workers: Option<WorkerCount>,
+    pub(crate) identity: IdentityPaths,
+}
+
+fn default_patience() -> NonZero<u16> {
+    const { NonZero::new(25).expect("it is not zero") }
+}
+
+fn default_resend_budget() -> Size {
+    Size::new(64 << 20)
+}
+
+impl Config {
+    /// These settings, and the defaults for the rest.
+    pub fn new(listen: Vec<Address>, kbs: Address, remote: Address, identity: IdentityPaths) -> Self {
+        Self {
+            listen,
+            allowed_hosts: Vec::new(),
+            allow_any_host: false,
+            kbs,
+            remote,
+            patience_seconds: default_patience(),
+            resend_budget: default_resend_budget(),
+            cipher: SoftwareCipher::default(),
+            workers: None,
+            identity,
+        }
+    }
+
+    /// Reads a configuration file. Relative paths in it start at the file's directory.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        let written: Self = config::load(path)?;
+        Ok(Self { identity: written.identity.resolve(path), ..written })
+    }
+
+    /// How long a request waits for another service before it fails with a retryable error.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(self.patience_seconds.get().into())
+    }
+}
+
+/// A host's NVMe qualified name, as in its `/etc/nvme/hostnqn`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HostName(pub(crate) Nqn);
+
+impl FromStr for HostName {
+    type Err = NqnError;
+
+    fn from_str(text: &str) -> Result<Self, NqnError> {
+        text.trim().parse().map(Self)
+    }
+}
+
+impl TryFrom<String> for HostName {
+    type Error = NqnError;
+
+    fn try_from(text: String) -> Result<Self, NqnError> {
+        text.parse()
+    }
+}
+
+impl From<HostName> for String {
+    fn from(name: HostName) -> Self {
+        name.0.as_str().into()
+    }
+}

@@ -1,0 +1,192 @@
+//! Puts the layers together for each volume, serves them, and takes them down in order.
+
+use std::collections::BTreeMap;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use futures_util::future::join_all;
+use hazel_control::{Broker, BrokerError, Volume};
+use hazel_core::{BlockDevice, DeviceId, Protection, SECTOR_SIZE, SealedDevice, SoftwareCipher};
+use hazel_link::VolumeFacts;
+use hazel_nvmf::target::{Access, Limits, Namespace, Target};
+use hazel_rt::{WorkerHandle, Workers};
+use hazel_service::{Failure, Shutdown, WorkerClock};
+use tokio::time::{sleep, timeout};
+
+use crate::nvme::NvmeService;
+use crate::per_thread::PerThread;
+use crate::tenant::Tenant;
+use crate::{Config, LeasePool, Sealing, Secrets, export};
+
+/// How long a stop waits for each of: commands in flight, the last flush, and the broker.
+const STOP_STEPS: [Duration; 3] =
+    [Duration::from_secs(1), Duration::from_secs(3), Duration::from_millis(500)];
+const BROKER_RETRY: Duration = Duration::from_millis(200);
+
+/// The gateway's ports and threads, which nobody is served on yet.
+pub struct Ports {
+    listeners: Vec<TcpListener>,
+    workers: Workers,
+}
+
+impl Ports {
+    /// Starts the workers and opens the ports, waiting up to 5 s for one that is taken. It changes nothing.
+    pub fn open(config: &Config) -> Result<Self, Failure> {
+        if config.listen.is_empty() {
+            return Err(Failure::usage("there is no address to listen on"));
+        }
+        for (index, address) in config.listen.iter().enumerate() {
+            address.check_transport().map_err(Failure::usage)?;
+            if address.port() != 0 && config.listen[..index].contains(address) {
+                return Err(Failure::usage(format!("the address {address} is given twice")));
+            }
+        }
+        let workers = config.workers.unwrap_or_default().start()?;
+        Ok(Self {
+            listeners: config.listen.iter().map(hazel_service::bind).collect::<Result<_, _>>()?,
+            workers,
+        })
+    }
+}
+
+type Stack<D> = Arc<PerThread<Tenant<Sealing<D, SoftwareCipher, WorkerClock>>>>;
+
+/// Serves every volume that a broker lists.
+pub struct Gateway<'a> {
+    config: &'a Config,
+    broker: Broker,
+    leases: BTreeMap<DeviceId, Arc<LeasePool>>,
+}
+
+impl<'a> Gateway<'a> {
+    /// A gateway that gets its volumes, keys and leases from `broker`.
+    pub fn new(config: &'a Config, broker: Broker) -> Self {
+        Self { config, broker, leases: BTreeMap::new() }
+    }
+
+    /// Waits for the other services, prints `ready`, and serves until `shutdown`. It needs a tokio runtime.
+    ///
+    /// `connect` reaches a volume's store, checks that the store has these facts, and returns what makes a handle
+    /// on each worker thread.
+    pub async fn serve<D: SealedDevice + 'static, F: Fn() -> D + Send + Sync + 'static>(
+        mut self,
+        Ports { listeners, workers }: Ports,
+        connect: impl AsyncFn(&Volume, VolumeFacts) -> Result<F, Failure>,
+        shutdown: &Shutdown,
+    ) -> Result<(), Failure> {
+        let target = Target::new(Limits::default(), workers.handles())?;
+        let helper = &workers.handles()[0];
+        let mut stacks = Vec::new();
+        let serving = async {
+            let volumes = patiently(async || self.broker.volumes().await).await?;
+            let add = |volume| target.add_subsystem(export::nqn(volume), self.access());
+            let subsystems = volumes.iter().map(add).collect::<Result<Vec<_>, _>>()?;
+            // From here on a host is told "busy" and tries again, instead of "unknown", on which it gives up.
+            let addresses = listeners
+                .into_iter()
+                .map(|listener| target.listen(listener))
+                .collect::<Result<Vec<_>, _>>()?;
+            for (volume, subsystem) in volumes.iter().zip(&subsystems) {
+                let blocks = volume.size / SECTOR_SIZE as u64;
+                let secrets = self.secrets(volume, helper).await?;
+                let facts =
+                    VolumeFacts { device: volume.device, sectors: blocks, protection: volume.protection };
+                let stack = self.stack(volume, secrets, connect(volume, facts).await?);
+                stacks.push(stack.clone());
+                subsystem.serve_blocks(
+                    Namespace { uuid: export::uuid(volume), blocks, metadata_size: 0 },
+                    NvmeService(stack),
+                )?;
+            }
+            hazel_service::announce(export::ready_message(self.config, &volumes, &addresses));
+            std::future::pending().await
+        };
+        let served = or(serving, async {
+            shutdown.requested().await;
+            Ok(())
+        });
+        let served = served.await;
+        self.stop(&target, stacks, helper).await;
+        served
+    }
+
+    fn access(&self) -> Access {
+        if self.config.allow_any_host {
+            Access::AnyHost
+        } else {
+            Access::LoopbackOr(self.config.allowed_hosts.iter().map(|host| host.0.clone()).collect())
+        }
+    }
+
+    async fn secrets(
+        &mut self,
+        volume: &Volume,
+        helper: &WorkerHandle,
+    ) -> Result<Option<Arc<Secrets>>, Failure> {
+        if volume.protection == Protection::None {
+            return Ok(None);
+        }
+        let keys = patiently(async || self.broker.volume_keys(volume.id).await).await?;
+        let leases = self.leases.entry(volume.device).or_insert_with(|| {
+            let (pool, source) = (Arc::<LeasePool>::default(), self.broker.leases(volume.device));
+            let filled = pool.clone();
+            drop(helper.spawn(|| async move { filled.keep_filled(&source, &WorkerClock).await }));
+            pool
+        });
+        Ok(Some(Arc::new(Secrets { keys, leases: leases.clone() })))
+    }
+
+    fn stack<D: SealedDevice + 'static>(
+        &self,
+        volume: &Volume,
+        secrets: Option<Arc<Secrets>>,
+        attach: impl Fn() -> D + Send + Sync + 'static,
+    ) -> Stack<D> {
+        let (volume, cipher, patience) =
+            (Arc::new(volume.clone()), self.config.cipher, self.config.patience());
+        Arc::new(PerThread::new(move || Tenant {
+            device: Sealing::new(attach(), cipher, secrets.clone(), WorkerClock, patience),
+            volume: volume.clone(),
+        }))
+    }
+
+    async fn stop<D: SealedDevice + 'static>(
+        &self,
+        target: &Target,
+        stacks: Vec<Stack<D>>,
+        helper: &WorkerHandle,
+    ) {
+        let [drain, flush, give_back] = STOP_STEPS;
+        let _ = timeout(drain, target.shutdown()).await;
+        let flushes =
+            stacks.into_iter().map(|stack| helper.spawn(|| async move { stack.get().device.flush().await }));
+        let flushed = timeout(flush, join_all(flushes)).await;
+        if !flushed.is_ok_and(|outcomes| outcomes.iter().all(|outcome| matches!(outcome, Ok(Ok(()))))) {
+            tracing::warn!(
+                "stopping without a last flush: writes that no host flushed would not survive a power cut"
+            );
+        }
+        let returns =
+            self.leases.iter().map(async |(device, pool)| pool.close(&self.broker.leases(*device)).await);
+        let _ = timeout(give_back, join_all(returns)).await;
+    }
+}
+
+/// Asks the broker until it answers.
+async fn patiently<T>(ask: impl AsyncFn() -> Result<T, BrokerError>) -> Result<T, BrokerError> {
+    let mut last_cause = None;
+    loop {
+        match ask().await {
+            Err(BrokerError::Unreachable(cause)) => {
+                if last_cause.as_ref() != Some(&cause) {
+                    tracing::info!(?cause, "waiting for hazel-kbs");
+                }
+                last_cause = Some(cause);
+                sleep(BROKER_RETRY).await;
+            }
+            answer => return answer,
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The gateway that tenants connect to. It holds the data keys, seals each sector that is written and opens
+//! each one that is read, so that nothing past it sees plaintext.
+//!
+//! [`run`] is the daemon. A process that also runs `hazel-remote` gives a [`Gateway`] its own way to the store.
+//! [`Sealing`], [`LeasePool`] and [`Uplink`] do no I/O of their own, so that a simulator can run them.
+
+mod config;
+mod daemon;
+mod dial;
+mod export;
+mod gateway;
+mod leases;
+mod nvme;
+mod per_thread;
+mod sealing;
+mod tenant;
+mod uplink;
+
+pub use config::{Config, HostName};
+pub use daemon::run;
+pub use gateway::{Gateway, Ports};
+pub use leases::LeasePool;
+pub use sealing::{Sealing, Secrets};
+pub use uplink::{DialError, Dialed, Dialer, Resending, Ticket, Uplink, VolumeFailure};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,24 @@
+//! The `hazel-local` daemon.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use hazel_local::Config;
+
+/// Hazel's gateway: serves volumes over NVMe/TCP, and encrypts every sector before it leaves.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// The local.toml that `hazelctl init` wrote
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+}
+
+fn main() -> ExitCode {
+    hazel_service::run_main("hazel-local", async |shutdown| {
+        let config = Config::load(&Arguments::parse().config)?;
+        hazel_service::harden()?;
+        hazel_local::run(&config, &shutdown).await
+    })
+}

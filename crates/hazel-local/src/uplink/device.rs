@@ -1,0 +1,109 @@
+//! One thread's way through an uplink.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use hazel_buf::{Buf, SharedBuf};
+use hazel_core::{Access, Clock, FlushMark, IoError, Seal, SealedDevice};
+
+use super::{Queue, Ticket, Uplink};
+
+/// A volume at `hazel-remote`, through this thread's own queue. A request that meets a broken session is sent
+/// again on the next one, so the tenant sees a pause and no error.
+pub struct Resending<T: Ticket, K> {
+    uplink: Arc<Uplink<T>>,
+    clock: K,
+    queue: RefCell<Option<Rc<Queue<T>>>>,
+    opening: tokio::sync::Mutex<()>,
+}
+
+impl<T: Ticket, K: Clock> Resending<T, K> {
+    /// It opens its queue at the first request.
+    pub fn new(uplink: Arc<Uplink<T>>, clock: K) -> Self {
+        Self { uplink, clock, queue: RefCell::default(), opening: tokio::sync::Mutex::new(()) }
+    }
+
+    fn live_queue(&self) -> Option<Rc<Queue<T>>> {
+        self.queue.borrow().clone().filter(|queue| queue.session.is_live())
+    }
+
+    async fn reopen(&self) -> Result<Rc<Queue<T>>, IoError> {
+        let _alone = self.opening.lock().await;
+        loop {
+            if let Some(queue) = self.live_queue() {
+                return Ok(queue);
+            }
+            let session = self.uplink.session().await.map_err(|_| IoError::VolumeFailed)?;
+            self.queue.replace(self.uplink.open(session).await.map(Rc::new));
+        }
+    }
+
+    async fn retry<R>(
+        &self,
+        mut request: impl AsyncFnMut(&Queue<T>) -> Result<R, IoError>,
+    ) -> Result<R, IoError> {
+        loop {
+            let queue = match self.live_queue() {
+                Some(queue) => queue,
+                None => Box::pin(self.reopen()).await?,
+            };
+            match self.uplink.attempt(&queue, request(&queue)).await {
+                Err(IoError::Unavailable) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn change(&self, sectors: Range<u64>, write: Option<(&SharedBuf, &[Seal])>) -> Result<(), IoError> {
+        let uplink = &*self.uplink;
+        uplink
+            .until(|state| (state.log.kept_bytes() < uplink.budget || state.failure.is_some()).then_some(()))
+            .await;
+        let _lock = uplink.locks.lock(sectors.clone(), Access::Exclusive).await;
+        self.retry(async |queue| {
+            match write {
+                Some((data, seals)) => queue.client.write(sectors.start, data.clone(), seals).await?,
+                None => queue.client.deallocate(sectors.clone()).await?,
+            }
+            let mut state = uplink.state.lock();
+            // Once the session has ended, the log may have been resent without this change.
+            if !queue.session.is_live() {
+                return Err(IoError::Unavailable);
+            }
+            let (was_idle, was_below_half) =
+                (!state.log.holds_memory(), state.log.kept_bytes() < uplink.budget / 2);
+            state.log.push(sectors.clone(), write);
+            if was_idle || (was_below_half && state.log.kept_bytes() >= uplink.budget / 2) {
+                uplink.changed.notify_waiters();
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
+    fn read(&self, first: u64, seals: &mut [Seal]) -> impl Future<Output = Result<Buf, IoError>> {
+        self.uplink
+            .patiently(&self.clock, self.retry(async move |queue| queue.client.read(first, seals).await))
+    }
+
+    async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
+        self.uplink
+            .patiently(
+                &self.clock,
+                self.change(first..first.saturating_add(seals.len() as u64), Some((&data, seals))),
+            )
+            .await
+    }
+
+    fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {
+        self.uplink.patiently(&self.clock, self.change(sectors, None))
+    }
+
+    fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
+        self.uplink.patiently(&self.clock, self.retry(async |queue| self.uplink.flush(queue).await))
+    }
+}

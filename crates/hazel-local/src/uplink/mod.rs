@@ -1,0 +1,249 @@
+//! A volume's link to `hazel-remote`, which outlives any one session.
+//!
+//! Hosts assume that a write cache survives a reconnect, so this makes it true. It keeps each acknowledged
+//! change until a flush covers it, and sends them all again before a new session serves anything else.
+
+mod device;
+mod log;
+mod maintain;
+
+use std::sync::Arc;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+pub use device::Resending;
+use hazel_core::{Clock, FlushMark, IoError, Key, RangeLocks, SealedDevice, VolumeId, WriterId};
+use hazel_link::{Client, Hello, Refusal, Transport, VolumeFacts, Welcome};
+use hazel_nvmf::host;
+use log::{Index, Log};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+/// Starts sessions.
+pub trait Dialer {
+    /// Keeps a session's connections open until it is dropped.
+    type Connection;
+    /// What other threads need to join a session.
+    type Ticket: Ticket;
+
+    /// Connects, authenticates both ends, and says `hello`.
+    async fn dial(&self, hello: Hello) -> Result<Dialed<Self>, DialError>;
+}
+
+/// A new session.
+pub struct Dialed<D: Dialer + ?Sized> {
+    /// Its connections.
+    pub connection: D::Connection,
+    /// The way to open its queues.
+    pub ticket: D::Ticket,
+    /// What both ends derive their MAC keys from.
+    pub secret: Key,
+    /// What the server said.
+    pub welcome: Welcome,
+}
+
+/// Opens the queues of one session, on any thread.
+pub trait Ticket {
+    /// One queue.
+    type Transport: Transport;
+
+    /// Opens a queue. Numbers start at 1, and each is used once.
+    async fn open(&self, queue: u16) -> Result<Self::Transport, host::Error>;
+
+    /// Resolves with the cause once the session's connection has ended.
+    async fn closed(&self) -> host::Error;
+}
+
+/// Why no session started.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DialError {
+    /// Nobody authentic answered.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The server answered no.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+/// Why a volume is given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum VolumeFailure {
+    /// The server will never take this writer.
+    #[error("hazel-remote refuses it: {0}")]
+    Refused(Refusal),
+    /// The server and the broker disagree.
+    #[error("hazel-kbs lists it as {expected}, but hazel-remote has {found}")]
+    Mismatch {
+        /// What the broker says.
+        expected: VolumeFacts,
+        /// What the server says.
+        found: VolumeFacts,
+    },
+}
+
+/// What all threads share of one volume's link. [`maintain`](Self::maintain) must run for as long as it is used.
+pub struct Uplink<T> {
+    volume: VolumeId,
+    facts: VolumeFacts,
+    writer: WriterId,
+    budget: usize,
+    patience: Duration,
+    /// Allows one change in flight for each sector, so that the log's order is the server's.
+    locks: RangeLocks,
+    state: Mutex<State<T>>,
+    /// Signals any change of `state` that somebody may wait for, and the end of a session.
+    changed: Notify,
+}
+
+struct State<T> {
+    /// Set only once everything was resent.
+    session: Option<Arc<Session<T>>>,
+    failure: Option<VolumeFailure>,
+    /// The latest mark that the server has anchored for us. Absent until the first session.
+    mark: Option<FlushMark>,
+    log: Log,
+}
+
+struct Session<T> {
+    ticket: T,
+    secret: Key,
+    queues: AtomicU16,
+    /// Why it ended. From then on, none of its acknowledgements counts.
+    ended: OnceLock<String>,
+}
+
+impl<T> Session<T> {
+    fn is_live(&self) -> bool {
+        self.ended.get().is_none()
+    }
+}
+
+struct Queue<T: Ticket> {
+    session: Arc<Session<T>>,
+    client: Client<T::Transport>,
+}
+
+impl<T: Ticket> Uplink<T> {
+    /// A link that keeps about `budget` bytes of changes, and whose requests wait up to `patience`.
+    pub fn new(
+        volume: VolumeId,
+        facts: VolumeFacts,
+        writer: WriterId,
+        budget: usize,
+        patience: Duration,
+    ) -> Self {
+        let state = Mutex::new(State { session: None, failure: None, mark: None, log: Log::default() });
+        Self {
+            volume,
+            facts,
+            writer,
+            budget: budget.max(2),
+            patience,
+            locks: RangeLocks::default(),
+            state,
+            changed: Notify::new(),
+        }
+    }
+
+    /// Waits until a session serves requests.
+    pub async fn connected(&self) -> Result<(), VolumeFailure> {
+        self.session().await.map(drop)
+    }
+
+    async fn session(&self) -> Result<Arc<Session<T>>, VolumeFailure> {
+        self.until(|state| {
+            state.failure.map(Err).or_else(|| state.session.clone().filter(|it| it.is_live()).map(Ok))
+        })
+        .await
+    }
+
+    async fn until<R>(&self, mut ready: impl FnMut(&mut State<T>) -> Option<R>) -> R {
+        loop {
+            let changed = self.changed.notified();
+            let found = ready(&mut self.state.lock());
+            match found {
+                Some(found) => return found,
+                None => changed.await,
+            }
+        }
+    }
+
+    async fn patiently<R>(
+        &self,
+        clock: &impl Clock,
+        work: impl Future<Output = Result<R, IoError>>,
+    ) -> Result<R, IoError> {
+        clock.timeout(self.patience, work).await.unwrap_or(Err(IoError::Unavailable))
+    }
+
+    fn end(&self, session: &Session<T>, cause: impl FnOnce() -> String) {
+        session.ended.get_or_init(cause);
+        self.changed.notify_waiters();
+    }
+
+    async fn open(&self, session: Arc<Session<T>>) -> Option<Queue<T>> {
+        // A queue that is dropped half open takes its controller with it.
+        let unfinished = EndOnDrop { uplink: self, session: &session };
+        let number = session.queues.fetch_add(1, Ordering::SeqCst) + 1;
+        let transport = session
+            .ticket
+            .open(number)
+            .await
+            .map_err(|error| self.end(&session, || error.to_string()))
+            .ok()?;
+        std::mem::forget(unfinished);
+        Some(Queue { client: Client::new(transport, &session.secret, number), session })
+    }
+
+    /// Runs a request, and ends the session unless its outcome is certain. That includes being dropped.
+    async fn attempt<R>(
+        &self,
+        queue: &Queue<T>,
+        request: impl Future<Output = Result<R, IoError>>,
+    ) -> Result<R, IoError> {
+        let unfinished = EndOnDrop { uplink: self, session: &queue.session };
+        let outcome = request.await;
+        std::mem::forget(unfinished);
+        if matches!(outcome, Err(IoError::Unavailable)) {
+            self.end(&queue.session, || {
+                queue.client.broken().map_or("its store has stopped".into(), |it| it.to_string())
+            });
+        }
+        outcome
+    }
+
+    /// Flushes, and releases the changes before `end`. This session must have acknowledged them all by now.
+    async fn flush_until(&self, queue: &Queue<T>, end: Index) -> Result<FlushMark, IoError> {
+        let mark = queue.client.flush().await?;
+        let mut state = self.state.lock();
+        state.mark = state.mark.max(Some(mark));
+        let was_full = state.log.kept_bytes() >= self.budget;
+        state.log.release(end);
+        if was_full {
+            self.changed.notify_waiters();
+        }
+        Ok(mark)
+    }
+
+    /// Flushes all that was acknowledged so far.
+    async fn flush(&self, queue: &Queue<T>) -> Result<FlushMark, IoError> {
+        let end = {
+            let state = self.state.lock();
+            // Once a session has ended, the log may hold changes that only its successor has seen.
+            queue.session.is_live().then(|| state.log.end())
+        };
+        self.flush_until(queue, end.ok_or(IoError::Unavailable)?).await
+    }
+}
+
+struct EndOnDrop<'a, T: Ticket> {
+    uplink: &'a Uplink<T>,
+    session: &'a Session<T>,
+}
+
+impl<T: Ticket> Drop for EndOnDrop<'_, T> {
+    fn drop(&mut self) {
+        self.uplink.end(self.session, || "a request was not answered in time".into());
+    }
+}
