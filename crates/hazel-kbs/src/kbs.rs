@@ -71,19 +71,31 @@ impl Kbs {
     /// Opens a store, blocking for up to 5 s while another broker has it. This needs no free space:
     /// without any, volumes and keys are served, and leases follow once there is room.
     pub fn open(store: &Path, lease_size: LeaseSize) -> Result<Self, StoreError> {
-        let unreadable = |path: &Path, error: io::Error| match error.kind() {
-            ErrorKind::NotFound => StoreError::Missing(store.into()),
-            _ => StoreError::Read(path.into(), error),
-        };
-        let lock = File::open(store).map_err(|error| unreadable(store, error))?;
+        let lock = File::open(store).map_err(|error| unreadable(store, store, error))?;
         hazel_service::lock(&lock, store)?;
-        let path = store.join(CATALOG_FILE);
-        let bytes = read_secret(&path).map_err(|error| unreadable(&path, error))?;
-        let catalog = Catalog::decode(&bytes).map_err(|error| StoreError::Catalog(path, error))?;
+        let catalog = read_catalog(store)?;
         let leases =
             Leases::start(SledStore::new(store.join(LEASES_DIR)), random_bytes as SystemRandom, lease_size);
         Ok(Self { catalog, leases: Mutex::new(leases), _lock: lock })
     }
+}
+
+/// The volumes in a store, which may be in use. It changes nothing.
+pub fn read_volumes(store: &Path) -> Result<Vec<Volume>, StoreError> {
+    Ok(read_catalog(store)?.volumes().cloned().collect())
+}
+
+fn unreadable(store: &Path, path: &Path, error: io::Error) -> StoreError {
+    match error.kind() {
+        ErrorKind::NotFound => StoreError::Missing(store.into()),
+        _ => StoreError::Read(path.into(), error),
+    }
+}
+
+fn read_catalog(store: &Path) -> Result<Catalog, StoreError> {
+    let path = store.join(CATALOG_FILE);
+    let bytes = read_secret(&path).map_err(|error| unreadable(store, &path, error))?;
+    Catalog::decode(&bytes).map_err(|error| StoreError::Catalog(path, error))
 }
 
 /// The buffer has its full size from the start, so it never moves and leaves no copy behind.
