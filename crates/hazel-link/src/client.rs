@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::link::{AuthError, Request, Sender, Signature};
-use hazel_core::{FlushMark, IoError, Key, MAX_TRANSFER, SECTOR_SIZE, Seal, SealedDevice};
+use hazel_core::{FlushMark, Inspect, IoError, Key, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealedDevice};
 use hazel_nvmf::host::{self, Completion, IoQueue};
 use hazel_nvmf::{Command, Payload};
 use zerocopy::IntoBytes;
@@ -142,5 +142,13 @@ impl<T: Transport> SealedDevice for Client<T> {
         let mark = reply.completion.payload.data.first_chunk().copied().unwrap_or_default();
         self.check(&reply, &mark)?;
         Ok(FlushMark(u64::from_le_bytes(mark)))
+    }
+}
+
+impl<T: Transport> Inspect for Client<T> {
+    async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
+        let reply = self.call(wire::request_of(query), &[], Payload::default(), query.answer_len()).await?;
+        self.check(&reply, &reply.completion.payload.data)?;
+        Ok(reply.completion.payload.data)
     }
 }

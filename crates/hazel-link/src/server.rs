@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use hazel_buf::Buf;
 use hazel_core::link::{AuthError, Receiver, Request};
-use hazel_core::{IoError, Key, MAX_TRANSFER, Seal, SealedDevice};
+use hazel_core::{Inspect, IoError, Key, MAX_TRANSFER, Seal, SealedDevice};
 use hazel_nvmf::target::Reply;
 use hazel_nvmf::{Command, Payload, Status};
 use zerocopy::IntoBytes;
@@ -34,7 +34,7 @@ impl Server {
     /// Executes a command on `device` if it is authentic and new, and signs the outcome.
     pub async fn execute(
         &self,
-        device: &impl SealedDevice,
+        device: &(impl SealedDevice + Inspect),
         command: &Command,
         payload: Payload,
     ) -> Result<Reply, Violation> {
@@ -65,7 +65,7 @@ impl Server {
 }
 
 async fn run(
-    device: &impl SealedDevice,
+    device: &(impl SealedDevice + Inspect),
     request: Request,
     data: Buf,
     seals: &mut [Seal],
@@ -79,6 +79,9 @@ async fn run(
         (wire::WRITE, 0) => device.write(first, data.freeze(), seals).await?,
         (wire::DEALLOCATE, 0) => device.deallocate(first..first.saturating_add(count.into())).await?,
         (wire::FLUSH, 0) => reply.data = Buf::copy_from(&device.flush().await?.0.to_le_bytes()),
+        (wire::INSPECT, _) => {
+            reply.data = Box::pin(device.inspect(wire::query_of(request).ok_or(IoError::OutOfRange)?)).await?
+        }
         _ => return Err(IoError::OutOfRange),
     }
     Ok(reply)

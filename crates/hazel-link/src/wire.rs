@@ -5,14 +5,14 @@
 //! | 2-3 | The counter |
 //! | 4-5 and 14-15 | The MAC |
 //! | 10-11 | The first sector |
-//! | 12 | For Read and Write, the count less one and the flags, as usual. Otherwise zero |
-//! | 13 | For Deallocate, the count. Otherwise zero |
+//! | 12 | The flags, and for Read and Write the count less one, as usual |
+//! | 13 | For other commands, the count |
 //!
 //! Each sector's metadata is its seal and then zeroes. A reply's MAC is its result.
 
 use hazel_buf::Buf;
 use hazel_core::link::{Request, Signature};
-use hazel_core::{Damage, IoError, Seal};
+use hazel_core::{Damage, IoError, Query, Seal, SealSource};
 use hazel_nvmf::target::NAMESPACE_ID;
 use hazel_nvmf::{Command, Status, opcode};
 use zerocopy::{FromBytes, IntoBytes};
@@ -27,6 +27,33 @@ pub(crate) const WRITE: u8 = opcode::WRITE;
 pub(crate) const DEALLOCATE: u8 = 0x80;
 /// Vendor-specific. It returns the volume's flush mark.
 pub(crate) const FLUSH: u8 = 0x82;
+/// Vendor-specific. Its flags say which [`Query`] it is, and it returns the answer.
+pub(crate) const INSPECT: u8 = 0x86;
+
+const SOURCES: [SealSource; 3] = [SealSource::FirstSlot, SealSource::SecondSlot, SealSource::Journal];
+
+pub(crate) fn request_of(query: Query) -> Request {
+    let (flags, first, count) = match query {
+        Query::Usage => (0, 0, 0),
+        Query::NextSet(from) => (1, from, 0),
+        Query::Metadata => (2, 0, 0),
+        Query::OlderSeals { first, count, source } => (3 + source as u16, first, count.into()),
+    };
+    Request { opcode: INSPECT, flags, first, count }
+}
+
+pub(crate) fn query_of(Request { flags, first, count, .. }: Request) -> Option<Query> {
+    Some(match flags {
+        0 => Query::Usage,
+        1 => Query::NextSet(first),
+        2 => Query::Metadata,
+        _ => Query::OlderSeals {
+            first,
+            count: count.try_into().ok()?,
+            source: *SOURCES.get(usize::from(flags) - 3)?,
+        },
+    })
+}
 
 pub(crate) fn encode(request: Request, signature: Signature) -> Command {
     let [low, high]: [u64; 2] = zerocopy::transmute!(signature.mac);
@@ -36,7 +63,10 @@ pub(crate) fn encode(request: Request, signature: Signature) -> Command {
         .with_qword(14, u64::from_le(high));
     match request.opcode {
         READ | WRITE => command.with_blocks(request.first, request.count),
-        _ => command.with_qword(10, request.first).with_dword(13, request.count),
+        _ => command
+            .with_qword(10, request.first)
+            .with_dword(12, u32::from(request.flags) << 16)
+            .with_dword(13, request.count),
     }
 }
 
@@ -106,6 +136,14 @@ mod tests {
         ) {
             let sent = (Request { opcode, flags: 0, first, count }, Signature { counter, mac });
             prop_assert_eq!(decode(&encode(sent.0, sent.1)), sent);
+        }
+
+        #[test]
+        fn queries_round_trip(first: u64, count: u8, source in select(&SOURCES)) {
+            for query in [Query::Usage, Query::NextSet(first), Query::Metadata, Query::OlderSeals { first, count, source }] {
+                let command = encode(request_of(query), Signature { counter: 0, mac: [0; 16] });
+                prop_assert_eq!(query_of(decode(&command).0), Some(query));
+            }
         }
 
         #[test]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_core::{DeviceId, SealedDevice, VolumeId};
+use hazel_core::{DeviceId, Inspect, SealedDevice, VolumeId};
 use hazel_link::VolumeFacts;
 use hazel_rt::Worker;
 use hazel_service::{Failure, WorkerClock};
@@ -139,7 +139,7 @@ pub struct DeviceVolume {
 
 impl DeviceVolume {
     /// A handle for the calling worker thread, whose requests wait up to `patience` for a recovery.
-    pub fn attach(&self, patience: Duration) -> impl SealedDevice + use<> {
+    pub fn attach(&self, patience: Duration) -> impl SealedDevice + Inspect + use<> {
         Direct::new(self.keeper.clone(), self.id, WorkerClock, patience)
     }
 }

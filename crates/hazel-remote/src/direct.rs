@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::{Clock, FlushMark, IoError, Seal, SealedDevice, VolumeId};
+use hazel_core::{Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice, VolumeId};
 use hazel_store::{Anchor, Disk, Volume};
 
 use crate::Keeper;
@@ -74,5 +74,11 @@ impl<D: Disk, A: Anchor, C: Clock> SealedDevice for Direct<D, A, C> {
 
     fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
         self.retry(async |volume| volume.flush().await)
+    }
+}
+
+impl<D: Disk, A: Anchor, C: Clock> Inspect for Direct<D, A, C> {
+    fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
+        self.retry(async move |volume| volume.inspect(query).await)
     }
 }

@@ -44,12 +44,13 @@ impl Drop for StopOnDrop<'_> {
 }
 
 impl<D: Disk, A: Anchor> Store<D, A> {
-    pub(crate) async fn checkpoint(&self) -> Result<(), Fault> {
+    /// With `repair`, the directory is written even if nothing changed.
+    pub(crate) async fn checkpoint(&self, repair: bool) -> Result<(), Fault> {
         let _alone = self.checkpointing.lock().await;
         let unfinished = StopOnDrop(&self.journal);
         self.reclaimable.store(false, Ordering::SeqCst);
         let replay_from = self.journal.settle().await?;
-        let Written { root, slot, released } = self.write_checkpoint(replay_from, false).await?;
+        let Written { root, slot, released } = self.write_checkpoint(replay_from, repair).await?;
         self.run_round(&mut *self.rounds.lock().await, Checkpoint { root, slot, replay_from }).await?;
         self.journal.free_until(replay_from.position);
         self.space.lock().await.release(released);
@@ -77,7 +78,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         finish_all(pages.into_iter().map(write_page), PAGES_AT_ONCE).await?;
 
         let tree_root = self.tree.settle().await;
-        let directory = self.directory().await;
+        let directory = self.directory(replay_from.position).await;
         let root = directory::root(&self.keys, tree_root, &directory.encode());
         let last = self.rounds.lock().await.anchored.checkpoint;
         let mut slot = last.slot;
@@ -90,7 +91,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         Ok(Written { root, slot, released: released.take() })
     }
 
-    async fn directory(&self) -> Directory {
+    async fn directory(&self, position: u64) -> Directory {
         let mut pages = Vec::new();
         self.shards.for_each(|key, page| {
             let cell = page.cell();
@@ -99,6 +100,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         });
         pages.sort_unstable_by_key(|page| page.key);
         Directory {
+            position,
             extents: self.space.lock().await.extents,
             next_volume: self.next_volume,
             volumes: self.volumes.iter().map(|volume| volume.entry()).collect(),

@@ -6,7 +6,7 @@ use hazel_core::{DeviceId, FlushMark, Key, MAX_SECTORS, SECTOR_SIZE};
 use hazel_hmt::Hash;
 
 use crate::checkpoint::write_directory;
-use crate::format::anchor::{AnchorState, Checkpoint};
+use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
 use crate::format::directory::{self, Directory, MAX_VOLUMES, VolumeEntry};
 use crate::format::geometry::{Geometry, HEADER_BLOCKS, Slot};
 use crate::format::journal::Point;
@@ -19,7 +19,7 @@ use crate::{Anchor, Disk, OpenError, VolumeSpec};
 pub struct Layout {
     /// A new, random ID.
     pub device: DeviceId,
-    /// A new, random secret, which keys the journal and the tree.
+    /// A secret for this disk alone, which keys the journal and the tree. With a copy, a lost anchor can be salvaged.
     pub secret: Key,
     /// The journal's length, from 16 to 2^22 blocks.
     pub journal_blocks: u64,
@@ -60,7 +60,7 @@ pub async fn create(disk: &impl Disk, anchor: &impl Anchor, layout: Layout) -> R
     let entry = |(number, &spec)| VolumeEntry { number, spec, writer: None, mark: FlushMark::default() };
     let volumes: Vec<_> = (0..).zip(&layout.volumes).map(entry).collect();
     let next_volume = volumes.last().map_or(0, |last| last.number + 1);
-    let directory = Directory { extents: 0, next_volume, volumes, pages: Vec::new() };
+    let directory = Directory { position: 0, extents: 0, next_volume, volumes, pages: Vec::new() };
     let keys = Keys::derive(&layout.secret);
     let (root, slot) = (directory::root(&keys, Hash::EMPTY, &directory.encode()), Slot::A);
     let write = async {
@@ -74,7 +74,13 @@ pub async fn create(disk: &impl Disk, anchor: &impl Anchor, layout: Layout) -> R
 
     let start = Point::restart(&keys, 0, root, 0);
     let checkpoint = Checkpoint { root, slot, replay_from: start };
-    let state =
-        AnchorState { device: layout.device, secret: layout.secret, epoch: 0, checkpoint, flushed: start };
+    let state = AnchorState {
+        device: layout.device,
+        secret: layout.secret,
+        epoch: 0,
+        checkpoint,
+        flushed: start,
+        salvages: Salvages::default(),
+    };
     anchor.store(&state.encode()).await.map_err(OpenError::Anchor)
 }

@@ -20,6 +20,9 @@ pub enum OpenError {
     /// The anchor holds something else.
     #[error("the anchor is not one of Hazel's")]
     NotAnAnchor,
+    /// The anchor is another disk's, so it must not be replaced.
+    #[error("the anchor belongs to another disk, device {0}")]
+    ForeignAnchor(DeviceId),
     /// A later release wrote this.
     #[error("the {what} has format version {version}, which this release does not know; use a newer one")]
     UnknownFormat {
@@ -85,6 +88,9 @@ pub enum Refusal {
         /// Where it has to reach.
         anchored: u64,
     },
+    /// Not even an older state of it is authentic.
+    #[error("no copy of its directory is authentic, so nothing says where its data is")]
+    NoCheckpoint,
     /// It gave two answers to one question.
     #[error("it was tampered with: its journal changed while it was being read")]
     JournalChanged,

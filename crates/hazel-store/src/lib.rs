@@ -23,8 +23,10 @@ mod volume;
 
 pub use create::{Layout, create};
 pub use error::{Fault, OpenError, Refusal};
+pub use format::anchor::Salvages;
 pub use journal::Acknowledged;
 pub use media::{Anchor, Disk};
+pub use recovery::{Salvage, Salvaged, Verdict};
 pub use store::{Budgets, Store};
 pub use volume::{Volume, VolumeSpec};
 

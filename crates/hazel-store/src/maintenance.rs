@@ -23,7 +23,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     async fn keep_checkpointing(&self) -> Result<Infallible, Fault> {
         loop {
             self.journal.checkpoint_due().await?;
-            self.checkpoint().await?;
+            self.checkpoint(false).await?;
         }
     }
 
@@ -41,7 +41,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     /// done, giving up on the rest loses nothing.
     pub async fn close(&self) -> Result<(), Fault> {
         self.flush_and_anchor().await?;
-        self.checkpoint().await?;
+        self.checkpoint(false).await?;
         self.journal.stop(Fault::Closed);
         Ok(())
     }

@@ -24,12 +24,14 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    /// A damaged page hides which extents it uses, so with `reuse` off none of the old ones is handed out.
-    pub(crate) fn survey(shards: &Shards, extents: u32, reuse: bool) -> Self {
+    /// A damaged page hides which extents it uses, so while there is one, none of the old ones is handed out.
+    pub(crate) fn survey(shards: &Shards, extents: u32) -> Self {
+        let mut reuse = true;
         let mut used = vec![false; extents as usize];
         let mut cells = BTreeSet::new();
         shards.for_each(|_, page| {
             cells.insert(page.cell());
+            reuse &= !page.is_stand_in();
             for extent in page.extents().chain(page.cell().extent()) {
                 used.get_mut(extent.0 as usize).into_iter().for_each(|used| *used = true);
             }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::{Access, Clock, FlushMark, IoError, Seal, SealedDevice};
+use hazel_core::{Access, Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice};
 
 use super::{Queue, Ticket, Uplink};
 
@@ -105,5 +105,11 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
 
     fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
         self.uplink.patiently(&self.clock, self.retry(async |queue| self.uplink.flush(queue).await))
+    }
+}
+
+impl<T: Ticket, K: Clock> Inspect for Resending<T, K> {
+    fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
+        self.uplink.patiently(&self.clock, self.retry(async move |queue| queue.client.inspect(query).await))
     }
 }

@@ -21,6 +21,23 @@ pub(crate) struct AnchorState {
     pub(crate) checkpoint: Checkpoint,
     /// Every record before this point is on the disk, along with its data.
     pub(crate) flushed: Point,
+    pub(crate) salvages: Salvages,
+}
+
+/// The permanent record that an operator gave up a disk's freshness.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Salvages {
+    /// How often.
+    pub count: u64,
+    /// When last, in seconds since 1970.
+    pub last: u64,
+}
+
+impl Salvages {
+    /// Reads the record from an anchor's bytes.
+    pub fn of_anchor(bytes: &[u8]) -> Result<Self, OpenError> {
+        Ok(AnchorState::decode(bytes)?.salvages)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +69,8 @@ struct Fields {
     replay_chain: Mac,
     flushed_position: U64,
     flushed_chain: Mac,
+    salvages: U64,
+    last_salvage: U64,
 }
 
 impl AnchorState {
@@ -67,6 +86,8 @@ impl AnchorState {
             replay_chain: self.checkpoint.replay_from.chain,
             flushed_position: self.flushed.position.into(),
             flushed_chain: self.flushed.chain,
+            salvages: self.salvages.count.into(),
+            last_salvage: self.salvages.last.into(),
         };
         Zeroizing::new([preamble.as_bytes(), fields.as_bytes(), self.secret.expose()].concat())
     }
@@ -94,6 +115,7 @@ impl AnchorState {
                 replay_from: Point { position: fields.replay_position.get(), chain: fields.replay_chain },
             },
             flushed: Point { position: fields.flushed_position.get(), chain: fields.flushed_chain },
+            salvages: Salvages { count: fields.salvages.get(), last: fields.last_salvage.get() },
         })
     }
 }
@@ -108,7 +130,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn it_round_trips_and_names_a_newer_version(macs: [Mac; 4], numbers: [u64; 3], cut in 0..136usize) {
+        fn it_round_trips_and_names_a_newer_version(macs: [Mac; 4], numbers: [u64; 3], cut in 0..152usize) {
             let state = AnchorState {
                 device: DeviceId::from_bytes(macs[0]),
                 secret: Key::from_bytes(&[5; 32]),
@@ -119,6 +141,7 @@ mod tests {
                     replay_from: Point { position: numbers[1], chain: macs[2] },
                 },
                 flushed: Point { position: numbers[2], chain: macs[3] },
+                salvages: Salvages { count: numbers[1], last: numbers[0] },
             };
             let mut bytes = state.encode();
             prop_assert_eq!(AnchorState::decode(&bytes).unwrap(), state);

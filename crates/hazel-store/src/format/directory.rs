@@ -23,6 +23,8 @@ const _: () = assert!(
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Directory {
+    /// Where replay starts. The anchor says so too; this is for when it cannot.
+    pub(crate) position: u64,
     /// How many extents the disk has grown to hold.
     pub(crate) extents: u32,
     /// The number for the next volume. Numbers are never reused.
@@ -54,7 +56,8 @@ struct Head {
     extents: U32,
     next_volume: U32,
     volumes: U32,
-    reserved: [u8; 52],
+    position: U64,
+    reserved: [u8; 44],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -83,6 +86,7 @@ struct StoredPage {
 impl Directory {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let head = Head {
+            position: self.position.into(),
             extents: self.extents.into(),
             next_volume: self.next_volume.into(),
             volumes: u32::try_from(self.volumes.len()).expect("there are at most MAX_VOLUMES").into(),
@@ -142,6 +146,7 @@ impl Directory {
             })
         };
         Some(Self {
+            position: head.position.get(),
             extents: head.extents.get(),
             next_volume: head.next_volume.get(),
             volumes: volumes.iter().map(volume).collect::<Option<_>>()?,
@@ -240,6 +245,7 @@ mod tests {
             digest: Hash::from_bytes([2; 16]),
         };
         Directory {
+            position: 77,
             extents: 5,
             next_volume: volumes,
             volumes: (0..volumes).map(volume).collect(),

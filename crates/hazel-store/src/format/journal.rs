@@ -220,6 +220,7 @@ impl Block {
 /// A journal block that this store wrote, at some time.
 #[derive(Debug)]
 pub(crate) struct AuthenticBlock {
+    pub(crate) epoch: u64,
     pub(crate) before: Point,
     pub(crate) after: Point,
     /// Known to parse.
@@ -235,6 +236,7 @@ impl AuthenticBlock {
         }
         let position = block.position.get();
         let checked = Self {
+            epoch: block.epoch.get(),
             before: Point { position, chain: block.previous },
             after: Point { position: position.checked_add(1)?, chain: block.mac },
             records: covered[BLOCK_HEADER..].to_vec(),
@@ -298,7 +300,7 @@ mod tests {
 
             let mut bytes: [u8; SECTOR_SIZE] = zerocopy::transmute!(block);
             let read = AuthenticBlock::check(&keys, &bytes).unwrap();
-            prop_assert_eq!((read.before, read.after), (START, after));
+            prop_assert_eq!((read.epoch, read.before, read.after), (4, START, after));
             prop_assert_eq!(read.records().map(|(_, record)| record).collect::<Vec<_>>(), fitted);
             bytes[bit / 8] ^= 1 << (bit % 8);
             prop_assert!(AuthenticBlock::check(&keys, &bytes).is_none());

@@ -18,6 +18,8 @@ pub(crate) struct Page {
     slot: Option<Slot>,
     /// Whether the next checkpoint must write it, even with nothing pending.
     changed: bool,
+    /// Whether it only stands in for a page that could not be read, and has not changed since.
+    stand_in: bool,
     places: RankMap<Place>,
     /// An empty list marks a set whose extent may be due for release.
     pending: RankMap<Pending>,
@@ -56,7 +58,7 @@ pub(crate) enum Folded {
 impl Page {
     pub(crate) fn new(cell: Cell) -> Self {
         let (places, pending, cache) = Default::default();
-        Self { cell, slot: None, changed: true, places, pending, cache }
+        Self { cell, slot: None, changed: true, stand_in: false, places, pending, cache }
     }
 
     /// Takes in a page that matched its digest, and puts its leaves in the tree.
@@ -73,11 +75,15 @@ impl Page {
     /// Stands in for a page that could not be read. Nothing overwrites the stored one until one of its sets
     /// changes, so a fault that passes costs nothing.
     pub(crate) fn damaged(cell: Cell, slot: Slot) -> Self {
-        let mut page = Self { slot: Some(slot), changed: false, ..Self::new(cell) };
+        let mut page = Self { slot: Some(slot), changed: false, stand_in: true, ..Self::new(cell) };
         for entry in 0..PAGE_SETS {
             page.places.insert(entry, Place::Lost(None));
         }
         page
+    }
+
+    pub(crate) fn is_stand_in(&self) -> bool {
+        self.stand_in
     }
 
     pub(crate) fn cell(&self) -> Cell {
@@ -90,6 +96,37 @@ impl Page {
 
     pub(crate) fn place(&self, entry: usize) -> Option<Place> {
         self.places.get(entry).copied()
+    }
+
+    pub(crate) fn placed(&self) -> usize {
+        self.places.keys().len()
+    }
+
+    pub(crate) fn next_placed(&self, from: usize) -> Option<usize> {
+        self.places.keys().iter().find(|&entry| entry >= from)
+    }
+
+    pub(crate) fn stored(&self, entry: usize, tree: &Tree) -> Option<StoredSet> {
+        let Place::Stored(extent, slot) = self.place(entry)? else { return None };
+        Some(StoredSet { extent, slot, leaf: tree.leaf(self.cell.leaf(entry)) })
+    }
+
+    /// Has the next checkpoint write the page again, if memory holds anything better than the disk does.
+    pub(crate) fn rewrite(&mut self) {
+        self.changed |= !self.stand_in;
+    }
+
+    /// Makes a cached set's seals pending, so that they outlive the cache and a checkpoint writes them again.
+    /// Returns how much the pending cost grew.
+    pub(crate) fn rescue(&mut self, entry: usize) -> isize {
+        let Some(seals) = self.cache.get(entry).map(|cached| cached.sector.seals) else { return 0 };
+        self.change(entry, |pending| {
+            for (sector, seal) in seals.into_iter().enumerate() {
+                if pending.get(sector).is_none() {
+                    pending.write(sector, seal);
+                }
+            }
+        })
     }
 
     pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> {
@@ -242,7 +279,7 @@ impl Page {
         let sets = self.places.iter().map(|(entry, place)| (entry, *place, tree.leaf(self.cell.leaf(entry))));
         let stored = LeafPage::new(key, sets);
         tree.set_leaf(self.cell.leaf(MAP_LEAF), stored.map_leaf(tree));
-        self.changed = false;
+        (self.changed, self.stand_in) = (false, false);
         (stored, *self.slot.insert(Slot::after(self.slot)))
     }
 

@@ -63,6 +63,17 @@ impl Shards {
         keys
     }
 
+    /// The first page of the same volume that exists at or after `key`.
+    pub(crate) fn first_page_from(&self, key: PageKey) -> Option<PageKey> {
+        let rest = key..=PageKey { index: u64::MAX, ..key };
+        self.with(key, |_| key).or_else(|| {
+            self.0
+                .iter()
+                .filter_map(|shard| shard.pages.lock().range(rest.clone()).next().map(|(key, _)| *key))
+                .min()
+        })
+    }
+
     /// Locks sectors of one page.
     pub(crate) async fn lock(&self, page: PageKey, sectors: Range<u64>, access: Access) -> RangeGuard<'_> {
         self.shard(page).locks.lock(lock_range(page, sectors), access).await

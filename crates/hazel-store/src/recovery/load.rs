@@ -31,14 +31,13 @@ pub(super) async fn header(disk: &impl Disk, keys: &Keys, device: DeviceId) -> R
     Ok(found.ok_or_else(|| refusal.into_inner())?.value)
 }
 
-/// Reads the directory, grafts its pages into `tree`, and compares the result with the anchored root.
-pub(super) async fn directory(
+/// Reads the bytes of a checkpoint's directory, from blocks that name its root.
+pub(crate) async fn read_directory(
     disk: &impl Disk,
     keys: &Keys,
     geometry: Geometry,
-    tree: &Tree,
     checkpoint: Checkpoint,
-) -> Result<Mirrored<Directory>, OpenError> {
+) -> Result<Mirrored<Vec<u8>>, OpenError> {
     let (mut bytes, mut degraded) = (Vec::new(), false);
     let (mut next, mut index) = (Some(Cell::FIRST), 0);
     while let Some(cell) = next {
@@ -51,6 +50,18 @@ pub(super) async fn directory(
         degraded |= found.degraded;
         (next, index) = (found.value.next, index + 1);
     }
+    Ok(Mirrored { value: bytes, degraded })
+}
+
+/// Reads the directory, grafts its pages into `tree`, and compares the result with the anchored root.
+pub(super) async fn directory(
+    disk: &impl Disk,
+    keys: &Keys,
+    geometry: Geometry,
+    tree: &Tree,
+    checkpoint: Checkpoint,
+) -> Result<Mirrored<Directory>, OpenError> {
+    let Mirrored { value: bytes, degraded } = read_directory(disk, keys, geometry, checkpoint).await?;
     let value = Directory::decode(&bytes).ok_or(Refusal::WrongRoot)?;
     value.pages.iter().for_each(|page| tree.graft(page.cell.number(), page.digest));
     if directory::root(keys, tree.settle().await, &bytes) != checkpoint.root {

@@ -5,24 +5,52 @@
 
 mod load;
 mod replay;
+mod salvage;
 mod scan;
 
 use hazel_core::SECTOR_SIZE;
 use hazel_hmt::Tree;
+pub(crate) use load::read_directory;
 pub(crate) use replay::missing_sectors;
+pub use salvage::{Salvage, Salvaged, Verdict};
+pub(crate) use scan::{Scan, for_each_block};
 use tokio::sync::Mutex;
 
 use crate::checkpoint::Written;
 use crate::flush::Rounds;
 use crate::format::Keys;
 use crate::format::anchor::{AnchorState, Checkpoint};
+use crate::format::directory::Directory;
 use crate::format::geometry::Geometry;
 use crate::format::journal::Point;
 use crate::journal::Journal;
+use crate::media::Mirrored;
 use crate::memory::{CacheClock, Shards};
 use crate::space::Space;
 use crate::volume::VolumeState;
 use crate::{Acknowledged, Anchor, Budgets, Disk, OpenError, Refusal, Store};
+
+/// A checkpoint whose directory matches its root.
+struct Loaded {
+    keys: Keys,
+    geometry: Geometry,
+    tree: Tree,
+    directory: Mirrored<Directory>,
+}
+
+impl Loaded {
+    async fn read(
+        disk: &impl Disk,
+        keys: Keys,
+        geometry: Geometry,
+        checkpoint: Checkpoint,
+        budgets: Budgets,
+    ) -> Result<Self, OpenError> {
+        let tree = Tree::new(keys.tree.expose(), budgets.hashers).map_err(OpenError::Hashers)?;
+        let directory = load::directory(disk, &keys, geometry, &tree, checkpoint).await?;
+        Ok(Self { keys, geometry, tree, directory })
+    }
+}
 
 impl<D: Disk, A: Anchor> Store<D, A> {
     /// Checks and recovers a disk. The caller has made sure that nothing else writes to it.
@@ -39,25 +67,36 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         let keys = Keys::derive(&anchored.secret);
         let geometry = load::header(&disk, &keys, anchored.device).await?;
         check_length(&disk, geometry, 0)?;
-        let tree = Tree::new(keys.tree.expose(), budgets.hashers).map_err(OpenError::Hashers)?;
-        let directory = load::directory(&disk, &keys, geometry, &tree, anchored.checkpoint).await?;
-        let (directory, degraded) = (directory.value, directory.degraded);
-        let certain = replay::Certain::new(&anchored, acknowledged);
+        let loaded = Loaded::read(&disk, keys, geometry, anchored.checkpoint, budgets).await?;
+        let (certain, degraded) = (replay::Certain::new(&anchored, acknowledged), loaded.directory.degraded);
         let survey =
-            replay::survey(&disk, &keys, geometry, anchored.checkpoint.replay_from, &certain).await?;
-        let extents = directory.extents.max(survey.extents);
-        check_length(&disk, geometry, extents)?;
+            replay::survey(&disk, &loaded.keys, geometry, anchored.checkpoint.replay_from, &certain).await?;
+        check_length(&disk, geometry, loaded.directory.value.extents.max(survey.extents))?;
 
+        let mut store = Self::assemble(disk, anchor, anchored, loaded, survey.end, budgets).await;
+        store.replay(&survey, &certain).await?;
+        store.survey_space(survey.extents);
+        let (epoch, start) = store.start_epoch(survey.end, degraded).await?;
+        store.journal = Journal::new(geometry, epoch, start, budgets.pending);
+        Ok(store)
+    }
+
+    /// Loads the leaf pages. The result still needs its journal replayed, its space surveyed and a new epoch.
+    async fn assemble(
+        disk: D,
+        anchor: A,
+        anchored: AnchorState,
+        loaded: Loaded,
+        end: Point,
+        budgets: Budgets,
+    ) -> Self {
+        let Loaded { keys, geometry, tree, directory: Mirrored { value: directory, .. } } = loaded;
         let shards = Shards::new();
-        let damaged_pages = load::pages(&disk, geometry, &tree, &directory.pages, &shards).await;
-        let volumes: Vec<_> = directory.volumes.iter().map(VolumeState::new).collect();
-        let target = replay::Target { geometry, tree: &tree, shards: &shards, volumes: &volumes };
-        let pending_bytes = target.replay(&disk, &keys, &survey, &certain).await?;
-
-        let mut store = Self {
+        load::pages(&disk, geometry, &tree, &directory.pages, &shards).await;
+        Self {
             device: anchored.device,
-            journal: Journal::new(geometry, anchored.epoch, survey.end, budgets.pending),
-            space: Mutex::new(Space::survey(&shards, extents, damaged_pages == 0)),
+            journal: Journal::new(geometry, anchored.epoch, end, budgets.pending),
+            space: Mutex::new(Space::survey(&shards, directory.extents)),
             rounds: Mutex::new(Rounds { anchored, finished: 0 }),
             cache: CacheClock::new(budgets.cache),
             next_volume: directory.next_volume,
@@ -68,14 +107,16 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             anchor,
             keys,
             geometry,
-            volumes,
+            volumes: directory.volumes.iter().map(VolumeState::new).collect(),
             tree,
             shards,
-        };
-        store.journal.add_pending(pending_bytes);
-        let (epoch, start) = store.start_epoch(survey.end, degraded).await?;
-        store.journal = Journal::new(geometry, epoch, start, budgets.pending);
-        Ok(store)
+        }
+    }
+
+    /// Finds the free extents again, after a replay that has used the first `extents`.
+    fn survey_space(&mut self, extents: u32) {
+        let space = self.space.get_mut();
+        *space = Space::survey(&self.shards, space.extents.max(extents));
     }
 
     /// Checkpoints what was replayed, and anchors it with a chain that no old journal block continues.

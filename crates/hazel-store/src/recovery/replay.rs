@@ -7,18 +7,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
 use hazel_core::SECTOR_SIZE;
-use hazel_hmt::Tree;
 
 use super::scan::Scan;
 use crate::format::Keys;
 use crate::format::anchor::AnchorState;
 use crate::format::geometry::{Geometry, PageKey, Piece};
-use crate::format::journal::{Placement, Point, Record, RecordId, WriteEntry};
+use crate::format::journal::{AuthenticBlock, Placement, Point, Record, RecordId, WriteEntry};
 use crate::format::leaf_page::Place;
 use crate::media::{READ_ATTEMPTS, read_blocks};
-use crate::memory::{Page, Shards};
+use crate::memory::Page;
 use crate::volume::VolumeState;
-use crate::{Acknowledged, Disk, OpenError, Refusal};
+use crate::{Acknowledged, Anchor, Disk, OpenError, Refusal, Store};
 
 /// The records whose changes are known to have been made.
 pub(super) struct Certain {
@@ -32,6 +31,10 @@ impl Certain {
             Some(known) => Self { until: known.until, except: known.except.clone() },
             None => Self { until: anchored.flushed, except: BTreeSet::new() },
         }
+    }
+
+    pub(super) fn nothing() -> Self {
+        Self { until: Point { position: 0, chain: [0; 16] }, except: BTreeSet::new() }
     }
 
     fn covers(&self, record: RecordId) -> bool {
@@ -48,6 +51,25 @@ pub(super) struct Survey {
     pub(super) extents: u32,
 }
 
+impl Survey {
+    pub(super) fn new(start: Point) -> Self {
+        Self { start, end: start, cancelled: BTreeMap::new(), extents: 0 }
+    }
+
+    pub(super) fn note(&mut self, block: &AuthenticBlock) {
+        for (_, record) in block.records() {
+            match record {
+                Record::Cancel { write, sectors } => drop(self.cancelled.insert(write, sectors)),
+                Record::Write { placement: Placement { extent, cell, .. }, .. } => {
+                    let last = extent.max(cell.extent().unwrap_or(extent));
+                    self.extents = self.extents.max(last.0.saturating_add(1));
+                }
+                Record::Deallocate { .. } | Record::Writer { .. } => {}
+            }
+        }
+    }
+}
+
 /// Finds the end of the journal, which must have passed through the certain point.
 pub(super) async fn survey(
     disk: &impl Disk,
@@ -57,7 +79,7 @@ pub(super) async fn survey(
     certain: &Certain,
 ) -> Result<Survey, OpenError> {
     let mut scan = Scan::new(disk, keys, geometry, start);
-    let (mut cancelled, mut extents, mut reached) = (BTreeMap::new(), 0, false);
+    let (mut survey, mut reached) = (Survey::new(start), false);
     loop {
         reached |= scan.at == certain.until;
         let block = match scan.next().await {
@@ -70,20 +92,12 @@ pub(super) async fn survey(
                 break;
             }
         };
-        for (_, record) in block.records() {
-            match record {
-                Record::Cancel { write, sectors } => drop(cancelled.insert(write, sectors)),
-                Record::Write { placement: Placement { extent, cell, .. }, .. } => {
-                    extents = extents.max(extent.max(cell.extent().unwrap_or(extent)).0.saturating_add(1));
-                }
-                Record::Deallocate { .. } | Record::Writer { .. } => {}
-            }
-        }
+        survey.note(&block);
     }
     if !reached {
         return Err(Refusal::JournalShort { end: scan.at.position, anchored: certain.until.position }.into());
     }
-    Ok(Survey { start, end: scan.at, cancelled, extents })
+    Ok(Survey { end: scan.at, ..survey })
 }
 
 /// One bit for each sector of a write that the disk does not hold. A sector that cannot be read counts as
@@ -109,49 +123,38 @@ pub(crate) async fn missing_sectors(disk: &impl Disk, block: u64, entries: &[Wri
     missing
 }
 
-/// The state that records are applied to.
-pub(super) struct Target<'a> {
-    pub(super) geometry: Geometry,
-    pub(super) tree: &'a Tree,
-    pub(super) shards: &'a Shards,
-    pub(super) volumes: &'a [VolumeState],
-}
-
-impl Target<'_> {
-    /// Applies the surveyed records, and returns the cost of the pending lists.
-    pub(super) async fn replay(
-        &self,
-        disk: &impl Disk,
-        keys: &Keys,
-        survey: &Survey,
-        certain: &Certain,
-    ) -> Result<isize, OpenError> {
-        let mut scan = Scan::new(disk, keys, self.geometry, survey.start);
-        let mut pending_bytes = 0;
+impl<D: Disk, A: Anchor> Store<D, A> {
+    /// Applies the surveyed records.
+    pub(super) async fn replay(&self, survey: &Survey, certain: &Certain) -> Result<(), OpenError> {
+        let mut scan = Scan::new(&self.disk, &self.keys, self.geometry, survey.start);
         while scan.at.position < survey.end.position {
             let block = scan.next().await.map_err(OpenError::Disk)?.ok_or(Refusal::JournalChanged)?;
-            let examine = async |(id, record)| {
-                let mut missing = survey.cancelled.get(&id).copied().unwrap_or(0);
-                if let Record::Write { volume, first, placement, entries } = record
-                    && !certain.covers(id)
-                    && !entries.is_empty()
-                {
-                    let piece = Piece::starting_at(volume, first, entries.len() as u64);
-                    missing |=
-                        missing_sectors(disk, self.geometry.blocks(placement.extent, &piece).start, entries)
-                            .await;
-                }
-                (id, record, missing)
-            };
-            for (id, record, missing) in join_all(block.records().map(examine)).await {
-                pending_bytes += self.apply(id, &record, missing).unwrap_or(0);
-            }
+            self.replay_block(&block, survey, certain).await;
         }
-        if scan.at == survey.end { Ok(pending_bytes) } else { Err(Refusal::JournalChanged.into()) }
+        if scan.at == survey.end { Ok(()) } else { Err(Refusal::JournalChanged.into()) }
+    }
+
+    pub(super) async fn replay_block(&self, block: &AuthenticBlock, survey: &Survey, certain: &Certain) {
+        let examine = async |(id, record)| {
+            let mut missing = survey.cancelled.get(&id).copied().unwrap_or(0);
+            if let Record::Write { volume, first, placement, entries } = record
+                && !certain.covers(id)
+                && !entries.is_empty()
+            {
+                let blocks = self
+                    .geometry
+                    .blocks(placement.extent, &Piece::starting_at(volume, first, entries.len() as u64));
+                missing |= missing_sectors(&self.disk, blocks.start, entries).await;
+            }
+            (id, record, missing)
+        };
+        for (id, record, missing) in join_all(block.records().map(examine)).await {
+            self.journal.add_pending(self.apply(id, &record, missing).unwrap_or(0));
+        }
     }
 
     /// Finds the volume that a record is for, and moves its mark.
-    fn volume(&self, number: u32, record: RecordId) -> Option<&VolumeState> {
+    fn volume_of(&self, number: u32, record: RecordId) -> Option<&VolumeState> {
         let volume =
             &self.volumes[self.volumes.binary_search_by_key(&number, |volume| volume.number).ok()?];
         volume.note(record);
@@ -161,7 +164,7 @@ impl Target<'_> {
     fn apply(&self, id: RecordId, record: &Record<'_>, missing: u32) -> Option<isize> {
         match *record {
             Record::Write { volume, first, placement, entries } => {
-                let protected = self.volume(volume, id)?.is_protected();
+                let protected = self.volume_of(volume, id)?.is_protected();
                 let Piece { set, within } = Piece::starting_at(volume, first, entries.len() as u64);
                 let seals = within.zip(entries.iter().map(|entry| entry.seal));
                 let landed = seals
@@ -169,12 +172,12 @@ impl Target<'_> {
                     .filter(|(index, _)| missing >> index & 1 == 0)
                     .map(|(_, sector)| sector);
                 self.shards.with_new(set.page, placement.cell, |page| {
-                    self.place(page, set.entry, placement, protected);
+                    self.replace(page, set.entry, placement, protected);
                     protected.then(|| page.write(set.entry, id.position, landed))
                 })
             }
             Record::Deallocate { volume, ref sectors } => {
-                self.volume(volume, id)?;
+                self.volume_of(volume, id)?;
                 let in_page = |key: PageKey| {
                     let pieces = Piece::split(volume, key.clip(sectors));
                     self.shards.with(key, |page| {
@@ -184,7 +187,7 @@ impl Target<'_> {
                 Some(self.shards.pages_in(volume, sectors).into_iter().filter_map(in_page).sum())
             }
             Record::Writer { volume, writer } => {
-                *self.volume(volume, id)?.writer.lock() = Some(writer);
+                *self.volume_of(volume, id)?.writer.lock() = Some(writer);
                 None
             }
             Record::Cancel { .. } => None,
@@ -193,7 +196,7 @@ impl Target<'_> {
 
     /// A set moves to a new extent only when it holds nothing, or when its page was damaged. The page may be
     /// damaged now and have been whole then, or the reverse; either way the rest of the set is lost, not zero.
-    fn place(
+    fn replace(
         &self,
         page: &mut Page,
         entry: usize,
@@ -206,7 +209,7 @@ impl Target<'_> {
             page.set_place(
                 entry,
                 if lost { Place::Lost(Some(extent)) } else { Place::Blank(extent) },
-                self.tree,
+                &self.tree,
             );
         }
     }

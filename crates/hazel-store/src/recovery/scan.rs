@@ -11,23 +11,23 @@ use crate::media::{read_blocks, read_checked};
 
 const READ_AHEAD: usize = 64;
 
-pub(super) struct Scan<'a, D> {
+pub(crate) struct Scan<'a, D> {
     disk: &'a D,
     keys: &'a Keys,
     geometry: Geometry,
     /// The point after the last block returned.
-    pub(super) at: Point,
+    pub(crate) at: Point,
     ahead: Buf,
     taken: usize,
 }
 
 impl<'a, D: Disk> Scan<'a, D> {
-    pub(super) fn new(disk: &'a D, keys: &'a Keys, geometry: Geometry, from: Point) -> Self {
+    pub(crate) fn new(disk: &'a D, keys: &'a Keys, geometry: Geometry, from: Point) -> Self {
         Self { disk, keys, geometry, at: from, ahead: Buf::default(), taken: 0 }
     }
 
     /// The block that continues the chain, if the disk has it.
-    pub(super) async fn next(&mut self) -> std::io::Result<Option<AuthenticBlock>> {
+    pub(crate) async fn next(&mut self) -> std::io::Result<Option<AuthenticBlock>> {
         let run = self.geometry.journal_run(self.at.position);
         if self.taken * SECTOR_SIZE >= self.ahead.len() {
             let count = run.clone().take(READ_AHEAD).count();
@@ -44,5 +44,34 @@ impl<'a, D: Disk> Scan<'a, D> {
         self.taken += 1;
         self.at = block.as_ref().map_or(self.at, |block| block.after);
         Ok(block)
+    }
+}
+
+/// Visits every authentic block in the ring, chained or not, of a journal that has had `written` blocks.
+pub(crate) async fn for_each_block(
+    disk: &impl Disk,
+    keys: &Keys,
+    geometry: Geometry,
+    written: u64,
+    mut visit: impl FnMut(AuthenticBlock),
+) {
+    let ring = geometry.journal_run(0);
+    let ring = ring.start..ring.end.min(ring.start.saturating_add(written));
+    for start in ring.clone().step_by(READ_AHEAD) {
+        let run = (start..ring.end).take(READ_AHEAD);
+        let ahead = read_blocks(disk, start, run.clone().count()).await.unwrap_or_default();
+        for (index, at) in run.enumerate() {
+            let check = |bytes: &_| {
+                AuthenticBlock::check(keys, bytes)
+                    .filter(|block| geometry.journal_run(block.before.position).start == at)
+            };
+            let block = match ahead.as_chunks().0.get(index) {
+                Some(bytes) => check(bytes),
+                None => read_checked(disk, at, check).await.unwrap_or(None),
+            };
+            block.into_iter().for_each(&mut visit);
+        }
+        // On a disk that never makes us wait, the thread's other tasks would otherwise starve.
+        futures_lite::future::yield_now().await;
     }
 }

@@ -1,6 +1,7 @@
 //! One volume of a store, as a [`SealedDevice`].
 
 mod deallocate;
+mod inspect;
 mod read;
 mod write;
 

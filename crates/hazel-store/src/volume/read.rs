@@ -22,14 +22,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
     ) -> Result<Buf, IoError> {
         let store = &*self.store;
         let _lock = store.shards.lock(piece.set.page, piece.sectors(), Access::Shared).await;
-        let extent = if self.state().is_protected() {
-            match store.seals_in_memory(piece, None, seals) {
-                Ok(extent) => extent,
-                Err(_) => Box::pin(store.seals_from_disk(piece, seals)).await,
-            }
-        } else {
-            store.unprotected_seals(piece, seals)
-        };
+        let extent = self.seals(piece, seals).await;
         let bytes = |sector: usize| (at + sector) * SECTOR_SIZE;
         if let Some(extent) = extent
             && let Some(first) = seals.iter().position(Seal::has_data)
@@ -46,9 +39,25 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         }
         Ok(buf)
     }
+
+    /// Fills in a piece's current seals, and returns its extent.
+    pub(super) async fn seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
+        if self.state().is_protected() {
+            self.store.checked_seals(piece, seals).await
+        } else {
+            self.store.unprotected_seals(piece, seals)
+        }
+    }
 }
 
 impl<D: Disk, A: Anchor> Store<D, A> {
+    pub(crate) async fn checked_seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
+        match self.seals_in_memory(piece, None, seals) {
+            Ok(extent) => extent,
+            Err(_) => Box::pin(self.seals_from_disk(piece, seals)).await,
+        }
+    }
+
     /// Fills in a piece's seals and returns its extent, or names the set sector that it needs.
     fn seals_in_memory(
         &self,

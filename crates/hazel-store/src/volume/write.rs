@@ -43,7 +43,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             {
                 return result;
             }
-            Box::pin(self.store.checkpoint()).await?;
+            Box::pin(self.store.checkpoint(false)).await?;
             reclaimed = true;
         }
     }

@@ -1,0 +1,309 @@
+//! The way back for a disk that its anchor does not vouch for: take the newest state that is authentic, check
+//! every sector of it, and anchor that. It gives up freshness, so only an operator may start it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+
+use hazel_core::{DeviceId, Key, SET_SECTORS, Seal, SealSource, VolumeId};
+use hazel_hmt::Tree;
+use parking_lot::Mutex;
+use zeroize::Zeroizing;
+
+use super::replay::{self, Certain, Survey};
+use super::{Loaded, check_length, for_each_block, load};
+use crate::format::Keys;
+use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
+use crate::format::directory::Chunk;
+use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, SetKey, Slot};
+use crate::format::journal::{AuthenticBlock, Point};
+use crate::media::{read_blocks, read_checked};
+use crate::memory::Shards;
+use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store};
+
+/// What the anchor says of the disk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The disk is the latest one, and opens as it is.
+    Fresh,
+    /// A start refuses it for this reason.
+    Refused(Refusal),
+    /// The disk has been used since, so the anchor is an old copy.
+    AnchorIsOlder,
+    /// There is no anchor to ask.
+    AnchorIsLost,
+}
+
+/// What became of a volume's sectors.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Salvaged {
+    /// How many match the salvaged metadata.
+    pub authentic: u64,
+    /// Those that do not, but open under a seal found elsewhere. They may be older than the rest.
+    pub rescued: Vec<Range<u64>>,
+    /// Those that nothing opens. Their reads fail until they are rewritten.
+    pub lost: Vec<Range<u64>>,
+}
+
+/// Holds the new anchor state until the caller has a place for it.
+#[derive(Default)]
+struct Captured(Mutex<Zeroizing<Vec<u8>>>);
+
+impl Anchor for Captured {
+    async fn load(&self) -> io::Result<Zeroizing<Vec<u8>>> {
+        Ok(self.0.lock().clone())
+    }
+
+    async fn store(&self, bytes: &[u8]) -> io::Result<()> {
+        *self.0.lock() = bytes.to_vec().into();
+        Ok(())
+    }
+}
+
+/// A disk as it can be salvaged. Nothing is written before [`commit`](Self::commit).
+pub struct Salvage<D> {
+    store: Store<D, Captured>,
+    verdict: Verdict,
+    end: Point,
+    changed: bool,
+}
+
+impl<D: Disk> Salvage<D> {
+    /// Finds the newest authentic checkpoint, and replays whatever is left of the journal after it.
+    pub async fn examine(
+        disk: D,
+        anchor: Option<&[u8]>,
+        device: DeviceId,
+        secret: Key,
+        budgets: Budgets,
+    ) -> Result<Self, OpenError> {
+        let old = anchor.map(AnchorState::decode).transpose()?;
+        if let Some(old) = old.as_ref().filter(|old| old.device != device) {
+            return Err(OpenError::ForeignAnchor(old.device));
+        }
+        let keys = Keys::derive(&secret);
+        let geometry = load::header(&disk, &keys, device).await?;
+        let mut epochs = BTreeMap::new();
+        for_each_block(&disk, &keys, geometry, u64::MAX, |block| {
+            epochs.insert(block.before.position, block.epoch);
+        })
+        .await;
+        let newest_epoch = epochs.values().copied().max().unwrap_or(0);
+
+        let verdict = judge(&disk, &keys, geometry, old.as_ref(), newest_epoch).await?;
+        let checkpoint = match &old {
+            Some(old) if verdict == Verdict::Fresh => old.checkpoint,
+            _ => best_checkpoint(&disk, &keys, geometry).await?,
+        };
+        let loaded = Loaded::read(&disk, keys, geometry, checkpoint, budgets).await?;
+        let start = loaded.directory.value.position;
+        // Positions and epochs never repeat, whichever of the disk and the anchor has come further.
+        let known_end = epochs.last_key_value().map_or(0, |(position, _)| position + 1).max(start);
+        let end = Point {
+            position: known_end.max(old.as_ref().map_or(0, |old| old.flushed.position)),
+            chain: [0; 16],
+        };
+        let (epoch, salvages) = old.map_or((0, Salvages::default()), |old| (old.epoch, old.salvages));
+        let anchored = AnchorState {
+            device,
+            secret,
+            epoch: epoch.max(newest_epoch),
+            checkpoint,
+            flushed: end,
+            salvages,
+        };
+        let mut store = Store::assemble(disk, Captured::default(), anchored, loaded, end, budgets).await;
+
+        let (mut survey, mut epoch) = (Survey::new(end), 0);
+        for (&position, &written_in) in &epochs {
+            // A block from before the last restart, past where that restart found the end, never took effect.
+            epoch = written_in.max(epoch);
+            if position >= start && written_in == epoch {
+                store.replay_stray(position, &mut survey).await;
+            }
+        }
+        store.survey_space(survey.extents);
+        Ok(Self { store, verdict, end, changed: false })
+    }
+
+    /// What the anchor says of the disk.
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    /// Whether committing would do anything that an ordinary start does not.
+    pub fn is_needed(&self) -> bool {
+        self.verdict != Verdict::Fresh || self.changed
+    }
+
+    /// Checks every written sector of a protected volume with `opens`, which gets its number, a seal and its
+    /// ciphertext. Returns `None` if the disk has no such volume.
+    pub async fn check_volume(
+        &mut self,
+        id: VolumeId,
+        opens: impl AsyncFn(u64, &Seal, &[u8]) -> bool,
+    ) -> Option<Salvaged> {
+        let volume = self.store.volumes.iter().find(|volume| volume.spec.id == id)?;
+        let (number, sectors, mut found) = (volume.number, volume.spec.sectors, Salvaged::default());
+        let mut from = 0;
+        while let Some(set) = self.store.next_set(number, from, sectors) {
+            self.check_set(set, sectors, &opens, &mut found).await;
+            from = set.whole().sectors().end;
+        }
+        Some(found)
+    }
+
+    async fn check_set(
+        &mut self,
+        set: SetKey,
+        end: u64,
+        opens: &impl AsyncFn(u64, &Seal, &[u8]) -> bool,
+        found: &mut Salvaged,
+    ) {
+        let (store, piece, mut seals) = (&self.store, set.whole(), [Seal::LOST; SET_SECTORS]);
+        let blocks = store.checked_seals(&piece, &mut seals).await.map(|extent| store.geometry.data(extent));
+        let whole = match &blocks {
+            Some(blocks) => read_blocks(&store.disk, blocks.start, SET_SECTORS).await.unwrap_or_default(),
+            None => hazel_buf::Buf::default(),
+        };
+        let mut older = Vec::new();
+        for ((index, seal), sector) in seals.iter().enumerate().zip(piece.sectors().start..end) {
+            if *seal == Seal::UNWRITTEN {
+                continue;
+            }
+            let data = match (whole.as_chunks().0.get(index), &blocks) {
+                (Some(data), _) => Some(*data),
+                (None, Some(blocks)) => {
+                    read_checked(&store.disk, blocks.start + index as u64, |data| Some(*data))
+                        .await
+                        .unwrap_or(None)
+                }
+                (None, None) => None,
+            };
+            let mut good = None;
+            if let Some(data) = &data {
+                if opens(sector, seal, data).await {
+                    found.authentic += 1;
+                    continue;
+                }
+                if older.is_empty() {
+                    older.push(store.older_seals(&piece, SealSource::FirstSlot).await);
+                    older.push(store.older_seals(&piece, SealSource::SecondSlot).await);
+                }
+                for candidate in older.iter().map(|seals| seals[index]) {
+                    if good.is_none() && opens(sector, &candidate, data).await {
+                        good = Some(candidate);
+                    }
+                }
+            }
+            extend(if good.is_some() { &mut found.rescued } else { &mut found.lost }, sector);
+            let new = good.unwrap_or(Seal::LOST);
+            if new != *seal {
+                store.shards.with(set.page, |page| page.write(set.entry, 0, std::iter::once((index, new))));
+                self.changed = true;
+            }
+        }
+    }
+
+    /// Writes the salvaged state, and returns what the anchor must hold from now on. Until it does, the disk
+    /// can be salvaged again. `now` is in seconds since 1970.
+    pub async fn commit(self, now: u64) -> Result<Zeroizing<Vec<u8>>, OpenError> {
+        let Self { mut store, end, .. } = self;
+        let (extents, geometry) = (store.space.get_mut().extents, store.geometry);
+        if check_length(&store.disk, geometry, extents).is_err() {
+            store.disk.grow(geometry.end_of(extents)).await.map_err(OpenError::Disk)?;
+            store.disk.reserve(0..geometry.end_of(0)).await.map_err(OpenError::Disk)?;
+            for first in (0..extents).step_by(GROUP_EXTENTS as usize) {
+                store.disk.reserve(geometry.group_slots(Extent(first))).await.map_err(OpenError::Disk)?;
+            }
+        }
+        // A writer from before must not resend into a history that is no longer its own.
+        store.volumes.iter().for_each(|volume| *volume.writer.lock() = None);
+        let anchored = &mut store.rounds.get_mut().anchored;
+        anchored.salvages = Salvages { count: anchored.salvages.count + 1, last: now };
+        // With the anchor lost, epochs that the disk does not show may have been used. None was this high.
+        anchored.epoch = anchored.epoch.max(now);
+        store.start_epoch(end, true).await?;
+        store.anchor.load().await.map_err(OpenError::Anchor)
+    }
+}
+
+impl<D: Disk, A: Anchor> Store<D, A> {
+    /// Replays one authentic block that no chain vouches for, as far as the data bears it out.
+    async fn replay_stray(&self, position: u64, survey: &mut Survey) {
+        let check = |bytes: &_| {
+            AuthenticBlock::check(&self.keys, bytes).filter(|block| block.before.position == position)
+        };
+        if let Ok(Some(block)) =
+            read_checked(&self.disk, self.geometry.journal_run(position).start, check).await
+        {
+            survey.note(&block);
+            self.replay_block(&block, survey, &Certain::nothing()).await;
+        }
+    }
+}
+
+fn extend(ranges: &mut Vec<Range<u64>>, sector: u64) {
+    match ranges.last_mut() {
+        Some(last) if last.end == sector => last.end += 1,
+        _ => ranges.push(sector..sector + 1),
+    }
+}
+
+/// Runs the checks of an ordinary start.
+async fn judge(
+    disk: &impl Disk,
+    keys: &Keys,
+    geometry: Geometry,
+    old: Option<&AnchorState>,
+    newest_epoch: u64,
+) -> Result<Verdict, OpenError> {
+    let Some(old) = old else { return Ok(Verdict::AnchorIsLost) };
+    if newest_epoch > old.epoch {
+        return Ok(Verdict::AnchorIsOlder);
+    }
+    let check = async {
+        let directory = load::directory(disk, keys, geometry, &scratch_tree(keys)?, old.checkpoint).await?;
+        let survey =
+            replay::survey(disk, keys, geometry, old.checkpoint.replay_from, &Certain::new(old, None))
+                .await?;
+        check_length(disk, geometry, directory.value.extents.max(survey.extents))
+    };
+    match check.await {
+        Ok(()) => Ok(Verdict::Fresh),
+        Err(OpenError::Refused(refusal)) => Ok(Verdict::Refused(refusal)),
+        // Metadata that cannot be read is as good as gone.
+        Err(OpenError::Disk(_)) => Ok(Verdict::Refused(Refusal::WrongRoot)),
+        Err(other) => Err(other),
+    }
+}
+
+fn scratch_tree(keys: &Keys) -> Result<Tree, OpenError> {
+    Tree::new(keys.tree.expose(), 0).map_err(OpenError::Hashers)
+}
+
+/// Of the checkpoints whose directories are whole, the one with the most good pages, and then the newest.
+/// The newer one may have been cut short by a power failure.
+async fn best_checkpoint(disk: &impl Disk, keys: &Keys, geometry: Geometry) -> Result<Checkpoint, OpenError> {
+    let mut candidates = Vec::new();
+    for (slot, mirror) in [Slot::A, Slot::B]
+        .into_iter()
+        .flat_map(|slot| geometry.mirrors(Cell::FIRST, slot).map(|at| (slot, at)))
+    {
+        let Ok(Some(first)) = read_checked(disk, mirror, |block| Chunk::check(keys, block)).await else {
+            continue;
+        };
+        let checkpoint =
+            Checkpoint { root: first.root, slot, replay_from: Point { position: 0, chain: [0; 16] } };
+        let tree = scratch_tree(keys)?;
+        if candidates.iter().all(|(_, known)| *known != checkpoint)
+            && let Ok(directory) = load::directory(disk, keys, geometry, &tree, checkpoint).await
+        {
+            let pages = &directory.value.pages;
+            let whole = pages.len() - load::pages(disk, geometry, &tree, pages, &Shards::new()).await;
+            candidates.push(((whole, directory.value.position), checkpoint));
+        }
+    }
+    let best = candidates.into_iter().max_by_key(|(merit, _)| *merit);
+    best.map(|(_, checkpoint)| checkpoint).ok_or(Refusal::NoCheckpoint.into())
+}
