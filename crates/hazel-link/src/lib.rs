@@ -6,6 +6,9 @@
 //! and a [`Welcome`] answers it. The session's secret is exported from TLS, and is good for that volume alone.
 
 mod client;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod greeting;
 mod server;
 mod tunnel;

@@ -3,6 +3,9 @@
 //! Both run on `hazel-rt` and speak NVMe/TCP. The wire formats, the controller and each end's handling of PDUs
 //! do no I/O: bytes and time go in, and bytes and deadlines come out. Neither end trusts the other.
 
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 pub mod host;
 mod payload;
 mod spec;

@@ -7,11 +7,18 @@
 //! A [`Store`] is shared by all the threads that serve it. Requests run on the caller's thread, and reach the
 //! outside only through [`Disk`], [`Anchor`] and [`hazel_core::Clock`].
 
+// The fuzzers share the rig of the integration tests, which knows this crate by its name.
+#[cfg(any(test, fuzzing))]
+extern crate self as hazel_store;
+
 mod checkpoint;
 mod create;
 mod error;
 mod flush;
 mod format;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod journal;
 mod maintenance;
 mod media;

@@ -6,6 +6,8 @@
 mod controller;
 mod error;
 mod exchange;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod info;
 mod io_queue;
 mod link;

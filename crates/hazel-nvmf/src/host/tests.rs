@@ -11,8 +11,9 @@ use super::exchange::{Exchange, Request};
 use super::{Completion, Error};
 use crate::payload::Layout;
 use crate::spec::command::CompletionEntry;
+use crate::tcp::lab::{decode, encode};
 use crate::tcp::pdu::{Extent, Handshake, Pdu};
-use crate::tcp::tests::{decode, encode, seeded};
+use crate::tcp::tests::seeded;
 use crate::{Command, Digests, Payload, ProtocolError, Status, opcode};
 
 const LEN: usize = 8192;

@@ -40,6 +40,8 @@ pub use self::handler::{Handler, Reply, Service, Session};
 pub use self::limits::Limits;
 use self::registry::Registry;
 pub use self::subsystem::{Access, Namespace, Subsystem};
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::tcp::fuzz;
 use self::tcp::listener::Listeners;
 use crate::Nqn;
 

@@ -2,6 +2,8 @@
 
 pub(crate) mod decode;
 pub(crate) mod encode;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod lab;
 pub(crate) mod pdu;
 pub(crate) mod socket;
 #[cfg(test)]

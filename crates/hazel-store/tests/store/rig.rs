@@ -115,7 +115,7 @@ impl Clock for Stopped {
 
 pub(crate) struct Rig {
     pub(crate) media: Rc<Media>,
-    store: Arc<Store<Ram, Ram>>,
+    pub(crate) store: Arc<Store<Ram, Ram>>,
     maintenance: RefCell<Pin<Box<dyn Future<Output = Fault>>>>,
 }
 

@@ -2,6 +2,10 @@
 
 mod connection;
 mod driver;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+#[cfg(any(test, fuzzing))]
+mod lab;
 pub(super) mod listener;
 #[cfg(test)]
 mod tests;

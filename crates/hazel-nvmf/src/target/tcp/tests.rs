@@ -1,182 +1,20 @@
 //! Connections on a virtual clock, fed by hand.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::task::Waker;
-use std::time::{Duration, Instant};
 
-use hazel_buf::Buf;
 use proptest::collection::vec;
 use proptest::prelude::*;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::connection::Connection;
+use super::lab::{Counter, DEPTH, Lab, capsule, configure, connect_data, flush, name, transfer};
+use crate::spec::admin_opcode;
 use crate::spec::command::{DEALLOCATE, Sgl};
-use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT, ConnectData, PROPERTY_GET, PROPERTY_SET, property};
-use crate::spec::{admin_opcode, wire_len};
-use crate::target::logs::Port;
-use crate::target::queue::Queue;
-use crate::target::registry::Registry;
-use crate::target::{
-    Access, BLOCK_SIZE, BlockQueue, BlockService, ControllerHandle, Limits, Namespace, Subsystem,
-};
-use crate::tcp::pdu::{Extent, Handshake, Pdu, fatal};
-use crate::tcp::tests::{decode, encode, seeded};
-use crate::{Command, Digests, Nqn, Status, Uuid, opcode};
-
-const KEEP_ALIVE_MS: u32 = 5000;
-const DEPTH: u32 = 8;
-
-/// Counts the changes that reach it. A flush takes one extra poll.
-#[derive(Clone, Default)]
-struct Counter(Arc<AtomicUsize>);
-
-impl BlockService for Counter {
-    type Queue = Self;
-
-    fn open_queue(&self, _: &ControllerHandle) -> Result<Self, Status> {
-        Ok(self.clone())
-    }
-}
-
-impl BlockQueue for Counter {
-    async fn read(&self, _: u64, count: u32) -> Result<Buf, Status> {
-        Ok(Buf::zeroed(count as usize * BLOCK_SIZE))
-    }
-
-    async fn write(&self, _: u64, _: Buf, _: bool) -> Result<(), Status> {
-        self.deallocate(0, 1).await
-    }
-
-    async fn flush(&self) -> Result<(), Status> {
-        futures_lite::future::yield_now().await;
-        self.deallocate(0, 1).await
-    }
-
-    async fn deallocate(&self, _: u64, count: u32) -> Result<(), Status> {
-        assert!((1..=1 << 19).contains(&count));
-        self.0.fetch_add(1, SeqCst);
-        Ok(())
-    }
-}
-
-struct Lab {
-    registry: Arc<Registry>,
-    changes: Arc<AtomicUsize>,
-    start: Instant,
-}
-
-struct Peer {
-    connection: Connection<Vec<u8>>,
-    now: Instant,
-}
-
-fn name(number: u128) -> Nqn {
-    Nqn::from_uuid(Uuid::from_u128(number))
-}
-
-fn connect_data(controller_id: u16) -> ConnectData {
-    let mut data = ConnectData::new_zeroed();
-    data.controller_id = controller_id.into();
-    (data.subsystem_nqn, data.host_nqn) = (name(1).to_field(), name(2).to_field());
-    data
-}
-
-fn configure(value: u32) -> Command {
-    Command::fabrics(PROPERTY_SET).with_dword(11, property::CONFIGURATION).with_dword(12, value)
-}
-
-fn transfer(opcode: u8, blocks: u32) -> Command {
-    Command::new(opcode, 1).with_blocks(0, blocks).with_sgl(Sgl::new(Sgl::TRANSPORT, blocks * 4096))
-}
-
-fn capsule(command: Command, data: &[u8]) -> Vec<u8> {
-    let in_capsule = command.with_sgl(Sgl::new(Sgl::IN_CAPSULE, wire_len(data.len())));
-    encode(Digests::ALL, &Pdu::Command(if data.is_empty() { command } else { in_capsule }), data)
-}
-
-fn flush() -> Vec<u8> {
-    capsule(Command::new(opcode::FLUSH, 1), &[])
-}
-
-impl Lab {
-    fn new(limits: Limits) -> Self {
-        let (registry, counter) = (Registry::new(limits), Counter::default());
-        let namespace = Namespace { uuid: Uuid::from_u128(1), blocks: 1 << 21, metadata_size: 0 };
-        let subsystem = Subsystem::add(registry.clone(), name(1), Access::AnyHost).unwrap();
-        subsystem.serve_blocks(namespace, counter.clone()).unwrap();
-        Self { registry, changes: counter.0, start: Instant::now() }
-    }
-
-    fn dial(&self) -> Peer {
-        self.dial_port(false)
-    }
-
-    fn dial_port(&self, is_loopback: bool) -> Peer {
-        let address = ([127, 0, 0, 1], 4420).into();
-        let port = Port { transport: 3, id: 1, address, is_loopback };
-        let queue = Queue::new(self.registry.clone(), port, address, Waker::noop().clone(), self.start);
-        let mut peer = Peer { connection: Connection::new(queue, Vec::new(), self.start), now: self.start };
-        peer.feed(&encode(Digests::ALL, &Pdu::IcRequest(Handshake::new(Digests::ALL, 0)), &[]));
-        assert!(matches!(peer.read()[..], [Pdu::IcResponse(_)]));
-        peer
-    }
-
-    /// An enabled controller's admin queue and its first I/O queue.
-    fn controller(&self) -> (Peer, Peer) {
-        let (mut admin, mut io) = (self.dial(), self.dial());
-        let id = admin.connect(0, &connect_data(ANY_CONTROLLER)).unwrap();
-        admin.call(configure(1), &[]).unwrap();
-        io.connect(1, &connect_data(id.try_into().unwrap())).unwrap();
-        (admin, io)
-    }
-}
-
-impl Peer {
-    fn feed(&mut self, mut bytes: &[u8]) {
-        self.connection.receive(&mut bytes, self.now);
-    }
-
-    fn read(&mut self) -> Vec<Pdu> {
-        let bytes = self.connection.take_output(Vec::new(), self.now);
-        self.connection.sent(self.now);
-        decode(Digests::ALL, &bytes).unwrap().into_iter().map(|(pdu, _)| pdu).collect()
-    }
-
-    fn response(&mut self) -> Result<u64, Status> {
-        let Some(Pdu::Response(entry)) = self.read().pop() else { panic!("no response") };
-        let status = Status::from_wire(entry.status.get());
-        if status.is_success() { Ok(entry.result.get()) } else { Err(status) }
-    }
-
-    fn call(&mut self, command: Command, data: &[u8]) -> Result<u64, Status> {
-        self.feed(&capsule(command, data));
-        self.response()
-    }
-
-    fn connect(&mut self, queue_id: u32, data: &ConnectData) -> Result<u64, Status> {
-        let command = Command::fabrics(CONNECT).with_dword(10, queue_id << 16).with_dword(11, DEPTH - 1);
-        self.call(command.with_dword(12, KEEP_ALIVE_MS), data.as_bytes())
-    }
-
-    fn keep_alive(&mut self) {
-        self.call(Command::new(admin_opcode::KEEP_ALIVE, 0), &[]).unwrap();
-    }
-
-    /// Lets time pass, and says whether the connection is still open.
-    fn survives(&mut self, seconds: u64) -> bool {
-        self.now += Duration::from_secs(seconds);
-        self.connection.review(self.now);
-        self.connection.expire(self.now);
-        !self.connection.is_closed()
-    }
-
-    fn termination(&mut self) -> u16 {
-        let Some(Pdu::TargetTerminate(status)) = self.read().pop() else { panic!("no termination") };
-        status.get()
-    }
-}
+use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT, ConnectData, PROPERTY_GET, property};
+use crate::target::{Access, Limits, Namespace, Subsystem};
+use crate::tcp::lab::encode;
+use crate::tcp::pdu::{Extent, Pdu, fatal};
+use crate::tcp::tests::seeded;
+use crate::{Command, Digests, Status, Uuid, opcode};
 
 #[test]
 fn an_io_connect_must_match_its_controller() {

@@ -1,0 +1,311 @@
+//! Entry points for the fuzzers: a real store, on a disk in memory that does what the input says.
+
+#[allow(dead_code, reason = "the fuzzers use only a part")]
+#[path = "../tests/store/rig.rs"]
+mod rig;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use arbitrary::{Result, Unstructured};
+use hazel_core::Protection::{self, Freshness};
+use hazel_core::{DeviceId, Key, KeyId, SECTOR_SIZE, Seal, SealedDevice, Version, WriterId};
+use zerocopy::{FromZeros, IntoBytes};
+
+use self::rig::Read::{Refused, Value};
+use self::rig::{Blocks, Rig};
+use crate::OpenError;
+use crate::format::anchor::AnchorState;
+use crate::format::directory::{Chunk, Directory};
+use crate::format::geometry::{Cell, Extent};
+use crate::format::journal::{AuthenticBlock, Block, Placement, Record, RecordId, WriteEntry};
+use crate::format::{Keys, header};
+
+/// The sectors that one leaf page describes.
+const PAGE: u64 = 192 * 144;
+/// Small enough to keep the rig quick.
+const CAPACITY: u64 = 1 << 16;
+
+/// Appends journal blocks that are signed with the store's own key but say anything, and recovers. A volume that
+/// they do not name must stay right or refused. Other inputs go straight to the parsers.
+pub fn journal(input: &[u8]) {
+    let run = match input.split_first() {
+        Some((0..192, script)) => replay(&mut Unstructured::new(script)),
+        Some((_, bytes)) => return parse(bytes),
+        None => return,
+    };
+    run.expect("any input is a script");
+}
+
+/// Uses a store while its blocks are flipped, zeroed, swapped and replayed. Each read must be right or refused,
+/// nothing is refused without cause, and a sector heals when it is rewritten.
+pub fn sets(input: &[u8]) {
+    let rig = Rig::new(CAPACITY, &[(2 * PAGE, Freshness)]);
+    let lab = Lab { rig, model: BTreeMap::new(), history: Vec::new(), tampered: false };
+    lab.run(&mut Unstructured::new(input)).expect("any input is a script");
+}
+
+/// Opens the disk again. If it is refused, it must be left as it was.
+fn reopen(rig: &Rig) -> Option<Rig> {
+    let snapshot = || (rig.media.blocks.borrow().clone(), rig.media.anchor.borrow().clone());
+    let before = snapshot();
+    match rig::open(&rig.media) {
+        Ok(rig) => return Some(rig),
+        Err(OpenError::Refused(_)) => assert!(snapshot() == before, "a refused disk was modified"),
+        Err(other) => panic!("the disk was neither opened nor refused: {other}"),
+    }
+    None
+}
+
+/// A few sectors about the border of two sets, or of two leaf pages.
+fn sectors(script: &mut Unstructured<'_>) -> Result<Range<u64>> {
+    let first = script.choose(&[144, 288, PAGE])? - 3 + script.int_in_range(0..=5)?;
+    Ok(first..first + script.int_in_range(1..=3)?)
+}
+
+struct Lab {
+    rig: Rig,
+    model: BTreeMap<u64, u64>,
+    /// Earlier states of the disk.
+    history: Vec<Blocks>,
+    tampered: bool,
+}
+
+impl Lab {
+    fn run(mut self, script: &mut Unstructured<'_>) -> Result<()> {
+        for value in 1..=64 {
+            match script.int_in_range(0..=15)? {
+                _ if script.is_empty() => break,
+                0..5 => self.write(sectors(script)?, value),
+                5 => self.deallocate(sectors(script)?),
+                6 => self.deallocate(
+                    sectors(script).map(|near| near.start / 144 * 144..near.end.next_multiple_of(144))?,
+                ),
+                7 => self.check(sectors(script)?),
+                8 | 9 => {
+                    self.rig.run(self.rig.store.checkpoint()).expect("the disk works");
+                    self.history.push(self.rig.media.blocks.borrow().clone());
+                }
+                10 | 11 => {
+                    // An adversary may undo what was not flushed, as a power cut could.
+                    self.rig.run(self.rig.volume(0).flush()).expect("the disk works");
+                    self.history.push(self.rig.media.blocks.borrow().clone());
+                    if script.arbitrary()? {
+                        self.tamper(script)?;
+                    }
+                    match reopen(&self.rig) {
+                        Some(rig) => self.rig = rig,
+                        None if self.tampered => return Ok(()),
+                        None => panic!("an honest disk was refused"),
+                    }
+                }
+                _ => self.tamper(script)?,
+            }
+        }
+        [144, 288, PAGE].into_iter().for_each(|border| self.check(border - 4..border + 6));
+        Ok(())
+    }
+
+    fn write(&mut self, sectors: Range<u64>, value: u64) {
+        self.rig.write(0, sectors.clone(), value).expect("the disk works");
+        self.model.extend(sectors.clone().map(|sector| (sector, value)));
+        assert!(self.rig.read(0, sectors).iter().all(|&read| read == Value(value)), "a write did not heal");
+    }
+
+    fn deallocate(&mut self, sectors: Range<u64>) {
+        self.rig.run(self.rig.volume(0).deallocate(sectors.clone())).expect("the disk works");
+        self.model.retain(|sector, _| !sectors.contains(sector));
+        assert_eq!(
+            self.rig.read(0, sectors.start..sectors.start + 1),
+            [Value(0)],
+            "a deallocation did not heal"
+        );
+    }
+
+    fn check(&self, sectors: Range<u64>) {
+        for (sector, read) in sectors.clone().zip(self.rig.read(0, sectors)) {
+            let right = Value(self.model.get(&sector).copied().unwrap_or(0));
+            assert!(
+                read == right || read == Refused && self.tampered,
+                "sector {sector} is {read:?}, not {right:?}"
+            );
+        }
+    }
+
+    /// Changes one block, or all the blocks, of a kind.
+    fn tamper(&mut self, script: &mut Unstructured<'_>) -> Result<()> {
+        let kind = self.rig.blocks_starting_with(script.choose(&[&b"HazelSet"[..], b"HazelLef", b""])?);
+        if kind.is_empty() {
+            return Ok(());
+        }
+        self.tampered = true;
+        let victims = if script.arbitrary()? { kind.clone() } else { vec![*script.choose(&kind)?] };
+        let (how, at, flip) =
+            (script.int_in_range(0..=3)?, script.choose_index(SECTOR_SIZE)?, script.arbitrary::<u8>()?);
+        let blocks = &mut *self.rig.media.blocks.borrow_mut();
+        let other = blocks[script.choose(&kind)?].clone();
+        let old = self.history.get(script.int_in_range(0..=self.history.len())?);
+        for victim in victims {
+            let block = blocks.entry(victim).or_default();
+            match (how, old.and_then(|old| old.get(&victim))) {
+                (0, _) => block[at] ^= flip,
+                (1, _) => block.clone_from(&other),
+                (2, Some(old)) => block.clone_from(old),
+                _ => block.fill(0),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn replay(script: &mut Unstructured<'_>) -> Result<()> {
+    let levels = [Freshness, Protection::None, Freshness];
+    let mut rig = Rig::new(CAPACITY, &levels.map(|level| (2 * PAGE, level)));
+    const BYSTANDER: usize = 2;
+    rig.write(BYSTANDER, 0..1, 1).expect("the disk works");
+    rig.write(0, 143..145, 2).expect("the disk works");
+    if script.arbitrary()? {
+        rig.restart();
+    }
+    rig.run(rig.volume(0).flush()).expect("the disk works");
+
+    let mut anchored = AnchorState::decode(&rig.media.anchor.borrow()).expect("the anchor is whole");
+    let keys = Keys::derive(&anchored.secret);
+    let geometry =
+        header::decode(&keys, anchored.device, &whole(&rig.media.blocks.borrow()[&0])).expect("a header");
+    let mut end = anchored.flushed;
+    for _ in 0..script.int_in_range(1..=4)? {
+        let (mut block, at) = (any_block(script, end.position)?, geometry.journal_run(end.position).start);
+        end = block.seal(&keys, anchored.epoch, end);
+        let Some(read) = AuthenticBlock::check(&keys, &whole(block.as_bytes())) else { break };
+        if read.records().any(|(_, record)| concerns(&record, 2)) {
+            return Ok(());
+        }
+        rig.media.blocks.borrow_mut().insert(at, block.as_bytes().to_vec());
+        if script.arbitrary()? {
+            anchored.flushed = end;
+        }
+    }
+    rig.media.anchor.replace(anchored.encode().to_vec());
+    rig.media.length.update(|length| length.max(geometry.end_of(16)));
+
+    for _ in 0..2 {
+        let Some(reopened) = reopen(&rig) else { break };
+        rig = reopened;
+        assert!(matches!(rig.read(BYSTANDER, 0..2)[..], [Value(1) | Refused, Value(0) | Refused]));
+        rig.read(0, sectors(script)?);
+    }
+    Ok(())
+}
+
+/// Whether a record changes that volume. Its write is in the first block of the journal.
+fn concerns(record: &Record<'_>, number: u32) -> bool {
+    match *record {
+        Record::Write { volume, .. } | Record::Deallocate { volume, .. } => volume == number,
+        Record::Cancel { write, .. } => write.position == 0,
+        Record::Writer { .. } => false,
+    }
+}
+
+/// Plausible records, with a few of their bytes changed.
+fn any_block(script: &mut Unstructured<'_>, position: u64) -> Result<Block> {
+    let mut block = Block::new_zeroed();
+    for _ in 0..script.int_in_range(1..=6)? {
+        let (volume, sectors) = (*script.choose(&[0, 0, 1, 3])?, sectors(script)?);
+        let counter = script.int_in_range(0..=3u64)?;
+        let seal = Seal::new(Version { generation: 0, key_id: KeyId(0), counter }, [0; 16]);
+        let entries = [WriteEntry { seal, prefix: counter.to_le_bytes() }; 3];
+        block.push(&match script.int_in_range(0..=5)? {
+            0..3 => {
+                let cell = Cell::new(script.int_in_range(70..=200)?).expect("a low number");
+                let placement = Placement {
+                    extent: Extent(script.int_in_range(0..=9)?),
+                    cell,
+                    lost: script.arbitrary()?,
+                };
+                Record::Write {
+                    volume,
+                    first: sectors.start,
+                    placement,
+                    entries: &entries[..script.choose_index(4)?],
+                }
+            }
+            3 => Record::Deallocate {
+                volume,
+                sectors: *script.choose(&[0, 144, sectors.start - 1])?..sectors.end + 144,
+            },
+            4 => {
+                let write = RecordId {
+                    position: position.saturating_sub(counter),
+                    index: script.int_in_range(0..=5)?,
+                };
+                Record::Cancel { write, sectors: script.int_in_range(0..=7)? }
+            }
+            _ => Record::Writer { volume, writer: WriterId::from_bytes([1; 16]) },
+        });
+    }
+    while script.arbitrary::<u8>()? >= 192 {
+        // From the count of records on.
+        block.as_mut_bytes()[script.int_in_range(54..=309)?] ^= script.arbitrary::<u8>()?;
+    }
+    Ok(block)
+}
+
+fn whole(bytes: &[u8]) -> [u8; SECTOR_SIZE] {
+    let mut block = [0; SECTOR_SIZE];
+    let len = bytes.len().min(SECTOR_SIZE);
+    block[..len].copy_from_slice(&bytes[..len]);
+    block
+}
+
+/// Nothing is authentic until it is signed. Whatever parses after that means the same when it is written again.
+fn parse(bytes: &[u8]) {
+    let (keys, device) = (Keys::derive(&Key::from_bytes(&[7; 32])), DeviceId::from_bytes([0; 16]));
+    let mut block = whole(bytes);
+    assert!(AuthenticBlock::check(&keys, &block).is_none() && Chunk::check(&keys, &block).is_none());
+    assert!(header::decode(&keys, device, &block).is_err());
+
+    keys.header.sign(&mut block);
+    if let Ok(geometry) = header::decode(&keys, device, &block) {
+        assert_eq!(header::decode(&keys, device, &header::encode(&keys, device, geometry)), Ok(geometry));
+    }
+    keys.directory.sign(&mut block);
+    if let Some(chunk) = Chunk::check(&keys, &block) {
+        assert!(block[56..].starts_with(&chunk.bytes));
+    }
+    let covered = SECTOR_SIZE.min(56 + usize::from(u16::from_le_bytes([block[52], block[53]])));
+    keys.journal.sign(&mut block[..covered]);
+    if let Some(read) = AuthenticBlock::check(&keys, &block) {
+        let mut copy = Block::new_zeroed();
+        assert!(read.records().all(|(id, record)| copy.push(&record) == Some(id.index)));
+        copy.seal(&keys, 0, read.before);
+        let copy = AuthenticBlock::check(&keys, &whole(copy.as_bytes())).expect("it was just sealed");
+        assert!(copy.records().eq(read.records()));
+    }
+    if let Some(directory) = Directory::decode(bytes) {
+        assert_eq!(Directory::decode(&directory.encode()), Some(directory));
+    }
+    if let Ok(anchored) = AnchorState::decode(bytes) {
+        assert_eq!(AnchorState::decode(&anchored.encode()).ok(), Some(anchored));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 48, max_shrink_iters: 200, ..crate::seeded() })]
+
+        #[test]
+        fn journal(input in vec(any::<u8>(), 0..200)) {
+            super::journal(&input);
+        }
+
+        #[test]
+        fn sets(input in vec(any::<u8>(), 0..200)) {
+            super::sets(&input);
+        }
+    }
+}
