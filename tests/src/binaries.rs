@@ -1,0 +1,62 @@
+//! Builds the programs under test, and finds room for their files.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+/// Set for a test that runs itself again, whose parent has built the binaries.
+pub(crate) const NESTED: &str = "HAZEL_TEST_NESTED";
+
+/// The root of the repository.
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is inside the workspace")
+}
+
+fn target_dir() -> PathBuf {
+    let test = env::current_exe().expect("the test has a path");
+    test.ancestors().nth(3).expect("the test is in TARGET/PROFILE/deps").into()
+}
+
+/// The directory of the release binaries. The first call builds them.
+pub fn binaries() -> &'static Path {
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+        if env::var_os(NESTED).is_none() {
+            build();
+        }
+        target_dir().join("release")
+    });
+    &BUILT
+}
+
+fn build() {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--release", "--workspace", "--bins", "--target-dir"]).arg(target_dir());
+    // Cargo describes this package to its tests. Build scripts that watch those variables would run again.
+    for (name, _) in env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    let output = cargo.current_dir(repository()).output().expect("cargo runs");
+    assert!(output.status.success(), "the build failed:\n{}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// A command for one of Hazel's programs, such as `hazelctl`, that the caller's settings do not reach.
+pub fn command(program: &str) -> Command {
+    let mut command = Command::new(binaries().join(program));
+    command.env_remove("HAZEL_LOG").env_remove("HAZEL_DIR");
+    command
+}
+
+/// A new directory on the file system that holds the build, since `/tmp` may be in memory.
+pub fn temp_dir() -> TempDir {
+    let base = target_dir().join("tmp");
+    std::fs::create_dir_all(&base).expect("the target directory is writable");
+    TempDir::with_prefix_in("hazel-", base).expect("a temporary directory")
+}

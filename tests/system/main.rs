@@ -1,0 +1,11 @@
+//! Hazel's promises and interface, checked on the real binaries.
+
+mod data;
+
+fn contains(bytes: &[u8], wanted: &[u8]) -> bool {
+    // SAFETY: both pointers come with the lengths of their slices, which are only read.
+    #[allow(unsafe_code)]
+    let found =
+        unsafe { libc::memmem(bytes.as_ptr().cast(), bytes.len(), wanted.as_ptr().cast(), wanted.len()) };
+    !found.is_null()
+}
