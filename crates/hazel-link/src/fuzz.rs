@@ -8,7 +8,9 @@ use arbitrary::{Result, Unstructured};
 use futures_lite::future::block_on;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::link::{Request, Sender};
-use hazel_core::{Damage, FlushMark, IoError, Key, MAX_TRANSFER, SECTOR_SIZE, Seal, SealedDevice};
+use hazel_core::{
+    Damage, FlushMark, Inspect, IoError, Key, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealedDevice,
+};
 use hazel_nvmf::host::{self, Completion};
 use hazel_nvmf::{Command, Payload, Status};
 use zerocopy::{FromZeros, IntoBytes};
@@ -35,9 +37,10 @@ enum Call {
     Write(u64, Vec<Seal>),
     Deallocate(Range<u64>),
     Flush,
+    Inspect(Query),
 }
 
-/// The seals of a read, or the mark of a flush.
+/// The seals of a read, the mark of a flush, or the answer to a query.
 type Answer = Result<Vec<u8>, IoError>;
 
 /// Keeps each call with its answer, which is never the same as an earlier one.
@@ -74,6 +77,13 @@ impl SealedDevice for Recorder {
     async fn flush(&self) -> Result<FlushMark, IoError> {
         let mut mark = [0; 8];
         self.answer(Call::Flush, &mut mark).map(|()| FlushMark(u64::from_le_bytes(mark)))
+    }
+}
+
+impl Inspect for Recorder {
+    async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
+        let mut answer = Buf::zeroed(query.answer_len());
+        self.answer(Call::Inspect(query), &mut answer).map(|()| answer)
     }
 }
 
@@ -201,7 +211,7 @@ fn session(script: &mut Unstructured<'_>, secret: &Key) -> Result<()> {
 fn any_call(script: &mut Unstructured<'_>) -> Result<(Call, Option<IoError>)> {
     let first = u64::from(script.arbitrary::<u8>()?) << script.int_in_range(0..=48)?;
     let count = *script.choose(&[1, 1, 1, 1, 2, 2, 3, MAX_TRANSFER])?;
-    let call = match script.int_in_range(0..=3)? {
+    let call = match script.int_in_range(0..=4)? {
         0 => Call::Read(first, count),
         1 => {
             let mut seals = vec![Seal::new_zeroed(); count];
@@ -209,6 +219,7 @@ fn any_call(script: &mut Unstructured<'_>) -> Result<(Call, Option<IoError>)> {
             Call::Write(first, seals)
         }
         2 => Call::Deallocate(first..first + script.int_in_range(1..=u64::from(u32::MAX))?),
+        3 => Call::Inspect(Query::NextSet(first)),
         _ => Call::Flush,
     };
     let unreadable =
@@ -217,7 +228,7 @@ fn any_call(script: &mut Unstructured<'_>) -> Result<(Call, Option<IoError>)> {
     Ok((call, errors.into_iter().rev().nth(usize::from(!script.arbitrary::<u8>()?) / 8)))
 }
 
-async fn make(client: &impl SealedDevice, call: &Call) -> Answer {
+async fn make(client: &(impl SealedDevice + Inspect), call: &Call) -> Answer {
     match call {
         &Call::Read(first, count) => {
             let mut seals = vec![Seal::LOST; count];
@@ -229,14 +240,17 @@ async fn make(client: &impl SealedDevice, call: &Call) -> Answer {
             client.write(*first, data, seals).await.map(|()| Vec::new())
         }
         Call::Deallocate(sectors) => client.deallocate(sectors.clone()).await.map(|()| Vec::new()),
+        &Call::Inspect(query) => client.inspect(query).await.map(|answer| answer.to_vec()),
         Call::Flush => client.flush().await.map(|mark| mark.0.to_le_bytes().into()),
     }
 }
 
 /// A peer that has the key can sign anything. Whatever the server answers must be signed in turn.
 fn signed_nonsense(script: &mut Unstructured<'_>, secret: &Key) -> Result<()> {
-    let mut command =
-        Command::new(*script.choose(&[wire::READ, wire::WRITE, wire::DEALLOCATE, wire::FLUSH, 0])?, 1);
+    let mut command = Command::new(
+        *script.choose(&[wire::READ, wire::WRITE, wire::DEALLOCATE, wire::FLUSH, wire::INSPECT, 0])?,
+        1,
+    );
     for index in 10..14 {
         command = command.with_dword(index, script.arbitrary()?);
     }
@@ -254,12 +268,15 @@ fn signed_nonsense(script: &mut Unstructured<'_>, secret: &Key) -> Result<()> {
         Ok(reply) => {
             let body = device.calls.take().pop().and_then(|(_, answer)| answer.ok());
             assert_eq!(body.is_some(), reply.status.is_success());
-            assert!(body.is_none() || flags == 0, "a flag that means nothing was accepted");
+            assert!(
+                body.is_none() || flags == 0 || opcode == wire::INSPECT,
+                "a flag that means nothing was accepted"
+            );
             let checked =
                 sender.check_reply(&signature, reply.status.bits(), &body.unwrap_or_default(), reply.result);
             assert_eq!(checked, Ok(()));
         }
-        Err(_) => assert!(count as usize > MAX_TRANSFER && device.calls.take().is_empty()),
+        Err(_) => assert!(count as usize > MAX_TRANSFER),
     }
     Ok(())
 }

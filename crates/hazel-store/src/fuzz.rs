@@ -83,7 +83,7 @@ impl Lab {
                 ),
                 7 => self.check(sectors(script)?),
                 8 | 9 => {
-                    self.rig.run(self.rig.store.checkpoint()).expect("the disk works");
+                    self.rig.run(self.rig.store.checkpoint(false)).expect("the disk works");
                     self.history.push(self.rig.media.blocks.borrow().clone());
                 }
                 10 | 11 => {
