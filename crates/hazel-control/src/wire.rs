@@ -129,7 +129,14 @@ impl fmt::Debug for pb::GenerationKey {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
+
+    fn over_the_wire<M: prost::Message + Default>(message: &M) -> M {
+        M::decode(&message.encode_to_vec()[..]).unwrap()
+    }
 
     fn keys_message() -> pb::GetVolumeKeysResponse {
         VolumeKeys::new(3, vec![(3, Key::from_bytes(&[171; 32]))]).unwrap().into()
@@ -164,6 +171,41 @@ mod tests {
             let message =
                 pb::Volume { id: vec![1; 16], device_id: vec![2; 16], protection, ..Default::default() };
             assert_eq!(volume(message), Err(Malformed("protection level")));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn volumes_and_leases_round_trip(
+            ids: [[u8; 16]; 2], name: String, sizes: [u64; 2], code in 1..=3u8, strict: bool, key_id: u32,
+        ) {
+            let (id, device) = (VolumeId::from_bytes(ids[0]), DeviceId::from_bytes(ids[1]));
+            let protection = Protection::from_code(code).unwrap();
+            let sent = Volume { id, name, device, size: sizes[0], protection, strict };
+            prop_assert_eq!(volume(over_the_wire(&pb::Volume::from(sent.clone()))), Ok(sent));
+
+            let [start, len] = sizes.map(|size| size >> 7);
+            let counters = CounterRange::new(start, start + len).unwrap();
+            let sent = || Lease { id: LeaseId::from_bytes(ids[0]), key_id: KeyId(key_id), counters };
+            prop_assert_eq!(lease(Some(over_the_wire(&pb::Lease::from(sent())))), Ok(sent()));
+        }
+
+        #[test]
+        fn keys_are_accepted_only_as_they_were_sent(
+            current in 0..20u32,
+            entries in prop::collection::vec((0..20u32, prop_oneof![9 => Just(32), 1 => 0..40usize], any::<u8>()), 0..5),
+        ) {
+            let entry = |&(generation, len, byte)| pb::GenerationKey { generation, key: vec![byte; len] };
+            let sent = pb::GetVolumeKeysResponse { current_generation: current, keys: entries.iter().map(entry).collect() };
+            match volume_keys(&over_the_wire(&sent)) {
+                Ok(keys) => prop_assert_eq!(pb::GetVolumeKeysResponse::from(keys), sent),
+                Err(Malformed("key")) => prop_assert!(entries.iter().any(|&(_, len, _)| len != 32)),
+                Err(error) => prop_assert_eq!(error, Malformed("key generation")),
+            }
         }
     }
 }

@@ -44,3 +44,23 @@ impl SetSector {
         zerocopy::transmute_ref!(self)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn each_field_is_stored_in_its_place(volume: u32, set: u64, at in 0..SET_SECTORS, seal: [u8; 28]) {
+            let mut sector = SetSector::new(volume, set, Seal::UNWRITTEN);
+            sector.seals[at] = zerocopy::transmute!(seal);
+            let head = [&b"HazelSet\x01\0\0\0"[..], &volume.to_le_bytes(), &set.to_le_bytes(), &[0; 40]].concat();
+            prop_assert!(sector.as_block().starts_with(&head));
+            prop_assert_eq!(&sector.as_block()[64 + 28 * at..][..28], seal);
+        }
+    }
+}

@@ -204,6 +204,9 @@ impl<'a> Reader<'a> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     fn volume() -> Volume {
@@ -283,6 +286,31 @@ mod tests {
     fn names_must_fit() {
         for name in [String::new(), "x".repeat(256), "a\nb".into()] {
             assert_eq!(Catalog::generate(&name, &volume()), Err(CatalogError::BadName(name.clone())));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_catalog_round_trips(names in ["\\PC{1,60}", "\\PC{1,60}"], id: [u8; 16], size: u64, strict: bool) {
+            let [tenant, name] = names;
+            let volume = Volume { id: VolumeId::from_bytes(id), name, size, strict, ..volume() };
+            let catalog = Catalog::generate(&tenant, &volume).unwrap();
+            prop_assert_eq!(Catalog::decode(&catalog.encode()), Ok(catalog));
+        }
+
+        #[test]
+        fn whatever_decodes_under_a_good_checksum_is_stored_again_with_the_same_meaning(
+            changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
+        ) {
+            let mut body = stored_body();
+            changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut body) = byte);
+            if let Ok(catalog) = Catalog::decode(&with_checksum(&body)) {
+                prop_assert_eq!(Catalog::decode(&catalog.encode()), Ok(catalog));
+            }
         }
     }
 }

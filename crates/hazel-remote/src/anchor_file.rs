@@ -109,6 +109,9 @@ impl Anchor for AnchorFile {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -128,5 +131,32 @@ mod tests {
             assert!(open().load().await.unwrap_err().to_string().contains("damaged"));
         };
         hazel_rt::block_on(run).unwrap();
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn one_changed_byte_leaves_one_of_the_last_two_states(
+            states in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..=464), 2..5),
+            slot in 0..2u64, at in 0..size_of::<Slot>() as u64, flip in 1..=255u8,
+        ) {
+            let file = tempfile::tempfile().unwrap();
+            let open = || AnchorFile::new(file.try_clone().unwrap()).unwrap();
+            let run = async {
+                let anchor = open();
+                for state in &states {
+                    anchor.store(state).await.unwrap();
+                }
+                let (mut byte, at) = ([0], slot * SLOT_SPACING + at);
+                file.read_exact_at(&mut byte, at).unwrap();
+                file.write_all_at(&[byte[0] ^ flip], at).unwrap();
+                open().load().await.unwrap()
+            };
+            let hit_newest = states.len() as u64 % 2 == slot;
+            prop_assert_eq!(&*hazel_rt::block_on(run).unwrap(), &states[states.len() - 1 - usize::from(hit_newest)]);
+        }
     }
 }

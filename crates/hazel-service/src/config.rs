@@ -126,6 +126,8 @@ fn line_of(text: &str, offset: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
     use serde::Deserialize;
 
     use super::*;
@@ -204,5 +206,21 @@ mod tests {
         assert_eq!(resolve(Path::new("a b/c.toml"), Path::new("disk")), Path::new("a b/disk"));
         assert_eq!(resolve(Path::new("c.toml"), Path::new("disk")), Path::new("disk"));
         assert_eq!(resolve(Path::new("a/c.toml"), Path::new("/disk")), Path::new("/disk"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_text_survives_being_written_and_read_in_each_encoding(name in "(?s).{0,40}", size in 0..1u64 << 62) {
+            let sample = Sample { name, size: Size::new(size), peer: None };
+            let text = format!("\u{feff}version = 1\n{}", toml::to_string(&sample).unwrap());
+            let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+            for bytes in [text.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+                prop_assert_eq!(&parse::<Sample>(&decode(bytes).unwrap()).unwrap(), &sample);
+            }
+        }
     }
 }

@@ -115,3 +115,50 @@ impl DiscoveryEntry {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use zerocopy::IntoBytes;
+
+    use super::*;
+    use crate::spec::text_field;
+
+    proptest! {
+        #![proptest_config(crate::tcp::tests::seeded())]
+
+        #[test]
+        fn any_identify_pages_give_limits_that_can_be_used(
+            fill: u8, mdts: u8, flbas in 0..40u8, lbads in 7..19u8, metadata in prop_oneof![Just(0), Just(64), any::<u16>()],
+        ) {
+            let mut page = ControllerPage::read_from_bytes(&[fill; PAGE_LEN]).unwrap();
+            page.mdts = mdts;
+            let controller = ControllerInfo::parse(page.as_bytes(), 128).unwrap();
+            prop_assert!(controller.transfer_bytes <= 16 << 20 && (1..=128).contains(&controller.queue_depth));
+
+            let mut page = NamespacePage::read_from_bytes(&[fill; PAGE_LEN]).unwrap();
+            let format = &mut page.lbaf[usize::from(flbas & 0xf)];
+            (format.lbads, format.ms, page.flbas) = (lbads, metadata.into(), flbas);
+            if let Ok(namespace) = NamespaceInfo::parse(1, page.as_bytes(), &controller) {
+                prop_assert_eq!((namespace.block_size, namespace.metadata_size), (1 << lbads, metadata.into()));
+                let largest = namespace.transfer_blocks as usize * namespace.block_size;
+                prop_assert!((1..=controller.transfer_bytes).contains(&largest));
+            }
+        }
+
+        #[test]
+        fn a_discovery_record_gives_back_its_address_if_it_is_for_tcp(
+            ip: std::net::IpAddr, port: u16, fill: u8, transport in 1..4u8, padding in prop::sample::select(&[0, b' ']),
+        ) {
+            let mut record = DiscoveryRecord::read_from_bytes(&[fill; 1024]).unwrap();
+            (record.transport, record.subsystem_type) = (transport, DiscoveryRecord::NVM_SUBSYSTEM);
+            prop_assert_eq!(DiscoveryEntry::parse(record.as_bytes()), None);
+
+            let entry = DiscoveryEntry { subsystem: Nqn::from_uuid(Uuid::nil()), address: (ip, port).into() };
+            record.address = text_field(&ip.to_string(), padding);
+            record.service = text_field(&port.to_string(), padding);
+            record.subsystem_nqn = entry.subsystem.to_field();
+            prop_assert_eq!(DiscoveryEntry::parse(record.as_bytes()), (transport == DiscoveryRecord::TCP).then_some(entry));
+        }
+    }
+}

@@ -88,6 +88,8 @@ impl fmt::Debug for Nqn {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -97,5 +99,14 @@ mod tests {
         assert_eq!(Nqn::from_field(&text_field("nqn.", b'a')), Err(NqnError::TooLong));
         assert_eq!(Nqn::from_field(&text_field("nqn.", 0xff)), Err(NqnError::Character));
         assert_eq!(Nqn::from_field(&Nqn::discovery().to_field()), Ok(Nqn::discovery()));
+    }
+
+    proptest! {
+        #![proptest_config(crate::tcp::tests::seeded())]
+
+        #[test]
+        fn a_field_gives_back_exactly_the_names_that_parse(text in "nqn\\.(\\PC{0,90}|[^\\x00]{0,20})") {
+            prop_assert_eq!(Nqn::from_field(&text_field(&text, 0)).ok(), text.parse().ok());
+        }
     }
 }
