@@ -20,6 +20,7 @@ pub mod fs;
 mod inbox;
 pub mod net;
 mod ring;
+pub mod serve;
 mod time;
 mod worker;
 

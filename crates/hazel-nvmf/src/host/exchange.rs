@@ -6,13 +6,14 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use hazel_buf::SharedBuf;
+use hazel_rt::serve::Sink;
 
 use super::{Completion, Error};
 use crate::payload::{Assembler, Layout};
 use crate::spec::command::{Direction, Sgl};
 use crate::spec::wire_len;
 use crate::tcp::decode::{Decoder, Event};
-use crate::tcp::encode::{Encoder, Sink};
+use crate::tcp::encode::Encoder;
 use crate::tcp::pdu::{Extent, Handshake, Pdu};
 use crate::{Command, Digests, Payload, ProtocolError, Status};
 

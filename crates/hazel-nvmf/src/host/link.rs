@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_rt::net::{SendBatch, Stream};
+use hazel_rt::serve::{self, Signal};
 use hazel_rt::{Task, before_sleep, now, sleep_until, spawn};
 use tokio::sync::Notify;
 use zerocopy::{FromZeros, IntoBytes};
@@ -18,7 +19,6 @@ use super::{Completion, Error, Options};
 use crate::payload::Layout;
 use crate::spec::command::Direction;
 use crate::spec::fabrics::{CONNECT, ConnectData};
-use crate::tcp::socket::{self, Signal};
 use crate::{Command, Payload};
 
 /// The end of a queue, which any thread can wait for.
@@ -187,7 +187,7 @@ impl Link {
             drop(exchange);
             failure.into_iter().for_each(|error| self.close(error));
         };
-        let outcome = socket::receive(&self.stream, || Some(()), consume).await;
+        let outcome = serve::receive(&self.stream, || Some(()), consume).await;
         self.close(outcome.map_or_else(Error::from, |()| Error::Disconnected));
     }
 

@@ -7,7 +7,7 @@ use std::task::Waker;
 use hazel_buf::{Buf, SharedBuf};
 
 use super::controller::ControllerHandle;
-use super::slots::{Executor, Slots};
+use super::executor::{self, Executor};
 use crate::{Command, Payload, Status};
 
 /// What serves one subsystem.
@@ -116,11 +116,11 @@ impl<S: Service> AnyService for S {
 
 impl<S: Session> AnySession for S {
     fn admin_executor(self: Arc<Self>, waker: Waker) -> Box<dyn Executor> {
-        Slots::boxed(Security(self), waker)
+        executor::boxed(Security(self), waker)
     }
 
     fn io_executor(self: Arc<Self>, queue_id: u16, waker: Waker) -> Result<Box<dyn Executor>, Status> {
-        Ok(Slots::boxed(self.open_queue(queue_id)?, waker))
+        Ok(executor::boxed(self.open_queue(queue_id)?, waker))
     }
 }
 

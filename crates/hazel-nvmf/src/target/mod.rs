@@ -13,26 +13,27 @@
 
 mod admin;
 mod block;
-mod budget;
 mod connect;
 mod controller;
+mod executor;
 mod handler;
 mod health;
 mod identify;
 mod limits;
 mod logs;
 mod queue;
-mod refusals;
 mod registry;
-mod slots;
 mod subsystem;
 mod tcp;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::SeqCst;
 
 use hazel_rt::WorkerHandle;
+use hazel_rt::serve::Acceptor;
 
 pub use self::block::{BlockQueue, BlockService};
 pub use self::controller::ControllerHandle;
@@ -42,7 +43,6 @@ use self::registry::Registry;
 pub use self::subsystem::{Access, Namespace, Subsystem};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::tcp::fuzz;
-use self::tcp::listener::Listeners;
 use crate::Nqn;
 
 /// The data bytes in each block of every namespace.
@@ -81,18 +81,16 @@ pub enum TargetError {
 /// Dropping it starts a [shutdown](Self::shutdown) without waiting for it.
 pub struct Target {
     registry: Arc<Registry>,
-    listeners: Arc<Listeners>,
+    acceptor: Arc<Acceptor>,
+    next_port_id: AtomicU16,
 }
 
 impl Target {
     /// A target that spreads its connections over `workers`, and does not listen yet.
     pub fn new(limits: Limits, workers: &[WorkerHandle]) -> Result<Self, TargetError> {
         limits.check()?;
-        if workers.is_empty() {
-            return Err(TargetError::NoWorkers);
-        }
-        let registry = Registry::new(limits);
-        Ok(Self { listeners: Listeners::new(registry.clone(), workers.to_vec()), registry })
+        let acceptor = Acceptor::new(workers, limits.connections).ok_or(TargetError::NoWorkers)?;
+        Ok(Self { registry: Registry::new(limits), acceptor, next_port_id: 1.into() })
     }
 
     /// Adds a subsystem, which hosts can discover but find busy until it is [served](Subsystem::serve).
@@ -104,7 +102,8 @@ impl Target {
 
     /// Serves discovery and all subsystems on `listener`, and returns its address. May be called repeatedly.
     pub fn listen(&self, listener: TcpListener) -> io::Result<SocketAddr> {
-        self.listeners.add(listener)
+        let port_id = self.next_port_id.fetch_add(1, SeqCst);
+        tcp::listener::listen(&self.acceptor, self.registry.clone(), listener, port_id)
     }
 
     /// Stops accepting connections and commands, and waits until the commands that had started have finished,
@@ -113,12 +112,14 @@ impl Target {
     /// This takes as long as the slowest handler. It is safe to stop waiting.
     pub async fn shutdown(&self) {
         self.registry.stop();
-        self.listeners.all_closed().await;
+        self.acceptor.stop();
+        self.acceptor.all_closed().await;
     }
 }
 
 impl Drop for Target {
     fn drop(&mut self) {
         self.registry.stop();
+        self.acceptor.stop();
     }
 }

@@ -7,15 +7,15 @@ use std::task::Waker;
 use std::time::Instant;
 
 use hazel_buf::{Buf, SharedBuf};
+use hazel_rt::serve::Budget;
 
 use super::admin::Admin;
-use super::budget::Budget;
 use super::connect::{ConnectError, ConnectRequest};
 use super::controller::Controller;
+use super::executor::Executor;
 use super::health::Tally;
 use super::logs::Port;
 use super::registry::{Membership, Registry};
-use super::slots::Executor;
 use super::subsystem::Served;
 use super::{BLOCK_SIZE, Reply};
 use crate::payload::Layout;

@@ -7,15 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use hazel_rt::serve::{Pool, Refusals};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::budget::Pool;
 use super::connect::ConnectError;
 use super::controller::{Association, Controller, ControllerHandle, Stage};
 use super::handler::{AnyService, AnySession};
 use super::logs::Port;
-use super::refusals::Refusals;
 use super::subsystem::{Access, Served};
 use super::{Limits, TargetError};
 use crate::Nqn;

@@ -4,27 +4,12 @@ use std::ops::Range;
 
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
 use hazel_buf::SharedBuf;
+use hazel_rt::serve::Sink;
 use zerocopy::IntoBytes;
 
 use super::pdu::{CommonHeader, DIGEST_LEN, Digests, Handshake, Pdu, shape};
 use crate::payload::{Layout, Payload, Piece};
 use crate::spec::wire_len;
-
-/// Where encoded bytes wait to be sent.
-pub(crate) trait Sink {
-    fn copy(&mut self, bytes: &[u8]);
-    fn share(&mut self, bytes: SharedBuf);
-}
-
-impl Sink for Vec<u8> {
-    fn copy(&mut self, bytes: &[u8]) {
-        self.extend_from_slice(bytes);
-    }
-
-    fn share(&mut self, bytes: SharedBuf) {
-        self.extend_from_slice(&bytes);
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Encoder {

@@ -5,6 +5,5 @@ pub(crate) mod encode;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod lab;
 pub(crate) mod pdu;
-pub(crate) mod socket;
 #[cfg(test)]
 pub(crate) mod tests;

@@ -5,12 +5,13 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use hazel_buf::SharedBuf;
+use hazel_rt::serve::Sink;
 
 use crate::payload::Assembler;
 use crate::spec::command::{CompletionEntry, Direction, Sgl};
 use crate::target::queue::{Course, Job, Queue, Replies};
 use crate::tcp::decode::{Decoder, Event};
-use crate::tcp::encode::{Encoder, Sink};
+use crate::tcp::encode::Encoder;
 use crate::tcp::pdu::{Extent, Handshake, Pdu, fatal};
 use crate::{Command, Digests, Payload, ProtocolError, Status};
 

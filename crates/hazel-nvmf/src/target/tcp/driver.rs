@@ -14,13 +14,13 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use hazel_rt::net::{SendBatch, Stream};
+use hazel_rt::serve::{self, BURST_LEN, Signal};
 use hazel_rt::{before_sleep, now, sleep, sleep_until, spawn, timeout};
 
 use super::connection::Connection;
 use crate::target::logs::Port;
 use crate::target::queue::Queue;
 use crate::target::registry::Registry;
-use crate::tcp::socket::{self, BURST_LEN, Signal};
 
 /// How long a closing connection waits for the host to close too. Closing a socket with unread bytes resets it,
 /// which could destroy the last replies.
@@ -96,7 +96,7 @@ impl Driver {
         let patience =
             if self.connection.borrow().is_closed() { LINGER } else { self.registry.limits.send_time };
         if timeout(patience, &mut sender).await.is_ok() {
-            socket::finish_sending(&self.stream);
+            serve::finish_sending(&self.stream);
             let _ = timeout(LINGER, &mut receiver).await;
         }
         self.stream.shutdown();
@@ -145,7 +145,7 @@ impl Driver {
             }
         };
         if let Err(error) =
-            socket::receive(&self.stream, || self.registry.pool.borrow(BURST_LEN), consume).await
+            serve::receive(&self.stream, || self.registry.pool.borrow(BURST_LEN), consume).await
         {
             tracing::debug!(peer = %self.connection.borrow().queue.peer, %error, "lost a connection");
         }

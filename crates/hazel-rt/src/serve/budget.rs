@@ -19,18 +19,20 @@ const NEXT_TO_NOTHING: usize = 4 << 10;
 /// Queues draw from the pool in steps, so that most commands touch nothing shared.
 const STEP: usize = 256 << 10;
 
-pub(super) struct Pool {
+/// The memory of all the queues of a server. A queue is one connection's stream of commands.
+pub struct Pool {
     limit: usize,
     taken: AtomicUsize,
 }
 
 impl Pool {
-    pub(super) fn new(limit: usize) -> Arc<Self> {
+    /// A pool of `limit` bytes.
+    pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, taken: AtomicUsize::new(0) })
     }
 
     /// Takes memory that is nice to have, if there is plenty.
-    pub(super) fn borrow(&self, bytes: usize) -> Option<Loan<'_>> {
+    pub fn borrow(&self, bytes: usize) -> Option<Loan<'_>> {
         self.take(bytes, self.limit / 2).then(|| Loan { pool: self, bytes })
     }
 
@@ -40,7 +42,8 @@ impl Pool {
     }
 }
 
-pub(super) struct Loan<'a> {
+/// Memory that returns to its pool when this is dropped.
+pub struct Loan<'a> {
     pool: &'a Pool,
     bytes: usize,
 }
@@ -52,7 +55,7 @@ impl Drop for Loan<'_> {
 }
 
 /// One queue's share of the pool.
-pub(super) struct Budget {
+pub struct Budget {
     pool: Arc<Pool>,
     limit: usize,
     drawn: usize,
@@ -62,27 +65,36 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub(super) fn new(pool: Arc<Pool>, limit: usize) -> Self {
+    /// A share that holds nothing yet. It passes `limit` only for a single command.
+    pub fn new(pool: Arc<Pool>, limit: usize) -> Self {
         Self { pool, limit, drawn: 0, used: 0, solicited: 0 }
     }
 
     /// Takes room for a command that needs nothing from later PDUs.
-    pub(super) fn take(&mut self, bytes: usize) -> bool {
+    pub fn take(&mut self, bytes: usize) -> bool {
         self.grant(bytes, self.used - self.solicited, self.pool.limit)
     }
 
+    /// As [`take`](Self::take), for a command so large that a few of them could empty the pool. It leaves the
+    /// last quarter alone.
+    pub fn take_large(&mut self, bytes: usize) -> bool {
+        self.grant(bytes, self.used - self.solicited, self.pool.limit / 4 * 3)
+    }
+
     /// Takes room for a write whose data is about to be asked for.
-    pub(super) fn take_solicited(&mut self, bytes: usize) -> bool {
+    pub fn take_solicited(&mut self, bytes: usize) -> bool {
         let granted = self.grant(bytes, self.used, self.pool.limit / 4 * 3);
         self.solicited += if granted { bytes } else { 0 };
         granted
     }
 
-    pub(super) fn solicited_arrived(&mut self, bytes: usize) {
+    /// Notes that such a write has its data.
+    pub fn solicited_arrived(&mut self, bytes: usize) {
         self.solicited -= bytes;
     }
 
-    pub(super) fn give_back(&mut self, bytes: usize) {
+    /// Returns room that was taken.
+    pub fn give_back(&mut self, bytes: usize) {
         self.used -= bytes;
         let spare = self.drawn - self.used;
         if self.used == self.solicited || spare > 2 * STEP {

@@ -1,4 +1,4 @@
-//! Moves bytes between a socket and the state machine of either end.
+//! Moves bytes between a socket and a protocol's state machine.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -7,19 +7,37 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::task::{Poll, Waker};
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_rt::net::{SendBatch, Stream};
 use nix::errno::Errno;
 use nix::sys::socket::{self, MsgFlags, Shutdown};
 
-use super::encode::Sink;
+use crate::net::{SendBatch, Stream};
 
 /// All that an idle connection holds. One 4 KiB block fits with its headers.
 const WAITING_LEN: usize = 8 << 10;
-pub(crate) const BURST_LEN: usize = 256 << 10;
+/// The large buffer that [`receive`] borrows.
+pub const BURST_LEN: usize = 256 << 10;
 /// The burst when memory is short.
 const LEAN_BURST_LEN: usize = 16 << 10;
 /// Leaves the other connections of the thread their turn.
 const BURSTS_PER_TICK: usize = 2;
+
+/// Where encoded bytes wait to be sent.
+pub trait Sink {
+    /// Appends a few bytes.
+    fn copy(&mut self, bytes: &[u8]);
+    /// Appends data that is worth not copying.
+    fn share(&mut self, bytes: SharedBuf);
+}
+
+impl Sink for Vec<u8> {
+    fn copy(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+
+    fn share(&mut self, bytes: SharedBuf) {
+        self.extend_from_slice(&bytes);
+    }
+}
 
 impl Sink for SendBatch {
     fn copy(&mut self, bytes: &[u8]) {
@@ -35,7 +53,7 @@ impl Sink for SendBatch {
 ///
 /// Only a small buffer waits in the kernel. When it fills, the rest is fetched in the same tick into a large
 /// one, which the thread's connections take turns with. `borrow` may veto that.
-pub(crate) async fn receive<Loan>(
+pub async fn receive<Loan>(
     stream: &Stream,
     borrow: impl Fn() -> Option<Loan>,
     mut consume: impl AsyncFnMut(&[u8]),
@@ -70,27 +88,30 @@ fn receive_now(stream: &Stream, into: &mut [u8]) -> io::Result<usize> {
     }
 }
 
-pub(crate) fn finish_sending(stream: &Stream) {
+/// Lets the peer see the end of the stream, while its own bytes still arrive.
+pub fn finish_sending(stream: &Stream) {
     // This fails only if the connection has ended already.
     let _ = socket::shutdown(stream.as_fd().as_raw_fd(), Shutdown::Write);
 }
 
 /// Wakes one task of the same thread. A signal raised while the task is busy is kept for it.
 #[derive(Default)]
-pub(crate) struct Signal {
+pub struct Signal {
     raised: Cell<bool>,
     waiter: Cell<Option<Waker>>,
 }
 
 impl Signal {
-    pub(crate) fn raise(&self) {
+    /// Ends the current wait, or else the next.
+    pub fn raise(&self) {
         self.raised.set(true);
         if let Some(waiter) = self.waiter.take() {
             waiter.wake();
         }
     }
 
-    pub(crate) async fn wait(&self) {
+    /// Waits until the signal is raised, and lowers it.
+    pub async fn wait(&self) {
         poll_fn(|cx| {
             if self.raised.replace(false) {
                 return Poll::Ready(());

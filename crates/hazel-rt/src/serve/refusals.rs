@@ -1,7 +1,6 @@
 //! Logs refusals at a rate that a flood of them cannot raise.
 
 use std::fmt::Display;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -9,8 +8,9 @@ use parking_lot::Mutex;
 const WINDOW: Duration = Duration::from_secs(10);
 const LINES_PER_WINDOW: u32 = 10;
 
+/// Lets ten lines through every ten seconds, and counts the others.
 #[derive(Default)]
-pub(super) struct Refusals(Mutex<Window>);
+pub struct Refusals(Mutex<Window>);
 
 #[derive(Default)]
 struct Window {
@@ -20,7 +20,8 @@ struct Window {
 }
 
 impl Refusals {
-    pub(super) fn log(&self, now: Instant, peer: SocketAddr, reason: impl Display) {
+    /// Logs a warning, unless there have been too many.
+    pub fn log(&self, now: Instant, peer: impl Display, reason: impl Display) {
         if let Some(suppressed) = self.permit(now) {
             tracing::warn!(%peer, suppressed = (suppressed > 0).then_some(suppressed), "{reason}");
         }

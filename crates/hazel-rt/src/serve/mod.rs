@@ -1,0 +1,14 @@
+//! What a server of pipelined requests needs, whatever its protocol: accepting connections, moving their bytes,
+//! running their requests without allocating, and bounding what a peer can take.
+
+mod accept;
+mod budget;
+mod refusals;
+mod slots;
+mod socket;
+
+pub use self::accept::{Acceptor, Seat};
+pub use self::budget::{Budget, Loan, Pool};
+pub use self::refusals::Refusals;
+pub use self::slots::Slots;
+pub use self::socket::{BURST_LEN, Signal, Sink, finish_sending, receive};
