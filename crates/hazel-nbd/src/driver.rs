@@ -1,0 +1,275 @@
+//! Runs the two phases of a connection on a socket.
+//!
+//! Four tasks share the transmission phase: one receives and starts jobs, one polls the jobs that had to wait,
+//! one sends, and one watches the clock. So all the requests of one receive start before any of them is polled
+//! again, and one send carries the replies of a whole tick.
+
+use std::cell::{Cell, RefCell};
+use std::future::{pending, poll_fn};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use hazel_buf::Buf;
+use hazel_rt::net::{SendBatch, Stream};
+use hazel_rt::serve::{self, BURST_LEN, Budget, Signal, Slots};
+use hazel_rt::{before_sleep, sleep, spawn, timeout};
+
+use crate::handshake::{Conclusion, Handshake, Terms};
+use crate::server::{Peer, Shared};
+use crate::transmission::{Done, Job, Ticket, Transmission};
+use crate::wire::Violation;
+use crate::{BLOCK_SIZE, Error, Export};
+
+/// How often a busy connection is reviewed. Time is counted in these steps, so that a client is not blamed for a
+/// pause of this process.
+const PATROL: Duration = Duration::from_millis(50);
+/// How long a closing connection waits for the client to close too. Closing a socket with unread bytes resets
+/// it, which could destroy the last replies.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// Why a connection ends early.
+#[derive(Debug, thiserror::Error)]
+enum Loss {
+    #[error(transparent)]
+    Socket(#[from] io::Error),
+    #[error(transparent)]
+    Violation(#[from] Violation),
+}
+
+impl Loss {
+    fn report<E>(self, server: &Shared<E>, peer: Peer) {
+        match self {
+            Self::Socket(error) => tracing::debug!(%peer, %error, "lost an NBD connection"),
+            Self::Violation(cause) => server.warn(peer, format_args!("closed an NBD connection: {cause}")),
+        }
+    }
+}
+
+/// Returns once the socket is closed and the last job has finished.
+pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, peer: Peer) {
+    let negotiated = async {
+        let limited = timeout(server.limits.handshake_time, negotiate(&server, &stream)).await;
+        limited.unwrap_or(Err(Violation::SlowHandshake.into()))
+    };
+    let stopped = async {
+        server.acceptor.stopped().await;
+        Ok(None)
+    };
+    match stopped.or(negotiated).await {
+        Ok(Some((index, terms, early_bytes))) => {
+            let export = server.exports.read()[index].export.clone();
+            let blocks = Rc::new(export.open());
+            let run = move |job: Job| {
+                let blocks = blocks.clone();
+                async move { job.run(&*blocks).await }
+            };
+            transmit(server, stream, peer, terms, early_bytes, run).await;
+        }
+        Ok(None) => {}
+        Err(loss) => loss.report(&server, peer),
+    }
+}
+
+/// Returns the client's choice, and what it has sent after that.
+async fn negotiate<E>(server: &Shared<E>, stream: &Stream) -> Result<Option<(usize, Terms, Vec<u8>)>, Loss> {
+    let send = async |output: &mut Vec<u8>| {
+        let mut batch = SendBatch::new();
+        batch.push_bytes(&std::mem::take(output));
+        stream.send_all(batch).await.0
+    };
+    let (mut output, mut buf) = (Vec::new(), Buf::recycled(BLOCK_SIZE));
+    let mut handshake = Handshake::new(&mut output);
+    send(&mut output).await?;
+    loop {
+        let received;
+        (received, buf) = stream.recv(buf, 0).await;
+        let mut input = &buf[..received?];
+        if input.is_empty() {
+            return Ok(None);
+        }
+        while !input.is_empty() {
+            let conclusion = handshake.receive(&mut input, &server.exports.read(), &mut output)?;
+            send(&mut output).await?;
+            match conclusion {
+                Some(Conclusion::Chose(index, terms)) => return Ok(Some((index, terms, input.to_vec()))),
+                Some(Conclusion::Aborted) => return Ok(None),
+                None => {}
+            }
+        }
+    }
+}
+
+struct Driver<E, R, F> {
+    server: Arc<Shared<E>>,
+    stream: Stream,
+    peer: Peer,
+    run: R,
+    slots: RefCell<Slots<Ticket, F>>,
+    transmission: RefCell<Transmission<SendBatch>>,
+    /// Once this is set, no job starts and nothing more is sent.
+    is_closed: Cell<bool>,
+    closed: Signal,
+    has_output: Signal,
+    may_have_room: Signal,
+    active: Signal,
+}
+
+async fn transmit<E: 'static, F: Future<Output = Result<Done, Error>> + 'static>(
+    server: Arc<Shared<E>>,
+    stream: Stream,
+    peer: Peer,
+    terms: Terms,
+    early_bytes: Vec<u8>,
+    run: impl Fn(Job) -> F + 'static,
+) {
+    let slots = Slots::new(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+    let budget = Budget::new(server.pool.clone(), server.limits.connection_buffered_bytes);
+    let driver = Rc::new(Driver {
+        server,
+        stream,
+        peer,
+        run,
+        transmission: RefCell::new(Transmission::new(terms, budget, slots.slot_size())),
+        slots: RefCell::new(slots),
+        is_closed: Cell::new(false),
+        closed: Signal::default(),
+        has_output: Signal::default(),
+        may_have_room: Signal::default(),
+        active: Signal::default(),
+    });
+    let socket = spawn(driver.clone().run_socket(early_bytes));
+    poll_fn(|_| {
+        driver.poll_jobs();
+        Poll::Pending
+    })
+    .or(socket)
+    .await;
+    poll_fn(|_| {
+        driver.poll_jobs();
+        if driver.slots.borrow().running() == 0 { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}
+
+impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Error>> + 'static>
+    Driver<E, R, F>
+{
+    /// Starts every job that can start, and wakes the tasks that this concerns.
+    fn advance(&self, input: &mut &[u8]) {
+        let (mut transmission, mut slots) = (self.transmission.borrow_mut(), self.slots.borrow_mut());
+        while !self.is_closed.get() {
+            match transmission.next_job(input) {
+                Ok(Some((ticket, job))) => {
+                    if let Some(outcome) = slots.start(&ticket, || (self.run)(job)) {
+                        transmission.complete(&ticket, outcome);
+                    }
+                }
+                Ok(None) => break,
+                Err(violation) => self.lose(violation),
+            }
+        }
+        if transmission.has_output() {
+            self.has_output.raise();
+        } else if transmission.has_ended() && transmission.is_idle() {
+            self.close();
+        }
+    }
+
+    /// Goes on with whatever was waiting for memory.
+    fn resume(&self) {
+        self.advance(&mut &[][..]);
+        self.may_have_room.raise();
+    }
+
+    fn poll_jobs(&self) {
+        let complete = |ticket: &Ticket, outcome| self.transmission.borrow_mut().complete(ticket, outcome);
+        self.slots.borrow_mut().poll_woken(complete);
+        self.resume();
+    }
+
+    fn close(&self) {
+        self.is_closed.set(true);
+        self.closed.raise();
+    }
+
+    fn lose(&self, loss: impl Into<Loss>) {
+        loss.into().report(&self.server, self.peer);
+        self.close();
+    }
+
+    async fn run_socket(self: Rc<Self>, early_bytes: Vec<u8>) {
+        let mut receiver = spawn(self.clone().receive(early_bytes));
+        let sender = spawn(self.clone().send());
+        let stop = async {
+            self.server.acceptor.stopped().await;
+            self.transmission.borrow_mut().stop();
+            self.resume();
+            pending().await
+        };
+        self.closed.wait().or(stop).or(self.patrol()).await;
+        sender.cancel().await;
+        self.may_have_room.raise();
+        serve::finish_sending(&self.stream);
+        let _ = timeout(LINGER, &mut receiver).await;
+        self.stream.shutdown();
+        receiver.cancel().await;
+    }
+
+    async fn patrol(&self) {
+        loop {
+            self.active.wait().await;
+            let mut quiet_rounds = 0;
+            // A slot is freed only after a whole round without use.
+            while quiet_rounds < 2 {
+                sleep(PATROL).await;
+                let verdict = self.transmission.borrow_mut().pass_time(PATROL, &self.server.limits);
+                if let Err(violation) = verdict {
+                    self.lose(violation);
+                }
+                self.slots.borrow_mut().trim();
+                // Other connections may have given memory back.
+                self.resume();
+                quiet_rounds = if self.transmission.borrow().is_idle() { quiet_rounds + 1 } else { 0 };
+            }
+        }
+    }
+
+    async fn receive(self: Rc<Self>, early_bytes: Vec<u8>) {
+        let consume = async |mut input: &[u8]| loop {
+            self.active.raise();
+            self.advance(&mut input);
+            if input.is_empty() || self.is_closed.get() {
+                break;
+            }
+            self.may_have_room.wait().await;
+        };
+        consume(&early_bytes).await;
+        drop(early_bytes);
+        match serve::receive(&self.stream, || self.server.pool.borrow(BURST_LEN), consume).await {
+            // A client that has said goodbye may still be reading.
+            Ok(()) if self.transmission.borrow().has_ended() => {}
+            Ok(()) => self.close(),
+            Err(error) => self.lose(error),
+        }
+    }
+
+    async fn send(self: Rc<Self>) {
+        loop {
+            while !self.transmission.borrow().has_output() {
+                self.has_output.wait().await;
+            }
+            before_sleep().await;
+            let full = self.transmission.borrow_mut().take_output();
+            let (result, emptied) = self.stream.send_all(full).await;
+            if let Err(error) = result {
+                return self.lose(error);
+            }
+            self.transmission.borrow_mut().sent(emptied);
+            self.resume();
+        }
+    }
+}

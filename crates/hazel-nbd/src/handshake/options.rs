@@ -1,0 +1,212 @@
+//! The answer to each option.
+
+use zerocopy::IntoBytes;
+
+use super::{Conclusion, Listing, Terms};
+use crate::BLOCK_SIZE;
+use crate::wire::{
+    ALLOCATION_CONTEXT, ALLOCATION_CONTEXT_ID, MAX_PAYLOAD, OptionReply, Violation, export_flag, info, magic,
+    option, option_reply, wire_len,
+};
+
+const EXPORT_FLAGS: u16 = export_flag::HAS_FLAGS
+    | export_flag::SEND_FLUSH
+    | export_flag::SEND_FUA
+    | export_flag::SEND_TRIM
+    | export_flag::SEND_WRITE_ZEROES
+    | export_flag::CAN_MULTI_CONN;
+
+/// Why an option is refused. The client may go on with another.
+#[derive(Debug, thiserror::Error)]
+enum Refusal {
+    #[error("this option is not supported")]
+    Unsupported,
+    #[error("the option's data is malformed")]
+    Malformed,
+    #[error("the option's data is too long")]
+    TooLong,
+    #[error("metadata contexts need structured replies")]
+    Unstructured,
+    #[error("no export has this name")]
+    UnknownExport,
+}
+
+impl Refusal {
+    fn code(&self) -> u32 {
+        match self {
+            Self::Unsupported => option_reply::UNSUPPORTED,
+            Self::Malformed | Self::Unstructured => option_reply::INVALID,
+            Self::TooLong => option_reply::TOO_BIG,
+            Self::UnknownExport => option_reply::UNKNOWN,
+        }
+    }
+}
+
+/// What the client has asked for so far.
+#[derive(Default)]
+pub(super) struct Haggling {
+    pub(super) no_zeroes: bool,
+    structured: bool,
+    /// The export for which `base:allocation` is selected.
+    mapped_export: Option<usize>,
+}
+
+impl Haggling {
+    /// `data` is `None` if it was too long to keep.
+    pub(super) fn answer<E>(
+        &mut self,
+        option: u32,
+        data: Option<&[u8]>,
+        exports: &[Listing<E>],
+        output: &mut Vec<u8>,
+    ) -> Result<Option<Conclusion>, Violation> {
+        if option == option::EXPORT_NAME {
+            let index = data.and_then(|name| find(exports, name).ok()).ok_or(Violation::UnknownExport)?;
+            output.extend(exports[index].size.to_be_bytes());
+            output.extend(EXPORT_FLAGS.to_be_bytes());
+            output.extend(std::iter::repeat_n(0, if self.no_zeroes { 0 } else { 124 }));
+            return Ok(Some(self.choose(index, exports)));
+        }
+        let mut replies = Replies { option, output };
+        let outcome = self.consider(data.map(Fields).ok_or(Refusal::TooLong), exports, &mut replies);
+        match &outcome {
+            Ok(_) => replies.put(option_reply::ACK, &[]),
+            Err(refusal) => replies.put(refusal.code(), &[refusal.to_string().as_bytes()]),
+        }
+        Ok(outcome.ok().flatten())
+    }
+
+    fn consider<E>(
+        &mut self,
+        data: Result<Fields<'_>, Refusal>,
+        exports: &[Listing<E>],
+        replies: &mut Replies<'_>,
+    ) -> Result<Option<Conclusion>, Refusal> {
+        match replies.option {
+            option::ABORT => return Ok(Some(Conclusion::Aborted)),
+            option::GO => return Ok(Some(self.choose(describe(data?, exports, replies)?, exports))),
+            option::INFO => _ = describe(data?, exports, replies)?,
+            option::LIST => {
+                data?.end()?;
+                for Listing { name, .. } in exports {
+                    replies.put(option_reply::SERVER, &[wire_len(name.len()).as_bytes(), name.as_bytes()]);
+                }
+            }
+            option::STRUCTURED_REPLY => {
+                data?.end()?;
+                self.structured = true;
+            }
+            option::LIST_META_CONTEXT => {
+                let (_, queries) = data?.context_queries(exports)?;
+                if queries.is_empty()
+                    || queries.iter().any(|&query| query == b"base:" || query == ALLOCATION_CONTEXT)
+                {
+                    replies.put(option_reply::META_CONTEXT, &[&[0; 4], ALLOCATION_CONTEXT]);
+                }
+            }
+            option::SET_META_CONTEXT => {
+                // Even a refused selection replaces the one before it.
+                self.mapped_export = None;
+                if !self.structured {
+                    return Err(Refusal::Unstructured);
+                }
+                let (index, queries) = data?.context_queries(exports)?;
+                if queries.contains(&ALLOCATION_CONTEXT) {
+                    self.mapped_export = Some(index);
+                    let id = ALLOCATION_CONTEXT_ID.to_be_bytes();
+                    replies.put(option_reply::META_CONTEXT, &[&id, ALLOCATION_CONTEXT]);
+                }
+            }
+            _ => return Err(Refusal::Unsupported),
+        }
+        Ok(None)
+    }
+
+    fn choose<E>(&self, index: usize, exports: &[Listing<E>]) -> Conclusion {
+        let block_status = self.mapped_export == Some(index);
+        Conclusion::Chose(
+            index,
+            Terms { size: exports[index].size, structured: self.structured, block_status },
+        )
+    }
+}
+
+/// The empty name stands for the first export.
+fn find<E>(exports: &[Listing<E>], name: &[u8]) -> Result<usize, Refusal> {
+    let found = exports.iter().position(|listing| name.is_empty() || listing.name.as_bytes() == name);
+    found.ok_or(Refusal::UnknownExport)
+}
+
+/// Answers INFO or GO, and returns the index of the export.
+fn describe<E>(
+    mut data: Fields<'_>,
+    exports: &[Listing<E>],
+    replies: &mut Replies<'_>,
+) -> Result<usize, Refusal> {
+    let name = data.string()?;
+    let count = u16::from_be_bytes(data.array()?);
+    let wanted = (0..count).map(|_| data.array().map(u16::from_be_bytes)).collect::<Result<Vec<_>, _>>()?;
+    data.end()?;
+    let index = find(exports, name)?;
+    let Listing { name, size, .. } = &exports[index];
+    let mut put =
+        |kind: u16, data: &[&[u8]]| replies.put(option_reply::INFO, &[&kind.to_be_bytes(), &data.concat()]);
+    put(info::EXPORT, &[&size.to_be_bytes(), &EXPORT_FLAGS.to_be_bytes()]);
+    put(
+        info::BLOCK_SIZE,
+        &[&1u32.to_be_bytes(), wire_len(BLOCK_SIZE).as_bytes(), &MAX_PAYLOAD.to_be_bytes()],
+    );
+    if wanted.contains(&info::NAME) {
+        put(info::NAME, &[name.as_bytes()]);
+    }
+    Ok(index)
+}
+
+/// What remains of an option's data.
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Refusal> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(Refusal::Malformed)?;
+        self.0 = rest;
+        Ok(*array)
+    }
+
+    fn string(&mut self) -> Result<&'a [u8], Refusal> {
+        let len = u32::from_be_bytes(self.array()?) as usize;
+        self.0.split_off(..len).ok_or(Refusal::Malformed)
+    }
+
+    fn end(self) -> Result<(), Refusal> {
+        if self.0.is_empty() { Ok(()) } else { Err(Refusal::Malformed) }
+    }
+
+    /// The index of an export, and the names of the metadata contexts that are asked for.
+    fn context_queries<E>(mut self, exports: &[Listing<E>]) -> Result<(usize, Vec<&'a [u8]>), Refusal> {
+        let name = self.string()?;
+        let mut queries = Vec::new();
+        for _ in 0..u32::from_be_bytes(self.array()?) {
+            queries.push(self.string()?);
+        }
+        self.end()?;
+        Ok((find(exports, name)?, queries))
+    }
+}
+
+struct Replies<'a> {
+    option: u32,
+    output: &'a mut Vec<u8>,
+}
+
+impl Replies<'_> {
+    fn put(&mut self, kind: u32, data: &[&[u8]]) {
+        let header = OptionReply {
+            magic: magic::OPTION_REPLY.into(),
+            option: self.option.into(),
+            kind: kind.into(),
+            len: wire_len(data.iter().map(|part| part.len()).sum()),
+        };
+        self.output.extend_from_slice(header.as_bytes());
+        data.iter().for_each(|part| self.output.extend_from_slice(part));
+    }
+}

@@ -1,0 +1,24 @@
+//! A server for the Network Block Device protocol, on `hazel-rt`.
+//!
+//! It speaks fixed newstyle without TLS, with simple or structured replies and the `base:allocation` context.
+//! Clients may ask for any range of bytes, over any number of connections; an [`Export`] sees only checked
+//! transfers of 4096-byte blocks. The handshake and the transmission phase do no I/O: bytes go in, and bytes and
+//! jobs come out.
+
+mod driver;
+mod export;
+mod handshake;
+mod limits;
+mod server;
+mod transmission;
+mod wire;
+
+pub use crate::export::{Allocation, BLOCK_SIZE, Blocks, Error, Export, MAX_TRANSFER};
+pub use crate::limits::Limits;
+pub use crate::server::{Server, ServerError};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,159 @@
+//! The exports and listeners of a server.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+
+use hazel_rt::net::{self, Stream};
+use hazel_rt::serve::{Acceptor, Pool, Refusals, Seat};
+use hazel_rt::{WorkerHandle, now};
+use parking_lot::RwLock;
+
+use crate::handshake::Listing;
+use crate::wire::MAX_STRING;
+use crate::{BLOCK_SIZE, Export, Limits, driver};
+
+/// Why a server refused a change to its configuration.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ServerError {
+    /// The limits break the rule that is named.
+    #[error("invalid limits: {0}")]
+    InvalidLimits(&'static str),
+    /// There is no thread to serve on.
+    #[error("a server needs at least one worker")]
+    NoWorkers,
+    /// The protocol cannot carry the name.
+    #[error("the export name {0:?} must have 1 to 4096 bytes, none of them zero")]
+    InvalidName(String),
+    /// Another export has the name.
+    #[error("the export name {0:?} is taken")]
+    NameTaken(String),
+    /// Clients keep offsets in signed 64-bit numbers.
+    #[error("an export of {0} blocks is too large")]
+    TooLarge(u64),
+}
+
+/// An NBD server. Any thread may use it, with or without a runtime. It serves whoever can connect.
+///
+/// Dropping it starts a [shutdown](Self::shutdown) without waiting for it.
+pub struct Server<E>(Arc<Shared<E>>);
+
+pub(crate) struct Shared<E> {
+    pub(crate) limits: Limits,
+    pub(crate) exports: RwLock<Vec<Listing<Arc<E>>>>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) acceptor: Arc<Acceptor>,
+    refusals: Refusals,
+}
+
+impl<E> Shared<E> {
+    pub(crate) fn warn(&self, peer: Peer, reason: impl Display) {
+        self.refusals.log(now(), peer, reason);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Peer {
+    Tcp(SocketAddr),
+    Unix,
+}
+
+impl Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Unix => f.write_str("unix"),
+        }
+    }
+}
+
+impl<E: Export> Server<E> {
+    /// A server that spreads its connections over `workers`, and does not listen yet.
+    pub fn new(limits: Limits, workers: &[WorkerHandle]) -> Result<Self, ServerError> {
+        limits.check()?;
+        Ok(Self(Arc::new(Shared {
+            acceptor: Acceptor::new(workers, limits.connections).ok_or(ServerError::NoWorkers)?,
+            pool: Pool::new(limits.buffered_bytes),
+            exports: RwLock::default(),
+            refusals: Refusals::default(),
+            limits,
+        })))
+    }
+
+    /// Offers an export of `blocks` blocks, at once. The first one also answers to the empty name.
+    pub fn add(&self, name: &str, blocks: u64, export: E) -> Result<(), ServerError> {
+        if !(1..=MAX_STRING).contains(&name.len()) || name.contains('\0') {
+            return Err(ServerError::InvalidName(name.into()));
+        }
+        let size = blocks.checked_mul(BLOCK_SIZE as u64).filter(|&size| i64::try_from(size).is_ok());
+        let size = size.ok_or(ServerError::TooLarge(blocks))?;
+        let mut exports = self.0.exports.write();
+        if exports.iter().any(|listing| listing.name == name) {
+            return Err(ServerError::NameTaken(name.into()));
+        }
+        exports.push(Listing { name: name.into(), size, export: Arc::new(export) });
+        Ok(())
+    }
+
+    /// Serves all exports on `listener`. May be called repeatedly.
+    pub fn listen_tcp(&self, listener: TcpListener) -> io::Result<()> {
+        let (listener, server) = (net::TcpListener::from_std(listener)?, self.0.clone());
+        self.0.acceptor.listen(
+            async move || listener.accept().await,
+            move |stream, seat| {
+                deal(&server, Peer::Tcp(stream.peer_addr()?), seat, || Stream::from_tcp(stream));
+                Ok(())
+            },
+        );
+        Ok(())
+    }
+
+    /// The same on a Unix socket.
+    pub fn listen_unix(&self, listener: UnixListener) -> io::Result<()> {
+        let (listener, server) = (net::UnixListener::from_std(listener)?, self.0.clone());
+        self.0.acceptor.listen(
+            async move || listener.accept().await,
+            move |stream, seat| {
+                deal(&server, Peer::Unix, seat, || Stream::from_unix(stream));
+                Ok(())
+            },
+        );
+        Ok(())
+    }
+
+    /// Stops accepting connections and requests, and waits until the requests that had begun have finished,
+    /// their replies are sent and every connection is closed.
+    ///
+    /// This takes as long as the slowest export or client. It is safe to stop waiting.
+    pub async fn shutdown(&self) {
+        self.0.acceptor.stop();
+        self.0.acceptor.all_closed().await;
+    }
+}
+
+impl<E> Drop for Server<E> {
+    fn drop(&mut self) {
+        self.0.acceptor.stop();
+    }
+}
+
+fn deal<E: Export>(
+    server: &Arc<Shared<E>>,
+    peer: Peer,
+    seat: Option<Seat<'_>>,
+    adopt: impl FnOnce() -> io::Result<Stream> + Send + 'static,
+) {
+    let Some(seat) = seat else {
+        let limit = server.limits.connections;
+        return server.warn(peer, format_args!("refused an NBD connection: {limit} are open already"));
+    };
+    let server = server.clone();
+    seat.spawn(move || async move {
+        if let Ok(stream) = adopt() {
+            driver::serve(server, stream, peer).await;
+        }
+    });
+}
