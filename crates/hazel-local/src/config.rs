@@ -9,8 +9,10 @@ use hazel_control::IdentityPaths;
 use hazel_core::SoftwareCipher;
 use hazel_nvmf::{Nqn, NqnError};
 use hazel_service::config::{self, ConfigError};
-use hazel_service::{Address, Size, WorkerCount};
+use hazel_service::{Address, Failure, Size, WorkerCount};
 use serde::{Deserialize, Serialize};
+
+use crate::NbdAddress;
 
 /// The gateway's settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +27,9 @@ pub struct Config {
     /// Serves every host on those addresses instead.
     #[serde(default)]
     pub allow_any_host: bool,
+    /// Where NBD clients connect, if anywhere. Off loopback, this needs `allow_any_host`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nbd: Option<NbdAddress>,
     /// Where `hazel-kbs` is.
     pub kbs: Address,
     /// Where `hazel-remote` is.
@@ -57,6 +62,7 @@ impl Config {
             listen,
             allowed_hosts: Vec::new(),
             allow_any_host: false,
+            nbd: None,
             kbs,
             remote,
             patience_seconds: default_patience(),
@@ -69,8 +75,20 @@ impl Config {
 
     /// Reads a configuration file. Relative paths in it start at the file's directory.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let written: Self = config::load(path)?;
+        let mut written: Self = config::load(path)?;
+        written.nbd = written.nbd.map(|address| address.resolve(path));
         Ok(Self { identity: written.identity.resolve(path), ..written })
+    }
+
+    /// Refuses an NBD address that would serve more hosts than were allowed.
+    pub fn check_nbd(&self) -> Result<(), Failure> {
+        match &self.nbd {
+            Some(address) if !address.is_local() && !self.allow_any_host => Err(Failure::usage(format!(
+                "NBD has no host names, so on {address} it would serve any host; use a loopback address or \
+                 unix:PATH, or allow that with --allow-any-host (allow_any_host in local.toml)"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// How long a request waits for another service before it fails with a retryable error.

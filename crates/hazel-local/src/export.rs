@@ -55,7 +55,7 @@ pub(crate) fn ready_message(config: &Config, volumes: &[Volume], addresses: &[So
 }
 
 /// A wildcard cannot be dialled, but it includes loopback.
-fn reachable(ip: IpAddr) -> IpAddr {
+pub(crate) fn reachable(ip: IpAddr) -> IpAddr {
     match ip {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),

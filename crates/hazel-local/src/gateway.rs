@@ -5,20 +5,21 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::or;
+use futures_lite::future::{or, zip};
 use futures_util::future::join_all;
 use hazel_control::{Broker, BrokerError, Volume};
-use hazel_core::{BlockDevice, DeviceId, Protection, SECTOR_SIZE, SealedDevice, SoftwareCipher};
+use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, SECTOR_SIZE, SealedDevice, SoftwareCipher};
 use hazel_link::VolumeFacts;
 use hazel_nvmf::target::{Access, Limits, Namespace, Target};
 use hazel_rt::{WorkerHandle, Workers};
 use hazel_service::{Failure, Shutdown, WorkerClock};
 use tokio::time::{sleep, timeout};
 
+use crate::nbd::{NbdDoor, NbdPort};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::tenant::Tenant;
-use crate::{Config, LeasePool, Sealing, Secrets, export};
+use crate::{Config, LeasePool, NbdAddress, Sealing, Secrets, export};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.
 const STOP_STEPS: [Duration; 3] =
@@ -28,6 +29,7 @@ const BROKER_RETRY: Duration = Duration::from_millis(200);
 /// The gateway's ports and threads, which nobody is served on yet.
 pub struct Ports {
     listeners: Vec<TcpListener>,
+    nbd: Option<NbdPort>,
     workers: Workers,
 }
 
@@ -39,19 +41,22 @@ impl Ports {
         }
         for (index, address) in config.listen.iter().enumerate() {
             address.check_transport().map_err(Failure::usage)?;
-            if address.port() != 0 && config.listen[..index].contains(address) {
+            let nbd = config.nbd.as_ref().and_then(NbdAddress::tcp);
+            if address.port() != 0 && (config.listen[..index].contains(address) || nbd == Some(address)) {
                 return Err(Failure::usage(format!("the address {address} is given twice")));
             }
         }
+        config.check_nbd()?;
         let workers = config.workers.unwrap_or_default().start()?;
         Ok(Self {
             listeners: config.listen.iter().map(hazel_service::bind).collect::<Result<_, _>>()?,
+            nbd: config.nbd.as_ref().map(NbdPort::open).transpose()?,
             workers,
         })
     }
 }
 
-type Stack<D> = Arc<PerThread<Tenant<Sealing<D, SoftwareCipher, WorkerClock>>>>;
+pub(crate) type Stack<D> = Arc<PerThread<Tenant<Sealing<D, SoftwareCipher, WorkerClock>>>>;
 
 /// Serves every volume that a broker lists.
 pub struct Gateway<'a> {
@@ -70,12 +75,13 @@ impl<'a> Gateway<'a> {
     ///
     /// `connect` reaches a volume's store, checks that the store has these facts, and returns what makes a handle
     /// on each worker thread.
-    pub async fn serve<D: SealedDevice + 'static, F: Fn() -> D + Send + Sync + 'static>(
+    pub async fn serve<D: SealedDevice + Inspect + 'static, F: Fn() -> D + Send + Sync + 'static>(
         mut self,
-        Ports { listeners, workers }: Ports,
+        Ports { listeners, nbd, workers }: Ports,
         connect: impl AsyncFn(&Volume, VolumeFacts) -> Result<F, Failure>,
         shutdown: &Shutdown,
     ) -> Result<(), Failure> {
+        let mut nbd = NbdDoor::new(nbd, workers.handles())?;
         let target = Target::new(Limits::default(), workers.handles())?;
         let helper = &workers.handles()[0];
         let mut stacks = Vec::new();
@@ -97,10 +103,13 @@ impl<'a> Gateway<'a> {
                 stacks.push(stack.clone());
                 subsystem.serve_blocks(
                     Namespace { uuid: export::uuid(volume), blocks, metadata_size: 0 },
-                    NvmeService(stack),
+                    NvmeService(stack.clone()),
                 )?;
+                nbd.add(volume, stack)?;
             }
-            hazel_service::announce(export::ready_message(self.config, &volumes, &addresses));
+            hazel_service::announce(
+                export::ready_message(self.config, &volumes, &addresses) + &nbd.open(&volumes)?,
+            );
             std::future::pending().await
         };
         let served = or(serving, async {
@@ -108,7 +117,7 @@ impl<'a> Gateway<'a> {
             Ok(())
         });
         let served = served.await;
-        self.stop(&target, stacks, helper).await;
+        self.stop(zip(target.shutdown(), nbd.shutdown()), stacks, helper).await;
         served
     }
 
@@ -144,9 +153,11 @@ impl<'a> Gateway<'a> {
         secrets: Option<Arc<Secrets>>,
         attach: impl Fn() -> D + Send + Sync + 'static,
     ) -> Stack<D> {
+        let locks = Arc::default();
         let (volume, cipher, patience) =
             (Arc::new(volume.clone()), self.config.cipher, self.config.patience());
         Arc::new(PerThread::new(move || Tenant {
+            locks: Arc::clone(&locks),
             device: Sealing::new(attach(), cipher, secrets.clone(), WorkerClock, patience),
             volume: volume.clone(),
         }))
@@ -154,12 +165,12 @@ impl<'a> Gateway<'a> {
 
     async fn stop<D: SealedDevice + 'static>(
         &self,
-        target: &Target,
+        close_doors: impl Future,
         stacks: Vec<Stack<D>>,
         helper: &WorkerHandle,
     ) {
         let [drain, flush, give_back] = STOP_STEPS;
-        let _ = timeout(drain, target.shutdown()).await;
+        let _ = timeout(drain, close_doors).await;
         let flushes =
             stacks.into_iter().map(|stack| helper.spawn(|| async move { stack.get().device.flush().await }));
         let flushed = timeout(flush, join_all(flushes)).await;

@@ -10,7 +10,9 @@ mod dial;
 mod export;
 mod gateway;
 mod leases;
+mod nbd;
 mod nvme;
+mod patch;
 mod per_thread;
 mod sealing;
 mod tenant;
@@ -20,6 +22,7 @@ pub use config::{Config, HostName};
 pub use daemon::run;
 pub use gateway::{Gateway, Ports};
 pub use leases::LeasePool;
+pub use nbd::{NbdAddress, NbdAddressError};
 pub use sealing::{Sealing, Secrets};
 pub use uplink::{DialError, Dialed, Dialer, Resending, Ticket, Uplink, VolumeFailure};
 

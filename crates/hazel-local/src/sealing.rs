@@ -28,7 +28,7 @@ pub struct Secrets {
 
 /// One thread's plaintext view of a volume.
 pub struct Sealing<D, C: Cipher, K> {
-    device: D,
+    pub(crate) device: D,
     cipher: C,
     secrets: Option<Arc<Secrets>>,
     loaded: RefCell<BTreeMap<(u8, KeyId), C::Key>>,

@@ -8,11 +8,14 @@ use hazel_control::Volume;
 use hazel_core::{BlockDevice, IoError, SECTOR_SIZE};
 use hazel_service::RateLimit;
 
+use crate::patch::ChangeLocks;
+
 static DAMAGE: RateLimit = RateLimit::new();
 static FAILURES: RateLimit = RateLimit::new();
 
 /// One thread's handle on a volume, as its tenant uses it.
 pub(crate) struct Tenant<D> {
+    pub(crate) locks: Arc<ChangeLocks>,
     pub(crate) device: D,
     pub(crate) volume: Arc<Volume>,
 }
@@ -23,12 +26,18 @@ impl<D: BlockDevice> Tenant<D> {
     }
 
     pub(crate) async fn write(&self, first: u64, data: Buf, fua: bool) -> Result<(), IoError> {
-        let written = self.device.write(first, data).await;
+        let written = self.locks.write(&self.device, first, data).await;
         self.finish_change(written, fua).await
     }
 
+    /// Writes `bytes` into one sector, from its byte `at` on.
+    pub(crate) async fn patch(&self, sector: u64, at: usize, bytes: &[u8]) -> Result<(), IoError> {
+        let patched = self.locks.patch(&self.device, sector, at, bytes).await;
+        self.finish_change(patched, false).await
+    }
+
     pub(crate) async fn deallocate(&self, sectors: Range<u64>, fua: bool) -> Result<(), IoError> {
-        let deallocated = self.device.deallocate(sectors).await;
+        let deallocated = self.locks.deallocate(&self.device, sectors).await;
         self.finish_change(deallocated, fua).await
     }
 

@@ -11,6 +11,7 @@ mod process;
 mod runtime;
 mod shutdown;
 mod size;
+mod socket_file;
 mod wait;
 
 pub use address::{Address, AddressError, ResolveError};
@@ -21,4 +22,5 @@ pub use process::{announce, run_command, run_main};
 pub use runtime::{WorkerClock, WorkerCount};
 pub use shutdown::Shutdown;
 pub use size::{Size, SizeError};
+pub use socket_file::{SocketFile, SocketFileError};
 pub use wait::{BindError, LockError, bind, lock};

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hazel_control::{IdentityPaths, Role, Volume};
 use hazel_core::{DeviceId, VolumeId, random_bytes};
+use hazel_local::NbdAddress;
 use hazel_remote::NewDisk;
 use hazel_service::{Address, Failure, Size, config, files};
 
@@ -19,7 +20,7 @@ const FIRST_NAME: &str = "default";
 
 pub(crate) fn run(options: &Options) -> Result<(), Failure> {
     hazel_service::harden()?;
-    Plan::new(options)?.carry_out()?;
+    Plan::new(options)?.carry_out(|_| Ok(()))?;
     let dir = &options.dir;
     hazel_service::announce(format_args!(
         "made a deployment in {dir:?}; serve it with `hazelctl up`\nnote: back up {:?}: without it, the data cannot be read",
@@ -31,7 +32,7 @@ pub(crate) fn run(options: &Options) -> Result<(), Failure> {
 /// A deployment that is yet to be made. Its paths are as they will be written, relative to its directory.
 pub(crate) struct Plan<'a> {
     dir: &'a Path,
-    pub(crate) deployment: Deployment,
+    deployment: Deployment,
     volume: Volume,
 }
 
@@ -43,6 +44,7 @@ impl<'a> Plan<'a> {
             listen.push(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into());
         }
         let mut taken = listen.clone();
+        taken.extend(options.nbd.as_ref().and_then(NbdAddress::tcp).cloned());
         let mut claim = |given: &Option<Address>| {
             let address = given.clone().map_or_else(|| free_address(&taken), Ok)?;
             if taken.contains(&address) {
@@ -60,6 +62,8 @@ impl<'a> Plan<'a> {
             hazel_local::Config::new(listen, dialled(&kbs_listen), remote_dial, identity(Role::Local));
         local.allowed_hosts.clone_from(&options.allow_host);
         local.allow_any_host = options.allow_any_host;
+        local.nbd.clone_from(&options.nbd);
+        local.check_nbd()?;
         let deployment = Deployment {
             kbs: hazel_kbs::Config {
                 listen: kbs_listen,
@@ -87,13 +91,19 @@ impl<'a> Plan<'a> {
     }
 
     /// Makes the deployment, and returns the lock on its directory.
-    pub(crate) fn carry_out(self) -> Result<File, Failure> {
+    ///
+    /// `open` runs before any file is written. The directory exists by then, as a socket may belong in it.
+    pub(crate) fn carry_out<T>(
+        self,
+        open: impl FnOnce(&hazel_local::Config) -> Result<T, Failure>,
+    ) -> Result<(File, T), Failure> {
         let Self { dir, deployment: Deployment { kbs, remote, local }, volume } = self;
         hazel_rt::probe()?;
         let mut made = Made::default();
         made.directory(dir)?;
         let lock = deployment::lock(dir)?;
         refuse_existing(dir)?;
+        let opened = open(&local)?;
         let disk = NewDisk::claim(&dir.join(&remote.disk))?;
 
         let trusted = dir.join(TRUSTED);
@@ -115,7 +125,7 @@ impl<'a> Plan<'a> {
         }
         disk.keep();
         std::mem::forget(made);
-        Ok(lock)
+        Ok((lock, opened))
     }
 }
 

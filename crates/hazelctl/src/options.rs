@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use hazel_core::{MAX_SECTORS, Protection, SECTOR_SIZE};
-use hazel_local::HostName;
+use hazel_local::{HostName, NbdAddress};
 use hazel_service::{Address, Size};
 
 /// Each is optional, so that `up` can tell a default from a value that must match an existing deployment.
@@ -21,6 +21,9 @@ pub(crate) struct Options {
     /// Where hosts connect; may be repeated [default: 127.0.0.1:4420]
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     pub(crate) listen: Vec<Address>,
+    /// Serve NBD too, on HOST:PORT or unix:PATH; off loopback this needs --allow-any-host
+    #[arg(long, value_name = "ADDR", value_parser = nbd_address)]
+    pub(crate) nbd: Option<NbdAddress>,
     /// A host NQN to serve on addresses off loopback; may be repeated
     #[arg(long, value_name = "NQN")]
     pub(crate) allow_host: Vec<HostName>,
@@ -65,6 +68,10 @@ fn usable_address(text: &str) -> Result<Address, ParseError> {
     let address: Address = text.parse()?;
     address.check_transport()?;
     Ok(address)
+}
+
+fn nbd_address(text: &str) -> Result<NbdAddress, ParseError> {
+    Ok(text.parse::<NbdAddress>()?.absolute()?)
 }
 
 fn daemon_address(text: &str) -> Result<Address, ParseError> {

@@ -19,9 +19,8 @@ pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Fa
     let (_lock, ports) = if Deployment::find_part(&options.dir).is_some() {
         (deployment::lock(&options.dir)?, None)
     } else {
-        let plan = Plan::new(options)?;
-        let ports = Ports::open(&plan.deployment.local)?;
-        (plan.carry_out()?, Some(ports))
+        let (lock, ports) = Plan::new(options)?.carry_out(Ports::open)?;
+        (lock, Some(ports))
     };
     let mut deployment = Deployment::load(&options.dir)?;
     check_options(options, &deployment)?;
@@ -79,6 +78,9 @@ fn same<T: PartialEq + Display>(flag: &str, given: Option<&T>, stored: &T) -> Re
 fn override_for_this_run(options: &Options, local: &mut hazel_local::Config) {
     if !options.listen.is_empty() {
         local.listen.clone_from(&options.listen);
+    }
+    if options.nbd.is_some() {
+        local.nbd.clone_from(&options.nbd);
     }
     if !options.allow_host.is_empty() || options.allow_any_host {
         local.allowed_hosts.clone_from(&options.allow_host);

@@ -1,0 +1,98 @@
+//! A volume as an NBD export.
+
+use std::ops::{ControlFlow, Range};
+use std::rc::Rc;
+
+use hazel_buf::Buf;
+use hazel_core::{Inspect, IoError, Query, SealedDevice, SetReport, SoftwareCipher};
+use hazel_nbd::{Allocation, Blocks, Error, Export};
+use hazel_service::WorkerClock;
+
+use crate::Sealing;
+use crate::gateway::Stack;
+use crate::tenant::Tenant;
+
+/// Each set costs a read of its metadata, so this bounds the time of one block status request.
+const MAX_MAPPED_SETS: usize = 64;
+
+const _: () = assert!(hazel_nbd::BLOCK_SIZE == hazel_core::SECTOR_SIZE);
+const _: () = assert!(hazel_nbd::MAX_TRANSFER <= hazel_core::MAX_TRANSFER);
+
+pub(super) struct NbdExport<D>(pub(super) Stack<D>);
+
+pub(super) struct NbdBlocks<D>(Rc<Tenant<Sealing<D, SoftwareCipher, WorkerClock>>>);
+
+impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
+    type Blocks = NbdBlocks<D>;
+
+    fn open(&self) -> Self::Blocks {
+        NbdBlocks(self.0.get())
+    }
+}
+
+/// NBD has no error that asks for a retry.
+fn error(error: IoError) -> Error {
+    if error == IoError::NoSpace { Error::NoSpace } else { Error::Io }
+}
+
+impl<D: SealedDevice + Inspect + 'static> Blocks for NbdBlocks<D> {
+    async fn read(&self, first: u64, count: usize) -> Result<Buf, Error> {
+        self.0.read(first, count).await.map_err(error)
+    }
+
+    async fn write(&self, first: u64, data: Buf) -> Result<(), Error> {
+        self.0.write(first, data, false).await.map_err(error)
+    }
+
+    async fn patch(&self, block: u64, at: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.0.patch(block, at, bytes).await.map_err(error)
+    }
+
+    async fn deallocate(&self, blocks: Range<u64>) -> Result<(), Error> {
+        self.0.deallocate(blocks, false).await.map_err(error)
+    }
+
+    async fn flush(&self) -> Result<(), Error> {
+        self.0.flush().await.map_err(error)
+    }
+
+    async fn map(
+        &self,
+        blocks: Range<u64>,
+        mut note: impl FnMut(u64, Allocation) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        let mut next = blocks.start;
+        for _ in 0..MAX_MAPPED_SETS {
+            // Boxed, or every read and write would run in a slot with room for this.
+            let set = Box::pin(self.0.device.device.ask(Query::NextSet(next))).await.map_err(error)?;
+            match describe(&set, next..blocks.end, &mut note) {
+                ControlFlow::Continue(end) if end < blocks.end => next = end,
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Notes `wanted` up to the end of the next set that was ever touched, and returns how far that is.
+///
+/// The store answers from the same checked metadata as for a read. A sector whose metadata is lost counts as
+/// written, so a client that copies the volume reads it and gets the error.
+fn describe(
+    set: &SetReport,
+    wanted: Range<u64>,
+    note: &mut impl FnMut(u64, Allocation) -> ControlFlow<()>,
+) -> ControlFlow<(), u64> {
+    let (first, count) = (set.first.get(), set.sectors.get());
+    let touched_from = if count == 0 { wanted.end } else { first.max(wanted.start) };
+    note(touched_from - wanted.start, Allocation::Hole)?;
+    let mut next = touched_from;
+    let written = set.written.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+    for (sector, is_written) in (first..first.saturating_add(count)).zip(written) {
+        if sector == next {
+            note(1, if is_written { Allocation::Data } else { Allocation::Hole })?;
+            next += 1;
+        }
+    }
+    ControlFlow::Continue(next)
+}
