@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| hazel_store::fuzz::journal(input));
+hazel_fuzz::fuzz_target!(|input: &[u8]| hazel_store::fuzz::journal(input));
