@@ -1,5 +1,6 @@
-//! Hazel's control plane: who a service is, how services reach each other, and the key broker's API.
+//! Hazel's control plane: who a service is, how services reach each other, and their gRPC APIs.
 
+pub mod admin;
 mod api;
 mod client;
 mod identity;

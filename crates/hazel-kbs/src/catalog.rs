@@ -80,6 +80,15 @@ impl Catalog {
         })
     }
 
+    /// It comes from the first tenant on the device.
+    pub(crate) fn anchor_secret(&self, device: DeviceId) -> Option<Key> {
+        let owner = self
+            .tenants
+            .iter()
+            .find(|tenant| tenant.volumes.iter().any(|salted| salted.volume.device == device))?;
+        Some(owner.secret.for_device(device).derive(&[b"hazel anchor"]))
+    }
+
     pub(crate) fn encode(&self) -> Zeroizing<Vec<u8>> {
         let mut out = Writer::default();
         out.bytes(MAGIC);

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use hazel_control::{BrokerBackend, BrokerError, Volume};
-use hazel_core::{DeviceId, Lease, VolumeId, VolumeKeys, random_bytes};
+use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_service::files::{self, FileError};
 use hazel_service::{LockError, RateLimit};
 use parking_lot::Mutex;
@@ -80,9 +80,29 @@ impl Kbs {
     }
 }
 
-/// The volumes in a store, which may be in use. It changes nothing.
-pub fn read_volumes(store: &Path) -> Result<Vec<Volume>, StoreError> {
-    Ok(read_catalog(store)?.volumes().cloned().collect())
+/// What a store holds, for tools on the broker's machine. Reading it changes nothing, and it may be in use.
+pub struct Snapshot(Catalog);
+
+impl Snapshot {
+    /// Reads the store.
+    pub fn read(store: &Path) -> Result<Self, StoreError> {
+        read_catalog(store).map(Self)
+    }
+
+    /// Every volume.
+    pub fn volumes(&self) -> Vec<Volume> {
+        self.0.volumes().cloned().collect()
+    }
+
+    /// The keys of a volume.
+    pub fn keys(&self, volume: VolumeId) -> Option<VolumeKeys> {
+        self.0.keys(volume)
+    }
+
+    /// The secret in a device's anchor. No data key follows from it, and it lets a disk outlive its anchor.
+    pub fn anchor_secret(&self, device: DeviceId) -> Option<Key> {
+        self.0.anchor_secret(device)
+    }
 }
 
 fn unreadable(store: &Path, path: &Path, error: io::Error) -> StoreError {

@@ -17,5 +17,5 @@ mod sled_store;
 pub use catalog::CatalogError;
 pub use config::Config;
 pub use daemon::run;
-pub use kbs::{Kbs, StoreError, provision, read_volumes};
+pub use kbs::{Kbs, Snapshot, StoreError, provision};
 pub use leases::{BadLeaseSize, LeaseRecord, LeaseSize, LeaseStore, Leases};

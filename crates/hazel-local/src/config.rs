@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use hazel_control::IdentityPaths;
+use hazel_control::admin::Socket;
 use hazel_core::SoftwareCipher;
 use hazel_nvmf::{Nqn, NqnError};
 use hazel_service::config::{self, ConfigError};
@@ -45,6 +46,8 @@ pub struct Config {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) workers: Option<WorkerCount>,
     pub(crate) identity: IdentityPaths,
+    #[serde(skip)]
+    admin_socket: Option<Socket>,
 }
 
 fn default_patience() -> NonZero<u16> {
@@ -70,6 +73,7 @@ impl Config {
             cipher: SoftwareCipher::default(),
             workers: None,
             identity,
+            admin_socket: None,
         }
     }
 
@@ -77,7 +81,12 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let mut written: Self = config::load(path)?;
         written.nbd = written.nbd.map(|address| address.resolve(path));
-        Ok(Self { identity: written.identity.resolve(path), ..written })
+        Ok(Self { identity: written.identity.resolve(path), admin_socket: Socket::of(path).ok(), ..written })
+    }
+
+    /// Where operators reach the gateway. It follows from the file that these settings were loaded from.
+    pub fn admin_socket(&self) -> Option<&Socket> {
+        self.admin_socket.as_ref()
     }
 
     /// Refuses an NBD address that would serve more hosts than were allowed.

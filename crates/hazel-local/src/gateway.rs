@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, zip};
 use futures_util::future::join_all;
-use hazel_control::{Broker, BrokerError, Volume};
+use hazel_control::{Broker, BrokerError, Identity, Role, Volume};
 use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, SECTOR_SIZE, SealedDevice, SoftwareCipher};
 use hazel_link::VolumeFacts;
 use hazel_nvmf::target::{Access, Limits, Namespace, Target};
@@ -15,6 +15,7 @@ use hazel_rt::{WorkerHandle, Workers};
 use hazel_service::{Failure, Shutdown, WorkerClock};
 use tokio::time::{sleep, timeout};
 
+use crate::admin::{AdminService, Listed};
 use crate::nbd::{NbdDoor, NbdPort};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
@@ -84,9 +85,24 @@ impl<'a> Gateway<'a> {
         let mut nbd = NbdDoor::new(nbd, workers.handles())?;
         let target = Target::new(Limits::default(), workers.handles())?;
         let helper = &workers.handles()[0];
-        let mut stacks = Vec::new();
+        let listed = Listed::default();
+        let identity = Identity::load(&self.config.identity, Role::Local)?;
+        let admin =
+            AdminService { volumes: listed.clone(), broker: self.broker.clone(), worker: helper.clone() };
+        let socket = self.config.admin_socket();
+        let answering = async {
+            // Whoever took the socket's name must not be able to keep the volumes down.
+            if let Some(socket) = socket
+                && let Err(error) = socket.serve(&identity, admin, shutdown).await
+            {
+                tracing::warn!(%error, "cannot open the admin socket, so status and scrub will not work");
+            }
+            shutdown.requested().await;
+            Ok(())
+        };
         let serving = async {
             let volumes = patiently(async || self.broker.volumes().await).await?;
+            *listed.lock() = volumes.iter().map(|volume| (volume.clone(), None)).collect();
             let add = |volume| target.add_subsystem(export::nqn(volume), self.access());
             let subsystems = volumes.iter().map(add).collect::<Result<Vec<_>, _>>()?;
             // From here on a host is told "busy" and tries again, instead of "unknown", on which it gives up.
@@ -94,13 +110,13 @@ impl<'a> Gateway<'a> {
                 .into_iter()
                 .map(|listener| target.listen(listener))
                 .collect::<Result<Vec<_>, _>>()?;
-            for (volume, subsystem) in volumes.iter().zip(&subsystems) {
+            for (index, (volume, subsystem)) in volumes.iter().zip(&subsystems).enumerate() {
                 let blocks = volume.size / SECTOR_SIZE as u64;
                 let secrets = self.secrets(volume, helper).await?;
                 let facts =
                     VolumeFacts { device: volume.device, sectors: blocks, protection: volume.protection };
                 let stack = self.stack(volume, secrets, connect(volume, facts).await?);
-                stacks.push(stack.clone());
+                listed.lock()[index].1 = Some(stack.clone());
                 subsystem.serve_blocks(
                     Namespace { uuid: export::uuid(volume), blocks, metadata_size: 0 },
                     NvmeService(stack.clone()),
@@ -112,11 +128,8 @@ impl<'a> Gateway<'a> {
             );
             std::future::pending().await
         };
-        let served = or(serving, async {
-            shutdown.requested().await;
-            Ok(())
-        });
-        let served = served.await;
+        let served = or(answering, serving).await;
+        let stacks = listed.lock().drain(..).filter_map(|(_, stack)| stack).collect();
         self.stop(zip(target.shutdown(), nbd.shutdown()), stacks, helper).await;
         served
     }
@@ -156,10 +169,12 @@ impl<'a> Gateway<'a> {
         let locks = Arc::default();
         let (volume, cipher, patience) =
             (Arc::new(volume.clone()), self.config.cipher, self.config.patience());
+        let refusals = Arc::default();
         Arc::new(PerThread::new(move || Tenant {
             locks: Arc::clone(&locks),
             device: Sealing::new(attach(), cipher, secrets.clone(), WorkerClock, patience),
             volume: volume.clone(),
+            refusals: Arc::clone(&refusals),
         }))
     }
 

@@ -4,16 +4,19 @@
 //! [`run`] is the daemon. A process that also runs `hazel-remote` gives a [`Gateway`] its own way to the store.
 //! [`Sealing`], [`LeasePool`] and [`Uplink`] do no I/O of their own, so that a simulator can run them.
 
+mod admin;
 mod config;
 mod daemon;
 mod dial;
 mod export;
 mod gateway;
+mod key_ring;
 mod leases;
 mod nbd;
 mod nvme;
 mod patch;
 mod per_thread;
+mod scrub;
 mod sealing;
 mod tenant;
 mod uplink;
@@ -21,6 +24,7 @@ mod uplink;
 pub use config::{Config, HostName};
 pub use daemon::run;
 pub use gateway::{Gateway, Ports};
+pub use key_ring::KeyRing;
 pub use leases::LeasePool;
 pub use nbd::{NbdAddress, NbdAddressError};
 pub use sealing::{Sealing, Secrets};

@@ -1,22 +1,17 @@
 //! Turns a device of sealed sectors into one of plaintext.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_buf::Buf;
 use hazel_core::{
-    BlockDevice, Cipher, Clock, Damage, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER, OpenJob, SECTOR_SIZE,
-    Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
+    BlockDevice, Cipher, Clock, Damage, IoError, MAX_SECTORS, MAX_TRANSFER, SECTOR_SIZE, Seal, SealState,
+    SealedDevice, Tag, Version, VolumeKeys,
 };
 use zerocopy::FromZeros;
 
-use crate::LeasePool;
-
-/// Each start of the broker adds a key ID, so an old volume may have used many.
-const MAX_LOADED_KEYS: usize = 1024;
+use crate::{KeyRing, LeasePool};
 
 /// What it takes to seal and open a volume's sectors.
 pub struct Secrets {
@@ -29,9 +24,7 @@ pub struct Secrets {
 /// One thread's plaintext view of a volume.
 pub struct Sealing<D, C: Cipher, K> {
     pub(crate) device: D,
-    cipher: C,
-    secrets: Option<Arc<Secrets>>,
-    loaded: RefCell<BTreeMap<(u8, KeyId), C::Key>>,
+    protection: Option<(KeyRing<C>, Arc<LeasePool>)>,
     clock: K,
     patience: Duration,
 }
@@ -39,66 +32,52 @@ pub struct Sealing<D, C: Cipher, K> {
 impl<D: SealedDevice, C: Cipher, K: Clock> Sealing<D, C, K> {
     /// Without `secrets`, data passes through unprotected. A write waits up to `patience` for a lease.
     pub fn new(device: D, cipher: C, secrets: Option<Arc<Secrets>>, clock: K, patience: Duration) -> Self {
-        Self { device, cipher, secrets, loaded: RefCell::default(), clock, patience }
+        let protection =
+            secrets.map(|secrets| (KeyRing::new(cipher, secrets.keys.clone()), secrets.leases.clone()));
+        Self { device, protection, clock, patience }
     }
 
-    fn key(&self, secrets: &Secrets, generation: u8, key_id: KeyId) -> Option<C::Key> {
-        let mut loaded = self.loaded.borrow_mut();
-        if let Some(key) = loaded.get(&(generation, key_id)) {
-            return Some(key.clone());
-        }
-        if loaded.len() == MAX_LOADED_KEYS {
-            loaded.pop_first();
-        }
-        let key = self.cipher.load_key(&secrets.keys.sector_key(generation, key_id)?);
-        Some(loaded.entry((generation, key_id)).or_insert(key).clone())
+    pub(crate) fn ring(&self) -> Option<&KeyRing<C>> {
+        self.protection.as_ref().map(|(ring, _)| ring)
     }
 
     async fn read_once(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
         let data = self.device.read(first, seals).await?;
         let damaged = |index: usize, cause| IoError::Damaged { sector: first + index as u64, cause };
-        let is_lost = |seal: &Seal| match (seal.state(), &self.secrets) {
+        let is_lost = |seal: &Seal| match (seal.state(), self.ring()) {
             (SealState::Lost, _) => true,
-            (SealState::Sealed(version, _), Some(secrets)) => {
-                !secrets.keys.has_generation(version.generation)
-            }
+            (SealState::Sealed(version, _), Some(ring)) => !ring.keys.has_generation(version.generation),
             _ => false,
         };
         if let Some(index) = seals.iter().position(is_lost) {
             return Err(damaged(index, Damage::Lost));
         }
-        let Some(secrets) = &self.secrets else { return Ok(data) };
-        let job = |index: usize| {
-            let SealState::Sealed(version, tag) = seals[index].state() else { return None };
-            let key = self
-                .key(secrets, version.generation, version.key_id)
-                .expect("its generation was found above");
-            Some(OpenJob { key, nonce: version.nonce(first + index as u64), tag })
-        };
-        self.cipher.open(job, data).await.map_err(|index| damaged(index, Damage::Mismatch))
+        let Some(ring) = self.ring() else { return Ok(data) };
+        let job = |index: usize| ring.job(first + index as u64, &seals[index]);
+        ring.cipher.open(job, data).await.map_err(|index| damaged(index, Damage::Mismatch))
     }
 
     /// Every write takes new counters, even one that repeats an earlier one: its bytes may differ.
     async fn seal(
         &self,
-        secrets: &Secrets,
+        (ring, leases): &(KeyRing<C>, Arc<LeasePool>),
         first: u64,
         data: Buf,
         seals: &mut [Seal],
     ) -> Result<Buf, IoError> {
         let counters = &mut [0; MAX_TRANSFER][..seals.len()];
-        let key_id = match secrets.leases.try_take(counters) {
+        let key_id = match leases.try_take(counters) {
             Some(key_id) => key_id,
-            None => Box::pin(self.clock.timeout(self.patience, secrets.leases.take(counters)))
+            None => Box::pin(self.clock.timeout(self.patience, leases.take(counters)))
                 .await
                 .map_err(|_| IoError::Unavailable)??,
         };
-        let generation = secrets.keys.current();
-        let key = self.key(secrets, generation, key_id).expect("the current generation has a key");
+        let generation = ring.keys.current();
+        let key = ring.key(generation, key_id).expect("the current generation has a key");
         let version = |index: usize| Version { generation, key_id, counter: counters[index] };
         let tags = &mut [Tag::default(); MAX_TRANSFER][..seals.len()];
         let data =
-            self.cipher.seal(&key, |index| version(index).nonce(first + index as u64), data, tags).await;
+            ring.cipher.seal(&key, |index| version(index).nonce(first + index as u64), data, tags).await;
         for (index, (seal, tag)) in seals.iter_mut().zip(tags).enumerate() {
             *seal = Seal::new(version(index), *tag);
         }
@@ -130,8 +109,8 @@ impl<D: SealedDevice, C: Cipher, K: Clock> BlockDevice for Sealing<D, C, K> {
             return Err(IoError::OutOfRange);
         }
         let seals = &mut [Seal::new_zeroed(); MAX_TRANSFER][..check_range(first, data.len() / SECTOR_SIZE)?];
-        if let Some(secrets) = &self.secrets {
-            data = self.seal(secrets, first, data, seals).await?;
+        if let Some(protection) = &self.protection {
+            data = self.seal(protection, first, data, seals).await?;
         }
         self.device.write(first, data.freeze(), seals).await
     }

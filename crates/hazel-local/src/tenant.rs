@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use hazel_buf::Buf;
 use hazel_control::Volume;
+use hazel_control::admin::RefusedRead;
 use hazel_core::{BlockDevice, IoError, SECTOR_SIZE};
 use hazel_service::RateLimit;
+use parking_lot::Mutex;
 
 use crate::patch::ChangeLocks;
 
@@ -18,6 +21,8 @@ pub(crate) struct Tenant<D> {
     pub(crate) locks: Arc<ChangeLocks>,
     pub(crate) device: D,
     pub(crate) volume: Arc<Volume>,
+    /// How many reads all threads have refused, and the last one.
+    pub(crate) refusals: Arc<Mutex<(u64, Option<RefusedRead>)>>,
 }
 
 impl<D: BlockDevice> Tenant<D> {
@@ -52,9 +57,14 @@ impl<D: BlockDevice> Tenant<D> {
 
     fn report(&self, error: &IoError) {
         let volume = &self.volume.name;
-        if let IoError::Damaged { sector, .. } = error {
+        if let IoError::Damaged { sector, cause } = error {
+            let offset = sector * SECTOR_SIZE as u64;
+            let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            let mut refusals = self.refusals.lock();
+            *refusals = (refusals.0 + 1, Some(RefusedRead { offset, cause: cause.to_string(), time }));
+            drop(refusals);
             if let Some(suppressed) = DAMAGE.admit() {
-                tracing::error!(?volume, byte_offset = sector * SECTOR_SIZE as u64, suppressed, "{error}");
+                tracing::error!(?volume, byte_offset = offset, suppressed, "{error}");
             }
         } else if let Some(suppressed) = FAILURES.admit() {
             tracing::warn!(?volume, suppressed, "a request failed: {error}");

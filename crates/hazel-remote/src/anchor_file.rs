@@ -2,10 +2,12 @@
 
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use hazel_rt::fs::File;
+use hazel_service::{Failure, files};
 use hazel_store::Anchor;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -15,7 +17,7 @@ use crate::disk_file::mode_for;
 
 /// Each slot has a block to itself, so that writing one cannot tear the other.
 const SLOT_SPACING: u64 = 4096;
-pub(crate) const FILE_LEN: usize = 8192;
+const FILE_LEN: usize = 8192;
 const VERSION: u32 = 1;
 
 /// As small as the smallest hardware sector, so that it is written whole.
@@ -49,10 +51,38 @@ pub(crate) struct AnchorFile {
     sequence: Arc<AtomicU64>,
 }
 
+pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
+    std::fs::File::options().read(true).write(true).open(path)
+}
+
 impl AnchorFile {
+    /// Makes a new file, with both slots empty.
+    pub(crate) fn create(path: &Path) -> Result<Self, Failure> {
+        files::create(path, &[0; FILE_LEN], 0o600)?;
+        Ok(Self::new(open(path)?)?)
+    }
+
     pub(crate) fn new(file: std::fs::File) -> io::Result<Self> {
         let mode = mode_for(&file)?;
         Ok(Self { file: File::from_std(file, mode), sequence: Arc::default() })
+    }
+
+    /// The newest state. An error of kind `InvalidData` means that there is none.
+    pub(crate) fn read(&self) -> io::Result<Zeroizing<Vec<u8>>> {
+        let slots = [self.read_slot(0)?, self.read_slot(1)?];
+        let newest = slots.iter().flatten().max_by_key(|slot| slot.sequence.get());
+        let newest =
+            newest.ok_or_else(|| invalid("it is empty or damaged: neither slot passes its checksum"))?;
+        if newest.version != VERSION {
+            return Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                format!("it has format version {}, which needs a newer release", newest.version),
+            ));
+        }
+        self.sequence.store(newest.sequence.get(), Ordering::SeqCst);
+        let bytes =
+            newest.bytes.get(..newest.len.get() as usize).ok_or_else(|| invalid("its length is wrong"))?;
+        Ok(bytes.to_vec().into())
     }
 
     fn read_slot(&self, index: u64) -> io::Result<Option<Slot>> {
@@ -72,20 +102,7 @@ impl Anchor for AnchorFile {
     async fn load(&self) -> io::Result<Zeroizing<Vec<u8>>> {
         // A killed predecessor may have left its last update in the page cache alone.
         self.file.sync_data().await?;
-        let slots = [self.read_slot(0)?, self.read_slot(1)?];
-        let newest = slots.iter().flatten().max_by_key(|slot| slot.sequence.get());
-        let newest =
-            newest.ok_or_else(|| invalid("it is empty or damaged: neither slot passes its checksum"))?;
-        if newest.version != VERSION {
-            return Err(invalid(format!(
-                "it has format version {}, which needs a newer release",
-                newest.version
-            )));
-        }
-        self.sequence.store(newest.sequence.get(), Ordering::SeqCst);
-        let bytes =
-            newest.bytes.get(..newest.len.get() as usize).ok_or_else(|| invalid("its length is wrong"))?;
-        Ok(bytes.to_vec().into())
+        self.read()
     }
 
     async fn store(&self, bytes: &[u8]) -> io::Result<()> {

@@ -1,6 +1,5 @@
 //! A disk with its anchor, its store and the thread that maintains it.
 
-use std::fs::OpenOptions;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,12 +11,13 @@ use hazel_rt::Worker;
 use hazel_service::{Failure, WorkerClock};
 use hazel_store::{Acknowledged, Budgets, OpenError, Store};
 
-use crate::anchor_file::AnchorFile;
+use crate::anchor_file::{self, AnchorFile};
 use crate::disk_file::{self, DiskFile};
 use crate::{Config, Direct, Keeper};
 
 /// How long a stop waits for the last checkpoint. Without it, the next start just takes longer.
 const CLOSE_TIME: Duration = Duration::from_secs(4);
+const WAY_BACK: &str = "`hazelctl salvage` shows what can still be recovered";
 
 /// A disk and its anchor, which no other process can use and which have not been read yet.
 pub struct LockedDevice {
@@ -28,16 +28,23 @@ pub struct LockedDevice {
 }
 
 #[derive(Clone)]
-struct Paths {
+pub(crate) struct Paths {
     disk: PathBuf,
-    anchor: PathBuf,
+    pub(crate) anchor: PathBuf,
 }
 
 impl Paths {
-    fn explain(&self, error: OpenError) -> Failure {
+    pub(crate) fn of(config: &Config) -> Self {
+        Self { disk: config.disk.clone(), anchor: config.anchor.clone() }
+    }
+
+    pub(crate) fn explain(&self, error: OpenError) -> Failure {
         match error {
-            OpenError::Refused(refusal) => Failure::tampering(refusal)
+            OpenError::Refused(refusal) => Failure::tampering(format!("{refusal}; {WAY_BACK}"))
                 .context(format!("refusing the disk {:?}, which was left as it is", self.disk)),
+            OpenError::Anchor(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Failure::new(format!("cannot use the anchor {:?}: {error}; {WAY_BACK}", self.anchor))
+            }
             OpenError::Anchor(error) => {
                 Failure::new(error).context(format!("cannot use the anchor {:?}", self.anchor))
             }
@@ -51,14 +58,17 @@ impl Paths {
 
 /// Locks the descriptor that does the I/O: a killed process's io_uring then holds the lock for as long as it
 /// has a write in flight.
-fn open_locked(
+pub(crate) fn open_locked(
     what: &str,
     path: &Path,
     open: impl FnOnce(&Path) -> io::Result<std::fs::File>,
 ) -> Result<std::fs::File, Failure> {
     let file = open(path).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => {
-            Failure::new(format!("the {what} {path:?} is missing, and a new one would not hold its data"))
+            let way_back = if what == "anchor" { format!("; {WAY_BACK}") } else { String::new() };
+            Failure::new(format!(
+                "the {what} {path:?} is missing, and a new one would not hold its data{way_back}"
+            ))
         }
         _ => Failure::new(error).context(format!("cannot open the {what} {path:?}")),
     })?;
@@ -69,15 +79,13 @@ fn open_locked(
 impl LockedDevice {
     /// Waits up to 5 s for another process to let go. It creates and changes nothing.
     pub fn lock(config: &Config) -> Result<Self, Failure> {
-        let anchor = open_locked("anchor", &config.anchor, |path| {
-            OpenOptions::new().read(true).write(true).open(path)
-        })?;
+        let anchor = open_locked("anchor", &config.anchor, anchor_file::open)?;
         let disk = open_locked("disk", &config.disk, disk_file::open)?;
         Ok(Self {
             anchor: AnchorFile::new(anchor)?,
             disk: DiskFile::new(disk)?,
             budgets: config.budgets(),
-            paths: Paths { disk: config.disk.clone(), anchor: config.anchor.clone() },
+            paths: Paths::of(config),
         })
     }
 

@@ -47,8 +47,9 @@ pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
     }
 }
 
+/// A file or block device, as a store uses it.
 #[derive(Clone)]
-pub(crate) struct DiskFile {
+pub struct DiskFile {
     file: File,
     is_device: bool,
 }

@@ -13,12 +13,15 @@ mod disk_file;
 mod keeper;
 mod link_service;
 mod provision;
+mod salvage;
 mod sessions;
 
 pub use config::Config;
 pub use daemon::run;
 pub use device::{Device, DeviceVolume, LockedDevice};
 pub use direct::Direct;
+pub use disk_file::DiskFile;
 pub use keeper::Keeper;
 pub use provision::{NewDisk, Provisioned};
+pub use salvage::{Examined, read_salvages};
 pub use sessions::{Session, Sessions};

@@ -1,6 +1,6 @@
 //! Making a new disk and its anchor, without ever overwriting something.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use hazel_store::{Disk, Layout, VolumeSpec};
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
-use crate::anchor_file::{self, AnchorFile};
+use crate::anchor_file::AnchorFile;
 use crate::disk_file::{self, DiskFile};
 
 const CHUNK: usize = 1 << 20;
@@ -58,7 +58,7 @@ impl NewDisk {
     }
 
     /// Formats it with one volume, and creates its anchor file. It must not run on a worker thread.
-    pub fn provision(self, anchor: &Path, volume: &Volume) -> Result<Provisioned, Failure> {
+    pub fn provision(self, anchor: &Path, secret: Key, volume: &Volume) -> Result<Provisioned, Failure> {
         let context = format!("cannot format {:?}", self.path);
         let (path, existing) =
             (self.path.clone(), self.existing.as_ref().map(|(file, _)| file.try_clone()).transpose()?);
@@ -67,15 +67,14 @@ impl NewDisk {
         }
         let mut provisioned = Provisioned { undo: Some(self), capacity: None };
         let disk = DiskFile::new(existing.map_or_else(|| disk_file::open(&path), Ok)?)?;
-        files::create(anchor, &[0; anchor_file::FILE_LEN], 0o600)?;
-        let anchor = AnchorFile::new(OpenOptions::new().read(true).write(true).open(anchor)?)?;
+        let anchor = AnchorFile::create(anchor)?;
 
         let sectors = volume.size / SECTOR_SIZE as u64;
         let device_blocks = disk.is_device().then(|| disk.capacity()).transpose()?;
         provisioned.capacity = device_blocks.map(|blocks| blocks * SECTOR_SIZE as u64);
         let layout = Layout {
             device: volume.device,
-            secret: Key::random(),
+            secret,
             journal_blocks: Layout::default_journal_blocks(device_blocks.unwrap_or(sectors)),
             volumes: vec![VolumeSpec { id: volume.id, sectors, protection: volume.protection }],
         };

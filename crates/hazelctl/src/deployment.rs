@@ -26,6 +26,9 @@ impl Deployment {
     }
 
     pub(crate) fn load(dir: &Path) -> Result<Self, Failure> {
+        if Self::find_part(dir).is_none() {
+            return Err(Failure::usage(format!("{dir:?} holds no deployment; `hazelctl init` makes one")));
+        }
         Ok(Self {
             kbs: hazel_kbs::Config::load(&dir.join(KBS_CONFIG))?,
             remote: hazel_remote::Config::load(&dir.join(REMOTE_CONFIG))?,
@@ -35,7 +38,7 @@ impl Deployment {
 
     /// The volume that `init` made.
     pub(crate) fn first_volume(&self) -> Result<Volume, Failure> {
-        let volumes = hazel_kbs::read_volumes(&self.kbs.store)?;
+        let volumes = hazel_kbs::Snapshot::read(&self.kbs.store)?.volumes();
         volumes.into_iter().next().ok_or_else(|| Failure::new("the deployment has no volume"))
     }
 }

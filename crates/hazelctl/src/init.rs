@@ -110,8 +110,11 @@ impl<'a> Plan<'a> {
         files::create_dir(&trusted, 0o700)?;
         made.trusted = Some(trusted.clone());
         hazel_control::create_pki(&trusted)?;
-        hazel_kbs::provision(&dir.join(&kbs.store), FIRST_NAME, &volume)?;
-        let disk = disk.provision(&dir.join(&remote.anchor), &volume)?;
+        let store = dir.join(&kbs.store);
+        hazel_kbs::provision(&store, FIRST_NAME, &volume)?;
+        let secret = hazel_kbs::Snapshot::read(&store)?.anchor_secret(volume.device);
+        let secret = secret.ok_or_else(|| Failure::new("the new key store lacks its device"))?;
+        let disk = disk.provision(&dir.join(&remote.anchor), secret, &volume)?;
         made.file(dir.join(KBS_CONFIG), |path| config::create(path, &kbs))?;
         made.file(dir.join(REMOTE_CONFIG), |path| config::create(path, &remote))?;
         made.file(dir.join(LOCAL_CONFIG), |path| config::create(path, &local))?;

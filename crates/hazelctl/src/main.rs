@@ -1,19 +1,32 @@
 //! The command that sets up and runs Hazel.
 
+mod admin;
+mod demo;
 mod deployment;
 mod init;
 mod options;
+mod report;
+mod salvage;
+mod scrub;
+mod status;
 mod up;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use hazel_service::{Failure, Size, run_command, run_main};
 use options::Options;
+
+const PROGRAM: &str = "hazelctl";
 
 /// Block storage that stays secret, untampered and fresh on disks and networks that you do not trust.
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 success, 1 failure, 2 usage, 3 tampering or rollback found.")]
 struct Arguments {
+    /// The deployment to act on, for commands other than init and up
+    #[arg(long = "dir", id = "deployment", env = "HAZEL_DIR", global = true, value_name = "DIR")]
+    dir: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -24,13 +37,45 @@ enum Command {
     Init(Options),
     /// Serve a deployment from one process until interrupted, making it first if need be
     Up(Options),
+    /// Show the services and volumes; exit with 1 unless all are up
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Verify every written sector and all metadata while serving; exit with 3 if any is damaged
+    Scrub {
+        /// The most to read in a second
+        #[arg(long, default_value = "200M", value_name = "SIZE", value_parser = scrub::parse_rate)]
+        rate: Size,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what a refused disk still holds and, once confirmed, accept that as the latest
+    Salvage {
+        /// Confirm without being asked
+        #[arg(long, short)]
+        yes: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Attack a temporary deployment, and show how each attack is caught
+    Demo,
 }
 
 fn main() -> ExitCode {
-    match Arguments::parse().command {
-        Command::Init(options) => hazel_service::run_command("hazelctl", async || init::run(&options)),
-        Command::Up(options) => {
-            hazel_service::run_main("hazelctl", async |shutdown| up::run(&options, &shutdown).await)
-        }
+    let Arguments { dir, command } = Arguments::parse();
+    let dir = || {
+        dir.as_deref().ok_or_else(|| Failure::usage("name the deployment with --dir DIR, or set HAZEL_DIR"))
+    };
+    match command {
+        Command::Init(options) => run_command(PROGRAM, async || init::run(&options)),
+        Command::Up(options) => run_main(PROGRAM, async |shutdown| up::run(&options, &shutdown).await),
+        Command::Status { json } => run_command(PROGRAM, async || status::run(dir()?, json).await),
+        Command::Scrub { rate, json } => run_command(PROGRAM, async || scrub::run(dir()?, rate, json).await),
+        Command::Salvage { yes, json } => run_command(PROGRAM, async || salvage::run(dir()?, yes, json)),
+        Command::Demo => run_command(PROGRAM, async || demo::run()),
     }
 }

@@ -18,7 +18,7 @@ use tokio_rustls::client::TlsStream;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::transport::{Channel, Endpoint};
 
-use super::{ALPN_HTTP2, HANDSHAKE_TIMEOUT};
+use super::{ALPN_HTTP2, HANDSHAKE_TIMEOUT, Stream};
 use crate::{Identity, Role};
 
 /// For each of a name's addresses, so that a silent one leaves time for the next.
@@ -43,39 +43,60 @@ pub(crate) enum DialError {
 /// A channel to the program of role `expected` at `address`. Each connection looks the name up afresh.
 pub fn dial(address: &Address, identity: &Identity, expected: Role) -> Result<Channel, ResolveError> {
     address.check_transport()?;
+    Ok(channel(Peer::Tcp(address.clone()), identity, expected))
+}
+
+#[derive(Clone)]
+pub(crate) enum Peer {
+    Tcp(Address),
+    Unix(std::os::unix::net::SocketAddr),
+}
+
+impl Peer {
+    async fn connect(&self) -> Result<Stream, DialError> {
+        let mut outcome: io::Result<Stream> = Err(io::ErrorKind::AddrNotAvailable.into());
+        match self {
+            Self::Unix(address) => outcome = connect_unix(address),
+            Self::Tcp(address) => {
+                for candidate in address.resolve().await? {
+                    outcome = connect_tcp(candidate).await;
+                    if outcome.is_ok() {
+                        break;
+                    }
+                }
+            }
+        }
+        outcome.map_err(DialError::Connect)
+    }
+}
+
+pub(crate) fn channel(peer: Peer, identity: &Identity, expected: Role) -> Channel {
     let mut tls = ClientConfig::clone(&identity.client_config(expected));
     tls.alpn_protocols = vec![ALPN_HTTP2.to_vec()];
-    let connector = Connector { address: address.clone(), expected, tls: Arc::new(tls).into() };
+    let connector = Connector { peer, expected, tls: Arc::new(tls).into() };
     // The URI only fills HTTP's headers: the connector decides where to go, and adds TLS.
-    Ok(Endpoint::from_static("http://hazel.invalid")
+    Endpoint::from_static("http://hazel.invalid")
         .http2_keep_alive_interval(SILENCE)
         .keep_alive_timeout(SILENCE)
-        .connect_with_connector_lazy(connector))
+        .connect_with_connector_lazy(connector)
 }
 
 #[derive(Clone)]
 struct Connector {
-    address: Address,
+    peer: Peer,
     expected: Role,
     tls: TlsConnector,
 }
 
 impl Connector {
-    async fn connect(self) -> Result<TokioIo<TlsStream<TcpStream>>, DialError> {
-        let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
-        for candidate in self.address.resolve().await? {
-            outcome = connect_tcp(candidate).await;
-            if outcome.is_ok() {
-                break;
-            }
-        }
-        let handshake = self.handshake(outcome.map_err(DialError::Connect)?);
+    async fn connect(self) -> Result<TokioIo<TlsStream<Stream>>, DialError> {
+        let handshake = self.handshake(self.peer.connect().await?);
         let outcome = timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(|late| Err(late.into()));
         outcome.map(TokioIo::new).map_err(|error| self.explain(error))
     }
 
-    async fn handshake(&self, tcp: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        let mut stream = self.tls.connect(self.expected.server_name(), tcp).await?;
+    async fn handshake(&self, stream: Stream) -> io::Result<TlsStream<Stream>> {
+        let mut stream = self.tls.connect(self.expected.server_name(), stream).await?;
         // In TLS 1.3 the client finishes before the server has judged it. The verdict is an alert or
         // the server's HTTP/2 settings, and waiting for it here tells a refusal from a lost connection.
         stream.fill_buf().await?;
@@ -91,14 +112,20 @@ impl Connector {
     }
 }
 
-async fn connect_tcp(address: SocketAddr) -> io::Result<TcpStream> {
+async fn connect_tcp(address: SocketAddr) -> io::Result<Stream> {
     let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
     tcp.set_nodelay(true)?;
-    Ok(tcp)
+    Ok(Box::new(tcp))
+}
+
+fn connect_unix(address: &std::os::unix::net::SocketAddr) -> io::Result<Stream> {
+    let stream = std::os::unix::net::UnixStream::connect_addr(address)?;
+    stream.set_nonblocking(true)?;
+    Ok(Box::new(tokio::net::UnixStream::from_std(stream)?))
 }
 
 impl Service<Uri> for Connector {
-    type Response = TokioIo<TlsStream<TcpStream>>;
+    type Response = TokioIo<TlsStream<Stream>>;
     type Error = DialError;
     type Future = BoxFuture<Self::Response, DialError>;
 

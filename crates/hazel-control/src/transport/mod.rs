@@ -5,9 +5,17 @@ mod serve;
 
 use std::time::Duration;
 
-pub(crate) use dial::DialError;
 pub use dial::dial;
+pub(crate) use dial::{DialError, Peer, channel};
 pub use serve::serve;
+pub(crate) use serve::{Listener, serve_on};
 
 const ALPN_HTTP2: &[u8] = b"h2";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A TCP or Unix connection.
+type Stream = Box<dyn Duplex>;
+
+trait Duplex: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin {}
+
+impl<T: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin> Duplex for T {}

@@ -14,7 +14,7 @@ use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ServerConfig;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, UnixListener};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -22,7 +22,7 @@ use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
-use super::{ALPN_HTTP2, HANDSHAKE_TIMEOUT};
+use super::{ALPN_HTTP2, HANDSHAKE_TIMEOUT, Stream};
 use crate::{Identity, Role};
 
 /// Anyone can start a handshake, so the oldest makes way: silent strangers cannot lock others out.
@@ -52,14 +52,45 @@ where
     S::Future: Send,
 {
     listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
+    serve_on(Listener::Tcp(TcpListener::from_std(listener)?), identity, allowed, service, shutdown).await
+}
+
+pub(crate) enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+impl Listener {
+    async fn accept(&self) -> io::Result<(Stream, Option<SocketAddr>)> {
+        match self {
+            Self::Tcp(listener) => {
+                let (tcp, peer) = listener.accept().await?;
+                tcp.set_nodelay(true)?;
+                Ok((Box::new(tcp), Some(peer)))
+            }
+            Self::Unix(listener) => Ok((Box::new(listener.accept().await?.0), None)),
+        }
+    }
+}
+
+pub(crate) async fn serve_on<S>(
+    listener: Listener,
+    identity: &Identity,
+    allowed: &[Role],
+    service: S,
+    shutdown: &Shutdown,
+) -> io::Result<()>
+where
+    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
+    S::Future: Send,
+{
     let mut handshakes = Handshakes::new(&identity.server_config(allowed));
     let mut connections = HashMap::<Role, JoinSet<()>>::new();
     loop {
         tokio::select! {
             () = shutdown.requested() => return Ok(()),
             accepted = listener.accept() => match accepted {
-                Ok((tcp, peer)) => handshakes.start(tcp, peer),
+                Ok((stream, peer)) => handshakes.start(stream, peer),
                 Err(error) => {
                     log_refusal(None, &error);
                     sleep(ACCEPT_PAUSE).await;
@@ -76,8 +107,8 @@ where
 
 /// A peer that has proved its role.
 struct Client {
-    stream: TlsStream<TcpStream>,
-    peer: SocketAddr,
+    stream: TlsStream<Stream>,
+    peer: Option<SocketAddr>,
     role: Role,
 }
 
@@ -94,7 +125,7 @@ impl Handshakes {
         Self { tls: Arc::new(tls).into(), tasks: JoinSet::new(), oldest_first: VecDeque::new() }
     }
 
-    fn start(&mut self, tcp: TcpStream, peer: SocketAddr) {
+    fn start(&mut self, stream: Stream, peer: Option<SocketAddr>) {
         self.oldest_first.retain(|task| !task.is_finished());
         if self.oldest_first.len() >= MAX_HANDSHAKES
             && let Some(oldest) = self.oldest_first.pop_front()
@@ -103,14 +134,13 @@ impl Handshakes {
         }
         let tls = self.tls.clone();
         self.oldest_first.push_back(self.tasks.spawn(async move {
-            handshake(tls, tcp, peer).await.inspect_err(|error| log_refusal(Some(peer), error)).ok()
+            handshake(tls, stream, peer).await.inspect_err(|error| log_refusal(peer, error)).ok()
         }));
     }
 }
 
-async fn handshake(tls: TlsAcceptor, tcp: TcpStream, peer: SocketAddr) -> io::Result<Client> {
-    tcp.set_nodelay(true)?;
-    let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(tcp)).await??;
+async fn handshake(tls: TlsAcceptor, stream: Stream, peer: Option<SocketAddr>) -> io::Result<Client> {
+    let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
     let role = Role::of_peer(stream.get_ref().1).ok_or_else(|| io::Error::other("the peer has no role"))?;
     Ok(Client { stream, peer, role })
 }
@@ -123,10 +153,7 @@ where
     let Client { stream, peer, role } = client;
     while connections.try_join_next().is_some() {}
     if connections.len() >= MAX_CONNECTIONS_PER_ROLE {
-        return log_refusal(
-            Some(peer),
-            &io::Error::other(format!("the {role} role has too many connections")),
-        );
+        return log_refusal(peer, &io::Error::other(format!("the {role} role has too many connections")));
     }
     let calls = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(role);
@@ -144,7 +171,7 @@ where
         .serve_connection(TokioIo::new(stream), calls);
     connections.spawn(async move {
         if let Err(error) = connection.await {
-            tracing::debug!(%peer, %role, cause = %Causes(&error), "a control connection broke");
+            tracing::debug!(?peer, %role, cause = %Causes(&error), "a control connection broke");
         }
     });
 }

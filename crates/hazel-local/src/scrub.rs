@@ -1,0 +1,130 @@
+//! Verifies a volume a step at a time, and finds out what is wrong with each sector that fails.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use hazel_buf::Buf;
+use hazel_control::admin::{Cause, DamagedRange, ScrubResponse};
+use hazel_core::{
+    BlockDevice, Cipher, Clock, Damage, Inspect, IoError, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealSource,
+    SealedDevice, SetReport,
+};
+use zerocopy::FromBytes;
+use zerocopy::little_endian::U64;
+
+use crate::{KeyRing, Sealing};
+
+const SETS_PER_STEP: usize = 4;
+const SECTOR: u64 = SECTOR_SIZE as u64;
+
+struct Step<'a, D, C: Cipher, K> {
+    volume: &'a Sealing<D, C, K>,
+    damaged: BTreeMap<u64, Cause>,
+    journal_searches: u32,
+}
+
+impl<D: SealedDevice + Inspect, C: Cipher, K: Clock> Sealing<D, C, K> {
+    /// Checks the next few touched sets from byte `offset` on, and after the last one the disk's own metadata.
+    pub(crate) async fn scrub(&self, offset: u64, journal_searches: u32) -> Result<ScrubResponse, IoError> {
+        let mut step = Step { volume: self, damaged: BTreeMap::new(), journal_searches };
+        let mut answer = ScrubResponse { next_offset: Some(offset), ..ScrubResponse::default() };
+        for _ in 0..SETS_PER_STEP {
+            let Some(offset) = answer.next_offset else { break };
+            let set: SetReport = self.device.ask(Query::NextSet(offset / SECTOR)).await?;
+            answer.damaged_metadata += set.bad_blocks.get();
+            answer.passed += set.sectors.get() * SECTOR;
+            answer.next_offset = (set.sectors != 0).then(|| (set.first.get() + set.sectors.get()) * SECTOR);
+            for run in written_runs(&set) {
+                answer.checked += (run.end - run.start) * SECTOR;
+                step.check(run).await?;
+            }
+        }
+        if answer.next_offset.is_none() {
+            answer.damaged_metadata += self.device.ask::<U64>(Query::Metadata).await?.get();
+        }
+        let range = |(sector, cause): (u64, Cause)| DamagedRange {
+            offset: sector * SECTOR,
+            length: SECTOR,
+            cause: cause.into(),
+        };
+        answer.damaged = step.damaged.into_iter().map(range).collect();
+        answer.journal_searches_left = step.journal_searches;
+        Ok(answer)
+    }
+}
+
+/// The written sectors of a set, in runs that one read can take.
+fn written_runs(set: &SetReport) -> Vec<Range<u64>> {
+    let bits = set.written.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+    let mut runs: Vec<Range<u64>> = Vec::new();
+    for (sector, _) in (set.first.get()..).zip(bits).filter(|(_, written)| *written) {
+        match runs.last_mut() {
+            Some(run) if run.end == sector && run.end - run.start < MAX_TRANSFER as u64 => run.end += 1,
+            _ => runs.push(sector..sector + 1),
+        }
+    }
+    runs
+}
+
+impl<D: SealedDevice + Inspect, C: Cipher, K: Clock> Step<'_, D, C, K> {
+    async fn damage(&self, sectors: Range<u64>) -> Result<Option<Damage>, IoError> {
+        match self.volume.read(sectors.start, sectors.count()).await {
+            Ok(_) => Ok(None),
+            Err(IoError::Damaged { cause, .. }) => Ok(Some(cause)),
+            Err(other) => Err(other),
+        }
+    }
+
+    async fn check(&mut self, run: Range<u64>) -> Result<(), IoError> {
+        if self.damage(run.clone()).await?.is_none() {
+            return Ok(());
+        }
+        let mut suspects = Vec::new();
+        for sector in run.clone() {
+            let cause = match self.damage(sector..sector + 1).await? {
+                None => continue,
+                Some(Damage::Unreadable) => Cause::Unreadable,
+                Some(Damage::Lost) => Cause::Lost,
+                Some(Damage::Mismatch) => {
+                    let seal = &mut [Seal::LOST];
+                    let ciphertext = self.volume.device.read(sector, seal).await;
+                    suspects.extend(ciphertext.map(|ciphertext| (sector, seal[0], ciphertext)));
+                    Cause::Forged
+                }
+            };
+            self.damaged.insert(sector, cause);
+        }
+        match self.volume.ring() {
+            Some(ring) => self.find_stale(ring, run, suspects).await,
+            None => Ok(()),
+        }
+    }
+
+    /// A sector that opens under an older seal is stale. No other test can tell it from a forgery.
+    async fn find_stale(
+        &mut self,
+        ring: &KeyRing<C>,
+        run: Range<u64>,
+        mut suspects: Vec<(u64, Seal, Buf)>,
+    ) -> Result<(), IoError> {
+        let count = u8::try_from(run.end - run.start).map_err(|_| IoError::OutOfRange)?;
+        for source in [SealSource::FirstSlot, SealSource::SecondSlot, SealSource::Journal] {
+            if suspects.is_empty() || (source == SealSource::Journal && self.journal_searches == 0) {
+                break;
+            }
+            self.journal_searches -= u32::from(source == SealSource::Journal);
+            let answer =
+                self.volume.device.inspect(Query::OlderSeals { first: run.start, count, source }).await?;
+            let older = <[Seal]>::ref_from_bytes(&answer).map_err(|_| IoError::OutOfRange)?;
+            for (sector, seal) in run.clone().zip(older) {
+                let Some(index) = suspects.iter().position(|suspect| suspect.0 == sector) else { continue };
+                let (_, current, ciphertext) = &suspects[index];
+                if seal != current && ring.opens(sector, seal, ciphertext).await {
+                    self.damaged.insert(sector, Cause::Stale);
+                    suspects.swap_remove(index);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,40 @@
+//! How results are printed.
+
+use std::ops::Range;
+
+use hazel_service::{Failure, announce};
+use serde::Serialize;
+
+pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Failure> {
+    announce(serde_json::to_string_pretty(value)?);
+    Ok(())
+}
+
+/// A number of bytes, rounded for people.
+pub(crate) fn bytes(count: u64) -> impl std::fmt::Display {
+    indicatif::BinaryBytes(count)
+}
+
+pub(crate) fn range(range: &Range<u64>) -> String {
+    format!("bytes {}..{} ({})", range.start, range.end, bytes(range.end - range.start))
+}
+
+/// A moment in RFC 3339 form.
+pub(crate) fn time(seconds_since_1970: u64) -> String {
+    let moment = i64::try_from(seconds_since_1970)
+        .ok()
+        .and_then(|seconds| time::UtcDateTime::from_unix_timestamp(seconds).ok());
+    moment.map_or_else(
+        || format!("@{seconds_since_1970}"),
+        |at| format!("{}T{:02}:{:02}:{:02}Z", at.date(), at.hour(), at.minute(), at.second()),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn times_print_in_utc_and_never_panic() {
+        assert_eq!(super::time(951_782_461), "2000-02-29T00:01:01Z");
+        assert_eq!(super::time(u64::MAX), "@18446744073709551615");
+    }
+}
