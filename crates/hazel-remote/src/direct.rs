@@ -1,7 +1,8 @@
 //! A volume for a `hazel-local` in the same process.
 //!
-//! Nothing needs resending on this hop. The two services die together, and a store that recovers in place
-//! keeps all that it acknowledged.
+//! Nothing is resent on this hop. The two services die together, and a store that recovers in place keeps all
+//! that it acknowledged. If the disk failed a flush, the writes that it dropped fail their reads, and the
+//! tenant's next flush fails too, as it would on that disk.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -72,8 +73,9 @@ impl<D: Disk, A: Anchor, C: Clock> SealedDevice for Direct<D, A, C> {
         self.retry(async move |volume| volume.deallocate(sectors.clone()).await)
     }
 
-    fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
-        self.retry(async |volume| volume.flush().await)
+    async fn flush(&self) -> Result<FlushMark, IoError> {
+        let mark = self.retry(async |volume| volume.flush().await).await?;
+        if self.keeper.take_loss(self.id) { Err(IoError::WriteFailed) } else { Ok(mark) }
     }
 }
 

@@ -1,9 +1,10 @@
 //! Keeps a store open: runs its maintenance, and recovers it in place when the disk fails a vital write.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_core::Clock;
+use hazel_core::{Clock, VolumeId};
 use hazel_store::{Acknowledged, Anchor, Disk, Fault, OpenError, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -16,12 +17,18 @@ pub struct Keeper<D, A> {
     /// Empty during recovery, so that the stopped store's memory can go.
     current: Mutex<Option<Arc<Store<D, A>>>>,
     reopened: Notify,
+    /// Once the disk may have dropped acknowledged writes: the volumes that have been told.
+    told_of_loss: Mutex<Option<BTreeSet<VolumeId>>>,
 }
 
 impl<D: Disk, A: Anchor> Keeper<D, A> {
     /// Takes over an open store. [`run`](Self::run) must follow.
     pub fn new(store: Store<D, A>) -> Self {
-        Self { current: Mutex::new(Some(Arc::new(store))), reopened: Notify::new() }
+        Self {
+            current: Mutex::new(Some(Arc::new(store))),
+            reopened: Notify::new(),
+            told_of_loss: Mutex::default(),
+        }
     }
 
     /// The store, unless it is stopped.
@@ -40,6 +47,11 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
         }
     }
 
+    /// Whether a volume has yet to hear that writes may be gone. It is true once for each such event.
+    pub(crate) fn take_loss(&self, volume: VolumeId) -> bool {
+        self.told_of_loss.lock().as_mut().is_some_and(|told| told.insert(volume))
+    }
+
     /// Returns when the store was closed, or with the reason why it will never open again.
     pub async fn run(
         &self,
@@ -50,9 +62,11 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
             let Some(store) = self.current.lock().clone() else { return Ok(()) };
             match store.maintain(clock).await {
                 Fault::Closed => return Ok(()),
+                Fault::Abandoned => return Err(Fault::Abandoned.into()),
                 fault => tracing::error!("the store has stopped and will recover: {fault}"),
             }
             let acknowledged = store.drained().await;
+            let mut lossy = store.has_failed_a_flush();
             drop((store, self.current.lock().take()));
 
             let mut pause = FIRST_RETRY;
@@ -61,6 +75,7 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
                 match reopen(&acknowledged).await {
                     Ok(store) => break store,
                     Err(error @ (OpenError::Disk(_) | OpenError::Anchor(_) | OpenError::Stopped(_))) => {
+                        lossy |= !matches!(error, OpenError::Anchor(_));
                         if pause < LAST_RETRY {
                             tracing::error!("cannot recover yet, and will keep trying: {error}");
                         }
@@ -69,6 +84,9 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
                 }
                 pause = LAST_RETRY.min(pause * 2);
             };
+            if lossy {
+                *self.told_of_loss.lock() = Some(BTreeSet::new());
+            }
             *self.current.lock() = Some(Arc::new(store));
             self.reopened.notify_waiters();
             tracing::info!("the store has recovered");

@@ -5,6 +5,7 @@
 //! that a checkpoint already holds changes nothing. It writes only slots that the last checkpoint does not use.
 
 use std::cell::{Cell, RefCell};
+use std::io;
 use std::sync::atomic::Ordering;
 
 use futures_util::{StreamExt, stream};
@@ -39,7 +40,7 @@ struct StopOnDrop<'a>(&'a Journal);
 
 impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.stop(Fault::Closed);
+        self.0.stop(Fault::Abandoned);
     }
 }
 
@@ -135,7 +136,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     /// Folds one set, and returns its extent if it no longer needs one.
     async fn write_set(&self, set: SetKey, replay_from: u64) -> Result<Option<Extent>, Fault> {
         self.journal.check()?;
-        let (changes, folded) = self.fold(set).await;
+        let (changes, folded) = self.journal.vital("reading a set sector", self.fold(set).await)?;
         if let Folded::Stored(stored, sector) = &folded {
             let block = self.geometry.set_sector(stored.extent, stored.slot);
             let written = self.disk.write(block, Buf::copy_from(sector.as_block()).freeze()).await;
@@ -153,6 +154,17 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         Ok(None)
     }
 
+    /// Frees the extents of deallocated sets, or waits for the checkpoint that is doing so.
+    pub(crate) async fn reclaim(&self) -> Result<(), Fault> {
+        drop(self.checkpointing.lock().await);
+        if self.reclaimable.load(Ordering::SeqCst) {
+            return self.checkpoint(false).await;
+        }
+        // Another writer may have cleared the flag just now, by starting one.
+        drop(self.checkpointing.lock().await);
+        Ok(())
+    }
+
     fn release(&self, set: SetKey, replay_from: u64) -> Option<Extent> {
         let unused = self.shards.try_lock_set(set);
         let extent =
@@ -164,7 +176,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     }
 
     /// Applies a copy of a set's pending list to its base.
-    async fn fold(&self, set: SetKey) -> (Pending, Folded) {
+    async fn fold(&self, set: SetKey) -> io::Result<(Pending, Folded)> {
         let uniform = |seal| Box::new(SetSector::new(set.page.volume, set.number(), seal));
         let (changes, place, base) = self.with_page(set.page, |page| {
             let base = match page.base(set.entry, &self.tree) {
@@ -175,12 +187,12 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             (page.pending(set.entry), page.place(set.entry), base)
         });
         if changes.is_empty() && !matches!(place, Some(Place::Blank(_))) {
-            return (changes, Folded::Unchanged);
+            return Ok((changes, Folded::Unchanged));
         }
         let mut sector = match base {
             Ok(sector) => sector,
             Err(_) if changes.covers_set() => uniform(Seal::LOST),
-            Err(stored) => self.load_set(stored).await.unwrap_or_else(|| {
+            Err(stored) => self.load_set(stored).await?.unwrap_or_else(|| {
                 let (volume, sectors) = (set.page.volume, set.whole().sectors());
                 tracing::error!(
                     volume,
@@ -192,17 +204,17 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         };
         changes.apply_to(&mut sector.seals);
         if sector.seals.iter().all(|seal| *seal == Seal::UNWRITTEN) {
-            return (changes, Folded::Unwritten);
+            return Ok((changes, Folded::Unwritten));
         }
         let (extent, used) = match place {
             Some(Place::Stored(extent, slot)) => (extent, Some(slot)),
             Some(Place::Blank(extent) | Place::Lost(Some(extent))) => (extent, None),
             // Only recovery gets here, with a deallocation in a damaged page. The set stays lost.
-            Some(Place::Lost(None)) | None => return (changes, Folded::Unchanged),
+            Some(Place::Lost(None)) | None => return Ok((changes, Folded::Unchanged)),
         };
         let stored =
             StoredSet { extent, slot: Slot::after(used), leaf: self.tree.hash_block(sector.as_block()) };
-        (changes, Folded::Stored(stored, sector))
+        Ok((changes, Folded::Stored(stored, sector)))
     }
 }
 
@@ -213,7 +225,7 @@ pub(crate) async fn write_directory(
     directory: &Directory,
     root: Mac,
     slot: Slot,
-) -> std::io::Result<()> {
+) -> io::Result<()> {
     let write = async |(cell, block): (_, directory::Block)| {
         write_mirrored(disk, geometry.mirrors(cell, slot), block.as_bytes()).await
     };

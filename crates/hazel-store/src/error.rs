@@ -107,6 +107,9 @@ pub enum Fault {
         /// What the disk or the anchor said.
         error: Arc<io::Error>,
     },
+    /// Its caller dropped it half-way, so some of its writes may still be in flight.
+    #[error("a checkpoint was abandoned")]
+    Abandoned,
     /// It was closed on purpose.
     #[error("the store is closed")]
     Closed,

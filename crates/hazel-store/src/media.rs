@@ -7,6 +7,8 @@ use hazel_buf::{Buf, SharedBuf};
 use hazel_core::SECTOR_SIZE;
 use zeroize::Zeroizing;
 
+use crate::format::geometry::HEADER_BLOCKS;
+
 /// An array of 4096-byte blocks, each of which is written atomically.
 ///
 /// A write may be lost at a power cut until a later flush completes. One that has completed, with an error
@@ -53,7 +55,7 @@ pub trait Anchor {
 }
 
 /// How often to ask the disk before a decision that cannot be taken back, such as giving up on a set.
-pub(crate) const READ_ATTEMPTS: usize = 3;
+const READ_ATTEMPTS: usize = 3;
 
 pub(crate) fn is_out_of_space(error: &io::Error) -> bool {
     use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
@@ -80,6 +82,32 @@ pub(crate) async fn read_checked<T>(
         }
     }
     outcome
+}
+
+/// Judges a block that could not be read. It is bad, and this gives `None`, only if it still fails while the
+/// header can be read. Otherwise the whole disk is away, and nothing may be given up on its account.
+pub(crate) async fn confirm_unreadable<T>(
+    disk: &impl Disk,
+    retry: impl Future<Output = io::Result<Option<T>>>,
+) -> io::Result<Option<T>> {
+    let answers = async || read_mirrored(disk, HEADER_BLOCKS, |_| Some(())).await;
+    answers().await?;
+    match retry.await {
+        Err(_) => answers().await.map(|_| None),
+        found => found,
+    }
+}
+
+/// [`read_checked`] for a decision that cannot be taken back. It fails only while the whole disk does.
+pub(crate) async fn read_or_give_up<T>(
+    disk: &impl Disk,
+    block: u64,
+    check: impl Fn(&[u8; SECTOR_SIZE]) -> Option<T>,
+) -> io::Result<Option<T>> {
+    match read_checked(disk, block, &check).await {
+        Err(_) => Box::pin(confirm_unreadable(disk, read_checked(disk, block, &check))).await,
+        found => found,
+    }
 }
 
 /// A block that was found in one of two mirrors.

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::{Access, Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice};
+use hazel_core::{Access, Clock, Damage, FlushMark, Inspect, IoError, Query, Seal, SealedDevice};
 
-use super::{Queue, Ticket, Uplink};
+use super::{Queue, State, Ticket, Uplink};
 
 /// A volume at `hazel-remote`, through this thread's own queue. A request that meets a broken session is sent
 /// again on the next one, so the tenant sees a pause and no error.
@@ -58,9 +58,11 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
 
     async fn change(&self, sectors: Range<u64>, write: Option<(&SharedBuf, &[Seal])>) -> Result<(), IoError> {
         let uplink = &*self.uplink;
-        uplink
-            .until(|state| (state.log.kept_bytes() < uplink.budget || state.failure.is_some()).then_some(()))
-            .await;
+        // A deallocation costs next to nothing, and may be what lets a full disk take a resend.
+        let may_go = |state: &State<T>| {
+            write.is_none() || state.log.kept_bytes() < uplink.budget || state.failure.is_some()
+        };
+        uplink.until(|state| may_go(state).then_some(())).await;
         let _lock = uplink.locks.lock(sectors.clone(), Access::Exclusive).await;
         self.retry(async |queue| {
             match write {
@@ -86,8 +88,18 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
 
 impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
     fn read(&self, first: u64, seals: &mut [Seal]) -> impl Future<Output = Result<Buf, IoError>> {
-        self.uplink
-            .patiently(&self.clock, self.retry(async move |queue| queue.client.read(first, seals).await))
+        self.uplink.patiently(
+            &self.clock,
+            self.retry(async move |queue| {
+                let end = first.saturating_add(seals.len() as u64);
+                match queue.session.owed().iter().find(|(owed, _)| owed.start < end && first < owed.end) {
+                    Some((owed, _)) => {
+                        Err(IoError::Damaged { sector: owed.start.max(first), cause: Damage::Unreadable })
+                    }
+                    None => queue.client.read(first, seals).await,
+                }
+            }),
+        )
     }
 
     async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use hazel_core::{Clock, IoError, SealedDevice};
 use hazel_link::{Hello, Refusal};
 
 use super::log::{Index, Resend};
-use super::{DialError, Dialed, Dialer, Queue, Session, Ticket, Uplink, VolumeFailure};
+use super::{DialError, Dialed, Dialer, Owed, Queue, Session, Ticket, Uplink, VolumeFailure};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_millis(500);
@@ -55,7 +55,13 @@ impl<T: Ticket> Uplink<T> {
     async fn run_session(&self, dialed: Dialed<impl Dialer<Ticket = T>>, clock: &impl Clock) -> String {
         let Dialed { connection: _connection, ticket, secret, welcome } = dialed;
         self.state.lock().mark.get_or_insert(welcome.mark);
-        let session = Arc::new(Session { ticket, secret, queues: 0.into(), ended: Default::default() });
+        let session = Arc::new(Session {
+            ticket,
+            secret,
+            queues: 0.into(),
+            ended: Default::default(),
+            owed: Default::default(),
+        });
         let watch = async {
             let error = session.ticket.closed().await;
             self.end(&session, || error.to_string());
@@ -78,14 +84,22 @@ impl<T: Ticket> Uplink<T> {
             let state = self.state.lock();
             (state.log.to_resend(), state.log.end())
         };
+        let mut owed = Vec::new();
         for (number, batch) in (1..).zip(resends.chunks(RESEND_BATCH)) {
             let done_until = resends.get(number * RESEND_BATCH).map_or(end, |next| next.index);
-            self.patiently(clock, self.attempt(&queue, self.resend(&queue, batch, done_until))).await?;
+            self.patiently(clock, self.attempt(&queue, self.resend(&queue, batch, done_until, &mut owed)))
+                .await?;
         }
-        tracing::info!(resent = resends.len(), "connected to hazel-remote");
+        tracing::info!(resent = resends.len() - owed.len(), "connected to hazel-remote");
         drop(resends);
+        let refusal = session.owed.get_or_init(|| owed).first().map(|(_, error)| *error);
         self.state.lock().session = Some(session.clone());
         self.changed.notify_waiters();
+        if let Some(error) = refusal {
+            // Meanwhile the tenant can free space or overwrite. The next session tries whatever is left.
+            clock.sleep(FLUSH_INTERVAL).await;
+            return Err(error);
+        }
 
         loop {
             self.until(|state| state.log.holds_memory().then_some(())).await;
@@ -99,13 +113,25 @@ impl<T: Ticket> Uplink<T> {
         }
     }
 
-    /// Sends changes that do not overlap, and then flushes and releases the log before `end`.
-    async fn resend(&self, queue: &Queue<T>, batch: &[Resend], end: Index) -> Result<(), IoError> {
+    /// Sends changes that do not overlap, and adds those that the disk refuses to `owed`. While there are none,
+    /// it then flushes and releases the log before `end`.
+    async fn resend(
+        &self,
+        queue: &Queue<T>,
+        batch: &[Resend],
+        end: Index,
+        owed: &mut Vec<Owed>,
+    ) -> Result<(), IoError> {
         let send = async |Resend { sectors, write, .. }: &Resend| match write {
             Some((data, seals)) => queue.client.write(sectors.start, data.clone(), seals).await,
             None => queue.client.deallocate(sectors.clone()).await,
         };
-        try_join_all(batch.iter().map(send)).await?;
-        self.flush_until(queue, end).await.map(drop)
+        for (resend, outcome) in batch.iter().zip(join_all(batch.iter().map(send)).await) {
+            match outcome {
+                Err(IoError::Unavailable) | Ok(()) => outcome?,
+                Err(error) => owed.push((resend.sectors.clone(), error)),
+            }
+        }
+        if owed.is_empty() { self.flush_until(queue, end).await.map(drop) } else { Ok(()) }
     }
 }

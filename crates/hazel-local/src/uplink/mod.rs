@@ -7,6 +7,7 @@ mod device;
 mod log;
 mod maintain;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -111,9 +112,19 @@ struct Session<T> {
     queues: AtomicU16,
     /// Why it ended. From then on, none of its acknowledgements counts.
     ended: OnceLock<String>,
+    /// Set before it serves anything.
+    owed: OnceLock<Vec<Owed>>,
 }
 
+/// An acknowledged change that the disk refused when it was resent, and why. The server may hold older data
+/// there, so those reads fail, and so does every flush.
+type Owed = (Range<u64>, IoError);
+
 impl<T> Session<T> {
+    fn owed(&self) -> &[Owed] {
+        self.owed.get().map_or(&[], Vec::as_slice)
+    }
+
     fn is_live(&self) -> bool {
         self.ended.get().is_none()
     }
@@ -228,6 +239,9 @@ impl<T: Ticket> Uplink<T> {
 
     /// Flushes all that was acknowledged so far.
     async fn flush(&self, queue: &Queue<T>) -> Result<FlushMark, IoError> {
+        if let Some((_, error)) = queue.session.owed().first() {
+            return Err(*error);
+        }
         let end = {
             let state = self.state.lock();
             // Once a session has ended, the log may hold changes that only its successor has seen.

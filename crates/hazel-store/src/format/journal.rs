@@ -105,6 +105,15 @@ struct WriteHead {
 }
 
 impl<'a> Record<'a> {
+    pub(crate) fn volume(&self) -> Option<u32> {
+        match *self {
+            Self::Write { volume, .. } | Self::Deallocate { volume, .. } | Self::Writer { volume, .. } => {
+                Some(volume)
+            }
+            Self::Cancel { .. } => None,
+        }
+    }
+
     /// Hands the encoded record to `put`, in parts.
     fn encode(&self, mut put: impl FnMut(&[&[u8]]) -> Option<()>) -> Option<()> {
         match *self {

@@ -233,7 +233,7 @@ impl Journal {
     }
 
     /// Stops the store if this failed: after such an error, nobody knows what the disk holds.
-    pub(crate) fn vital(&self, action: &'static str, result: io::Result<()>) -> Result<(), Fault> {
+    pub(crate) fn vital<T>(&self, action: &'static str, result: io::Result<T>) -> Result<T, Fault> {
         result.map_err(|error| self.stop(Fault::Io { action, error: Arc::new(error) }))
     }
 

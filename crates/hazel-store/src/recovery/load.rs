@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use hazel_core::DeviceId;
 use hazel_hmt::Tree;
 
@@ -11,7 +11,7 @@ use crate::format::directory::{self, Chunk, Directory, PageEntry};
 use crate::format::geometry::{Cell, Geometry, HEADER_BLOCKS};
 use crate::format::leaf_page::LeafPage;
 use crate::format::{Keys, header};
-use crate::media::{Mirrored, read_mirrored};
+use crate::media::{Mirrored, confirm_unreadable, read_mirrored};
 use crate::memory::{Page, Shards};
 use crate::{Disk, OpenError, Refusal};
 
@@ -77,14 +77,18 @@ pub(super) async fn pages(
     tree: &Tree,
     entries: &[PageEntry],
     shards: &Shards,
-) -> usize {
+) -> Result<usize, OpenError> {
     let load = |&PageEntry { key, cell, slot, digest }: &PageEntry| async move {
-        let found =
+        let read = || {
             read_mirrored(disk, geometry.mirrors(cell, slot), |block| LeafPage::check(tree, digest, block))
-                .await;
-        if let Ok(Some(Mirrored { value, degraded })) = found {
+        };
+        let found = match read().await {
+            Err(_) => confirm_unreadable(disk, read()).await,
+            found => found,
+        };
+        if let Some(Mirrored { value, degraded }) = found.map_err(OpenError::Disk)? {
             shards.insert(key, Page::loaded(cell, slot, &value, degraded, tree));
-            return 0;
+            return Ok(0);
         }
         let sectors = key.clip(&(0..u64::MAX));
         tracing::error!(
@@ -93,11 +97,11 @@ pub(super) async fn pages(
             "a leaf page is damaged: its sectors are refused until rewritten"
         );
         shards.insert(key, Page::damaged(cell, slot));
-        1
+        Ok(1)
     };
     stream::iter(entries)
         .map(load)
         .buffer_unordered(PAGES_AT_ONCE)
-        .fold(0, async |sum, damaged| sum + damaged)
+        .try_fold(0, async |sum, damaged| Ok(sum + damaged))
         .await
 }

@@ -73,7 +73,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             replay::survey(&disk, &loaded.keys, geometry, anchored.checkpoint.replay_from, &certain).await?;
         check_length(&disk, geometry, loaded.directory.value.extents.max(survey.extents))?;
 
-        let mut store = Self::assemble(disk, anchor, anchored, loaded, survey.end, budgets).await;
+        let mut store = Self::assemble(disk, anchor, anchored, loaded, survey.end, budgets).await?;
         store.replay(&survey, &certain).await?;
         store.survey_space(survey.extents);
         let (epoch, start) = store.start_epoch(survey.end, degraded).await?;
@@ -89,11 +89,11 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         loaded: Loaded,
         end: Point,
         budgets: Budgets,
-    ) -> Self {
+    ) -> Result<Self, OpenError> {
         let Loaded { keys, geometry, tree, directory: Mirrored { value: directory, .. } } = loaded;
         let shards = Shards::new();
-        load::pages(&disk, geometry, &tree, &directory.pages, &shards).await;
-        Self {
+        load::pages(&disk, geometry, &tree, &directory.pages, &shards).await?;
+        Ok(Self {
             device: anchored.device,
             journal: Journal::new(geometry, anchored.epoch, end, budgets.pending),
             space: Mutex::new(Space::survey(&shards, directory.extents)),
@@ -110,7 +110,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             volumes: directory.volumes.iter().map(VolumeState::new).collect(),
             tree,
             shards,
-        }
+            flush_failed: false.into(),
+        })
     }
 
     /// Finds the free extents again, after a replay that has used the first `extents`.

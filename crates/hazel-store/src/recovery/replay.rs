@@ -4,9 +4,10 @@
 //! starts as it says, so each sector ends with the newest record that reached the disk.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 
 use futures_util::future::join_all;
-use hazel_core::SECTOR_SIZE;
+use hazel_core::{Protection, SECTOR_SIZE};
 
 use super::scan::Scan;
 use crate::format::Keys;
@@ -14,7 +15,7 @@ use crate::format::anchor::AnchorState;
 use crate::format::geometry::{Geometry, PageKey, Piece};
 use crate::format::journal::{AuthenticBlock, Placement, Point, Record, RecordId, WriteEntry};
 use crate::format::leaf_page::Place;
-use crate::media::{READ_ATTEMPTS, read_blocks};
+use crate::media::{confirm_unreadable, read_blocks, read_or_give_up};
 use crate::memory::Page;
 use crate::volume::VolumeState;
 use crate::{Acknowledged, Anchor, Disk, OpenError, Refusal, Store};
@@ -82,16 +83,12 @@ pub(super) async fn survey(
     let (mut survey, mut reached) = (Survey::new(start), false);
     loop {
         reached |= scan.at == certain.until;
-        let block = match scan.next().await {
-            Ok(Some(block)) => block,
-            Ok(None) => break,
-            Err(error) if !reached => return Err(OpenError::Disk(error)),
+        let next = match scan.next().await {
             // A write that a power cut interrupted may leave its block unreadable.
-            Err(error) => {
-                tracing::warn!(%error, "the journal ends in an unreadable block, after its last flush");
-                break;
-            }
+            Err(_) if reached => confirm_unreadable(disk, scan.next()).await,
+            next => next,
         };
+        let Some(block) = next.map_err(OpenError::Disk)? else { break };
         survey.note(&block);
     }
     if !reached {
@@ -102,25 +99,17 @@ pub(super) async fn survey(
 
 /// One bit for each sector of a write that the disk does not hold. A sector that cannot be read counts as
 /// held: if that is wrong, it fails its tag, which is no worse than being unreadable.
-pub(crate) async fn missing_sectors(disk: &impl Disk, block: u64, entries: &[WriteEntry]) -> u32 {
+pub(crate) async fn missing_sectors(disk: &impl Disk, block: u64, entries: &[WriteEntry]) -> io::Result<u32> {
     let whole = read_blocks(disk, block, entries.len()).await.unwrap_or_default();
     let mut missing = 0;
     for (index, entry) in entries.iter().enumerate() {
-        let mut held = whole
-            .get(index * SECTOR_SIZE..)
-            .filter(|rest| !rest.is_empty())
-            .map(|sector| entry.matches(sector));
-        for _ in 0..READ_ATTEMPTS {
-            if held.is_none() {
-                held = read_blocks(disk, block + index as u64, 1)
-                    .await
-                    .ok()
-                    .map(|sector| entry.matches(&sector));
-            }
-        }
+        let held = match whole.as_chunks::<SECTOR_SIZE>().0.get(index) {
+            Some(sector) => Some(entry.matches(sector)),
+            None => read_or_give_up(disk, block + index as u64, |sector| Some(entry.matches(sector))).await?,
+        };
         missing |= u32::from(held == Some(false)) << index;
     }
-    missing
+    Ok(missing)
 }
 
 impl<D: Disk, A: Anchor> Store<D, A> {
@@ -129,12 +118,17 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         let mut scan = Scan::new(&self.disk, &self.keys, self.geometry, survey.start);
         while scan.at.position < survey.end.position {
             let block = scan.next().await.map_err(OpenError::Disk)?.ok_or(Refusal::JournalChanged)?;
-            self.replay_block(&block, survey, certain).await;
+            self.replay_block(&block, survey, certain).await.map_err(OpenError::Disk)?;
         }
         if scan.at == survey.end { Ok(()) } else { Err(Refusal::JournalChanged.into()) }
     }
 
-    pub(super) async fn replay_block(&self, block: &AuthenticBlock, survey: &Survey, certain: &Certain) {
+    pub(super) async fn replay_block(
+        &self,
+        block: &AuthenticBlock,
+        survey: &Survey,
+        certain: &Certain,
+    ) -> io::Result<()> {
         let examine = async |(id, record)| {
             let mut missing = survey.cancelled.get(&id).copied().unwrap_or(0);
             if let Record::Write { volume, first, placement, entries } = record
@@ -144,27 +138,32 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 let blocks = self
                     .geometry
                     .blocks(placement.extent, &Piece::starting_at(volume, first, entries.len() as u64));
-                missing |= missing_sectors(&self.disk, blocks.start, entries).await;
+                missing |= missing_sectors(&self.disk, blocks.start, entries).await?;
             }
-            (id, record, missing)
+            io::Result::Ok((id, record, missing))
         };
-        for (id, record, missing) in join_all(block.records().map(examine)).await {
-            self.journal.add_pending(self.apply(id, &record, missing).unwrap_or(0));
+        for examined in join_all(block.records().map(examine)).await {
+            let (id, record, missing) = examined?;
+            let Some(volume) = record.volume().and_then(|number| self.volume_numbered(number)) else {
+                continue;
+            };
+            // Every mark that a flush reported was anchored, so a later record must not help a restored server reach it.
+            if certain.covers(id) || volume.spec.protection != Protection::Freshness {
+                volume.note(id);
+            }
+            self.journal.add_pending(self.apply(volume, id, &record, missing).unwrap_or(0));
         }
+        Ok(())
     }
 
-    /// Finds the volume that a record is for, and moves its mark.
-    fn volume_of(&self, number: u32, record: RecordId) -> Option<&VolumeState> {
-        let volume =
-            &self.volumes[self.volumes.binary_search_by_key(&number, |volume| volume.number).ok()?];
-        volume.note(record);
-        Some(volume)
+    fn volume_numbered(&self, number: u32) -> Option<&VolumeState> {
+        self.volumes.get(self.volumes.binary_search_by_key(&number, |volume| volume.number).ok()?)
     }
 
-    fn apply(&self, id: RecordId, record: &Record<'_>, missing: u32) -> Option<isize> {
+    fn apply(&self, state: &VolumeState, id: RecordId, record: &Record<'_>, missing: u32) -> Option<isize> {
         match *record {
             Record::Write { volume, first, placement, entries } => {
-                let protected = self.volume_of(volume, id)?.is_protected();
+                let protected = state.is_protected();
                 let Piece { set, within } = Piece::starting_at(volume, first, entries.len() as u64);
                 let seals = within.zip(entries.iter().map(|entry| entry.seal));
                 let landed = seals
@@ -177,7 +176,6 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 })
             }
             Record::Deallocate { volume, ref sectors } => {
-                self.volume_of(volume, id)?;
                 let in_page = |key: PageKey| {
                     let pieces = Piece::split(volume, key.clip(sectors));
                     self.shards.with(key, |page| {
@@ -186,8 +184,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 };
                 Some(self.shards.pages_in(volume, sectors).into_iter().filter_map(in_page).sum())
             }
-            Record::Writer { volume, writer } => {
-                *self.volume_of(volume, id)?.writer.lock() = Some(writer);
+            Record::Writer { writer, .. } => {
+                *state.writer.lock() = Some(writer);
                 None
             }
             Record::Cancel { .. } => None,

@@ -15,9 +15,10 @@ use super::{Loaded, check_length, for_each_block, load};
 use crate::format::Keys;
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
 use crate::format::directory::Chunk;
-use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, SetKey, Slot};
-use crate::format::journal::{AuthenticBlock, Point};
-use crate::media::{read_blocks, read_checked};
+use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, PAGE_SETS, Piece, SetKey, Slot};
+use crate::format::journal::{AuthenticBlock, Point, Record};
+use crate::format::leaf_page::Place;
+use crate::media::{read_blocks, read_checked, read_or_give_up};
 use crate::memory::Shards;
 use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store};
 
@@ -103,6 +104,7 @@ impl<D: Disk> Salvage<D> {
             position: known_end.max(old.as_ref().map_or(0, |old| old.flushed.position)),
             chain: [0; 16],
         };
+        let certain = old.as_ref().filter(|_| verdict == Verdict::Fresh).map(|old| Certain::new(old, None));
         let (epoch, salvages) = old.map_or((0, Salvages::default()), |old| (old.epoch, old.salvages));
         let anchored = AnchorState {
             device,
@@ -112,16 +114,19 @@ impl<D: Disk> Salvage<D> {
             flushed: end,
             salvages,
         };
-        let mut store = Store::assemble(disk, Captured::default(), anchored, loaded, end, budgets).await;
+        let mut store = Store::assemble(disk, Captured::default(), anchored, loaded, end, budgets).await?;
 
-        let (mut survey, mut epoch) = (Survey::new(end), 0);
-        for (&position, &written_in) in &epochs {
-            // A block from before the last restart, past where that restart found the end, never took effect.
-            epoch = written_in.max(epoch);
-            if position >= start && written_in == epoch {
-                store.replay_stray(position, &mut survey).await;
+        let survey = match certain {
+            // As an ordinary start would, so that a sector that was rolled back is not passed as the latest.
+            Some(certain) => {
+                let survey =
+                    replay::survey(&store.disk, &store.keys, geometry, checkpoint.replay_from, &certain)
+                        .await?;
+                store.replay(&survey, &certain).await?;
+                survey
             }
-        }
+            None => store.replay_strays(&epochs, start, end).await.map_err(OpenError::Disk)?,
+        };
         store.survey_space(survey.extents);
         Ok(Self { store, verdict, end, changed: false })
     }
@@ -229,16 +234,49 @@ impl<D: Disk> Salvage<D> {
 }
 
 impl<D: Disk, A: Anchor> Store<D, A> {
-    /// Replays one authentic block that no chain vouches for, as far as the data bears it out.
-    async fn replay_stray(&self, position: u64, survey: &mut Survey) {
-        let check = |bytes: &_| {
-            AuthenticBlock::check(&self.keys, bytes).filter(|block| block.before.position == position)
-        };
-        if let Ok(Some(block)) =
-            read_checked(&self.disk, self.geometry.journal_run(position).start, check).await
-        {
+    /// Replays the authentic blocks from `start` on, which no chain vouches for, as far as the data bears them
+    /// out. `epochs` has the epoch of each by its position.
+    async fn replay_strays(&self, epochs: &BTreeMap<u64, u64>, start: u64, end: Point) -> io::Result<Survey> {
+        let (mut survey, mut epoch, mut owners) = (Survey::new(end), 0, BTreeMap::new());
+        for (&position, &written_in) in epochs {
+            // A block from before the last restart, past where that restart found the end, never took effect.
+            epoch = written_in.max(epoch);
+            if position < start || written_in < epoch {
+                continue;
+            }
+            let check = |bytes: &_| {
+                AuthenticBlock::check(&self.keys, bytes).filter(|block| block.before.position == position)
+            };
+            let Some(block) =
+                read_or_give_up(&self.disk, self.geometry.journal_run(position).start, check).await?
+            else {
+                continue;
+            };
             survey.note(&block);
-            self.replay_block(&block, survey, &Certain::nothing()).await;
+            self.replay_block(&block, &survey, &Certain::nothing()).await?;
+            for (_, record) in block.records() {
+                if let Record::Write { volume, first, placement, .. } = record {
+                    owners.insert(placement.extent, Some(Piece::starting_at(volume, first, 1).set));
+                    owners.extend(placement.cell.extent().map(|extent| (extent, None)));
+                }
+            }
+        }
+        self.evict_displaced(&owners);
+        Ok(survey)
+    }
+
+    /// A set whose deallocation is missing from the journal may still name an extent that has a new owner.
+    fn evict_displaced(&self, owners: &BTreeMap<Extent, Option<SetKey>>) {
+        let mut displaced = Vec::new();
+        self.shards.for_each(|key, page| {
+            displaced.extend((0..PAGE_SETS).map(|entry| SetKey { page: key, entry }).filter(|set| {
+                page.placement(set.entry)
+                    .and_then(|at| owners.get(&at.extent))
+                    .is_some_and(|owner| *owner != Some(*set))
+            }));
+        });
+        for set in displaced {
+            self.shards.with(set.page, |page| page.set_place(set.entry, Place::Lost(None), &self.tree));
         }
     }
 }
@@ -300,7 +338,7 @@ async fn best_checkpoint(disk: &impl Disk, keys: &Keys, geometry: Geometry) -> R
             && let Ok(directory) = load::directory(disk, keys, geometry, &tree, checkpoint).await
         {
             let pages = &directory.value.pages;
-            let whole = pages.len() - load::pages(disk, geometry, &tree, pages, &Shards::new()).await;
+            let whole = pages.len() - load::pages(disk, geometry, &tree, pages, &Shards::new()).await?;
             candidates.push(((whole, directory.value.position), checkpoint));
         }
     }

@@ -87,7 +87,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     async fn scrub_set_sector(&self, set: SetKey) -> bool {
         let current = || self.shards.with(set.page, |page| page.stored(set.entry, &self.tree)).flatten();
         while let Some(stored) = current() {
-            if self.load_set(stored).await.is_some() {
+            if matches!(self.load_set(stored).await, Ok(Some(_))) {
                 break;
             }
             // Otherwise a checkpoint has just replaced it.

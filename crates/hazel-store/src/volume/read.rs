@@ -1,5 +1,7 @@
 //! Reads: the current seals from memory or a checked set sector, and the data from the disk.
 
+use std::io;
+
 use hazel_buf::Buf;
 use hazel_core::{Access, Damage, IoError, SECTOR_SIZE, Seal, SetSector};
 use zerocopy::FromZeros;
@@ -7,7 +9,7 @@ use zerocopy::FromZeros;
 use super::Volume;
 use crate::format::geometry::{Extent, Piece, SetKey};
 use crate::format::leaf_page::Place;
-use crate::media::read_checked;
+use crate::media::read_or_give_up;
 use crate::memory::StoredSet;
 use crate::{Anchor, Disk, Store};
 
@@ -84,8 +86,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             match self.seals_in_memory(piece, damaged, seals) {
                 Ok(extent) => return extent,
                 Err(stored) => match self.load_set(stored).await {
-                    Some(sector) => self.cache_set(piece.set, stored, sector),
-                    None => damaged = Some(stored),
+                    Ok(Some(sector)) => self.cache_set(piece.set, stored, sector),
+                    Ok(None) | Err(_) => damaged = Some(stored),
                 },
             }
         }
@@ -102,13 +104,13 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         place.and_then(Place::extent)
     }
 
-    /// Reads a set sector, and returns it only if it matches its leaf.
-    pub(crate) async fn load_set(&self, stored: StoredSet) -> Option<Box<SetSector>> {
+    /// Reads a set sector, and returns it only if it matches its leaf. It fails if the whole disk does.
+    pub(crate) async fn load_set(&self, stored: StoredSet) -> io::Result<Option<Box<SetSector>>> {
         let check = |block: &[u8; SECTOR_SIZE]| {
             let sector: &SetSector = zerocopy::transmute_ref!(block);
             (self.tree.hash_block(block) == stored.leaf).then(|| Box::new(sector.clone()))
         };
-        read_checked(&self.disk, self.geometry.set_sector(stored.extent, stored.slot), check).await.ok()?
+        read_or_give_up(&self.disk, self.geometry.set_sector(stored.extent, stored.slot), check).await
     }
 
     pub(crate) fn cache_set(&self, set: SetKey, stored: StoredSet, sector: Box<SetSector>) {

@@ -1,8 +1,6 @@
 //! Writes: the journal first, then the data, then the pending list. Nothing is read and nothing is hashed
 //! into the tree.
 
-use std::sync::atomic::Ordering;
-
 use hazel_buf::SharedBuf;
 use hazel_core::{Access, IoError, MAX_TRANSFER, SECTOR_SIZE, Seal};
 use zerocopy::FromZeros;
@@ -39,11 +37,10 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
                 self.write_unprotected(&piece, &data).await
             };
             // Deallocated sets give their extents back only at a checkpoint, and those are lazy.
-            if result != Err(IoError::NoSpace) || reclaimed || !self.store.reclaimable.load(Ordering::SeqCst)
-            {
+            if result != Err(IoError::NoSpace) || reclaimed {
                 return result;
             }
-            Box::pin(self.store.checkpoint(false)).await?;
+            Box::pin(self.store.reclaim()).await?;
             reclaimed = true;
         }
     }
@@ -91,6 +88,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         seals: &[Seal],
     ) -> Result<(u32, Option<Durable>), Fault> {
         let sectors = missing_sectors(&self.store.disk, block, &entries(data, seals)[..seals.len()]).await;
+        let sectors = self.store.journal.vital("reading back a failed write", sectors)?;
         let cancel = self.store.log(admission, &Record::Cancel { write: write.id(), sectors }).await?;
         Ok((sectors, Some(cancel)))
     }

@@ -150,6 +150,22 @@ fn a_page_that_is_damaged_on_one_side_of_a_crash_never_reads_as_zeroes() {
 }
 
 #[test]
+fn an_outage_of_any_length_during_a_checkpoint_loses_nothing() {
+    for failed_reads in 1..20 {
+        let mut rig = one_volume();
+        rig.write(0, 0..2, 1).unwrap();
+        rig.restart();
+        rig.write(0, 1..2, 2).unwrap();
+        rig.media.outage.set(failed_reads);
+        let closed = futures_lite::future::block_on(rig.store.close());
+        assert_eq!(closed.is_ok(), failed_reads < 9, "{failed_reads}");
+        rig.media.outage.set(0);
+        rig.reopen();
+        assert_eq!(rig.read(0, 0..2), [Value(1), Value(2)]);
+    }
+}
+
+#[test]
 fn a_failed_write_leaves_each_sector_old_or_new_even_once_anchored() {
     let mut rig = one_volume();
     rig.write(0, 0..2, 1).unwrap();

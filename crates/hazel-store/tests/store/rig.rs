@@ -29,6 +29,8 @@ pub(crate) struct Media {
     pub(crate) blocks_read: Cell<u64>,
     /// Makes ordinary writes fail, after their first block.
     pub(crate) full: Cell<bool>,
+    /// How many reads fail before the disk is back.
+    pub(crate) outage: Cell<u32>,
 }
 
 #[derive(Clone)]
@@ -44,6 +46,9 @@ impl Disk for Ram {
     }
 
     async fn read(&self, block: u64, mut buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+        if self.0.outage.replace(self.0.outage.get().saturating_sub(1)) > 0 {
+            return (Err(io::Error::other("the disk is away")), buf);
+        }
         for (at, bytes) in (block..).zip(buf[part].chunks_mut(SECTOR_SIZE)) {
             self.0.blocks_read.update(|count| count + 1);
             bytes.copy_from_slice(self.0.blocks.borrow().get(&at).map_or(&[0; SECTOR_SIZE], |found| found));
