@@ -1,0 +1,65 @@
+//! What each sector costs in the cipher, on the link and in the tree.
+
+use std::hint::black_box;
+
+use criterion::{Criterion, Throughput};
+use futures_lite::future::block_on;
+use hazel_buf::Buf;
+use hazel_core::link::{Receiver, Request, Sender};
+use hazel_core::{
+    Cipher, Key, KeyId, MAX_TRANSFER, OpenJob, SECTOR_SIZE, Seal, SetSector, SoftwareCipher, Tag, Version,
+};
+use hazel_hmt::Tree;
+
+fn sealing(criterion: &mut Criterion) {
+    // The key is thrown away, so repeating its nonces does no harm.
+    let nonce = |index: usize| Version { generation: 0, key_id: KeyId(0), counter: 0 }.nonce(index as u64);
+    for cipher in [SoftwareCipher::AwsLc, SoftwareCipher::AesGcm] {
+        let (mut group, key) =
+            (criterion.benchmark_group(format!("{cipher:?}")), cipher.load_key(&Key::random()));
+        for sectors in [1, MAX_TRANSFER] {
+            let (len, tags) = (sectors * SECTOR_SIZE, &mut vec![Tag::default(); sectors]);
+            group.throughput(Throughput::Bytes(len as u64));
+            group.bench_function(format!("seal {sectors}"), |bencher| {
+                bencher.iter(|| block_on(cipher.seal(&key, nonce, Buf::recycled(len), tags)));
+            });
+            let sealed = block_on(cipher.seal(&key, nonce, Buf::zeroed(len), tags));
+            let job = |index| Some(OpenJob { key: key.clone(), nonce: nonce(index), tag: tags[index] });
+            group.bench_function(format!("copy and open {sectors}"), |bencher| {
+                bencher.iter(|| block_on(cipher.open(job, Buf::copy_from(&sealed))).expect("the tags match"));
+            });
+        }
+    }
+}
+
+fn link(criterion: &mut Criterion) {
+    let session = Key::random();
+    let (mut sender, mut receiver) = (Sender::new(&session, 1), Receiver::new(&session, 1));
+    for count in [1, 32] {
+        let (request, seals) =
+            (Request { opcode: 1, flags: 0, first: 0, count }, vec![0; count as usize * size_of::<Seal>()]);
+        criterion.bench_function(&format!("link/all four MACs of a write of {count}"), |bencher| {
+            bencher.iter(|| {
+                let signature = sender.sign(request, &seals)?;
+                let admitted = receiver.admit(request, &seals, signature)?;
+                sender.check_reply(&signature, 0, &[], receiver.sign_reply(admitted, 0, &[])?)
+            });
+        });
+    }
+}
+
+fn set_hashing(criterion: &mut Criterion) {
+    let (tree, sector) =
+        (Tree::new(&[1; 32], 0).expect("it has no threads"), SetSector::new(0, 0, Seal::UNWRITTEN));
+    criterion.bench_function("hash a set sector", |bencher| {
+        bencher.iter(|| tree.hash_block(black_box(sector.as_block())))
+    });
+}
+
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    for benchmark in [sealing, link, set_hashing] {
+        benchmark(&mut criterion);
+    }
+    criterion.final_summary();
+}
