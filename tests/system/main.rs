@@ -1,6 +1,7 @@
 //! Hazel's promises and interface, checked on the real binaries.
 
 mod data;
+mod nbd;
 
 fn contains(bytes: &[u8], wanted: &[u8]) -> bool {
     // SAFETY: both pointers come with the lengths of their slices, which are only read.
