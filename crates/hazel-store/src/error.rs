@@ -94,6 +94,9 @@ pub enum Refusal {
     /// It gave two answers to one question.
     #[error("it was tampered with: its journal changed while it was being read")]
     JournalChanged,
+    /// Its records are authentic, but no store could have written them all.
+    #[error("its metadata contradicts itself: two leaf pages have the same place")]
+    SharedPlace,
 }
 
 /// What stopped a store. It serves nothing more until it is opened again.

@@ -17,7 +17,7 @@ use self::rig::{Blocks, Rig};
 use crate::OpenError;
 use crate::format::anchor::AnchorState;
 use crate::format::directory::{Chunk, Directory};
-use crate::format::geometry::{Cell, Extent};
+use crate::format::geometry::{Cell, Extent, Geometry};
 use crate::format::journal::{AuthenticBlock, Block, Placement, Record, RecordId, WriteEntry};
 use crate::format::{Keys, header};
 
@@ -169,10 +169,7 @@ fn replay(script: &mut Unstructured<'_>) -> Result<()> {
     }
     rig.run(rig.volume(0).flush()).expect("the disk works");
 
-    let mut anchored = AnchorState::decode(&rig.media.anchor.borrow()).expect("the anchor is whole");
-    let keys = Keys::derive(&anchored.secret);
-    let geometry =
-        header::decode(&keys, anchored.device, &whole(&rig.media.blocks.borrow()[&0])).expect("a header");
+    let (mut anchored, keys, geometry) = secrets(&rig);
     let mut end = anchored.flushed;
     for _ in 0..script.int_in_range(1..=4)? {
         let (mut block, at) = (any_block(script, end.position)?, geometry.journal_run(end.position).start);
@@ -196,6 +193,14 @@ fn replay(script: &mut Unstructured<'_>) -> Result<()> {
         rig.read(0, sectors(script)?);
     }
     Ok(())
+}
+
+/// What it takes to forge a journal block.
+fn secrets(rig: &Rig) -> (AnchorState, Keys, Geometry) {
+    let anchored = AnchorState::decode(&rig.media.anchor.borrow()).expect("the anchor is whole");
+    let keys = Keys::derive(&anchored.secret);
+    let geometry = header::decode(&keys, anchored.device, &whole(&rig.media.blocks.borrow()[&0]));
+    (anchored, keys, geometry.expect("the header is whole"))
 }
 
 /// Whether a record changes that volume. Its write is in the first block of the journal.
@@ -294,6 +299,25 @@ fn parse(bytes: &[u8]) {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
+
+    use super::*;
+    use crate::Refusal;
+    use crate::format::geometry::Piece;
+
+    #[test]
+    fn a_journal_that_puts_two_pages_in_one_cell_is_refused() {
+        let rig = Rig::new(CAPACITY, &[(2 * PAGE, Freshness)]);
+        rig.write(0, 0..1, 1).unwrap();
+        rig.run(rig.volume(0).flush()).unwrap();
+        let placement = rig.store.placement(Piece::starting_at(0, 0, 1).set).unwrap();
+
+        let ((anchored, keys, geometry), mut block) = (secrets(&rig), Block::new_zeroed());
+        block.push(&Record::Write { volume: 0, first: PAGE, placement, entries: &[] });
+        block.seal(&keys, anchored.epoch, anchored.flushed);
+        let at = geometry.journal_run(anchored.flushed.position).start;
+        rig.media.blocks.borrow_mut().insert(at, block.as_bytes().to_vec());
+        assert!(matches!(rig::open(&rig.media), Err(OpenError::Refused(Refusal::SharedPlace))));
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 48, max_shrink_iters: 200, ..crate::seeded() })]

@@ -8,6 +8,8 @@ mod replay;
 mod salvage;
 mod scan;
 
+use std::collections::BTreeSet;
+
 use hazel_core::SECTOR_SIZE;
 use hazel_hmt::Tree;
 pub(crate) use load::read_directory;
@@ -75,6 +77,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
         let mut store = Self::assemble(disk, anchor, anchored, loaded, survey.end, budgets).await?;
         store.replay(&survey, &certain).await?;
+        check_cells(&store.shards)?;
         store.survey_space(survey.extents);
         let (epoch, start) = store.start_epoch(survey.end, degraded).await?;
         store.journal = Journal::new(geometry, epoch, start, budgets.pending);
@@ -138,6 +141,13 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         self.space.lock().await.release(released);
         Ok((epoch, start))
     }
+}
+
+/// Two pages in one cell would share their leaves, so one would pass for the other.
+fn check_cells(shards: &Shards) -> Result<(), Refusal> {
+    let (mut cells, mut distinct) = (BTreeSet::new(), true);
+    shards.for_each(|_, page| distinct &= cells.insert(page.cell()));
+    distinct.then_some(()).ok_or(Refusal::SharedPlace)
 }
 
 fn check_length(disk: &impl Disk, geometry: Geometry, extents: u32) -> Result<(), OpenError> {
