@@ -1,5 +1,6 @@
 //! Hazel's promises and interface, checked on the real binaries.
 
+mod admin;
 mod data;
 mod nbd;
 
