@@ -1,5 +1,8 @@
 //! Time as a trait, so that a simulator can supply its own.
 
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 /// A monotonic clock.
@@ -12,11 +15,13 @@ pub trait Clock {
 
     /// Runs `work`, but drops it once `limit` has passed.
     async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Result<T, TimedOut> {
-        let expiry = async {
-            self.sleep(limit).await;
-            Err(TimedOut)
-        };
-        futures_lite::future::or(async { Ok(work.await) }, expiry).await
+        // Polled by hand: each combinator around a request's future would copy its kilobytes once more.
+        let (mut work, mut expiry) = (pin!(work), pin!(self.sleep(limit)));
+        poll_fn(|context| match work.as_mut().poll(context) {
+            Poll::Ready(done) => Poll::Ready(Ok(done)),
+            Poll::Pending => expiry.as_mut().poll(context).map(|()| Err(TimedOut)),
+        })
+        .await
     }
 }
 

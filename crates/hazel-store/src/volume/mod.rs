@@ -149,7 +149,8 @@ impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
                 let cut = head_seals.len() * SECTOR_SIZE;
                 let head = self.write_piece(head, data.slice(0..cut), head_seals);
                 let tail = self.write_piece(tail, data.slice(cut..data.len()), tail_seals);
-                let (head, tail) = futures_lite::future::zip(head, tail).await;
+                // Boxed, or every write would carry room for two.
+                let (head, tail) = Box::pin(futures_lite::future::zip(head, tail)).await;
                 head.and(tail)
             }
         }
