@@ -73,9 +73,8 @@ impl<D: Disk, A: Anchor, C: Clock> SealedDevice for Direct<D, A, C> {
         self.retry(async move |volume| volume.deallocate(sectors.clone()).await)
     }
 
-    async fn flush(&self) -> Result<FlushMark, IoError> {
-        let mark = self.retry(async |volume| volume.flush().await).await?;
-        if self.keeper.take_loss(self.id) { Err(IoError::WriteFailed) } else { Ok(mark) }
+    fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
+        self.keeper.flush(self.id, self.retry(async |volume| volume.flush().await))
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_core::{Clock, VolumeId};
+use hazel_core::{Clock, IoError, VolumeId};
 use hazel_store::{Acknowledged, Anchor, Disk, Fault, OpenError, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -17,18 +17,21 @@ pub struct Keeper<D, A> {
     /// Empty during recovery, so that the stopped store's memory can go.
     current: Mutex<Option<Arc<Store<D, A>>>>,
     reopened: Notify,
-    /// Once the disk may have dropped acknowledged writes: the volumes that have been told.
-    told_of_loss: Mutex<Option<BTreeSet<VolumeId>>>,
+    losses: Mutex<Losses>,
+}
+
+/// The times that the disk may have dropped acknowledged writes.
+#[derive(Default)]
+struct Losses {
+    count: u64,
+    /// The volumes that have heard of the last one.
+    told: BTreeSet<VolumeId>,
 }
 
 impl<D: Disk, A: Anchor> Keeper<D, A> {
     /// Takes over an open store. [`run`](Self::run) must follow.
     pub fn new(store: Store<D, A>) -> Self {
-        Self {
-            current: Mutex::new(Some(Arc::new(store))),
-            reopened: Notify::new(),
-            told_of_loss: Mutex::default(),
-        }
+        Self { current: Mutex::new(Some(Arc::new(store))), reopened: Notify::new(), losses: Mutex::default() }
     }
 
     /// The store, unless it is stopped.
@@ -47,9 +50,17 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
         }
     }
 
-    /// Whether a volume has yet to hear that writes may be gone. It is true once for each such event.
-    pub(crate) fn take_loss(&self, volume: VolumeId) -> bool {
-        self.told_of_loss.lock().as_mut().is_some_and(|told| told.insert(volume))
+    /// Runs a volume's flush. It fails if it is the first since writes may have been lost, or was under way then.
+    pub(crate) async fn flush<T>(
+        &self,
+        volume: VolumeId,
+        flush: impl Future<Output = Result<T, IoError>>,
+    ) -> Result<T, IoError> {
+        let before = self.losses.lock().count;
+        let flushed = flush.await?;
+        let mut losses = self.losses.lock();
+        let is_news = losses.count > 0 && losses.told.insert(volume);
+        if is_news || losses.count != before { Err(IoError::WriteFailed) } else { Ok(flushed) }
     }
 
     /// Returns when the store was closed, or with the reason why it will never open again.
@@ -85,7 +96,8 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
                 pause = LAST_RETRY.min(pause * 2);
             };
             if lossy {
-                *self.told_of_loss.lock() = Some(BTreeSet::new());
+                let mut losses = self.losses.lock();
+                *losses = Losses { count: losses.count + 1, told: BTreeSet::new() };
             }
             *self.current.lock() = Some(Arc::new(store));
             self.reopened.notify_waiters();

@@ -45,9 +45,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     pub(crate) async fn run_flush(&self, rounds: &mut Rounds) -> Result<(), Fault> {
         self.journal.check()?;
         let number = self.rounds_started.fetch_add(1, Ordering::SeqCst) + 1;
-        let flushed = self.disk.flush().await;
-        self.flush_failed.fetch_or(flushed.is_err(), Ordering::SeqCst);
-        self.journal.vital("flushing the disk", flushed)?;
+        self.journal.vital_flush("flushing the disk", self.disk.flush().await)?;
         rounds.finished = number;
         self.journal.check()
     }

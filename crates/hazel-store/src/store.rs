@@ -1,7 +1,7 @@
 //! The state of one open disk.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use hazel_core::{DeviceId, VolumeId};
 use hazel_hmt::Tree;
@@ -44,7 +44,6 @@ pub struct Store<D, A> {
     pub(crate) journal: Journal,
     /// Whether a checkpoint might find extents to release.
     pub(crate) reclaimable: AtomicBool,
-    pub(crate) flush_failed: AtomicBool,
     pub(crate) rounds_started: AtomicU64,
     // Whoever holds one of these three may take a later one, never an earlier one.
     pub(crate) checkpointing: Mutex<()>,
@@ -65,7 +64,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     /// Whether the disk has failed a flush, and so may have dropped writes that it had taken.
     pub fn has_failed_a_flush(&self) -> bool {
-        self.flush_failed.load(Ordering::SeqCst)
+        self.journal.has_failed_a_flush()
     }
 
     /// A handle on one volume.

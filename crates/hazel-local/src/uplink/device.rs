@@ -8,7 +8,10 @@ use std::sync::Arc;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{Access, Clock, Damage, FlushMark, Inspect, IoError, Query, Seal, SealedDevice};
 
-use super::{Queue, State, Ticket, Uplink};
+use super::{Queue, Ticket, Uplink};
+
+/// How far deallocations may go past the budget.
+const DEALLOCATION_ROOM: usize = 16 << 20;
 
 /// A volume at `hazel-remote`, through this thread's own queue. A request that meets a broken session is sent
 /// again on the next one, so the tenant sees a pause and no error.
@@ -59,10 +62,8 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
     async fn change(&self, sectors: Range<u64>, write: Option<(&SharedBuf, &[Seal])>) -> Result<(), IoError> {
         let uplink = &*self.uplink;
         // A deallocation costs next to nothing, and may be what lets a full disk take a resend.
-        let may_go = |state: &State<T>| {
-            write.is_none() || state.log.kept_bytes() < uplink.budget || state.failure.is_some()
-        };
-        uplink.until(|state| may_go(state).then_some(())).await;
+        let limit = uplink.budget.saturating_add(if write.is_none() { DEALLOCATION_ROOM } else { 0 });
+        uplink.until(|state| (state.log.kept_bytes() < limit || state.failure.is_some()).then_some(())).await;
         let _lock = uplink.locks.lock(sectors.clone(), Access::Exclusive).await;
         self.retry(async |queue| {
             match write {
@@ -80,6 +81,9 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
             if was_idle || (was_below_half && state.log.kept_bytes() >= uplink.budget / 2) {
                 uplink.changed.notify_waiters();
             }
+            if queue.session.owed_in(&sectors).is_some() {
+                uplink.end(&queue.session, || "a change that the disk had refused is overwritten".into());
+            }
             Ok(())
         })
         .await
@@ -91,11 +95,8 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
         self.uplink.patiently(
             &self.clock,
             self.retry(async move |queue| {
-                let end = first.saturating_add(seals.len() as u64);
-                match queue.session.owed().iter().find(|(owed, _)| owed.start < end && first < owed.end) {
-                    Some((owed, _)) => {
-                        Err(IoError::Damaged { sector: owed.start.max(first), cause: Damage::Unreadable })
-                    }
+                match queue.session.owed_in(&(first..first.saturating_add(seals.len() as u64))) {
+                    Some(sector) => Err(IoError::Damaged { sector, cause: Damage::Unreadable }),
                     None => queue.client.read(first, seals).await,
                 }
             }),

@@ -125,6 +125,13 @@ impl<T> Session<T> {
         self.owed.get().map_or(&[], Vec::as_slice)
     }
 
+    /// A sector of the range that is owed.
+    fn owed_in(&self, sectors: &Range<u64>) -> Option<u64> {
+        let (owed, _) =
+            self.owed().iter().find(|(owed, _)| owed.start < sectors.end && sectors.start < owed.end)?;
+        Some(owed.start.max(sectors.start))
+    }
+
     fn is_live(&self) -> bool {
         self.ended.get().is_none()
     }

@@ -113,7 +113,6 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             volumes: directory.volumes.iter().map(VolumeState::new).collect(),
             tree,
             shards,
-            flush_failed: false.into(),
         })
     }
 
