@@ -4,7 +4,9 @@
 //! noisy machine weighs on all alike. Compare figures within one run only.
 
 mod contestant;
+mod fio;
 mod nvme;
+mod peer;
 mod report;
 mod workload;
 
@@ -51,14 +53,14 @@ struct Options {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let options = Options::parse();
-    let disks = tempfile::TempDir::with_prefix_in("hazel-bench-", &options.dir)?;
+    let disks = tempfile::TempDir::with_prefix_in("hazel-bench-", std::path::absolute(&options.dir)?)?;
     let deployments: Vec<_> =
         options.contestants.iter().map(|kind| kind.deploy(disks.path(), options.size)).collect();
     let contestants: Vec<_> = options
         .contestants
         .iter()
         .zip(&deployments)
-        .map(|(kind, it)| Contestant::start(*kind, it, options.size))
+        .map(|(kind, it)| Contestant::start(*kind, it.as_ref(), disks.path(), options.size))
         .collect();
 
     report::print_heading(&options.dir, options.size, options.rounds, options.seconds);
@@ -68,7 +70,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             contestants.iter().map(|contestant| Row::new(workload, contestant.kind)).collect();
         for _ in 0..options.rounds {
             for (row, contestant) in rows.iter_mut().zip(&contestants) {
-                row.samples.push(contestant.measure(workload, Duration::from_secs(options.seconds)));
+                row.samples.push(contestant.measure(*workload, Duration::from_secs(options.seconds)));
             }
         }
         report::print_rows(&rows);
