@@ -89,8 +89,18 @@ impl Config {
         self.admin_socket.as_ref()
     }
 
-    /// Refuses an NBD address that would serve more hosts than were allowed.
-    pub fn check_nbd(&self) -> Result<(), Failure> {
+    /// Refuses addresses that can never be opened together, or that would serve more hosts than were allowed.
+    pub fn check_listeners(&self) -> Result<(), Failure> {
+        if self.listen.is_empty() {
+            return Err(Failure::usage("there is no address to listen on"));
+        }
+        for (index, address) in self.listen.iter().enumerate() {
+            address.check_transport().map_err(Failure::usage)?;
+            let nbd = self.nbd.as_ref().and_then(NbdAddress::tcp);
+            if address.port() != 0 && (self.listen[..index].contains(address) || nbd == Some(address)) {
+                return Err(Failure::usage(format!("the address {address} is given twice")));
+            }
+        }
         match &self.nbd {
             Some(address) if !address.is_local() && !self.allow_any_host => Err(Failure::usage(format!(
                 "NBD has no host names, so on {address} it would serve any host; use a loopback address or \

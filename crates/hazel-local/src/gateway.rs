@@ -20,7 +20,7 @@ use crate::nbd::{NbdDoor, NbdPort};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::tenant::Tenant;
-use crate::{Config, LeasePool, NbdAddress, Sealing, Secrets, export};
+use crate::{Config, LeasePool, Sealing, Secrets, export};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.
 const STOP_STEPS: [Duration; 3] =
@@ -37,17 +37,7 @@ pub struct Ports {
 impl Ports {
     /// Starts the workers and opens the ports, waiting up to 5 s for one that is taken. It changes nothing.
     pub fn open(config: &Config) -> Result<Self, Failure> {
-        if config.listen.is_empty() {
-            return Err(Failure::usage("there is no address to listen on"));
-        }
-        for (index, address) in config.listen.iter().enumerate() {
-            address.check_transport().map_err(Failure::usage)?;
-            let nbd = config.nbd.as_ref().and_then(NbdAddress::tcp);
-            if address.port() != 0 && (config.listen[..index].contains(address) || nbd == Some(address)) {
-                return Err(Failure::usage(format!("the address {address} is given twice")));
-            }
-        }
-        config.check_nbd()?;
+        config.check_listeners()?;
         let workers = config.workers.unwrap_or_default().start()?;
         Ok(Self {
             listeners: config.listen.iter().map(hazel_service::bind).collect::<Result<_, _>>()?,
