@@ -52,10 +52,10 @@ impl Disk {
         blocks
     }
 
-    /// Overwrites a block, so that direct I/O sees it too.
+    /// Overwrites a block. Linux writes it back before it lets direct I/O touch it.
     pub fn put(&self, number: u64, block: &[u8]) {
         let file = OpenOptions::new().write(true).open(&self.0).expect("the disk exists");
-        file.write_all_at(block, number * BLOCK).and_then(|()| file.sync_data()).expect("a writable disk");
+        file.write_all_at(block, number * BLOCK).expect("a writable disk");
     }
 
     /// Puts back what [`blocks`](Self::blocks) gave earlier, in place, and zeroes all other blocks.
@@ -66,7 +66,6 @@ impl Disk {
             let block = old.get(number).map_or(&[0; SECTOR][..], Vec::as_slice);
             file.write_all_at(block, number * BLOCK).expect("a writable disk");
         }
-        file.sync_data().expect("a writable disk");
     }
 }
 

@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
+use hazel_nvmf::Status;
 use hazel_nvmf::host::Error;
 use parking_lot::Mutex;
 
-use crate::{Client, Connection, Stamp, wait_for};
+use crate::{Client, Connection, Stamp, refusal, retried, wait_for};
 
 /// Requests in flight.
 const LANES: usize = 32;
@@ -154,6 +155,24 @@ impl Model {
         let sectors = 0..self.0.lock().allowed.len() as u64;
         let stamps = client.read(sectors.clone()).expect("every sector can be read");
         self.0.lock().observed(&sectors, &stamps);
+    }
+
+    /// Checks that every sector is right or refused, and trims and counts those that are refused.
+    #[track_caller]
+    pub fn heal(&self, client: &Client) -> usize {
+        let (len, mut refused) = (self.0.lock().allowed.len() as u64, 0);
+        for sector in (0..len).map(|sector| sector..sector + 1) {
+            match retried(|| client.read(sector.clone())) {
+                Ok(stamps) => self.0.lock().observed(&sector, &stamps),
+                error => {
+                    assert_eq!(refusal(error), Status::UNRECOVERED_READ_ERROR);
+                    retried(|| client.trim(sector.clone())).expect("a damaged sector can be trimmed");
+                    self.0.lock().changed(&sector, 0, true);
+                    refused += 1;
+                }
+            }
+        }
+        refused
     }
 }
 

@@ -49,7 +49,7 @@ impl<'a> Hazel<'a> {
     /// The service that tenants connect to.
     #[track_caller]
     pub fn gateway(&self) -> &Process {
-        let found = self.running.iter().find(|(service, _)| matches!(service, Service::Up | Service::Local));
+        let found = self.running.iter().rfind(|(service, _)| matches!(service, Service::Up | Service::Local));
         &found.expect("a running gateway").1
     }
 

@@ -1,8 +1,19 @@
 //! Hazel's promises and interface, checked on the real binaries.
 
+mod access;
 mod admin;
+mod bounds;
+mod crashes;
 mod data;
+mod lifecycle;
+mod link;
+mod mistakes;
 mod nbd;
+mod outages;
+mod relay;
+mod space;
+mod tampering;
+mod wrong_disk;
 
 fn contains(bytes: &[u8], wanted: &[u8]) -> bool {
     // SAFETY: both pointers come with the lengths of their slices, which are only read.

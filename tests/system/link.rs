@@ -1,0 +1,82 @@
+//! A hostile network between `hazel-local` and `hazel-remote`.
+
+use hazel_nvmf::Status;
+use hazel_nvmf::host::Error;
+use hazel_tests::{Deployment, Mix, Mode, Model, wait_for};
+
+use crate::outages::assert_answers_keep_alives;
+use crate::relay::{Fault, Link, Relay, Towards};
+
+fn relayed(protection: &str) -> (Deployment, Relay) {
+    let deployment = Deployment::planned();
+    let relay = Relay::to(deployment.remote.address());
+    let advertised = relay.port.to_string();
+    deployment
+        .try_init(&["--size", "16M", "--protection", protection, "--remote-advertise", &advertised])
+        .success();
+    (deployment, relay)
+}
+
+#[test]
+fn the_link_carries_plaintext_only_without_protection() {
+    for protection in ["freshness", "integrity", "none"] {
+        let (deployment, relay) = relayed(protection);
+        Model::new(1, 2048).exercise(&deployment.start(Mode::Daemons).connect(), 200);
+        assert_eq!(relay.saw_plaintext(), protection == "none", "{protection}");
+    }
+}
+
+#[test]
+fn a_broken_or_silent_link_is_a_pause() {
+    let ((deployment, relay), model) = (relayed("freshness"), Model::new(2, 4096));
+    deployment.set("local.toml", "patience_seconds", 80);
+    let hazel = deployment.start(Mode::Daemons);
+    let client = hazel.connect();
+    let load = model.load(&client, Mix::Everything);
+    for link in [Link::Broken, Link::Silent] {
+        load.advance(300);
+        let connections = relay.connections();
+        relay.set(link);
+        wait_for("hazel-local to dial again", || relay.connections() > connections);
+        assert_answers_keep_alives(&client);
+        relay.set(Link::Open);
+    }
+    load.advance(300);
+    load.finish_without_errors();
+    model.check(&client);
+}
+
+#[test]
+fn altered_traffic_leaves_reads_right_or_refused_and_service_resumes() {
+    use Fault::{Cut, Drop, FlipData, FlipHeader, FlipMetadata, Repeat, Replay, Shorten};
+    let ((deployment, relay), model) = (relayed("freshness"), Model::new(3, 4096));
+    // Only this ends the wait for a PDU that was dropped.
+    deployment.set("local.toml", "patience_seconds", 3);
+    let hazel = deployment.start(Mode::Daemons);
+    let client = hazel.connect();
+    let load = model.load(&client, Mix::Everything);
+    for (fault, times) in [
+        (FlipHeader, 12),
+        (FlipData, 4),
+        (FlipMetadata, 6),
+        (Repeat, 2),
+        (Replay, 2),
+        (Shorten, 1),
+        (Drop, 1),
+        (Cut, 1),
+    ] {
+        for towards in [Towards::Remote, Towards::Local].repeat(times) {
+            load.advance(100);
+            relay.inject(fault, towards);
+        }
+    }
+    load.advance(300);
+    for error in load.finish() {
+        let is_refusal = |status: Status| status == Status::UNRECOVERED_READ_ERROR || status.is_retryable();
+        assert!(matches!(error, Error::Failed(status) if is_refusal(status)), "{error}");
+    }
+    // The storage server has no key, so it stores the ciphertext that was altered on its way there.
+    assert!(model.heal(&client) <= 4);
+    model.check(&client);
+    assert!(!relay.saw_plaintext());
+}
