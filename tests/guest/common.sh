@@ -1,0 +1,73 @@
+#!/bin/bash
+# What the scripts that run in the guest share. Each gets the directory of Hazel's binaries as its argument.
+set -Eeuo pipefail
+PATH=$1:$PATH:/usr/sbin:/sbin
+dir=/run/hazel mnt=/run/mnt
+declare -A pids
+
+report() {
+  echo "failed at $1"
+  tail -n 30 /run/*.log
+  dmesg | tail -n 30
+}
+trap 'report "${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND"' ERR
+
+step() { echo "[${SECONDS}s] $*"; }
+
+# Waits until a command succeeds.
+await() {
+  local deadline=$((SECONDS + 180))
+  until "$@"; do
+    ((SECONDS < deadline)) || { echo "timed out waiting for: $*"; return 1; }
+    sleep 0.2
+  done
+}
+
+# Succeeds if a command fails. A plain `!` would not stop the script.
+refuse() { if "$@"; then return 1; fi; }
+
+# start up|kbs|remote|local [OPTION...]
+start() {
+  local service=$1 program=("hazel-$1" --config "$dir/$1.toml")
+  [[ $service != up ]] || program=(hazelctl up "$dir")
+  : >"/run/$service.out"
+  "${program[@]}" "${@:2}" >>"/run/$service.out" 2>>"/run/$service.log" &
+  pids[$service]=$!
+  await grep -q ^ready "/run/$service.out"
+}
+
+stop() {
+  kill -TERM "${pids[$1]}"
+  wait "${pids[$1]}"
+}
+
+crash() {
+  local status=0
+  kill -KILL "${pids[$1]}"
+  wait "${pids[$1]}" 2>/dev/null || status=$?
+  ((status == 128 + 9))
+}
+
+# Sets $ctrl and $dev to the one controller that is connected over TCP, and its disk.
+find_volume() {
+  local transport
+  transport=$(grep -lsx tcp /sys/class/nvme/*/transport) || return 1
+  ctrl=/dev/$(basename "$(dirname "$transport")")
+  dev=${ctrl}n1
+  [[ -b $dev ]] && dd if="$dev" of=/dev/null count=0 status=none 2>/dev/null
+}
+
+# connect up|local [OPTION...]: pastes the line that the service printed.
+connect() {
+  await grep -q '^nvme connect' "/run/$1.out"
+  eval "$(grep '^nvme connect' "/run/$1.out") ${*:2}"
+  await find_volume
+}
+
+disconnect() {
+  nvme disconnect -d "$ctrl"
+  await test ! -e "$dev"
+}
+
+modprobe -a nvme-tcp ext4
+mkdir "$mnt"
