@@ -162,15 +162,16 @@ impl Page {
         }
     }
 
-    /// Fills in the current seals of a piece.
+    /// Fills in the current seals of a piece. `loaded` is a set sector that the caller has read, or has found
+    /// damaged, in which case its sectors count as lost.
     ///
     /// # Errors
-    /// The set sector that is needed. If that is the one named in `damaged`, its sectors count as lost instead.
+    /// The set sector that is needed.
     pub(crate) fn seals(
         &mut self,
         piece: &Piece,
         tree: &Tree,
-        damaged: Option<StoredSet>,
+        loaded: Option<(StoredSet, Option<&SetSector>)>,
         seals: &mut [Seal],
     ) -> Result<(), StoredSet> {
         let entry = piece.set.entry;
@@ -178,8 +179,11 @@ impl Page {
         match self.base(entry, tree) {
             Base::Uniform(seal) => seals.fill(seal),
             Base::Cached(sector) => seals.copy_from_slice(&sector.seals[piece.within.clone()]),
-            Base::OnDisk(stored) if damaged == Some(stored) => seals.fill(Seal::LOST),
-            Base::OnDisk(stored) => missing = Some(stored),
+            Base::OnDisk(stored) => match loaded.filter(|(which, _)| *which == stored) {
+                Some((_, Some(sector))) => seals.copy_from_slice(&sector.seals[piece.within.clone()]),
+                Some((_, None)) => seals.fill(Seal::LOST),
+                None => missing = Some(stored),
+            },
         }
         let pending = self.pending.get(entry);
         for (seal, sector) in seals.iter_mut().zip(piece.within.clone()) {

@@ -64,11 +64,11 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     fn seals_in_memory(
         &self,
         piece: &Piece,
-        damaged: Option<StoredSet>,
+        loaded: Option<(StoredSet, Option<&SetSector>)>,
         seals: &mut [Seal],
     ) -> Result<Option<Extent>, StoredSet> {
         let found = self.shards.with(piece.set.page, |page| {
-            page.seals(piece, &self.tree, damaged, seals)?;
+            page.seals(piece, &self.tree, loaded, seals)?;
             Ok(page.place(piece.set.entry).and_then(Place::extent))
         });
         found.unwrap_or_else(|| {
@@ -79,18 +79,21 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     async fn seals_from_disk(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
         let _loading = self.shards.lock_loading(piece.set).await;
-        let mut damaged = None;
+        let mut loaded: Option<(StoredSet, Option<Box<SetSector>>)> = None;
         // A checkpoint may replace the set sector while it is being read. That shows as another one being
         // needed, and so is never taken for damage.
-        loop {
-            match self.seals_in_memory(piece, damaged, seals) {
-                Ok(extent) => return extent,
-                Err(stored) => match self.load_set(stored).await {
-                    Ok(Some(sector)) => self.cache_set(piece.set, stored, sector),
-                    Ok(None) | Err(_) => damaged = Some(stored),
-                },
+        let extent = loop {
+            let at_hand = loaded.as_ref().map(|(stored, sector)| (*stored, sector.as_deref()));
+            match self.seals_in_memory(piece, at_hand, seals) {
+                Ok(extent) => break extent,
+                Err(stored) => loaded = Some((stored, self.load_set(stored).await.unwrap_or(None))),
             }
+        };
+        // Only now, since the cache may evict it at once.
+        if let Some((stored, Some(sector))) = loaded {
+            self.cache_set(piece.set, stored, sector);
         }
+        extent
     }
 
     /// An unprotected set has no seals: all its sectors have data once it has an extent.
