@@ -67,6 +67,9 @@ pub enum Refusal {
     /// One end is a release that the other does not know.
     #[error("it speaks another version of the link protocol")]
     Version = 5,
+    /// The hello was delayed. One on a new connection may work.
+    #[error("a later connection has started a session for the volume")]
+    Overtaken = 6,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -134,13 +137,13 @@ pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LE
 }
 
 pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Refusal> {
-    use Refusal::{OtherWriter, Recovering, UnknownVolume, Version, WentBack};
+    use Refusal::{OtherWriter, Overtaken, Recovering, UnknownVolume, Version, WentBack};
     let wire: WireWelcome = zerocopy::transmute!(bytes);
     if wire.version != VERSION {
         return Err(Version);
     }
     if wire.refusal != 0 {
-        let mut known = [Recovering, UnknownVolume, OtherWriter, WentBack].into_iter();
+        let mut known = [Recovering, UnknownVolume, OtherWriter, WentBack, Overtaken].into_iter();
         return Err(known.find(|&refusal| refusal as u8 == wire.refusal).unwrap_or(Version));
     }
     let protection = Protection::from_code(wire.protection).ok_or(Version)?;

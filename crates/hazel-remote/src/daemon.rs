@@ -31,11 +31,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
             // Host names prove nothing here: a session needs a certificate. Each has a size of its own.
             let uuid = Uuid::from_bytes(device.id.to_bytes());
             let namespace = Namespace { uuid, blocks: MAX_SECTORS, metadata_size: hazel_link::METADATA_SIZE };
-            let service = LinkService {
-                sessions: Arc::new(Sessions::new(device.keeper.clone())),
-                tls,
-                newest: Arc::default(),
-            };
+            let service = LinkService { sessions: Arc::new(Sessions::new(device.keeper.clone())), tls };
             target
                 .add_subsystem(hazel_link::subsystem(device.id), Access::AnyHost)?
                 .serve(namespace, service)?;

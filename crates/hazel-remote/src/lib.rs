@@ -24,4 +24,4 @@ pub use disk_file::DiskFile;
 pub use keeper::Keeper;
 pub use provision::{NewDisk, Provisioned};
 pub use salvage::{Examined, read_salvages};
-pub use sessions::{Session, Sessions};
+pub use sessions::{Arrival, Session, Sessions};

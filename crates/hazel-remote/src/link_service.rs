@@ -1,11 +1,10 @@
 //! Serves sessions as NVMe controllers.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hazel_buf::Buf;
-use hazel_core::{Key, VolumeId};
+use hazel_core::Key;
 use hazel_link::{Hello, Refusal, SECURITY_PROTOCOL, Server, ServerTunnel, TunnelError};
 use hazel_nvmf::target::{self, ControllerHandle, Handler, Reply, Service};
 use hazel_nvmf::{Command, Payload, Status};
@@ -15,7 +14,7 @@ use tokio::sync::Mutex;
 
 use crate::anchor_file::AnchorFile;
 use crate::disk_file::DiskFile;
-use crate::{Session, Sessions};
+use crate::{Arrival, Session, Sessions};
 
 /// How long a controller may exist without a session.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
@@ -31,19 +30,14 @@ fn log_refusal(cause: &dyn std::fmt::Display) {
 pub(crate) struct LinkService {
     pub(crate) sessions: Arc<Sessions<DiskFile, AnchorFile>>,
     pub(crate) tls: Arc<ServerConfig>,
-    pub(crate) newest: Arc<Newest>,
 }
-
-/// For each volume, when the newest controller with an authentic hello connected.
-pub(crate) type Newest = parking_lot::Mutex<BTreeMap<VolumeId, Instant>>;
 
 type Established = Arc<(Session<DiskFile, AnchorFile>, Key)>;
 
 pub(crate) struct Controller {
     handle: ControllerHandle,
     sessions: Arc<Sessions<DiskFile, AnchorFile>>,
-    connected: Instant,
-    newest: Arc<Newest>,
+    arrival: Arrival,
     tunnel: Mutex<ServerTunnel>,
     established: Arc<OnceLock<Established>>,
 }
@@ -65,8 +59,7 @@ impl Service for LinkService {
         .detach();
         Ok(Controller {
             handle,
-            connected: Instant::now(),
-            newest: self.newest.clone(),
+            arrival: self.sessions.arrival(),
             sessions: self.sessions.clone(),
             tunnel: Mutex::new(tunnel),
             established,
@@ -75,20 +68,12 @@ impl Service for LinkService {
 }
 
 impl Controller {
-    /// The network can hold back the claim of a writer that has since died. It must not depose its successor.
-    fn unless_overtaken(&self, hello: Hello) -> Result<Hello, Refusal> {
-        let mut newest = self.newest.lock();
-        let newest = newest.entry(hello.volume).or_insert(self.connected);
-        *newest = self.connected.max(*newest);
-        if hello.resume.is_none() && self.connected < *newest { Err(Refusal::Recovering) } else { Ok(hello) }
-    }
-
     async fn greet(
         &self,
         tunnel: &mut ServerTunnel,
         hello: Result<Hello, Refusal>,
     ) -> Result<(), TunnelError> {
-        match async { self.sessions.admit(self.unless_overtaken(hello?)?).await }.await {
+        match async { self.sessions.admit(self.arrival, hello?).await }.await {
             Ok((session, welcome)) => {
                 let secret = tunnel.answer(Ok(welcome))?;
                 self.established.get_or_init(|| Arc::new((session, secret)));
