@@ -1,0 +1,84 @@
+//! Faults that seeds have found, as scripts that do not depend on what a seed means.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use hazel_core::{IoError, Protection, SECTOR_SIZE, VolumeId, WriterId};
+use hazel_link::{Hello, Refusal};
+use hazel_store::{Budgets, VolumeSpec};
+
+use crate::executor::{Owner, Sim};
+use crate::plan::{Faults, Plan, SET, VolumePlan};
+use crate::tenant::Tenant;
+use crate::world::World;
+
+const VOLUME: VolumeId = VolumeId::from_bytes([0; 16]);
+/// Long enough for a checkpoint, and too short for any timer to flush.
+const MOMENT: Duration = Duration::from_millis(50);
+
+/// Runs `script` on a disk with room for one set, which caches one set and checkpoints after every change.
+fn play(script: impl AsyncFnOnce(&Rc<World>, Tenant) -> Result<(), IoError> + Copy + 'static) {
+    for seed in 0..20 {
+        let sim = Rc::new(Sim::new(seed, false));
+        let spec = VolumeSpec { id: VOLUME, sectors: 2 * SET, protection: Protection::Freshness };
+        let plan = Plan {
+            one_process: false,
+            volumes: vec![VolumePlan { spec, strict: false, windows: vec![0..1, SET..SET + 1] }],
+            extents: Some(2),
+            budgets: Budgets { cache: SECTOR_SIZE, pending: 1, hashers: 0 },
+            disk_latency: Duration::from_micros(500),
+            network_latency: Duration::from_micros(50),
+            faults: Faults::default(),
+            ..Plan::draw(&sim.random)
+        };
+        let world = World::new(sim.clone(), plan);
+        world.calm.set(true);
+        world.spawn(Owner::Nobody, async move |world| {
+            world.format().await;
+            world.start_all();
+            world.sim.sleep(Duration::from_secs(30)).await;
+            let tenant = world.gateway.borrow().as_ref().unwrap().tenant(world, 0).unwrap();
+            world.sim.end(script(world, tenant).await.map_err(|error| error.to_string()));
+        });
+        assert_eq!(sim.run(), Ok(()), "with seed {seed}");
+        world.dismantle();
+    }
+}
+
+#[test]
+fn a_read_ends_even_if_the_cache_evicts_its_set_at_once() {
+    play(async |world, tenant| {
+        tenant.write(0..1).await?;
+        world.sim.sleep(MOMENT).await;
+        tenant.trim(0..SET).await?;
+        world.sim.sleep(MOMENT).await;
+        tenant.write(0..1).await?;
+        world.sim.sleep(MOMENT).await;
+        tenant.read(0..1).await
+    });
+}
+
+#[test]
+fn a_write_waits_for_the_checkpoint_that_frees_its_space() {
+    play(async |_, tenant| {
+        for first in [0, SET, 0, SET] {
+            tenant.write(first..first + 1).await?;
+            tenant.trim(first..first + SET).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
+    play(async |world, _| {
+        let server = world.server.borrow().clone().unwrap();
+        let sessions = &server.serving.get().unwrap().sessions;
+        let hello = |id, resume| Hello { volume: VOLUME, writer: WriterId::from_bytes([id; 16]), resume };
+        let dead = sessions.arrival();
+        let (_, welcome) = sessions.admit(sessions.arrival(), hello(2, None)).await.unwrap();
+        assert_eq!(sessions.admit(dead, hello(1, None)).await.err(), Some(Refusal::Overtaken));
+        assert!(sessions.admit(sessions.arrival(), hello(2, Some(welcome.mark))).await.is_ok());
+        Ok(())
+    });
+}

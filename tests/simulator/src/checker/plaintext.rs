@@ -1,0 +1,67 @@
+//! What tenants write. Each sector names its change and its address, so any read can be traced to its origin.
+
+use hazel_core::{Protection, SECTOR_SIZE};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Recurs throughout the plaintext of protected volumes, and must be seen nowhere else.
+pub(super) const SECRET: [u8; 8] = *b"\xF3Secret\x9C";
+const PUBLIC: [u8; 8] = *b"\xF4Public\x9D";
+
+/// Counts the changes of a run, from 1.
+pub(super) type Serial = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Stamp {
+    marker: [u8; 8],
+    pub(super) serial: Serial,
+    volume: u16,
+    sector: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Content {
+    Zeroes,
+    Written(Serial),
+    /// What a tenant wrote somewhere else.
+    Moved,
+    Garbage,
+}
+
+impl Stamp {
+    pub(super) fn new(protection: Protection, volume: usize, sector: u64, serial: Serial) -> Self {
+        Self {
+            marker: if protection == Protection::None { PUBLIC } else { SECRET },
+            serial,
+            volume: volume.try_into().expect("there are few volumes"),
+            sector: sector.try_into().expect("volumes are small"),
+        }
+    }
+
+    pub(super) fn of(sector: &[u8]) -> Self {
+        Self::read_from_prefix(sector).expect("a whole sector").0
+    }
+
+    pub(super) fn address(self) -> (usize, u64) {
+        (self.volume.into(), self.sector.into())
+    }
+
+    pub(super) fn fill(self, sector: &mut [u8]) {
+        sector.as_chunks_mut::<16>().0.fill(zerocopy::transmute!(self));
+    }
+}
+
+impl Content {
+    pub(super) fn of(bytes: &[u8], address: (usize, u64)) -> Self {
+        let (stamp, period) = (Stamp::of(bytes), size_of::<Stamp>());
+        if bytes[period..] != bytes[..SECTOR_SIZE - period] {
+            Self::Garbage
+        } else if stamp.as_bytes() == [0; 16] {
+            Self::Zeroes
+        } else if stamp.address() == address {
+            Self::Written(stamp.serial)
+        } else {
+            Self::Moved
+        }
+    }
+}

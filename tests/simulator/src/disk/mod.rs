@@ -1,0 +1,358 @@
+//! A disk that reorders, tears, stalls, fails and fills up.
+
+mod adversary;
+mod platter;
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::ops::{Deref, Range};
+use std::rc::Rc;
+use std::time::Duration;
+
+pub(crate) use adversary::Adversary;
+use hazel_buf::{Buf, SharedBuf};
+use hazel_core::SECTOR_SIZE;
+use hazel_store::Disk;
+use platter::{Bytes, Platter};
+
+use crate::checker::{Checker, Role};
+use crate::executor::{Sim, note};
+use crate::plan::Plan;
+use crate::totals::Event;
+
+/// The store asks three times, so a block that failed more often would count as damaged.
+const MAX_FAILED_READS: u8 = 2;
+pub(crate) const LONGEST_STALL: Duration = Duration::from_secs(30);
+
+/// A fault that strikes some of the next few operations of one kind.
+#[derive(Default)]
+pub(crate) struct Trouble {
+    left: Cell<u64>,
+    odds: Cell<u64>,
+}
+
+impl Trouble {
+    pub(crate) fn arm(&self, sim: &Sim, most: u64) {
+        self.left.set(sim.random.scale(most));
+        self.odds.set(sim.random.scale(16));
+    }
+
+    pub(crate) fn disarm(&self) {
+        self.left.set(0);
+    }
+
+    pub(crate) fn strikes(&self, sim: &Sim) -> bool {
+        let strikes = self.left.get() > 0 && sim.random.one_in(self.odds.get());
+        self.left.update(|left| left - u64::from(strikes));
+        strikes
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct DiskFaults {
+    pub(crate) reads: Trouble,
+    pub(crate) writes: Trouble,
+    pub(crate) flushes: Trouble,
+    pub(crate) stalls: Trouble,
+    pub(crate) full: Cell<bool>,
+}
+
+pub(crate) struct Drive {
+    sim: Rc<Sim>,
+    checker: Rc<Checker>,
+    latency: Duration,
+    is_device: bool,
+    keeps_history: bool,
+    platter: RefCell<Platter>,
+    pub(crate) faults: DiskFaults,
+    /// Counts everything that was asked of it that could change it.
+    pub(crate) changes: Cell<u64>,
+    /// Whether metadata was written since the anchor last was.
+    pub(crate) checkpointing: Cell<bool>,
+    last_journal_block: Cell<u64>,
+}
+
+#[derive(Clone)]
+pub(crate) struct SimDisk(Rc<Drive>);
+
+impl Deref for SimDisk {
+    type Target = Drive;
+
+    fn deref(&self) -> &Drive {
+        &self.0
+    }
+}
+
+/// Lands some of a change if its service dies while it is in flight.
+struct InFlight<F: Fn(bool)>(Option<F>);
+
+impl<F: Fn(bool)> Drop for InFlight<F> {
+    fn drop(&mut self) {
+        if let Some(land) = self.0.take() {
+            land(false);
+        }
+    }
+}
+
+impl SimDisk {
+    pub(crate) fn new(sim: Rc<Sim>, checker: Rc<Checker>, plan: &Plan) -> Self {
+        Self(Rc::new(Drive {
+            sim,
+            checker,
+            latency: plan.disk_latency,
+            is_device: plan.extents.is_some(),
+            keeps_history: plan.faults.hostile_disk,
+            platter: Platter::new(plan.device_blocks().unwrap_or(0)).into(),
+            faults: DiskFaults::default(),
+            changes: Cell::default(),
+            checkpointing: Cell::default(),
+            last_journal_block: Cell::default(),
+        }))
+    }
+}
+
+impl Drive {
+    pub(crate) fn cut_power(&self) {
+        let mut platter = self.platter.borrow_mut();
+        for role in platter.lose_cache(&self.sim.random) {
+            note!(self.sim, "disk: loses a change to {role:?}");
+            self.sim.count(Event::BlockLost);
+        }
+        platter.lose_growth(&self.sim.random);
+    }
+
+    /// What an operator does with a block device that is too small.
+    pub(crate) fn enlarge(&self) {
+        if self.is_device {
+            self.platter.borrow_mut().resize(1 << 20);
+        }
+    }
+
+    pub(crate) async fn delay(&self) {
+        let random = &self.sim.random;
+        if self.faults.stalls.strikes(&self.sim) {
+            self.sim.count(Event::Stall);
+            self.sim.sleep(LONGEST_STALL / (1 << random.within(0..14))).await;
+        } else {
+            self.sim.sleep(random.duration(self.latency) - Duration::from_micros(1)).await;
+        }
+    }
+
+    fn role_of(&self, block: &[u8], durably: bool) -> Role {
+        let volume = usize::from(block[12]);
+        let index = u64::from_le_bytes(block[16..24].try_into().expect("eight bytes"));
+        match (self.checker.secrecy.origin(block), &block[..8]) {
+            (Some((volume, sector)), _) => Role::Data(volume, sector),
+            (None, b"HazelSet") => Role::Set(volume, index),
+            (None, b"HazelLef") => Role::Page(volume, index),
+            (None, _) if durably => Role::Journal,
+            (None, _) => Role::Root,
+        }
+    }
+
+    /// Takes its time over a change, and calls `land` with whether all of it is to land.
+    async fn change(&self, land: impl Fn(bool)) -> io::Result<()> {
+        self.changes.update(|changes| changes + 1);
+        let mut in_flight = InFlight(Some(&land));
+        self.delay().await;
+        if self.faults.writes.strikes(&self.sim) {
+            note!(self.sim, "disk: fails a change");
+            self.sim.count(Event::WriteFailed);
+            self.checker.glitch(|glitches| glitches.failed_writes += 1);
+            return Err(io::Error::other("the disk failed a write"));
+        }
+        in_flight.0 = None;
+        land(true);
+        Ok(())
+    }
+
+    fn is_full(&self) -> bool {
+        self.faults.full.get() && !self.is_device
+    }
+
+    fn out_of_space(&self) -> io::Error {
+        note!(self.sim, "disk: is full");
+        self.sim.count(Event::DiskFull);
+        io::ErrorKind::StorageFull.into()
+    }
+
+    async fn put(&self, first: u64, data: SharedBuf, durably: bool) -> io::Result<()> {
+        self.checker.secrecy.inspect(&data, "the disk");
+        let short_of_space = Cell::new(false);
+        let land = |whole: bool| {
+            let odds = self.sim.random.pick(&[1, 2, 2, u64::MAX]);
+            for (at, bytes) in (first..).zip(data.chunks(SECTOR_SIZE)) {
+                if whole || self.sim.random.one_in(odds) {
+                    let role = self.role_of(bytes, durably);
+                    short_of_space.update(|short| short || !self.land(at, bytes, role, whole && durably));
+                }
+            }
+        };
+        self.change(land).await?;
+        if short_of_space.get() { Err(self.out_of_space()) } else { Ok(()) }
+    }
+
+    /// Returns whether there was space.
+    fn land(&self, at: u64, bytes: &[u8], role: Role, durably: bool) -> bool {
+        let mut platter = self.platter.borrow_mut();
+        if at >= platter.length {
+            self.sim.fail(format!("block {at} was written, past the end of the disk"));
+        }
+        if self.is_full() && !platter.has_space(at) {
+            if !matches!(role, Role::Data(..)) {
+                self.sim.fail(format!("a full disk stopped the store: no space was reserved for {role:?}"));
+            }
+            return false;
+        }
+        note!(self.sim, "disk: block {at} is written as {role:?}");
+        self.sim.record(at ^ u64::from_le_bytes(*bytes.first_chunk().expect("a whole block")));
+        self.tally(at, role);
+        let bytes = Bytes::Data(bytes.into());
+        let block = platter.change(at, bytes.clone(), self.sim.tick());
+        block.role = Some(role);
+        block.history.extend(self.keeps_history.then_some(bytes));
+        if durably {
+            block.persist(block.cached.len());
+        }
+        true
+    }
+
+    fn tally(&self, at: u64, role: Role) {
+        match role {
+            Role::Data(..) => {}
+            Role::Journal => {
+                self.sim.count(Event::JournalWrite);
+                if at + 8 < self.last_journal_block.replace(at) {
+                    self.sim.count(Event::JournalWrap);
+                }
+            }
+            Role::Set(..) | Role::Page(..) | Role::Root => {
+                self.sim.count(Event::MetadataWrite);
+                self.checkpointing.set(true);
+            }
+        }
+    }
+
+    async fn clear(&self, blocks: Range<u64>, bytes: Bytes) -> io::Result<()> {
+        self.change(|whole| {
+            note!(self.sim, "disk: blocks {blocks:?} are cleared (all of them: {whole})");
+            let mut platter = self.platter.borrow_mut();
+            for at in platter.occupied(blocks.clone()) {
+                if whole || self.sim.random.one_in(2) {
+                    platter.change(at, bytes.clone(), self.sim.tick());
+                }
+            }
+        })
+        .await
+    }
+
+    /// Returns whether every block could be read.
+    fn copy_out(&self, first: u64, buf: &mut [u8]) -> bool {
+        let (mut platter, alone) = (self.platter.borrow_mut(), buf.len() == SECTOR_SIZE);
+        if self.faults.reads.strikes(&self.sim) {
+            let failures = &mut platter.blocks.entry(first).or_default().failed_reads;
+            if !alone || *failures < MAX_FAILED_READS {
+                *failures += u8::from(alone);
+                return false;
+            }
+        }
+        (first..).zip(buf.chunks_mut(SECTOR_SIZE)).all(|(at, out)| {
+            let block = platter.blocks.get(&at).filter(|_| platter.truncated.is_none_or(|end| at < end));
+            if alone && block.is_some_and(|block| matches!(block.role, Some(Role::Set(..)))) {
+                self.sim.count(Event::CacheMiss);
+            }
+            match block.map_or(&Bytes::Hole, |block| block.current()) {
+                Bytes::Hole => out.fill(0),
+                Bytes::Data(bytes) => out.copy_from_slice(bytes),
+                Bytes::Unreadable => return false,
+            }
+            true
+        })
+    }
+}
+
+impl Disk for SimDisk {
+    fn blocks(&self) -> io::Result<u64> {
+        let platter = self.platter.borrow();
+        Ok(platter.truncated.unwrap_or(platter.length))
+    }
+
+    fn capacity(&self) -> io::Result<u64> {
+        if self.is_device { self.blocks() } else { Ok(1 << 40) }
+    }
+
+    async fn read(&self, block: u64, mut buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+        // The bytes may be as old as the request, or as new as its completion.
+        let early = self.sim.random.one_in(2).then(|| self.copy_out(block, &mut buf[part.clone()]));
+        self.delay().await;
+        if early.unwrap_or_else(|| self.copy_out(block, &mut buf[part])) {
+            return (Ok(()), buf);
+        }
+        note!(self.sim, "disk: fails a read from block {block}");
+        self.sim.count(Event::ReadFailed);
+        self.checker.glitch(|glitches| glitches.failed_reads += 1);
+        (Err(io::Error::other("the disk failed a read")), buf)
+    }
+
+    fn write(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
+        self.put(block, data, false)
+    }
+
+    fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
+        self.put(block, data, true)
+    }
+
+    async fn flush(&self) -> io::Result<()> {
+        let (began, length) = (self.sim.tick(), self.platter.borrow().length);
+        self.sim.count(Event::DiskFlush);
+        self.delay().await;
+        let mut platter = self.platter.borrow_mut();
+        if !self.faults.flushes.strikes(&self.sim) {
+            note!(self.sim, "disk: is flushed");
+            platter.flush(began, length);
+            return Ok(());
+        }
+        note!(self.sim, "disk: fails a flush");
+        self.sim.count(Event::FlushFailed);
+        if !self.sim.random.one_in(3) {
+            for role in platter.lose_cache(&self.sim.random) {
+                note!(self.sim, "disk: drops a change to {role:?}");
+                self.checker.disk_dropped(role);
+            }
+        }
+        Err(io::Error::other("the disk failed a flush"))
+    }
+
+    async fn grow(&self, blocks: u64) -> io::Result<()> {
+        assert!(blocks <= self.capacity()?, "the disk cannot grow that far");
+        self.change(|whole| {
+            if whole || self.sim.random.one_in(2) {
+                let length = &mut self.platter.borrow_mut().length;
+                *length = blocks.max(*length);
+            }
+        })
+        .await
+    }
+
+    async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
+        self.change(|_| {}).await?;
+        if self.is_full() {
+            return Err(self.out_of_space());
+        }
+        self.platter.borrow_mut().reserve(blocks, self.sim.tick());
+        Ok(())
+    }
+
+    fn zero(&self, blocks: Range<u64>) -> impl Future<Output = io::Result<()>> {
+        self.clear(blocks, Bytes::Hole)
+    }
+
+    async fn discard(&self, blocks: Range<u64>) {
+        let left = match self.sim.random.within(0..4) {
+            0 => return self.delay().await,
+            1 => Bytes::Data([0xEE; SECTOR_SIZE].into()),
+            _ => Bytes::Hole,
+        };
+        let _ = self.clear(blocks, left).await;
+    }
+}

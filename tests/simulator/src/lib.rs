@@ -1,0 +1,110 @@
+//! A deterministic simulator of Hazel.
+//!
+//! It runs the real sealing, lease, link, session and store code on one thread and a virtual clock. One seed
+//! decides the deployment, the tenants' requests, the order of every task and every fault. An independent
+//! checker judges what the tenants see. Once the faults stop, service must resume by itself.
+
+mod aftermath;
+mod anchor;
+mod broker;
+#[cfg(test)]
+mod cases;
+mod checker;
+mod disk;
+mod executor;
+mod gateway;
+mod nemesis;
+mod network;
+mod plan;
+mod random;
+mod server;
+mod tenant;
+mod totals;
+mod world;
+
+use std::fmt;
+use std::num::NonZero;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+
+use executor::{Owner, Sim, note};
+use parking_lot::Mutex;
+use plan::Plan;
+use totals::Event;
+pub use totals::Totals;
+use world::World;
+
+/// What a run that kept every promise did.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Report {
+    /// What it exercised.
+    pub totals: Totals,
+    /// A hash of its schedule, of what it wrote to the disk, and of how each request ended.
+    pub trace_hash: u64,
+}
+
+/// A broken promise.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Failure {
+    seed: u64,
+    finding: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { seed, finding } = self;
+        writeln!(f, "seed {seed} failed: {finding}")?;
+        write!(f, "replay it with: cargo run --bin hazel-simulator -- --seed {seed} --trace")
+    }
+}
+
+/// Runs one seed. With `trace`, it prints every event.
+pub fn run(seed: u64, trace: bool) -> Result<Report, Failure> {
+    let sim = Rc::new(Sim::new(seed, trace));
+    let world = World::new(sim.clone(), Plan::draw(&sim.random));
+    note!(sim, "{:#?}", world.plan);
+    sim.count(Event::Seed);
+    if world.plan.one_process {
+        sim.count(Event::OneProcess);
+    }
+    world.checker.space_is_short(world.plan.extents.is_some());
+    world.spawn(Owner::Nobody, async |world| {
+        world.format().await;
+        world.start_all();
+        world.wreak_havoc().await;
+        world.sim.end(world.check_aftermath().await);
+    });
+    let outcome = catch_unwind(AssertUnwindSafe(|| sim.run())).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Err(format!("a panic: {}", message.unwrap_or("with no message")))
+    });
+    let (totals, trace_hash) = sim.results();
+    world.dismantle();
+    outcome.map(|()| Report { totals, trace_hash }).map_err(|finding| Failure { seed, finding })
+}
+
+/// Runs `seeds` in order on several threads, until they are used up, `keep_going` says no, or one fails.
+/// Returns the totals of those that passed, and the lowest that failed.
+pub fn run_many(
+    seeds: Range<u64>,
+    threads: NonZero<usize>,
+    keep_going: impl Fn() -> bool + Sync,
+) -> (Totals, Option<Failure>) {
+    let (seeds, totals, failures) =
+        (Mutex::new(seeds), Mutex::new(Totals::default()), Mutex::new(Vec::new()));
+    let next = || (failures.lock().is_empty() && keep_going()).then(|| seeds.lock().next()).flatten();
+    std::thread::scope(|scope| {
+        for _ in 0..threads.get() {
+            scope.spawn(|| {
+                while let Some(seed) = next() {
+                    match run(seed, false) {
+                        Ok(report) => *totals.lock() += report.totals,
+                        Err(failure) => failures.lock().push(failure),
+                    }
+                }
+            });
+        }
+    });
+    (totals.into_inner(), failures.into_inner().into_iter().min_by_key(|failure| failure.seed))
+}

@@ -1,0 +1,142 @@
+//! What a seed decides before it starts: the deployment, its budgets and the kinds of fault.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::Duration;
+
+use hazel_core::{DeviceId, Protection, SECTOR_SIZE, SET_SECTORS, VolumeId};
+use hazel_store::{Budgets, VolumeSpec};
+
+use crate::random::Random;
+
+pub(crate) const DEVICE: DeviceId = DeviceId::from_bytes([0xD; 16]);
+pub(crate) const SET: u64 = SET_SECTORS as u64;
+/// The sectors that one leaf page describes.
+pub(crate) const PAGE: u64 = 192 * SET;
+/// The header, the directory and the first group's set sectors.
+const FIXED_BLOCKS: u64 = 512 + 128;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    /// As `hazelctl up` runs them, and otherwise as three daemons.
+    pub(crate) one_process: bool,
+    pub(crate) volumes: Vec<VolumePlan>,
+    pub(crate) workers: usize,
+    pub(crate) tenants: u64,
+    pub(crate) journal_blocks: u64,
+    /// How many extents a block device holds. Without it the disk is a file.
+    pub(crate) extents: Option<u64>,
+    pub(crate) budgets: Budgets,
+    pub(crate) resend_budget: usize,
+    pub(crate) lease_size: u64,
+    pub(crate) patience: Duration,
+    pub(crate) disk_latency: Duration,
+    pub(crate) network_latency: Duration,
+    /// One request in this many is a flush, and likewise for the others.
+    pub(crate) flush_odds: u64,
+    pub(crate) trim_odds: u64,
+    pub(crate) longest_transfer: u64,
+    pub(crate) faults: Faults,
+}
+
+/// Every run has kills, power cuts and stalls. The fewer of these it adds, the less the checker forgives.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Faults {
+    pub(crate) lossy_network: bool,
+    pub(crate) hostile_network: bool,
+    pub(crate) failing_disk: bool,
+    pub(crate) full_disk: bool,
+    pub(crate) hostile_disk: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct VolumePlan {
+    pub(crate) spec: VolumeSpec,
+    pub(crate) strict: bool,
+    /// The few sectors that tenants use, so that they keep meeting.
+    pub(crate) windows: Vec<Range<u64>>,
+}
+
+impl VolumePlan {
+    fn draw(random: &Random, number: u8) -> Self {
+        let protection = match random.within(0..8) {
+            0 => Protection::None,
+            1 => Protection::Integrity,
+            _ => Protection::Freshness,
+        };
+        let sectors = random.pick(&[3 * SET, PAGE + 2 * SET, 2 * PAGE + SET]) + random.within(50..100);
+        let window = |_| {
+            let len = random.pick(&[2, 4, 8, 8, 16, 40]);
+            let edge = random.pick(&[0, SET, 2 * SET, 3 * SET, PAGE, PAGE + SET, 2 * PAGE, sectors]);
+            let start = edge.saturating_sub(random.within(0..len + 1)).min(sectors - len);
+            start..start + len
+        };
+        Self {
+            spec: VolumeSpec { id: VolumeId::from_bytes([number; 16]), sectors, protection },
+            strict: random.one_in(8),
+            windows: (0..random.within(1..5)).map(window).collect(),
+        }
+    }
+
+    pub(crate) fn sectors(&self) -> impl Iterator<Item = u64> {
+        self.windows.iter().cloned().flatten()
+    }
+
+    /// How many sets the windows touch.
+    pub(crate) fn sets(&self) -> u64 {
+        self.sectors().map(|sector| sector / SET).collect::<BTreeSet<_>>().len() as u64
+    }
+}
+
+impl Plan {
+    pub(crate) fn draw(random: &Random) -> Self {
+        let one_process = random.one_in(3);
+        let volumes: Vec<_> =
+            (0..random.pick(&[1, 1, 2, 3])).map(|number| VolumePlan::draw(random, number)).collect();
+        let sets: u64 = volumes.iter().map(VolumePlan::sets).sum();
+        let (hostile, failing) = (random.one_in(2), random.one_in(2));
+        let latency = || Duration::from_micros(random.pick(&[2, 50, 1000]));
+        Self {
+            one_process,
+            volumes,
+            workers: 1 + random.index(3),
+            tenants: random.pick(&[1, 2, 3, 4, 8]),
+            journal_blocks: random.pick(&[16, 16, 32, 64]),
+            extents: random.one_in(4).then(|| random.within(2..sets + 3)),
+            budgets: Budgets {
+                cache: random.pick(&[1, 1, 2, 64]) * SECTOR_SIZE,
+                pending: random.pick(&[1, 600, 4000, 1 << 20, 1 << 20]),
+                hashers: 0,
+            },
+            resend_budget: random.pick(&[1, 20_000, 200_000, 1 << 24]),
+            lease_size: random.pick(&[3, 7, 40, 1000, 1 << 28]),
+            patience: Duration::from_millis(random.pick(&[700, 3000, 25_000])),
+            disk_latency: latency(),
+            network_latency: latency(),
+            flush_odds: random.pick(&[4, 12, 100]),
+            trim_odds: random.pick(&[4, 10, 40]),
+            longest_transfer: random.pick(&[2, 8, 32, 32]),
+            faults: Faults {
+                lossy_network: !one_process && !random.one_in(3),
+                hostile_network: !one_process && hostile && random.one_in(2),
+                failing_disk: failing && !random.one_in(4),
+                full_disk: failing && random.one_in(2),
+                hostile_disk: hostile && !random.one_in(4),
+            },
+        }
+    }
+
+    /// The size of a block device.
+    pub(crate) fn device_blocks(&self) -> Option<u64> {
+        self.extents.map(|extents| FIXED_BLOCKS + self.journal_blocks + extents * SET)
+    }
+
+    pub(crate) fn is_overcommitted(&self) -> bool {
+        !self.holds(self.volumes.iter().map(VolumePlan::sets).sum())
+    }
+
+    /// Whether the disk holds this many sets, beside its one extent of leaf pages.
+    pub(crate) fn holds(&self, sets: u64) -> bool {
+        self.extents.is_none_or(|extents| extents > sets)
+    }
+}

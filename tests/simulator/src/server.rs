@@ -1,0 +1,154 @@
+//! `hazel-remote` as a process that starts, recovers, stops and dies.
+
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hazel_core::{Clock, Key};
+use hazel_remote::{Keeper, Sessions};
+use hazel_store::{Acknowledged, Disk, Layout, OpenError, Store};
+
+use crate::anchor::SimAnchor;
+use crate::disk::SimDisk;
+use crate::executor::{Owner, note};
+use crate::network::Controllers;
+use crate::plan::DEVICE;
+use crate::totals::Event;
+use crate::world::World;
+
+const RESTART_PAUSE: Duration = Duration::from_millis(300);
+const CLOSE_TIME: Duration = Duration::from_secs(4);
+
+#[derive(Default)]
+pub(crate) struct Server {
+    /// Set once the first recovery is over.
+    pub(crate) serving: OnceCell<Serving>,
+    recovering: Cell<bool>,
+}
+
+pub(crate) struct Serving {
+    pub(crate) keeper: Arc<Keeper<SimDisk, SimAnchor>>,
+    pub(crate) sessions: Sessions<SimDisk, SimAnchor>,
+    pub(crate) controllers: Controllers,
+}
+
+impl World {
+    pub(crate) async fn format(&self) {
+        let layout = Layout {
+            device: DEVICE,
+            secret: Key::from_bytes(&self.sim.random.bytes()),
+            journal_blocks: self.plan.journal_blocks,
+            volumes: self.plan.volumes.iter().map(|volume| volume.spec).collect(),
+        };
+        hazel_store::create(&self.disk, &self.anchor, layout).await.expect("the layout is valid");
+    }
+
+    pub(crate) fn start_server(self: &Rc<Self>) {
+        if self.server.borrow().is_some() {
+            return;
+        }
+        note!(self.sim, "server: starts");
+        let server = Rc::new(Server::default());
+        self.server.replace(Some(server.clone()));
+        self.spawn(Owner::Server, async move |world| {
+            let error = world.serve(&server).await;
+            drop(server);
+            if let Err(error) = error {
+                world.exit(&error);
+            }
+        });
+    }
+
+    #[expect(clippy::arc_with_non_send_sync, reason = "the services share their keeper through an Arc")]
+    async fn serve(self: &Rc<Self>, server: &Server) -> Result<(), OpenError> {
+        let keeper = Arc::new(Keeper::new(self.open(server, None).await?));
+        let sessions = Sessions::new(keeper.clone());
+        server.serving.get_or_init(|| Serving {
+            keeper: keeper.clone(),
+            sessions,
+            controllers: Controllers::default(),
+        });
+        if self.plan.one_process {
+            self.start_gateway();
+        }
+        keeper.run(&self.clock(), async |acknowledged| self.open(server, Some(acknowledged)).await).await
+    }
+
+    async fn open(
+        &self,
+        server: &Server,
+        acknowledged: Option<&Acknowledged>,
+    ) -> Result<Store<SimDisk, SimAnchor>, OpenError> {
+        let (began, changes) = (self.sim.tick(), self.disk.changes.get());
+        server.recovering.set(true);
+        let opening = async {
+            // The daemon always flushes first, but the store must not depend on it.
+            if self.sim.random.one_in(3) {
+                self.disk.flush().await.map_err(OpenError::Disk)?;
+            }
+            Store::open(self.disk.clone(), self.anchor.clone(), self.plan.budgets, acknowledged).await
+        };
+        let opened = opening.await;
+        server.recovering.set(false);
+        note!(self.sim, "server: recovery ends with {:?}", opened.as_ref().map(drop));
+        match &opened {
+            Ok(_) => {
+                self.sim.count(if acknowledged.is_some() { Event::RecoveryInPlace } else { Event::Recovery });
+                self.checker.recovered(began, acknowledged.is_some());
+            }
+            Err(OpenError::Refused(_)) if self.disk.changes.get() != changes => {
+                self.sim.fail("a refused disk was modified".into());
+            }
+            Err(OpenError::Refused(_)) if self.checker.may_refuse_disk() => {
+                self.sim.count(Event::RefusedDisk);
+                self.adversary.borrow().restore_vitals();
+            }
+            Err(OpenError::Disk(_)) if self.checker.may_refuse_disk() => {
+                self.adversary.borrow().restore_vitals();
+            }
+            Err(OpenError::Disk(_) | OpenError::Anchor(_) | OpenError::Stopped(_)) => {}
+            Err(error) => self.sim.fail(format!("a false alarm: the disk was refused: {error}")),
+        }
+        opened
+    }
+
+    /// The process ends itself, and its supervisor starts it again.
+    fn exit(self: &Rc<Self>, error: &OpenError) {
+        note!(self.sim, "server: exits: {error}");
+        self.end_server();
+        self.spawn(Owner::Nobody, async |world| {
+            world.sim.sleep(world.sim.random.duration(RESTART_PAUSE)).await;
+            world.start_server();
+        });
+    }
+
+    /// Counts what a crash at this moment would interrupt.
+    pub(crate) fn count_interruption(&self) {
+        if self.server.borrow().as_ref().is_some_and(|server| server.recovering.get()) {
+            self.sim.count(Event::CrashInRecovery);
+        } else if self.disk.checkpointing.get() {
+            self.sim.count(Event::CrashInCheckpoint);
+        }
+    }
+
+    pub(crate) fn end_server(self: &Rc<Self>) {
+        if self.plan.one_process {
+            self.end_gateway();
+            self.broker.kill();
+        }
+        self.sim.kill(Owner::Server);
+        self.disk.checkpointing.set(false);
+        if let Some(serving) = self.server.take().as_ref().and_then(|server| server.serving.get()) {
+            self.hang_up_all(&serving.controllers);
+        }
+    }
+
+    /// What the process does on SIGTERM, before it ends.
+    pub(crate) async fn wind_down_server(&self) {
+        let store = self.server.borrow().as_ref().and_then(|server| server.serving.get()?.keeper.store());
+        if let Some(store) = store {
+            let _ = self.clock().timeout(CLOSE_TIME, store.close()).await;
+        }
+    }
+}

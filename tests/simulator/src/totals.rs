@@ -1,0 +1,104 @@
+//! Counts what the runs exercised, since a simulator that reaches nothing passes too.
+
+use std::fmt;
+use std::ops::AddAssign;
+
+macro_rules! events {
+    ($($name:ident: $label:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Event {
+            $($name,)*
+        }
+
+        const LABELS: &[&str] = &[$($label,)*];
+    };
+}
+
+events! {
+    Seed: "seeds",
+    OneProcess: "seeds with all services in one process",
+    Crash: "crashes of hazel-local, hazel-remote or both",
+    PowerCut: "power cuts",
+    CrashInRecovery: "crashes during a recovery",
+    CrashInCheckpoint: "crashes during a checkpoint",
+    CleanStop: "clean stops",
+    BrokerCrash: "crashes of hazel-kbs",
+    BrokerRestored: "restores of hazel-kbs from a backup",
+    Read: "reads checked",
+    Write: "writes acknowledged",
+    Trim: "deallocations acknowledged",
+    Flush: "flushes acknowledged",
+    RefusedRead: "reads rightly refused",
+    NoSpace: "changes refused for lack of space",
+    Unavailable: "requests that timed out",
+    Nonce: "nonces recorded",
+    Lease: "leases given",
+    LeaseReturned: "leases returned",
+    LeaseNotRecorded: "leases that could not be recorded",
+    Session: "sessions",
+    Resend: "changes resent",
+    Recovery: "recoveries",
+    RecoveryInPlace: "recoveries without a restart",
+    JournalWrite: "journal writes",
+    JournalWrap: "journal wraps",
+    MetadataWrite: "metadata writes",
+    Checkpoint: "checkpoints",
+    CacheMiss: "set sectors read",
+    DiskFlush: "disk flushes",
+    AnchorUpdate: "anchor updates",
+    BlockLost: "unflushed blocks lost",
+    ReadFailed: "disk reads failed",
+    WriteFailed: "disk writes failed",
+    FlushFailed: "disk flushes failed",
+    AnchorFailed: "anchor updates failed",
+    DiskFull: "writes that met a full disk",
+    Stall: "disk stalls",
+    BlockFlipped: "blocks flipped",
+    BlockZeroed: "blocks zeroed",
+    BlockSwapped: "blocks swapped",
+    BlockReplayed: "blocks replayed",
+    BlockRotted: "blocks made unreadable",
+    Rollback: "disks rolled back, whole or in part",
+    Wipe: "disks blanked or truncated",
+    RefusedDisk: "disks rightly refused",
+    Dropped: "messages dropped",
+    Delayed: "messages delayed and overtaken",
+    Repeated: "messages repeated",
+    Altered: "messages altered",
+    Forged: "replies forged",
+    Cut: "connections cut",
+    Violation: "commands refused by hazel-remote",
+}
+
+/// How often each kind of thing happened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Totals([u64; LABELS.len()]);
+
+impl Default for Totals {
+    fn default() -> Self {
+        Self([0; LABELS.len()])
+    }
+}
+
+impl Totals {
+    pub(crate) fn count(&mut self, event: Event) {
+        self.0[event as usize] += 1;
+    }
+
+    /// The kinds that never happened.
+    pub fn missing(&self) -> Vec<&'static str> {
+        LABELS.iter().zip(self.0).filter(|(_, count)| *count == 0).map(|(label, _)| *label).collect()
+    }
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(total, count)| *total += count);
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        LABELS.iter().zip(self.0).try_for_each(|(label, count)| writeln!(f, "{count:>12}  {label}"))
+    }
+}

@@ -1,0 +1,69 @@
+//! Everything that one run consists of.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use crate::anchor::SimAnchor;
+use crate::broker::Broker;
+use crate::checker::Checker;
+use crate::disk::{Adversary, SimDisk};
+use crate::executor::{Owner, Sim, VirtualClock};
+use crate::gateway::Gateway;
+use crate::network::Network;
+use crate::plan::Plan;
+use crate::server::Server;
+
+pub(crate) struct World {
+    pub(crate) sim: Rc<Sim>,
+    pub(crate) plan: Plan,
+    pub(crate) checker: Rc<Checker>,
+    pub(crate) disk: SimDisk,
+    pub(crate) anchor: SimAnchor,
+    pub(crate) adversary: RefCell<Adversary>,
+    pub(crate) network: Network,
+    pub(crate) broker: Broker,
+    /// Whether the faults have stopped.
+    pub(crate) calm: Cell<bool>,
+    /// The processes that are running.
+    pub(crate) server: RefCell<Option<Rc<Server>>>,
+    pub(crate) gateway: RefCell<Option<Rc<Gateway>>>,
+}
+
+impl World {
+    pub(crate) fn new(sim: Rc<Sim>, plan: Plan) -> Rc<Self> {
+        let checker = Rc::new(Checker::new(sim.clone(), &plan));
+        let disk = SimDisk::new(sim.clone(), checker.clone(), &plan);
+        Rc::new(Self {
+            anchor: SimAnchor::new(sim.clone(), disk.clone()),
+            adversary: Adversary::new(disk.clone()).into(),
+            network: Network::default(),
+            broker: Broker::new(sim.clone(), &plan),
+            calm: Cell::default(),
+            server: RefCell::default(),
+            gateway: RefCell::default(),
+            sim,
+            plan,
+            checker,
+            disk,
+        })
+    }
+
+    pub(crate) fn clock(&self) -> VirtualClock {
+        VirtualClock(self.sim.clone())
+    }
+
+    /// Starts a task that gets its own handle on the world.
+    pub(crate) fn spawn(self: &Rc<Self>, owner: Owner, task: impl AsyncFnOnce(&Rc<Self>) + 'static) {
+        let world = self.clone();
+        self.sim.spawn(owner, async move { task(&world).await });
+    }
+
+    /// Drops all that refers back to the world, so that it can be freed.
+    pub(crate) fn dismantle(&self) {
+        self.sim.kill(Owner::Gateway);
+        drop(self.gateway.take());
+        self.sim.kill(Owner::Server);
+        drop(self.server.take());
+        self.sim.kill(Owner::Nobody);
+    }
+}
