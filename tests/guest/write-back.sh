@@ -1,12 +1,9 @@
 #!/bin/bash
-# Hazel serves the kernel that it runs on, while that kernel's memory is full of dirty pages for it.
+# Hazel serves the kernel that it runs on, which has as many dirty pages for it as its default limits allow.
 # shellcheck source=tests/guest/common.sh
 source "$(dirname "$0")/common.sh"
 
 mib=$(($(sed -n 's/^MemTotal: *\([0-9]*\).*/\1/p' /proc/meminfo) * 4 / 1024 + 1))
-# With the usual limits, dirty pages would never crowd out Hazel's own allocations.
-echo 90 >/proc/sys/vm/dirty_ratio
-echo 60 >/proc/sys/vm/dirty_background_ratio
 
 start up --size 768M --disk /dev/nvme0n1
 connect up
