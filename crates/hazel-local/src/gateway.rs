@@ -1,7 +1,6 @@
 //! Puts the layers together for each volume, serves them, and takes them down in order.
 
 use std::collections::BTreeMap;
-use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,41 +10,21 @@ use hazel_control::{Broker, BrokerError, Identity, Role, Volume};
 use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, SECTOR_SIZE, SealedDevice, SoftwareCipher};
 use hazel_link::VolumeFacts;
 use hazel_nvmf::target::{Access, Limits, Namespace, Target};
-use hazel_rt::{WorkerHandle, Workers};
+use hazel_rt::WorkerHandle;
 use hazel_service::{Failure, Shutdown, WorkerClock};
 use tokio::time::{sleep, timeout};
 
 use crate::admin::{AdminService, Listed};
-use crate::nbd::{NbdDoor, NbdPort};
+use crate::nbd::NbdDoor;
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::tenant::Tenant;
-use crate::{Config, LeasePool, Sealing, Secrets, export};
+use crate::{Config, LeasePool, Ports, Sealing, Secrets, export};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.
 const STOP_STEPS: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(3), Duration::from_millis(500)];
 const BROKER_RETRY: Duration = Duration::from_millis(200);
-
-/// The gateway's ports and threads, which nobody is served on yet.
-pub struct Ports {
-    listeners: Vec<TcpListener>,
-    nbd: Option<NbdPort>,
-    workers: Workers,
-}
-
-impl Ports {
-    /// Starts the workers and opens the ports, waiting up to 5 s for one that is taken. It changes nothing.
-    pub fn open(config: &Config) -> Result<Self, Failure> {
-        config.check_listeners()?;
-        let workers = config.workers.unwrap_or_default().start()?;
-        Ok(Self {
-            listeners: config.listen.iter().map(hazel_service::bind).collect::<Result<_, _>>()?,
-            nbd: config.nbd.as_ref().map(NbdPort::open).transpose()?,
-            workers,
-        })
-    }
-}
 
 pub(crate) type Stack<D> = Arc<PerThread<Tenant<Sealing<D, SoftwareCipher, WorkerClock>>>>;
 

@@ -16,6 +16,7 @@ mod nbd;
 mod nvme;
 mod patch;
 mod per_thread;
+mod ports;
 mod scrub;
 mod sealing;
 mod tenant;
@@ -23,10 +24,11 @@ mod uplink;
 
 pub use config::{Config, HostName};
 pub use daemon::run;
-pub use gateway::{Gateway, Ports};
+pub use gateway::Gateway;
 pub use key_ring::KeyRing;
 pub use leases::LeasePool;
 pub use nbd::{NbdAddress, NbdAddressError};
+pub use ports::Ports;
 pub use sealing::{Sealing, Secrets};
 pub use uplink::{DialError, Dialed, Dialer, Resending, Ticket, Uplink, VolumeFailure};
 

@@ -1,0 +1,18 @@
+//! The tenant connects over NVMe/TCP.
+
+use crate::passes;
+
+#[test]
+fn stock_tools_and_ext4_work() {
+    passes("stock-tools.sh", "2G", 256, "");
+}
+
+#[test]
+fn ext4_under_load_survives_a_kill_of_each_service() {
+    passes("crashes.sh", "2G", 16, "");
+}
+
+#[test]
+fn writing_four_times_the_memory_through_the_page_cache_does_not_deadlock() {
+    passes("write-back.sh", "160M", 1024, "");
+}
