@@ -29,5 +29,6 @@ pub use async_task::Task;
 pub use crate::batch::SendBatch;
 pub use crate::error::StartError;
 pub use crate::executor::{before_sleep, block_on, probe, spawn};
+pub use crate::ring::ops::readable;
 pub use crate::time::{Elapsed, Sleep, Timeout, now, sleep, sleep_until, timeout};
 pub use crate::worker::{Remote, Worker, WorkerGone, WorkerHandle, Workers};

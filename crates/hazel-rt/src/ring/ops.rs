@@ -86,10 +86,12 @@ pub(crate) async fn connect(socket: &Arc<Socket>, address: SockAddr) -> io::Resu
     unsafe { Op::start(entry, (Arc::clone(socket), address), OnDrop::Cancel) }.await.0.map(drop)
 }
 
-pub(crate) async fn readable(socket: &Arc<Socket>) -> io::Result<()> {
-    let entry = opcode::PollAdd::new(raw(socket), libc::POLLIN as u32).build();
+/// Waits on this thread's ring until `fd` is readable, or has an error to report. Dropping the future loses
+/// nothing.
+pub async fn readable(fd: &Arc<impl AsFd + 'static>) -> io::Result<()> {
+    let entry = opcode::PollAdd::new(raw(fd), libc::POLLIN as u32).build();
     // SAFETY: the entry refers only to the descriptor.
-    unsafe { Op::start(entry, Arc::clone(socket), OnDrop::Cancel) }.await.0.map(drop)
+    unsafe { Op::start(entry, Arc::clone(fd), OnDrop::Cancel) }.await.0.map(drop)
 }
 
 pub(crate) async fn recv(socket: &Arc<Socket>, mut buf: Buf, at: usize) -> (io::Result<usize>, Buf) {
