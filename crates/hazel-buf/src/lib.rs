@@ -3,7 +3,10 @@
 //! A [`Buf`] has one owner and can be written. [`Buf::freeze`] turns it into a [`SharedBuf`], which can be
 //! cloned and sliced but no longer changed. The bytes of either stay at one address while the value moves,
 //! so the kernel can hold a pointer to them. Once a thread's pool is warm, nothing here allocates.
+//!
+//! A device that reaches memory by itself can reserve the [`Arena`], which buffers then come from.
 
+mod arena;
 mod pool;
 
 use std::fmt;
@@ -11,6 +14,8 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use zerocopy::IntoBytes;
+
+pub use crate::arena::Arena;
 
 /// The alignment of every buffer, which is enough for direct I/O.
 pub const ALIGNMENT: usize = 4096;

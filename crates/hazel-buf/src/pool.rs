@@ -1,14 +1,15 @@
 //! The free lists of one thread. A buffer joins the pool of the thread that drops it.
 
 use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{ALIGNMENT, Buf};
+use crate::{ALIGNMENT, Arena, Buf, arena};
 
 /// Class `n` holds buffers of `2^n` pages. Larger ones go straight back to the allocator.
-const CLASSES: usize = 9;
+pub(crate) const CLASSES: usize = 9;
 /// The idle memory that a thread may keep.
 const MAX_IDLE_PAGES: usize = (32 << 20) / ALIGNMENT;
 
@@ -16,11 +17,47 @@ const MAX_IDLE_PAGES: usize = (32 << 20) / ALIGNMENT;
 #[repr(C, align(4096))]
 pub(crate) struct Page([u8; ALIGNMENT]);
 
-pub(crate) type Pages = Box<[Page]>;
+impl Page {
+    pub(crate) const ZERO: Self = Self([0; ALIGNMENT]);
+}
+
+pub(crate) enum Pages {
+    Heap(Box<[Page]>),
+    Arena(arena::Piece),
+}
+
+impl Default for Pages {
+    fn default() -> Self {
+        Self::Heap(Box::default())
+    }
+}
+
+impl Deref for Pages {
+    type Target = [Page];
+
+    #[inline]
+    fn deref(&self) -> &[Page] {
+        match self {
+            Self::Heap(pages) => pages,
+            Self::Arena(pages) => pages,
+        }
+    }
+}
+
+impl DerefMut for Pages {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [Page] {
+        match self {
+            Self::Heap(pages) => pages,
+            Self::Arena(pages) => pages,
+        }
+    }
+}
 
 #[derive(Default)]
 struct Pool {
-    classes: [Vec<Pages>; CLASSES],
+    arena: arena::Cache,
+    classes: [Vec<Box<[Page]>>; CLASSES],
     idle_pages: usize,
     /// Reference counts that nothing else points to, each around an empty buffer.
     counts: Vec<Arc<Buf>>,
@@ -36,13 +73,13 @@ fn with_pool<T>(action: impl FnOnce(&mut Pool) -> Option<T>) -> Option<T> {
 }
 
 impl Pool {
-    fn pop(&mut self, class: usize) -> Option<Pages> {
+    fn pop(&mut self, class: usize) -> Option<Box<[Page]>> {
         let pages = self.classes.get_mut(class)?.pop()?;
         self.idle_pages -= pages.len();
         Some(pages)
     }
 
-    fn push(&mut self, pages: Pages) -> Option<()> {
+    fn push(&mut self, pages: Box<[Page]>) -> Option<()> {
         let list = self.classes.get_mut(class_of(pages.len()))?;
         self.idle_pages += pages.len();
         list.push(pages);
@@ -65,14 +102,25 @@ pub(crate) fn take_pages(len: usize) -> Pages {
     }
     let needed = len.div_ceil(ALIGNMENT);
     let class = class_of(needed);
-    with_pool(|pool| pool.pop(class)).unwrap_or_else(|| {
+    if let Some(piece) = Arena::get().and_then(|arena| with_pool(|pool| pool.arena.pop(arena, class))) {
+        return Pages::Arena(piece);
+    }
+    Pages::Heap(with_pool(|pool| pool.pop(class)).unwrap_or_else(|| {
         let count = if class < CLASSES { 1 << class } else { needed };
-        vec![Page([0; ALIGNMENT]); count].into_boxed_slice()
-    })
+        vec![Page::ZERO; count].into_boxed_slice()
+    }))
 }
 
 pub(crate) fn return_pages(pages: Pages) {
-    with_pool(|pool| pool.push(pages));
+    match pages {
+        Pages::Heap(pages) => _ = with_pool(|pool| pool.push(pages)),
+        Pages::Arena(piece) => {
+            let mut piece = Some(piece);
+            with_pool(|pool| piece.take().map(|piece| pool.arena.push(piece)));
+            // Nothing else would free it, if the thread's pool is gone.
+            piece.into_iter().for_each(|piece| arena::give_back([piece]));
+        }
+    }
 }
 
 pub(crate) fn share(buf: Buf) -> Arc<Buf> {
