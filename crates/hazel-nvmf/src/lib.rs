@@ -1,8 +1,10 @@
 //! NVMe over Fabrics: a [`target`] that stock hosts can use, and a [`host`].
 //!
-//! Both run on `hazel-rt` and speak NVMe/TCP. The wire formats, the controller and each end's handling of PDUs
-//! do no I/O: bytes and time go in, and bytes and deadlines come out. Neither end trusts the other.
+//! Both run on `hazel-rt`, and speak NVMe/TCP and, with the `rdma` feature, NVMe/RDMA. The wire formats, the
+//! controller and each end's handling of messages do no I/O: bytes and time go in, and bytes and deadlines come
+//! out. Neither end trusts the other.
 
+mod endpoint;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
@@ -14,6 +16,7 @@ mod tcp;
 
 pub use uuid::Uuid;
 
+pub use crate::endpoint::{Endpoint, Transport};
 pub use crate::payload::Payload;
 pub use crate::spec::command::Command;
 pub use crate::spec::nqn::{Nqn, NqnError};

@@ -1,21 +1,20 @@
 //! The admin queue of a host.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_rt::{sleep, timeout};
 use zerocopy::FromBytes;
 
-use super::exchange::MAX_DEPTH;
 use super::link::{Link, OwnedLink};
+use super::table::MAX_DEPTH;
 use super::{Completion, ControllerInfo, DiscoveryEntry, Error, NamespaceInfo, Options, Ticket};
 use crate::spec::fabrics::{
     ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, DiscoveryHeader, DiscoveryRecord, PROPERTY_GET, PROPERTY_SET, property,
 };
 use crate::spec::identify::{PAGE_LEN, cns};
 use crate::spec::{ADMIN_CAPSULE_DATA, admin_opcode, feature, halves, log_page, wire_len};
-use crate::{Command, ProtocolError};
+use crate::{Command, Endpoint, ProtocolError};
 
 /// Enabled, with commands of 64 bytes and completions of 16.
 const ENABLED: u32 = property::CONFIGURATION_ENABLE | 6 << 16 | 4 << 20;
@@ -38,26 +37,30 @@ pub struct Controller {
 
 impl Controller {
     /// Connects, enables the controller, identifies it and its first namespace, and asks for I/O queues.
-    pub async fn connect(address: SocketAddr, options: Options) -> Result<Self, Error> {
+    pub async fn connect(endpoint: impl Into<Endpoint>, options: Options) -> Result<Self, Error> {
         if options.io_queues == 0 || options.queue_depth == 0 {
             return Err(Error::InvalidRequest("io_queues and queue_depth must be at least 1"));
         }
         if !(100..=u32::MAX.into()).contains(&options.keep_alive_timeout.as_millis()) {
             return Err(Error::InvalidRequest("keep_alive_timeout must be from 100 ms to 49 days"));
         }
-        timeout(options.connect_timeout, Self::establish(address, options)).await?
+        timeout(options.connect_timeout, Self::establish(endpoint.into(), options)).await?
     }
 
-    async fn establish(address: SocketAddr, options: Options) -> Result<Self, Error> {
+    async fn establish(endpoint: Endpoint, options: Options) -> Result<Self, Error> {
         let (mut admin, result) =
-            OwnedLink::connect(address, &options, (ANY_CONTROLLER, 0), ADMIN_QUEUE_DEPTH - 1).await?;
+            OwnedLink::connect(endpoint, &options, (ANY_CONTROLLER, 0), ADMIN_QUEUE_DEPTH - 1).await?;
         let link = admin.link.clone();
         let max_depth = enable(&link).await?;
         let keep_alive_timeout = options.keep_alive_timeout;
         admin.guard(async move |link| keep_alive(link, keep_alive_timeout).await);
 
         let page = identify(&link, cns::CONTROLLER, 0).await?;
-        let mut info = ControllerInfo::parse(&page, options.queue_depth.min(max_depth).clamp(1, MAX_DEPTH))?;
+        let mut info = ControllerInfo::parse(
+            &page,
+            endpoint.transport,
+            options.queue_depth.min(max_depth).clamp(1, MAX_DEPTH),
+        )?;
         if result != u64::from(info.id) {
             return Err(Error::Unsupported("it demands authentication, or gave two controller IDs"));
         }
@@ -65,7 +68,7 @@ impl Controller {
         if !options.subsystem.is_discovery() {
             info.io_queues = request_queues(&link, options.io_queues).await?;
             let namespace = first_namespace(&link, &info).await?;
-            ticket = Some(Ticket::new(address, options, info.clone(), namespace, link.fate.clone()));
+            ticket = Some(Ticket::new(endpoint, options, info.clone(), namespace, link.fate.clone()));
         }
         Ok(Self { admin, info, ticket, connect_timeout })
     }
@@ -143,7 +146,7 @@ impl Controller {
         Ok(self.submit(command, SharedBuf::default(), len).await?.into_success()?.payload.data)
     }
 
-    /// Lists the subsystems that this host may reach over TCP, on a [discovery](Options::discovery) controller.
+    /// Lists the subsystems that this host may reach, once for each port, on a [discovery](Options::discovery) controller.
     pub async fn discover(&self) -> Result<Vec<DiscoveryEntry>, Error> {
         const RECORD_LEN: usize = size_of::<DiscoveryRecord>();
         for _ in 0..DISCOVERY_ATTEMPTS {

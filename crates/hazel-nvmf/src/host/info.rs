@@ -6,15 +6,13 @@ use uuid::Uuid;
 use zerocopy::FromBytes;
 
 use super::Error;
-use crate::Nqn;
 use crate::spec::fabrics::DiscoveryRecord;
 use crate::spec::field_text;
 use crate::spec::identify::{
     ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
 };
+use crate::{Nqn, Transport};
 
-/// Stands in for a limit that is higher, or absent: 16 MiB.
-const MAX_TRANSFER_SHIFT: u8 = 12;
 const SHORT_PAGE: Error = Error::Unsupported("an Identify page is too short");
 
 /// A controller's identity and limits.
@@ -35,9 +33,11 @@ pub struct ControllerInfo {
 }
 
 impl ControllerInfo {
-    pub(super) fn parse(page: &[u8], queue_depth: u16) -> Result<Self, Error> {
+    pub(super) fn parse(page: &[u8], transport: Transport, queue_depth: u16) -> Result<Self, Error> {
         let page = ControllerPage::ref_from_bytes(page).map_err(|_| SHORT_PAGE)?;
-        let shift = if page.mdts == 0 { MAX_TRANSFER_SHIFT } else { page.mdts.min(MAX_TRANSFER_SHIFT) };
+        // Stands in for a limit that is higher, or absent: 16 MiB, or 1 MiB where it takes locked memory.
+        let most = if transport == Transport::Tcp { 12 } else { 8 };
+        let shift = if page.mdts == 0 { most } else { page.mdts.min(most) };
         let capsule_len = if page.icdoff == 0 { page.ioccsz.get() as usize * 16 } else { 0 };
         Ok(Self {
             id: page.cntlid.get(),
@@ -89,12 +89,14 @@ impl NamespaceInfo {
     }
 }
 
-/// A subsystem that can be reached over TCP.
+/// A subsystem, and one way to reach it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DiscoveryEntry {
     /// Its name.
     pub subsystem: Nqn,
+    /// How to connect.
+    pub transport: Transport,
     /// Where to connect.
     pub address: SocketAddr,
 }
@@ -103,14 +105,16 @@ impl DiscoveryEntry {
     /// `None` for a record that this host could not connect to.
     pub(super) fn parse(record: &[u8]) -> Option<Self> {
         let record = DiscoveryRecord::ref_from_bytes(record).ok()?;
-        if (record.transport, record.subsystem_type) != (DiscoveryRecord::TCP, DiscoveryRecord::NVM_SUBSYSTEM)
-        {
+        let transport =
+            [Transport::Tcp, Transport::Rdma].into_iter().find(|known| known.code() == record.transport)?;
+        if record.subsystem_type != DiscoveryRecord::NVM_SUBSYSTEM {
             return None;
         }
         let (ip, port) =
             (field_text(&record.address).parse().ok()?, field_text(&record.service).parse().ok()?);
         Some(Self {
             subsystem: Nqn::from_field(&record.subsystem_nqn).ok()?,
+            transport,
             address: SocketAddr::new(ip, port),
         })
     }
@@ -133,7 +137,7 @@ mod tests {
         ) {
             let mut page = ControllerPage::read_from_bytes(&[fill; PAGE_LEN]).unwrap();
             page.mdts = mdts;
-            let controller = ControllerInfo::parse(page.as_bytes(), 128).unwrap();
+            let controller = ControllerInfo::parse(page.as_bytes(), Transport::Tcp, 128).unwrap();
             prop_assert!(controller.transfer_bytes <= 16 << 20 && (1..=128).contains(&controller.queue_depth));
 
             let mut page = NamespacePage::read_from_bytes(&[fill; PAGE_LEN]).unwrap();
@@ -147,18 +151,20 @@ mod tests {
         }
 
         #[test]
-        fn a_discovery_record_gives_back_its_address_if_it_is_for_tcp(
+        fn a_discovery_record_gives_back_its_address_if_its_transport_is_known(
             ip: std::net::IpAddr, port: u16, fill: u8, transport in 1..4u8, padding in prop::sample::select(&[0, b' ']),
         ) {
             let mut record = DiscoveryRecord::read_from_bytes(&[fill; 1024]).unwrap();
             (record.transport, record.subsystem_type) = (transport, DiscoveryRecord::NVM_SUBSYSTEM);
             prop_assert_eq!(DiscoveryEntry::parse(record.as_bytes()), None);
 
-            let entry = DiscoveryEntry { subsystem: Nqn::from_uuid(Uuid::nil()), address: (ip, port).into() };
+            let subsystem = Nqn::from_uuid(Uuid::nil());
             record.address = text_field(&ip.to_string(), padding);
             record.service = text_field(&port.to_string(), padding);
-            record.subsystem_nqn = entry.subsystem.to_field();
-            prop_assert_eq!(DiscoveryEntry::parse(record.as_bytes()), (transport == DiscoveryRecord::TCP).then_some(entry));
+            record.subsystem_nqn = subsystem.to_field();
+            let known = [Some(Transport::Rdma), None, Some(Transport::Tcp)][usize::from(transport) - 1];
+            let entry = known.map(|transport| DiscoveryEntry { subsystem, transport, address: (ip, port).into() });
+            prop_assert_eq!(DiscoveryEntry::parse(record.as_bytes()), entry);
         }
     }
 }

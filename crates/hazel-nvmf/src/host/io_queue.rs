@@ -1,26 +1,25 @@
 //! The I/O queues of a host.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_rt::timeout;
 use zerocopy::IntoBytes;
 
-use super::exchange::Request;
 use super::link::{Fate, OwnedLink, check_direction};
+use super::table::Request;
 use super::{Completion, ControllerInfo, Error, NamespaceInfo, Options};
 use crate::payload::Layout;
 use crate::spec::command::{DEALLOCATE, DatasetRange};
 use crate::spec::wire_len;
-use crate::{Command, Payload, opcode};
+use crate::{Command, Endpoint, Payload, opcode};
 
 /// Lets any thread open I/O queues of a [`Controller`](super::Controller), for as long as that lives.
 #[derive(Clone)]
 pub struct Ticket(Arc<Terms>);
 
 struct Terms {
-    address: SocketAddr,
+    endpoint: Endpoint,
     options: Options,
     controller: ControllerInfo,
     namespace: NamespaceInfo,
@@ -29,13 +28,13 @@ struct Terms {
 
 impl Ticket {
     pub(super) fn new(
-        address: SocketAddr,
+        endpoint: Endpoint,
         options: Options,
         controller: ControllerInfo,
         namespace: NamespaceInfo,
         fate: Arc<Fate>,
     ) -> Self {
-        Self(Arc::new(Terms { address, options, controller, namespace, fate }))
+        Self(Arc::new(Terms { endpoint, options, controller, namespace, fate }))
     }
 
     /// The controller's identity and limits.
@@ -55,7 +54,7 @@ impl Ticket {
 
     /// Opens a queue on this thread. IDs run from 1 to [`ControllerInfo::io_queues`], and each works once.
     pub async fn open(&self, queue_id: u16) -> Result<IoQueue, Error> {
-        let Terms { address, options, controller, fate, .. } = &*self.0;
+        let Terms { endpoint, options, controller, fate, .. } = &*self.0;
         if !(1..=controller.io_queues).contains(&queue_id) {
             return Err(Error::InvalidRequest("the queue ID is not among those granted"));
         }
@@ -63,7 +62,7 @@ impl Ticket {
             return Err(cause);
         }
         let connect =
-            OwnedLink::connect(*address, options, (controller.id, queue_id), controller.queue_depth);
+            OwnedLink::connect(*endpoint, options, (controller.id, queue_id), controller.queue_depth);
         let (mut link, _) = timeout(options.connect_timeout, connect).await??;
         let fate = fate.clone();
         link.guard(async move |_| fate.wait().await);

@@ -1,25 +1,23 @@
-//! Runs an [`Exchange`] on a socket: one connected queue, admin or I/O.
+//! One connected queue, admin or I/O, of any transport.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_rt::net::{SendBatch, Stream};
-use hazel_rt::serve::{self, Signal};
-use hazel_rt::{Task, before_sleep, now, sleep_until, spawn};
+use hazel_rt::serve::Signal;
+use hazel_rt::{Task, now, sleep_until, spawn};
 use tokio::sync::Notify;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::exchange::{Exchange, Request};
-use super::{Completion, Error, Options};
+use super::table::{Exchange, Request};
+use super::{Completion, Error, Options, tcp};
 use crate::payload::Layout;
 use crate::spec::command::Direction;
 use crate::spec::fabrics::{CONNECT, ConnectData};
-use crate::{Command, Payload};
+use crate::{Command, Endpoint, Payload, Transport};
 
 /// The end of a queue, which any thread can wait for.
 #[derive(Default)]
@@ -44,11 +42,12 @@ impl Fate {
     }
 }
 
-pub(super) struct Link {
-    stream: Stream,
-    exchange: RefCell<Exchange<SendBatch>>,
-    has_output: Signal,
+pub(super) struct Link<E: ?Sized = dyn Exchange> {
+    pub(super) has_output: Signal,
     pub(super) fate: Arc<Fate>,
+    /// Stops the transport's traffic.
+    hang_up: Box<dyn Fn()>,
+    pub(super) exchange: RefCell<E>,
 }
 
 /// A [`Link`] and its tasks. Dropping it closes the link.
@@ -58,22 +57,24 @@ pub(super) struct OwnedLink {
 }
 
 impl OwnedLink {
+    pub(super) fn new(link: Rc<Link>, tasks: Vec<Task<()>>) -> Self {
+        Self { link, tasks }
+    }
+
     /// Connects queue `queue_id` of `controller_id`, for `depth` outstanding commands. Returns Connect's result.
     pub(super) async fn connect(
-        address: SocketAddr,
+        Endpoint { transport, address }: Endpoint,
         options: &Options,
         (controller_id, queue_id): (u16, u16),
         depth: u16,
     ) -> Result<(Self, u64), Error> {
-        let link = Rc::new(Link {
-            stream: Stream::connect(address).await?,
-            exchange: RefCell::new(Exchange::new(SendBatch::new(), options.digests, depth)),
-            has_output: Signal::default(),
-            fate: Arc::default(),
-        });
-        let tasks = vec![spawn(link.clone().send()), spawn(link.clone().receive())];
-        let owned = Self { link, tasks };
-
+        let owned = match transport {
+            Transport::Tcp => tcp::dial(address, options.digests, depth).await?,
+            #[cfg(feature = "rdma")]
+            Transport::Rdma => super::rdma::dial(address, options, (controller_id, queue_id), depth).await?,
+            #[cfg(not(feature = "rdma"))]
+            Transport::Rdma => return Err(crate::endpoint::no_rdma().into()),
+        };
         let mut data = ConnectData::new_zeroed();
         data.host_id = options.host_id.into_bytes();
         data.controller_id = controller_id.into();
@@ -108,7 +109,7 @@ impl Drop for OwnedLink {
 
 /// Undoes whatever a dropped [`Link::submit`] had got to.
 struct Submission<'a> {
-    exchange: &'a RefCell<Exchange<SendBatch>>,
+    exchange: &'a RefCell<dyn Exchange>,
     place: Option<u64>,
     slot: Option<usize>,
 }
@@ -116,9 +117,9 @@ struct Submission<'a> {
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
         let mut exchange = self.exchange.borrow_mut();
-        exchange.leave_line(self.place);
+        exchange.table().leave_line(self.place);
         if let Some(slot) = self.slot {
-            exchange.abandon(slot);
+            exchange.table().abandon(slot);
         }
     }
 }
@@ -131,20 +132,39 @@ pub(super) fn check_direction(command: &Command, sends: bool, expects: bool) -> 
     }
 }
 
+impl<E: Exchange> Link<E> {
+    pub(super) fn new(exchange: E, hang_up: impl Fn() + 'static) -> Rc<Self> {
+        let (has_output, fate) = Default::default();
+        Rc::new(Self { has_output, fate, hang_up: Box::new(hang_up), exchange: RefCell::new(exchange) })
+    }
+}
+
+impl<E: Exchange + ?Sized> Link<E> {
+    pub(super) fn close(&self, error: Error) {
+        self.exchange.borrow_mut().fail(error.clone());
+        if self.fate.cause.set(error).is_ok() {
+            (self.hang_up)();
+            self.fate.sealed.notify_waiters();
+        }
+    }
+}
+
 impl Link {
     pub(super) async fn submit(&self, request: Request) -> Result<Completion, Error> {
         let mut submission = Submission { exchange: &self.exchange, place: None, slot: None };
         let slot =
-            poll_fn(|cx| self.exchange.borrow_mut().poll_slot(&mut submission.place, cx.waker())).await?;
+            poll_fn(|cx| self.exchange.borrow_mut().table().poll_slot(&mut submission.place, cx.waker()))
+                .await?;
         submission.slot = Some(slot);
         self.exchange.borrow_mut().submit(slot, request, now());
         self.has_output.raise();
-        let outcome = poll_fn(|cx| self.exchange.borrow_mut().poll_completion(slot, cx.waker())).await;
+        let outcome =
+            poll_fn(|cx| self.exchange.borrow_mut().table().poll_completion(slot, cx.waker())).await;
         submission.slot = None;
         outcome
     }
 
-    /// For admin and Fabrics commands, whose data always travels in the capsule.
+    /// For admin and Fabrics commands, whose data travels in the capsule if the transport allows it.
     pub(super) async fn submit_admin(
         &self,
         command: Command,
@@ -156,54 +176,14 @@ impl Link {
         self.submit(Request { command, layout, payload: Payload::from(data), in_capsule: true }).await
     }
 
-    pub(super) fn close(&self, error: Error) {
-        self.exchange.borrow_mut().fail(error.clone());
-        if self.fate.cause.set(error).is_ok() {
-            self.stream.shutdown();
-            self.fate.sealed.notify_waiters();
-        }
-    }
-
     /// Returns once a command has been outstanding for `limit`.
     pub(super) async fn overdue(&self, limit: Duration) -> Error {
         loop {
-            let oldest = self.exchange.borrow().oldest();
+            let oldest = self.exchange.borrow_mut().table().oldest();
             match oldest.unwrap_or_else(now).checked_add(limit) {
                 Some(deadline) if oldest.is_some() && deadline <= now() => return Error::TimedOut,
                 Some(deadline) => sleep_until(deadline).await,
                 None => std::future::pending().await,
-            }
-        }
-    }
-
-    async fn receive(self: Rc<Self>) {
-        let consume = async |input: &[u8]| {
-            let mut exchange = self.exchange.borrow_mut();
-            exchange.receive(input);
-            if !exchange.output().is_empty() {
-                self.has_output.raise();
-            }
-            let failure = exchange.failure().cloned();
-            drop(exchange);
-            failure.into_iter().for_each(|error| self.close(error));
-        };
-        let outcome = serve::receive(&self.stream, || Some(()), consume).await;
-        self.close(outcome.map_or_else(Error::from, |()| Error::Disconnected));
-    }
-
-    async fn send(self: Rc<Self>) {
-        let mut batch = SendBatch::new();
-        loop {
-            while self.exchange.borrow().output().is_empty() {
-                self.has_output.wait().await;
-            }
-            before_sleep().await;
-            let result;
-            let full = self.exchange.borrow_mut().take_output(batch);
-            (result, batch) = self.stream.send_all(full).await;
-            if result.is_err() {
-                // The receiver reports the end, after whatever the target had to say about it.
-                return self.stream.shutdown();
             }
         }
     }

@@ -5,14 +5,11 @@
 
 mod controller;
 mod error;
-mod exchange;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
 mod info;
 mod io_queue;
 mod link;
-#[cfg(test)]
-mod tests;
+mod table;
+mod tcp;
 
 use std::time::Duration;
 
@@ -22,6 +19,8 @@ pub use self::controller::Controller;
 pub use self::error::Error;
 pub use self::info::{ControllerInfo, DiscoveryEntry, NamespaceInfo};
 pub use self::io_queue::{IoQueue, Ticket};
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::tcp::fuzz;
 use crate::{Digests, Nqn, Payload, Status};
 
 /// How to connect. Start from [`Options::new`] or [`Options::discovery`].
@@ -33,7 +32,7 @@ pub struct Options {
     pub host_nqn: Nqn,
     /// This host's ID. Default: a random one.
     pub host_id: Uuid,
-    /// The digests to ask for. A target that declines one is refused. Default: none.
+    /// The digests to ask for over TCP. A target that declines one is refused. Default: none.
     pub digests: Digests,
     /// How long either end waits for a sign of life from the other, at least 100 ms. Default: 15 s.
     pub keep_alive_timeout: Duration,

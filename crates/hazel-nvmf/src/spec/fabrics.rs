@@ -59,11 +59,10 @@ pub(crate) struct DiscoveryRecord {
     reserved_64: [u8; 192],
     pub(crate) subsystem_nqn: [u8; 256],
     pub(crate) address: [u8; 256],
-    transport_specific: [u8; 256],
+    pub(crate) transport_specific: [u8; 256],
 }
 
 impl DiscoveryRecord {
-    pub(crate) const TCP: u8 = 3;
     pub(crate) const NVM_SUBSYSTEM: u8 = 2;
 }
 

@@ -8,7 +8,8 @@ use hazel_buf::Buf;
 
 use super::controller::{Controller, Stage};
 use super::identify::identify;
-use super::logs::{self, Port, Window};
+use super::logs::{self, Window};
+use super::port::Port;
 use super::queue::Job;
 use super::registry::{Membership, Registry};
 use super::{NAMESPACE_ID, Reply};
@@ -117,7 +118,8 @@ impl Admin {
             (_, admin_opcode::KEEP_ALIVE) => Ok(Status::SUCCESS.into()),
             _ if !self.is_ready() => Err(Status::COMMAND_SEQUENCE_ERROR),
             (_, admin_opcode::IDENTIFY) => {
-                identify(command, &self.controller, &self.registry.limits).map(Reply::data)
+                identify(command, &self.controller, &self.registry.limits, self.port.transport)
+                    .map(Reply::data)
             }
             (_, admin_opcode::GET_LOG_PAGE) => self.get_log(command).map(Reply::data),
             (_, admin_opcode::GET_FEATURES) => self.get_feature(command),
@@ -203,10 +205,10 @@ impl Admin {
             if page != log_page::DISCOVERY {
                 return Err(Status::INVALID_LOG_PAGE);
             }
-            let (generation, subsystems) =
+            let (generation, records) =
                 self.registry.visible_to(&self.controller.association.host, self.port);
             self.acknowledge(command, generation);
-            return Ok(window.onto_discovery(generation, &subsystems, self.port));
+            return Ok(window.onto_discovery(generation, &records));
         };
         let log = match page {
             log_page::ERRORS => served.health.error_log(),

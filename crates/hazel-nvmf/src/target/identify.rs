@@ -13,18 +13,23 @@ use crate::spec::identify::{
     cns,
 };
 use crate::spec::{ALL_NAMESPACES, text_field, wire_len};
-use crate::{Command, RetryDelay, Status};
+use crate::{Command, RetryDelay, Status, Transport};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
 const MODEL: &str = env!("CARGO_PKG_NAME");
 
-pub(super) fn identify(command: &Command, controller: &Controller, limits: &Limits) -> Result<Buf, Status> {
+pub(super) fn identify(
+    command: &Command,
+    controller: &Controller,
+    limits: &Limits,
+    transport: Transport,
+) -> Result<Buf, Status> {
     if command.transfer_len() != PAGE_LEN {
         return Err(Status::INVALID_DATA_LENGTH);
     }
     let page = command.dword_bytes(10)[0];
     if page == cns::CONTROLLER {
-        return Ok(Buf::copy_from(controller_page(controller, limits).as_bytes()));
+        return Ok(Buf::copy_from(controller_page(controller, limits, transport).as_bytes()));
     }
     let served = controller.served.as_ref().ok_or(Status::INVALID_FIELD)?;
     let is_nvm_command_set = command.dword_bytes(11)[3] == 0;
@@ -51,7 +56,7 @@ fn log2(power_of_two: usize) -> u8 {
     power_of_two.ilog2().to_le_bytes()[0]
 }
 
-fn controller_page(controller: &Controller, limits: &Limits) -> ControllerPage {
+fn controller_page(controller: &Controller, limits: &Limits, transport: Transport) -> ControllerPage {
     let mut page = ControllerPage::new_zeroed();
     page.sn = text_field("discovery", b' ');
     page.mn = text_field(MODEL, b' ');
@@ -67,16 +72,20 @@ fn controller_page(controller: &Controller, limits: &Limits) -> ControllerPage {
     page.kas = 1.into();
     page.maxcmd = limits.queue_depth.into();
     // SGLs with any alignment, offsets into a capsule, and the transport's own descriptor.
-    page.sgls = (1 | 1 << 20 | 1 << 21).into();
+    let descriptor = match transport {
+        Transport::Tcp => 1 << 21,
+        Transport::Rdma => 1 << 2,
+    };
+    page.sgls = (1 | 1 << 20 | descriptor).into();
     page.subnqn = controller.association.subsystem.to_field();
     page.msdbd = 1;
     if let Some(served) = &controller.served {
-        describe_io(&mut page, served, limits);
+        describe_io(&mut page, served, limits, transport);
     }
     page
 }
 
-fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits) {
+fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, transport: Transport) {
     page.sn = text_field(&served.uuid.simple().to_string(), b' ');
     page.cntrltype = 1;
     // Several ports and several controllers, so that a host may connect twice.
@@ -96,7 +105,7 @@ fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits) {
     page.oncs = (1 << 2 | 1 << 3).into();
     // There is a volatile write cache, and Flush may name all namespaces.
     page.vwc = 0b111;
-    let capsule_len = size_of::<Command>() + limits.in_capsule_len(served.metadata_size.into());
+    let capsule_len = size_of::<Command>() + limits.in_capsule_len(transport, served.metadata_size.into());
     page.ioccsz = wire_len(capsule_len / 16).into();
     page.iorcsz = 1.into();
 }

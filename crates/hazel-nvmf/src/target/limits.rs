@@ -3,12 +3,16 @@
 use std::time::Duration;
 
 use super::{BLOCK_SIZE, TargetError};
+use crate::Transport;
 
 /// The limits of a target. A peer that passes one is refused or cut off, and the others are still served.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// Open connections, over all listeners. Each queue is one. Default 2048.
     pub connections: usize,
+    /// Open RDMA connections from one address. Each takes memory on the device, and about 0.5 MiB of locked memory
+    /// at the default depth. Default 512.
+    pub rdma_connections_per_peer: usize,
     /// I/O queues of one controller. Default 64.
     pub io_queues: u16,
     /// Outstanding commands on one I/O queue, from 2 to 1024. Default 128.
@@ -16,7 +20,7 @@ pub struct Limits {
     /// Data bytes of one command, not counting metadata: a power of two from 8 KiB to 1 MiB. Default 128 KiB.
     pub transfer_bytes: usize,
     /// Data bytes that may come with an I/O command, not counting metadata: a multiple of 4096. A larger write
-    /// waits a round trip to be asked for its data. Default 128 KiB.
+    /// waits a round trip to be asked for its data. Default 128 KiB. Over RDMA it is at most 4096.
     pub in_capsule_bytes: usize,
     /// Time from accepting a connection to its successful Connect. Default 10 s.
     pub handshake_time: Duration,
@@ -38,6 +42,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             connections: 2048,
+            rdma_connections_per_peer: 512,
             io_queues: 64,
             queue_depth: 128,
             transfer_bytes: 128 << 10,
@@ -59,6 +64,7 @@ impl Limits {
         let times = [self.handshake_time, self.receive_time, self.send_time, self.idle_time];
         let rules = [
             (self.connections > 0, "connections must be at least 1"),
+            (self.rdma_connections_per_peer > 0, "rdma_connections_per_peer must be at least 1"),
             ((1..=1024).contains(&self.io_queues), "io_queues must be from 1 to 1024"),
             ((2..=1024).contains(&self.queue_depth), "queue_depth must be from 2 to 1024"),
             (
@@ -81,8 +87,13 @@ impl Limits {
     }
 
     /// The same for data in a capsule, whose size is advertised in units of 16 bytes.
-    pub(super) fn in_capsule_len(&self, metadata_size: usize) -> usize {
-        let blocks = self.in_capsule_bytes.min(self.transfer_bytes) / BLOCK_SIZE;
+    pub(super) fn in_capsule_len(&self, transport: Transport, metadata_size: usize) -> usize {
+        let most = match transport {
+            Transport::Tcp => self.transfer_bytes,
+            // Every entry of a queue needs room for it, all the time.
+            Transport::Rdma => BLOCK_SIZE,
+        };
+        let blocks = self.in_capsule_bytes.min(most) / BLOCK_SIZE;
         (blocks * (BLOCK_SIZE + metadata_size)).next_multiple_of(16)
     }
 }

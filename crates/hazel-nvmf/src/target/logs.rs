@@ -1,25 +1,13 @@
 //! The contents of log pages.
 
-use std::net::SocketAddr;
-
 use hazel_buf::Buf;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::identify::FIRMWARE_REVISION;
+use super::port::Port;
 use crate::spec::fabrics::{ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, DiscoveryHeader, DiscoveryRecord};
 use crate::spec::{admin_opcode, halves, text_field};
-use crate::{Command, Nqn, Status, opcode};
-
-/// Where a host reached the target.
-#[derive(Clone, Copy)]
-pub(super) struct Port {
-    /// As the discovery log names it.
-    pub(super) transport: u8,
-    pub(super) id: u16,
-    pub(super) address: SocketAddr,
-    /// Whether its listener can be reached from this machine alone.
-    pub(super) is_loopback: bool,
-}
+use crate::{Command, Nqn, Status, Transport, opcode};
 
 /// The part of a log that a host asked for. What lies past the log's end reads as zeroes.
 pub(super) struct Window {
@@ -51,24 +39,23 @@ impl Window {
         self.bytes
     }
 
-    pub(super) fn onto_discovery(mut self, generation: u64, subsystems: &[Nqn], port: Port) -> Buf {
+    pub(super) fn onto_discovery(mut self, generation: u64, records: &[(Nqn, Port)]) -> Buf {
         let mut header = DiscoveryHeader::new_zeroed();
         header.generation = generation.into();
-        header.records = (subsystems.len() as u64).into();
+        header.records = (records.len() as u64).into();
         self.show(0, header.as_bytes());
-        let mut record = discovery_record(port);
-        for (index, nqn) in subsystems.iter().enumerate() {
-            record.subsystem_nqn = nqn.to_field();
+        for (index, (nqn, port)) in records.iter().enumerate() {
+            let record = discovery_record(nqn, *port);
             self.show(size_of_val(&header) + index * size_of_val(&record), record.as_bytes());
         }
         self.bytes
     }
 }
 
-fn discovery_record(port: Port) -> DiscoveryRecord {
+fn discovery_record(nqn: &Nqn, port: Port) -> DiscoveryRecord {
     let address = port.address.ip().to_canonical();
     let mut record = DiscoveryRecord::new_zeroed();
-    record.transport = port.transport;
+    record.transport = port.transport.code();
     record.address_family = if address.is_ipv4() { 1 } else { 2 };
     record.subsystem_type = DiscoveryRecord::NVM_SUBSYSTEM;
     record.port_id = port.id.into();
@@ -76,6 +63,11 @@ fn discovery_record(port: Port) -> DiscoveryRecord {
     record.admin_queue_depth = ADMIN_QUEUE_DEPTH.into();
     record.service = text_field(&port.address.port().to_string(), b' ');
     record.address = text_field(&address.to_string(), b' ');
+    record.subsystem_nqn = nqn.to_field();
+    if port.transport == Transport::Rdma {
+        // Reliable connections, any kind of device, and the connection manager that uses IP addresses.
+        record.transport_specific[..3].fill(1);
+    }
     record
 }
 

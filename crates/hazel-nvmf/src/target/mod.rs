@@ -15,19 +15,21 @@ mod admin;
 mod block;
 mod connect;
 mod controller;
+mod driver;
 mod executor;
 mod handler;
 mod health;
 mod identify;
 mod limits;
 mod logs;
+mod port;
 mod queue;
 mod registry;
 mod subsystem;
 mod tcp;
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::SeqCst;
@@ -39,6 +41,8 @@ pub use self::block::{BlockQueue, BlockService};
 pub use self::controller::ControllerHandle;
 pub use self::handler::{Handler, Reply, Service, Session};
 pub use self::limits::Limits;
+use self::port::Kind;
+pub use self::port::Listener;
 use self::registry::Registry;
 pub use self::subsystem::{Access, Namespace, Subsystem};
 #[cfg(any(test, fuzzing))]
@@ -76,7 +80,7 @@ pub enum TargetError {
     NotServed(Nqn),
 }
 
-/// An NVMe/TCP target. Any thread may use it, with or without a runtime.
+/// A target. Any thread may use it, with or without a runtime.
 ///
 /// Dropping it starts a [shutdown](Self::shutdown) without waiting for it.
 pub struct Target {
@@ -101,9 +105,16 @@ impl Target {
     }
 
     /// Serves discovery and all subsystems on `listener`, and returns its address. May be called repeatedly.
-    pub fn listen(&self, listener: TcpListener) -> io::Result<SocketAddr> {
-        let port_id = self.next_port_id.fetch_add(1, SeqCst);
-        tcp::listener::listen(&self.acceptor, self.registry.clone(), listener, port_id)
+    pub fn listen(&self, listener: impl Into<Listener>) -> io::Result<SocketAddr> {
+        let (listener, registry) = (listener.into(), self.registry.clone());
+        let port = listener.port(self.next_port_id.fetch_add(1, SeqCst))?;
+        self.registry.add_listener(port.listed());
+        match listener.0 {
+            Kind::Tcp(listener) => tcp::listener::listen(&self.acceptor, registry, listener, port)?,
+            #[cfg(feature = "rdma")]
+            Kind::Rdma(listener) => rdma::listener::listen(&self.acceptor, registry, listener, port),
+        }
+        Ok(port.address)
     }
 
     /// Stops accepting connections and commands, and waits until the commands that had started have finished,

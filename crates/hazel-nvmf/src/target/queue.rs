@@ -1,5 +1,6 @@
 //! One queue of any transport: from a command and its data to a completion.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,7 +15,7 @@ use super::connect::{ConnectError, ConnectRequest};
 use super::controller::Controller;
 use super::executor::Executor;
 use super::health::Tally;
-use super::logs::Port;
+use super::port::Port;
 use super::registry::{Membership, Registry};
 use super::subsystem::Served;
 use super::{BLOCK_SIZE, Reply};
@@ -75,6 +76,8 @@ pub(super) struct Queue {
     pub(super) registry: Arc<Registry>,
     pub(super) peer: SocketAddr,
     pub(super) budget: Budget,
+    /// When a review is due for housekeeping.
+    pub(super) next_tidying: Instant,
     port: Port,
     waker: Waker,
     accepted: Instant,
@@ -101,6 +104,7 @@ impl Queue {
             peer,
             port,
             waker,
+            next_tidying: now,
             accepted: now,
             ring: Ring { depth: u16::MAX, ..Ring::default() },
             had_commands: false,
@@ -114,9 +118,16 @@ impl Queue {
         self.membership.as_ref().map(|membership| &membership.controller)
     }
 
+    /// Warns about the peer, at a limited rate.
+    pub(super) fn log(&self, now: Instant, reason: impl Display) {
+        self.registry.refusals.log(now, self.peer, reason);
+    }
+
     pub(super) fn in_capsule_len(&self) -> usize {
         match &self.ring.served {
-            Some(served) => self.registry.limits.in_capsule_len(served.metadata_size.into()),
+            Some(served) => {
+                self.registry.limits.in_capsule_len(self.port.transport, served.metadata_size.into())
+            }
             None => ADMIN_CAPSULE_DATA,
         }
     }
@@ -184,11 +195,7 @@ impl Queue {
         let reply = match job.refusal {
             Some(status) => {
                 let opcode = job.command.opcode();
-                self.registry.refusals.log(
-                    now,
-                    self.peer,
-                    format_args!("refused command {opcode:#x}: {status}"),
-                );
+                self.log(now, format_args!("refused command {opcode:#x}: {status}"));
                 Some(status.into())
             }
             None => self.dispatch(job, payload, now),
@@ -202,7 +209,7 @@ impl Queue {
     fn dispatch(&mut self, job: &Job, payload: Payload, now: Instant) -> Option<Reply> {
         let Some(Membership { controller, .. }) = &self.membership else {
             return Some(self.connect(&job.command, &payload.data, now).unwrap_or_else(|error| {
-                self.registry.refusals.log(now, self.peer, format_args!("refused a Connect: {error}"));
+                self.log(now, format_args!("refused a Connect: {error}"));
                 error.reply()
             }));
         };
@@ -270,6 +277,14 @@ impl Queue {
 
     /// Catches up with changes to the controller and the target.
     pub(super) fn review(&mut self, now: Instant, replies: &mut impl Replies) -> Course {
+        let course = self.course(now, replies);
+        if now >= self.next_tidying {
+            self.tidy(now);
+        }
+        course
+    }
+
+    fn course(&mut self, now: Instant, replies: &mut impl Replies) -> Course {
         self.report_events(replies);
         let stopping = self.registry.is_stopping();
         let Some(Membership { controller, .. }) = &self.membership else {
@@ -289,8 +304,10 @@ impl Queue {
         }
     }
 
-    /// Housekeeping, to be done every few seconds.
-    pub(super) fn tidy(&mut self) {
+    fn tidy(&mut self, now: Instant) {
+        // No deadline can be set and pass between two reviews.
+        let limits = &self.registry.limits;
+        self.next_tidying = now + limits.receive_time.min(limits.send_time).min(limits.idle_time / 4);
         if let Some(executor) = &mut self.executor {
             executor.trim();
         }

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::connect::ConnectError;
 use super::controller::{Association, Controller, ControllerHandle, Stage};
 use super::handler::{AnyService, AnySession};
-use super::logs::Port;
+use super::port::Port;
 use super::subsystem::{Access, Served};
 use super::{Limits, TargetError};
 use crate::Nqn;
@@ -38,7 +38,8 @@ pub(super) struct Registry {
 #[derive(Default)]
 struct Tables {
     subsystems: BTreeMap<Nqn, SubsystemEntry>,
-    /// Counts the changes to `subsystems`.
+    listeners: BTreeMap<u16, Port>,
+    /// Counts the changes to `subsystems` and `listeners`.
     generation: u64,
     controllers: BTreeMap<u16, ControllerEntry>,
     last_id: u16,
@@ -155,11 +156,22 @@ impl Registry {
         self.tables.lock().generation
     }
 
-    /// The subsystems that `host` may use, and the generation of that list.
-    pub(super) fn visible_to(&self, host: &Nqn, port: Port) -> (u64, Vec<Nqn>) {
+    pub(super) fn add_listener(&self, port: Port) {
+        let mut tables = self.tables.lock();
+        tables.listeners.insert(port.id, port);
+        tables.announce_change();
+    }
+
+    /// Each subsystem on each port where `host` may use it, and the generation of that list.
+    pub(super) fn visible_to(&self, host: &Nqn, reached: Port) -> (u64, Vec<(Nqn, Port)>) {
         let tables = self.tables.lock();
-        let visible = tables.subsystems.iter().filter(|(_, subsystem)| subsystem.access.allows(host, port));
-        (tables.generation, visible.map(|(nqn, _)| nqn.clone()).collect())
+        let mut visible = Vec::new();
+        for (nqn, subsystem) in &tables.subsystems {
+            let ports = tables.listeners.values().filter_map(|listener| listener.seen_from(reached));
+            let allowed = ports.filter(|&port| subsystem.access.allows(host, port));
+            visible.extend(allowed.map(|port| (nqn.clone(), port)));
+        }
+        (tables.generation, visible)
     }
 
     /// Makes a controller. Only one for discovery has no session.

@@ -10,7 +10,7 @@ use super::TargetError;
 use super::block::{BlockAdapter, BlockService};
 use super::handler::Service;
 use super::health::Health;
-use super::logs::Port;
+use super::port::Port;
 use super::registry::Registry;
 use crate::Nqn;
 

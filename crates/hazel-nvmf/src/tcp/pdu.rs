@@ -181,7 +181,7 @@ impl Pdu {
     }
 }
 
-/// How a peer broke the rules of NVMe/TCP. Each of these ends the connection.
+/// How a peer broke the rules of its transport. Each of these ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ProtocolError {

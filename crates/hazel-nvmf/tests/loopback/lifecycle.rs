@@ -35,8 +35,8 @@ fn a_host_discovers_and_reaches_only_its_own_subsystems() {
     run(async {
         let options = Options { host_nqn: nqn("us"), ..Options::discovery() };
         let entries = Controller::connect(second_port, options).await.unwrap().discover().await.unwrap();
-        let expected =
-            ours.iter().chain([&fixture.subsystem]).map(|subsystem| (subsystem.nqn(), second_port));
+        let expected = (ours.iter().chain([&fixture.subsystem]))
+            .flat_map(|subsystem| [fixture.address, second_port].map(|port| (subsystem.nqn(), port)));
         assert!(entries.iter().map(|entry| (&entry.subsystem, entry.address)).eq(expected));
 
         for (name, status) in [

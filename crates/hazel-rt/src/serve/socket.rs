@@ -27,6 +27,8 @@ pub trait Sink {
     fn copy(&mut self, bytes: &[u8]);
     /// Appends data that is worth not copying.
     fn share(&mut self, bytes: SharedBuf);
+    /// Whether there is nothing to send.
+    fn is_empty(&self) -> bool;
 }
 
 impl Sink for Vec<u8> {
@@ -37,6 +39,10 @@ impl Sink for Vec<u8> {
     fn share(&mut self, bytes: SharedBuf) {
         self.extend_from_slice(&bytes);
     }
+
+    fn is_empty(&self) -> bool {
+        Self::is_empty(self)
+    }
 }
 
 impl Sink for SendBatch {
@@ -46,6 +52,10 @@ impl Sink for SendBatch {
 
     fn share(&mut self, bytes: SharedBuf) {
         self.push_shared(bytes);
+    }
+
+    fn is_empty(&self) -> bool {
+        Self::is_empty(self)
     }
 }
 

@@ -2,21 +2,19 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use hazel_buf::SharedBuf;
 use hazel_rt::serve::Sink;
 
 use crate::payload::Assembler;
 use crate::spec::command::{CompletionEntry, Direction, Sgl};
+use crate::target::driver::Carrier;
 use crate::target::queue::{Course, Job, Queue, Replies};
 use crate::tcp::decode::{Decoder, Event};
 use crate::tcp::encode::Encoder;
 use crate::tcp::pdu::{Extent, Handshake, Pdu, fatal};
 use crate::{Command, Digests, Payload, ProtocolError, Status};
-
-/// How often a connection looks again for memory that only other connections can give back.
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 struct Output<S> {
     encoder: Encoder,
@@ -84,11 +82,10 @@ pub(super) struct Connection<S> {
     unfinished: Option<(u64, Instant)>,
     /// What the batch being sent holds of the budget, and when it must be gone.
     sending: Option<(usize, Instant)>,
-    next_tidying: Instant,
 }
 
 impl<S: Sink> Connection<S> {
-    pub(super) fn new(queue: Queue, bytes: S, now: Instant) -> Self {
+    pub(super) fn new(queue: Queue, bytes: S) -> Self {
         Self {
             queue,
             decoder: Decoder::new(),
@@ -99,7 +96,6 @@ impl<S: Sink> Connection<S> {
             next_tag: 0,
             unfinished: None,
             sending: None,
-            next_tidying: now,
         }
     }
 
@@ -107,11 +103,7 @@ impl<S: Sink> Connection<S> {
     /// called again later with what remains of `input`, even if nothing does.
     pub(super) fn receive(&mut self, input: &mut &[u8], now: Instant) {
         if let Err(error) = self.decode(input, now) {
-            self.queue.registry.refusals.log(
-                now,
-                self.queue.peer,
-                format_args!("closed a connection: {error}"),
-            );
+            self.queue.log(now, format_args!("closed a connection: {error}"));
             self.terminate(error.fatal_status());
         }
         self.unfinished = match (self.decoder.unfinished(), self.unfinished) {
@@ -141,7 +133,7 @@ impl<S: Sink> Connection<S> {
             (Pdu::HostData { extent, .. }, Intake::NextPdu) => self.on_host_data(&extent),
             (Pdu::HostTerminate(status), _) => {
                 let reason = format_args!("the host ended a connection: {}", fatal::name(status.get()));
-                self.queue.registry.refusals.log(now, self.queue.peer, reason);
+                self.queue.log(now, reason);
                 self.close();
                 Ok(())
             }
@@ -264,14 +256,6 @@ impl<S: Sink> Connection<S> {
         }
     }
 
-    pub(super) fn poll_commands(&mut self) {
-        self.queue.poll_commands(&mut self.output);
-    }
-
-    pub(super) fn output(&self) -> &S {
-        &self.output.bytes
-    }
-
     /// Swaps the bytes to send for an empty sink. [`Self::sent`] must follow before the next call.
     pub(super) fn take_output(&mut self, empty: S, now: Instant) -> S {
         self.queue.retire_replies();
@@ -290,29 +274,11 @@ impl<S: Sink> Connection<S> {
         matches!(self.intake, Intake::Blocked { .. })
     }
 
-    /// Whether the connection has failed or been told to close.
-    pub(super) fn is_closed(&self) -> bool {
-        self.output.closed
-    }
-
-    /// Whether no more output will come.
-    pub(super) fn is_finished(&self) -> bool {
-        self.is_closed() || matches!(self.intake, Intake::Stopped) && self.queue.running() == 0
-    }
-
     fn stop(&mut self) {
         self.intake = Intake::Stopped;
         self.unsolicited.clear();
         self.transfers.clear();
         self.unfinished = None;
-    }
-
-    /// Gives up on the host. Commands that have started still need to be polled to their end.
-    pub(super) fn close(&mut self) {
-        if !mem::replace(&mut self.output.closed, true) {
-            self.stop();
-            self.queue.report_lost();
-        }
     }
 
     fn terminate(&mut self, status: u16) {
@@ -321,30 +287,52 @@ impl<S: Sink> Connection<S> {
         }
         self.close();
     }
+}
 
-    /// Catches up with the controller, the target and the budget. Due after a change to any of them, and at
-    /// [`Self::next_review`].
-    pub(super) fn review(&mut self, now: Instant) {
+impl<S: Sink> Carrier for Connection<S> {
+    fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    fn queue_mut(&mut self) -> &mut Queue {
+        &mut self.queue
+    }
+
+    fn poll_commands(&mut self) {
+        self.queue.poll_commands(&mut self.output);
+    }
+
+    fn has_output(&self) -> bool {
+        !self.output.bytes.is_empty()
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.is_blocked() || !self.unsolicited.is_empty()
+    }
+
+    fn is_closed(&self) -> bool {
+        self.output.closed
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_closed() || matches!(self.intake, Intake::Stopped) && self.queue.running() == 0
+    }
+
+    fn close(&mut self) {
+        if !mem::replace(&mut self.output.closed, true) {
+            self.stop();
+            self.queue.report_lost();
+        }
+    }
+
+    fn review(&mut self, now: Instant) {
         match self.queue.review(now, &mut self.output) {
             Course::Serve => self.solicit(now),
             Course::Finish => self.stop(),
             Course::Close => self.close(),
         }
-        if now >= self.next_tidying {
-            // No deadline can be set and pass between two reviews.
-            let limits = &self.queue.registry.limits;
-            self.next_tidying = now + limits.receive_time.min(limits.send_time).min(limits.idle_time / 4);
-            self.queue.tidy();
-        }
     }
 
-    pub(super) fn next_review(&self, now: Instant) -> Instant {
-        let is_waiting = self.is_blocked() || !self.unsolicited.is_empty();
-        let next = if is_waiting { self.next_tidying.min(now + RETRY_INTERVAL) } else { self.next_tidying };
-        self.deadline().map_or(next, |(deadline, _)| deadline.min(next))
-    }
-
-    /// The next time by which the host must have done something, and what that is.
     fn deadline(&self) -> Option<(Instant, &'static str)> {
         let receiving = [
             self.unfinished.map(|(_, deadline)| (deadline, "finish a PDU")),
@@ -356,20 +344,8 @@ impl<S: Sink> Connection<S> {
         deadlines.flatten().min_by_key(|&(deadline, _)| deadline)
     }
 
-    pub(super) fn is_overdue(&self, now: Instant) -> bool {
-        self.deadline().is_some_and(|(deadline, _)| deadline <= now)
-    }
-
-    /// Closes the connection if its host was overdue at `now`.
-    pub(super) fn expire(&mut self, now: Instant) {
-        if let Some((deadline, task)) = self.deadline()
-            && deadline <= now
-            && !self.is_closed()
-        {
-            let reason = format_args!("closed a connection: the host did not {task} in time");
-            self.queue.registry.refusals.log(now, self.queue.peer, reason);
-            self.terminate(fatal::SEQUENCE_ERROR);
-        }
+    fn cut_off(&mut self) {
+        self.terminate(fatal::SEQUENCE_ERROR);
     }
 }
 

@@ -11,6 +11,7 @@ use crate::spec::admin_opcode::ASYNC_EVENT_REQUEST;
 use crate::spec::command::{Direction, Sgl};
 use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT};
 use crate::target::Limits;
+use crate::target::driver::Carrier;
 use crate::tcp::lab::{Decoded, encode};
 use crate::tcp::pdu::{Handshake, Pdu, kind};
 use crate::{Command, Digests, Nqn, Status, opcode};

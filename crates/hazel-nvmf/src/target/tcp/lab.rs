@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "this is test code")]
 #![cfg_attr(not(test), allow(dead_code, reason = "the fuzzers use only a part"))]
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
@@ -16,7 +17,8 @@ use super::connection::Connection;
 use crate::spec::command::Sgl;
 use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT, ConnectData, PROPERTY_SET, property};
 use crate::spec::{admin_opcode, wire_len};
-use crate::target::logs::Port;
+use crate::target::driver::Carrier;
+use crate::target::port::Port;
 use crate::target::queue::Queue;
 use crate::target::registry::Registry;
 use crate::target::{
@@ -24,8 +26,10 @@ use crate::target::{
 };
 use crate::tcp::lab::{Decoded, decode, encode};
 use crate::tcp::pdu::{Handshake, Pdu};
-use crate::{Command, Digests, Nqn, Status, Uuid, opcode};
+use crate::{Command, Digests, Nqn, Status, Transport, Uuid, opcode};
 
+const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4420);
+const PORT: Port = Port { transport: Transport::Tcp, id: 1, address: ADDRESS, is_loopback: false };
 const KEEP_ALIVE_MS: u32 = 5000;
 pub(super) const DEPTH: u32 = 8;
 pub(super) const BLOCKS: u64 = 1 << 21;
@@ -127,6 +131,7 @@ impl Lab {
         let namespace = Namespace { uuid: Uuid::from_u128(1), blocks: BLOCKS, metadata_size: 0 };
         let subsystem = Subsystem::add(registry.clone(), name(1), Access::AnyHost).unwrap();
         subsystem.serve_blocks(namespace, counter.clone()).unwrap();
+        registry.add_listener(PORT);
         let Counter { changes, written } = counter;
         Self { registry, changes, written, digests: Digests::ALL, start: Instant::now() }
     }
@@ -137,14 +142,9 @@ impl Lab {
 
     /// A connection that has not yet had its handshake.
     pub(super) fn accept(&self, is_loopback: bool) -> Peer {
-        let address = ([127, 0, 0, 1], 4420).into();
-        let port = Port { transport: 3, id: 1, address, is_loopback };
-        let queue = Queue::new(self.registry.clone(), port, address, Waker::noop().clone(), self.start);
-        Peer {
-            connection: Connection::new(queue, Vec::new(), self.start),
-            now: self.start,
-            digests: self.digests,
-        }
+        let port = Port { is_loopback, ..PORT };
+        let queue = Queue::new(self.registry.clone(), port, port.address, Waker::noop().clone(), self.start);
+        Peer { connection: Connection::new(queue, Vec::new()), now: self.start, digests: self.digests }
     }
 
     pub(super) fn dial_port(&self, is_loopback: bool) -> Peer {

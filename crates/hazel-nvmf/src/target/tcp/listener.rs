@@ -1,7 +1,7 @@
 //! Accepts connections, and tells those past the limit why they are refused.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
@@ -11,8 +11,7 @@ use hazel_rt::serve::{Acceptor, Seat};
 use nix::sys::socket::{self, MsgFlags};
 
 use super::driver;
-use crate::spec::fabrics::DiscoveryRecord;
-use crate::target::logs::Port;
+use crate::target::port::Port;
 use crate::target::registry::Registry;
 use crate::tcp::encode::Encoder;
 use crate::tcp::pdu::{Pdu, fatal};
@@ -21,24 +20,17 @@ pub(in crate::target) fn listen(
     acceptor: &Arc<Acceptor>,
     registry: Arc<Registry>,
     listener: TcpListener,
-    port_id: u16,
-) -> io::Result<SocketAddr> {
-    let address = listener.local_addr()?;
+    port: Port,
+) -> io::Result<()> {
     let listener = hazel_rt::net::TcpListener::from_std(listener)?;
     acceptor.listen(
         async move || listener.accept().await,
-        move |stream, seat| deal(registry.clone(), stream, seat, address, port_id),
+        move |stream, seat| deal(registry.clone(), stream, seat, port),
     );
-    Ok(address)
+    Ok(())
 }
 
-fn deal(
-    registry: Arc<Registry>,
-    stream: TcpStream,
-    seat: Option<Seat<'_>>,
-    listener: SocketAddr,
-    port_id: u16,
-) -> io::Result<()> {
+fn deal(registry: Arc<Registry>, stream: TcpStream, seat: Option<Seat<'_>>, port: Port) -> io::Result<()> {
     let peer = stream.peer_addr()?;
     let Some(seat) = seat else {
         let limit = registry.limits.connections;
@@ -49,12 +41,7 @@ fn deal(
         return Ok(());
     };
     // The connection's own address, since the listener's may be a wildcard.
-    let port = Port {
-        transport: DiscoveryRecord::TCP,
-        id: port_id,
-        address: stream.local_addr()?,
-        is_loopback: listener.ip().to_canonical().is_loopback(),
-    };
+    let port = Port { address: stream.local_addr()?, ..port };
     seat.spawn(move || async move {
         if let Ok(stream) = Stream::from_tcp(stream) {
             driver::serve(registry, stream, port, peer).await;

@@ -10,6 +10,7 @@ use super::lab::{Counter, DEPTH, Lab, capsule, configure, connect_data, flush, n
 use crate::spec::admin_opcode;
 use crate::spec::command::{DEALLOCATE, Sgl};
 use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT, ConnectData, PROPERTY_GET, property};
+use crate::target::driver::Carrier;
 use crate::target::{Access, Limits, Namespace, Subsystem};
 use crate::tcp::lab::encode;
 use crate::tcp::pdu::{Extent, Pdu, fatal};

@@ -7,8 +7,9 @@ use hazel_buf::Buf;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::exchange::{Exchange, Request};
-use super::{Completion, Error};
+use super::connection::Connection;
+use crate::host::table::{Exchange, Request};
+use crate::host::{Completion, Error};
 use crate::payload::Layout;
 use crate::spec::command::CompletionEntry;
 use crate::tcp::lab::{decode, encode};
@@ -21,13 +22,13 @@ const LEN: usize = 8192;
 const ID: u16 = 1 << 10;
 
 /// A connection with one command outstanding, in slot 0.
-struct Lab(Exchange<Vec<u8>>);
+struct Lab(Connection<Vec<u8>>);
 
 impl Lab {
     fn unsent(opcode: u8) -> Self {
-        let mut lab = Self(Exchange::new(Vec::new(), Digests::ALL, 4));
+        let mut lab = Self(Connection::new(Vec::new(), Digests::ALL, 4));
         lab.tell(Pdu::IcResponse(Handshake::new(Digests::ALL, 4096)), &[]);
-        let Poll::Ready(Ok(0)) = lab.0.poll_slot(&mut None, Waker::noop()) else { panic!("no slot") };
+        let Poll::Ready(Ok(0)) = lab.0.table.poll_slot(&mut None, Waker::noop()) else { panic!("no slot") };
         let payload = if opcode == opcode::WRITE { Buf::zeroed(LEN).into() } else { Payload::default() };
         let request = Request {
             command: Command::new(opcode, 1),
@@ -69,7 +70,7 @@ impl Lab {
     }
 
     fn outcome(&mut self) -> Result<Completion, Error> {
-        let Poll::Ready(outcome) = self.0.poll_completion(0, Waker::noop()) else {
+        let Poll::Ready(outcome) = self.0.table.poll_completion(0, Waker::noop()) else {
             panic!("still outstanding")
         };
         outcome
@@ -121,7 +122,7 @@ fn damaged_data_fails_only_its_command() {
     let (mut lab, mut bytes) = (Lab::new(opcode::READ), encode(Digests::ALL, &pdu, &[7; LEN]));
     bytes[1000] ^= 1;
     lab.0.receive(&bytes);
-    assert!(matches!(lab.outcome(), Err(Error::DataDigest)) && lab.0.failure().is_none());
+    assert!(matches!(lab.outcome(), Err(Error::DataDigest)) && lab.0.table.failure().is_none());
 }
 
 #[test]

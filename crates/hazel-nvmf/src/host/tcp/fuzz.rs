@@ -6,9 +6,10 @@ use std::time::Instant;
 use arbitrary::{Result, Unstructured};
 use hazel_buf::Buf;
 
-use super::Error;
-use super::exchange::{Exchange, Request};
+use super::connection::Connection;
 use crate::fuzz::{self, Delivery};
+use crate::host::Error;
+use crate::host::table::{Exchange, Request};
 use crate::payload::Layout;
 use crate::tcp::lab::{decode, encode};
 use crate::tcp::pdu::{Handshake, Pdu, kind};
@@ -25,7 +26,7 @@ pub(crate) struct Transcript {
 }
 
 struct Run {
-    exchange: Exchange<Vec<u8>>,
+    exchange: Connection<Vec<u8>>,
     /// Each slot in use, and the data that its command expects.
     waiting: Vec<(usize, Layout)>,
     transcript: Transcript,
@@ -36,18 +37,18 @@ pub(crate) fn pdus(
     digests: Digests,
     delivery: Delivery,
 ) -> Result<Transcript> {
-    let exchange = Exchange::new(Vec::new(), digests, 3);
+    let exchange = Connection::new(Vec::new(), digests, 3);
     let mut run = Run { exchange, waiting: Vec::new(), transcript: Transcript::default() };
     if script.arbitrary::<u8>()? < 224 {
         run.exchange.receive(&encode(digests, &Pdu::IcResponse(Handshake::new(digests, 4096)), &[]));
     }
-    while !script.is_empty() && run.exchange.failure().is_none() {
+    while !script.is_empty() && run.exchange.table.failure().is_none() {
         match script.arbitrary::<u8>()? {
             0..96 => {
                 delivery.soil_buffers();
                 run.submit(script)?;
             }
-            96..104 => run.waiting.pop().into_iter().for_each(|(slot, _)| run.exchange.abandon(slot)),
+            96..104 => run.waiting.pop().into_iter().for_each(|(slot, _)| run.exchange.table.abandon(slot)),
             _ => {
                 let likely = [kind::RESPONSE, kind::TARGET_DATA, kind::READY_TO_TRANSFER];
                 let bytes = fuzz::stream(script, digests, &likely, &IDS)?;
@@ -70,8 +71,8 @@ pub(crate) fn pdus(
 impl Run {
     fn submit(&mut self, script: &mut Unstructured<'_>) -> Result<()> {
         let mut place = None;
-        let Poll::Ready(Ok(slot)) = self.exchange.poll_slot(&mut place, Waker::noop()) else {
-            self.exchange.leave_line(place);
+        let Poll::Ready(Ok(slot)) = self.exchange.table.poll_slot(&mut place, Waker::noop()) else {
+            self.exchange.table.leave_line(place);
             return Ok(());
         };
         assert!(self.waiting.iter().all(|&(taken, _)| taken != slot), "two commands share a slot");
@@ -96,7 +97,7 @@ impl Run {
 
     fn collect(&mut self) {
         self.waiting.retain(|&(slot, expected)| {
-            let Poll::Ready(outcome) = self.exchange.poll_completion(slot, Waker::noop()) else {
+            let Poll::Ready(outcome) = self.exchange.table.poll_completion(slot, Waker::noop()) else {
                 return true;
             };
             let (text, mut bytes) = (format!("{outcome:?}"), Vec::new());
