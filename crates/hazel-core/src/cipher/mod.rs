@@ -1,6 +1,9 @@
 //! AES-256-GCM over batches of sectors.
 
+mod known_answer;
 mod software;
+
+use std::fmt;
 
 use hazel_buf::Buf;
 pub use software::{SoftwareCipher, SoftwareKey};
@@ -36,6 +39,33 @@ pub trait Cipher {
         job: impl Fn(usize) -> Option<OpenJob<Self::Key>>,
         ciphertext: Buf,
     ) -> Result<Buf, usize>;
+
+    /// Checks the engine against a known answer, and that it refuses forgeries and still works afterwards.
+    ///
+    /// # Errors
+    /// What it got wrong.
+    async fn check_known_answer(&self) -> Result<(), &'static str> {
+        known_answer::check(self).await
+    }
+}
+
+impl SoftwareCipher {
+    /// Every implementation.
+    pub const ALL: &[Self] = &[Self::AwsLc, Self::AesGcm];
+}
+
+/// Its name in a configuration file.
+impl fmt::Display for SoftwareCipher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
+impl Nonce {
+    /// The IV, for an engine outside this crate.
+    pub fn to_bytes(self) -> [u8; 12] {
+        self.0
+    }
 }
 
 /// What it takes to open one sector.
