@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use hazel_control::IdentityPaths;
 use hazel_control::admin::Socket;
-use hazel_core::SoftwareCipher;
 use hazel_nvmf::{Nqn, NqnError};
 use hazel_service::config::{self, ConfigError};
 use hazel_service::{Address, Failure, Size, WorkerCount};
 use serde::{Deserialize, Serialize};
 
 use crate::NbdAddress;
+use crate::cipher::CipherChoice;
 
 /// The gateway's settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ pub struct Config {
     #[serde(default = "default_resend_budget")]
     pub(crate) resend_budget: Size,
     #[serde(default)]
-    pub(crate) cipher: SoftwareCipher,
+    pub(crate) cipher: CipherChoice,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) workers: Option<WorkerCount>,
     pub(crate) identity: IdentityPaths,
@@ -70,7 +70,7 @@ impl Config {
             remote,
             patience_seconds: default_patience(),
             resend_budget: default_resend_budget(),
-            cipher: SoftwareCipher::default(),
+            cipher: CipherChoice::default(),
             workers: None,
             identity,
             admin_socket: None,

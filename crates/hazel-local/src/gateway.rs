@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures_lite::future::{or, zip};
 use futures_util::future::join_all;
 use hazel_control::{Broker, BrokerError, Identity, Role, Volume};
-use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, SECTOR_SIZE, SealedDevice, SoftwareCipher};
+use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, SECTOR_SIZE, SealedDevice};
+use hazel_doca::HybridCipher;
 use hazel_link::VolumeFacts;
 use hazel_nvmf::target::{Access, Limits, Namespace, Target};
 use hazel_rt::WorkerHandle;
@@ -15,6 +16,7 @@ use hazel_service::{Failure, Shutdown, WorkerClock};
 use tokio::time::{sleep, timeout};
 
 use crate::admin::{AdminService, Listed};
+use crate::cipher::Ciphers;
 use crate::nbd::NbdDoor;
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
@@ -26,7 +28,7 @@ const STOP_STEPS: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(3), Duration::from_millis(500)];
 const BROKER_RETRY: Duration = Duration::from_millis(200);
 
-pub(crate) type Stack<D> = Arc<PerThread<Tenant<Sealing<D, SoftwareCipher, WorkerClock>>>>;
+pub(crate) type Stack<D> = Arc<PerThread<Tenant<Sealing<D, HybridCipher, WorkerClock>>>>;
 
 /// Serves every volume that a broker lists.
 pub struct Gateway<'a> {
@@ -70,6 +72,7 @@ impl<'a> Gateway<'a> {
             Ok(())
         };
         let serving = async {
+            let ciphers = Ciphers::start(self.config.cipher, workers.handles()).await?;
             let volumes = patiently(async || self.broker.volumes().await).await?;
             *listed.lock() = volumes.iter().map(|volume| (volume.clone(), None)).collect();
             let add = |volume| target.add_subsystem(export::nqn(volume), self.access());
@@ -84,7 +87,7 @@ impl<'a> Gateway<'a> {
                 let secrets = self.secrets(volume, helper).await?;
                 let facts =
                     VolumeFacts { device: volume.device, sectors: blocks, protection: volume.protection };
-                let stack = self.stack(volume, secrets, connect(volume, facts).await?);
+                let stack = self.stack(volume, ciphers.clone(), secrets, connect(volume, facts).await?);
                 listed.lock()[index].1 = Some(stack.clone());
                 subsystem.serve_blocks(
                     Namespace { uuid: export::uuid(volume), blocks, metadata_size: 0 },
@@ -132,16 +135,16 @@ impl<'a> Gateway<'a> {
     fn stack<D: SealedDevice + 'static>(
         &self,
         volume: &Volume,
+        ciphers: Ciphers,
         secrets: Option<Arc<Secrets>>,
         attach: impl Fn() -> D + Send + Sync + 'static,
     ) -> Stack<D> {
         let locks = Arc::default();
-        let (volume, cipher, patience) =
-            (Arc::new(volume.clone()), self.config.cipher, self.config.patience());
+        let (volume, patience) = (Arc::new(volume.clone()), self.config.patience());
         let refusals = Arc::default();
         Arc::new(PerThread::new(move || Tenant {
             locks: Arc::clone(&locks),
-            device: Sealing::new(attach(), cipher, secrets.clone(), WorkerClock, patience),
+            device: Sealing::new(attach(), ciphers.get(), secrets.clone(), WorkerClock, patience),
             volume: volume.clone(),
             refusals: Arc::clone(&refusals),
         }))

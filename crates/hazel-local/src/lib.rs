@@ -5,6 +5,7 @@
 //! [`Sealing`], [`LeasePool`] and [`Uplink`] do no I/O of their own, so that a simulator can run them.
 
 mod admin;
+mod cipher;
 mod config;
 mod daemon;
 mod dial;

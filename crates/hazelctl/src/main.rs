@@ -8,6 +8,7 @@ mod options;
 mod report;
 mod salvage;
 mod scrub;
+mod selftest;
 mod status;
 mod up;
 
@@ -61,6 +62,12 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Check and time each cipher that this machine has; exit with 1 if one fails
+    Selftest {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Attack a temporary deployment, and show how each attack is caught
     Demo,
 }
@@ -76,6 +83,7 @@ fn main() -> ExitCode {
         Command::Status { json } => run_command(PROGRAM, async || status::run(dir()?, json).await),
         Command::Scrub { rate, json } => run_command(PROGRAM, async || scrub::run(dir()?, rate, json).await),
         Command::Salvage { yes, json } => run_command(PROGRAM, async || salvage::run(dir()?, yes, json)),
+        Command::Selftest { json } => run_command(PROGRAM, async || selftest::run(json)),
         Command::Demo => run_command(PROGRAM, async || demo::run()),
     }
 }

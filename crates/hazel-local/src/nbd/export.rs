@@ -4,7 +4,8 @@ use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
 use hazel_buf::Buf;
-use hazel_core::{Inspect, IoError, Query, SealedDevice, SetReport, SoftwareCipher};
+use hazel_core::{Inspect, IoError, Query, SealedDevice, SetReport};
+use hazel_doca::HybridCipher;
 use hazel_nbd::{Allocation, Blocks, Error, Export};
 use hazel_service::WorkerClock;
 
@@ -20,7 +21,7 @@ const _: () = assert!(hazel_nbd::MAX_TRANSFER <= hazel_core::MAX_TRANSFER);
 
 pub(super) struct NbdExport<D>(pub(super) Stack<D>);
 
-pub(super) struct NbdBlocks<D>(Rc<Tenant<Sealing<D, SoftwareCipher, WorkerClock>>>);
+pub(super) struct NbdBlocks<D>(Rc<Tenant<Sealing<D, HybridCipher, WorkerClock>>>);
 
 impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
     type Blocks = NbdBlocks<D>;

@@ -1,0 +1,93 @@
+//! Finds and opens the two libraries.
+
+use std::error::Error;
+use std::mem::ManuallyDrop;
+use std::path::{Path, PathBuf};
+
+use crate::Api;
+
+/// Newest first. The last is the link that a development package adds.
+const SUFFIXES: [&str; 3] = ["so.3", "so.2", "so"];
+const INSTALLED: &str = "/opt/mellanox/doca";
+
+/// Why DOCA cannot be called.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LoadError {
+    /// No place that was searched has it.
+    #[error("DOCA is not installed: there is no libdoca_common.so {0}")]
+    Absent(String),
+    /// A library, or one that it needs, is missing or broken.
+    #[error("cannot load {0:?}: {1}")]
+    Unloadable(PathBuf, String),
+    /// It is not a release that these declarations fit.
+    #[error("{0:?} has no {1}; DOCA 2.5 or later is needed")]
+    MissingCall(PathBuf, String),
+}
+
+/// Never unloaded: its functions are copied out, and it may have started threads.
+pub(crate) struct Library {
+    path: PathBuf,
+    handle: ManuallyDrop<libloading::Library>,
+}
+
+impl Library {
+    fn open(path: &Path) -> Result<Self, String> {
+        // SAFETY: this runs the initialisers of a library that the machine's owner installed as DOCA.
+        match unsafe { libloading::Library::new(path) } {
+            Ok(handle) => Ok(Self { path: path.into(), handle: ManuallyDrop::new(handle) }),
+            Err(error) => Err(error.source().unwrap_or(&error).to_string()),
+        }
+    }
+
+    /// The first of `names` that the library has.
+    ///
+    /// # Safety
+    /// `F` must be that function's type.
+    pub(crate) unsafe fn function<F: Copy>(&self, names: &[String]) -> Result<F, LoadError> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        let found = names.iter().find_map(|name| unsafe { self.handle.get::<F>(name.as_str()) }.ok());
+        found
+            .map(|symbol| *symbol)
+            .ok_or_else(|| LoadError::MissingCall(self.path.clone(), names.join(" or ")))
+    }
+}
+
+impl Api {
+    /// Loads DOCA from the loader's search path, which `LD_LIBRARY_PATH` leads, or else from where NVIDIA
+    /// installs it.
+    pub fn load() -> Result<Self, LoadError> {
+        let installed = Path::new(INSTALLED);
+        let debian = installed.join(format!("lib/{}-linux-gnu", std::env::consts::ARCH));
+        [PathBuf::new(), debian, installed.join("lib64")]
+            .iter()
+            .find_map(|directory| Self::search(directory))
+            .unwrap_or_else(|| Err(LoadError::Absent(format!("on the library path or in {INSTALLED}"))))
+    }
+
+    /// Loads DOCA from one directory.
+    pub fn load_from(directory: &Path) -> Result<Self, LoadError> {
+        Self::search(directory).unwrap_or_else(|| Err(LoadError::Absent(format!("in {directory:?}"))))
+    }
+
+    /// Both libraries must be of one release, so both get one suffix.
+    fn search(directory: &Path) -> Option<Result<Self, LoadError>> {
+        SUFFIXES.iter().find_map(|suffix| {
+            let path = |name: &str| directory.join(format!("libdoca_{name}.{suffix}"));
+            let (common, aes_gcm) = (path("common"), path("aes_gcm"));
+            match Library::open(&common) {
+                Ok(common) => Some(match Library::open(&aes_gcm) {
+                    Ok(aes_gcm) => Self::find(&common, &aes_gcm),
+                    Err(cause) => Err(LoadError::Unloadable(aes_gcm, cause)),
+                }),
+                Err(cause) if is_absence(&common, &cause) => None,
+                Err(cause) => Some(Err(LoadError::Unloadable(common, cause))),
+            }
+        })
+    }
+}
+
+/// `dlopen` explains itself only in words. When a dependency is what it lacks, it names that one first.
+fn is_absence(path: &Path, cause: &str) -> bool {
+    cause.starts_with(&*path.to_string_lossy()) && cause.ends_with("No such file or directory")
+        || path.is_absolute() && !path.exists()
+}
