@@ -8,13 +8,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_task::Task;
 use slab::Slab;
 
 use crate::StartError;
 use crate::inbox::{Inbox, Job};
+use crate::polling::Polling;
 use crate::ring::Ring;
 use crate::time::Timers;
 
@@ -56,6 +57,11 @@ pub fn probe() -> Result<(), StartError> {
 /// their buffers and descriptors are released. A panic in any task ends the runtime in the same way, and
 /// then continues in the caller.
 pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, StartError> {
+    run(future, None)
+}
+
+/// As [`block_on`]. Without `polling`, the thread sleeps whenever it has nothing to do.
+pub(crate) fn run<T>(future: impl Future<Output = T>, mut polling: Option<Polling>) -> Result<T, StartError> {
     let entered = Entered::new()?;
     let runtime = &entered.0;
     spawn(Arc::clone(&runtime.inbox).listen()).detach();
@@ -77,7 +83,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, StartError> {
                 }
             }
         }
-        runtime.end_tick();
+        runtime.end_tick(polling.as_mut());
     }
 }
 
@@ -134,12 +140,26 @@ impl Runtime {
         self.lull_waiters.replace(waiters);
     }
 
-    /// Submits, sleeps if there is nothing to do, and queues whatever became ready.
-    fn end_tick(&self) {
+    /// Submits, polls or sleeps if there is nothing to do, and queues whatever became ready.
+    fn end_tick(&self, mut polling: Option<&mut Polling>) {
         // Some are left only if the tick ran out of polls.
         self.release_lull_waiters();
-        let idle = self.ready.borrow().is_empty() && self.inbox.try_sleep();
-        self.ring.enter(if idle { self.timers.until_next() } else { Some(Duration::ZERO) });
+        let is_idle = || self.ready.borrow().is_empty();
+        while is_idle() && polling.as_mut().is_some_and(|polling| polling.idle(Instant::now())) {
+            self.exchange(Some(Duration::ZERO));
+            if !is_idle() {
+                return polling.into_iter().for_each(|polling| polling.busy(self.timers.now()));
+            }
+            std::thread::yield_now();
+        }
+        let sleeps = is_idle() && self.inbox.try_sleep();
+        self.exchange(if sleeps { self.timers.until_next() } else { Some(Duration::ZERO) });
+        polling.into_iter().for_each(|polling| polling.busy(self.timers.now()));
+    }
+
+    /// Submits, waits for up to `limit`, and queues whatever became ready.
+    fn exchange(&self, limit: Option<Duration>) {
+        self.ring.enter(limit);
         self.inbox.collect(&mut self.ready.borrow_mut());
         self.ring.reap();
         self.timers.advance();

@@ -19,6 +19,7 @@ mod executor;
 pub mod fs;
 mod inbox;
 pub mod net;
+mod polling;
 mod ring;
 pub mod serve;
 mod time;

@@ -26,6 +26,10 @@ impl Timers {
         Self { now: Cell::new(Instant::now()), next_serial: Cell::new(0), waiting: RefCell::default() }
     }
 
+    pub(crate) fn now(&self) -> Instant {
+        self.now.get()
+    }
+
     pub(crate) fn until_next(&self) -> Option<Duration> {
         let waiting = self.waiting.borrow();
         let ((deadline, _), _) = waiting.first_key_value()?;
@@ -49,7 +53,7 @@ impl Timers {
 
 /// The time at which this tick began, or the present on a thread with no runtime.
 pub fn now() -> Instant {
-    executor::try_current().map_or_else(Instant::now, |runtime| runtime.timers.now.get())
+    executor::try_current().map_or_else(Instant::now, |runtime| runtime.timers.now())
 }
 
 /// Waits for at least `duration`, counted from this call.

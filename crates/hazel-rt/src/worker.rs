@@ -8,7 +8,8 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{StartError, block_on, spawn};
+use crate::polling::Polling;
+use crate::{StartError, executor, spawn};
 
 /// Spawns a task when it is called on the worker.
 type Order = Box<dyn FnOnce() + Send>;
@@ -25,19 +26,23 @@ pub struct Worker {
 impl Worker {
     /// Starts a thread called `name` and waits until its runtime is up.
     pub fn start(name: &str) -> Result<Self, StartError> {
+        Self::start_with(name, None)
+    }
+
+    fn start_with(name: &str, polling: Option<Polling>) -> Result<Self, StartError> {
         let (sender, mut orders) = mpsc::unbounded_channel::<Order>();
         let handle = WorkerHandle { orders: Arc::new(Mutex::new(Some(sender))) };
         let closer = CloseOnDrop(handle.clone());
         let (report, started) = std::sync::mpsc::channel();
         let run = move || {
             let _closer = closer;
-            let outcome = block_on(async {
+            let serve = async {
                 let _ = report.send(Ok(()));
                 while let Some(order) = orders.recv().await {
                     order();
                 }
-            });
-            let _ = report.send(outcome);
+            };
+            let _ = report.send(executor::run(serve, polling));
         };
         let thread = thread::Builder::new().name(name.to_owned()).spawn(run).map_err(StartError::Thread)?;
         let worker = Self { handle, thread: Some(thread) };
@@ -126,9 +131,11 @@ pub struct Workers {
 }
 
 impl Workers {
-    /// Starts `count` workers, called `name-0`, `name-1` and so on.
+    /// Starts `count` workers, called `name-0`, `name-1` and so on. Unlike a lone [`Worker`], they poll
+    /// between requests that follow each other closely.
     pub fn start(name: &str, count: usize) -> Result<Self, StartError> {
-        let workers = (0..count).map(|index| Worker::start(&format!("{name}-{index}")));
+        let workers =
+            (0..count).map(|index| Worker::start_with(&format!("{name}-{index}"), Some(Polling::default())));
         let workers = workers.collect::<Result<Vec<_>, _>>()?;
         Ok(Self { handles: workers.iter().map(Worker::handle).collect(), _workers: workers })
     }
