@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -52,7 +53,7 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
                 Some(queue) => queue,
                 None => Box::pin(self.reopen()).await?,
             };
-            match self.uplink.attempt(&queue, request(&queue)).await {
+            match self.uplink.attempt(&queue, pin!(request(&queue))).await {
                 Err(IoError::Unavailable) => {}
                 outcome => return outcome,
             }
@@ -91,38 +92,35 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
 }
 
 impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
-    fn read(&self, first: u64, seals: &mut [Seal]) -> impl Future<Output = Result<Buf, IoError>> {
-        self.uplink.patiently(
-            &self.clock,
-            self.retry(async move |queue| {
-                match queue.session.owed_in(&(first..first.saturating_add(seals.len() as u64))) {
-                    Some(sector) => Err(IoError::Damaged { sector, cause: Damage::Unreadable }),
-                    None => queue.client.read(first, seals).await,
-                }
-            }),
-        )
+    async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
+        let read = pin!(self.retry(async move |queue| {
+            match queue.session.owed_in(&(first..first.saturating_add(seals.len() as u64))) {
+                Some(sector) => Err(IoError::Damaged { sector, cause: Damage::Unreadable }),
+                None => queue.client.read(first, seals).await,
+            }
+        }));
+        self.uplink.patiently(&self.clock, read).await
     }
 
     async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
+        let sectors = first..first.saturating_add(seals.len() as u64);
+        self.uplink.patiently(&self.clock, pin!(self.change(sectors, Some((&data, seals))))).await
+    }
+
+    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
+        self.uplink.patiently(&self.clock, pin!(self.change(sectors, None))).await
+    }
+
+    async fn flush(&self) -> Result<FlushMark, IoError> {
         self.uplink
-            .patiently(
-                &self.clock,
-                self.change(first..first.saturating_add(seals.len() as u64), Some((&data, seals))),
-            )
+            .patiently(&self.clock, pin!(self.retry(async |queue| self.uplink.flush(queue).await)))
             .await
-    }
-
-    fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {
-        self.uplink.patiently(&self.clock, self.change(sectors, None))
-    }
-
-    fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
-        self.uplink.patiently(&self.clock, self.retry(async |queue| self.uplink.flush(queue).await))
     }
 }
 
 impl<T: Ticket, K: Clock> Inspect for Resending<T, K> {
-    fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
-        self.uplink.patiently(&self.clock, self.retry(async move |queue| queue.client.inspect(query).await))
+    async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
+        let inspect = pin!(self.retry(async move |queue| queue.client.inspect(query).await));
+        self.uplink.patiently(&self.clock, inspect).await
     }
 }

@@ -187,6 +187,8 @@ impl<T: Ticket> Uplink<T> {
         }
     }
 
+    /// On the data path, pin `work` first, here and for [`attempt`](Self::attempt). A future that is passed by value
+    /// takes its room once more at each level, and every request copies all of that.
     async fn patiently<R>(
         &self,
         clock: &impl Clock,
