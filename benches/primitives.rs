@@ -14,7 +14,7 @@ use hazel_hmt::Tree;
 fn sealing(criterion: &mut Criterion) {
     // The key is thrown away, so repeating its nonces does no harm.
     let nonce = |index: usize| Version { generation: 0, key_id: KeyId(0), counter: 0 }.nonce(index as u64);
-    for cipher in [SoftwareCipher::AwsLc, SoftwareCipher::AesGcm] {
+    for cipher in SoftwareCipher::ALL {
         let (mut group, key) =
             (criterion.benchmark_group(format!("{cipher:?}")), cipher.load_key(&Key::random()));
         for sectors in [1, MAX_TRANSFER] {

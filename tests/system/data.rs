@@ -78,7 +78,7 @@ fn a_disk_on_tmpfs_matches_the_model() {
 #[test]
 fn each_cipher_opens_what_the_other_sealed() {
     let (deployment, model) = (Deployment::init(&["--size", "16M"]), Model::new(7, 4096));
-    for cipher in ["aws-lc", "aes-gcm", "aws-lc"] {
+    for cipher in ["aws-lc", "aes-gcm", "ring", "aws-lc"] {
         deployment.set("local.toml", "cipher", cipher);
         let hazel = deployment.start(Mode::Up);
         let client = hazel.connect();

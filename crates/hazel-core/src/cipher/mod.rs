@@ -49,11 +49,6 @@ pub trait Cipher {
     }
 }
 
-impl SoftwareCipher {
-    /// Every implementation.
-    pub const ALL: &[Self] = &[Self::AwsLc, Self::AesGcm];
-}
-
 /// Its name in a configuration file.
 impl fmt::Display for SoftwareCipher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

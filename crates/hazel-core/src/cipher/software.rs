@@ -1,5 +1,6 @@
-//! The two ciphers that run on the CPU.
+//! The ciphers that run on the CPU.
 
+use std::hint::black_box;
 use std::rc::Rc;
 
 use aes_gcm::aead::AeadInOut;
@@ -11,24 +12,58 @@ use serde::{Deserialize, Serialize};
 use super::{Cipher, OpenJob};
 use crate::{Key, Nonce, SECTOR_SIZE, Tag};
 
-/// A software implementation. Either opens what the other sealed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// A software implementation. Each opens what the others sealed. The default is the fastest on this CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum SoftwareCipher {
-    /// AWS-LC, the faster one.
-    #[default]
+    /// AWS-LC.
     AwsLc,
+    /// ring.
+    Ring,
     /// RustCrypto's `aes-gcm`.
     AesGcm,
 }
 
-/// An expanded key, which its library wipes when the last clone is dropped.
+impl SoftwareCipher {
+    /// Every one of them.
+    pub const ALL: &[Self] = &[Self::AwsLc, Self::Ring, Self::AesGcm];
+}
+
+impl Default for SoftwareCipher {
+    /// AWS-LC uses the vector AES instructions only along with AVX-512. ring uses them with AVX2.
+    fn default() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+            return Self::Ring;
+        }
+        Self::AwsLc
+    }
+}
+
+/// An expanded key, which is wiped when the last clone is dropped.
 #[derive(Clone)]
 pub struct SoftwareKey(Rc<Expanded>);
 
 enum Expanded {
     AwsLc(LessSafeKey),
+    Ring(Box<ring::aead::LessSafeKey>),
     AesGcm(Box<Aes256Gcm>),
+}
+
+fn ring_key(bytes: &[u8; 32]) -> ring::aead::LessSafeKey {
+    let key = ring::aead::UnboundKey::new(&ring::aead::AES_256_GCM, bytes).expect("the key has 256 bits");
+    ring::aead::LessSafeKey::new(key)
+}
+
+impl Drop for Expanded {
+    /// The other two libraries wipe their own keys.
+    fn drop(&mut self) {
+        if let Self::Ring(key) = self {
+            **key = ring_key(&[0; 32]);
+            black_box(key);
+        }
+    }
 }
 
 impl SoftwareKey {
@@ -38,6 +73,11 @@ impl SoftwareKey {
             Expanded::AwsLc(key) => {
                 let nonce = aead::Nonce::assume_unique_for_key(nonce.0);
                 let tag = key.seal_in_place_separate_tag(nonce, Aad::empty(), data).expect(SHORT);
+                tag.as_ref().try_into().expect("a GCM tag has 16 bytes")
+            }
+            Expanded::Ring(key) => {
+                let nonce = ring::aead::Nonce::assume_unique_for_key(nonce.0);
+                let tag = key.seal_in_place_separate_tag(nonce, ring::aead::Aad::empty(), data).expect(SHORT);
                 tag.as_ref().try_into().expect("a GCM tag has 16 bytes")
             }
             Expanded::AesGcm(key) => {
@@ -51,6 +91,11 @@ impl SoftwareKey {
             Expanded::AwsLc(key) => {
                 let nonce = aead::Nonce::assume_unique_for_key(nonce.0);
                 key.open_in_place_separate_tag(nonce, Aad::empty(), tag, data).is_ok()
+            }
+            Expanded::Ring(key) => {
+                let nonce = ring::aead::Nonce::assume_unique_for_key(nonce.0);
+                key.open_in_place_separate_tag(nonce, ring::aead::Aad::empty(), (*tag).into(), data, 0..)
+                    .is_ok()
             }
             Expanded::AesGcm(key) => {
                 key.decrypt_inout_detached(&nonce.0.into(), &[], data.into(), tag.into()).is_ok()
@@ -69,6 +114,7 @@ impl Cipher for SoftwareCipher {
                 let key = UnboundKey::new(&aead::AES_256_GCM, key.expose()).expect("the key has 256 bits");
                 Expanded::AwsLc(LessSafeKey::new(key))
             }
+            Self::Ring => Expanded::Ring(Box::new(ring_key(key.expose()))),
             Self::AesGcm => Expanded::AesGcm(Box::new(Aes256Gcm::new(key.expose().into()))),
         }))
     }
@@ -110,15 +156,13 @@ mod tests {
 
     use super::*;
 
-    const BOTH: [SoftwareCipher; 2] = [SoftwareCipher::AwsLc, SoftwareCipher::AesGcm];
-
     fn hex(text: &str) -> Vec<u8> {
         (0..text.len()).step_by(2).map(|at| u8::from_str_radix(&text[at..at + 2], 16).unwrap()).collect()
     }
 
     /// Test cases 13 to 15 of McGrew and Viega's GCM specification: AES-256 with no associated data.
     #[test]
-    fn both_match_the_published_vectors() {
+    fn all_match_the_published_vectors() {
         let zeroes = |bytes| "00".repeat(bytes);
         let cases = [
             [&zeroes(32), &zeroes(12), "", "", "530f8afbc74536b9a963b4f1c4cb738b"],
@@ -139,7 +183,7 @@ mod tests {
                 "b094dac5d93471bdec1a502270e3cc6c",
             ],
         ];
-        for (cipher, case) in BOTH.into_iter().flat_map(|cipher| cases.map(|case| (cipher, case))) {
+        for (cipher, case) in SoftwareCipher::ALL.iter().flat_map(|cipher| cases.map(|case| (cipher, case))) {
             let [key, nonce, plaintext, ciphertext, tag] = case.map(hex);
             let key = cipher.load_key(&Key::from_bytes(&key.try_into().unwrap()));
             let nonce = Nonce(nonce.try_into().unwrap());
@@ -155,7 +199,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 24, ..crate::seeded() })]
 
         #[test]
-        fn each_opens_what_the_other_sealed_and_nothing_altered(
+        fn each_opens_what_the_others_sealed_and_nothing_altered(
             key: [u8; 32],
             fill: [u8; 3],
             flipped in 0..2 * SECTOR_SIZE * 8,
@@ -163,7 +207,8 @@ mod tests {
             let key = Key::from_bytes(&key);
             let plaintext: Vec<u8> = fill.into_iter().cycle().take(3 * SECTOR_SIZE).collect();
             let nonce = |index: usize| Nonce([u8::try_from(index).unwrap(); 12]);
-            for [sealer, opener] in [BOTH, [BOTH[1], BOTH[0]]] {
+            let all = SoftwareCipher::ALL;
+            for (sealer, opener) in all.iter().flat_map(|sealer| all.iter().map(move |opener| (sealer, opener))) {
                 let mut tags = [Tag::default(); 3];
                 let mut sealed =
                     block_on(sealer.seal(&sealer.load_key(&key), nonce, Buf::copy_from(&plaintext), &mut tags));
