@@ -4,16 +4,19 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ValueEnum;
-use hazel_nvmf::host::Options;
 use hazel_service::Size;
-use hazel_tests::{Client, Deployment, Hazel, Mode, Process};
+use hazel_tests::{Deployment, Hazel, Mode, Port, Process};
+use nix::sys::signal::Signal;
 use serde::Serialize;
 
-use crate::peer::{self, Peer};
-use crate::workload::{Sample, Workload};
-use crate::{fio, nvme};
+use crate::nvme::{self, Target};
+use crate::options::Options;
+use crate::peer::Peer;
+use crate::site::Site;
+use crate::workload::{LARGE_WRITE, Sample, Workload};
+use crate::{fio, spdk};
 
-/// `up` and `daemons` are reached over NVMe/TCP. `nbd` is `up` reached over NBD, as the peers are.
+/// `up` and `daemons` are reached over NVMe-oF. `nbd` is `up` reached over NBD, as nbdkit and QEMU are.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Kind {
@@ -29,6 +32,9 @@ pub(crate) enum Kind {
     NbdkitFile,
     NbdkitLuks,
     QemuLuks,
+    SpdkRam,
+    /// The one that --overwrite-target names
+    Target,
 }
 
 impl Kind {
@@ -36,8 +42,9 @@ impl Kind {
         self.to_possible_value().expect("none is hidden").get_name().into()
     }
 
+    /// Whether the rows that follow it are compared with it.
     pub(crate) fn is_baseline(self) -> bool {
-        matches!(self, Self::UpNone | Self::DaemonsNone | Self::NbdNone | Self::NbdkitFile)
+        matches!(self, Self::UpNone | Self::DaemonsNone | Self::NbdNone | Self::SpdkRam)
     }
 
     fn peer(self) -> Option<Peer> {
@@ -49,72 +56,133 @@ impl Kind {
         }
     }
 
-    fn socket(self, disks: &Path) -> Option<PathBuf> {
-        (self.peer().is_some() || self.name().starts_with("nbd-")).then(|| disks.join(self.name() + ".sock"))
+    /// Hazel's level of protection, unless this is another server.
+    pub(crate) fn protection(self) -> Option<String> {
+        let name = self.name();
+        let (door, level) = name.split_once('-')?;
+        ["up", "daemons", "nbd"].contains(&door).then(|| level.into())
     }
 
-    /// Only the disk goes in `disks`. The anchor stays on the file system of the build.
-    pub(crate) fn deploy(self, disks: &Path, size: Size) -> Option<Deployment> {
-        let name = self.name();
-        let (_, protection) = name.split_once('-').filter(|_| self.peer().is_none())?;
-        let mut options = vec![
+    fn socket(self, site: &Site) -> Option<PathBuf> {
+        let has_one = self.peer().is_some() || self.name().starts_with("nbd-");
+        has_one.then(|| site.dir().join(self.name() + ".sock"))
+    }
+
+    /// The anchor stays on the file system of the build, unless the site has a slow disk.
+    pub(crate) fn deploy(
+        self,
+        site: &Site,
+        disk: &Path,
+        size: Size,
+        options: &Options,
+    ) -> Option<Deployment> {
+        let deployment = Deployment::planned();
+        let at = |port: &Port| format!("{}:{}", options.address, port.address().port());
+        let mut arguments = vec![
             format!("--size={size}"),
-            format!("--protection={protection}"),
-            format!("--disk={}", disks.join(&name).display()),
+            format!("--protection={}", self.protection()?),
+            format!("--disk={}", disk.display()),
+            format!("--allow-host={}", nvme::HOST),
+            "--listen".into(),
+            at(&deployment.listen),
+            "--remote-listen".into(),
+            at(&deployment.remote),
         ];
-        options.extend(self.socket(disks).map(|socket| format!("--nbd=unix:{}", socket.display())));
-        Some(Deployment::init(&options.iter().map(String::as_str).collect::<Vec<_>>()))
+        arguments.extend(self.socket(site).map(|socket| format!("--nbd=unix:{}", socket.display())));
+        deployment.try_init(&arguments.iter().map(String::as_str).collect::<Vec<_>>()).success();
+        site.slow_down(&deployment, &self.name());
+        Some(deployment)
     }
 }
 
-enum Door {
-    Nvme(Client),
+pub(crate) enum Door {
+    Nvme(Target),
     Nbd(PathBuf),
 }
 
 /// A running server with a full volume.
 pub(crate) struct Contestant<'a> {
     pub(crate) kind: Kind,
-    door: Door,
-    hazel: Option<Hazel<'a>>,
+    pub(crate) door: Door,
+    pub(crate) hazel: Option<Hazel<'a>>,
     peer: Option<Process>,
+    site: &'a Site,
+    disk: &'a Path,
 }
 
 impl<'a> Contestant<'a> {
-    pub(crate) fn start(kind: Kind, deployment: Option<&'a Deployment>, disks: &Path, size: Size) -> Self {
+    pub(crate) fn start(
+        kind: Kind,
+        (disk, deployment): (&'a Path, Option<&'a Deployment>),
+        site: &'a Site,
+        size: Size,
+        options: &Options,
+    ) -> Self {
         eprintln!("filling {size} on {}", kind.name());
         let mode = if kind.name().starts_with("daemons") { Mode::Daemons } else { Mode::Up };
-        let (hazel, mut peer) = (deployment.map(|deployment| deployment.start(mode)), None);
-        let door = if let Some(socket) = kind.socket(disks) {
-            peer::install_tools();
-            peer = kind.peer().map(|peer| peer.start(disks, &kind.name(), size, &socket));
-            Door::Nbd(socket)
-        } else {
-            let (address, subsystem) = hazel.as_ref().expect("only Hazel is reached over NVMe").export();
-            Door::Nvme(Client::connect(address, Options::new(subsystem)).expect("Hazel serves"))
+        let hazel = deployment.map(|deployment| deployment.start(mode));
+        let (peer, door) = match (kind.socket(site), &hazel) {
+            (Some(socket), _) => {
+                crate::install(&["fio"]);
+                (
+                    kind.peer().map(|peer| peer.start(site.dir(), &kind.name(), size, &socket)),
+                    Door::Nbd(socket),
+                )
+            }
+            (None, Some(hazel)) => {
+                let (address, subsystem) = hazel.export();
+                (None, Door::Nvme(Target { address, subsystem }))
+            }
+            (None, None) if kind == Kind::SpdkRam => {
+                let (process, target) = spdk::start_target(site.dir(), size);
+                (Some(process), Door::Nvme(target))
+            }
+            (None, None) => (None, Door::Nvme(options.overwrite_target.clone().expect("--overwrite-target"))),
         };
-        let contestant = Self { kind, door, hazel, peer };
-        contestant.run(Workload::FILL, None);
+        let mut contestant = Self { kind, door, hazel, peer, site, disk };
+        contestant.run(LARGE_WRITE, None);
         contestant
     }
 
-    fn run(&self, workload: Workload, time: Option<Duration>) -> Sample {
-        match &self.door {
-            Door::Nvme(client) => {
-                client.run(async move |connection| nvme::run(connection.queue(), workload, time).await)
-            }
-            Door::Nbd(socket) => fio::run_on(socket, workload, time),
-        }
+    /// SPDK's target polls without end, so it is stopped between its turns.
+    fn run(&mut self, workload: Workload, time: Option<Duration>) -> Sample {
+        let mut poller = self.peer.as_mut().filter(|_| self.kind == Kind::SpdkRam);
+        poller.iter_mut().for_each(|poller| poller.signal(Signal::SIGCONT));
+        let sample = match (&self.door, time) {
+            (Door::Nvme(target), Some(time)) if workload.from_spdk => spdk::run_perf(target, workload, time),
+            (Door::Nvme(target), _) => nvme::run(target, workload, time),
+            (Door::Nbd(socket), _) => fio::run_on(socket, workload, time),
+        };
+        poller.iter_mut().for_each(|poller| poller.signal(Signal::SIGSTOP));
+        sample
     }
 
     fn processes(&self) -> impl Iterator<Item = &Process> {
         self.hazel.iter().flat_map(Hazel::processes).chain(&self.peer)
     }
 
-    pub(crate) fn measure(&self, workload: Workload, time: Duration) -> Sample {
-        let cpu = || self.processes().map(Process::cpu_time).sum::<Duration>();
-        let (before, sample) = (cpu(), self.run(workload, Some(time)));
-        let cpu = (cpu() - before).as_secs_f64() * 1e6 / sample.requests as f64;
-        Sample { cpu, memory: self.processes().map(Process::peak_memory).sum(), ..sample }
+    /// A poller's time says nothing about its work.
+    pub(crate) fn cpu_time(&self) -> Option<Duration> {
+        let known = !matches!(self.kind, Kind::SpdkRam | Kind::Target);
+        known.then(|| self.processes().map(Process::cpu_time).sum())
+    }
+
+    /// Only Hazel keeps its sockets out of the system calls that stand for I/Os on tmpfs.
+    fn ios(&self) -> Option<u64> {
+        self.site.ios(self.disk, self.hazel.as_ref()?.processes())
+    }
+
+    pub(crate) fn measure(&mut self, workload: Workload, time: Duration) -> Sample {
+        let (cpu, ios) = (self.cpu_time(), self.ios());
+        let sample = self.run(workload, Some(time));
+        let memory = self.processes().map(Process::peak_memory).sum::<u64>() as f64 / f64::from(1 << 20);
+        Sample {
+            memory: cpu.map(|_| memory),
+            cpu: cpu
+                .zip(self.cpu_time())
+                .map(|(then, now)| (now - then).as_secs_f64() * 1e6 / sample.requests),
+            ios: ios.zip(self.ios()).map(|(then, now)| (now - then) as f64 / sample.requests),
+            ..sample
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use hazel_tests::{SECTOR, run};
+use hazel_tests::run;
 use serde_json::Value;
 
 use crate::workload::{Sample, Workload};
@@ -21,12 +21,15 @@ pub(crate) fn run_on(socket: &Path, workload: Workload, time: Option<Duration>) 
         "--end_fsync=1",
         "--norandommap",
         "--randrepeat=0",
+        "--group_reporting",
+        "--lat_percentiles=1",
     ]);
     fio.arg(format!("--uri=nbd+unix:///?socket={}", socket.file_name().expect("it has a name").display()));
     fio.arg(format!("--rw={}", if workload.random { "randrw" } else { "rw" }));
     fio.arg(format!("--rwmixread={}", workload.read_percent));
-    fio.arg(format!("--bs={}", workload.sectors as usize * SECTOR));
+    fio.arg(format!("--bs={}", workload.bytes()));
     fio.arg(format!("--iodepth={}", workload.depth));
+    fio.arg(format!("--numjobs={}", workload.connections));
     fio.arg(format!("--fsync={}", u8::from(workload.flush_each)));
     fio.args(
         time.map(|time| ["--time_based".into(), format!("--runtime={}ms", time.as_millis())])
@@ -39,12 +42,14 @@ pub(crate) fn run_on(socket: &Path, workload: Workload, time: Option<Duration>) 
         serde_json::from_str(&output[output.find('{').unwrap_or(0)..]).expect("fio prints JSON");
     let figure =
         |path: &str| report.pointer(&format!("/jobs/0/{path}")).and_then(Value::as_f64).unwrap_or(0.0);
-    let count = |side: &str| report["jobs"][0][side]["total_ios"].as_u64().unwrap_or(0);
     // fio keeps reads and writes apart, so a mix shows the latency of its larger part.
     let side = if workload.read_percent >= 50 { "read" } else { "write" };
-    let percentile = |percent| figure(&format!("{side}/clat_ns/percentile/{percent}.000000")) / 1e3;
+    // It also times flushes apart, so there is no latency for a write and its flush.
+    let percentile = |percent| {
+        (!workload.flush_each).then(|| figure(&format!("{side}/lat_ns/percentile/{percent}.000000")) / 1e3)
+    };
     Sample {
-        requests: count("read") + count("write"),
+        requests: figure("read/total_ios") + figure("write/total_ios"),
         iops: figure("read/iops") + figure("write/iops"),
         p50: percentile(50),
         p99: percentile(99),

@@ -1,83 +1,179 @@
-//! Measures whole paths side by side: `cargo bench --bench end_to_end -- --help`.
+//! Measures whole paths side by side: `cargo bench -p hazel-benches --bench end_to_end -- --help`.
 //!
 //! Every contestant's volume is filled first. The contestants then take turns, round after round, so that a
-//! noisy machine weighs on all alike. Compare figures within one run only.
+//! noisy machine weighs on all alike. Compare figures within one experiment of one run only.
 
+mod applications;
 mod contestant;
+mod experiment;
 mod fio;
 mod nvme;
+mod options;
 mod peer;
+mod plot;
 mod report;
+mod results;
+mod site;
+mod slow_disk;
+mod spdk;
+mod targets;
 mod workload;
 
-use std::path::PathBuf;
+use std::error::Error;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use clap::Parser;
-use contestant::{Contestant, Kind};
-use hazel_service::Size;
-use report::Row;
-use workload::Workload;
+use applications::{Application, FileSystem};
+use clap::{Parser, ValueEnum};
+use contestant::{Contestant, Door, Kind};
+use experiment::Experiment;
+use hazel_tests::{binaries, repository};
+use options::Options;
+use results::{Results, Row};
+use site::Site;
+use workload::{Sample, Workload};
 
-#[derive(Parser)]
-struct Options {
-    /// Where the disk files go
-    #[arg(long, default_value = "/dev/shm")]
-    dir: PathBuf,
-    /// The size of each volume
-    #[arg(long, default_value = "1G")]
-    size: Size,
-    /// The length of one measurement
-    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..))]
-    seconds: u64,
-    /// How often each is repeated
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
-    /// Who takes part. Each row is compared with the last contestant before it that has no protection
-    #[arg(
-        long,
-        value_delimiter = ',',
-        default_value = "up-none,up-freshness,daemons-none,daemons-freshness"
-    )]
-    contestants: Vec<Kind>,
-    /// Runs only the workloads whose names contain this
-    #[arg(long, default_value = "")]
-    workloads: String,
-    /// Also writes every sample to this file
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// Cargo passes this to every benchmark.
-    #[arg(long, hide = true)]
-    bench: bool,
+const IDLE_TIME: Duration = Duration::from_secs(20);
+
+fn main() -> ExitCode {
+    let outcome = run_all(&Options::parse()).inspect_err(|error| eprintln!("error: {error}"));
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let options = Options::parse();
-    let disks = tempfile::TempDir::with_prefix_in("hazel-bench-", std::path::absolute(&options.dir)?)?;
-    let deployments: Vec<_> =
-        options.contestants.iter().map(|kind| kind.deploy(disks.path(), options.size)).collect();
-    let contestants: Vec<_> = options
-        .contestants
-        .iter()
-        .zip(&deployments)
-        .map(|(kind, it)| Contestant::start(*kind, it.as_ref(), disks.path(), options.size))
-        .collect();
+fn run_all(options: &Options) -> Result<(), Box<dyn Error>> {
+    let out = options.out.clone().unwrap_or_else(|| binaries().with_file_name("end-to-end"));
+    std::fs::create_dir_all(&out)?;
+    let mut results = Results { cipher: targets::time_cipher(), ..Results::default() };
+    let Options { size, dir, rounds, turn, .. } = options;
+    println!("Volumes of {size} in {dir:?}; medians of {rounds} rounds of {turn:?}.");
+    let everything = options.experiments.is_empty();
+    for &experiment in if everything { Experiment::value_variants() } else { &options.experiments } {
+        println!("\n## {}\n", experiment.description());
+        let kinds =
+            if options.contestants.is_empty() { experiment.contestants() } else { &options.contestants };
+        match obstacle(experiment, kinds, options) {
+            Some(reason) if everything => println!("Not run: {reason}."),
+            Some(reason) => return Err(reason.into()),
+            None => run(experiment, kinds, options, &mut results)?,
+        }
+        std::fs::write(out.join("results.json"), serde_json::to_string(&results)?)?;
+    }
+    targets::print(&results);
+    plot::draw(&results, &out)?;
+    eprintln!("the samples and the plots are in {out:?}");
+    Ok(())
+}
 
-    report::print_heading(&options.dir, options.size, options.rounds, options.seconds);
-    let mut all_rows = Vec::new();
-    for workload in Workload::ALL.iter().filter(|workload| workload.name.contains(&options.workloads)) {
-        let mut rows: Vec<_> =
-            contestants.iter().map(|contestant| Row::new(workload, contestant.kind)).collect();
-        for _ in 0..options.rounds {
-            for (row, contestant) in rows.iter_mut().zip(&contestants) {
-                row.samples.push(contestant.measure(*workload, Duration::from_secs(options.seconds)));
+/// Why an experiment cannot run here.
+fn obstacle(experiment: Experiment, kinds: &[Kind], options: &Options) -> Option<&'static str> {
+    let hazels = kinds.iter().filter(|kind| kind.protection().is_some()).count();
+    let needs_spdk = experiment == Experiment::Spdk || kinds.contains(&Kind::SpdkRam);
+    let (is_slow, has_disks) = (experiment.speed().is_some(), !options.disk.is_empty());
+    let obstacles = [
+        (needs_spdk && spdk::build().is_none(), "SPDK_DIR does not name a build of SPDK"),
+        (
+            kinds.contains(&Kind::Target) && options.overwrite_target.is_none(),
+            "--overwrite-target is missing",
+        ),
+        (experiment == Experiment::Applications && !nix::unistd::geteuid().is_root(), "it needs root"),
+        (is_slow && (has_disks || hazels < kinds.len()), "the stand-in disk takes only Hazel, and no --disk"),
+        (has_disks && options.disk.len() < hazels, "each of Hazel's contestants needs a --disk of its own"),
+    ];
+    obstacles.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+}
+
+fn install(packages: &[&str]) {
+    hazel_tests::run(Command::new(repository().join("scripts/install-tools")).args(packages)).success();
+}
+
+fn run(
+    experiment: Experiment,
+    kinds: &[Kind],
+    options: &Options,
+    results: &mut Results,
+) -> Result<(), Box<dyn Error>> {
+    experiment.speed().inspect(|_| install(&["fuse3"]));
+    let (mut site, size) =
+        (Site::new(&options.dir, experiment.speed())?, experiment.volume_size(options.size));
+    let (mut devices, mut prepared) = (options.disk.iter(), Vec::new());
+    for kind in kinds {
+        let device = kind.protection().and_then(|_| devices.next());
+        let disk = device.cloned().unwrap_or_else(|| site.dir().join(kind.name()));
+        let deployment = kind.deploy(&site, &disk, size, options);
+        device.inspect(|device| site.note_formatted(device));
+        if let Some((deployment, budget)) = deployment.as_ref().zip(experiment.metadata_budget(options.size))
+        {
+            for key in ["cache_budget", "pending_budget"] {
+                deployment.set("remote.toml", key, budget.to_string());
             }
         }
-        report::print_rows(&rows);
-        all_rows.extend(rows);
+        prepared.push((*kind, disk, deployment));
     }
-    if let Some(path) = options.json {
-        std::fs::write(path, serde_json::to_string_pretty(&all_rows)?)?;
+    let mut contestants: Vec<_> = prepared
+        .iter()
+        .map(|(kind, disk, it)| Contestant::start(*kind, (disk, it.as_ref()), &site, size, options))
+        .collect();
+
+    let (rounds, turn) = match experiment {
+        Experiment::Sustained => (1, options.sustained),
+        Experiment::Applications => (options.rounds.min(3), 10 * options.turn),
+        _ => (options.rounds, options.turn),
+    };
+    let mut take_turns = |job: String, workload: Option<Workload>, turn: &mut dyn FnMut(usize) -> Sample| {
+        if job.contains(&options.workloads) {
+            let row =
+                |&contestant| Row { experiment, job: job.clone(), workload, contestant, samples: vec![] };
+            let mut rows: Vec<_> = kinds.iter().map(row).collect();
+            for _ in 0..rounds {
+                rows.iter_mut().enumerate().for_each(|(index, row)| row.samples.push(turn(index)));
+            }
+            report::print_rows(&rows);
+            results.rows.extend(rows);
+        }
+    };
+    match experiment {
+        Experiment::Idle => results.idle = idle(&contestants),
+        Experiment::Applications => {
+            install(&applications::PACKAGES);
+            let mount = |contestant: &Contestant| match &contestant.door {
+                Door::Nbd(socket) => Ok(FileSystem::new(socket)),
+                Door::Nvme(_) => Err("applications run only over NBD"),
+            };
+            let mounts = contestants.iter().map(mount).collect::<Result<Vec<_>, _>>()?;
+            report::print_application_heading();
+            for application in Application::ALL {
+                let mut turn =
+                    |at: usize| Sample { iops: mounts[at].run(application, turn), ..Sample::default() };
+                take_turns(application.name(), None, &mut turn);
+            }
+        }
+        _ => {
+            report::print_heading();
+            for workload in experiment.workloads() {
+                take_turns(workload.to_string(), Some(workload), &mut |at| {
+                    contestants[at].measure(workload, turn)
+                });
+            }
+        }
     }
     Ok(())
+}
+
+fn idle(contestants: &[Contestant]) -> Vec<(Kind, f64)> {
+    let _hosts: Vec<_> = contestants.iter().filter_map(|it| Some(it.hazel.as_ref()?.connect())).collect();
+    let before: Vec<_> = contestants.iter().map(Contestant::cpu_time).collect();
+    std::thread::sleep(IDLE_TIME);
+    let usage = |(contestant, before): (&Contestant, Option<Duration>)| {
+        let percent = (contestant.cpu_time()? - before?).div_duration_f64(IDLE_TIME) * 100.0;
+        println!("- {}: {percent:.2}% of a core over {IDLE_TIME:?}", contestant.kind.name());
+        Some((contestant.kind, percent))
+    };
+    contestants.iter().zip(before).filter_map(usage).collect()
+}
+
+/// The first number that follows `label` in a program's report.
+fn number_after(report: &str, label: &str) -> f64 {
+    let rest = report.split_once(label).map(|(_, rest)| rest).unwrap_or_default();
+    let mut words = rest.split(|letter: char| !letter.is_ascii_digit() && letter != '.');
+    words.find_map(|word| word.parse().ok()).unwrap_or_else(|| panic!("no {label:?} in:\n{report}"))
 }

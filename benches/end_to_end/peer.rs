@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use hazel_service::Size;
-use hazel_tests::{Process, repository, run, wait_for};
+use hazel_tests::{Process, run, wait_for};
 
 /// The data is throwaway, so this protects nothing.
 const SECRET: [&str; 2] = ["--object", "secret,id=key,data=benchmark"];
@@ -16,14 +16,10 @@ pub(crate) enum Peer {
     QemuLuks,
 }
 
-pub(crate) fn install_tools() {
-    run(Command::new(repository().join("scripts/install-tools")).args(["fio", "nbdkit", "qemu-utils"]))
-        .success();
-}
-
 impl Peer {
     /// Serves a new image, called `name` in `dir`, on `socket`.
     pub(crate) fn start(self, dir: &Path, name: &str, size: Size, socket: &Path) -> Process {
+        crate::install(&["nbdkit", "qemu-utils"]);
         let command = |program| {
             let mut command = Command::new(program);
             command.current_dir(dir);
@@ -46,7 +42,7 @@ impl Peer {
             ]),
             Self::QemuLuks => server
                 .args(SECRET)
-                .args(["-t", "-k"])
+                .args(["--shared=0", "-t", "-k"])
                 .arg(socket)
                 .args(["--image-opts", &format!("driver=luks,key-secret=key,file.filename={name}")]),
         };

@@ -1,65 +1,42 @@
-//! Medians and their spread, as a Markdown table.
+//! Medians and their spread, as Markdown tables.
 
-use std::path::Path;
+use crate::results::Row;
 
-use hazel_service::Size;
-use hazel_tests::SECTOR;
-use serde::Serialize;
-
-use crate::contestant::Kind;
-use crate::workload::{Sample, Workload};
-
-#[derive(Serialize)]
-pub(crate) struct Row {
-    workload: Workload,
-    contestant: Kind,
-    pub(crate) samples: Vec<Sample>,
+pub(crate) fn print_heading() {
+    println!(
+        "| Workload | Contestant | IOPS | Spread | Ratio | MB/s | p50 µs | p99 µs | CPU µs | I/Os | MiB |"
+    );
+    println!("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
 }
 
-impl Row {
-    pub(crate) fn new(workload: &Workload, contestant: Kind) -> Self {
-        Self { workload: *workload, contestant, samples: Vec::new() }
-    }
-
-    /// The least, the median and the greatest.
-    fn spread(&self, figure: fn(&Sample) -> f64) -> [f64; 3] {
-        let mut figures: Vec<_> = self.samples.iter().map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        [0, figures.len() / 2, figures.len() - 1].map(|index| figures[index])
-    }
-
-    fn median(&self, figure: fn(&Sample) -> f64) -> f64 {
-        self.spread(figure)[1]
-    }
+pub(crate) fn print_application_heading() {
+    println!("| Application | Contestant | Operations/s | Spread | Ratio |\n|---|---|--:|--:|--:|");
 }
 
-pub(crate) fn print_heading(dir: &Path, size: Size, rounds: u32, seconds: u64) {
-    println!("Volumes of {size} in {dir:?}; medians of {rounds} rounds of {seconds} s.\n");
-    println!("| Workload | Contestant | IOPS | Spread | Ratio | MB/s | p50 µs | p99 µs | CPU µs | MiB |");
-    println!("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|");
-}
-
+/// Prints the rows of one job. Each is compared with the last baseline before it.
 pub(crate) fn print_rows(rows: &[Row]) {
-    let mut baseline = None;
+    let cell =
+        |figure: Option<f64>, digits: usize| figure.map(|it| format!("{it:.digits$}")).unwrap_or_default();
     for (index, row) in rows.iter().enumerate() {
-        let [least, iops, most] = row.spread(|sample| sample.iops);
-        if row.contestant.is_baseline() {
-            baseline = Some(iops);
-        }
-        let ratio = baseline
-            .filter(|_| !row.contestant.is_baseline())
-            .map(|baseline| format!("{:.2}", iops / baseline));
-        println!(
-            "| {} | {} | {iops:.0} | ±{:.0}% | {} | {:.0} | {:.0} | {:.0} | {:.1} | {:.0} |",
-            if index == 0 { row.workload.name } else { "" },
+        let baseline = rows[..index].iter().rfind(|row| row.contestant.is_baseline());
+        let iops = row.median(|sample| Some(sample.iops));
+        let mut cells = vec![
+            if index == 0 { row.job.clone() } else { String::new() },
             row.contestant.name(),
-            (most - least) / iops * 50.0,
-            ratio.unwrap_or_default(),
-            iops * f64::from(row.workload.sectors) * SECTOR as f64 / 1e6,
-            row.median(|sample| sample.p50),
-            row.median(|sample| sample.p99),
-            row.median(|sample| sample.cpu),
-            row.median(|sample| sample.memory as f64 / f64::from(1 << 20)),
-        );
+            cell(iops, 0),
+            format!("±{}%", cell(row.spread(), 0)),
+            cell(baseline.filter(|_| !row.contestant.is_baseline()).and_then(|it| row.ratio(it)), 2),
+        ];
+        if let Some(workload) = row.workload {
+            cells.extend([
+                cell(iops.map(|iops| iops * workload.bytes() as f64 / 1e6), 0),
+                cell(row.median(|sample| sample.p50), 0),
+                cell(row.median(|sample| sample.p99), 0),
+                cell(row.median(|sample| sample.cpu), 1),
+                cell(row.median(|sample| sample.ios), 2),
+                cell(row.samples.last().and_then(|sample| sample.memory), 0),
+            ]);
+        }
+        println!("| {} |", cells.join(" | "));
     }
 }

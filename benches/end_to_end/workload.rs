@@ -1,50 +1,85 @@
 //! What the contestants are asked to do, and what is measured.
 
+use std::fmt;
+
+use hazel_tests::SECTOR;
 use serde::Serialize;
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 pub(crate) struct Workload {
-    pub(crate) name: &'static str,
     pub(crate) sectors: u32,
+    /// Requests in flight on each connection.
     pub(crate) depth: usize,
+    pub(crate) connections: usize,
     pub(crate) read_percent: u8,
     pub(crate) random: bool,
     pub(crate) flush_each: bool,
+    /// Whether `spdk_nvme_perf` makes the load, instead of Hazel's own host.
+    pub(crate) from_spdk: bool,
 }
 
+pub(crate) const READ: Workload = Workload {
+    sectors: 1,
+    depth: 32,
+    connections: 1,
+    read_percent: 100,
+    random: true,
+    flush_each: false,
+    from_spdk: false,
+};
+pub(crate) const WRITE: Workload = Workload { read_percent: 0, ..READ };
+pub(crate) const MIX: Workload = Workload { read_percent: 70, ..READ };
+pub(crate) const LARGE_READ: Workload = Workload { sectors: 32, depth: 8, random: false, ..READ };
+pub(crate) const LARGE_WRITE: Workload = Workload { read_percent: 0, ..LARGE_READ };
+pub(crate) const FLUSHED_WRITE: Workload = Workload { flush_each: true, ..WRITE.alone() };
+
 impl Workload {
-    pub(crate) const FILL: Self = Self::sequential("128K sequential write, depth 8", 0);
-
-    pub(crate) const ALL: [Self; 9] = [
-        Self::random("4K random read, depth 32", 32, 100),
-        Self::random("4K random write, depth 32", 32, 0),
-        Self::random("4K random 70/30, depth 32", 32, 70),
-        Self::sequential("128K sequential read, depth 8", 100),
-        Self::FILL,
-        Self::random("4K random read, depth 1", 1, 100),
-        Self::random("4K random write, depth 1", 1, 0),
-        Self::random("4K random 70/30, depth 1", 1, 70),
-        Self { flush_each: true, ..Self::random("4K write and flush, depth 1", 1, 0) },
-    ];
-
-    const fn random(name: &'static str, depth: usize, read_percent: u8) -> Self {
-        Self { name, sectors: 1, depth, read_percent, random: true, flush_each: false }
+    pub(crate) const fn alone(self) -> Self {
+        Self { depth: 1, ..self }
     }
 
-    const fn sequential(name: &'static str, read_percent: u8) -> Self {
-        Self { name, sectors: 32, depth: 8, read_percent, random: false, flush_each: false }
+    pub(crate) fn bytes(self) -> usize {
+        self.sectors as usize * SECTOR
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}K ", self.bytes() >> 10)?;
+        match self.read_percent {
+            100 => write!(f, "read")?,
+            0 => write!(f, "write")?,
+            reads => write!(f, "{reads}/{}", 100 - reads)?,
+        }
+        write!(f, "{}, depth {}", if self.flush_each { " and flush" } else { "" }, self.depth)?;
+        if self.connections > 1 {
+            write!(f, " × {} connections", self.connections)?;
+        }
+        f.write_str(if self.from_spdk { ", from SPDK" } else { "" })
     }
 }
 
 /// One measurement. Times are in microseconds.
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub(crate) struct Sample {
-    pub(crate) requests: u64,
+    pub(crate) requests: f64,
     pub(crate) iops: f64,
+    pub(crate) p50: Option<f64>,
+    pub(crate) p99: Option<f64>,
+    /// Over all the server's processes, for each request.
+    pub(crate) cpu: Option<f64>,
+    /// The most that they have had resident so far, in MiB.
+    pub(crate) memory: Option<f64>,
+    /// The disk's reads and writes for each request.
+    pub(crate) ios: Option<f64>,
+    /// Each whole second by itself. Only Hazel's own host keeps these.
+    pub(crate) seconds: Vec<Second>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Second {
+    pub(crate) requests: u64,
     pub(crate) p50: f64,
     pub(crate) p99: f64,
-    /// Over all the server's processes, for each request.
-    pub(crate) cpu: f64,
-    /// The most that they have had resident so far, in bytes.
-    pub(crate) memory: u64,
+    pub(crate) max: f64,
 }

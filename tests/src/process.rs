@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
+use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
@@ -16,8 +17,6 @@ use crate::wait_for;
 
 /// How soon a service has promised to be gone after a signal.
 const STOP_TIME: Duration = Duration::from_secs(10);
-/// The unit of times in `/proc`, which Linux keeps the same everywhere.
-const TICK: Duration = Duration::from_millis(10);
 
 /// Runs a command to its end.
 pub fn run(command: &mut Command) -> Exit {
@@ -43,6 +42,11 @@ impl Process {
         let name = format!("{command:?}");
         let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
         Self { name, child, stdout, stderr }
+    }
+
+    /// Its process ID.
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     /// Its standard output so far.
@@ -116,9 +120,8 @@ impl Process {
 
     /// The processor time that all its threads have used.
     pub fn cpu_time(&self) -> Duration {
-        let stat = self.proc_file("stat");
-        let fields = stat.rsplit(')').next().expect("fields after the name").split_whitespace();
-        TICK * fields.skip(11).take(2).map(|ticks| ticks.parse::<u32>().expect("a number")).sum()
+        let clock = clock_getcpuclockid(Pid::from_raw(self.id().cast_signed())).expect("it is running");
+        clock.now().expect("it is running").into()
     }
 
     fn counter(&self, file: &str, label: &str) -> u64 {

@@ -1,0 +1,99 @@
+//! Which contestants meet, on what disk, and with what work.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use hazel_core::SET_SECTORS;
+use hazel_service::Size;
+use serde::Serialize;
+
+use crate::contestant::Kind::{self, *};
+use crate::slow_disk::Speed;
+use crate::workload::{FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, READ, WRITE, Workload};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Experiment {
+    /// Each protection level over NVMe-oF, in one process and as three daemons
+    Nvme,
+    /// Over NBD, beside nbdkit and QEMU
+    Nbd,
+    /// Beside SPDK's target on a RAM disk; needs SPDK_DIR
+    Spdk,
+    /// From 1 to 8 connections
+    Connections,
+    /// With budgets of a tenth of the volume's metadata
+    Uncached,
+    /// The same budgets, with a volume ten times the size
+    Large,
+    /// On a stand-in for a disk of 500 MB/s; needs FUSE
+    Throttled,
+    /// Disk and anchor on a stand-in whose flushes take 1 ms; needs FUSE
+    Flushes,
+    /// Random overwrites without a pause
+    Sustained,
+    /// With a host connected, and no requests
+    Idle,
+    /// RocksDB and PostgreSQL on ext4, over NBD; needs root
+    Applications,
+}
+
+impl Experiment {
+    pub(crate) fn description(self) -> String {
+        let value = self.to_possible_value().expect("none is hidden");
+        format!("{}: {}", value.get_name(), value.get_help().expect("each has a comment"))
+    }
+
+    pub(crate) fn contestants(self) -> &'static [Kind] {
+        match self {
+            Self::Nvme => {
+                &[UpNone, UpIntegrity, UpFreshness, DaemonsNone, DaemonsIntegrity, DaemonsFreshness]
+            }
+            Self::Nbd => &[NbdNone, NbdIntegrity, NbdFreshness, NbdkitFile, NbdkitLuks, QemuLuks],
+            Self::Spdk => &[SpdkRam, UpFreshness],
+            Self::Connections | Self::Uncached => &[UpNone, UpFreshness],
+            Self::Throttled | Self::Flushes => &[UpNone, UpFreshness, DaemonsNone, DaemonsFreshness],
+            Self::Large | Self::Sustained => &[UpFreshness],
+            Self::Idle => &[UpFreshness, DaemonsFreshness],
+            Self::Applications => &[NbdNone, NbdFreshness, NbdkitLuks],
+        }
+    }
+
+    pub(crate) fn workloads(self) -> Vec<Workload> {
+        let deep = [READ, WRITE, MIX, LARGE_READ, LARGE_WRITE];
+        match self {
+            Self::Nvme | Self::Nbd => {
+                [&deep[..], &[READ, WRITE, MIX].map(Workload::alone), &[FLUSHED_WRITE]].concat()
+            }
+            Self::Spdk => {
+                let from_spdk =
+                    [READ, WRITE, LARGE_READ, LARGE_WRITE].map(|it| Workload { from_spdk: true, ..it });
+                [&[READ][..], &from_spdk].concat()
+            }
+            Self::Connections => [1, 2, 4, 8].map(|connections| Workload { connections, ..MIX }).into(),
+            Self::Uncached | Self::Large => vec![READ, WRITE],
+            Self::Throttled => vec![LARGE_READ, LARGE_WRITE],
+            Self::Flushes => vec![FLUSHED_WRITE],
+            Self::Sustained => vec![WRITE],
+            Self::Idle | Self::Applications => Vec::new(),
+        }
+    }
+
+    pub(crate) fn speed(self) -> Option<Speed> {
+        match self {
+            Self::Throttled => Some(Speed { bytes_a_second: 500e6, flush: Duration::ZERO }),
+            Self::Flushes => Some(Speed { bytes_a_second: f64::INFINITY, flush: Duration::from_millis(1) }),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn volume_size(self, usual: Size) -> Size {
+        if self == Self::Large { Size::new(10 * usual.bytes()) } else { usual }
+    }
+
+    /// For the cache and for the pending lists each, unless they keep their defaults.
+    pub(crate) fn metadata_budget(self, usual: Size) -> Option<Size> {
+        let kib = usual.bytes() / SET_SECTORS as u64 / 10 / 1024;
+        matches!(self, Self::Uncached | Self::Large).then(|| Size::new(kib << 10))
+    }
+}

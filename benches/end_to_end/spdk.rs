@@ -1,0 +1,93 @@
+//! SPDK's target on a RAM disk, and its load generator, from the build that `SPDK_DIR` names.
+
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use hazel_service::Size;
+use hazel_tests::{Port, Process, SECTOR, run, wait_for};
+use serde_json::json;
+
+use crate::nvme::{HOST, Target};
+use crate::workload::{Sample, Workload};
+
+const SUBSYSTEM: &str = "nqn.2016-06.io.spdk:ram";
+/// What a program needs besides its disk.
+const WORKING_MIB: u64 = 1024;
+
+pub(crate) fn build() -> Option<PathBuf> {
+    std::env::var_os("SPDK_DIR").map(PathBuf::from)
+}
+
+/// Each program pins itself, so the two get the first core and the last.
+fn command(program: &str, mib: u64, core_flag: &str, core: usize) -> Command {
+    let mut command = Command::new(build().expect("SPDK_DIR names a build").join("build/bin").join(program));
+    command.args(["--no-huge", "-s", &mib.to_string(), core_flag, &format!("[{core}]")]);
+    command
+}
+
+pub(crate) fn start_target(dir: &Path, size: Size) -> (Process, Target) {
+    let port = Port::free();
+    let (address, blocks) = (port.address(), size.bytes() / SECTOR as u64);
+    let listener = json!({"trtype": "TCP", "adrfam": "IPv4", "traddr": address.ip(), "trsvcid": address.port().to_string()});
+    let call = |method, params| json!({"method": method, "params": params});
+    let config = json!({"subsystems": [
+        {"subsystem": "bdev", "config": [
+            call("bdev_malloc_create", json!({"name": "ram", "num_blocks": blocks, "block_size": SECTOR})),
+        ]},
+        {"subsystem": "nvmf", "config": [
+            call("nvmf_create_transport", json!({"trtype": "TCP"})),
+            call("nvmf_create_subsystem", json!({"nqn": SUBSYSTEM, "allow_any_host": true})),
+            call("nvmf_subsystem_add_ns", json!({"nqn": SUBSYSTEM, "namespace": {"bdev_name": "ram"}})),
+            call("nvmf_subsystem_add_listener", json!({"nqn": SUBSYSTEM, "listen_address": listener})),
+        ]},
+    ]});
+    std::fs::write(dir.join("spdk.json"), config.to_string()).expect("the directory is writable");
+    let mut target = command("nvmf_tgt", (size.bytes() >> 20) + WORKING_MIB, "-m", 0);
+    target
+        .args(["--no-pci", "--num-trace-entries", "0"])
+        .arg("-c")
+        .arg(dir.join("spdk.json"))
+        .arg("-r")
+        .arg(dir.join("spdk.sock"));
+    let mut process = Process::spawn(&mut target);
+    wait_for("SPDK's port", || !process.is_running() || TcpStream::connect(address).is_ok());
+    assert!(process.is_running(), "SPDK's target has ended");
+    (process, Target { address, subsystem: SUBSYSTEM.parse().expect("it is an NQN") })
+}
+
+/// Fails unless the run is clean: status 0, and nothing logged as an error.
+pub(crate) fn run_perf(target: &Target, workload: Workload, time: Duration) -> Sample {
+    let Target { address, subsystem } = target;
+    let last_core = std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
+    let mut perf = command("spdk_nvme_perf", WORKING_MIB, "-c", last_core);
+    let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
+    let (ip, port) = (address.ip(), address.port());
+    perf.arg("-r");
+    perf.arg(format!(
+        "trtype:TCP adrfam:{family} traddr:{ip} trsvcid:{port} subnqn:{subsystem} hostnqn:{HOST}"
+    ));
+    perf.args(["-L", "-w", if workload.random { "randrw" } else { "rw" }]);
+    for (flag, value) in [
+        ("-q", workload.depth.to_string()),
+        ("-o", workload.bytes().to_string()),
+        ("-M", workload.read_percent.to_string()),
+        ("-P", workload.connections.to_string()),
+        ("-t", time.as_secs().max(1).to_string()),
+    ] {
+        perf.args([flag, &value]);
+    }
+    let exit = run(&mut perf).success();
+    assert!(!exit.stderr.contains("*ERROR*"), "spdk_nvme_perf did not run clean:\n{}", exit.stderr);
+    let figure = |label| crate::number_after(&exit.stdout, label);
+    let iops = figure("\nTotal");
+    let requests = iops * time.as_secs().max(1) as f64;
+    Sample {
+        requests,
+        iops,
+        p50: Some(figure("50.00000%")),
+        p99: Some(figure("99.00000%")),
+        ..Sample::default()
+    }
+}
