@@ -9,7 +9,7 @@ use crate::{Config, Kbs};
 
 /// Opens the port and the store, prints `ready`, and serves on the current tokio runtime until `shutdown`.
 pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
-    config.listen.check_transport().map_err(Failure::usage)?;
+    config.listen.check_tcp().map_err(Failure::usage)?;
     let identity = Identity::load(&config.identity, Role::Kbs)?;
     // Opening the store retires its leases, so it comes last: a start that fails changes nothing.
     let listener = hazel_service::bind(&config.listen)?;

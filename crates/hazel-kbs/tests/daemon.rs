@@ -217,7 +217,7 @@ fn bad_arguments_and_settings_are_usage_errors() {
         ("listen", "lisen", "line 2: unknown field `lisen`"),
         ("version = 1", "version = 2", "version 2, which is newer"),
         ("store =", "lease_size = 0\nstore =", "line 3: a lease has 1 to 268435456 counters"),
-        ("127.0.0.1", "rdma://127.0.0.1", "this build has no RDMA"),
+        ("127.0.0.1", "rdma://127.0.0.1", "speak only TCP"),
     ] {
         let deployment = Deployment::new();
         deployment.edit_config(from, to);

@@ -8,13 +8,14 @@ use hazel_rt::Worker;
 use hazel_service::{Failure, Shutdown, WorkerClock};
 
 use crate::dial::NvmeDialer;
+use crate::ports::transport_of;
 use crate::{Config, Gateway, Ports, Resending, Uplink};
 
 /// Waits for the other two services, prints `ready`, and serves until `shutdown`. It needs a tokio runtime.
 pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
-    for address in [&config.kbs, &config.remote] {
-        address.check_transport().map_err(Failure::usage)?;
-    }
+    config.kbs.check_tcp().and(config.remote.check_transport()).map_err(Failure::usage)?;
+    let unusable = |error| Failure::new(error).context(format!("cannot use {}", config.remote));
+    transport_of(&config.remote).check().map_err(unusable)?;
     let identity = Identity::load(&config.identity, Role::Local)?;
     let ports = Ports::open(config)?;
     let broker = Broker::remote(&config.kbs, &identity)?;

@@ -1,4 +1,4 @@
-//! Starts sessions with `hazel-remote` over NVMe/TCP.
+//! Starts sessions with `hazel-remote` over NVMe/TCP or NVMe/RDMA.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,11 +6,12 @@ use std::time::Duration;
 use hazel_control::Role;
 use hazel_core::DeviceId;
 use hazel_link::{ClientTunnel, Hello, SECURITY_CHUNK, SECURITY_PROTOCOL};
-use hazel_nvmf::Digests;
 use hazel_nvmf::host::{self, Controller, IoQueue, Options};
+use hazel_nvmf::{Digests, Endpoint};
 use hazel_service::{Address, Causes, WorkerCount};
 use rustls::ClientConfig;
 
+use crate::ports::transport_of;
 use crate::{Config, DialError, Dialed, Dialer, Ticket};
 
 /// How long a silent peer keeps a session, or an attempt at one. Tenants can wait out a few of these.
@@ -42,6 +43,7 @@ impl NvmeDialer {
         };
         let mut outcome = Err(DialError::Unreachable(format!("{} has no address", self.address)));
         for address in self.address.resolve().await.map_err(unreachable)? {
+            let address = Endpoint { transport: transport_of(&self.address), address };
             outcome = Controller::connect(address, options.clone()).await.map_err(|error| match error {
                 host::Error::Refused(status) if !status.is_retryable() => DialError::Unreachable(format!(
                     "{address} does not serve device {}: {status}",

@@ -1,14 +1,15 @@
 //! How a volume appears to hosts, and what people are told about it.
 
 use std::fmt::Write;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use hazel_control::Volume;
 use hazel_core::Protection;
-use hazel_nvmf::{Nqn, Uuid};
+use hazel_nvmf::{Endpoint, Nqn, Transport, Uuid};
 use hazel_service::Size;
 
 use crate::Config;
+use crate::ports::transport_of;
 
 pub(crate) fn uuid(volume: &Volume) -> Uuid {
     Uuid::from_bytes(volume.id.to_bytes())
@@ -18,8 +19,12 @@ pub(crate) fn nqn(volume: &Volume) -> Nqn {
     Nqn::from_uuid(uuid(volume))
 }
 
-/// The `ready` line, a command to paste for each volume and address, and who else can use them.
+/// The `ready` line, a command to paste for each volume and address, and who else can use them. `addresses`
+/// are those that the configured listeners got, in order.
 pub(crate) fn ready_message(config: &Config, volumes: &[Volume], addresses: &[SocketAddr]) -> String {
+    let transports = config.listen.iter().map(transport_of);
+    let endpoints: Vec<_> =
+        transports.zip(addresses).map(|(transport, &address)| Endpoint { transport, address }).collect();
     let mut message = String::new();
     let mut line =
         |text: std::fmt::Arguments<'_>| writeln!(message, "{text}").expect("a String takes any text");
@@ -28,17 +33,17 @@ pub(crate) fn ready_message(config: &Config, volumes: &[Volume], addresses: &[So
         line(format_args!(
             "ready: volume {name:?}, {size}, protection {protection}. Connect to it, as root, with"
         ));
-        for address in addresses {
-            let (host, port, nqn) = (reachable(address.ip()), address.port(), nqn(volume));
-            line(format_args!("nvme connect -t tcp -a {host} -s {port} -n {nqn}"));
+        for Endpoint { transport, address } in endpoints.iter().map(|endpoint| endpoint.dialable()) {
+            let (host, port, nqn) = (address.ip(), address.port(), nqn(volume));
+            line(format_args!("nvme connect -t {transport} -a {host} -s {port} -n {nqn}"));
         }
         if protection == Protection::None {
             line(format_args!("warning: volume {name:?} is stored as plaintext, and nothing checks it"));
         }
     }
-    for address in addresses {
+    for endpoint in endpoints {
         let who = match (
-            address.ip().to_canonical().is_loopback(),
+            endpoint.transport == Transport::Tcp && endpoint.address.ip().to_canonical().is_loopback(),
             config.allow_any_host,
             config.allowed_hosts.len(),
         ) {
@@ -49,16 +54,12 @@ pub(crate) fn ready_message(config: &Config, volumes: &[Volume], addresses: &[So
             }
             _ => "only the allowed hosts are served, and the link carries plaintext",
         };
-        line(format_args!("note: on {address}, {who}"));
+        line(format_args!("note: on {endpoint}, {who}"));
     }
     message.trim_end().into()
 }
 
 /// A wildcard cannot be dialled, but it includes loopback.
 pub(crate) fn reachable(ip: IpAddr) -> IpAddr {
-    match ip {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-        _ => ip,
-    }
+    Endpoint::from(SocketAddr::new(ip, 0)).dialable().address.ip()
 }

@@ -10,6 +10,8 @@ mod endpoint;
 pub mod fuzz;
 pub mod host;
 mod payload;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod spec;
 pub mod target;
 mod tcp;

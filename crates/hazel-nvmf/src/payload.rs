@@ -108,6 +108,29 @@ impl Layout {
     }
 }
 
+#[cfg(feature = "rdma")]
+impl Layout {
+    /// Takes a whole transfer apart. Returns `None` if it has another length.
+    pub(crate) fn split(self, wire: &[u8]) -> Option<Payload> {
+        let mut assembler = (wire.len() == self.wire_len()).then(|| Assembler::new(self))?;
+        assembler.append(wire);
+        assembler.finish()
+    }
+
+    /// Puts a payload that this describes in the order of the wire.
+    pub(crate) fn weave(self, payload: &Payload<SharedBuf>, mut wire: &mut [u8]) {
+        for piece in self.pieces(0..wire.len()) {
+            let bytes = match piece {
+                Piece::Data(range) => &payload.data[range],
+                Piece::Metadata(range) => &payload.metadata[range],
+            };
+            let room;
+            (room, wire) = wire.split_at_mut(bytes.len());
+            room.copy_from_slice(bytes);
+        }
+    }
+}
+
 /// A payload that is arriving. Its buffers are recycled, so it gives them up only once they are full.
 #[derive(Default)]
 pub(crate) struct Assembler {

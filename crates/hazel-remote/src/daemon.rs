@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use hazel_control::{Identity, Role};
 use hazel_core::MAX_SECTORS;
-use hazel_nvmf::Uuid;
-use hazel_nvmf::target::{Access, Limits, Namespace, Target};
+use hazel_nvmf::target::{Access, Limits, Listener, Namespace, Target};
+use hazel_nvmf::{Endpoint, Transport, Uuid};
 use hazel_service::{Failure, Shutdown, WorkerCount};
 
 use crate::link_service::LinkService;
@@ -22,7 +22,10 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     let workers = config.workers.unwrap_or_default().start()?;
     let locked = LockedDevice::lock(config)?;
     // Opening the store starts a new epoch, so it comes last: a start that fails changes nothing.
-    let listener = hazel_service::bind(&config.listen)?;
+    let (transport, listener) = match config.listen.is_rdma() {
+        true => (Transport::Rdma, hazel_service::bind_with(&config.listen, Listener::rdma)?),
+        false => (Transport::Tcp, hazel_service::bind(&config.listen)?.into()),
+    };
     locked
         .serve(async |device| {
             // A queue for each of the peer's workers, and one for resending.
@@ -35,7 +38,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
             target
                 .add_subsystem(hazel_link::subsystem(device.id), Access::AnyHost)?
                 .serve(namespace, service)?;
-            let address = target.listen(listener)?;
+            let address = Endpoint { transport, address: target.listen(listener)? };
             hazel_service::announce(format_args!(
                 "ready: hazel-remote serves device {} on {address}",
                 device.id

@@ -60,9 +60,14 @@ pub enum AddressError {
 /// Why an [`Address`] cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum ResolveError {
-    /// It is an RDMA address. Trying again will not help.
-    #[error("cannot use {0}: this build has no RDMA; write HOST:PORT for TCP")]
+    /// It is an RDMA address, and the `rdma` feature is off. Trying again will not help.
+    #[error(
+        "cannot use {0}: this build has no RDMA; build with `--features rdma`, or write HOST:PORT for TCP"
+    )]
     NoRdma(Address),
+    /// It is an RDMA address, for something that does not carry NVMe.
+    #[error("cannot use {0}: the broker and NBD speak only TCP; write HOST:PORT")]
+    TcpOnly(Address),
     /// Its name was not found.
     #[error("cannot look up {0}")]
     Lookup(Address, #[source] io::Error),
@@ -92,12 +97,23 @@ impl Address {
         }
     }
 
+    /// Whether it is an `rdma://` address.
+    pub fn is_rdma(&self) -> bool {
+        self.transport == Transport::Rdma
+    }
+
     /// Fails if this build lacks the address's transport.
     pub fn check_transport(&self) -> Result<(), ResolveError> {
-        match self.transport {
-            Transport::Tcp => Ok(()),
-            Transport::Rdma => Err(ResolveError::NoRdma(self.clone())),
+        if self.is_rdma() && !cfg!(feature = "rdma") {
+            Err(ResolveError::NoRdma(self.clone()))
+        } else {
+            Ok(())
         }
+    }
+
+    /// Fails unless it is a TCP address.
+    pub fn check_tcp(&self) -> Result<(), ResolveError> {
+        if self.is_rdma() { Err(ResolveError::TcpOnly(self.clone())) } else { Ok(()) }
     }
 
     /// Looks the host up afresh, and gives at least one socket address. Works on any executor.
@@ -200,7 +216,7 @@ fn is_label(label: &str) -> bool {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.transport == Transport::Rdma {
+        if self.is_rdma() {
             f.write_str(RDMA_PREFIX)?;
         }
         match self.host {
@@ -290,12 +306,6 @@ mod tests {
     #[test]
     fn names_resolve_without_a_runtime() {
         assert_eq!(block_on(address("localhost:7").resolve()).unwrap()[0], "127.0.0.1:7".parse().unwrap());
-    }
-
-    #[test]
-    fn rdma_is_refused_on_use() {
-        let error = block_on(address("rdma://127.0.0.1:7").resolve()).unwrap_err();
-        assert!(error.to_string().contains("this build has no RDMA"));
     }
 
     proptest! {

@@ -23,4 +23,4 @@ pub use runtime::{WorkerClock, WorkerCount};
 pub use shutdown::Shutdown;
 pub use size::{Size, SizeError};
 pub use socket_file::{SocketFile, SocketFileError};
-pub use wait::{BindError, LockError, bind, lock};
+pub use wait::{BindError, LockError, bind, bind_with, lock};

@@ -41,6 +41,12 @@ pub enum LockError {
 
 /// Opens a blocking TCP listener. Blocks for up to 5 s while the port is taken.
 pub fn bind(address: &Address) -> Result<TcpListener, BindError> {
+    address.check_tcp()?;
+    bind_with(address, listen)
+}
+
+/// As [`bind`], for whatever kind of listener `listen` opens.
+pub fn bind_with<T>(address: &Address, listen: impl Fn(SocketAddr) -> io::Result<T>) -> Result<T, BindError> {
     let mut outcome = Err(ErrorKind::AddrNotAvailable.into());
     for candidate in address.resolve_blocking()? {
         outcome = retry_while(ErrorKind::AddrInUse, || listen(candidate));

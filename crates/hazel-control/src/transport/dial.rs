@@ -42,7 +42,7 @@ pub(crate) enum DialError {
 
 /// A channel to the program of role `expected` at `address`. Each connection looks the name up afresh.
 pub fn dial(address: &Address, identity: &Identity, expected: Role) -> Result<Channel, ResolveError> {
-    address.check_transport()?;
+    address.check_tcp()?;
     Ok(channel(Peer::Tcp(address.clone()), identity, expected))
 }
 

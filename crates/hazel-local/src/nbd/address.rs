@@ -27,6 +27,9 @@ pub enum NbdAddressError {
     /// It is a URI or a bare path, or has nothing after `unix:`.
     #[error("{0:?} is neither HOST:PORT nor unix:PATH")]
     UnknownForm(String),
+    /// It is an RDMA address.
+    #[error("NBD cannot run over RDMA; write HOST:PORT or unix:PATH")]
+    Rdma,
     /// The host or the port is wrong.
     #[error(transparent)]
     Tcp(#[from] AddressError),
@@ -72,6 +75,9 @@ impl FromStr for NbdAddress {
         match text.strip_prefix(UNIX_PREFIX) {
             Some(path) if !path.is_empty() && !path.contains('\0') => Ok(Self(Kind::Unix(path.into()))),
             None if !text.contains('/') => Ok(Self(Kind::Tcp(text.parse()?))),
+            None if text.parse().is_ok_and(|address: Address| address.is_rdma()) => {
+                Err(NbdAddressError::Rdma)
+            }
             _ => Err(NbdAddressError::UnknownForm(text.into())),
         }
     }
@@ -112,8 +118,9 @@ mod tests {
             let address: NbdAddress = text.parse().unwrap();
             assert_eq!((address.to_string(), address.is_local()), (text.into(), is_local));
         }
-        for text in ["unix:", "unix:\0name", "/run/socket", "rdma://127.0.0.1:1", "nbd://127.0.0.1:1"] {
+        for text in ["unix:", "unix:\0name", "/run/socket", "nbd://127.0.0.1:1"] {
             assert_eq!(text.parse::<NbdAddress>(), Err(NbdAddressError::UnknownForm(text.into())));
         }
+        assert_eq!("rdma://192.0.2.1:1".parse::<NbdAddress>(), Err(NbdAddressError::Rdma));
     }
 }

@@ -19,6 +19,9 @@ pub enum Error {
     /// The target answered Connect with an error. [`Status::is_retryable`] says whether to try again.
     #[error("the target refused to connect: {0}")]
     Refused(Status),
+    /// The target refused an RDMA connection, for the reason that is named.
+    #[error("the target refused the connection: {0}")]
+    Rejected(&'static str),
     /// The target answered a keep-alive with an error, which ends the controller.
     #[error("the target refused a keep-alive: {0}")]
     KeepAliveRefused(Status),
@@ -28,7 +31,7 @@ pub enum Error {
     /// The command was not sent, because it breaks the rule that is named.
     #[error("invalid request: {0}")]
     InvalidRequest(&'static str),
-    /// The socket failed.
+    /// The socket or the RDMA device failed.
     #[error("{0}")]
     Io(Arc<io::Error>),
     /// The target closed the connection.

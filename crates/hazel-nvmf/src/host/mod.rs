@@ -8,6 +8,8 @@ mod error;
 mod info;
 mod io_queue;
 mod link;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod table;
 mod tcp;
 
@@ -34,6 +36,9 @@ pub struct Options {
     pub host_id: Uuid,
     /// The digests to ask for over TCP. A target that declines one is refused. Default: none.
     pub digests: Digests,
+    /// Whether to expose data over RDMA through memory windows, if the device has them. Otherwise each command's
+    /// data is registered by itself, which is far slower. Default: true.
+    pub memory_windows: bool,
     /// How long either end waits for a sign of life from the other, at least 100 ms. Default: 15 s.
     pub keep_alive_timeout: Duration,
     /// How many I/O queues to ask for. The target may grant fewer. Default: 1.
@@ -55,6 +60,7 @@ impl Options {
             host_nqn: Nqn::from_uuid(host_id),
             host_id,
             digests: Digests::default(),
+            memory_windows: true,
             keep_alive_timeout: Duration::from_secs(15),
             io_queues: 1,
             queue_depth: 128,

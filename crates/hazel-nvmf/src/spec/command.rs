@@ -4,6 +4,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{admin_opcode, halves, opcode};
+use crate::Status;
 
 const USES_SGL: u8 = 0x40;
 const FUSED: u8 = 0x03;
@@ -32,7 +33,7 @@ pub(crate) enum Direction {
 #[repr(C)]
 pub(crate) struct Sgl {
     pub(crate) address: U64,
-    pub(crate) len: U32,
+    len: U32,
     reserved: [u8; 3],
     pub(crate) kind: u8,
 }
@@ -45,6 +46,13 @@ impl Sgl {
 
     pub(crate) fn new(kind: u8, len: u32) -> Self {
         Self { address: U64::ZERO, len: len.into(), reserved: [0; 3], kind }
+    }
+
+    #[inline]
+    pub(crate) fn data_len(self) -> usize {
+        // In a keyed descriptor, the key starts after three bytes of length.
+        let is_keyed = self.kind >> 4 == 4;
+        (self.len.get() & if is_keyed { 0xff_ffff } else { u32::MAX }) as usize
     }
 }
 
@@ -146,7 +154,7 @@ impl Command {
     /// The number of bytes that the command moves, interleaved metadata included.
     #[inline]
     pub fn transfer_len(&self) -> usize {
-        self.sgl().len.get() as usize
+        self.sgl().data_len()
     }
 
     pub(crate) fn fabrics(kind: u8) -> Self {
@@ -191,6 +199,21 @@ impl Command {
     #[inline]
     pub(crate) fn sgl(&self) -> Sgl {
         zerocopy::transmute!([self.dwords[6], self.dwords[7], self.dwords[8], self.dwords[9]])
+    }
+
+    /// Checks that the data is either all in the capsule, or all to be moved by a descriptor of a `separate` kind.
+    pub(crate) fn check_sgl(&self, in_capsule: usize, separate: &[u8]) -> Result<(), Status> {
+        let (sgl, len) = (self.sgl(), self.transfer_len());
+        match sgl.kind {
+            _ if len == 0 && in_capsule == 0 => Ok(()),
+            Sgl::IN_CAPSULE if self.direction() != Direction::ToTarget => Err(Status::INVALID_SGL_TYPE),
+            Sgl::IN_CAPSULE if sgl.address != 0 => Err(Status::INVALID_SGL_OFFSET),
+            Sgl::IN_CAPSULE if in_capsule == len => Ok(()),
+            Sgl::IN_CAPSULE => Err(Status::INVALID_DATA_LENGTH),
+            kind if !separate.contains(&kind) => Err(Status::INVALID_SGL_TYPE),
+            _ if in_capsule == 0 => Ok(()),
+            _ => Err(Status::INVALID_DATA_LENGTH),
+        }
     }
 
     pub(crate) fn with_sgl(mut self, sgl: Sgl) -> Self {

@@ -24,6 +24,8 @@ mod limits;
 mod logs;
 mod port;
 mod queue;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod registry;
 mod subsystem;
 mod tcp;

@@ -118,6 +118,11 @@ impl Queue {
         self.membership.as_ref().map(|membership| &membership.controller)
     }
 
+    /// Whether it has been connected as an I/O queue.
+    pub(super) fn is_io(&self) -> bool {
+        self.ring.id != 0
+    }
+
     /// Warns about the peer, at a limited rate.
     pub(super) fn log(&self, now: Instant, reason: impl Display) {
         self.registry.refusals.log(now, self.peer, reason);
@@ -187,7 +192,7 @@ impl Queue {
 
     /// Whether commands must wait, because another controller of the same host may still be writing.
     pub(super) fn is_paused(&self) -> bool {
-        self.ring.id != 0 && self.controller().is_some_and(|controller| controller.paused.load(SeqCst))
+        self.is_io() && self.controller().is_some_and(|controller| controller.paused.load(SeqCst))
     }
 
     /// Executes a command that has its share of the budget and all its data.

@@ -29,6 +29,8 @@ pub(super) struct Registry {
     pub(super) limits: Limits,
     pub(super) pool: Arc<Pool>,
     pub(super) refusals: Refusals,
+    #[cfg(feature = "rdma")]
+    pub(super) rdma_peers: super::rdma::listener::Peers,
     /// Notified when the target starts to shut down.
     pub(super) stopped: Notify,
     stopping: AtomicBool,
@@ -95,6 +97,8 @@ impl Registry {
             pool: Pool::new(limits.buffered_bytes),
             limits,
             refusals: Refusals::default(),
+            #[cfg(feature = "rdma")]
+            rdma_peers: Default::default(),
             stopped: Notify::new(),
             stopping: false.into(),
             tables: Mutex::default(),

@@ -189,7 +189,7 @@ pub enum ProtocolError {
     #[error("unknown PDU type {0:#x}")]
     UnknownPdu(u8),
     /// A header's lengths disagree with its type or with each other.
-    #[error("a PDU with impossible lengths")]
+    #[error("a message with impossible lengths")]
     BadLength,
     /// A PDU's digest flags are not those agreed.
     #[error("a PDU without the agreed digests")]
@@ -204,7 +204,7 @@ pub enum ProtocolError {
     #[error("unsupported connection parameters")]
     UnsupportedParameters,
     /// A PDU refers to a command that is not waiting for it.
-    #[error("a PDU for unknown command {0:#x}")]
+    #[error("a message for unknown command {0:#x}")]
     UnknownCommand(u16),
     /// Data, or a request for it, is out of order or outside its command.
     #[error("data outside the expected range")]

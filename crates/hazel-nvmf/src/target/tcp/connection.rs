@@ -160,7 +160,7 @@ impl<S: Sink> Connection<S> {
             return Err(ProtocolError::CapsuleTooLarge);
         }
         let mut job = self.queue.accept(command)?;
-        job.refusal = job.refusal.or(check_sgl(&command, data_len).err());
+        job.refusal = job.refusal.or(command.check_sgl(data_len, &[Sgl::TRANSPORT]).err());
         let sends_data = job.refusal.is_none() && command.direction() == Direction::ToTarget;
         if sends_data && data_len < job.layout.wire_len() {
             self.unsolicited.push_back(job);
@@ -346,19 +346,5 @@ impl<S: Sink> Carrier for Connection<S> {
 
     fn cut_off(&mut self) {
         self.terminate(fatal::SEQUENCE_ERROR);
-    }
-}
-
-/// Checks that a command's data is either all in its capsule or all to be moved separately.
-fn check_sgl(command: &Command, in_capsule: usize) -> Result<(), Status> {
-    let (sgl, len) = (command.sgl(), command.transfer_len());
-    match sgl.kind {
-        _ if len == 0 && in_capsule == 0 => Ok(()),
-        Sgl::TRANSPORT if in_capsule == 0 => Ok(()),
-        Sgl::IN_CAPSULE if command.direction() != Direction::ToTarget => Err(Status::INVALID_SGL_TYPE),
-        Sgl::IN_CAPSULE if sgl.address != 0 => Err(Status::INVALID_SGL_OFFSET),
-        Sgl::IN_CAPSULE if in_capsule == len => Ok(()),
-        Sgl::IN_CAPSULE | Sgl::TRANSPORT => Err(Status::INVALID_DATA_LENGTH),
-        _ => Err(Status::INVALID_SGL_TYPE),
     }
 }

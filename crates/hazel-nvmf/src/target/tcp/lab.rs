@@ -31,7 +31,7 @@ use crate::{Command, Digests, Nqn, Status, Transport, Uuid, opcode};
 const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4420);
 const PORT: Port = Port { transport: Transport::Tcp, id: 1, address: ADDRESS, is_loopback: false };
 const KEEP_ALIVE_MS: u32 = 5000;
-pub(super) const DEPTH: u32 = 8;
+pub(in crate::target) const DEPTH: u32 = 8;
 pub(super) const BLOCKS: u64 = 1 << 21;
 
 /// Counts the changes that reach it. A flush takes one extra poll.
@@ -78,10 +78,10 @@ impl BlockQueue for Counter {
     }
 }
 
-pub(super) struct Lab {
-    pub(super) registry: Arc<Registry>,
-    pub(super) changes: Arc<AtomicUsize>,
-    pub(super) written: Arc<AtomicU32>,
+pub(in crate::target) struct Lab {
+    pub(in crate::target) registry: Arc<Registry>,
+    pub(in crate::target) changes: Arc<AtomicUsize>,
+    pub(in crate::target) written: Arc<AtomicU32>,
     /// What new connections ask for.
     pub(super) digests: Digests,
     start: Instant,
@@ -97,14 +97,14 @@ pub(super) fn name(number: u128) -> Nqn {
     Nqn::from_uuid(Uuid::from_u128(number))
 }
 
-pub(super) fn connect_data(controller_id: u16) -> ConnectData {
+pub(in crate::target) fn connect_data(controller_id: u16) -> ConnectData {
     let mut data = ConnectData::new_zeroed();
     data.controller_id = controller_id.into();
     (data.subsystem_nqn, data.host_nqn) = (name(1).to_field(), name(2).to_field());
     data
 }
 
-pub(super) fn configure(value: u32) -> Command {
+pub(in crate::target) fn configure(value: u32) -> Command {
     Command::fabrics(PROPERTY_SET).with_dword(11, property::CONFIGURATION).with_dword(12, value)
 }
 
@@ -126,7 +126,7 @@ pub(super) fn flush() -> Vec<u8> {
 }
 
 impl Lab {
-    pub(super) fn new(limits: Limits) -> Self {
+    pub(in crate::target) fn new(limits: Limits) -> Self {
         let (registry, counter) = (Registry::new(limits), Counter::default());
         let namespace = Namespace { uuid: Uuid::from_u128(1), blocks: BLOCKS, metadata_size: 0 };
         let subsystem = Subsystem::add(registry.clone(), name(1), Access::AnyHost).unwrap();

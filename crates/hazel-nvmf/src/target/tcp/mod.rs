@@ -5,7 +5,7 @@ mod driver;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 #[cfg(any(test, fuzzing))]
-mod lab;
+pub(super) mod lab;
 pub(super) mod listener;
 #[cfg(test)]
 mod tests;

@@ -1,0 +1,124 @@
+//! Accepts connections, and tells those that it refuses why.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hazel_rt::now;
+use hazel_rt::serve::{Acceptor, Seat};
+use hazel_verbs::{Listener, Request, Shape};
+use parking_lot::Mutex;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::driver;
+use crate::rdma::{Answer, CAPSULE_LEN, Proposal, refusal};
+use crate::spec::command::CompletionEntry;
+use crate::spec::fabrics::ADMIN_QUEUE_DEPTH;
+use crate::target::Limits;
+use crate::target::port::Port;
+use crate::target::registry::Registry;
+
+/// The connections of each peer, over all of a target's RDMA listeners.
+#[derive(Default)]
+pub(in crate::target) struct Peers {
+    open: Mutex<BTreeMap<IpAddr, usize>>,
+    refused: AtomicU64,
+}
+
+/// One connection's part of its peer's count.
+pub(super) struct Counted(Arc<Registry>, IpAddr);
+
+impl Counted {
+    pub(super) fn new(registry: &Arc<Registry>, peer: IpAddr) -> Option<Self> {
+        let (mut open, peer) = (registry.rdma_peers.open.lock(), peer.to_canonical());
+        let count = open.entry(peer).or_default();
+        (*count < registry.limits.rdma_connections_per_peer).then(|| {
+            *count += 1;
+            Self(registry.clone(), peer)
+        })
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        let mut open = self.0.rdma_peers.open.lock();
+        match open.get_mut(&self.1) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(open.remove(&self.1)),
+        }
+    }
+}
+
+pub(in crate::target) fn listen(
+    acceptor: &Arc<Acceptor>,
+    registry: Arc<Registry>,
+    listener: Listener,
+    port: Port,
+) {
+    acceptor.listen(
+        async move || listener.next_request().await,
+        move |request, seat| deal(registry.clone(), request, seat, port),
+    );
+}
+
+fn deal(registry: Arc<Registry>, request: Request, seat: Option<Seat<'_>>, port: Port) -> io::Result<()> {
+    let (peer, limits) = (request.peer_address(), &registry.limits);
+    let refuse = |request: Request, status, reason: &dyn Display| {
+        count_refusal(&registry, peer, reason);
+        request.reject(Answer::new(status).as_bytes())
+    };
+    let depth = match depth_of(request.private_data(), limits) {
+        Ok(depth) => depth,
+        Err(status) => return refuse(request, status, &refusal::name(status)),
+    };
+    let Some(seat) = seat else {
+        return refuse(
+            request,
+            refusal::NO_RESOURCES,
+            &format_args!("{} are open already", limits.connections),
+        );
+    };
+    let Some(counted) = Counted::new(&registry, peer.ip()) else {
+        let reason = format_args!("this peer has {} open already", limits.rdma_connections_per_peer);
+        return refuse(request, refusal::NO_RESOURCES, &reason);
+    };
+    // The connection's own address, since the listener's may be a wildcard.
+    let port = Port { address: request.local_address(), ..port };
+    let shape =
+        Shape { depth, send_len: size_of::<CompletionEntry>(), receive_len: CAPSULE_LEN, windows: false };
+    seat.spawn(move || async move {
+        match request.accept(shape, Answer::new(depth).as_bytes()) {
+            Ok(queue_pair) => driver::serve(registry, queue_pair, port, peer).await,
+            Err(error) => count_refusal(&registry, peer, &error),
+        }
+        drop(counted);
+    });
+    Ok(())
+}
+
+fn count_refusal(registry: &Registry, peer: impl Display, reason: &dyn Display) {
+    let total = registry.rdma_peers.refused.fetch_add(1, Relaxed) + 1;
+    registry.refusals.log(now(), peer, format_args!("refused an RDMA connection ({total} so far): {reason}"));
+}
+
+/// How many receives a host's proposal needs, or why it is refused.
+pub(super) fn depth_of(private_data: &[u8], limits: &Limits) -> Result<u16, u16> {
+    let (proposal, _) = Proposal::ref_from_prefix(private_data).map_err(|_| refusal::LENGTH)?;
+    let (queue_id, last_entry) = (proposal.queue_id.get(), proposal.last_send_entry.get());
+    let max_depth = limits.queue_depth.max(if queue_id == 0 { ADMIN_QUEUE_DEPTH } else { 0 });
+    if proposal.format != 0 {
+        Err(refusal::FORMAT)
+    } else if queue_id > limits.io_queues {
+        Err(refusal::QUEUE_ID)
+    } else if !(1..max_depth).contains(&last_entry) {
+        Err(refusal::SEND_ENTRIES)
+    } else if proposal.receive_entries.get() < last_entry {
+        Err(refusal::RECEIVE_ENTRIES)
+    } else {
+        Ok(last_entry + 1)
+    }
+}

@@ -1,0 +1,7 @@
+//! The target's end of NVMe/RDMA. It exposes no memory: all data moves by its own reads and writes.
+
+mod connection;
+mod driver;
+pub(super) mod listener;
+#[cfg(test)]
+mod tests;
