@@ -1,8 +1,8 @@
 #!/bin/bash
-# What the scripts that run in the guest share. Each gets the directory of Hazel's binaries as its argument.
+# What the scripts that run in the guest share. Each gets the directory of Hazel's binaries, and then the test program.
 set -Eeuo pipefail
 PATH=$1:$PATH:/usr/sbin:/sbin
-dir=/run/hazel mnt=/run/mnt
+dir=/run/hazel mnt=/run/mnt transport=tcp
 declare -A pids
 
 report() {
@@ -48,25 +48,32 @@ crash() {
   ((status == 128 + 9))
 }
 
-# Sets $ctrl and $dev to the one controller that is connected over TCP, and its disk.
+# Sets $ctrl and $dev to the one controller that is connected over $transport, and its disk.
 find_volume() {
-  local transport
-  transport=$(grep -lsx tcp /sys/class/nvme/*/transport) || return 1
-  ctrl=/dev/$(basename "$(dirname "$transport")")
+  local file
+  file=$(grep -lsx "$transport" /sys/class/nvme/*/transport) || return 1
+  ctrl=/dev/$(basename "$(dirname "$file")")
   dev=${ctrl}n1
   [[ -b $dev ]] && dd if="$dev" of=/dev/null count=0 status=none 2>/dev/null
 }
 
 # connect up|local [OPTION...]: pastes the line that the service printed.
 connect() {
-  await grep -q '^nvme connect' "/run/$1.out"
-  eval "$(grep '^nvme connect' "/run/$1.out") ${*:2}"
+  await grep -q "^nvme connect -t $transport" "/run/$1.out"
+  eval "$(grep "^nvme connect -t $transport" "/run/$1.out") ${*:2}"
   await find_volume
 }
 
 disconnect() {
   nvme disconnect -d "$ctrl"
   await test ! -e "$dev"
+}
+
+allocated() { du --block-size=1M "$dir/disk.img" | cut -f1; }
+allocated_below() { (($(allocated) < $1)); }
+verify() {
+  fio --name=verify --filename="$dev" --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite \
+    --bsrange=4k-256k --size=6M --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output=/run/fio.log
 }
 
 modprobe -a nvme-tcp ext4

@@ -1,5 +1,7 @@
 //! A stock Linux kernel as the tenant, in a QEMU guest. The checks are in the scripts beside this file.
 
+#[cfg(feature = "rdma")]
+mod rdma;
 mod tcp;
 
 use std::path::Path;
@@ -14,8 +16,9 @@ fn passes(script: &str, memory: &str, ssd_mib: u64, ssd_options: &str) {
     std::fs::File::create(files.path().join("ssd"))
         .and_then(|ssd| ssd.set_len(ssd_mib << 20))
         .expect("a file");
+    let this_program = std::env::current_exe().expect("the test has a path");
     let commands =
-        format!("{} {}", quoted(&repository().join("tests/guest").join(script)), quoted(binaries()));
+        [&repository().join("tests/guest").join(script), binaries(), &this_program].map(quoted).join(" ");
     let mut guest = Command::new(repository().join("scripts/guest"));
     guest.args(["--nvme", &format!("ssd{ssd_options}"), "--timeout", "1500", "--", &commands]);
     let output = guest.current_dir(&files).env("GUEST_MEM", memory).output().expect("the script runs");

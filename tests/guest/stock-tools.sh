@@ -3,12 +3,6 @@
 # shellcheck source=tests/guest/common.sh
 source "$(dirname "$0")/common.sh"
 
-allocated() { du --block-size=1M "$dir/disk.img" | cut -f1; }
-allocated_below() { (($(allocated) < $1)); }
-verify() {
-  fio --name=verify --filename="$dev" --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite \
-    --bsrange=4k-256k --size=6M --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output=/run/fio.log
-}
 smart() { nvme smart-log "$ctrl" | sed -n "s/^$1[[:space:]]*: \([0-9]*\).*/\1/p"; }
 read_sector() { dd if="$dev" of=/run/sector bs=4096 skip="$1" count=1 iflag=direct status=none; }
 write_sector() { dd if=/dev/urandom of="$dev" bs=4096 seek="$1" count=1 oflag=direct conv=fsync status=none; }

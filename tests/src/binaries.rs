@@ -34,6 +34,9 @@ pub fn binaries() -> &'static Path {
 fn build() {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--release", "--workspace", "--bins", "--target-dir"]).arg(target_dir());
+    if cfg!(feature = "rdma") {
+        cargo.args(["--features", "rdma"]);
+    }
     // Cargo describes this package to its tests. Build scripts that watch those variables would run again.
     for (name, _) in env::vars_os() {
         if name
