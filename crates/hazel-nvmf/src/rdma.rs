@@ -62,7 +62,8 @@ pub(crate) mod refusal {
             QUEUE_ID => "the queue ID is outside the limit",
             SEND_ENTRIES | RECEIVE_ENTRIES => "the queue's depth is outside the limit",
             NO_RESOURCES => "there is no room for another connection",
-            _ => "no known reason was given",
+            // Linux refuses in the same way when the port is closed.
+            _ => "nothing listens there, or it gave no known reason",
         }
     }
 }

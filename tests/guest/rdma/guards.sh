@@ -27,7 +27,8 @@ inside kernel
 rm $port/subsystems/*
 
 step "the link's MAC"
-hazelctl init "$dir" --size 16M --listen "rdma://$ip:4420" --allow-any-host --remote-listen "rdma://$ip:4421"
+hazelctl init "$dir" --size 16M --listen "rdma://$ip:4420" --allow-any-host \
+  --remote-listen rdma://0.0.0.0:4421 --remote-advertise "rdma://$ip:4421"
 start up
 VOLUME=$(sed -n 's/^nvme connect .*:uuid://p' /run/up.out)
 stop up

@@ -103,7 +103,7 @@ fn data_moves_with_metadata_through_the_arena_and_past_its_end() {
 #[ignore = "it runs in the guest"]
 fn each_peer_has_its_own_domain_and_limit_and_refusals_are_logged() {
     let log = "/run/refusals";
-    tracing_subscriber::fmt().with_writer(std::fs::File::create(log).unwrap()).init();
+    tracing_subscriber::fmt().with_ansi(false).with_writer(std::fs::File::create(log).unwrap()).init();
     let fixture = Fixture::new(Limits { rdma_connections_per_peer: 2, ..Limits::default() });
     let connect = async |ip| {
         Controller::connect(endpoint(ip, fixture.port), options(Options::discovery().subsystem)).await
