@@ -7,7 +7,8 @@ use futures_lite::future::block_on;
 use hazel_buf::Buf;
 use hazel_core::link::{Receiver, Request, Sender};
 use hazel_core::{
-    Cipher, Key, KeyId, MAX_TRANSFER, OpenJob, SECTOR_SIZE, Seal, SetSector, SoftwareCipher, Tag, Version,
+    Cipher, Key, KeyId, Layout, MAX_TRANSFER, OpenJob, SECTOR_SIZE, Seal, SetSector, SoftwareCipher, Tag,
+    Version,
 };
 use hazel_hmt::Tree;
 
@@ -49,8 +50,10 @@ fn link(criterion: &mut Criterion) {
 }
 
 fn set_hashing(criterion: &mut Criterion) {
-    let (tree, sector) =
-        (Tree::new(&[1; 32], 0).expect("it has no threads"), SetSector::new(0, 0, Seal::UNWRITTEN));
+    let (tree, sector) = (
+        Tree::new(&[1; 32], 0).expect("it has no threads"),
+        SetSector::new(Layout::Plain, 0, 0, Seal::UNWRITTEN),
+    );
     criterion.bench_function("hash a set sector", |bencher| {
         bencher.iter(|| tree.hash_block(black_box(sector.as_block())))
     });

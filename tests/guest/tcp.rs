@@ -16,3 +16,8 @@ fn ext4_under_load_survives_a_kill_of_each_service() {
 fn writing_four_times_the_memory_through_the_page_cache_does_not_deadlock() {
     passes("write-back.sh", "160M", 1024, "");
 }
+
+#[test]
+fn the_inline_layout_works_on_an_ssd_with_metadata() {
+    passes("inline.sh", "2G", 256, ",ms=64");
+}

@@ -10,19 +10,19 @@ use hazel_tests::{
 };
 use serde_json::{Value, json};
 
-fn hazelctl(deployment: &Deployment, arguments: &[&str]) -> Exit {
+pub(crate) fn hazelctl(deployment: &Deployment, arguments: &[&str]) -> Exit {
     run(command("hazelctl").arg("--dir").arg(&deployment.dir).args(arguments))
 }
 
-fn first_volume(exit: Exit) -> Value {
+pub(crate) fn first_volume(exit: Exit) -> Value {
     serde_json::from_str::<Value>(&exit.stdout).expect("JSON")["volumes"][0].take()
 }
 
-fn span(sectors: Range<u64>) -> Value {
+pub(crate) fn span(sectors: Range<u64>) -> Value {
     json!({"offset": sectors.start * SECTOR as u64, "length": (sectors.end - sectors.start) * SECTOR as u64})
 }
 
-fn damaged(sectors: Range<u64>, cause: &str) -> Value {
+pub(crate) fn damaged(sectors: Range<u64>, cause: &str) -> Value {
     let mut range = span(sectors);
     range["cause"] = cause.into();
     range

@@ -8,8 +8,8 @@ use hazel_nvmf::host::Error;
 use hazel_tests::{Deployment, Mix, Mode, Model, Service, refusal};
 
 /// Each round kills the next group of `victims` with 32 writes in flight.
-fn survives_kills(mode: Mode, victims: &[&[Service]], rounds: usize) {
-    let deployment = Deployment::init(&["--size", "16M"]);
+fn survives_kills(mode: Mode, victims: &[&[Service]], rounds: usize, options: &[&str]) {
+    let deployment = Deployment::init(&[&["--size", "16M"], options].concat());
     // Small enough that kills meet checkpoints and new leases.
     deployment.set("remote.toml", "pending_budget", "128K");
     deployment.set("kbs.toml", "lease_size", 1000);
@@ -45,13 +45,20 @@ fn survives_kills(mode: Mode, victims: &[&[Service]], rounds: usize) {
 
 #[test]
 fn up_survives_40_kills() {
-    survives_kills(Mode::Up, &[&[Service::Up]], 40);
+    survives_kills(Mode::Up, &[&[Service::Up]], 40, &[]);
 }
 
 #[test]
 fn the_daemons_survive_60_kills() {
     use Service::{Kbs, Local, Remote};
-    survives_kills(Mode::Daemons, &[&[Remote], &[Local], &[Kbs], &[Remote], &[Kbs, Remote, Local]], 60);
+    survives_kills(Mode::Daemons, &[&[Remote], &[Local], &[Kbs], &[Remote], &[Kbs, Remote, Local]], 60, &[]);
+}
+
+#[test]
+fn the_inline_layout_survives_30_kills() {
+    survives_kills(Mode::Up, &[&[Service::Up]], 15, &["--emulate-metadata"]);
+    survives_kills(Mode::Daemons, &[&[Service::Remote]], 5, &["--emulate-metadata"]);
+    survives_kills(Mode::Up, &[&[Service::Up]], 10, &["--emulate-metadata", "--protection", "integrity"]);
 }
 
 #[test]

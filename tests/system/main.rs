@@ -5,6 +5,7 @@ mod admin;
 mod bounds;
 mod crashes;
 mod data;
+mod inline;
 mod lifecycle;
 mod link;
 mod mistakes;

@@ -31,7 +31,7 @@ pub enum Query {
 /// Where a disk keeps seals that are no longer current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SealSource {
-    /// The set sector's first slot.
+    /// The set sector's first slot. On the `inline` layout, the sector's own metadata.
     FirstSlot,
     /// Its second slot.
     SecondSlot,
@@ -61,6 +61,12 @@ pub struct Usage {
     pub salvages: U64,
     /// When it last was, in seconds since 1970.
     pub salvaged_at: U64,
+    /// On the `inline` layout, the reads since the store was opened that needed no set sector from the disk.
+    pub fast_reads: U64,
+    /// Those that did.
+    pub slow_reads: U64,
+    /// The [code](crate::Layout::code) of the disk's layout.
+    pub layout: u8,
 }
 
 /// One set, as a scrub finds it.

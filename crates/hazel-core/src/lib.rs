@@ -7,6 +7,7 @@ mod device;
 mod id;
 mod inspect;
 mod key;
+mod layout;
 mod lease;
 pub mod link;
 mod protection;
@@ -20,10 +21,13 @@ pub use device::{BlockDevice, FlushMark, IoError, SealedDevice};
 pub use id::{DeviceId, KeyId, LeaseId, VolumeId, WriterId, random_bytes};
 pub use inspect::{Inspect, Query, SealSource, SetReport, Usage};
 pub use key::{Key, VolumeKeys};
+pub use layout::Layout;
 pub use lease::{COUNTER_LIMIT, CounterRange, Lease, LeaseError, LeaseSource};
 pub use protection::{Protection, UnknownProtection};
 pub use range_lock::{Access, RangeGuard, RangeLocks};
-pub use sector::{Damage, MAX_SECTORS, MAX_TRANSFER, Nonce, SECTOR_SIZE, Seal, SealState, Tag, Version};
+pub use sector::{
+    Damage, MAX_SECTORS, MAX_TRANSFER, Nonce, SECTOR_SIZE, Seal, SealState, Tag, Untagged, Version,
+};
 pub use set::{SET_SECTORS, SetSector};
 
 #[cfg(test)]

@@ -68,6 +68,22 @@ pub struct Seal {
     counter_and_flags: U64,
 }
 
+/// The 12 bytes of a [`Seal`] that are not its tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Untagged {
+    key_id: U32,
+    counter_and_flags: U64,
+}
+
+/// The tag is zeroes.
+impl From<Untagged> for Seal {
+    #[inline]
+    fn from(Untagged { key_id, counter_and_flags }: Untagged) -> Self {
+        Self { tag: Tag::default(), key_id, counter_and_flags }
+    }
+}
+
 /// What a [`Seal`] says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SealState {
@@ -113,6 +129,18 @@ impl Seal {
             };
             SealState::Sealed(version, self.tag)
         }
+    }
+
+    /// Its version and flags.
+    #[inline]
+    pub fn untagged(&self) -> Untagged {
+        Untagged { key_id: self.key_id, counter_and_flags: self.counter_and_flags }
+    }
+
+    /// Its version and flags, with the tag of `other`.
+    #[inline]
+    pub fn with_tag_of(&self, other: &Self) -> Self {
+        Self { tag: other.tag, ..*self }
     }
 
     /// Whether the disk holds ciphertext for it.

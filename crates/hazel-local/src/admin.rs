@@ -8,7 +8,7 @@ use hazel_control::admin::{
     Admin, GetStatusRequest, GetStatusResponse, ScrubRequest, ScrubResponse, VolumeStatus,
 };
 use hazel_control::{Broker, Volume};
-use hazel_core::{Inspect, IoError, Query, SECTOR_SIZE, SealedDevice, Usage};
+use hazel_core::{Inspect, IoError, Layout, Query, SECTOR_SIZE, SealedDevice, Usage};
 use hazel_rt::WorkerHandle;
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -49,6 +49,8 @@ impl<D: SealedDevice + Inspect + 'static> AdminService<D> {
                 status.problem = None;
                 status.allocated = status.size.min(usage.allocated.get().saturating_mul(SECTOR_SIZE as u64));
                 (status.salvages, status.last_salvage) = (usage.salvages.get(), usage.salvaged_at.get());
+                (status.fast_reads, status.slow_reads) = (usage.fast_reads.get(), usage.slow_reads.get());
+                status.layout = Layout::from_code(usage.layout).map(|it| it.to_string()).unwrap_or_default();
             }
             Ok(Ok(Err(IoError::VolumeFailed))) => {
                 status.problem = Some("it has failed; hazel-local's log says why".into())

@@ -12,7 +12,7 @@ use hazel_service::{Failure, WorkerClock};
 use hazel_store::{Acknowledged, Budgets, OpenError, Store};
 
 use crate::anchor_file::{self, AnchorFile};
-use crate::disk_file::{self, DiskFile};
+use crate::disk_file::{DiskFile, Opened};
 use crate::{Config, Direct, Keeper};
 
 /// How long a stop waits for the last checkpoint. Without it, the next start just takes longer.
@@ -58,11 +58,12 @@ impl Paths {
 
 /// Locks the descriptor that does the I/O: a killed process's io_uring then holds the lock for as long as it
 /// has a write in flight.
-pub(crate) fn open_locked(
+fn open_locked<T>(
     what: &str,
     path: &Path,
-    open: impl FnOnce(&Path) -> io::Result<std::fs::File>,
-) -> Result<std::fs::File, Failure> {
+    open: impl FnOnce(&Path) -> io::Result<T>,
+    descriptor: impl FnOnce(&T) -> &std::fs::File,
+) -> Result<T, Failure> {
     let file = open(path).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => {
             let way_back = if what == "anchor" { format!("; {WAY_BACK}") } else { String::new() };
@@ -72,21 +73,28 @@ pub(crate) fn open_locked(
         }
         _ => Failure::new(error).context(format!("cannot open the {what} {path:?}")),
     })?;
-    hazel_service::lock(&file, path)?;
+    hazel_service::lock(descriptor(&file), path)?;
     Ok(file)
+}
+
+pub(crate) fn lock_anchor(config: &Config) -> Result<AnchorFile, Failure> {
+    Ok(AnchorFile::new(open_locked("anchor", &config.anchor, anchor_file::open, |file| file)?)?)
+}
+
+pub(crate) fn lock_disk(config: &Config) -> Result<DiskFile, Failure> {
+    Ok(open_locked("disk", &config.disk, Opened::at, |opened| &opened.file)?.disk()?)
 }
 
 impl LockedDevice {
     /// Waits up to 5 s for another process to let go. It creates and changes nothing.
     pub fn lock(config: &Config) -> Result<Self, Failure> {
-        let anchor = open_locked("anchor", &config.anchor, anchor_file::open)?;
-        let disk = open_locked("disk", &config.disk, disk_file::open)?;
-        Ok(Self {
-            anchor: AnchorFile::new(anchor)?,
-            disk: DiskFile::new(disk)?,
-            budgets: config.budgets(),
-            paths: Paths::of(config),
-        })
+        let (anchor, disk) = (lock_anchor(config)?, lock_disk(config)?);
+        Ok(Self { anchor, disk, budgets: config.budgets(), paths: Paths::of(config) })
+    }
+
+    /// Whether the disk is a file that emulates metadata.
+    pub fn emulates_metadata(&self) -> bool {
+        self.disk.is_emulated()
     }
 
     async fn open_store(

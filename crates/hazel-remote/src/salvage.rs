@@ -8,9 +8,9 @@ use hazel_service::Failure;
 use hazel_store::{Anchor, OpenError, Salvage, Salvages};
 
 use crate::Config;
-use crate::anchor_file::{self, AnchorFile};
-use crate::device::{Paths, open_locked};
-use crate::disk_file::{self, DiskFile};
+use crate::anchor_file::AnchorFile;
+use crate::device::{Paths, lock_anchor, lock_disk};
+use crate::disk_file::DiskFile;
 
 /// A locked disk that has been examined, and not changed.
 pub struct Examined {
@@ -24,14 +24,10 @@ impl Examined {
     /// Examines the disk of `device`, given its secret. It needs a `hazel-rt` runtime.
     pub async fn examine(config: &Config, device: DeviceId, secret: Key) -> Result<Self, Failure> {
         let paths = Paths::of(config);
-        let disk = DiskFile::new(open_locked("disk", &config.disk, disk_file::open)?)?;
+        let disk = lock_disk(config)?;
         let (mut anchor, mut state) = (None, None);
         if config.anchor.try_exists()? {
-            state = match anchor
-                .insert(AnchorFile::new(open_locked("anchor", &config.anchor, anchor_file::open)?)?)
-                .load()
-                .await
-            {
+            state = match anchor.insert(lock_anchor(config)?).load().await {
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => None,
                 loaded => Some(loaded.map_err(|error| paths.explain(OpenError::Anchor(error)))?),
             };

@@ -1,5 +1,7 @@
 //! Positioned I/O on files and block devices.
 
+pub mod nvme;
+
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;

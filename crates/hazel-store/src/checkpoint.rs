@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 use futures_util::{StreamExt, stream};
 use hazel_buf::Buf;
-use hazel_core::{Seal, SetSector};
+use hazel_core::{Layout, Seal, SetSector};
 use zerocopy::IntoBytes;
 
 use crate::format::anchor::Checkpoint;
@@ -21,7 +21,7 @@ use crate::format::leaf_page::Place;
 use crate::format::{Keys, Mac};
 use crate::journal::Journal;
 use crate::media::write_mirrored;
-use crate::memory::{Base, Folded, Page, Pending, StoredSet};
+use crate::memory::{Base, Folded, Page, Pending, StoredSet, floors};
 use crate::{Anchor, Disk, Fault, Store};
 
 const PAGES_AT_ONCE: usize = 8;
@@ -105,6 +105,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             extents: self.space.lock().await.extents,
             next_volume: self.next_volume,
             volumes: self.volumes.iter().map(|volume| volume.entry()).collect(),
+            voids: self.voids.clone(),
             pages,
         }
     }
@@ -136,14 +137,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     /// Folds one set, and returns its extent if it no longer needs one.
     async fn write_set(&self, set: SetKey, replay_from: u64) -> Result<Option<Extent>, Fault> {
         self.journal.check()?;
-        let (changes, folded) = self.journal.vital("reading a set sector", self.fold(set).await)?;
+        let (changes, folded, floor) = self.journal.vital("reading a set sector", self.fold(set).await)?;
         if let Folded::Stored(stored, sector) = &folded {
             let block = self.geometry.set_sector(stored.extent, stored.slot);
             let written = self.disk.write(block, Buf::copy_from(sector.as_block()).freeze()).await;
             self.journal.vital("writing a set sector", written)?;
         }
         self.journal.add_pending(
-            self.with_page(set.page, |page| page.install(set.entry, &changes, &folded, &self.tree)),
+            self.with_page(set.page, |page| page.install(set.entry, &changes, &folded, floor, &self.tree)),
         );
         match folded {
             // What was written lately tends to be read soon, but is not worth an eviction.
@@ -175,46 +176,60 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         extent
     }
 
-    /// Applies a copy of a set's pending list to its base.
-    async fn fold(&self, set: SetKey) -> io::Result<(Pending, Folded)> {
-        let uniform = |seal| Box::new(SetSector::new(set.page.volume, set.number(), seal));
+    /// Applies a copy of a set's pending list to its base. Also returns the floor that the result needs.
+    async fn fold(&self, set: SetKey) -> io::Result<(Pending, Folded, u64)> {
+        let layout = self.geometry.layout;
+        let uniform = |seal| Box::new(SetSector::new(layout, set.page.volume, set.number(), seal));
         let (changes, place, base) = self.with_page(set.page, |page| {
             let base = match page.base(set.entry, &self.tree) {
-                Base::Uniform(seal) => Ok(uniform(seal)),
-                Base::Cached(sector) => Ok(Box::new(sector.clone())),
+                Base::Uniform(Seal::LOST) => Ok(None),
+                Base::Uniform(seal) => Ok(Some(uniform(seal))),
+                Base::Cached(sector) => Ok(Some(Box::new(sector.clone()))),
                 Base::OnDisk(stored) => Err(stored),
             };
             (page.pending(set.entry), page.place(set.entry), base)
         });
         if changes.is_empty() && !matches!(place, Some(Place::Blank(_))) {
-            return Ok((changes, Folded::Unchanged));
+            return Ok((changes, Folded::Unchanged, 0));
         }
-        let mut sector = match base {
-            Ok(sector) => sector,
-            Err(_) if changes.covers_set() => uniform(Seal::LOST),
-            Err(stored) => self.load_set(stored).await?.unwrap_or_else(|| {
-                let (volume, sectors) = (set.page.volume, set.whole().sectors());
-                tracing::error!(
-                    volume,
-                    ?sectors,
-                    "a set sector is damaged: its sectors are lost until rewritten"
-                );
-                uniform(Seal::LOST)
-            }),
+        let all_new = changes.len() == layout.set_sectors();
+        let base = match base {
+            Ok(base) => base,
+            // On the other layout, the floor still depends on the old set sector.
+            Err(_) if all_new && layout == Layout::Plain => None,
+            Err(stored) => {
+                let base = self.load_set(stored).await?;
+                if base.is_none() && !all_new {
+                    let (volume, sectors) = (set.page.volume, set.whole().sectors());
+                    tracing::error!(
+                        volume,
+                        ?sectors,
+                        "a set sector is damaged: its sectors are lost until rewritten"
+                    );
+                }
+                base
+            }
         };
-        changes.apply_to(&mut sector.seals);
-        if sector.seals.iter().all(|seal| *seal == Seal::UNWRITTEN) {
-            return Ok((changes, Folded::Unwritten));
+        let lost = base.is_none();
+        let mut sector = base.unwrap_or_else(|| uniform(Seal::LOST));
+        let floor = match layout {
+            Layout::Plain => 0,
+            Layout::Inline if lost => floors::fold_lost(&mut sector, self.journal.durable()),
+            Layout::Inline => floors::fold(&mut sector, &changes),
+        };
+        changes.apply_to(&mut sector);
+        if sector.seals().all(|seal| seal == Seal::UNWRITTEN) {
+            return Ok((changes, Folded::Unwritten, floor));
         }
         let (extent, used) = match place {
             Some(Place::Stored(extent, slot)) => (extent, Some(slot)),
             Some(Place::Blank(extent) | Place::Lost(Some(extent))) => (extent, None),
             // Only recovery gets here, with a deallocation in a damaged page. The set stays lost.
-            Some(Place::Lost(None)) | None => return Ok((changes, Folded::Unchanged)),
+            Some(Place::Lost(None)) | None => return Ok((changes, Folded::Unchanged, floor)),
         };
         let stored =
             StoredSet { extent, slot: Slot::after(used), leaf: self.tree.hash_block(sector.as_block()) };
-        Ok((changes, Folded::Stored(stored, sector)))
+        Ok((changes, Folded::Stored(stored, sector), floor))
     }
 }
 

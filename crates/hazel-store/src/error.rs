@@ -41,7 +41,12 @@ pub enum OpenError {
     },
     /// The volumes or the journal asked for are out of bounds.
     #[error("{0}")]
-    BadLayout(&'static str),
+    BadBlueprint(&'static str),
+    /// The layout needs what the disk lacks.
+    #[error(
+        "the inline layout needs 64 bytes of metadata with each sector, which this disk does not give; for an SSD, name its generic device, such as /dev/ng0n1"
+    )]
+    NoMetadata,
     /// The tree's threads did not start.
     #[error("cannot start the hasher threads: {0}")]
     Hashers(io::Error),

@@ -9,20 +9,19 @@ use std::ops::Range;
 
 use arbitrary::{Result, Unstructured};
 use hazel_core::Protection::{self, Freshness};
-use hazel_core::{DeviceId, Key, KeyId, SECTOR_SIZE, Seal, SealedDevice, Version, WriterId};
+use hazel_core::{DeviceId, Key, KeyId, Layout, SECTOR_SIZE, Seal, SealedDevice, Version, WriterId};
 use zerocopy::{FromZeros, IntoBytes};
 
 use self::rig::Read::{Refused, Value};
-use self::rig::{Blocks, Rig};
+use self::rig::{Blocks, Rig, spans};
 use crate::OpenError;
 use crate::format::anchor::AnchorState;
 use crate::format::directory::{Chunk, Directory};
 use crate::format::geometry::{Cell, Extent, Geometry};
 use crate::format::journal::{AuthenticBlock, Block, Placement, Record, RecordId, WriteEntry};
+use crate::format::stamp::{self, Address, Authentic};
 use crate::format::{Keys, header};
 
-/// The sectors that one leaf page describes.
-const PAGE: u64 = 192 * 144;
 /// Small enough to keep the rig quick.
 const CAPACITY: u64 = 1 << 16;
 
@@ -30,8 +29,8 @@ const CAPACITY: u64 = 1 << 16;
 /// they do not name must stay right or refused. Other inputs go straight to the parsers.
 pub fn journal(input: &[u8]) {
     let run = match input.split_first() {
-        Some((0..192, script)) => replay(&mut Unstructured::new(script)),
-        Some((_, bytes)) => return parse(bytes),
+        Some((first @ 0..192, script)) => replay(layout_of(*first), &mut Unstructured::new(script)),
+        Some((first, bytes)) => return parse(layout_of(*first), bytes),
         None => return,
     };
     run.expect("any input is a script");
@@ -40,9 +39,20 @@ pub fn journal(input: &[u8]) {
 /// Uses a store while its blocks are flipped, zeroed, swapped and replayed. Each read must be right or refused,
 /// nothing is refused without cause, and a sector heals when it is rewritten.
 pub fn sets(input: &[u8]) {
-    let rig = Rig::new(CAPACITY, &[(2 * PAGE, Freshness)]);
-    let lab = Lab { rig, model: BTreeMap::new(), history: Vec::new(), tampered: false };
+    let Some((first, input)) = input.split_first() else { return };
+    let layout = layout_of(*first);
+    let rig = Rig::new(layout, CAPACITY, &[(2 * spans(layout).1, Freshness)]);
+    let lab = Lab { layout, rig, model: BTreeMap::new(), history: Vec::new(), tampered: false };
     lab.run(&mut Unstructured::new(input)).expect("any input is a script");
+}
+
+fn layout_of(byte: u8) -> Layout {
+    Layout::ALL[usize::from(byte % 2)]
+}
+
+fn borders(layout: Layout) -> [u64; 3] {
+    let (set, page) = spans(layout);
+    [set, 2 * set, page]
 }
 
 /// Opens the disk again. If it is refused, it must be left as it was.
@@ -58,12 +68,13 @@ fn reopen(rig: &Rig) -> Option<Rig> {
 }
 
 /// A few sectors about the border of two sets, or of two leaf pages.
-fn sectors(script: &mut Unstructured<'_>) -> Result<Range<u64>> {
-    let first = script.choose(&[144, 288, PAGE])? - 3 + script.int_in_range(0..=5)?;
+fn sectors(layout: Layout, script: &mut Unstructured<'_>) -> Result<Range<u64>> {
+    let first = script.choose(&borders(layout))? - 3 + script.int_in_range(0..=5)?;
     Ok(first..first + script.int_in_range(1..=3)?)
 }
 
 struct Lab {
+    layout: Layout,
     rig: Rig,
     model: BTreeMap<u64, u64>,
     /// Earlier states of the disk.
@@ -73,15 +84,17 @@ struct Lab {
 
 impl Lab {
     fn run(mut self, script: &mut Unstructured<'_>) -> Result<()> {
+        let (layout, (set, _)) = (self.layout, spans(self.layout));
         for value in 1..=64 {
             match script.int_in_range(0..=15)? {
                 _ if script.is_empty() => break,
-                0..5 => self.write(sectors(script)?, value),
-                5 => self.deallocate(sectors(script)?),
+                0..5 => self.write(sectors(layout, script)?, value),
+                5 => self.deallocate(sectors(layout, script)?),
                 6 => self.deallocate(
-                    sectors(script).map(|near| near.start / 144 * 144..near.end.next_multiple_of(144))?,
+                    sectors(layout, script)
+                        .map(|near| near.start / set * set..near.end.next_multiple_of(set))?,
                 ),
-                7 => self.check(sectors(script)?),
+                7 => self.check(sectors(layout, script)?),
                 8 | 9 => {
                     self.rig.run(self.rig.store.checkpoint(false)).expect("the disk works");
                     self.history.push(self.rig.media.blocks.borrow().clone());
@@ -102,7 +115,7 @@ impl Lab {
                 _ => self.tamper(script)?,
             }
         }
-        [144, 288, PAGE].into_iter().for_each(|border| self.check(border - 4..border + 6));
+        borders(layout).into_iter().for_each(|border| self.check(border - 4..border + 6));
         Ok(())
     }
 
@@ -141,14 +154,20 @@ impl Lab {
         self.tampered = true;
         let victims = if script.arbitrary()? { kind.clone() } else { vec![*script.choose(&kind)?] };
         let (how, at, flip) =
-            (script.int_in_range(0..=3)?, script.choose_index(SECTOR_SIZE)?, script.arbitrary::<u8>()?);
+            (script.int_in_range(0..=3)?, usize::from(script.arbitrary::<u16>()?), script.arbitrary::<u8>()?);
         let blocks = &mut *self.rig.media.blocks.borrow_mut();
         let other = blocks[script.choose(&kind)?].clone();
         let old = self.history.get(script.int_in_range(0..=self.history.len())?);
         for victim in victims {
             let block = blocks.entry(victim).or_default();
             match (how, old.and_then(|old| old.get(&victim))) {
-                (0, _) => block[at] ^= flip,
+                // Counted from the end, where any metadata is.
+                (0, _) => block
+                    .iter_mut()
+                    .rev()
+                    .skip(at % (SECTOR_SIZE + 64))
+                    .take(1)
+                    .for_each(|byte| *byte ^= flip),
                 (1, _) => block.clone_from(&other),
                 (2, Some(old)) => block.clone_from(old),
                 _ => block.fill(0),
@@ -158,12 +177,13 @@ impl Lab {
     }
 }
 
-fn replay(script: &mut Unstructured<'_>) -> Result<()> {
+fn replay(layout: Layout, script: &mut Unstructured<'_>) -> Result<()> {
+    let (set, page) = spans(layout);
     let levels = [Freshness, Protection::None, Freshness];
-    let mut rig = Rig::new(CAPACITY, &levels.map(|level| (2 * PAGE, level)));
+    let mut rig = Rig::new(layout, CAPACITY, &levels.map(|level| (2 * page, level)));
     const BYSTANDER: usize = 2;
     rig.write(BYSTANDER, 0..1, 1).expect("the disk works");
-    rig.write(0, 143..145, 2).expect("the disk works");
+    rig.write(0, set - 1..set + 1, 2).expect("the disk works");
     if script.arbitrary()? {
         rig.restart();
     }
@@ -172,9 +192,10 @@ fn replay(script: &mut Unstructured<'_>) -> Result<()> {
     let (mut anchored, keys, geometry) = secrets(&rig);
     let mut end = anchored.flushed;
     for _ in 0..script.int_in_range(1..=4)? {
-        let (mut block, at) = (any_block(script, end.position)?, geometry.journal_run(end.position).start);
+        let (mut block, at) =
+            (any_block(layout, script, end.position)?, geometry.journal_run(end.position).start);
         end = block.seal(&keys, anchored.epoch, end);
-        let Some(read) = AuthenticBlock::check(&keys, &whole(block.as_bytes())) else { break };
+        let Some(read) = AuthenticBlock::check(&keys, layout, &whole(block.as_bytes())) else { break };
         if read.records().any(|(_, record)| concerns(&record, 2)) {
             return Ok(());
         }
@@ -190,7 +211,7 @@ fn replay(script: &mut Unstructured<'_>) -> Result<()> {
         let Some(reopened) = reopen(&rig) else { break };
         rig = reopened;
         assert!(matches!(rig.read(BYSTANDER, 0..2)[..], [Value(1) | Refused, Value(0) | Refused]));
-        rig.read(0, sectors(script)?);
+        rig.read(0, sectors(layout, script)?);
     }
     Ok(())
 }
@@ -213,10 +234,10 @@ fn concerns(record: &Record<'_>, number: u32) -> bool {
 }
 
 /// Plausible records, with a few of their bytes changed.
-fn any_block(script: &mut Unstructured<'_>, position: u64) -> Result<Block> {
-    let mut block = Block::new_zeroed();
+fn any_block(layout: Layout, script: &mut Unstructured<'_>, position: u64) -> Result<Block> {
+    let (mut block, (set, _)) = (Block::new_zeroed(), spans(layout));
     for _ in 0..script.int_in_range(1..=6)? {
-        let (volume, sectors) = (*script.choose(&[0, 0, 1, 3])?, sectors(script)?);
+        let (volume, sectors) = (*script.choose(&[0, 0, 1, 3])?, sectors(layout, script)?);
         let counter = script.int_in_range(0..=3u64)?;
         let seal = Seal::new(Version { generation: 0, key_id: KeyId(0), counter }, [0; 16]);
         let entries = [WriteEntry { seal, prefix: counter.to_le_bytes() }; 3];
@@ -237,7 +258,7 @@ fn any_block(script: &mut Unstructured<'_>, position: u64) -> Result<Block> {
             }
             3 => Record::Deallocate {
                 volume,
-                sectors: *script.choose(&[0, 144, sectors.start - 1])?..sectors.end + 144,
+                sectors: *script.choose(&[0, set, sectors.start - 1])?..sectors.end + set,
             },
             4 => {
                 let write = RecordId {
@@ -264,11 +285,15 @@ fn whole(bytes: &[u8]) -> [u8; SECTOR_SIZE] {
 }
 
 /// Nothing is authentic until it is signed. Whatever parses after that means the same when it is written again.
-fn parse(bytes: &[u8]) {
+fn parse(layout: Layout, bytes: &[u8]) {
     let (keys, device) = (Keys::derive(&Key::from_bytes(&[7; 32])), DeviceId::from_bytes([0; 16]));
     let mut block = whole(bytes);
-    assert!(AuthenticBlock::check(&keys, &block).is_none() && Chunk::check(&keys, &block).is_none());
+    assert!(AuthenticBlock::check(&keys, layout, &block).is_none() && Chunk::check(&keys, &block).is_none());
     assert!(header::decode(&keys, device, &block).is_err());
+
+    let (at, metadata) = (Address { volume: 0, sector: 0 }, std::array::from_fn(|index| block[index]));
+    assert!(Authentic::check(&keys, at, &metadata).is_none());
+    assert!(stamp::unproved_seal(&metadata, &block) != Seal::UNWRITTEN || block == [0; _]);
 
     keys.header.sign(&mut block);
     if let Ok(geometry) = header::decode(&keys, device, &block) {
@@ -280,15 +305,15 @@ fn parse(bytes: &[u8]) {
     }
     let covered = SECTOR_SIZE.min(56 + usize::from(u16::from_le_bytes([block[52], block[53]])));
     keys.journal.sign(&mut block[..covered]);
-    if let Some(read) = AuthenticBlock::check(&keys, &block) {
+    if let Some(read) = AuthenticBlock::check(&keys, layout, &block) {
         let mut copy = Block::new_zeroed();
         assert!(read.records().all(|(id, record)| copy.push(&record) == Some(id.index)));
         copy.seal(&keys, 0, read.before);
-        let copy = AuthenticBlock::check(&keys, &whole(copy.as_bytes())).expect("it was just sealed");
+        let copy = AuthenticBlock::check(&keys, layout, &whole(copy.as_bytes())).expect("it was just sealed");
         assert!(copy.records().eq(read.records()));
     }
-    if let Some(directory) = Directory::decode(bytes) {
-        assert_eq!(Directory::decode(&directory.encode()), Some(directory));
+    if let Some(directory) = Directory::decode(layout, bytes) {
+        assert_eq!(Directory::decode(layout, &directory.encode()), Some(directory));
     }
     if let Ok(anchored) = AnchorState::decode(bytes) {
         assert_eq!(AnchorState::decode(&anchored.encode()).ok(), Some(anchored));
@@ -306,13 +331,14 @@ mod tests {
 
     #[test]
     fn a_journal_that_puts_two_pages_in_one_cell_is_refused() {
-        let rig = Rig::new(CAPACITY, &[(2 * PAGE, Freshness)]);
+        let (layout, (_, page)) = (Layout::Plain, spans(Layout::Plain));
+        let rig = Rig::new(layout, CAPACITY, &[(2 * page, Freshness)]);
         rig.write(0, 0..1, 1).unwrap();
         rig.run(rig.volume(0).flush()).unwrap();
-        let placement = rig.store.placement(Piece::starting_at(0, 0, 1).set).unwrap();
+        let placement = rig.store.placement(Piece::starting_at(layout, 0, 0, 1).set).unwrap();
 
         let ((anchored, keys, geometry), mut block) = (secrets(&rig), Block::new_zeroed());
-        block.push(&Record::Write { volume: 0, first: PAGE, placement, entries: &[] });
+        block.push(&Record::Write { volume: 0, first: page, placement, entries: &[] });
         block.seal(&keys, anchored.epoch, anchored.flushed);
         let at = geometry.journal_run(anchored.flushed.position).start;
         rig.media.blocks.borrow_mut().insert(at, block.as_bytes().to_vec());

@@ -4,6 +4,8 @@
 //! journal. A checkpoint folds the pending lists into set sectors, whose hashes are the leaves of the tree,
 //! and anchors the root. Recovery checks the disk against the anchor and replays the journal.
 //!
+//! On the `inline` layout each sector also carries a stamp, which often proves it fresh with no set sector.
+//!
 //! A [`Store`] is shared by all the threads that serve it. Requests run on the caller's thread, and reach the
 //! outside only through [`Disk`], [`Anchor`] and [`hazel_core::Clock`].
 
@@ -24,16 +26,18 @@ mod maintenance;
 mod media;
 mod memory;
 mod recovery;
+mod refresher;
 mod space;
 mod store;
 mod volume;
 
-pub use create::{Layout, create};
+pub use create::{Blueprint, create};
 pub use error::{Fault, OpenError, Refusal};
 pub use format::anchor::Salvages;
 pub use journal::Acknowledged;
-pub use media::{Anchor, Disk};
+pub use media::{Anchor, Disk, Metadata};
 pub use recovery::{Salvage, Salvaged, Verdict};
+pub use refresher::Refresh;
 pub use store::{Budgets, Store};
 pub use volume::{Volume, VolumeSpec};
 

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use futures_lite::future::zip;
 use hazel_core::Clock;
 
 use crate::{Acknowledged, Anchor, Disk, Fault, Store};
@@ -12,11 +13,11 @@ use crate::{Acknowledged, Anchor, Disk, Fault, Store};
 const ANCHOR_INTERVAL: Duration = Duration::from_secs(1);
 
 impl<D: Disk, A: Anchor> Store<D, A> {
-    /// Runs checkpoints and anchors idle changes until the store stops, and returns why it did.
+    /// Runs checkpoints, anchors idle changes and refreshes sets until the store stops, and returns why it did.
     /// It sets no timer while nothing changes.
     pub async fn maintain(&self, clock: &impl Clock) -> Fault {
-        let (Err(fault), Err(_)) =
-            futures_lite::future::zip(self.keep_checkpointing(), self.keep_anchoring(clock)).await;
+        let others = zip(self.keep_anchoring(clock), self.keep_refreshing(clock));
+        let (Err(fault), (Err(_), Err(_))) = zip(self.keep_checkpointing(), others).await;
         fault
     }
 

@@ -4,10 +4,14 @@ use std::io;
 use std::ops::Range;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::SECTOR_SIZE;
+use hazel_core::{Layout, SECTOR_SIZE};
 use zeroize::Zeroizing;
 
+use crate::OpenError;
 use crate::format::geometry::HEADER_BLOCKS;
+
+/// What some disks keep beside each block, and write atomically with it.
+pub type Metadata = [u8; 64];
 
 /// An array of 4096-byte blocks, each of which is written atomically.
 ///
@@ -29,6 +33,22 @@ pub trait Disk {
     /// Writes whole blocks, which survive a power cut once this returns.
     async fn write_durably(&self, block: u64, data: SharedBuf) -> io::Result<()>;
 
+    /// Whether it keeps [`Metadata`]. If not, the next two are never called.
+    fn has_metadata(&self) -> bool;
+
+    /// As [`read`](Self::read), with the metadata of each block. After a write with none, that may be anything.
+    async fn read_with_metadata(
+        &self,
+        block: u64,
+        buf: Buf,
+        part: Range<usize>,
+        metadata: &mut [Metadata],
+    ) -> (io::Result<()>, Buf);
+
+    /// As [`write`](Self::write), with the metadata of each block.
+    async fn write_with_metadata(&self, block: u64, data: SharedBuf, metadata: &[Metadata])
+    -> io::Result<()>;
+
     /// Makes every completed change survive a power cut.
     async fn flush(&self) -> io::Result<()>;
 
@@ -38,7 +58,7 @@ pub trait Disk {
     /// Takes the space for these blocks now, so that writing them cannot run out of it.
     async fn reserve(&self, blocks: Range<u64>) -> io::Result<()>;
 
-    /// Makes these blocks read as zeroes, releasing their space where possible.
+    /// Makes these blocks and their metadata read as zeroes, releasing their space where possible.
     async fn zero(&self, blocks: Range<u64>) -> io::Result<()>;
 
     /// Says that these blocks are no longer needed. They may read as anything afterwards.
@@ -55,7 +75,11 @@ pub trait Anchor {
 }
 
 /// How often to ask the disk before a decision that cannot be taken back, such as giving up on a set.
-const READ_ATTEMPTS: usize = 3;
+pub(crate) const READ_ATTEMPTS: usize = 3;
+
+pub(crate) fn check_layout(disk: &impl Disk, layout: Layout) -> Result<(), OpenError> {
+    if layout == Layout::Inline && !disk.has_metadata() { Err(OpenError::NoMetadata) } else { Ok(()) }
+}
 
 pub(crate) fn is_out_of_space(error: &io::Error) -> bool {
     use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
@@ -66,6 +90,21 @@ pub(crate) async fn read_blocks(disk: &impl Disk, block: u64, count: usize) -> i
     let len = count * SECTOR_SIZE;
     let (result, buf) = disk.read(block, Buf::recycled(len), 0..len).await;
     result.map(|()| buf)
+}
+
+/// Reads data sectors, and their metadata if the layout has any.
+pub(crate) async fn read_sectors(
+    disk: &impl Disk,
+    layout: Layout,
+    block: u64,
+    count: usize,
+) -> io::Result<(Buf, Vec<Metadata>)> {
+    if layout == Layout::Plain {
+        return Ok((read_blocks(disk, block, count).await?, Vec::new()));
+    }
+    let (len, mut metadata) = (count * SECTOR_SIZE, vec![[0; _]; count]);
+    let (result, buf) = disk.read_with_metadata(block, Buf::recycled(len), 0..len, &mut metadata).await;
+    result.map(|()| (buf, metadata))
 }
 
 /// Reads a block until `check` accepts it. `Ok(None)` means that the disk answered, but wrongly.

@@ -6,13 +6,14 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use hazel_core::IoError;
+use hazel_core::{IoError, Protection};
 
 use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, SetKey};
 use crate::format::journal::Placement;
 use crate::format::leaf_page::Place;
 use crate::media::is_out_of_space;
 use crate::memory::{Page, Shards};
+use crate::volume::VolumeState;
 use crate::{Anchor, Disk, Store};
 
 /// The free lists. They are not stored: whatever no page refers to is free.
@@ -64,9 +65,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     }
 
     /// Gives a set an extent, unless it has one. The caller holds a lock on some of its sectors.
-    ///
-    /// An unprotected set has no seals to say which sectors are unwritten, so it asks for a `zeroed` extent.
-    pub(crate) async fn place(&self, set: SetKey, zeroed: bool) -> Result<Placement, IoError> {
+    pub(crate) async fn place(&self, set: SetKey, volume: &VolumeState) -> Result<Placement, IoError> {
         let mut space = self.space.lock().await;
         if let Some(placement) = self.placement(set) {
             return Ok(placement);
@@ -76,14 +75,21 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             None => self.spare_cell(&mut space).await?,
         };
         let extent = self.spare_extent(&mut space).await?;
-        if zeroed {
-            self.disk.zero(self.geometry.data(extent)).await.map_err(|error| write_error(&error))?;
+        let was_lost = self.shards.with(set.page, |page| page.place(set.entry)).flatten().is_some();
+        // An untracked set has no set sector to say which sectors are unwritten or lost, so they say it themselves.
+        if !volume.tracked {
+            let blocks = self.geometry.data(extent);
+            let filled = match volume.spec.protection {
+                Protection::Integrity if was_lost => self.mark_lost(blocks).await,
+                _ => self.disk.zero(blocks).await,
+            };
+            filled.map_err(|error| write_error(&error))?;
             self.flush_disk().await?;
         }
         space.free_cells.remove(&cell);
         space.free.remove(&extent);
         let assign = |page: &mut Page| {
-            let lost = !zeroed && page.place(set.entry).is_some();
+            let lost = volume.tracked && was_lost;
             page.set_place(
                 set.entry,
                 if lost { Place::Lost(Some(extent)) } else { Place::Blank(extent) },

@@ -11,8 +11,10 @@ use crate::flush::Rounds;
 use crate::format::Keys;
 use crate::format::geometry::Geometry;
 use crate::format::journal::Record;
+use crate::format::voids::Voids;
 use crate::journal::{Admission, Durable, Journal};
 use crate::memory::{CacheClock, Shards};
+use crate::refresher::{Refresh, Refresher};
 use crate::space::Space;
 use crate::volume::VolumeState;
 use crate::{Anchor, Disk, Fault, Volume};
@@ -26,6 +28,8 @@ pub struct Budgets {
     pub pending: usize,
     /// Threads that carry changes up the tree. With none, the checkpoint does it itself.
     pub hashers: usize,
+    /// The refresher of the `inline` layout, if it is to run.
+    pub refresh: Option<Refresh>,
 }
 
 /// A disk that has passed its check against the anchor. [`Store::open`] makes one, and
@@ -38,6 +42,8 @@ pub struct Store<D, A> {
     pub(crate) geometry: Geometry,
     pub(crate) volumes: Vec<VolumeState>,
     pub(crate) next_volume: u32,
+    pub(crate) voids: Voids,
+    pub(crate) refresher: Refresher,
     pub(crate) tree: Tree,
     pub(crate) shards: Shards,
     pub(crate) cache: CacheClock,

@@ -34,6 +34,7 @@ pub(crate) struct Plan<'a> {
     dir: &'a Path,
     deployment: Deployment,
     volume: Volume,
+    emulate_metadata: bool,
 }
 
 impl<'a> Plan<'a> {
@@ -87,7 +88,7 @@ impl<'a> Plan<'a> {
             protection: options.protection.unwrap_or_default(),
             strict: options.strict,
         };
-        Ok(Self { dir: &options.dir, deployment, volume })
+        Ok(Self { dir: &options.dir, deployment, volume, emulate_metadata: options.emulate_metadata })
     }
 
     /// Makes the deployment, and returns the lock on its directory.
@@ -97,14 +98,14 @@ impl<'a> Plan<'a> {
         self,
         open: impl FnOnce(&hazel_local::Config) -> Result<T, Failure>,
     ) -> Result<(File, T), Failure> {
-        let Self { dir, deployment: Deployment { kbs, remote, local }, volume } = self;
+        let Self { dir, deployment: Deployment { kbs, remote, local }, volume, emulate_metadata } = self;
         hazel_rt::probe()?;
         let mut made = Made::default();
         made.directory(dir)?;
         let lock = deployment::lock(dir)?;
         refuse_existing(dir)?;
         let opened = open(&local)?;
-        let disk = NewDisk::claim(&dir.join(&remote.disk))?;
+        let disk = NewDisk::claim(&dir.join(&remote.disk), emulate_metadata)?;
 
         let trusted = dir.join(TRUSTED);
         files::create_dir(&trusted, 0o700)?;
@@ -119,6 +120,7 @@ impl<'a> Plan<'a> {
         made.file(dir.join(REMOTE_CONFIG), |path| config::create(path, &remote))?;
         made.file(dir.join(LOCAL_CONFIG), |path| config::create(path, &local))?;
 
+        hazel_service::announce(format_args!("layout: {}", disk.layout()));
         // The journal and the set sectors take their share.
         if let Some(capacity) = disk.capacity().filter(|&capacity| volume.size > capacity / 8 * 7) {
             let (size, capacity) = (Size::new(volume.size), Size::new(capacity));

@@ -15,9 +15,12 @@ pub(crate) struct Options {
     /// What the tenant sees; K, M, G and T are powers of 1024 [default: 1G]
     #[arg(long, value_parser = volume_size)]
     pub(crate) size: Option<Size>,
-    /// An untrusted file or block device that holds nothing [default: DIR/disk.img]
+    /// An untrusted file, block device or NVMe namespace that holds nothing [default: DIR/disk.img]
     #[arg(long, value_name = "PATH")]
     pub(crate) disk: Option<PathBuf>,
+    /// For tests: make the file emulate an SSD with 4096+64 sectors, which gets the inline layout
+    #[arg(long)]
+    pub(crate) emulate_metadata: bool,
     /// Where hosts connect; may be repeated [default: 127.0.0.1:4420]
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     pub(crate) listen: Vec<Address>,

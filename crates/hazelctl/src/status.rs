@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use hazel_control::admin::{RefusedRead, VolumeStatus};
+use hazel_core::Layout;
 use hazel_service::{Failure, Size, announce};
 use serde::Serialize;
 
@@ -31,6 +32,10 @@ struct Volume {
     strict: bool,
     problem: Option<String>,
     allocated: Option<u64>,
+    layout: Option<String>,
+    /// These two are counted only on the `inline` layout.
+    fast_reads: Option<u64>,
+    slow_reads: Option<u64>,
     refused_reads: u64,
     last_refused: Option<Refused>,
     salvages: u64,
@@ -88,7 +93,11 @@ impl Volume {
         }
         let refused =
             |RefusedRead { offset, cause, time }| Refused { offset, cause, time: report::time(time) };
+        let is_inline = status.layout == Layout::Inline.to_string();
         Self {
+            layout: status.problem.is_none().then_some(status.layout),
+            fast_reads: is_inline.then_some(status.fast_reads),
+            slow_reads: is_inline.then_some(status.slow_reads),
             allocated: status.problem.is_none().then_some(status.allocated),
             last_salvage: (status.salvages > 0).then(|| report::time(status.last_salvage)),
             last_refused: status.last_refused.map(refused),
@@ -124,6 +133,11 @@ impl Status {
                 Size::new(volume.size),
                 volume.protection
             ));
+            if let Some(layout) = &volume.layout {
+                let reads = volume.fast_reads.zip(volume.slow_reads);
+                let reads = reads.map(|(fast, slow)| format!(", with {fast} fast and {slow} slow reads"));
+                announce(format_args!("  layout {layout}{}", reads.unwrap_or_default()));
+            }
             if let Some(Refused { offset, cause, time }) = &volume.last_refused {
                 let count = volume.refused_reads;
                 announce(format_args!(

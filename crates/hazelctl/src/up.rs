@@ -27,6 +27,7 @@ pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Fa
     override_for_this_run(options, &mut deployment.local);
     let Deployment { kbs, remote, local } = &deployment;
     let locked = LockedDevice::lock(remote)?;
+    same("--emulate-metadata", options.emulate_metadata.then_some(&true), &locked.emulates_metadata())?;
     let ports = ports.map_or_else(|| Ports::open(local), Ok)?;
 
     let serve = async |device: &Device| {

@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use hazel_core::{Clock, IoError, Protection};
+use hazel_core::{Clock, IoError};
 
 use crate::disk::LONGEST_STALL;
 use crate::executor::note;
 use crate::network::LONGEST_DELAY;
+use crate::plan::is_untracked;
 use crate::tenant::Tenant;
 use crate::world::World;
 
@@ -86,19 +87,22 @@ impl World {
 
     /// On a disk too small for everything, each set must fit once the others are trimmed.
     async fn check_room(&self, tenants: Vec<Tenant>) -> Result<(), String> {
-        let (unprotected, protected): (Vec<_>, Vec<_>) =
-            tenants.iter().partition(|tenant| tenant.plan().spec.protection == Protection::None);
-        // Unprotected sets keep their extents.
-        if !self.plan.holds(1 + unprotected.iter().map(|tenant| tenant.plan().sets()).sum::<u64>()) {
+        let (untracked, tracked): (Vec<_>, Vec<_>) =
+            tenants.iter().partition(|tenant| is_untracked(self.plan.layout, tenant.plan().spec.protection));
+        // Untracked sets keep their extents.
+        if !self
+            .plan
+            .holds(1 + untracked.iter().map(|tenant| tenant.plan().sets(self.plan.layout)).sum::<u64>())
+        {
             return Ok(());
         }
-        for tenant in &protected {
+        for tenant in &tracked {
             // While a resend is owed, flushes fail, and with them the trims of a strict volume.
             let _ = tenant.trim(0..tenant.plan().spec.sectors).await;
             self.sim.sleep(LONGEST_DELAY).await;
             must("a flush", tenant.flush().await)?;
         }
-        for tenant in protected {
+        for tenant in tracked {
             for sector in tenant.transfers().map(|sectors| sectors.start..sectors.start + 1) {
                 must("a write", tenant.write(sector.clone()).await)?;
                 must("a read", tenant.read(sector.clone()).await)?;

@@ -3,15 +3,16 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use hazel_core::{IoError, Protection, SECTOR_SIZE, VolumeId, WriterId};
+use hazel_core::{IoError, Layout, Protection, SECTOR_SIZE, VolumeId, WriterId};
 use hazel_link::{Hello, Refusal};
 use hazel_store::{Budgets, VolumeSpec};
 
 use crate::executor::{Owner, Sim};
-use crate::plan::{Faults, Plan, SET, VolumePlan};
+use crate::plan::{Faults, Plan, VolumePlan, set_span};
 use crate::tenant::Tenant;
 use crate::world::World;
 
+const SET: u64 = set_span(Layout::Plain);
 const VOLUME: VolumeId = VolumeId::from_bytes([0; 16]);
 /// Long enough for a checkpoint, and too short for any timer to flush.
 const MOMENT: Duration = Duration::from_millis(50);
@@ -25,11 +26,11 @@ fn play(script: impl AsyncFnOnce(&Rc<World>, Tenant) -> Result<(), IoError> + Co
             one_process: false,
             volumes: vec![VolumePlan { spec, strict: false, windows: vec![0..1, SET..SET + 1] }],
             extents: Some(2),
-            budgets: Budgets { cache: SECTOR_SIZE, pending: 1, hashers: 0 },
+            budgets: Budgets { cache: SECTOR_SIZE, pending: 1, hashers: 0, refresh: None },
             disk_latency: Duration::from_micros(500),
             network_latency: Duration::from_micros(50),
             faults: Faults::default(),
-            ..Plan::draw(&sim.random)
+            ..Plan::draw(&sim.random, Layout::Plain)
         };
         let world = World::new(sim.clone(), plan);
         world.calm.set(true);

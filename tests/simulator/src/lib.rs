@@ -29,6 +29,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use executor::{Owner, Sim, note};
+pub use hazel_core::Layout;
 use parking_lot::Mutex;
 use plan::Plan;
 use totals::Event;
@@ -47,22 +48,26 @@ pub struct Report {
 /// A broken promise.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Failure {
+    layout: Layout,
     seed: u64,
     finding: String,
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { seed, finding } = self;
+        let Self { layout, seed, finding } = self;
         writeln!(f, "seed {seed} failed: {finding}")?;
-        write!(f, "replay it with: cargo run --bin hazel-simulator -- --seed {seed} --trace")
+        write!(
+            f,
+            "replay it with: cargo run --bin hazel-simulator -- --layout {layout} --seed {seed} --trace"
+        )
     }
 }
 
 /// Runs one seed. With `trace`, it prints every event.
-pub fn run(seed: u64, trace: bool) -> Result<Report, Failure> {
+pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
     let sim = Rc::new(Sim::new(seed, trace));
-    let world = World::new(sim.clone(), Plan::draw(&sim.random));
+    let world = World::new(sim.clone(), Plan::draw(&sim.random, layout));
     note!(sim, "{:#?}", world.plan);
     sim.count(Event::Seed);
     if world.plan.one_process {
@@ -81,24 +86,25 @@ pub fn run(seed: u64, trace: bool) -> Result<Report, Failure> {
     });
     let (totals, trace_hash) = sim.results();
     world.dismantle();
-    outcome.map(|()| Report { totals, trace_hash }).map_err(|finding| Failure { seed, finding })
+    outcome.map(|()| Report { totals, trace_hash }).map_err(|finding| Failure { layout, seed, finding })
 }
 
-/// Runs `seeds` in order on several threads, until they are used up, `keep_going` says no, or one fails.
+/// Runs `seeds` in order, each on all the `layouts`, on several threads, until they are used up, `keep_going` says no, or one fails.
 /// Returns the totals of those that passed, and the lowest that failed.
 pub fn run_many(
+    layouts: &[Layout],
     seeds: Range<u64>,
     threads: NonZero<usize>,
     keep_going: impl Fn() -> bool + Sync,
 ) -> (Totals, Option<Failure>) {
-    let (seeds, totals, failures) =
-        (Mutex::new(seeds), Mutex::new(Totals::default()), Mutex::new(Vec::new()));
-    let next = || (failures.lock().is_empty() && keep_going()).then(|| seeds.lock().next()).flatten();
+    let runs = seeds.flat_map(|seed| layouts.iter().map(move |&layout| (layout, seed)));
+    let (runs, totals, failures) = (Mutex::new(runs), Mutex::new(Totals::default()), Mutex::new(Vec::new()));
+    let next = || (failures.lock().is_empty() && keep_going()).then(|| runs.lock().next()).flatten();
     std::thread::scope(|scope| {
         for _ in 0..threads.get() {
             scope.spawn(|| {
-                while let Some(seed) = next() {
-                    match run(seed, false) {
+                while let Some((layout, seed)) = next() {
+                    match run(layout, seed, false) {
                         Ok(report) => *totals.lock() += report.totals,
                         Err(failure) => failures.lock().push(failure),
                     }

@@ -5,10 +5,14 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
+use hazel_simulator::Layout;
 
 /// Runs Hazel against a lying disk, a hostile network and power cuts, until a promise is broken.
 #[derive(Parser)]
 struct Options {
+    /// plain or inline [default: each seed on both]
+    #[arg(long, value_parser = layout)]
+    layout: Option<Layout>,
     /// Run this seed alone
     #[arg(long, conflicts_with_all = ["from", "seeds", "minutes", "threads"])]
     seed: Option<u64>,
@@ -29,22 +33,29 @@ struct Options {
     threads: Option<NonZero<usize>>,
 }
 
+fn layout(name: &str) -> Result<Layout, &'static str> {
+    Layout::ALL.into_iter().find(|layout| layout.to_string() == name).ok_or("use plain or inline")
+}
+
 fn main() -> ExitCode {
     let options = Options::parse();
     if options.trace {
         tracing_subscriber::fmt().without_time().init();
     }
+    let layouts = options.layout.as_ref().map_or(&Layout::ALL[..], std::slice::from_ref);
     let failure = match options.seed {
-        Some(seed) => hazel_simulator::run(seed, options.trace)
-            .map(|report| println!("{}trace hash {:016x}", report.totals, report.trace_hash))
-            .err(),
+        Some(seed) => layouts.iter().find_map(|&layout| {
+            hazel_simulator::run(layout, seed, options.trace)
+                .map(|report| println!("{}trace hash on {layout}: {:016x}", report.totals, report.trace_hash))
+                .err()
+        }),
         None => {
             let seeds = options.from..options.from.saturating_add(options.seeds.unwrap_or(u64::MAX));
             let cores = std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
             let limit = options.minutes.map_or(Duration::MAX, |minutes| Duration::from_mins(minutes.into()));
             let started = Instant::now();
             let (totals, failure) =
-                hazel_simulator::run_many(seeds, options.threads.unwrap_or(cores), || {
+                hazel_simulator::run_many(layouts, seeds, options.threads.unwrap_or(cores), || {
                     started.elapsed() < limit
                 });
             print!("{totals}");

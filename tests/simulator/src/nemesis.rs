@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use hazel_core::Clock;
+use hazel_core::{Clock, Layout};
 
 use crate::executor::{Moment, Owner, note};
 use crate::totals::Event;
@@ -33,6 +33,9 @@ enum Fault {
     FillDisk,
     FillBroker,
     Tamper,
+    ReplayStamps,
+    /// Kills everything, and hides the record of the last write.
+    CutJournal,
     /// No fault: the adversary copies the disk, and a tenant reads everything.
     Look,
 }
@@ -42,7 +45,7 @@ impl World {
     fn draw_faults(&self) -> Vec<Fault> {
         use Fault::*;
         let faults = self.plan.faults;
-        let groups: [(bool, u64, &[Fault]); 9] = [
+        let groups: [(bool, u64, &[Fault]); 10] = [
             (true, 6, &[KillServer, CutServerPower]),
             (true, 3, &[KillGateway, KillBoth, CutAllPower]),
             (true, 2, &[StopGateway, StopServer, KillBroker, Stall, Look]),
@@ -52,6 +55,11 @@ impl World {
             (faults.failing_disk, 4, &[FailReads, FailWrites, FailWrites, FailFlushes, FailAnchor]),
             (faults.full_disk, 3, &[FillDisk, FillDisk, FillBroker]),
             (faults.hostile_disk, 6, &[Tamper, Look]),
+            (
+                faults.hostile_disk && self.plan.layout == Layout::Inline,
+                6,
+                &[ReplayStamps, ReplayStamps, ReplayStamps, CutJournal],
+            ),
         ];
         let mut drawn = vec![KillServer, CutServerPower];
         for (_, most, group) in groups.into_iter().filter(|(allowed, ..)| *allowed) {
@@ -112,6 +120,11 @@ impl World {
             Fault::FailAnchor => self.anchor.failures.arm(sim, 2),
             Fault::FillDisk | Fault::FillBroker => self.fill(fault == Fault::FillDisk),
             Fault::Tamper => self.adversary.borrow().strike(self.server.borrow().is_none()),
+            Fault::ReplayStamps => self.replay_stamps(),
+            Fault::CutJournal => {
+                self.crash(true, true, false);
+                self.adversary.borrow().cut_journal();
+            }
             Fault::Look => self.look(),
         }
     }
@@ -192,6 +205,17 @@ impl World {
             world.sim.sleep(LONGEST_WAIT / (1 << world.sim.random.within(0..14))).await;
             set(world, false);
         });
+    }
+
+    /// The sectors are then read one by one, since a neighbour could force the slow path.
+    fn replay_stamps(self: &Rc<Self>) {
+        for (volume, sector) in self.adversary.borrow().replay_stamps() {
+            let is_used = self.plan.volumes[volume].windows.iter().any(|window| window.contains(&sector));
+            let tenant = self.gateway.borrow().as_ref().and_then(|gateway| gateway.tenant(self, volume));
+            if let Some(tenant) = tenant.filter(|_| is_used) {
+                self.spawn(Owner::Gateway, async move |_| _ = tenant.read(sector..sector + 1).await);
+            }
+        }
     }
 
     fn look(self: &Rc<Self>) {

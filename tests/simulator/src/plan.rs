@@ -1,23 +1,36 @@
 //! What a seed decides before it starts: the deployment, its budgets and the kinds of fault.
 
 use std::collections::BTreeSet;
+use std::num::NonZero;
 use std::ops::Range;
 use std::time::Duration;
 
-use hazel_core::{DeviceId, Protection, SECTOR_SIZE, SET_SECTORS, VolumeId};
-use hazel_store::{Budgets, VolumeSpec};
+use hazel_core::{DeviceId, Layout, Protection, SECTOR_SIZE, VolumeId};
+use hazel_store::{Budgets, Refresh, VolumeSpec};
 
 use crate::random::Random;
 
 pub(crate) const DEVICE: DeviceId = DeviceId::from_bytes([0xD; 16]);
-pub(crate) const SET: u64 = SET_SECTORS as u64;
-/// The sectors that one leaf page describes.
-pub(crate) const PAGE: u64 = 192 * SET;
 /// The header, the directory and the first group's set sectors.
 const FIXED_BLOCKS: u64 = 512 + 128;
 
+pub(crate) const fn set_span(layout: Layout) -> u64 {
+    layout.set_sectors() as u64
+}
+
+/// The sectors that one leaf page describes.
+pub(crate) fn page_span(layout: Layout) -> u64 {
+    set_span(layout) * if layout == Layout::Plain { 192 } else { 128 }
+}
+
+/// Whether volumes of this level do without journalled writes and set sectors.
+pub(crate) fn is_untracked(layout: Layout, protection: Protection) -> bool {
+    protection == Protection::None || (layout, protection) == (Layout::Inline, Protection::Integrity)
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
+    pub(crate) layout: Layout,
     /// As `hazelctl up` runs them, and otherwise as three daemons.
     pub(crate) one_process: bool,
     pub(crate) volumes: Vec<VolumePlan>,
@@ -58,16 +71,17 @@ pub(crate) struct VolumePlan {
 }
 
 impl VolumePlan {
-    fn draw(random: &Random, number: u8) -> Self {
+    fn draw(random: &Random, layout: Layout, number: u8) -> Self {
+        let (set, page) = (set_span(layout), page_span(layout));
         let protection = match random.within(0..8) {
             0 => Protection::None,
             1 => Protection::Integrity,
             _ => Protection::Freshness,
         };
-        let sectors = random.pick(&[3 * SET, PAGE + 2 * SET, 2 * PAGE + SET]) + random.within(50..100);
+        let sectors = random.pick(&[3 * set, page + 2 * set, 2 * page + set]) + random.within(50..100);
         let window = |_| {
             let len = random.pick(&[2, 4, 8, 8, 16, 40]);
-            let edge = random.pick(&[0, SET, 2 * SET, 3 * SET, PAGE, PAGE + SET, 2 * PAGE, sectors]);
+            let edge = random.pick(&[0, set, 2 * set, 3 * set, page, page + set, 2 * page, sectors]);
             let start = edge.saturating_sub(random.within(0..len + 1)).min(sectors - len);
             start..start + len
         };
@@ -83,20 +97,27 @@ impl VolumePlan {
     }
 
     /// How many sets the windows touch.
-    pub(crate) fn sets(&self) -> u64 {
-        self.sectors().map(|sector| sector / SET).collect::<BTreeSet<_>>().len() as u64
+    pub(crate) fn sets(&self, layout: Layout) -> u64 {
+        self.sectors().map(|sector| sector / set_span(layout)).collect::<BTreeSet<_>>().len() as u64
     }
 }
 
 impl Plan {
-    pub(crate) fn draw(random: &Random) -> Self {
+    pub(crate) fn draw(random: &Random, layout: Layout) -> Self {
         let one_process = random.one_in(3);
         let volumes: Vec<_> =
-            (0..random.pick(&[1, 1, 2, 3])).map(|number| VolumePlan::draw(random, number)).collect();
-        let sets: u64 = volumes.iter().map(VolumePlan::sets).sum();
+            (0..random.pick(&[1, 1, 2, 3])).map(|number| VolumePlan::draw(random, layout, number)).collect();
+        let sets: u64 = volumes.iter().map(|volume| volume.sets(layout)).sum();
         let (hostile, failing) = (random.one_in(2), random.one_in(2));
         let latency = || Duration::from_micros(random.pick(&[2, 50, 1000]));
+        // A cached set sector hides the stamps.
+        let cached_sets = if layout == Layout::Inline { [0, 0, 1, 64] } else { [1, 1, 2, 64] };
+        let refresh = || Refresh {
+            slow_reads: random.pick(&[1, 1, 4]),
+            rate: NonZero::new(random.pick(&[1 << 20, 1 << 27, 1 << 33])).expect("it is positive"),
+        };
         Self {
+            layout,
             one_process,
             volumes,
             workers: 1 + random.index(3),
@@ -104,9 +125,10 @@ impl Plan {
             journal_blocks: random.pick(&[16, 16, 32, 64]),
             extents: random.one_in(4).then(|| random.within(2..sets + 3)),
             budgets: Budgets {
-                cache: random.pick(&[1, 1, 2, 64]) * SECTOR_SIZE,
+                cache: random.pick(&cached_sets) * SECTOR_SIZE,
                 pending: random.pick(&[1, 600, 4000, 1 << 20, 1 << 20]),
                 hashers: 0,
+                refresh: (layout == Layout::Inline && !random.one_in(3)).then(refresh),
             },
             resend_budget: random.pick(&[1, 20_000, 200_000, 1 << 24]),
             lease_size: random.pick(&[3, 7, 40, 1000, 1 << 28]),
@@ -128,11 +150,11 @@ impl Plan {
 
     /// The size of a block device.
     pub(crate) fn device_blocks(&self) -> Option<u64> {
-        self.extents.map(|extents| FIXED_BLOCKS + self.journal_blocks + extents * SET)
+        self.extents.map(|extents| FIXED_BLOCKS + self.journal_blocks + extents * set_span(self.layout))
     }
 
     pub(crate) fn is_overcommitted(&self) -> bool {
-        !self.holds(self.volumes.iter().map(VolumePlan::sets).sum())
+        !self.holds(self.volumes.iter().map(|volume| volume.sets(self.layout)).sum())
     }
 
     /// Whether the disk holds this many sets, beside its one extent of leaf pages.

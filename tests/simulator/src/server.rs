@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hazel_core::{Clock, Key};
 use hazel_remote::{Keeper, Sessions};
-use hazel_store::{Acknowledged, Disk, Layout, OpenError, Store};
+use hazel_store::{Acknowledged, Blueprint, Disk, OpenError, Store};
 
 use crate::anchor::SimAnchor;
 use crate::disk::SimDisk;
@@ -35,13 +35,14 @@ pub(crate) struct Serving {
 
 impl World {
     pub(crate) async fn format(&self) {
-        let layout = Layout {
+        let blueprint = Blueprint {
             device: DEVICE,
             secret: Key::from_bytes(&self.sim.random.bytes()),
+            layout: self.plan.layout,
             journal_blocks: self.plan.journal_blocks,
             volumes: self.plan.volumes.iter().map(|volume| volume.spec).collect(),
         };
-        hazel_store::create(&self.disk, &self.anchor, layout).await.expect("the layout is valid");
+        hazel_store::create(&self.disk, &self.anchor, blueprint).await.expect("the blueprint is valid");
     }
 
     pub(crate) fn start_server(self: &Rc<Self>) {
@@ -139,6 +140,7 @@ impl World {
         }
         self.sim.kill(Owner::Server);
         self.disk.checkpointing.set(false);
+        self.disk.stamps.borrow_mut().server_ended();
         if let Some(serving) = self.server.take().as_ref().and_then(|server| server.serving.get()) {
             self.hang_up_all(&serving.controllers);
         }

@@ -8,7 +8,7 @@ use hazel_core::{BlockDevice, IoError, MAX_TRANSFER};
 
 use crate::executor::Owner;
 use crate::gateway::{Gateway, Stack};
-use crate::plan::{SET, VolumePlan};
+use crate::plan::{VolumePlan, set_span};
 use crate::world::World;
 
 /// Long enough for the services' own timers to fire.
@@ -73,10 +73,11 @@ impl Tenant {
 
     fn any_trim(&self) -> Range<u64> {
         let (near, far, size) = (self.any_transfer(), self.any_transfer(), self.plan().spec.sectors);
+        let set = set_span(self.world.plan.layout);
         match self.world.sim.random.within(0..8) {
             0 => 0..size,
             1 => near.start.min(far.start)..near.end.max(far.end),
-            2 | 3 => near.start / SET * SET..near.end.next_multiple_of(SET).min(size),
+            2 | 3 => near.start / set * set..near.end.next_multiple_of(set).min(size),
             _ => near,
         }
     }

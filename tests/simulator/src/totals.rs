@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::AddAssign;
 
+use hazel_core::Layout;
+
 macro_rules! events {
     ($($name:ident: $label:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +70,14 @@ events! {
     Forged: "replies forged",
     Cut: "connections cut",
     Violation: "commands refused by hazel-remote",
+    // The rest happen only on the inline layout.
+    Refresh: "sectors refreshed in one process, where no resend looks alike",
+    StampReplayed: "sectors replayed with their old stamps",
+    TrimmedStampReplayed: "of those, from before a trim",
+    CrashedStampReplayed: "of those, from before a crash or a stop",
+    FailedStampReplayed: "of those, from a write that failed or was cut short",
+    RefreshedStampReplayed: "of those, from or before a refresh",
+    ForeignStampReplayed: "of those, from a volume that has given up the extent",
 }
 
 /// How often each kind of thing happened.
@@ -85,9 +95,10 @@ impl Totals {
         self.0[event as usize] += 1;
     }
 
-    /// The kinds that never happened.
-    pub fn missing(&self) -> Vec<&'static str> {
-        LABELS.iter().zip(self.0).filter(|(_, count)| *count == 0).map(|(label, _)| *label).collect()
+    /// The kinds that can happen on `layout`, and never did.
+    pub fn missing(&self, layout: Layout) -> Vec<&'static str> {
+        let possible = if layout == Layout::Plain { &LABELS[..Event::Refresh as usize] } else { LABELS };
+        possible.iter().zip(self.0).filter(|(_, count)| *count == 0).map(|(label, _)| *label).collect()
     }
 }
 

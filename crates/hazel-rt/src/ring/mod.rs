@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod ops;
+pub(crate) mod passthrough;
 
 use std::cell::RefCell;
 use std::io;
@@ -12,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use io_uring::types::{SubmitArgs, Timespec};
-use io_uring::{EnterFlags, IoUring, opcode, squeue};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
 
 use crate::{StartError, executor};
@@ -24,8 +25,21 @@ const COMPLETION_ENTRIES: u32 = 2048;
 /// The user data of cancellations, whose own results tell nothing that their targets' will not.
 const UNTRACKED: u64 = u64::MAX;
 
-pub(crate) struct Ring {
-    uring: RefCell<IoUring>,
+/// The size of a ring's entries.
+pub(crate) trait Entries: 'static {
+    type Submission: squeue::EntryMarker;
+    type Completion: cqueue::EntryMarker;
+}
+
+pub(crate) struct Ordinary;
+
+impl Entries for Ordinary {
+    type Submission = squeue::Entry;
+    type Completion = cqueue::Entry;
+}
+
+pub(crate) struct Ring<E: Entries = Ordinary> {
+    uring: RefCell<IoUring<E::Submission, E::Completion>>,
     /// Indexed by an operation's user data.
     slots: RefCell<Slab<Slot>>,
 }
@@ -53,7 +67,9 @@ impl Ring {
         }
         Ok(Self { uring: RefCell::new(uring), slots: RefCell::default() })
     }
+}
 
+impl<E: Entries> Ring<E> {
     /// Submits what is queued, and waits up to `limit` (`None`: for ever) for a completion or a signal.
     pub(crate) fn enter(&self, limit: Option<Duration>) {
         let mut uring = self.uring.borrow_mut();
@@ -96,7 +112,8 @@ impl Ring {
     }
 
     fn next_completion(&self) -> Option<(u64, i32)> {
-        self.uring.borrow_mut().completion().next().map(|entry| (entry.user_data(), entry.result()))
+        let entry: cqueue::Entry = self.uring.borrow_mut().completion().next()?.into();
+        Some((entry.user_data(), entry.result()))
     }
 
     /// Cancels every operation in flight and waits until the kernel has let go of them all.
@@ -118,12 +135,12 @@ impl Ring {
     /// The kernel takes entries in order, so this cannot hit a later operation that reuses the key.
     fn cancel(&self, key: usize) {
         // SAFETY: a cancellation points to no memory and names no descriptor.
-        unsafe { self.push(&opcode::AsyncCancel::new(key as u64).build().user_data(UNTRACKED)) };
+        unsafe { self.push(&opcode::AsyncCancel::new(key as u64).build().user_data(UNTRACKED).into()) };
     }
 
     /// # Safety
     /// What `entry` refers to must stay valid until its completion is reaped.
-    unsafe fn push(&self, entry: &squeue::Entry) {
+    unsafe fn push(&self, entry: &E::Submission) {
         // SAFETY: the caller's promise is the one that the queue asks for.
         while unsafe { self.uring.borrow_mut().submission().push(entry) }.is_err() {
             self.enter(Some(Duration::ZERO));
@@ -144,8 +161,8 @@ enum OnDrop {
 }
 
 /// An operation that was queued, with the resources that the kernel uses for it.
-struct Op<R: 'static> {
-    ring: Rc<Ring>,
+struct Op<R: 'static, E: Entries = Ordinary> {
+    ring: Rc<Ring<E>>,
     key: usize,
     /// `None` once the result has been returned.
     resources: Option<R>,
@@ -157,11 +174,20 @@ impl<R> Op<R> {
     /// `resources` must keep alive the descriptor and all the memory that `entry` refers to, at addresses
     /// that stay the same when it moves. Nothing else may touch memory that the kernel writes.
     unsafe fn start(entry: squeue::Entry, resources: R, on_drop: OnDrop) -> Self {
-        let ring = Rc::clone(&executor::current().ring);
+        // SAFETY: the caller makes the same promise.
+        unsafe { Self::start_on(Rc::clone(&executor::current().ring), entry, resources, on_drop) }
+    }
+}
+
+impl<R, E: Entries> Op<R, E> {
+    /// # Safety
+    /// As for [`Op::start`].
+    unsafe fn start_on(ring: Rc<Ring<E>>, mut entry: E::Submission, resources: R, on_drop: OnDrop) -> Self {
         let key = ring.slots.borrow_mut().insert(Slot::InFlight(None));
+        squeue::EntryMarker::set_user_data(&mut entry, key as u64);
         // SAFETY: the resources leave the `Op` only after the completion, or to wait for it in the slot.
         // Leaking the `Op` leaks them too.
-        unsafe { ring.push(&entry.user_data(key as u64)) };
+        unsafe { ring.push(&entry) };
         Self { ring, key, resources: Some(resources), on_drop }
     }
 
@@ -171,7 +197,7 @@ impl<R> Op<R> {
     }
 }
 
-impl<R: Unpin> Future for Op<R> {
+impl<R: Unpin, E: Entries> Future for Op<R, E> {
     type Output = (io::Result<usize>, R);
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
@@ -192,7 +218,7 @@ impl<R: Unpin> Future for Op<R> {
     }
 }
 
-impl<R> Drop for Op<R> {
+impl<R, E: Entries> Drop for Op<R, E> {
     fn drop(&mut self) {
         let Some(resources) = self.resources.take() else { return };
         let on_drop = self.on_drop;
@@ -215,7 +241,7 @@ impl<R> Drop for Op<R> {
     }
 }
 
-impl Drop for Ring {
+impl<E: Entries> Drop for Ring<E> {
     fn drop(&mut self) {
         // Freeing an abandoned buffer while the kernel may still write to it would corrupt memory.
         self.drain();

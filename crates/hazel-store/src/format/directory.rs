@@ -1,4 +1,4 @@
-//! The directory: the volumes, and where each leaf page is. Every checkpoint writes it whole.
+//! The directory: the volumes, the void ranges, and where each leaf page is. Every checkpoint writes it whole.
 //!
 //! It is a list of blocks that starts in the fixed cells and spills into the first cell of each extent of
 //! leaf pages. Such an extent has room for far more entries than it has pages, so a checkpoint never needs
@@ -6,19 +6,22 @@
 
 use std::collections::BTreeSet;
 
-use hazel_core::{FlushMark, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, WriterId};
+use hazel_core::{FlushMark, Layout, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, WriterId};
 use hazel_hmt::Hash;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::geometry::{Cell, Extent, FIXED_CELLS, PageKey, Slot};
+use super::voids::{MAX_VOIDS, Voids};
 use super::{Keys, Mac, VERSION};
 use crate::VolumeSpec;
 
 /// As many as the fixed cells are sure to hold.
 pub(crate) const MAX_VOLUMES: usize = 4096;
 const _: () = assert!(
-    (size_of::<Head>() + MAX_VOLUMES * size_of::<StoredVolume>()) as u64 <= FIXED_CELLS * PAYLOAD as u64
+    (size_of::<Head>() + MAX_VOLUMES * size_of::<StoredVolume>() + MAX_VOIDS * size_of::<StoredVoid>())
+        as u64
+        <= FIXED_CELLS * PAYLOAD as u64
 );
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +33,7 @@ pub(crate) struct Directory {
     /// The number for the next volume. Numbers are never reused.
     pub(crate) next_volume: u32,
     pub(crate) volumes: Vec<VolumeEntry>,
+    pub(crate) voids: Voids,
     pub(crate) pages: Vec<PageEntry>,
 }
 
@@ -57,8 +61,12 @@ struct Head {
     next_volume: U32,
     volumes: U32,
     position: U64,
-    reserved: [u8; 44],
+    voids: U32,
+    reserved: [u8; 40],
 }
+
+/// A start and an end.
+type StoredVoid = [U64; 2];
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -90,6 +98,7 @@ impl Directory {
             extents: self.extents.into(),
             next_volume: self.next_volume.into(),
             volumes: u32::try_from(self.volumes.len()).expect("there are at most MAX_VOLUMES").into(),
+            voids: u32::try_from(self.voids.ranges().len()).expect("there are at most MAX_VOIDS").into(),
             reserved: [0; _],
         };
         let mut bytes = head.as_bytes().to_vec();
@@ -106,6 +115,10 @@ impl Directory {
             };
             bytes.extend_from_slice(stored.as_bytes());
         }
+        for void in self.voids.ranges() {
+            let stored: StoredVoid = [void.start.into(), void.end.into()];
+            bytes.extend_from_slice(stored.as_bytes());
+        }
         for page in &self.pages {
             let stored = StoredPage {
                 digest: page.digest.to_bytes(),
@@ -119,10 +132,12 @@ impl Directory {
         bytes
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn decode(layout: Layout, bytes: &[u8]) -> Option<Self> {
         let (head, rest) = Head::ref_from_prefix(bytes).ok()?;
         let (volumes, rest) =
             <[StoredVolume]>::ref_from_prefix_with_elems(rest, head.volumes.get() as usize).ok()?;
+        let (voids, rest) =
+            <[StoredVoid]>::ref_from_prefix_with_elems(rest, head.voids.get() as usize).ok()?;
         let volume = |stored: &StoredVolume| {
             let spec = VolumeSpec {
                 id: VolumeId::from_bytes(stored.id),
@@ -139,7 +154,7 @@ impl Directory {
         };
         let page = |stored: &StoredPage| {
             Some(PageEntry {
-                key: PageKey { volume: stored.volume.get(), index: stored.index.get() },
+                key: PageKey { volume: stored.volume.get(), index: stored.index.get(), layout },
                 cell: Cell::new(stored.cell.get())?,
                 slot: Slot::from_code(stored.slot)?,
                 digest: Hash::from_bytes(stored.digest),
@@ -150,6 +165,7 @@ impl Directory {
             extents: head.extents.get(),
             next_volume: head.next_volume.get(),
             volumes: volumes.iter().map(volume).collect::<Option<_>>()?,
+            voids: Voids::new(voids.iter().map(|[start, end]| start.get()..end.get()).collect())?,
             pages: <[StoredPage]>::ref_from_bytes(rest).ok()?.iter().map(page).collect::<Option<_>>()?,
         })
     }
@@ -239,7 +255,7 @@ mod tests {
             mark: FlushMark(number.into()),
         };
         let page = |cell: Cell| PageEntry {
-            key: PageKey { volume: 0, index: cell.number() },
+            key: PageKey { volume: 0, index: cell.number(), layout: Layout::Inline },
             cell,
             slot: Slot::B,
             digest: Hash::from_bytes([2; 16]),
@@ -249,6 +265,8 @@ mod tests {
             extents: 5,
             next_volume: volumes,
             volumes: (0..volumes).map(volume).collect(),
+            voids: Voids::new((0..MAX_VOIDS as u64).take(pages).map(|at| 3 * at..3 * at + 2).collect())
+                .unwrap(),
             pages: (0..).map(Extent).flat_map(Extent::page_cells).take(pages).map(page).collect(),
         }
     }
@@ -264,7 +282,7 @@ mod tests {
             bytes.extend(chunk.bytes);
             next = chunk.next;
         }
-        assert_eq!(Directory::decode(&bytes), Some(directory));
+        assert_eq!(Directory::decode(Layout::Inline, &bytes), Some(directory));
     }
 
     proptest! {
@@ -274,11 +292,11 @@ mod tests {
         fn a_changed_byte_changes_the_root_and_never_panics(volumes in 0..4u32, pages in 0..9usize, at: prop::sample::Index, flip in 1..=255u8) {
             let (keys, directory) = (test_keys(), directory(volumes, pages));
             let mut bytes = directory.encode();
-            prop_assert_eq!(Directory::decode(&bytes), Some(directory));
+            prop_assert_eq!(Directory::decode(Layout::Inline, &bytes), Some(directory));
             let before = root(&keys, Hash::EMPTY, &bytes);
             *at.get_mut(&mut bytes) ^= flip;
             prop_assert_ne!(root(&keys, Hash::EMPTY, &bytes), before);
-            prop_assert!(Directory::decode(&bytes).is_none_or(|read| read.encode().len() == bytes.len()));
+            prop_assert!(Directory::decode(Layout::Inline, &bytes).is_none_or(|read| read.encode().len() == bytes.len()));
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! | header x2 | first directory cells | journal | group 0 | group 1 | ...
-//! group:  | two set-sector slots for each of 64 extents | 64 extents of 144 blocks |
+//! group:  | two set-sector slots for each of 64 extents | 64 extents of one set each |
 //! ```
 //!
 //! An extent holds the data of one set, or 36 cells. A cell holds one block of metadata four times over: in
@@ -11,7 +11,9 @@
 
 use std::ops::Range;
 
-use hazel_core::SET_SECTORS;
+use hazel_core::Layout;
+
+use super::stamp::Address;
 
 pub(crate) const HEADER_BLOCKS: [u64; 2] = [0, 8];
 const FIXED_CELLS_START: u64 = 16;
@@ -19,18 +21,30 @@ const JOURNAL_START: u64 = 512;
 /// Journals are a multiple of this, which keeps extents aligned to 64 KiB.
 const JOURNAL_UNIT: u64 = 16;
 
-pub(crate) const EXTENT_BLOCKS: u64 = SET_SECTORS as u64;
 pub(crate) const GROUP_EXTENTS: u32 = 64;
 const GROUP_SLOT_BLOCKS: u64 = 2 * GROUP_EXTENTS as u64;
-const GROUP_BLOCKS: u64 = GROUP_SLOT_BLOCKS + GROUP_EXTENTS as u64 * EXTENT_BLOCKS;
 
-const EXTENT_CELLS: u64 = EXTENT_BLOCKS / 4;
+const EXTENT_CELLS: u64 = 36;
+/// What those cells take. It fits an extent of either layout.
+const CELL_BLOCKS: u64 = 4 * EXTENT_CELLS;
 /// The cells before the journal, where the directory starts.
 pub(crate) const FIXED_CELLS: u64 = 2 * EXTENT_CELLS;
 
-/// Sets that one leaf page describes.
-pub(crate) const PAGE_SETS: usize = 192;
-const PAGE_SECTORS: u64 = PAGE_SETS as u64 * EXTENT_BLOCKS;
+/// Sets that one leaf page describes. On the `inline` layout, their floors need room too.
+pub(crate) const fn page_sets(layout: Layout) -> usize {
+    match layout {
+        Layout::Plain => 192,
+        Layout::Inline => 128,
+    }
+}
+
+const fn set_sectors(layout: Layout) -> u64 {
+    layout.set_sectors() as u64
+}
+
+const fn page_sectors(layout: Layout) -> u64 {
+    page_sets(layout) as u64 * set_sectors(layout)
+}
 
 /// The number of an extent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,17 +111,18 @@ impl Slot {
     }
 }
 
-/// The one choice that is made at format time.
+/// The choices that are made at format time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
+    pub(crate) layout: Layout,
     journal_blocks: u64,
 }
 
 impl Geometry {
     /// Rounds down to a whole unit. Returns `None` under 64 KiB and over 16 GiB.
-    pub(crate) fn new(journal_blocks: u64) -> Option<Self> {
+    pub(crate) fn new(layout: Layout, journal_blocks: u64) -> Option<Self> {
         let journal_blocks = journal_blocks / JOURNAL_UNIT * JOURNAL_UNIT;
-        (JOURNAL_UNIT..=1 << 22).contains(&journal_blocks).then_some(Self { journal_blocks })
+        (JOURNAL_UNIT..=1 << 22).contains(&journal_blocks).then_some(Self { layout, journal_blocks })
     }
 
     pub(crate) fn journal_blocks(self) -> u64 {
@@ -125,7 +140,8 @@ impl Geometry {
 
     /// The set-sector slots of the whole group that `extent` is in.
     pub(crate) fn group_slots(self, extent: Extent) -> Range<u64> {
-        let start = self.heap_start() + u64::from(extent.0 / GROUP_EXTENTS) * GROUP_BLOCKS;
+        let group_blocks = GROUP_SLOT_BLOCKS + u64::from(GROUP_EXTENTS) * set_sectors(self.layout);
+        let start = self.heap_start() + u64::from(extent.0 / GROUP_EXTENTS) * group_blocks;
         start..start + GROUP_SLOT_BLOCKS
     }
 
@@ -134,8 +150,9 @@ impl Geometry {
     }
 
     pub(crate) fn data(self, extent: Extent) -> Range<u64> {
-        let start = self.group_slots(extent).end + u64::from(extent.0 % GROUP_EXTENTS) * EXTENT_BLOCKS;
-        start..start + EXTENT_BLOCKS
+        let start =
+            self.group_slots(extent).end + u64::from(extent.0 % GROUP_EXTENTS) * set_sectors(self.layout);
+        start..start + set_sectors(self.layout)
     }
 
     /// The blocks of a piece of the set that is placed at `extent`.
@@ -152,10 +169,10 @@ impl Geometry {
     pub(crate) fn mirrors(self, cell: Cell, slot: Slot) -> [u64; 2] {
         let start = match cell.extent() {
             Some(extent) => self.data(extent).start,
-            None => FIXED_CELLS_START + cell.0 / EXTENT_CELLS * EXTENT_BLOCKS,
+            None => FIXED_CELLS_START + cell.0 / EXTENT_CELLS * CELL_BLOCKS,
         };
         let first = start + cell.0 % EXTENT_CELLS * 2 + slot as u64;
-        [first, first + EXTENT_BLOCKS / 2]
+        [first, first + CELL_BLOCKS / 2]
     }
 }
 
@@ -164,16 +181,24 @@ impl Geometry {
 pub(crate) struct PageKey {
     pub(crate) volume: u32,
     pub(crate) index: u64,
+    /// Says which sectors that is.
+    pub(crate) layout: Layout,
 }
 
 impl PageKey {
-    pub(crate) fn of(volume: u32, sector: u64) -> Self {
-        Self { volume, index: sector / PAGE_SECTORS }
+    pub(crate) fn of(layout: Layout, volume: u32, sector: u64) -> Self {
+        Piece::starting_at(layout, volume, sector, 0).set.page
     }
 
     /// The part of `sectors` that this page describes.
     pub(crate) fn clip(self, sectors: &Range<u64>) -> Range<u64> {
-        sectors.start.max(self.index * PAGE_SECTORS)..sectors.end.min((self.index + 1) * PAGE_SECTORS)
+        let span = page_sectors(self.layout);
+        sectors.start.max(self.index * span)..sectors.end.min((self.index + 1) * span)
+    }
+
+    /// That part, set by set.
+    pub(crate) fn pieces(self, sectors: &Range<u64>) -> impl Iterator<Item = Piece> + use<> {
+        Piece::split(self.layout, self.volume, self.clip(sectors))
     }
 }
 
@@ -187,11 +212,11 @@ pub(crate) struct SetKey {
 impl SetKey {
     /// Its number within the volume.
     pub(crate) fn number(self) -> u64 {
-        self.page.index * PAGE_SETS as u64 + self.entry as u64
+        self.page.index * page_sets(self.page.layout) as u64 + self.entry as u64
     }
 
     pub(crate) fn whole(self) -> Piece {
-        Piece { set: self, within: 0..SET_SECTORS }
+        Piece { set: self, within: 0..self.page.layout.set_sectors() }
     }
 }
 
@@ -204,25 +229,44 @@ pub(crate) struct Piece {
 
 impl Piece {
     /// The sectors from `first` on, as far as `count` and the set reach.
-    pub(crate) fn starting_at(volume: u32, first: u64, count: u64) -> Self {
-        let entry = (first % PAGE_SECTORS / EXTENT_BLOCKS) as usize;
-        let start = (first % EXTENT_BLOCKS) as usize;
-        let end = SET_SECTORS.min(start + count.min(EXTENT_BLOCKS) as usize);
-        Self { set: SetKey { page: PageKey::of(volume, first), entry }, within: start..end }
+    pub(crate) fn starting_at(layout: Layout, volume: u32, first: u64, count: u64) -> Self {
+        #[expect(clippy::cast_possible_truncation, reason = "each is below the size of a set or of a page")]
+        let locate = |layout| {
+            let (index, size) = (first / page_sectors(layout), set_sectors(layout));
+            let (entry, start) = ((first % page_sectors(layout) / size) as usize, first % size);
+            let within = start as usize..size.min(start + count.min(size)) as usize;
+            Self { set: SetKey { page: PageKey { volume, index, layout }, entry }, within }
+        };
+        // Each arm divides by constants, which is several times as fast.
+        match layout {
+            Layout::Plain => locate(Layout::Plain),
+            Layout::Inline => locate(Layout::Inline),
+        }
     }
 
     /// Cuts a range at the borders of sets.
-    pub(crate) fn split(volume: u32, mut sectors: Range<u64>) -> impl Iterator<Item = Self> {
+    pub(crate) fn split(layout: Layout, volume: u32, mut sectors: Range<u64>) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let piece = (!sectors.is_empty())
-                .then(|| Self::starting_at(volume, sectors.start, sectors.end - sectors.start))?;
+                .then(|| Self::starting_at(layout, volume, sectors.start, sectors.end - sectors.start))?;
             sectors.start = piece.sectors().end;
             Some(piece)
         })
     }
 
+    /// `count` of its sectors, after the first `skipped`.
+    pub(crate) fn part(&self, skipped: usize, count: usize) -> Self {
+        let start = self.within.start + skipped;
+        Self { set: self.set, within: start..start + count }
+    }
+
+    /// The address of one of its sectors.
+    pub(crate) fn address(&self, index: usize) -> Address {
+        Address { volume: self.set.page.volume, sector: self.sectors().start + index as u64 }
+    }
+
     pub(crate) fn sectors(&self) -> Range<u64> {
-        let start = self.set.number() * EXTENT_BLOCKS;
+        let start = self.set.number() * set_sectors(self.set.page.layout);
         start + self.within.start as u64..start + self.within.end as u64
     }
 }
@@ -237,7 +281,10 @@ mod tests {
 
     #[test]
     fn nothing_overlaps() {
-        let geometry = Geometry::new(48).unwrap();
+        Layout::ALL.into_iter().for_each(|layout| assert_disjoint(Geometry::new(layout, 48).unwrap()));
+    }
+
+    fn assert_disjoint(geometry: Geometry) {
         let slots = [Slot::A, Slot::B];
         let of_cell = |cell| slots.into_iter().flat_map(move |slot| geometry.mirrors(cell, slot));
         let mut blocks = Vec::from(HEADER_BLOCKS);
@@ -260,10 +307,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn pieces_tile_their_range(first in 0..hazel_core::MAX_SECTORS, count in 0..2000u64) {
+        fn pieces_tile_their_range(first in 0..hazel_core::MAX_SECTORS, count in 0..2000u64, layout in prop::sample::select(&Layout::ALL)) {
             let mut next = first;
-            for piece in Piece::split(3, first..first + count) {
-                prop_assert!(!piece.within.is_empty() && piece.set.entry < PAGE_SETS);
+            for piece in Piece::split(layout, 3, first..first + count) {
+                prop_assert!(!piece.within.is_empty() && piece.set.entry < page_sets(layout));
                 prop_assert_eq!(piece.sectors().start, next);
                 prop_assert_eq!(piece.set.page.clip(&piece.sectors()), piece.sectors());
                 next = piece.sectors().end;

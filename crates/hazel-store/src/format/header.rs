@@ -1,6 +1,6 @@
-//! The disk's header, which is written once. It says whose disk this is and how long the journal is.
+//! The disk's header, which is written once. It says whose disk this is, its layout, and how long the journal is.
 
-use hazel_core::{DeviceId, SECTOR_SIZE};
+use hazel_core::{DeviceId, Layout, SECTOR_SIZE};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -9,7 +9,6 @@ use super::{Keys, Mac, VERSION};
 use crate::Refusal;
 
 const MAGIC: [u8; 8] = *b"HazelDsk";
-const PLAIN_LAYOUT: u32 = 1;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -28,7 +27,7 @@ pub(crate) fn encode(keys: &Keys, device: DeviceId, geometry: Geometry) -> [u8; 
         mac: Mac::default(),
         magic: MAGIC,
         version: VERSION.into(),
-        layout: PLAIN_LAYOUT.into(),
+        layout: u32::from(geometry.layout.code()).into(),
         device: device.to_bytes(),
         journal_blocks: geometry.journal_blocks().into(),
         reserved: [0; _],
@@ -44,8 +43,9 @@ pub(crate) fn decode(keys: &Keys, device: DeviceId, block: &[u8; SECTOR_SIZE]) -
         Err(Refusal::Blank)
     } else if header.magic == MAGIC && found != device {
         Err(Refusal::Foreign { found, expected: device })
-    } else if keys.header.verify(block) && header.version == VERSION && header.layout == PLAIN_LAYOUT {
-        Geometry::new(header.journal_blocks.get()).ok_or(Refusal::BadHeader)
+    } else if keys.header.verify(block) && header.version == VERSION {
+        let layout = u8::try_from(header.layout.get()).ok().and_then(Layout::from_code);
+        layout.and_then(|layout| Geometry::new(layout, header.journal_blocks.get())).ok_or(Refusal::BadHeader)
     } else {
         Err(Refusal::BadHeader)
     }
@@ -64,7 +64,7 @@ mod tests {
         #[test]
         fn it_round_trips_and_no_bit_can_change(units in 1..5000u64, bit in 0..SECTOR_SIZE * 8) {
             let (keys, device) = (test_keys(), DeviceId::from_bytes([1; 16]));
-            let geometry = Geometry::new(units * 16).unwrap();
+            let geometry = Geometry::new(Layout::ALL[bit % 2], units * 16).unwrap();
             let mut block = encode(&keys, device, geometry);
             prop_assert_eq!(decode(&keys, device, &block), Ok(geometry));
             block[bit / 8] ^= 1 << (bit % 8);

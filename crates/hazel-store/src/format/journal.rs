@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use hazel_core::{MAX_SECTORS, MAX_TRANSFER, SECTOR_SIZE, Seal, WriterId};
+use hazel_core::{Layout, MAX_SECTORS, MAX_TRANSFER, SECTOR_SIZE, Seal, WriterId};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -138,9 +138,9 @@ impl<'a> Record<'a> {
         }
     }
 
-    fn decode(bytes: &mut &'a [u8]) -> Option<Self> {
+    fn decode(layout: Layout, bytes: &mut &'a [u8]) -> Option<Self> {
         match take::<u8>(bytes)? {
-            WRITE => Self::decode_write(bytes),
+            WRITE => Self::decode_write(layout, bytes),
             DEALLOCATE => {
                 let volume = take::<U32>(bytes)?.get();
                 let [start, end] = take::<[U64; 2]>(bytes)?.map(U64::get);
@@ -159,10 +159,10 @@ impl<'a> Record<'a> {
         }
     }
 
-    fn decode_write(bytes: &mut &'a [u8]) -> Option<Self> {
+    fn decode_write(layout: Layout, bytes: &mut &'a [u8]) -> Option<Self> {
         let head: WriteHead = take(bytes)?;
         let (volume, first, count) = (head.volume.get(), head.first.get(), usize::from(head.count));
-        let in_one_set = || Piece::starting_at(volume, first, count as u64).within.len() == count;
+        let in_one_set = || Piece::starting_at(layout, volume, first, count as u64).within.len() == count;
         if count > MAX_TRANSFER || first >= MAX_SECTORS || !in_one_set() {
             return None;
         }
@@ -232,12 +232,13 @@ pub(crate) struct AuthenticBlock {
     pub(crate) epoch: u64,
     pub(crate) before: Point,
     pub(crate) after: Point,
+    layout: Layout,
     /// Known to parse.
     records: Vec<u8>,
 }
 
 impl AuthenticBlock {
-    pub(crate) fn check(keys: &Keys, bytes: &[u8; SECTOR_SIZE]) -> Option<Self> {
+    pub(crate) fn check(keys: &Keys, layout: Layout, bytes: &[u8; SECTOR_SIZE]) -> Option<Self> {
         let block: &Block = zerocopy::transmute_ref!(bytes);
         let covered = bytes.get(..BLOCK_HEADER + usize::from(block.len.get()))?;
         if !keys.journal.verify(covered) || block.version != VERSION || block.count > MAX_RECORDS {
@@ -248,6 +249,7 @@ impl AuthenticBlock {
             epoch: block.epoch.get(),
             before: Point { position, chain: block.previous },
             after: Point { position: position.checked_add(1)?, chain: block.mac },
+            layout,
             records: covered[BLOCK_HEADER..].to_vec(),
         };
         (checked.records().count() == usize::from(block.count)).then_some(checked)
@@ -255,8 +257,9 @@ impl AuthenticBlock {
 
     pub(crate) fn records(&self) -> impl Iterator<Item = (RecordId, Record<'_>)> {
         let (mut rest, position) = (&self.records[..], self.before.position);
-        (0..MAX_RECORDS)
-            .map_while(move |index| Some((RecordId { position, index }, Record::decode(&mut rest)?)))
+        (0..MAX_RECORDS).map_while(move |index| {
+            Some((RecordId { position, index }, Record::decode(self.layout, &mut rest)?))
+        })
     }
 }
 
@@ -308,11 +311,11 @@ mod tests {
             let bit = flipped.index((BLOCK_HEADER + usize::from(block.len.get())) * 8);
 
             let mut bytes: [u8; SECTOR_SIZE] = zerocopy::transmute!(block);
-            let read = AuthenticBlock::check(&keys, &bytes).unwrap();
+            let read = AuthenticBlock::check(&keys, Layout::Plain, &bytes).unwrap();
             prop_assert_eq!((read.epoch, read.before, read.after), (4, START, after));
             prop_assert_eq!(read.records().map(|(_, record)| record).collect::<Vec<_>>(), fitted);
             bytes[bit / 8] ^= 1 << (bit % 8);
-            prop_assert!(AuthenticBlock::check(&keys, &bytes).is_none());
+            prop_assert!(AuthenticBlock::check(&keys, Layout::Plain, &bytes).is_none());
         }
 
         #[test]
@@ -321,8 +324,11 @@ mod tests {
             (bytes[0], bytes[1]) = (kind, count);
             bytes[7..15].copy_from_slice(&first.to_le_bytes());
             bytes[23..27].fill(0);
-            if let Some(Record::Write { first, entries, .. }) = Record::decode(&mut &bytes[..]) {
-                prop_assert!(first % 144 + entries.len() as u64 <= 144 && entries.len() <= MAX_TRANSFER);
+            for layout in Layout::ALL {
+                if let Some(Record::Write { first, entries, .. }) = Record::decode(layout, &mut &bytes[..]) {
+                    let set = layout.set_sectors() as u64;
+                    prop_assert!(first % set + entries.len() as u64 <= set && entries.len() <= MAX_TRANSFER);
+                }
             }
         }
     }

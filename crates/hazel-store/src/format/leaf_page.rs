@@ -1,19 +1,23 @@
-//! A leaf page: the place and the leaf of each of 192 consecutive sets of a volume.
+//! A leaf page: the place and the leaf of each of 192 consecutive sets of a volume. On the `inline` layout it
+//! has 128 sets, and their floors take the room of the other leaves.
 //!
-//! In the tree a page is a run of 256 positions. The first 192 are its sets' leaves, and the last is the hash
-//! of its map, so the node above them covers the whole page.
+//! In the tree a page is a run of 256 positions. The first are its sets' leaves, and the last is the hash of
+//! all the rest, so the node above them covers the whole page.
 
-use hazel_core::SECTOR_SIZE;
+use hazel_core::{Layout, SECTOR_SIZE};
 use hazel_hmt::{Hash, Tree};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::VERSION;
-use super::geometry::{Extent, PAGE_SETS, PageKey, Slot};
+use super::geometry::{Extent, PageKey, Slot, page_sets};
 
 const MAGIC: [u8; 8] = *b"HazelLef";
 /// The position, within a page's run, of the hash of its map.
 pub(crate) const MAP_LEAF: usize = 255;
+const PAGE_SETS: usize = page_sets(Layout::Plain);
+pub(crate) const FLOORS: usize = page_sets(Layout::Inline);
+const _: () = assert!(size_of::<[u64; FLOORS]>() == size_of::<[[u8; 16]; PAGE_SETS - FLOORS]>());
 
 /// What a checkpoint knows of a set. A set with no place was never written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,8 +80,17 @@ pub(crate) struct LeafPage {
 }
 
 impl LeafPage {
-    pub(crate) fn new(key: PageKey, sets: impl Iterator<Item = (usize, Place, Hash)>) -> Self {
+    pub(crate) fn new(
+        key: PageKey,
+        sets: impl Iterator<Item = (usize, Place, Hash)>,
+        floors: &[u64],
+    ) -> Self {
         let mut page = Self::new_zeroed();
+        for (stored, floor) in
+            page.leaves[FLOORS..].as_flattened_mut().as_chunks_mut().0.iter_mut().zip(floors)
+        {
+            *stored = floor.to_le_bytes();
+        }
         page.map.magic = MAGIC;
         page.map.version.set(VERSION);
         page.map.volume.set(key.volume);
@@ -91,21 +104,32 @@ impl LeafPage {
     }
 
     /// Accepts only the page that has this digest in the tree.
-    pub(crate) fn check(tree: &Tree, digest: Hash, block: &[u8; SECTOR_SIZE]) -> Option<Box<Self>> {
+    pub(crate) fn check(
+        layout: Layout,
+        tree: &Tree,
+        digest: Hash,
+        block: &[u8; SECTOR_SIZE],
+    ) -> Option<Box<Self>> {
         let page: &Self = zerocopy::transmute_ref!(block);
         let mut leaves = std::array::from_fn(|entry| {
-            page.leaves.get(entry).copied().map_or(Hash::EMPTY, Hash::from_bytes)
+            page.leaves[..page_sets(layout)].get(entry).copied().map_or(Hash::EMPTY, Hash::from_bytes)
         });
-        leaves[MAP_LEAF] = page.map_leaf(tree);
+        leaves[MAP_LEAF] = page.map_leaf(layout, tree);
         (tree.digest_of(&leaves) == digest).then(|| Box::new(page.clone()))
     }
 
-    pub(crate) fn map_leaf(&self, tree: &Tree) -> Hash {
-        tree.hash_bytes(self.map.as_bytes())
+    pub(crate) fn map_leaf(&self, layout: Layout, tree: &Tree) -> Hash {
+        tree.hash_bytes(&[self.map.as_bytes(), self.leaves[page_sets(layout)..].as_flattened()].concat())
     }
 
-    pub(crate) fn sets(&self) -> impl Iterator<Item = (usize, Place, Hash)> {
-        (0..PAGE_SETS).filter_map(|entry| {
+    /// Meaningful only on the `inline` layout.
+    pub(crate) fn floors(&self) -> [u64; FLOORS] {
+        let stored = self.leaves[FLOORS..].as_flattened().as_chunks().0;
+        std::array::from_fn(|entry| u64::from_le_bytes(stored[entry]))
+    }
+
+    pub(crate) fn sets(&self, layout: Layout) -> impl Iterator<Item = (usize, Place, Hash)> {
+        (0..page_sets(layout)).filter_map(|entry| {
             let place = Place::from_code(self.map.states[entry], Extent(self.map.extents[entry].get()))?;
             Some((entry, place, Hash::from_bytes(self.leaves[entry])))
         })
@@ -125,21 +149,24 @@ mod tests {
         fn the_digest_in_the_tree_covers_every_bit(
             sets in prop::collection::btree_map(0..PAGE_SETS, (1..=5u8, any::<u32>(), any::<[u8; 16]>()), 0..40),
             bit in 0..SECTOR_SIZE * 8,
+            floors in prop::option::of(prop::collection::vec(any::<u64>(), FLOORS)),
         ) {
             let tree = Tree::new(&[1; 32], 0).unwrap();
-            let sets: Vec<_> = (sets.into_iter())
+            let layout = if floors.is_some() { Layout::Inline } else { Layout::Plain };
+            let sets: Vec<_> = (sets.into_iter().filter(|(entry, _)| *entry < page_sets(layout)))
                 .map(|(entry, (code, extent, leaf))| (entry, Place::from_code(code, Extent(extent)).unwrap(), Hash::from_bytes(leaf)))
                 .collect();
-            let page = LeafPage::new(PageKey { volume: 1, index: 2 }, sets.iter().copied());
+            let page = LeafPage::new(PageKey { volume: 1, index: 2, layout }, sets.iter().copied(), floors.as_deref().unwrap_or(&[]));
             sets.iter().for_each(|&(entry, _, leaf)| tree.set_leaf(entry as u64, leaf));
-            tree.set_leaf(MAP_LEAF as u64, page.map_leaf(&tree));
+            tree.set_leaf(MAP_LEAF as u64, page.map_leaf(layout, &tree));
             futures_lite::future::block_on(tree.settle());
 
             let mut block: [u8; SECTOR_SIZE] = zerocopy::transmute!(page);
-            let read = LeafPage::check(&tree, tree.page_digest(0), &block).unwrap();
-            prop_assert_eq!(read.sets().collect::<Vec<_>>(), sets);
+            let read = LeafPage::check(layout, &tree, tree.page_digest(0), &block).unwrap();
+            prop_assert_eq!(read.sets(layout).collect::<Vec<_>>(), sets);
+            prop_assert!(floors.is_none_or(|floors| floors == read.floors()));
             block[bit / 8] ^= 1 << (bit % 8);
-            prop_assert!(LeafPage::check(&tree, tree.page_digest(0), &block).is_none());
+            prop_assert!(LeafPage::check(layout, &tree, tree.page_digest(0), &block).is_none());
         }
     }
 }

@@ -6,6 +6,8 @@ pub(crate) mod geometry;
 pub(crate) mod header;
 pub(crate) mod journal;
 pub(crate) mod leaf_page;
+pub(crate) mod stamp;
+pub(crate) mod voids;
 
 use hazel_core::Key;
 use subtle::ConstantTimeEq;
@@ -23,6 +25,7 @@ pub(crate) struct Keys {
     pub(crate) restart: MacKey,
     pub(crate) directory: MacKey,
     pub(crate) root: MacKey,
+    pub(crate) stamp: MacKey,
     pub(crate) tree: Key,
 }
 
@@ -35,6 +38,7 @@ impl Keys {
             restart: MacKey(key("restart")),
             directory: MacKey(key("directory")),
             root: MacKey(key("root")),
+            stamp: MacKey(key("stamp")),
             tree: key("tree"),
         }
     }

@@ -259,6 +259,10 @@ impl Journal {
         if self.stopped.load(Ordering::SeqCst) { self.shared.lock().check() } else { Ok(()) }
     }
 
+    pub(crate) async fn stopped(&self) -> Fault {
+        self.wait(Event::Stop, |shared| shared.fault.clone()).await
+    }
+
     /// Waits until the store has stopped and its last change has left the disk alone.
     pub(crate) async fn drained(&self) -> Acknowledged {
         self.wait(Event::Stop, |shared| {

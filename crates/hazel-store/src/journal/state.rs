@@ -245,7 +245,11 @@ mod tests {
     const RECORD: Record<'static> = Record::Deallocate { volume: 0, sectors: 0..1 };
 
     fn state() -> State {
-        State::new(Geometry::new(16).unwrap(), Point { position: 0, chain: [0; 16] }, 1000)
+        State::new(
+            Geometry::new(hazel_core::Layout::Plain, 16).unwrap(),
+            Point { position: 0, chain: [0; 16] },
+            1000,
+        )
     }
 
     fn commit_one(state: &mut State) -> RecordId {

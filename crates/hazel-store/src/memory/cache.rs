@@ -21,7 +21,11 @@ pub(crate) struct CacheClock {
 
 impl CacheClock {
     pub(crate) fn new(budget_bytes: usize) -> Self {
-        Self { capacity: (budget_bytes / SECTOR_SIZE).max(1), ring: Mutex::default() }
+        Self { capacity: budget_bytes / SECTOR_SIZE, ring: Mutex::default() }
+    }
+
+    pub(crate) fn is_enabled(&self) -> bool {
+        self.capacity > 0
     }
 
     pub(crate) fn has_room(&self) -> bool {

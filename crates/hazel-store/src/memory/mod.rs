@@ -1,6 +1,7 @@
 //! What the store knows in memory about each set, with no I/O.
 
 mod cache;
+pub(crate) mod floors;
 mod page;
 mod pending;
 mod rank_map;

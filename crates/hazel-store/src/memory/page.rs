@@ -1,14 +1,15 @@
 //! The state of the sets of one leaf page.
 //!
 //! A sector's seal is its pending change if it has one, and otherwise comes from the set's base. Everything
-//! here happens under the page's lock, so a set's leaf and its pending list change together.
+//! here happens under the page's lock, so a set's leaf, its floor and its pending list change together.
 
-use hazel_core::{Seal, SetSector};
+use hazel_core::{Layout, Seal, SetSector};
 use hazel_hmt::{Hash, Tree};
 
 use super::Pending;
+use super::floors::{Floors, Reads};
 use super::rank_map::{Bits, RankMap};
-use crate::format::geometry::{Cell, Extent, PAGE_SETS, PageKey, Piece, Slot};
+use crate::format::geometry::{Cell, Extent, PageKey, Piece, Slot, page_sets};
 use crate::format::journal::Placement;
 use crate::format::leaf_page::{LeafPage, MAP_LEAF, Place};
 
@@ -24,6 +25,8 @@ pub(crate) struct Page {
     /// An empty list marks a set whose extent may be due for release.
     pending: RankMap<Pending>,
     cache: RankMap<Cached>,
+    /// Only on the `inline` layout.
+    floors: Option<Box<Floors>>,
 }
 
 struct Cached {
@@ -56,30 +59,52 @@ pub(crate) enum Folded {
 }
 
 impl Page {
-    pub(crate) fn new(cell: Cell) -> Self {
+    pub(crate) fn new(layout: Layout, cell: Cell) -> Self {
         let (places, pending, cache) = Default::default();
-        Self { cell, slot: None, changed: true, stand_in: false, places, pending, cache }
+        let floors = (layout == Layout::Inline).then(|| Floors::new([0; _]));
+        Self { cell, slot: None, changed: true, stand_in: false, places, pending, cache, floors }
     }
 
     /// Takes in a page that matched its digest, and puts its leaves in the tree.
-    pub(crate) fn loaded(cell: Cell, slot: Slot, stored: &LeafPage, degraded: bool, tree: &Tree) -> Self {
-        let mut page = Self { slot: Some(slot), changed: degraded, ..Self::new(cell) };
-        for (entry, place, leaf) in stored.sets() {
+    pub(crate) fn loaded(
+        layout: Layout,
+        cell: Cell,
+        slot: Slot,
+        stored: &LeafPage,
+        degraded: bool,
+        tree: &Tree,
+    ) -> Self {
+        let floors = (layout == Layout::Inline).then(|| Floors::new(stored.floors()));
+        let mut page = Self { slot: Some(slot), changed: degraded, floors, ..Self::new(layout, cell) };
+        for (entry, place, leaf) in stored.sets(layout) {
             page.places.insert(entry, place);
             tree.set_leaf(cell.leaf(entry), leaf);
         }
-        tree.set_leaf(cell.leaf(MAP_LEAF), stored.map_leaf(tree));
+        tree.set_leaf(cell.leaf(MAP_LEAF), stored.map_leaf(layout, tree));
         page
     }
 
     /// Stands in for a page that could not be read. Nothing overwrites the stored one until one of its sets
     /// changes, so a fault that passes costs nothing.
-    pub(crate) fn damaged(cell: Cell, slot: Slot) -> Self {
-        let mut page = Self { slot: Some(slot), changed: false, stand_in: true, ..Self::new(cell) };
-        for entry in 0..PAGE_SETS {
+    pub(crate) fn damaged(layout: Layout, cell: Cell, slot: Slot) -> Self {
+        let mut page = Self { slot: Some(slot), changed: false, stand_in: true, ..Self::new(layout, cell) };
+        for entry in 0..page_sets(layout) {
             page.places.insert(entry, Place::Lost(None));
         }
         page
+    }
+
+    fn layout(&self) -> Layout {
+        if self.floors.is_some() { Layout::Inline } else { Layout::Plain }
+    }
+
+    /// A floor may be raised only along with a change to its set, which makes a checkpoint store it.
+    pub(crate) fn floors(&mut self) -> Option<&mut Floors> {
+        self.floors.as_deref_mut()
+    }
+
+    pub(crate) fn reads(&self) -> Reads {
+        self.floors.as_ref().map(|floors| floors.reads).unwrap_or_default()
     }
 
     pub(crate) fn is_stand_in(&self) -> bool {
@@ -119,11 +144,12 @@ impl Page {
     /// Makes a cached set's seals pending, so that they outlive the cache and a checkpoint writes them again.
     /// Returns how much the pending cost grew.
     pub(crate) fn rescue(&mut self, entry: usize) -> isize {
-        let Some(seals) = self.cache.get(entry).map(|cached| cached.sector.seals) else { return 0 };
-        self.change(entry, |pending| {
-            for (sector, seal) in seals.into_iter().enumerate() {
+        let Some(cached) = self.cache.get(entry).map(|cached| cached.sector.clone()) else { return 0 };
+        self.change(entry, |pending, _| {
+            for (sector, seal) in cached.seals().enumerate() {
+                // They are still the base's too, so a fold sees to their stamps and they need no position.
                 if pending.get(sector).is_none() {
-                    pending.write(sector, seal);
+                    pending.write(sector, seal, 0);
                 }
             }
         })
@@ -178,9 +204,9 @@ impl Page {
         let mut missing = None;
         match self.base(entry, tree) {
             Base::Uniform(seal) => seals.fill(seal),
-            Base::Cached(sector) => seals.copy_from_slice(&sector.seals[piece.within.clone()]),
+            Base::Cached(sector) => sector.copy_seals(piece.within.clone(), seals),
             Base::OnDisk(stored) => match loaded.filter(|(which, _)| *which == stored) {
-                Some((_, Some(sector))) => seals.copy_from_slice(&sector.seals[piece.within.clone()]),
+                Some((_, Some(sector))) => sector.copy_seals(piece.within.clone(), seals),
                 Some((_, None)) => seals.fill(Seal::LOST),
                 None => missing = Some(stored),
             },
@@ -196,36 +222,62 @@ impl Page {
         Ok(())
     }
 
+    /// The seal that a sector's pending change gives it.
+    pub(crate) fn pending_seal(&self, entry: usize, sector: usize) -> Option<Seal> {
+        self.pending.get(entry)?.get(sector)
+    }
+
     /// Changes a set's pending list, and returns how much its cost grew.
-    fn change(&mut self, entry: usize, change: impl FnOnce(&mut Pending)) -> isize {
+    fn change(&mut self, entry: usize, change: impl FnOnce(&mut Pending, Option<&mut Floors>)) -> isize {
+        let layout = self.layout();
         let pending = match self.pending.get_mut(entry) {
             Some(pending) => pending,
-            None => self.pending.insert(entry, Pending::default()),
+            None => self.pending.insert(entry, Pending::new(layout)),
         };
         let before = pending.cost();
-        change(pending);
+        change(pending, self.floors.as_deref_mut());
         pending.cost().cast_signed() - before.cast_signed()
     }
 
-    /// Notes a write that is in the journal at `position`, for the sectors that reached the disk.
+    /// Notes a write that is in the journal at `position`. `missing` has a bit for each of its sectors that did
+    /// not reach the disk.
     pub(crate) fn write(
         &mut self,
-        entry: usize,
+        piece: &Piece,
         position: u64,
-        seals: impl Iterator<Item = (usize, Seal)>,
+        seals: impl Iterator<Item = Seal>,
+        missing: u32,
     ) -> isize {
-        self.change(entry, |pending| {
+        let entry = piece.set.entry;
+        self.change(entry, |pending, mut floors| {
             pending.journal_end = pending.journal_end.max(position + 1);
-            seals.for_each(|(sector, seal)| pending.write(sector, seal));
+            for (index, (sector, seal)) in piece.within.clone().zip(seals).enumerate() {
+                let landed = missing >> index & 1 == 0;
+                if let Some(floors) = &mut floors {
+                    match pending.superseded_by(sector, &seal) {
+                        _ if !landed => floors.cancel(entry, position),
+                        Some(older) => floors.supersede(entry, older),
+                        None => {}
+                    }
+                }
+                if landed {
+                    pending.write(sector, seal, position);
+                }
+            }
         })
     }
 
     pub(crate) fn deallocate(&mut self, piece: &Piece, position: u64) -> isize {
-        if self.place(piece.set.entry).is_none() {
+        let entry = piece.set.entry;
+        if self.place(entry).is_none() {
             return 0;
         }
-        self.change(piece.set.entry, |pending| {
+        self.change(entry, |pending, floors| {
             pending.journal_end = pending.journal_end.max(position + 1);
+            if let Some(floors) = floors {
+                let older = piece.within.clone().filter_map(|at| pending.superseded_by(at, &Seal::UNWRITTEN));
+                older.for_each(|older| floors.supersede(entry, older));
+            }
             pending.deallocate(piece.within.clone());
         })
     }
@@ -239,12 +291,23 @@ impl Page {
     }
 
     pub(crate) fn pending(&self, entry: usize) -> Pending {
-        self.pending.get(entry).cloned().unwrap_or_default()
+        self.pending.get(entry).cloned().unwrap_or_else(|| Pending::new(self.layout()))
     }
 
-    /// Makes the result of folding `changes` the set's base, and returns how much the pending cost grew.
-    pub(crate) fn install(&mut self, entry: usize, changes: &Pending, folded: &Folded, tree: &Tree) -> isize {
-        let growth = self.change(entry, |pending| pending.forget(changes));
+    /// Makes the result of folding `changes` the set's base, along with the floor that it needs. Returns how much
+    /// the pending cost grew.
+    pub(crate) fn install(
+        &mut self,
+        entry: usize,
+        changes: &Pending,
+        folded: &Folded,
+        floor: u64,
+        tree: &Tree,
+    ) -> isize {
+        let growth = self.change(entry, |pending, floors| {
+            pending.forget(changes);
+            floors.into_iter().for_each(|floors| floors.raise(entry, floor));
+        });
         match (folded, self.place(entry).and_then(Place::extent)) {
             (Folded::Stored(stored, sector), _) => {
                 self.places.insert(entry, Place::Stored(stored.extent, stored.slot));
@@ -281,8 +344,8 @@ impl Page {
     /// The page as a checkpoint stores it, and the slot for it. The tree covers it from now on.
     pub(crate) fn snapshot(&mut self, key: PageKey, tree: &Tree) -> (LeafPage, Slot) {
         let sets = self.places.iter().map(|(entry, place)| (entry, *place, tree.leaf(self.cell.leaf(entry))));
-        let stored = LeafPage::new(key, sets);
-        tree.set_leaf(self.cell.leaf(MAP_LEAF), stored.map_leaf(tree));
+        let stored = LeafPage::new(key, sets, self.floors.as_deref().map_or(&[], Floors::all));
+        tree.set_leaf(self.cell.leaf(MAP_LEAF), stored.map_leaf(key.layout, tree));
         (self.changed, self.stand_in) = (false, false);
         (stored, *self.slot.insert(Slot::after(self.slot)))
     }

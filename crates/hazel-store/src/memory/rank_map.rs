@@ -3,13 +3,17 @@
 
 use std::ops::Range;
 
-const WORDS: usize = 3;
+/// A set of numbers below 64 times `WORDS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bits<const WORDS: usize = 3>([u64; WORDS]);
 
-/// A set of numbers below 192.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Bits([u64; WORDS]);
+impl<const WORDS: usize> Default for Bits<WORDS> {
+    fn default() -> Self {
+        Self([0; WORDS])
+    }
+}
 
-impl Bits {
+impl<const WORDS: usize> Bits<WORDS> {
     pub(crate) fn contains(&self, key: usize) -> bool {
         self.0[key / 64] >> (key % 64) & 1 == 1
     }
@@ -44,19 +48,19 @@ impl Bits {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct RankMap<V> {
-    keys: Bits,
+pub(crate) struct RankMap<V, const WORDS: usize = 3> {
+    keys: Bits<WORDS>,
     values: Vec<V>,
 }
 
-impl<V> Default for RankMap<V> {
+impl<V, const WORDS: usize> Default for RankMap<V, WORDS> {
     fn default() -> Self {
         Self { keys: Bits::default(), values: Vec::new() }
     }
 }
 
-impl<V> RankMap<V> {
-    pub(crate) fn keys(&self) -> Bits {
+impl<V, const WORDS: usize> RankMap<V, WORDS> {
+    pub(crate) fn keys(&self) -> Bits<WORDS> {
         self.keys
     }
 
@@ -118,7 +122,7 @@ mod tests {
 
         #[test]
         fn it_behaves_as_a_map(steps in prop::collection::vec((0..192usize, any::<Option<u8>>()), 0..300)) {
-            let (mut map, mut model) = (RankMap::default(), BTreeMap::new());
+            let (mut map, mut model) = (RankMap::<u8>::default(), BTreeMap::new());
             for (key, value) in steps {
                 prop_assert_eq!(map.get(key), model.get(&key));
                 match value {

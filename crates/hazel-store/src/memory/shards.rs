@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hazel_core::{Access, MAX_SECTORS, RangeGuard, RangeLocks};
+use hazel_core::{Access, Layout, MAX_SECTORS, RangeGuard, RangeLocks};
 use parking_lot::Mutex;
 
 use super::Page;
@@ -37,7 +37,7 @@ impl Shards {
 
     /// Runs `action` on a page, which is made in `cell` if it does not exist.
     pub(crate) fn with_new<T>(&self, key: PageKey, cell: Cell, action: impl FnOnce(&mut Page) -> T) -> T {
-        action(self.shard(key).pages.lock().entry(key).or_insert_with(|| Page::new(cell)))
+        action(self.shard(key).pages.lock().entry(key).or_insert_with(|| Page::new(key.layout, cell)))
     }
 
     pub(crate) fn insert(&self, key: PageKey, page: Page) {
@@ -52,11 +52,12 @@ impl Shards {
     }
 
     /// The pages that exist for a non-empty range of sectors, in order. Untouched parts cost nothing.
-    pub(crate) fn pages_in(&self, volume: u32, sectors: &Range<u64>) -> Vec<PageKey> {
-        let (first, last) = (PageKey::of(volume, sectors.start), PageKey::of(volume, sectors.end - 1));
+    pub(crate) fn pages_in(&self, layout: Layout, volume: u32, sectors: &Range<u64>) -> Vec<PageKey> {
+        let (first, last) =
+            (PageKey::of(layout, volume, sectors.start), PageKey::of(layout, volume, sectors.end - 1));
         let mut keys = Vec::new();
         for index in first.index..=last.index.min(first.index + SHARDS - 1) {
-            let pages = self.shard(PageKey { volume, index }).pages.lock();
+            let pages = self.shard(PageKey { index, ..first }).pages.lock();
             keys.extend(pages.range(first..=last).map(|(key, _)| *key));
         }
         keys.sort_unstable();

@@ -11,7 +11,7 @@ use crate::format::directory::{self, Chunk, Directory, PageEntry};
 use crate::format::geometry::{Cell, Geometry, HEADER_BLOCKS};
 use crate::format::leaf_page::LeafPage;
 use crate::format::{Keys, header};
-use crate::media::{Mirrored, confirm_unreadable, read_mirrored};
+use crate::media::{Mirrored, check_layout, confirm_unreadable, read_mirrored};
 use crate::memory::{Page, Shards};
 use crate::{Disk, OpenError, Refusal};
 
@@ -28,7 +28,8 @@ pub(super) async fn header(disk: &impl Disk, keys: &Keys, device: DeviceId) -> R
         }
     };
     let found = read_mirrored(disk, HEADER_BLOCKS, check).await.map_err(OpenError::Disk)?;
-    Ok(found.ok_or_else(|| refusal.into_inner())?.value)
+    let geometry = found.ok_or_else(|| refusal.into_inner())?.value;
+    check_layout(disk, geometry.layout).map(|()| geometry)
 }
 
 /// Reads the bytes of a checkpoint's directory, from blocks that name its root.
@@ -62,7 +63,7 @@ pub(super) async fn directory(
     checkpoint: Checkpoint,
 ) -> Result<Mirrored<Directory>, OpenError> {
     let Mirrored { value: bytes, degraded } = read_directory(disk, keys, geometry, checkpoint).await?;
-    let value = Directory::decode(&bytes).ok_or(Refusal::WrongRoot)?;
+    let value = Directory::decode(geometry.layout, &bytes).ok_or(Refusal::WrongRoot)?;
     value.pages.iter().for_each(|page| tree.graft(page.cell.number(), page.digest));
     if directory::root(keys, tree.settle().await, &bytes) != checkpoint.root {
         return Err(Refusal::WrongRoot.into());
@@ -80,14 +81,16 @@ pub(super) async fn pages(
 ) -> Result<usize, OpenError> {
     let load = |&PageEntry { key, cell, slot, digest }: &PageEntry| async move {
         let read = || {
-            read_mirrored(disk, geometry.mirrors(cell, slot), |block| LeafPage::check(tree, digest, block))
+            read_mirrored(disk, geometry.mirrors(cell, slot), |block| {
+                LeafPage::check(key.layout, tree, digest, block)
+            })
         };
         let found = match read().await {
             Err(_) => confirm_unreadable(disk, read()).await,
             found => found,
         };
         if let Some(Mirrored { value, degraded }) = found.map_err(OpenError::Disk)? {
-            shards.insert(key, Page::loaded(cell, slot, &value, degraded, tree));
+            shards.insert(key, Page::loaded(key.layout, cell, slot, &value, degraded, tree));
             return Ok(0);
         }
         let sectors = key.clip(&(0..u64::MAX));
@@ -96,7 +99,7 @@ pub(super) async fn pages(
             ?sectors,
             "a leaf page is damaged: its sectors are refused until rewritten"
         );
-        shards.insert(key, Page::damaged(cell, slot));
+        shards.insert(key, Page::damaged(key.layout, cell, slot));
         Ok(1)
     };
     stream::iter(entries)

@@ -5,16 +5,19 @@
 
 mod load;
 mod replay;
+mod rescue;
 mod salvage;
 mod scan;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
-use hazel_core::SECTOR_SIZE;
+use hazel_core::{Layout, SECTOR_SIZE};
 use hazel_hmt::Tree;
 pub(crate) use load::read_directory;
 pub(crate) use replay::missing_sectors;
-pub use salvage::{Salvage, Salvaged, Verdict};
+pub use rescue::Salvaged;
+pub use salvage::{Salvage, Verdict};
 pub(crate) use scan::{Scan, for_each_block};
 use tokio::sync::Mutex;
 
@@ -28,6 +31,7 @@ use crate::format::journal::Point;
 use crate::journal::Journal;
 use crate::media::Mirrored;
 use crate::memory::{CacheClock, Shards};
+use crate::refresher::Refresher;
 use crate::space::Space;
 use crate::volume::VolumeState;
 use crate::{Acknowledged, Anchor, Budgets, Disk, OpenError, Refusal, Store};
@@ -75,11 +79,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             replay::survey(&disk, &loaded.keys, geometry, anchored.checkpoint.replay_from, &certain).await?;
         check_length(&disk, geometry, loaded.directory.value.extents.max(survey.extents))?;
 
+        // The journal is a ring, so the last run cannot have come further than this.
+        let horizon = anchored.checkpoint.replay_from.position + geometry.journal_blocks();
         let mut store = Self::assemble(disk, anchor, anchored, loaded, survey.end, budgets).await?;
         store.replay(&survey, &certain).await?;
         check_cells(&store.shards)?;
         store.survey_space(survey.extents);
-        let (epoch, start) = store.start_epoch(survey.end, degraded).await?;
+        let end = store.skip_void(survey.end, survey.end.position..horizon);
+        let (epoch, start) = store.start_epoch(end, degraded).await?;
         store.journal = Journal::new(geometry, epoch, start, budgets.pending);
         Ok(store)
     }
@@ -103,6 +110,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             rounds: Mutex::new(Rounds { anchored, finished: 0 }),
             cache: CacheClock::new(budgets.cache),
             next_volume: directory.next_volume,
+            voids: directory.voids,
+            refresher: Refresher::new(budgets.refresh),
             reclaimable: false.into(),
             rounds_started: 0.into(),
             checkpointing: Mutex::new(()),
@@ -110,7 +119,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             anchor,
             keys,
             geometry,
-            volumes: directory.volumes.iter().map(VolumeState::new).collect(),
+            volumes: directory.volumes.iter().map(|entry| VolumeState::new(geometry.layout, entry)).collect(),
             tree,
             shards,
         })
@@ -120,6 +129,17 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     fn survey_space(&mut self, extents: u32) {
         let space = self.space.get_mut();
         *space = Space::survey(&self.shards, space.extents.max(extents));
+    }
+
+    /// On the `inline` layout, a disk may hold stamps whose records it has hidden. This voids their positions,
+    /// and moves the journal's `end` past them, so that no position is ever in the stamps of two runs.
+    fn skip_void(&mut self, end: Point, void: Range<u64>) -> Point {
+        if self.geometry.layout == Layout::Plain {
+            return end;
+        }
+        let position = end.position.max(void.end);
+        self.voids.add(void);
+        Point { position, ..end }
     }
 
     /// Checkpoints what was replayed, and anchors it with a chain that no old journal block continues.

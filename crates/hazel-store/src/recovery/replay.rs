@@ -135,9 +135,10 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 && !certain.covers(id)
                 && !entries.is_empty()
             {
-                let blocks = self
-                    .geometry
-                    .blocks(placement.extent, &Piece::starting_at(volume, first, entries.len() as u64));
+                let blocks = self.geometry.blocks(
+                    placement.extent,
+                    &Piece::starting_at(self.geometry.layout, volume, first, entries.len() as u64),
+                );
                 missing |= missing_sectors(&self.disk, blocks.start, entries).await?;
             }
             io::Result::Ok((id, record, missing))
@@ -161,28 +162,23 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     }
 
     fn apply(&self, state: &VolumeState, id: RecordId, record: &Record<'_>, missing: u32) -> Option<isize> {
+        let layout = self.geometry.layout;
         match *record {
             Record::Write { volume, first, placement, entries } => {
-                let protected = state.is_protected();
-                let Piece { set, within } = Piece::starting_at(volume, first, entries.len() as u64);
-                let seals = within.zip(entries.iter().map(|entry| entry.seal));
-                let landed = seals
-                    .enumerate()
-                    .filter(|(index, _)| missing >> index & 1 == 0)
-                    .map(|(_, sector)| sector);
-                self.shards.with_new(set.page, placement.cell, |page| {
-                    self.replace(page, set.entry, placement, protected);
-                    protected.then(|| page.write(set.entry, id.position, landed))
+                let piece = Piece::starting_at(layout, volume, first, entries.len() as u64);
+                let seals = entries.iter().map(|entry| entry.seal);
+                self.shards.with_new(piece.set.page, placement.cell, |page| {
+                    self.replace(page, piece.set.entry, placement, id.position, state.tracked);
+                    state.tracked.then(|| page.write(&piece, id.position, seals, missing))
                 })
             }
             Record::Deallocate { volume, ref sectors } => {
                 let in_page = |key: PageKey| {
-                    let pieces = Piece::split(volume, key.clip(sectors));
                     self.shards.with(key, |page| {
-                        pieces.map(|piece| page.deallocate(&piece, id.position)).sum::<isize>()
+                        key.pieces(sectors).map(|piece| page.deallocate(&piece, id.position)).sum::<isize>()
                     })
                 };
-                Some(self.shards.pages_in(volume, sectors).into_iter().filter_map(in_page).sum())
+                Some(self.shards.pages_in(layout, volume, sectors).into_iter().filter_map(in_page).sum())
             }
             Record::Writer { writer, .. } => {
                 *state.writer.lock() = Some(writer);
@@ -199,11 +195,13 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         page: &mut Page,
         entry: usize,
         Placement { extent, lost, .. }: Placement,
-        protected: bool,
+        position: u64,
+        tracked: bool,
     ) {
         let current = page.place(entry);
         if current.and_then(Place::extent) != Some(extent) {
-            let lost = protected && (lost || current == Some(Place::Lost(None)));
+            page.floors().into_iter().for_each(|floors| floors.relocate(entry, position));
+            let lost = tracked && (lost || current == Some(Place::Lost(None)));
             page.set_place(
                 entry,
                 if lost { Place::Lost(Some(extent)) } else { Place::Blank(extent) },

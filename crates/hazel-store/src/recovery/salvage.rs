@@ -3,9 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::Range;
 
-use hazel_core::{DeviceId, Key, SET_SECTORS, Seal, SealSource, VolumeId};
+use hazel_core::{DeviceId, Key};
 use hazel_hmt::Tree;
 use parking_lot::Mutex;
 use zeroize::Zeroizing;
@@ -15,12 +14,15 @@ use super::{Loaded, check_length, for_each_block, load};
 use crate::format::Keys;
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
 use crate::format::directory::Chunk;
-use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, PAGE_SETS, Piece, SetKey, Slot};
+use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, Piece, SetKey, Slot, page_sets};
 use crate::format::journal::{AuthenticBlock, Point, Record};
 use crate::format::leaf_page::Place;
-use crate::media::{read_blocks, read_checked, read_or_give_up};
+use crate::media::{read_checked, read_or_give_up};
 use crate::memory::Shards;
 use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store};
+
+/// More journal blocks than a store can write or skip in a second.
+const POSITIONS_A_SECOND: u64 = 1 << 28;
 
 /// What the anchor says of the disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,20 +37,9 @@ pub enum Verdict {
     AnchorIsLost,
 }
 
-/// What became of a volume's sectors.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Salvaged {
-    /// How many match the salvaged metadata.
-    pub authentic: u64,
-    /// Those that do not, but open under a seal found elsewhere. They may be older than the rest.
-    pub rescued: Vec<Range<u64>>,
-    /// Those that nothing opens. Their reads fail until they are rewritten.
-    pub lost: Vec<Range<u64>>,
-}
-
 /// Holds the new anchor state until the caller has a place for it.
 #[derive(Default)]
-struct Captured(Mutex<Zeroizing<Vec<u8>>>);
+pub(super) struct Captured(Mutex<Zeroizing<Vec<u8>>>);
 
 impl Anchor for Captured {
     async fn load(&self) -> io::Result<Zeroizing<Vec<u8>>> {
@@ -63,10 +54,10 @@ impl Anchor for Captured {
 
 /// A disk as it can be salvaged. Nothing is written before [`commit`](Self::commit).
 pub struct Salvage<D> {
-    store: Store<D, Captured>,
+    pub(super) store: Store<D, Captured>,
     verdict: Verdict,
     end: Point,
-    changed: bool,
+    pub(super) changed: bool,
 }
 
 impl<D: Disk> Salvage<D> {
@@ -141,75 +132,6 @@ impl<D: Disk> Salvage<D> {
         self.verdict != Verdict::Fresh || self.changed
     }
 
-    /// Checks every written sector of a protected volume with `opens`, which gets its number, a seal and its
-    /// ciphertext. Returns `None` if the disk has no such volume.
-    pub async fn check_volume(
-        &mut self,
-        id: VolumeId,
-        opens: impl AsyncFn(u64, &Seal, &[u8]) -> bool,
-    ) -> Option<Salvaged> {
-        let volume = self.store.volumes.iter().find(|volume| volume.spec.id == id)?;
-        let (number, sectors, mut found) = (volume.number, volume.spec.sectors, Salvaged::default());
-        let mut from = 0;
-        while let Some(set) = self.store.next_set(number, from, sectors) {
-            self.check_set(set, sectors, &opens, &mut found).await;
-            from = set.whole().sectors().end;
-        }
-        Some(found)
-    }
-
-    async fn check_set(
-        &mut self,
-        set: SetKey,
-        end: u64,
-        opens: &impl AsyncFn(u64, &Seal, &[u8]) -> bool,
-        found: &mut Salvaged,
-    ) {
-        let (store, piece, mut seals) = (&self.store, set.whole(), [Seal::LOST; SET_SECTORS]);
-        let blocks = store.checked_seals(&piece, &mut seals).await.map(|extent| store.geometry.data(extent));
-        let whole = match &blocks {
-            Some(blocks) => read_blocks(&store.disk, blocks.start, SET_SECTORS).await.unwrap_or_default(),
-            None => hazel_buf::Buf::default(),
-        };
-        let mut older = Vec::new();
-        for ((index, seal), sector) in seals.iter().enumerate().zip(piece.sectors().start..end) {
-            if *seal == Seal::UNWRITTEN {
-                continue;
-            }
-            let data = match (whole.as_chunks().0.get(index), &blocks) {
-                (Some(data), _) => Some(*data),
-                (None, Some(blocks)) => {
-                    read_checked(&store.disk, blocks.start + index as u64, |data| Some(*data))
-                        .await
-                        .unwrap_or(None)
-                }
-                (None, None) => None,
-            };
-            let mut good = None;
-            if let Some(data) = &data {
-                if opens(sector, seal, data).await {
-                    found.authentic += 1;
-                    continue;
-                }
-                if older.is_empty() {
-                    older.push(store.older_seals(&piece, SealSource::FirstSlot).await);
-                    older.push(store.older_seals(&piece, SealSource::SecondSlot).await);
-                }
-                for candidate in older.iter().map(|seals| seals[index]) {
-                    if good.is_none() && opens(sector, &candidate, data).await {
-                        good = Some(candidate);
-                    }
-                }
-            }
-            extend(if good.is_some() { &mut found.rescued } else { &mut found.lost }, sector);
-            let new = good.unwrap_or(Seal::LOST);
-            if new != *seal {
-                store.shards.with(set.page, |page| page.write(set.entry, 0, std::iter::once((index, new))));
-                self.changed = true;
-            }
-        }
-    }
-
     /// Writes the salvaged state, and returns what the anchor must hold from now on. Until it does, the disk
     /// can be salvaged again. `now` is in seconds since 1970.
     pub async fn commit(self, now: u64) -> Result<Zeroizing<Vec<u8>>, OpenError> {
@@ -228,6 +150,9 @@ impl<D: Disk> Salvage<D> {
         anchored.salvages = Salvages { count: anchored.salvages.count + 1, last: now };
         // With the anchor lost, epochs that the disk does not show may have been used. None was this high.
         anchored.epoch = anchored.epoch.max(now);
+        // Nor was any position, at the pace of any disk. No earlier stamp may prove anything from now on.
+        let horizon = (end.position + geometry.journal_blocks()).max(now.saturating_mul(POSITIONS_A_SECOND));
+        let end = store.skip_void(end, 0..horizon);
         store.start_epoch(end, true).await?;
         store.anchor.load().await.map_err(OpenError::Anchor)
     }
@@ -245,7 +170,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 continue;
             }
             let check = |bytes: &_| {
-                AuthenticBlock::check(&self.keys, bytes).filter(|block| block.before.position == position)
+                AuthenticBlock::check(&self.keys, self.geometry.layout, bytes)
+                    .filter(|block| block.before.position == position)
             };
             let Some(block) =
                 read_or_give_up(&self.disk, self.geometry.journal_run(position).start, check).await?
@@ -256,7 +182,10 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             self.replay_block(&block, &survey, &Certain::nothing()).await?;
             for (_, record) in block.records() {
                 if let Record::Write { volume, first, placement, .. } = record {
-                    owners.insert(placement.extent, Some(Piece::starting_at(volume, first, 1).set));
+                    owners.insert(
+                        placement.extent,
+                        Some(Piece::starting_at(self.geometry.layout, volume, first, 1).set),
+                    );
                     owners.extend(placement.cell.extent().map(|extent| (extent, None)));
                 }
             }
@@ -269,22 +198,17 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     fn evict_displaced(&self, owners: &BTreeMap<Extent, Option<SetKey>>) {
         let mut displaced = Vec::new();
         self.shards.for_each(|key, page| {
-            displaced.extend((0..PAGE_SETS).map(|entry| SetKey { page: key, entry }).filter(|set| {
-                page.placement(set.entry)
-                    .and_then(|at| owners.get(&at.extent))
-                    .is_some_and(|owner| *owner != Some(*set))
-            }));
+            displaced.extend((0..page_sets(key.layout)).map(|entry| SetKey { page: key, entry }).filter(
+                |set| {
+                    page.placement(set.entry)
+                        .and_then(|at| owners.get(&at.extent))
+                        .is_some_and(|owner| *owner != Some(*set))
+                },
+            ));
         });
         for set in displaced {
             self.shards.with(set.page, |page| page.set_place(set.entry, Place::Lost(None), &self.tree));
         }
-    }
-}
-
-fn extend(ranges: &mut Vec<Range<u64>>, sector: u64) {
-    match ranges.last_mut() {
-        Some(last) if last.end == sector => last.end += 1,
-        _ => ranges.push(sector..sector + 1),
     }
 }
 

@@ -35,8 +35,8 @@ impl<'a, D: Disk> Scan<'a, D> {
             self.ahead = read_blocks(self.disk, run.start, count).await.unwrap_or_default();
             self.taken = 0;
         }
-        let check =
-            |bytes: &_| AuthenticBlock::check(self.keys, bytes).filter(|block| block.before == self.at);
+        let authentic = |bytes: &_| AuthenticBlock::check(self.keys, self.geometry.layout, bytes);
+        let check = |bytes: &_| authentic(bytes).filter(|block| block.before == self.at);
         let block = match self.ahead.as_chunks().0.get(self.taken).and_then(check) {
             Some(block) => Some(block),
             None => read_checked(self.disk, run.start, check).await?,
@@ -62,7 +62,7 @@ pub(crate) async fn for_each_block(
         let ahead = read_blocks(disk, start, run.clone().count()).await.unwrap_or_default();
         for (index, at) in run.enumerate() {
             let check = |bytes: &_| {
-                AuthenticBlock::check(keys, bytes)
+                AuthenticBlock::check(keys, geometry.layout, bytes)
                     .filter(|block| geometry.journal_run(block.before.position).start == at)
             };
             let block = match ahead.as_chunks().0.get(index) {

@@ -14,17 +14,17 @@ use crate::{Anchor, Disk};
 
 impl<D: Disk, A: Anchor> Volume<D, A> {
     pub(super) async fn deallocate_in(&self, key: PageKey, sectors: Range<u64>) -> Result<(), IoError> {
-        let (store, protected) = (&*self.store, self.state().is_protected());
+        let (store, tracked) = (&*self.store, self.state().tracked);
         // A lost set needs an extent before it can record that some of its sectors are no longer lost.
         for (piece, place) in self.places(key, &sectors) {
-            if place == Place::Lost(None) && (!protected || piece != piece.set.whole()) {
+            if place == Place::Lost(None) && (!tracked || piece != piece.set.whole()) {
                 self.place_ahead(piece.set).await?;
             }
         }
         let admission = store.journal.admit().await?;
         let _lock = store.shards.lock(key, sectors.clone(), Access::Exclusive).await;
         let places = self.places(key, &sectors);
-        if !protected {
+        if !tracked {
             for run in self.runs(&places) {
                 store.disk.zero(run).await.map_err(|error| write_error(&error))?;
             }
@@ -47,7 +47,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
     /// The pieces of the range whose sets were ever touched.
     fn places(&self, key: PageKey, sectors: &Range<u64>) -> Vec<(Piece, Place)> {
         let found = self.store.shards.with(key, |page| {
-            let pieces = Piece::split(key.volume, sectors.clone());
+            let pieces = key.pieces(sectors);
             pieces.filter_map(|piece| page.place(piece.set.entry).map(|place| (piece, place))).collect()
         });
         found.unwrap_or_default()

@@ -2,7 +2,7 @@
 
 use hazel_buf::Buf;
 use hazel_core::{
-    Inspect, IoError, Query, SECTOR_SIZE, SET_SECTORS, Seal, SealSource, SetReport, SetSector, Usage,
+    Inspect, IoError, Layout, Query, SECTOR_SIZE, Seal, SealSource, SetReport, SetSector, Usage,
 };
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -11,7 +11,8 @@ use crate::format::geometry::{Extent, HEADER_BLOCKS, PageKey, Piece, SetKey, Slo
 use crate::format::header;
 use crate::format::journal::{AuthenticBlock, Record};
 use crate::format::leaf_page::{LeafPage, Place};
-use crate::media::{read_blocks, read_checked, read_mirrored, write_mirrored};
+use crate::format::stamp::own_seal;
+use crate::media::{read_blocks, read_checked, read_mirrored, read_sectors, write_mirrored};
 use crate::memory::Page;
 use crate::recovery::{Scan, for_each_block, read_directory};
 use crate::{Anchor, Disk, Store};
@@ -27,7 +28,7 @@ impl<D: Disk, A: Anchor> Inspect for Volume<D, A> {
                 let (piece, None) = self.pieces(first, count.into())? else {
                     return Err(IoError::OutOfRange);
                 };
-                Buf::copy_from(store.older_seals(&piece, source).await[piece.within].as_bytes())
+                Buf::copy_from(store.older_seals(&piece, source).await.as_bytes())
             }
         };
         store.journal.check()?;
@@ -43,7 +44,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         let bad_page = first_of_page && !store.scrub_page(set.page).await;
         report.bad_blocks.set(u64::from(bad_page) + u64::from(!store.scrub_set_sector(set).await));
 
-        let (piece, mut seals) = (set.whole(), [Seal::LOST; SET_SECTORS]);
+        let (piece, mut seals) = (set.whole(), vec![Seal::LOST; self.layout().set_sectors()]);
         self.seals(&piece, &mut seals).await;
         let sectors = piece.sectors().start..piece.sectors().end.min(self.spec().sectors);
         for (index, _) in
@@ -59,11 +60,20 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
 
 impl<D: Disk, A: Anchor> Store<D, A> {
     async fn usage(&self, volume: u32) -> Usage {
-        let mut sets = 0;
-        self.shards.for_each(|key, page| sets += if key.volume == volume { page.placed() } else { 0 });
+        let (mut sets, mut reads, mut slow, layout) = (0, 0, 0, self.geometry.layout);
+        self.shards.for_each(|key, page| {
+            if key.volume == volume {
+                sets += page.placed();
+                reads += page.reads().all;
+                slow += page.reads().slow;
+            }
+        });
         let record = self.rounds.lock().await.anchored.salvages;
         Usage {
-            allocated: ((sets * SET_SECTORS) as u64).into(),
+            allocated: ((sets * layout.set_sectors()) as u64).into(),
+            fast_reads: (reads - slow).into(),
+            slow_reads: slow.into(),
+            layout: layout.code(),
             salvages: record.count.into(),
             salvaged_at: record.last.into(),
         }
@@ -72,7 +82,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     /// The first touched set that has sectors in `from..end`.
     pub(crate) fn next_set(&self, volume: u32, mut from: u64, end: u64) -> Option<SetKey> {
         while from < end {
-            let wanted = Piece::starting_at(volume, from, 1).set;
+            let wanted = Piece::starting_at(self.geometry.layout, volume, from, 1).set;
             let key = self.shards.first_page_from(wanted.page)?;
             let start = if key == wanted.page { wanted.entry } else { 0 };
             if let Some(entry) = self.shards.with(key, |page| page.next_placed(start)).flatten() {
@@ -120,7 +130,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         };
         let digest = self.tree.page_digest(cell.number());
         let found = read_mirrored(&self.disk, self.geometry.mirrors(cell, slot), |block| {
-            LeafPage::check(&self.tree, digest, block)
+            LeafPage::check(key.layout, &self.tree, digest, block)
         });
         matches!(found.await, Ok(Some(found)) if !found.degraded)
     }
@@ -154,41 +164,52 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         Ok([bad_header, bad_directory, bad_journal].into_iter().map(u64::from).sum())
     }
 
-    /// Seals that the sectors of a set may once have had. Nothing here is checked.
-    pub(crate) async fn older_seals(&self, piece: &Piece, source: SealSource) -> Box<[Seal; SET_SECTORS]> {
+    /// Seals that the sectors of a piece may once have had. Nothing here is checked.
+    pub(crate) async fn older_seals(&self, piece: &Piece, source: SealSource) -> Vec<Seal> {
         let place = self.shards.with(piece.set.page, |page| page.place(piece.set.entry)).flatten();
-        let found = match (place.and_then(Place::extent), source) {
-            (None, _) => None,
-            (Some(extent), SealSource::FirstSlot) => self.seals_in_slot(extent, Slot::A).await,
-            (Some(extent), SealSource::SecondSlot) => self.seals_in_slot(extent, Slot::B).await,
-            (Some(extent), SealSource::Journal) => self.seals_in_journal(extent, piece).await,
+        let found = match (place.and_then(Place::extent), source, self.geometry.layout) {
+            (Some(extent), SealSource::Journal, _) => self.seals_in_journal(extent, piece).await,
+            (Some(extent), SealSource::FirstSlot, Layout::Plain) => {
+                self.seals_in_slot(extent, Slot::A, piece).await
+            }
+            (Some(extent), SealSource::SecondSlot, Layout::Plain) => {
+                self.seals_in_slot(extent, Slot::B, piece).await
+            }
+            (Some(extent), SealSource::FirstSlot, Layout::Inline) => self.own_seals(extent, piece).await,
+            (Some(_), SealSource::SecondSlot, Layout::Inline) | (None, ..) => None,
         };
-        found.unwrap_or_else(|| Box::new([Seal::LOST; SET_SECTORS]))
+        found.unwrap_or_else(|| vec![Seal::LOST; piece.within.len()])
     }
 
-    async fn seals_in_slot(&self, extent: Extent, slot: Slot) -> Option<Box<[Seal; SET_SECTORS]>> {
+    async fn seals_in_slot(&self, extent: Extent, slot: Slot, piece: &Piece) -> Option<Vec<Seal>> {
         let seals = |block: &[u8; SECTOR_SIZE]| {
             let sector: &SetSector = zerocopy::transmute_ref!(block);
-            Some(Box::new(sector.seals))
+            Some(piece.within.clone().map(|index| sector.seal(index)).collect())
         };
         read_checked(&self.disk, self.geometry.set_sector(extent, slot), seals).await.ok()?
     }
 
+    async fn own_seals(&self, extent: Extent, piece: &Piece) -> Option<Vec<Seal>> {
+        let block = self.geometry.blocks(extent, piece).start;
+        let (_, metadata) = read_sectors(&self.disk, Layout::Inline, block, piece.within.len()).await.ok()?;
+        Some(metadata.iter().map(own_seal).collect())
+    }
+
     /// For each sector of the piece, the seal of a record whose ciphertext starts as the disk's does.
-    async fn seals_in_journal(&self, extent: Extent, piece: &Piece) -> Option<Box<[Seal; SET_SECTORS]>> {
+    async fn seals_in_journal(&self, extent: Extent, piece: &Piece) -> Option<Vec<Seal>> {
         let data = read_blocks(&self.disk, self.geometry.blocks(extent, piece).start, piece.within.len())
             .await
             .ok()?;
-        let mut seals = Box::new([Seal::LOST; SET_SECTORS]);
+        let mut seals = vec![Seal::LOST; piece.within.len()];
         let search = |block: AuthenticBlock| {
             for (_, record) in block.records() {
                 let Record::Write { volume, first, entries, .. } = record else { continue };
-                let written = Piece::starting_at(volume, first, entries.len() as u64);
+                let written = Piece::starting_at(self.geometry.layout, volume, first, entries.len() as u64);
                 for (index, entry) in written.within.zip(entries).filter(|_| written.set == piece.set) {
                     if piece.within.contains(&index)
                         && entry.matches(&data[(index - piece.within.start) * SECTOR_SIZE..])
                     {
-                        seals[index] = entry.seal;
+                        seals[index - piece.within.start] = entry.seal;
                     }
                 }
             }

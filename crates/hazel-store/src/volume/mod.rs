@@ -1,6 +1,7 @@
 //! One volume of a store, as a [`SealedDevice`].
 
 mod deallocate;
+mod inline;
 mod inspect;
 mod read;
 mod write;
@@ -11,9 +12,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    FlushMark, IoError, MAX_TRANSFER, Protection, SECTOR_SIZE, Seal, SealedDevice, VolumeId, WriterId,
+    FlushMark, IoError, Layout, MAX_TRANSFER, Protection, SECTOR_SIZE, Seal, SealedDevice, VolumeId, WriterId,
 };
 use parking_lot::Mutex;
+pub(crate) use write::write_entries;
 
 use crate::format::directory::VolumeEntry;
 use crate::format::geometry::Piece;
@@ -29,23 +31,31 @@ pub struct VolumeSpec {
     /// Its size.
     pub sectors: u64,
     /// With [`Protection::None`], the store ignores seals and journals only where sets are placed. With
-    /// [`Protection::Integrity`], a flush does not wait for the anchor.
+    /// [`Protection::Integrity`], a flush does not wait for the anchor, and on the `inline` layout the journal
+    /// is used no more than with `None`.
     pub protection: Protection,
 }
 
 pub(crate) struct VolumeState {
     pub(crate) number: u32,
     pub(crate) spec: VolumeSpec,
+    /// Whether the journal and the set sectors keep track of its sectors' seals.
+    pub(crate) tracked: bool,
     pub(crate) writer: Mutex<Option<WriterId>>,
     /// The journal position just past the volume's newest record.
     mark: AtomicU64,
 }
 
 impl VolumeState {
-    pub(crate) fn new(entry: &VolumeEntry) -> Self {
+    pub(crate) fn new(layout: Layout, entry: &VolumeEntry) -> Self {
         Self {
             number: entry.number,
             spec: entry.spec,
+            tracked: match entry.spec.protection {
+                Protection::Freshness => true,
+                Protection::Integrity => layout == Layout::Plain,
+                Protection::None => false,
+            },
             writer: Mutex::new(entry.writer),
             mark: entry.mark.0.into(),
         }
@@ -58,10 +68,6 @@ impl VolumeState {
 
     pub(crate) fn note(&self, record: RecordId) {
         self.mark.fetch_max(record.position + 1, Ordering::SeqCst);
-    }
-
-    pub(crate) fn is_protected(&self) -> bool {
-        self.spec.protection != Protection::None
     }
 }
 
@@ -84,6 +90,15 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
 
     fn state(&self) -> &VolumeState {
         &self.store.volumes[self.index]
+    }
+
+    fn layout(&self) -> Layout {
+        self.store.geometry.layout
+    }
+
+    /// Whether each of its sectors has its seal in its own metadata.
+    fn is_inline(&self) -> bool {
+        self.layout() == Layout::Inline && self.spec().protection != Protection::None
     }
 
     /// What the volume is.
@@ -118,7 +133,8 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         let end = first
             .checked_add(count as u64)
             .filter(|&end| end <= self.spec().sectors && count <= MAX_TRANSFER);
-        let mut pieces = Piece::split(self.state().number, first..end.ok_or(IoError::OutOfRange)?);
+        let mut pieces =
+            Piece::split(self.layout(), self.state().number, first..end.ok_or(IoError::OutOfRange)?);
         Ok((pieces.next().ok_or(IoError::OutOfRange)?, pieces.next()))
     }
 }
@@ -130,7 +146,12 @@ impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
         let mut done = 0;
         for piece in [Some(head), tail].into_iter().flatten() {
             let end = done + piece.within.len();
-            buf = self.read_piece(&piece, &mut seals[done..end], buf, done).await?;
+            buf = if self.is_inline() {
+                // Boxed, or every read would carry room for metadata.
+                Box::pin(self.read_inline(&piece, &mut seals[done..end], buf, done)).await?
+            } else {
+                self.read_piece(&piece, &mut seals[done..end], buf, done).await?
+            };
             done = end;
         }
         // After a failed flush the disk may have dropped writes, which is no reason to call them tampered with.
@@ -160,7 +181,7 @@ impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
         if sectors.is_empty() || sectors.end > self.spec().sectors {
             return Err(IoError::OutOfRange);
         }
-        for page in self.store.shards.pages_in(self.state().number, &sectors) {
+        for page in self.store.shards.pages_in(self.layout(), self.state().number, &sectors) {
             Box::pin(self.deallocate_in(page, page.clip(&sectors))).await?;
         }
         Ok(self.store.journal.check()?)

@@ -13,6 +13,15 @@ use crate::media::read_or_give_up;
 use crate::memory::StoredSet;
 use crate::{Anchor, Disk, Store};
 
+/// An untracked set has no set sector: all its sectors have data once it has an extent.
+pub(super) fn untracked_seal(place: Option<Place>) -> Seal {
+    match place {
+        None => Seal::UNWRITTEN,
+        Some(Place::Lost(_)) => Seal::LOST,
+        Some(Place::Blank(_) | Place::Stored(..)) => Seal::new_zeroed(),
+    }
+}
+
 impl<D: Disk, A: Anchor> Volume<D, A> {
     /// Reads a piece into `buf`, from its sector `at` on.
     pub(super) async fn read_piece(
@@ -42,12 +51,12 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         Ok(buf)
     }
 
-    /// Fills in a piece's current seals, and returns its extent.
+    /// Fills in a piece's current seals, and returns its extent. On the `inline` layout they have no tags.
     pub(super) async fn seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
-        if self.state().is_protected() {
+        if self.state().tracked {
             self.store.checked_seals(piece, seals).await
         } else {
-            self.store.unprotected_seals(piece, seals)
+            self.store.untracked_seals(piece, seals)
         }
     }
 }
@@ -96,14 +105,9 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         extent
     }
 
-    /// An unprotected set has no seals: all its sectors have data once it has an extent.
-    fn unprotected_seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
+    pub(crate) fn untracked_seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
         let place = self.shards.with(piece.set.page, |page| page.place(piece.set.entry)).flatten();
-        seals.fill(match place {
-            None => Seal::UNWRITTEN,
-            Some(Place::Lost(_)) => Seal::LOST,
-            Some(Place::Blank(_) | Place::Stored(..)) => Seal::new_zeroed(),
-        });
+        seals.fill(untracked_seal(place));
         place.and_then(Place::extent)
     }
 
@@ -117,7 +121,9 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     }
 
     pub(crate) fn cache_set(&self, set: SetKey, stored: StoredSet, sector: Box<SetSector>) {
-        if self.shards.with(set.page, |page| page.cache(set.entry, stored, sector, &self.tree)) == Some(true)
+        if self.cache.is_enabled()
+            && self.shards.with(set.page, |page| page.cache(set.entry, stored, sector, &self.tree))
+                == Some(true)
         {
             self.cache.admit(set, &self.shards);
         }

@@ -13,7 +13,7 @@ use crate::recovery::missing_sectors;
 use crate::space::write_error;
 use crate::{Anchor, Disk, Fault};
 
-fn entries(data: &[u8], seals: &[Seal]) -> [WriteEntry; MAX_TRANSFER] {
+pub(crate) fn write_entries(data: &[u8], seals: &[Seal]) -> [WriteEntry; MAX_TRANSFER] {
     let mut entries = [WriteEntry::new_zeroed(); MAX_TRANSFER];
     for ((entry, seal), sector) in entries.iter_mut().zip(seals).zip(data.as_chunks::<SECTOR_SIZE>().0) {
         entry.seal = *seal;
@@ -31,10 +31,10 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
     ) -> Result<(), IoError> {
         let mut reclaimed = false;
         loop {
-            let result = if self.state().is_protected() {
-                self.write_sealed(&piece, &data, seals).await
+            let result = if self.state().tracked {
+                self.write_tracked(&piece, &data, seals).await
             } else {
-                self.write_unprotected(&piece, &data).await
+                self.write_untracked(&piece, &data, seals).await
             };
             // Deallocated sets give their extents back only at a checkpoint, and those are lazy.
             if result != Err(IoError::NoSpace) || reclaimed {
@@ -45,16 +45,16 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         }
     }
 
-    async fn write_sealed(&self, piece: &Piece, data: &SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
+    async fn write_tracked(&self, piece: &Piece, data: &SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
         let (store, set) = (&*self.store, piece.set);
         let admission = store.journal.admit().await?;
         let _lock = store.shards.lock(set.page, piece.sectors(), Access::Exclusive).await;
         let placement = match store.placement(set) {
             Some(placement) => placement,
-            None => Box::pin(store.place(set, false)).await?,
+            None => Box::pin(store.place(set, self.state())).await?,
         };
         let committing = {
-            let entries = &entries(data, seals)[..seals.len()];
+            let entries = &write_entries(data, seals)[..seals.len()];
             store.log(
                 &admission,
                 &Record::Write { volume: set.page.volume, first: piece.sectors().start, placement, entries },
@@ -63,17 +63,20 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         let record = committing.await?;
 
         let block = store.geometry.blocks(placement.extent, piece).start;
-        let written = store.disk.write(block, data.clone()).await;
+        let position = record.id().position;
+        let written = if self.is_inline() {
+            // Boxed, or every write would carry room for metadata.
+            Box::pin(store.write_stamped(piece, block, position, data.clone(), seals)).await
+        } else {
+            store.disk.write(block, data.clone()).await
+        };
         let (missing, cancel) = match written {
             Ok(()) => (0, None),
             Err(_) => Box::pin(self.cancel_missing(&admission, &record, block, data, seals)).await?,
         };
-        let sectors = piece.within.clone().zip(seals.iter().copied());
-        let landed =
-            sectors.enumerate().filter(|(index, _)| missing >> index & 1 == 0).map(|(_, sector)| sector);
-        let growth = store
-            .shards
-            .with_new(set.page, placement.cell, |page| page.write(set.entry, record.id().position, landed));
+        let growth = store.shards.with_new(set.page, placement.cell, |page| {
+            page.write(piece, position, seals.iter().copied(), missing)
+        });
         self.finish(record, cancel, growth);
         written.map_err(|error| write_error(&error))
     }
@@ -87,21 +90,27 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         data: &[u8],
         seals: &[Seal],
     ) -> Result<(u32, Option<Durable>), Fault> {
-        let sectors = missing_sectors(&self.store.disk, block, &entries(data, seals)[..seals.len()]).await;
+        let sectors =
+            missing_sectors(&self.store.disk, block, &write_entries(data, seals)[..seals.len()]).await;
         let sectors = self.store.journal.vital("reading back a failed write", sectors)?;
         let cancel = self.store.log(admission, &Record::Cancel { write: write.id(), sectors }).await?;
         Ok((sectors, Some(cancel)))
     }
 
-    async fn write_unprotected(&self, piece: &Piece, data: &SharedBuf) -> Result<(), IoError> {
+    async fn write_untracked(&self, piece: &Piece, data: &SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
         let store = &*self.store;
+        // Shared is enough with no seal to keep in step. It waits only for a placement under way.
+        let access = if self.is_inline() { Access::Exclusive } else { Access::Shared };
         loop {
-            // Shared is enough with no seal to keep in step. It waits only for a placement under way.
-            let lock = store.shards.lock(piece.set.page, piece.sectors(), Access::Shared).await;
+            let lock = store.shards.lock(piece.set.page, piece.sectors(), access).await;
             store.journal.check()?;
             if let Some(Placement { extent, .. }) = store.placement(piece.set) {
-                let written =
-                    store.disk.write(store.geometry.blocks(extent, piece).start, data.clone()).await;
+                let block = store.geometry.blocks(extent, piece).start;
+                let written = if self.is_inline() {
+                    Box::pin(store.write_unstamped(block, data.clone(), seals)).await
+                } else {
+                    store.disk.write(block, data.clone()).await
+                };
                 return written.map_err(|error| write_error(&error));
             }
             drop(lock);
@@ -115,13 +124,13 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         let admission = store.journal.admit().await?;
         let _lock = store.shards.lock(set.page, sectors.clone(), Access::Exclusive).await;
         if store.placement(set).is_none() {
-            let placement = store.place(set, !self.state().is_protected()).await?;
+            let placement = store.place(set, self.state()).await?;
             let record =
                 Record::Write { volume: set.page.volume, first: sectors.start, placement, entries: &[] };
             let record = store.log(&admission, &record).await?;
             let growth = store.shards.with_new(set.page, placement.cell, |page| {
-                if self.state().is_protected() {
-                    page.write(set.entry, record.id().position, std::iter::empty())
+                if self.state().tracked {
+                    page.write(&set.whole(), record.id().position, std::iter::empty(), 0)
                 } else {
                     0
                 }

@@ -1,23 +1,22 @@
 //! The store through its public interface, one request at a time.
 
+mod inline;
 mod rig;
 
 use std::collections::BTreeMap;
 
 use hazel_core::Protection::{self, Freshness, Integrity};
-use hazel_core::{IoError, MAX_SECTORS, SealedDevice, WriterId};
+use hazel_core::{IoError, Layout, MAX_SECTORS, SealedDevice, WriterId};
 use hazel_store::{OpenError, Refusal};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rig::Read::{Refused, Value};
-use rig::Rig;
+use rig::{Rig, spans};
 
 const UNLIMITED: u64 = u64::MAX;
-/// The sectors that one leaf page describes.
-const PAGE: u64 = 192 * 144;
 
-fn one_volume() -> Rig {
-    Rig::new(UNLIMITED, &[(MAX_SECTORS, Freshness)])
+fn one_volume(layout: Layout) -> Rig {
+    Rig::new(layout, UNLIMITED, &[(MAX_SECTORS, Freshness)])
 }
 
 /// Opens the disk, expecting a refusal that changes neither it nor the anchor.
@@ -31,16 +30,19 @@ fn refusal(rig: &Rig) -> Refusal {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..ProptestConfig::default()
+        cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..ProptestConfig::default()
     })]
 
     #[test]
     fn many_volumes_match_a_model_across_kills_and_restarts(
-        steps in prop::collection::vec((0..20u8, 0..3usize, PAGE - 300..PAGE + 300, 1..=32u64), 100..250),
+        steps in prop::collection::vec((0..20u8, 0..3usize, 0..600u64, 1..=32u64), 100..250),
+        layout in prop::sample::select(&Layout::ALL),
     ) {
-        let mut rig = Rig::new(UNLIMITED, &[Freshness, Integrity, Protection::None].map(|level| (2 * PAGE, level)));
+        let (_, page) = spans(layout);
+        let mut rig = Rig::new(layout, UNLIMITED, &[Freshness, Integrity, Protection::None].map(|level| (2 * page, level)));
         let mut model = BTreeMap::new();
         for (value, (kind, volume, first, count)) in (1..).zip(steps) {
+            let first = page - 300 + first;
             match kind {
                 0 => rig.reopen(),
                 1 => rig.restart(),
@@ -64,160 +66,187 @@ proptest! {
 
 #[test]
 fn a_rolled_back_disk_is_refused_after_a_checkpoint_or_a_flush() {
-    let mut rig = one_volume();
-    rig.write(0, 0..1, 1).unwrap();
-    rig.restart();
-    let old = rig.media.blocks.borrow().clone();
-    rig.write(0, 0..1, 2).unwrap();
-    rig.run(rig.volume(0).flush()).unwrap();
-    let new = rig.media.blocks.replace(old.clone());
-    assert_eq!(refusal(&rig), Refusal::JournalShort { end: 1, anchored: 2 });
+    for layout in Layout::ALL {
+        let mut rig = one_volume(layout);
+        rig.write(0, 0..1, 1).unwrap();
+        rig.restart();
+        let old = rig.media.blocks.borrow().clone();
+        rig.write(0, 0..1, 2).unwrap();
+        rig.run(rig.volume(0).flush()).unwrap();
+        let new = rig.media.blocks.replace(old.clone());
+        assert!(matches!(refusal(&rig), Refusal::JournalShort { end, anchored } if anchored == end + 1));
 
-    rig.media.blocks.replace(new);
-    rig.reopen();
-    assert_eq!(rig.read(0, 0..1), [Value(2)]);
-    rig.media.blocks.replace(old);
-    assert_eq!(refusal(&rig), Refusal::WrongRoot);
+        rig.media.blocks.replace(new);
+        rig.reopen();
+        assert_eq!(rig.read(0, 0..1), [Value(2)]);
+        rig.media.blocks.replace(old);
+        assert_eq!(refusal(&rig), Refusal::WrongRoot);
+    }
 }
 
 #[test]
 fn blank_foreign_and_truncated_disks_are_refused_by_name() {
-    let rig = one_volume();
-    rig.write(0, 0..1, 1).unwrap();
-    let own = rig.media.blocks.take();
-    assert_eq!(refusal(&rig), Refusal::Blank);
-    rig.media.blocks.replace(one_volume().media.blocks.take());
-    assert!(matches!(refusal(&rig), Refusal::Foreign { .. }));
-    rig.media.blocks.replace(own);
-    rig.media.length.set(600);
-    assert!(matches!(refusal(&rig), Refusal::Truncated { .. }));
+    for layout in Layout::ALL {
+        let rig = one_volume(layout);
+        rig.write(0, 0..1, 1).unwrap();
+        let own = rig.media.blocks.take();
+        assert_eq!(refusal(&rig), Refusal::Blank);
+        rig.media.blocks.replace(one_volume(layout).media.blocks.take());
+        assert!(matches!(refusal(&rig), Refusal::Foreign { .. }));
+        rig.media.blocks.replace(own);
+        rig.media.length.set(600);
+        assert!(matches!(refusal(&rig), Refusal::Truncated { .. }));
+    }
 }
 
 #[test]
 fn a_damaged_set_sector_loses_only_its_set_and_heals_when_rewritten() {
-    let mut rig = one_volume();
-    rig.write(0, 142..144, 1).unwrap();
-    rig.restart();
-    rig.flip(&rig.blocks_starting_with(b"HazelSet"));
-    rig.write(0, 143..145, 2).unwrap();
-    for _ in 0..2 {
-        assert_eq!(rig.read(0, 141..146), [Refused, Refused, Value(2), Value(2), Value(0)]);
+    for layout in Layout::ALL {
+        let (set, _) = spans(layout);
+        let mut rig = one_volume(layout);
+        rig.write(0, set - 2..set, 1).unwrap();
         rig.restart();
+        rig.flip(&rig.blocks_starting_with(b"HazelSet"));
+        rig.write(0, set - 1..set + 1, 2).unwrap();
+        for _ in 0..2 {
+            assert_eq!(rig.read(0, set - 3..set + 2), [Refused, Refused, Value(2), Value(2), Value(0)]);
+            rig.restart();
+        }
+        rig.run(rig.volume(0).deallocate(set - 3..set - 2)).unwrap();
+        rig.write(0, set - 2..set - 1, 3).unwrap();
+        assert_eq!(rig.read(0, set - 3..set - 1), [Value(0), Value(3)]);
     }
-    rig.run(rig.volume(0).deallocate(141..142)).unwrap();
-    rig.write(0, 142..143, 3).unwrap();
-    assert_eq!(rig.read(0, 141..143), [Value(0), Value(3)]);
 }
 
 #[test]
 fn a_leaf_page_survives_one_bad_mirror_and_loses_only_its_sets_with_two() {
-    let mut rig = one_volume();
-    rig.write(0, 0..3, 1).unwrap();
-    rig.restart();
-    let mirrors = rig.blocks_starting_with(b"HazelLef");
-    rig.write(0, PAGE..PAGE + 1, 2).unwrap();
-    rig.restart();
+    for layout in Layout::ALL {
+        let (_, page) = spans(layout);
+        let mut rig = one_volume(layout);
+        rig.write(0, 0..3, 1).unwrap();
+        rig.restart();
+        let mirrors = rig.blocks_starting_with(b"HazelLef");
+        rig.write(0, page..page + 1, 2).unwrap();
+        rig.restart();
 
-    rig.flip(&mirrors);
-    rig.reopen();
-    assert_eq!(rig.read(0, PAGE - 1..PAGE + 1), [Refused, Value(2)]);
-    assert_eq!(rig.read(0, 0..1), [Refused]);
-    rig.write(0, 2 * PAGE..2 * PAGE + 3, 3).unwrap();
-    rig.restart();
+        rig.flip(&mirrors);
+        rig.reopen();
+        assert_eq!(rig.read(0, page - 1..page + 1), [Refused, Value(2)]);
+        assert_eq!(rig.read(0, 0..1), [Refused]);
+        rig.write(0, 2 * page..2 * page + 3, 3).unwrap();
+        rig.restart();
 
-    rig.flip(&mirrors[1..]);
-    rig.reopen();
-    assert_eq!(rig.read(0, 0..3), [Value(1); 3], "damage that passes must cost nothing");
+        rig.flip(&mirrors[1..]);
+        rig.reopen();
+        assert_eq!(rig.read(0, 0..3), [Value(1); 3], "damage that passes must cost nothing");
+    }
 }
 
 #[test]
 fn a_page_that_is_damaged_on_one_side_of_a_crash_never_reads_as_zeroes() {
-    for damaged_before in [true, false] {
-        let mut rig = one_volume();
-        rig.write(0, 0..3, 1).unwrap();
-        rig.restart();
-        let mirrors = rig.blocks_starting_with(b"HazelLef");
-        if damaged_before {
+    for layout in Layout::ALL {
+        for damaged_before in [true, false] {
+            let mut rig = one_volume(layout);
+            rig.write(0, 0..3, 1).unwrap();
+            rig.restart();
+            let mirrors = rig.blocks_starting_with(b"HazelLef");
+            if damaged_before {
+                rig.flip(&mirrors);
+                rig.reopen();
+            }
+            rig.write(0, 1..2, 2).unwrap();
+            rig.run(rig.volume(0).deallocate(2..3)).unwrap();
             rig.flip(&mirrors);
             rig.reopen();
+            assert_eq!(rig.read(0, 0..3), [Refused, Value(2), Value(0)]);
         }
-        rig.write(0, 1..2, 2).unwrap();
-        rig.run(rig.volume(0).deallocate(2..3)).unwrap();
-        rig.flip(&mirrors);
-        rig.reopen();
-        assert_eq!(rig.read(0, 0..3), [Refused, Value(2), Value(0)]);
     }
 }
 
 #[test]
 fn an_outage_of_any_length_during_a_checkpoint_loses_nothing() {
-    for failed_reads in 1..20 {
-        let mut rig = one_volume();
-        rig.write(0, 0..2, 1).unwrap();
-        rig.restart();
-        rig.write(0, 1..2, 2).unwrap();
-        rig.media.outage.set(failed_reads);
-        let closed = futures_lite::future::block_on(rig.store.close());
-        assert_eq!(closed.is_ok(), failed_reads < 9, "{failed_reads}");
-        rig.media.outage.set(0);
-        rig.reopen();
-        assert_eq!(rig.read(0, 0..2), [Value(1), Value(2)]);
+    for layout in Layout::ALL {
+        for failed_reads in 1..20 {
+            let mut rig = one_volume(layout);
+            rig.write(0, 0..2, 1).unwrap();
+            rig.restart();
+            rig.write(0, 1..2, 2).unwrap();
+            rig.media.outage.set(failed_reads);
+            let closed = futures_lite::future::block_on(rig.store.close());
+            assert_eq!(closed.is_ok(), failed_reads < 9, "{failed_reads}");
+            rig.media.outage.set(0);
+            rig.reopen();
+            assert_eq!(rig.read(0, 0..2), [Value(1), Value(2)]);
+        }
     }
 }
 
 #[test]
 fn a_failed_write_leaves_each_sector_old_or_new_even_once_anchored() {
-    let mut rig = one_volume();
-    rig.write(0, 0..2, 1).unwrap();
-    rig.media.full.set(true);
-    assert_eq!(rig.write(0, 0..3, 2), Err(IoError::NoSpace));
-    rig.media.full.set(false);
-    rig.run(rig.volume(0).flush()).unwrap();
-    for _ in 0..2 {
-        assert_eq!(rig.read(0, 0..3), [Value(2), Value(1), Value(0)]);
-        rig.reopen();
+    for layout in Layout::ALL {
+        let mut rig = one_volume(layout);
+        rig.write(0, 0..2, 1).unwrap();
+        rig.media.full.set(true);
+        assert_eq!(rig.write(0, 0..3, 2), Err(IoError::NoSpace));
+        rig.media.full.set(false);
+        rig.run(rig.volume(0).flush()).unwrap();
+        for _ in 0..2 {
+            assert_eq!(rig.read(0, 0..3), [Value(2), Value(1), Value(0)]);
+            rig.reopen();
+        }
     }
 }
 
 #[test]
 fn a_full_disk_takes_writes_again_after_a_deallocation_or_once_it_has_grown() {
-    let mut rig = Rig::new(1200, &[(MAX_SECTORS, Freshness)]);
-    let write_set = |rig: &Rig, set: u64| rig.write(0, set * 144..set * 144 + 1, set + 1);
-    assert_eq!([0, 1, 2].map(|set| write_set(&rig, set)), [Ok(()), Ok(()), Err(IoError::NoSpace)]);
-    rig.run(rig.volume(0).deallocate(0..144)).unwrap();
-    assert_eq!([2, 3].map(|set| write_set(&rig, set)), [Ok(()), Err(IoError::NoSpace)]);
-    rig.media.capacity.set(20_000);
-    (3..100).for_each(|set| write_set(&rig, set).unwrap());
-    rig.reopen();
-    assert_eq!([0, 144, 288, 99 * 144].map(|at| rig.read(0, at..at + 1)[0]), [0, 2, 3, 100].map(Value));
+    for layout in Layout::ALL {
+        let (set, _) = spans(layout);
+        let mut rig = Rig::new(layout, 672 + 7 * set / 2, &[(MAX_SECTORS, Freshness)]);
+        let write_set = |rig: &Rig, nth: u64| rig.write(0, nth * set..nth * set + 1, nth + 1);
+        assert_eq!([0, 1, 2].map(|nth| write_set(&rig, nth)), [Ok(()), Ok(()), Err(IoError::NoSpace)]);
+        rig.run(rig.volume(0).deallocate(0..set)).unwrap();
+        assert_eq!([2, 3].map(|nth| write_set(&rig, nth)), [Ok(()), Err(IoError::NoSpace)]);
+        rig.media.capacity.set(40_000);
+        (3..100).for_each(|nth| write_set(&rig, nth).unwrap());
+        rig.reopen();
+        assert_eq!(
+            [0, set, 2 * set, 99 * set].map(|at| rig.read(0, at..at + 1)[0]),
+            [0, 2, 3, 100].map(Value)
+        );
+    }
 }
 
 #[test]
 fn the_largest_volume_costs_only_what_was_touched() {
-    let mut rig = one_volume();
-    for (value, at) in (1..).zip([0, MAX_SECTORS / 2, MAX_SECTORS - 1]) {
-        rig.write(0, at..at + 1, value).unwrap();
+    for layout in Layout::ALL {
+        let (set, _) = spans(layout);
+        let mut rig = one_volume(layout);
+        for (value, at) in (1..).zip([0, MAX_SECTORS / 2, MAX_SECTORS - 1]) {
+            rig.write(0, at..at + 1, value).unwrap();
+        }
+        assert_eq!(rig.write(0, MAX_SECTORS..MAX_SECTORS + 1, 9), Err(IoError::OutOfRange));
+        rig.media.blocks_read.take();
+        rig.restart();
+        assert!(rig.media.blocks_read.get() < 100 && rig.media.length.get() < 64 * set + 1000);
+        assert_eq!(rig.read(0, MAX_SECTORS - 1..MAX_SECTORS), [Value(3)]);
+        rig.run(rig.volume(0).deallocate(0..MAX_SECTORS)).unwrap();
+        rig.reopen();
+        assert_eq!(rig.read(0, MAX_SECTORS - 1..MAX_SECTORS), [Value(0)]);
     }
-    assert_eq!(rig.write(0, MAX_SECTORS..MAX_SECTORS + 1, 9), Err(IoError::OutOfRange));
-    rig.media.blocks_read.take();
-    rig.restart();
-    assert!(rig.media.blocks_read.get() < 100 && rig.media.length.get() < 10_000);
-    assert_eq!(rig.read(0, MAX_SECTORS - 1..MAX_SECTORS), [Value(3)]);
-    rig.run(rig.volume(0).deallocate(0..MAX_SECTORS)).unwrap();
-    rig.reopen();
-    assert_eq!(rig.read(0, MAX_SECTORS - 1..MAX_SECTORS), [Value(0)]);
 }
 
 #[test]
 fn the_writer_and_the_mark_outlive_a_crash_and_a_checkpoint() {
-    let (mut rig, writer) = (one_volume(), WriterId::random());
-    rig.run(rig.volume(0).claim(writer)).unwrap();
-    let claimed = rig.volume(0).history().1;
-    rig.write(0, 0..1, 1).unwrap();
-    let mark = rig.run(rig.volume(0).flush()).unwrap();
-    assert!(mark > claimed);
-    for _ in 0..2 {
-        rig.reopen();
-        assert_eq!(rig.volume(0).history(), (Some(writer), mark));
+    for layout in Layout::ALL {
+        let (mut rig, writer) = (one_volume(layout), WriterId::random());
+        rig.run(rig.volume(0).claim(writer)).unwrap();
+        let claimed = rig.volume(0).history().1;
+        rig.write(0, 0..1, 1).unwrap();
+        let mark = rig.run(rig.volume(0).flush()).unwrap();
+        assert!(mark > claimed);
+        for _ in 0..2 {
+            rig.reopen();
+            assert_eq!(rig.volume(0).history(), (Some(writer), mark));
+        }
     }
 }

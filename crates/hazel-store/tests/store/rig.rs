@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
+use std::num::NonZero;
 use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -12,12 +13,15 @@ use std::time::Duration;
 use futures_lite::future::{block_on, or};
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Clock, DeviceId, IoError, Key, KeyId, Protection, SECTOR_SIZE, Seal, SealState, SealedDevice, Version,
-    VolumeId,
+    Clock, DeviceId, IoError, Key, KeyId, Layout, Protection, SECTOR_SIZE, Seal, SealState, SealedDevice,
+    Version, VolumeId,
 };
-use hazel_store::{Anchor, Budgets, Disk, Fault, Layout, OpenError, Store, Volume, VolumeSpec};
+use hazel_store::{
+    Anchor, Blueprint, Budgets, Disk, Fault, Metadata, OpenError, Refresh, Store, Volume, VolumeSpec,
+};
 use zeroize::Zeroizing;
 
+/// A block that was written with metadata has that at its end.
 pub(crate) type Blocks = BTreeMap<u64, Vec<u8>>;
 
 #[derive(Default)]
@@ -31,10 +35,27 @@ pub(crate) struct Media {
     pub(crate) full: Cell<bool>,
     /// How many reads fail before the disk is back.
     pub(crate) outage: Cell<u32>,
+    pub(crate) has_metadata: Cell<bool>,
+    /// Every block with metadata that the disk was ever asked to write, and where.
+    pub(crate) offered: RefCell<Vec<(u64, Vec<u8>)>>,
+    /// Makes updates of the anchor wait for ever.
+    pub(crate) anchor_hangs: Cell<bool>,
+    /// Makes the next read of several blocks get a bit of the first one wrong.
+    pub(crate) misreads: Cell<bool>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Ram(Rc<Media>);
+pub(crate) struct Ram(pub(crate) Rc<Media>);
+
+impl Ram {
+    fn put(&self, first: u64, blocks: impl Iterator<Item = Vec<u8>>, full: bool) -> io::Result<()> {
+        for (at, block) in (first..).zip(blocks).take(if full { 1 } else { usize::MAX }) {
+            assert!(at < self.0.length.get());
+            self.0.blocks.borrow_mut().insert(at, block);
+        }
+        if full { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    }
+}
 
 impl Disk for Ram {
     fn blocks(&self) -> io::Result<u64> {
@@ -45,29 +66,55 @@ impl Disk for Ram {
         Ok(self.0.capacity.get())
     }
 
-    async fn read(&self, block: u64, mut buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+        self.read_with_metadata(block, buf, part, &mut []).await
+    }
+
+    async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        self.put(block, data.chunks(SECTOR_SIZE).map(Vec::from), self.0.full.get())
+    }
+
+    async fn write_durably(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        self.put(block, data.chunks(SECTOR_SIZE).map(Vec::from), false)
+    }
+
+    fn has_metadata(&self) -> bool {
+        self.0.has_metadata.get()
+    }
+
+    async fn read_with_metadata(
+        &self,
+        block: u64,
+        mut buf: Buf,
+        part: Range<usize>,
+        metadata: &mut [Metadata],
+    ) -> (io::Result<()>, Buf) {
         if self.0.outage.replace(self.0.outage.get().saturating_sub(1)) > 0 {
             return (Err(io::Error::other("the disk is away")), buf);
         }
-        for (at, bytes) in (block..).zip(buf[part].chunks_mut(SECTOR_SIZE)) {
+        let (blocks, mut metadata) = (self.0.blocks.borrow(), metadata.iter_mut());
+        for (at, bytes) in (block..).zip(buf[part.clone()].chunks_mut(SECTOR_SIZE)) {
             self.0.blocks_read.update(|count| count + 1);
-            bytes.copy_from_slice(self.0.blocks.borrow().get(&at).map_or(&[0; SECTOR_SIZE], |found| found));
+            let (data, rest) =
+                blocks.get(&at).map_or(&[0; SECTOR_SIZE][..], |found| found).split_at(SECTOR_SIZE);
+            bytes.copy_from_slice(data);
+            metadata.next().into_iter().for_each(|metadata| *metadata = rest.try_into().unwrap_or([0; _]));
+        }
+        if part.len() > SECTOR_SIZE && self.0.misreads.take() {
+            buf[part.start + SECTOR_SIZE - 1] ^= 1;
         }
         (Ok(()), buf)
     }
 
-    async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        if self.0.full.get() {
-            self.write_durably(block, data.slice(0..SECTOR_SIZE)).await?;
-            return Err(io::ErrorKind::StorageFull.into());
-        }
-        self.write_durably(block, data).await
-    }
-
-    async fn write_durably(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        assert!(block + (data.len() / SECTOR_SIZE) as u64 <= self.0.length.get());
-        self.0.blocks.borrow_mut().extend((block..).zip(data.chunks(SECTOR_SIZE).map(Vec::from)));
-        Ok(())
+    async fn write_with_metadata(
+        &self,
+        block: u64,
+        data: SharedBuf,
+        metadata: &[Metadata],
+    ) -> io::Result<()> {
+        let blocks = data.chunks(SECTOR_SIZE).zip(metadata).map(|(data, metadata)| [data, metadata].concat());
+        self.0.offered.borrow_mut().extend((block..).zip(blocks.clone()));
+        self.put(block, blocks, self.0.full.get())
     }
 
     async fn flush(&self) -> io::Result<()> {
@@ -100,6 +147,9 @@ impl Anchor for Ram {
     }
 
     async fn store(&self, bytes: &[u8]) -> io::Result<()> {
+        if self.0.anchor_hangs.get() {
+            std::future::pending::<()>().await;
+        }
         self.0.anchor.replace(bytes.into());
         Ok(())
     }
@@ -131,27 +181,46 @@ pub(crate) enum Read {
     Refused,
 }
 
-fn volume_id(index: usize) -> VolumeId {
+/// No time passes, so the refresher does one set each time the store is opened.
+pub(crate) const BUDGETS: Budgets = Budgets {
+    cache: 2 * SECTOR_SIZE,
+    pending: 16 << 10,
+    hashers: 0,
+    refresh: Some(Refresh { slow_reads: 1, rate: NonZero::<u64>::MIN }),
+};
+pub(crate) const DEVICE_SECRET: [u8; 32] = [9; 32];
+
+/// The sectors of a set, and those that one leaf page describes.
+pub(crate) fn spans(layout: Layout) -> (u64, u64) {
+    let set = layout.set_sectors() as u64;
+    (set, set * if layout == Layout::Plain { 192 } else { 128 })
+}
+
+pub(crate) fn seal_of(value: u64) -> Seal {
+    Seal::new(Version { generation: 0, key_id: KeyId(0), counter: value }, u128::from(value).to_le_bytes())
+}
+
+pub(crate) fn volume_id(index: usize) -> VolumeId {
     VolumeId::from_bytes([u8::try_from(index).expect("few volumes"); 16])
 }
 
 #[expect(clippy::arc_with_non_send_sync, reason = "volumes share their store through an Arc")]
 pub(crate) fn open(media: &Rc<Media>) -> Result<Rig, OpenError> {
-    let budgets = Budgets { cache: 2 * SECTOR_SIZE, pending: 16 << 10, hashers: 0 };
-    let store = Arc::new(block_on(Store::open(Ram(media.clone()), Ram(media.clone()), budgets, None))?);
+    let store = Arc::new(block_on(Store::open(Ram(media.clone()), Ram(media.clone()), BUDGETS, None))?);
     let maintained = store.clone();
     let maintenance = RefCell::new(Box::pin(async move { maintained.maintain(&Stopped).await }) as _);
     Ok(Rig { media: media.clone(), store, maintenance })
 }
 
 impl Rig {
-    pub(crate) fn new(capacity: u64, volumes: &[(u64, Protection)]) -> Self {
-        let ram = Ram(Rc::new(Media { capacity: capacity.into(), ..Media::default() }));
+    pub(crate) fn new(layout: Layout, capacity: u64, volumes: &[(u64, Protection)]) -> Self {
+        let has_metadata = (layout == Layout::Inline).into();
+        let ram = Ram(Rc::new(Media { capacity: capacity.into(), has_metadata, ..Media::default() }));
         let spec = |(index, &(sectors, protection))| VolumeSpec { id: volume_id(index), sectors, protection };
         let volumes = volumes.iter().enumerate().map(spec).collect();
-        let layout =
-            Layout { device: DeviceId::random(), secret: Key::random(), journal_blocks: 32, volumes };
-        block_on(hazel_store::create(&ram, &ram, layout)).expect("the layout is valid");
+        let secret = Key::from_bytes(&DEVICE_SECRET);
+        let blueprint = Blueprint { device: DeviceId::random(), secret, layout, journal_blocks: 32, volumes };
+        block_on(hazel_store::create(&ram, &ram, blueprint)).expect("the blueprint is valid");
         open(&ram.0).expect("a new disk opens")
     }
 
@@ -177,8 +246,7 @@ impl Rig {
 
     /// Fills each sector with `value`, which must not be zero.
     pub(crate) fn write(&self, volume: usize, sectors: Range<u64>, value: u64) -> Result<(), IoError> {
-        let seal = Seal::new(Version { generation: 0, key_id: KeyId(0), counter: value }, [0; 16]);
-        let seals: Vec<_> = sectors.clone().map(|_| seal).collect();
+        let seals: Vec<_> = sectors.clone().map(|_| seal_of(value)).collect();
         let data = Buf::copy_from(&value.to_le_bytes().repeat(seals.len() * SECTOR_SIZE / 8));
         self.run(self.volume(volume).write(sectors.start, data.freeze(), &seals))
     }
@@ -192,7 +260,7 @@ impl Rig {
             match seal.state() {
                 SealState::Unwritten => Read::Value(value),
                 SealState::Sealed(..) if volume.spec().protection == Protection::None => Read::Value(value),
-                SealState::Sealed(version, _) if version.counter == value => Read::Value(value),
+                SealState::Sealed(..) if value >> 58 == 0 && *seal == seal_of(value) => Read::Value(value),
                 SealState::Sealed(..) | SealState::Lost => Read::Refused,
             }
         };

@@ -7,7 +7,7 @@ use hazel_core::Protection;
 
 use super::sector::{Sector, Tick, Value};
 use super::{Checker, State};
-use crate::plan::{PAGE, SET};
+use crate::plan::{is_untracked, page_span, set_span};
 
 const EVERYTHING: Range<u64> = 0..u64::MAX;
 
@@ -17,6 +17,8 @@ pub(crate) enum Role {
     Data(usize, u64),
     Set(usize, u64),
     Page(usize, u64),
+    /// Marks a sector of an untracked set as lost.
+    Filler,
     Journal,
     /// The header or the directory.
     Root,
@@ -61,13 +63,22 @@ impl State {
         }
     }
 
+    /// An untracked set shows whatever its extent holds, also in blocks that were last written as something else.
+    fn damage_untracked(&mut self, now: Tick) {
+        for protection in [Protection::None, Protection::Integrity] {
+            if is_untracked(self.layout, protection) {
+                self.damage_all(protection, now, |_| true);
+            }
+        }
+    }
+
     /// Damages the sectors that a block describes.
     fn damage_described(&mut self, role: Role, now: Tick) {
         let (volume, index, span) = match role {
             Role::Data(volume, sector) => (volume, sector, 1),
-            Role::Set(volume, set) => (volume, set, SET),
-            Role::Page(volume, page) => (volume, page, PAGE),
-            Role::Journal | Role::Root => return,
+            Role::Set(volume, set) => (volume, set, set_span(self.layout)),
+            Role::Page(volume, page) => (volume, page, page_span(self.layout)),
+            Role::Filler | Role::Journal | Role::Root => return,
         };
         self.damage(volume, index * span..(index + 1) * span, now, |_| true);
     }
@@ -113,7 +124,7 @@ impl Checker {
     pub(crate) fn tampered_with(&self, role: Role) {
         let (state, now) = (&mut *self.state.borrow_mut(), self.sim.tick());
         state.damage_described(role, now);
-        state.damage_all(Protection::None, now, |_| true);
+        state.damage_untracked(now);
         let harm = &mut state.harm;
         harm.tampered.insert(role);
         (harm.setback, harm.last_tampering, harm.must_refuse) = (true, now, false);
@@ -164,11 +175,11 @@ impl Checker {
                     state.damage_all(Protection::Freshness, now, Sector::has_unflushed_change);
                     state.damage_all(Protection::Integrity, now, |_| true);
                 }
-                Role::Data(..) | Role::Set(..) | Role::Root => {}
+                Role::Data(..) | Role::Set(..) | Role::Filler | Role::Root => {}
             }
         }
         if !state.harm.tampered.is_empty() {
-            state.damage_all(Protection::None, now, |_| true);
+            state.damage_untracked(now);
         }
         if state.harm.setback {
             for volume in &mut state.volumes {

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use harm::Harm;
 pub(crate) use harm::Role;
 use hazel_buf::Buf;
-use hazel_core::{Damage, IoError, Protection, SECTOR_SIZE};
+use hazel_core::{Damage, IoError, Layout, Protection, SECTOR_SIZE};
 use plaintext::{Content, Serial, Stamp};
 pub(crate) use secrecy::{FINGERPRINT, RecordingCipher, Secrecy};
 use sector::{Sector, Tick, Value};
@@ -30,6 +30,7 @@ pub(crate) struct Checker {
 }
 
 struct State {
+    layout: Layout,
     one_process: bool,
     volumes: Vec<Volume>,
     last_serial: Serial,
@@ -99,6 +100,7 @@ impl Checker {
             refused_resends: Vec::new(),
         });
         let state = State {
+            layout: plan.layout,
             one_process: plan.one_process,
             volumes: volumes.collect(),
             last_serial: 0,

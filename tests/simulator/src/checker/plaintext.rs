@@ -15,8 +15,8 @@ pub(super) type Serial = u32;
 pub(super) struct Stamp {
     marker: [u8; 8],
     pub(super) serial: Serial,
-    volume: u16,
-    sector: u16,
+    volume: u8,
+    sector: [u8; 3],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +30,14 @@ pub(super) enum Content {
 
 impl Stamp {
     pub(super) fn new(protection: Protection, volume: usize, sector: u64, serial: Serial) -> Self {
+        let [sector @ .., 0] = u32::try_from(sector).unwrap_or(u32::MAX).to_le_bytes() else {
+            panic!("volumes are small")
+        };
         Self {
             marker: if protection == Protection::None { PUBLIC } else { SECRET },
             serial,
             volume: volume.try_into().expect("there are few volumes"),
-            sector: sector.try_into().expect("volumes are small"),
+            sector,
         }
     }
 
@@ -43,7 +46,8 @@ impl Stamp {
     }
 
     pub(super) fn address(self) -> (usize, u64) {
-        (self.volume.into(), self.sector.into())
+        let [low, middle, high] = self.sector;
+        (self.volume.into(), u32::from_le_bytes([low, middle, high, 0]).into())
     }
 
     pub(super) fn fill(self, sector: &mut [u8]) {

@@ -7,6 +7,7 @@ use hazel_core::SECTOR_SIZE;
 
 use super::SimDisk;
 use super::platter::{Bytes, Version};
+use super::stamps::Replay;
 use crate::checker::Role;
 use crate::executor::note;
 use crate::totals::Event;
@@ -47,6 +48,26 @@ impl Adversary {
             7 if stopped => self.wipe(),
             _ => (0..self.disk.sim.random.scale(4)).for_each(|_| _ = self.harm_block()),
         }
+    }
+
+    /// Puts old sectors back with their stamps, and returns the volumes and sectors that they pose as.
+    pub(crate) fn replay_stamps(&self) -> Vec<(usize, u64)> {
+        let sim = &self.disk.sim;
+        let mut replays = self.disk.stamps.borrow().replays(sim, &self.disk.platter.borrow());
+        let (odds, length) = (sim.random.pick(&[1, 1, 4]), self.disk.platter.borrow().length);
+        replays.retain(|replay| replay.block < length && sim.random.one_in(odds));
+        for Replay { block, address: (volume, sector), bytes, kinds } in &replays {
+            self.disk.platter.borrow_mut().blocks.entry(*block).or_default().role =
+                Some(Role::Data(*volume, *sector));
+            self.replace(*block, Bytes::Data(bytes.clone()));
+            kinds.iter().for_each(|kind| sim.count(*kind));
+        }
+        replays.into_iter().map(|replay| replay.address).collect()
+    }
+
+    /// Hides the newest block of the journal, which a recovery forgives unless it is anchored.
+    pub(crate) fn cut_journal(&self) {
+        self.replace(self.disk.last_journal_block.get(), Bytes::Hole);
     }
 
     /// What an operator does with a refused disk: puts back the genuine header, directory and journal.
@@ -119,8 +140,12 @@ impl Adversary {
     fn flipped(&self, old: &Bytes) -> Bytes {
         let random = &self.disk.sim.random;
         let mut bytes = if let Bytes::Data(bytes) = old { bytes.to_vec() } else { vec![0; SECTOR_SIZE] };
-        // Most formats keep what matters at the start.
-        random.flip_bit(&mut bytes[..random.pick(&[8, 128, 512, SECTOR_SIZE])]);
+        if bytes.len() > SECTOR_SIZE && random.one_in(2) {
+            random.flip_bit(&mut bytes[SECTOR_SIZE..]);
+        } else {
+            // Most formats keep what matters at the start.
+            random.flip_bit(&mut bytes[..random.pick(&[8, 128, 512, SECTOR_SIZE])]);
+        }
         Bytes::Data(bytes.into())
     }
 

@@ -1,7 +1,9 @@
 //! A disk that reorders, tears, stalls, fails and fills up.
 
 mod adversary;
+mod interface;
 mod platter;
+mod stamps;
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -10,10 +12,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub(crate) use adversary::Adversary;
-use hazel_buf::{Buf, SharedBuf};
-use hazel_core::SECTOR_SIZE;
-use hazel_store::Disk;
+use hazel_buf::SharedBuf;
+use hazel_core::{Layout, SECTOR_SIZE};
+use hazel_store::Metadata;
 use platter::{Bytes, Platter};
+use stamps::Stamps;
 
 use crate::checker::{Checker, Role};
 use crate::executor::{Sim, note};
@@ -62,7 +65,9 @@ pub(crate) struct Drive {
     checker: Rc<Checker>,
     latency: Duration,
     is_device: bool,
+    has_metadata: bool,
     keeps_history: bool,
+    pub(crate) stamps: RefCell<Stamps>,
     platter: RefCell<Platter>,
     pub(crate) faults: DiskFaults,
     /// Counts everything that was asked of it that could change it.
@@ -101,6 +106,8 @@ impl SimDisk {
             checker,
             latency: plan.disk_latency,
             is_device: plan.extents.is_some(),
+            has_metadata: plan.layout == Layout::Inline,
+            stamps: Stamps::new(plan).into(),
             keeps_history: plan.faults.hostile_disk,
             platter: Platter::new(plan.device_blocks().unwrap_or(0)).into(),
             faults: DiskFaults::default(),
@@ -143,6 +150,7 @@ impl Drive {
         let index = u64::from_le_bytes(block[16..24].try_into().expect("eight bytes"));
         match (self.checker.secrecy.origin(block), &block[..8]) {
             (Some((volume, sector)), _) => Role::Data(volume, sector),
+            (None, _) if block.len() > SECTOR_SIZE => Role::Filler,
             (None, b"HazelSet") => Role::Set(volume, index),
             (None, b"HazelLef") => Role::Page(volume, index),
             (None, _) if durably => Role::Journal,
@@ -176,30 +184,40 @@ impl Drive {
         io::ErrorKind::StorageFull.into()
     }
 
-    async fn put(&self, first: u64, data: SharedBuf, durably: bool) -> io::Result<()> {
+    async fn put(&self, first: u64, data: SharedBuf, metadata: &[Metadata], durably: bool) -> io::Result<()> {
         self.checker.secrecy.inspect(&data, "the disk");
+        let block = |(index, data): (usize, &[u8])| {
+            let bytes: Rc<[u8]> =
+                metadata.get(index).map_or_else(|| data.into(), |metadata| [data, metadata].concat().into());
+            (first + index as u64, self.role_of(&bytes, durably), bytes)
+        };
+        let blocks: Vec<_> = data.chunks(SECTOR_SIZE).enumerate().map(block).collect();
+        let offered = self.stamps.borrow_mut().offer(&self.sim, &blocks, &self.platter.borrow());
         let short_of_space = Cell::new(false);
         let land = |whole: bool| {
             let odds = self.sim.random.pick(&[1, 2, 2, u64::MAX]);
-            for (at, bytes) in (first..).zip(data.chunks(SECTOR_SIZE)) {
+            for (at, role, bytes) in &blocks {
                 if whole || self.sim.random.one_in(odds) {
-                    let role = self.role_of(bytes, durably);
-                    short_of_space.update(|short| short || !self.land(at, bytes, role, whole && durably));
+                    short_of_space.update(|short| short || !self.land(*at, bytes, *role, whole && durably));
                 }
             }
         };
         self.change(land).await?;
-        if short_of_space.get() { Err(self.out_of_space()) } else { Ok(()) }
+        if short_of_space.get() {
+            return Err(self.out_of_space());
+        }
+        self.stamps.borrow_mut().completed(offered);
+        Ok(())
     }
 
     /// Returns whether there was space.
-    fn land(&self, at: u64, bytes: &[u8], role: Role, durably: bool) -> bool {
+    fn land(&self, at: u64, bytes: &Rc<[u8]>, role: Role, durably: bool) -> bool {
         let mut platter = self.platter.borrow_mut();
         if at >= platter.length {
             self.sim.fail(format!("block {at} was written, past the end of the disk"));
         }
         if self.is_full() && !platter.has_space(at) {
-            if !matches!(role, Role::Data(..)) {
+            if !matches!(role, Role::Data(..) | Role::Filler) {
                 self.sim.fail(format!("a full disk stopped the store: no space was reserved for {role:?}"));
             }
             return false;
@@ -207,9 +225,10 @@ impl Drive {
         note!(self.sim, "disk: block {at} is written as {role:?}");
         self.sim.record(at ^ u64::from_le_bytes(*bytes.first_chunk().expect("a whole block")));
         self.tally(at, role);
-        let bytes = Bytes::Data(bytes.into());
+        let bytes = Bytes::Data(bytes.clone());
         let block = platter.change(at, bytes.clone(), self.sim.tick());
-        block.role = Some(role);
+        // No tenant uses most of these, so the adversary spends no time on them.
+        block.role = Some(role).filter(|role| *role != Role::Filler);
         block.history.extend(self.keeps_history.then_some(bytes));
         if durably {
             block.persist(block.cached.len());
@@ -219,7 +238,7 @@ impl Drive {
 
     fn tally(&self, at: u64, role: Role) {
         match role {
-            Role::Data(..) => {}
+            Role::Data(..) | Role::Filler => {}
             Role::Journal => {
                 self.sim.count(Event::JournalWrite);
                 if at + 8 < self.last_journal_block.replace(at) {
@@ -247,7 +266,7 @@ impl Drive {
     }
 
     /// Returns whether every block could be read.
-    fn copy_out(&self, first: u64, buf: &mut [u8]) -> bool {
+    fn copy_out(&self, first: u64, buf: &mut [u8], metadata: &mut [Metadata]) -> bool {
         let (mut platter, alone) = (self.platter.borrow_mut(), buf.len() == SECTOR_SIZE);
         if self.faults.reads.strikes(&self.sim) {
             let failures = &mut platter.blocks.entry(first).or_default().failed_reads;
@@ -256,103 +275,20 @@ impl Drive {
                 return false;
             }
         }
+        let mut metadata = metadata.iter_mut();
         (first..).zip(buf.chunks_mut(SECTOR_SIZE)).all(|(at, out)| {
             let block = platter.blocks.get(&at).filter(|_| platter.truncated.is_none_or(|end| at < end));
             if alone && block.is_some_and(|block| matches!(block.role, Some(Role::Set(..)))) {
                 self.sim.count(Event::CacheMiss);
             }
-            match block.map_or(&Bytes::Hole, |block| block.current()) {
-                Bytes::Hole => out.fill(0),
-                Bytes::Data(bytes) => out.copy_from_slice(bytes),
+            let (data, rest) = match block.map_or(&Bytes::Hole, |block| block.current()) {
+                Bytes::Hole => (&[0; SECTOR_SIZE][..], &[][..]),
+                Bytes::Data(bytes) => bytes.split_at(SECTOR_SIZE),
                 Bytes::Unreadable => return false,
-            }
+            };
+            out.copy_from_slice(data);
+            metadata.next().into_iter().for_each(|metadata| *metadata = rest.try_into().unwrap_or([0; _]));
             true
         })
-    }
-}
-
-impl Disk for SimDisk {
-    fn blocks(&self) -> io::Result<u64> {
-        let platter = self.platter.borrow();
-        Ok(platter.truncated.unwrap_or(platter.length))
-    }
-
-    fn capacity(&self) -> io::Result<u64> {
-        if self.is_device { self.blocks() } else { Ok(1 << 40) }
-    }
-
-    async fn read(&self, block: u64, mut buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
-        // The bytes may be as old as the request, or as new as its completion.
-        let early = self.sim.random.one_in(2).then(|| self.copy_out(block, &mut buf[part.clone()]));
-        self.delay().await;
-        if early.unwrap_or_else(|| self.copy_out(block, &mut buf[part])) {
-            return (Ok(()), buf);
-        }
-        note!(self.sim, "disk: fails a read from block {block}");
-        self.sim.count(Event::ReadFailed);
-        self.checker.glitch(|glitches| glitches.failed_reads += 1);
-        (Err(io::Error::other("the disk failed a read")), buf)
-    }
-
-    fn write(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
-        self.put(block, data, false)
-    }
-
-    fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
-        self.put(block, data, true)
-    }
-
-    async fn flush(&self) -> io::Result<()> {
-        let (began, length) = (self.sim.tick(), self.platter.borrow().length);
-        self.sim.count(Event::DiskFlush);
-        self.delay().await;
-        let mut platter = self.platter.borrow_mut();
-        if !self.faults.flushes.strikes(&self.sim) {
-            note!(self.sim, "disk: is flushed");
-            platter.flush(began, length);
-            return Ok(());
-        }
-        note!(self.sim, "disk: fails a flush");
-        self.sim.count(Event::FlushFailed);
-        if !self.sim.random.one_in(3) {
-            for role in platter.lose_cache(&self.sim.random) {
-                note!(self.sim, "disk: drops a change to {role:?}");
-                self.checker.disk_dropped(role);
-            }
-        }
-        Err(io::Error::other("the disk failed a flush"))
-    }
-
-    async fn grow(&self, blocks: u64) -> io::Result<()> {
-        assert!(blocks <= self.capacity()?, "the disk cannot grow that far");
-        self.change(|whole| {
-            if whole || self.sim.random.one_in(2) {
-                let length = &mut self.platter.borrow_mut().length;
-                *length = blocks.max(*length);
-            }
-        })
-        .await
-    }
-
-    async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
-        self.change(|_| {}).await?;
-        if self.is_full() {
-            return Err(self.out_of_space());
-        }
-        self.platter.borrow_mut().reserve(blocks, self.sim.tick());
-        Ok(())
-    }
-
-    fn zero(&self, blocks: Range<u64>) -> impl Future<Output = io::Result<()>> {
-        self.clear(blocks, Bytes::Hole)
-    }
-
-    async fn discard(&self, blocks: Range<u64>) {
-        let left = match self.sim.random.within(0..4) {
-            0 => return self.delay().await,
-            1 => Bytes::Data([0xEE; SECTOR_SIZE].into()),
-            _ => Bytes::Hole,
-        };
-        let _ = self.clear(blocks, left).await;
     }
 }

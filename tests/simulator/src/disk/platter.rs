@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use hazel_core::{SECTOR_SIZE, Seal};
+
 use crate::checker::Role;
 use crate::random::Random;
 
@@ -12,8 +14,17 @@ pub(super) enum Bytes {
     /// Zeroes that take no space.
     #[default]
     Hole,
+    /// A block, and then its metadata if it was written with any.
     Data(Rc<[u8]>),
     Unreadable,
+}
+
+impl Bytes {
+    /// Whether both are one sealed sector, whatever their stamps.
+    pub(super) fn is_restamped(&self, other: &[u8]) -> bool {
+        const SEALED: usize = SECTOR_SIZE + size_of::<Seal>();
+        matches!(self, Self::Data(bytes) if bytes.len() > SECTOR_SIZE && bytes.get(..SEALED) == other.get(..SEALED))
+    }
 }
 
 #[derive(Clone, Default)]
@@ -112,8 +123,12 @@ impl Platter {
             let block = self.blocks.entry(at).or_default();
             let count = block.cached.len();
             if count > 0 && random.within(0..100) >= kept_percent {
+                let newest = block.current().clone();
                 block.cached.truncate(random.index(count));
-                lost.push(block.role);
+                // Losing only a refresh excuses nothing.
+                if !matches!(newest, Bytes::Data(newest) if block.current().is_restamped(&newest)) {
+                    lost.push(block.role);
+                }
             }
             block.persist(block.cached.len());
         }

@@ -1,4 +1,4 @@
-//! A disk that is a file or a block device.
+//! A disk that is a file or a block device, and so has no metadata.
 
 use std::fs::OpenOptions;
 use std::io::{self, Seek, SeekFrom};
@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::SECTOR_SIZE;
 use hazel_rt::fs::{FallocateFlags, File, Mode};
-use hazel_store::Disk;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
@@ -26,10 +25,10 @@ pub(crate) fn mode_for(file: &std::fs::File) -> io::Result<Mode> {
 }
 
 /// Opens an existing file or block device. A block device is claimed, so a mounted one is refused.
-pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
+pub(super) fn open(path: &Path) -> io::Result<std::fs::File> {
     let kind = path.metadata()?.file_type();
     if !kind.is_file() && !kind.is_block_device() {
-        return Err(io::Error::other("it is neither a file nor a block device"));
+        return Err(io::Error::other("it is neither a file nor a block device, nor an NVMe namespace"));
     }
     let mut options = OpenOptions::new();
     options.read(true).write(true).custom_flags(if kind.is_file() { 0 } else { OFlag::O_EXCL.bits() });
@@ -47,16 +46,16 @@ pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
     }
 }
 
-/// A file or block device, as a store uses it.
+/// A file or block device. Its methods are those of [`hazel_store::Disk`].
 #[derive(Clone)]
-pub struct DiskFile {
+pub(super) struct Blocks {
     file: File,
     is_device: bool,
 }
 
-impl DiskFile {
+impl Blocks {
     /// Switches to direct I/O where the file system has it.
-    pub(crate) fn new(file: std::fs::File) -> io::Result<Self> {
+    pub(super) fn new(file: std::fs::File) -> io::Result<Self> {
         let mode = mode_for(&file)?;
         if mode == Mode::Ring {
             match fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)) {
@@ -73,12 +72,12 @@ impl DiskFile {
         })
     }
 
-    pub(crate) fn is_device(&self) -> bool {
+    pub(super) fn is_device(&self) -> bool {
         self.is_device
     }
 
     /// Makes later reads show what the device holds. After a failed write-back, the page cache shows more.
-    pub(crate) async fn forget_cache(&self) -> io::Result<()> {
+    pub(super) async fn forget_cache(&self) -> io::Result<()> {
         self.file.sync_data().await?;
         Ok(posix_fadvise(self.file.as_std(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
     }
@@ -91,45 +90,43 @@ impl DiskFile {
             result => result.map(|()| true),
         }
     }
-}
 
-impl Disk for DiskFile {
-    fn blocks(&self) -> io::Result<u64> {
+    pub(super) fn blocks(&self) -> io::Result<u64> {
         Ok(self.file.as_std().seek(SeekFrom::End(0))? / BLOCK)
     }
 
-    fn capacity(&self) -> io::Result<u64> {
+    pub(super) fn capacity(&self) -> io::Result<u64> {
         if self.is_device { self.blocks() } else { Ok(i64::MAX.unsigned_abs() / BLOCK) }
     }
 
-    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+    pub(super) async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
         let (result, mut buf) = self.file.read_at(buf, part.clone(), block * BLOCK).await;
         (result.map(|len| buf[part][len..].fill(0)), buf)
     }
 
-    fn write(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
+    pub(super) fn write(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
         self.file.write_at(data, block * BLOCK)
     }
 
-    fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
+    pub(super) fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
         self.file.write_durably_at(data, block * BLOCK)
     }
 
-    fn flush(&self) -> impl Future<Output = io::Result<()>> {
+    pub(super) fn flush(&self) -> impl Future<Output = io::Result<()>> {
         self.file.sync_data()
     }
 
-    async fn grow(&self, blocks: u64) -> io::Result<()> {
+    pub(super) async fn grow(&self, blocks: u64) -> io::Result<()> {
         if self.blocks()? < blocks { self.file.as_std().set_len(blocks * BLOCK) } else { Ok(()) }
     }
 
     /// A file system that cannot reserve space may fail a checkpoint when full, which stops the store until
     /// there is room again.
-    async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
+    pub(super) async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
         if self.is_device { Ok(()) } else { self.fallocate(FallocateFlags::empty(), &blocks).await.map(drop) }
     }
 
-    async fn zero(&self, blocks: Range<u64>) -> io::Result<()> {
+    pub(super) async fn zero(&self, blocks: Range<u64>) -> io::Result<()> {
         for flags in [FallocateFlags::FALLOC_FL_PUNCH_HOLE, FallocateFlags::FALLOC_FL_ZERO_RANGE] {
             if self.fallocate(flags, &blocks).await? {
                 return Ok(());
@@ -142,7 +139,7 @@ impl Disk for DiskFile {
         Ok(())
     }
 
-    async fn discard(&self, blocks: Range<u64>) {
+    pub(super) async fn discard(&self, blocks: Range<u64>) {
         if let Err(error) = self.fallocate(FallocateFlags::FALLOC_FL_PUNCH_HOLE, &blocks).await {
             tracing::debug!(%error, "cannot release the space of deallocated sectors");
         }

@@ -1,0 +1,57 @@
+//! What the metadata takes on the disk and in memory, once every set of a volume is in use.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use hazel_core::{Layout, SECTOR_SIZE};
+use hazel_remote::DiskFile;
+use hazel_service::Size;
+use hazel_store::{Blueprint, Budgets};
+use serde::Serialize;
+
+use crate::media::Media;
+use crate::{Outcome, heap};
+
+const BUDGETS: Budgets = Budgets { cache: 0, pending: 64 << 20, hashers: 0, refresh: None };
+
+/// Each figure is in bytes for each byte of data.
+#[derive(Serialize)]
+pub(crate) struct Overhead {
+    layout: String,
+    /// All but the journal, whose size is fixed.
+    pub(crate) disk: f64,
+    /// The heap of a store that has just been opened, over that of an empty one. Caches come on top.
+    pub(crate) memory: f64,
+}
+
+pub(crate) async fn measure(layout: Layout, span: Size) -> Outcome<Overhead> {
+    let (dir, set) =
+        (tempfile::TempDir::with_prefix_in("hazel-bench-", "/dev/shm")?, layout.set_sectors() as u64);
+    let sets = span.bytes().div_ceil(set * SECTOR_SIZE as u64);
+    let file = DiskFile::scratch(&dir.path().join("disk"), layout == Layout::Inline)?;
+    let media = Media::format(file, sets * set, true).await?;
+    let empty = heap_when_opened(&media).await?;
+
+    // The last sector of each set, so that the highest write shows where the last extent ends.
+    let open = media.open(BUDGETS).await?;
+    stream::iter(1..=sets)
+        .map(|nth| open.write(nth * set - 1, 1))
+        .buffer_unordered(64)
+        .try_collect::<()>()
+        .await?;
+    open.close().await?;
+
+    let (data, used) =
+        ((sets * set) as f64, media.0.highest.get() + 1 - Blueprint::default_journal_blocks(sets * set));
+    let memory = heap_when_opened(&media).await? - empty;
+    Ok(Overhead {
+        layout: layout.to_string(),
+        disk: used as f64 / data - 1.0,
+        memory: memory / data / SECTOR_SIZE as f64,
+    })
+}
+
+async fn heap_when_opened(media: &Media) -> Outcome<f64> {
+    let open = media.open(BUDGETS).await?;
+    let with_store = heap::bytes_in_use() as f64;
+    open.close().await?;
+    Ok(with_store - heap::bytes_in_use() as f64)
+}

@@ -1,0 +1,48 @@
+//! The two ways to keep sectors on a disk.
+
+use std::fmt;
+
+/// Where a disk keeps the tags of its sectors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Layout {
+    /// In the set sectors. Any file or block device can do that.
+    Plain,
+    /// In the 64 bytes of metadata that the disk writes atomically with each sector.
+    Inline,
+}
+
+impl Layout {
+    /// Both of them.
+    pub const ALL: [Self; 2] = [Self::Plain, Self::Inline];
+
+    /// Data sectors in a set. 146 and 340 would fit; these keep sets aligned to 64 KiB and leave room for a header.
+    #[inline]
+    pub const fn set_sectors(self) -> usize {
+        match self {
+            Self::Plain => 144,
+            Self::Inline => 336,
+        }
+    }
+
+    /// The byte that stands for this layout on disks and links.
+    pub const fn code(self) -> u8 {
+        match self {
+            Self::Plain => 1,
+            Self::Inline => 2,
+        }
+    }
+
+    /// The reverse of [`code`](Self::code).
+    pub fn from_code(code: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|layout| layout.code() == code)
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Plain => "plain",
+            Self::Inline => "inline",
+        })
+    }
+}

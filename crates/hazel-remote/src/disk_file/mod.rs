@@ -1,0 +1,260 @@
+//! The disks that a store can run on: a file, a block device, an NVMe namespace with metadata, or a file that
+//! emulates one.
+
+mod blocks;
+mod emulated;
+mod ssd;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use blocks::Blocks;
+pub(crate) use blocks::mode_for;
+use emulated::Emulated;
+use hazel_buf::{Buf, SharedBuf};
+use hazel_rt::fs::nvme::Namespace;
+use hazel_store::{Disk, Metadata};
+
+const NO_METADATA: &[Metadata] = &[];
+
+/// A disk that is open, and claimed if it is a device. Nothing has been written to it.
+pub(crate) struct Opened {
+    /// The descriptor that will do the I/O.
+    pub(crate) file: File,
+    /// For a namespace that is used through its generic device.
+    ssd: Option<Ssd>,
+    /// What decides its layout, in words.
+    pub(crate) description: String,
+}
+
+impl Opened {
+    /// Opens an existing disk. A device that is mounted or in use is refused.
+    pub(crate) fn at(path: &Path) -> io::Result<Self> {
+        let Some(names) = ssd::Names::of(path) else {
+            let file = blocks::open(path)?;
+            let kind = if file.metadata()?.is_file() {
+                "a file"
+            } else {
+                "a block device that is not a whole NVMe namespace"
+            };
+            return Ok(Self {
+                file,
+                ssd: None,
+                description: format!("{kind} has no metadata beside its sectors"),
+            });
+        };
+        // Commands on the generic device pass by the kernel's claims, so the claim is taken on the other one.
+        let claim = names.has_block_device().then(|| blocks::open(&names.block_device(path)?)).transpose()?;
+        let identified = names.identify(path);
+        let description = match &identified {
+            Ok((_, identity)) => names.describe(identity),
+            Err(error) => {
+                format!("the SSD's format is unknown, since its generic device cannot be used: {error}")
+            }
+        };
+        match (identified, claim) {
+            (Ok((file, identity)), claim)
+                if ssd::has_metadata(&identity) || identity.is_usable() && !names.has_capacity() =>
+            {
+                let ssd = Ssd { namespace: names.namespace(file.try_clone()?)?, _claim: claim.map(Arc::new) };
+                Ok(Self { file, ssd: Some(ssd), description })
+            }
+            (_, Some(file)) if names.has_capacity() => Ok(Self { file, ssd: None, description }),
+            _ => Err(io::Error::other(format!("Linux cannot use it as a block device, and {description}"))),
+        }
+    }
+
+    pub(crate) fn namespace(&self) -> Option<&Namespace> {
+        self.ssd.as_ref().map(|ssd| &ssd.namespace)
+    }
+
+    /// Turns an empty file into one that emulates metadata.
+    pub(crate) fn emulate_metadata(&mut self) -> io::Result<()> {
+        self.description = "the file emulates an SSD that is formatted 4096+64.\nwarning: that is for tests and measurements: a power cut can make the sectors that were being written unreadable".into();
+        emulated::mark(&self.file)
+    }
+
+    /// The disk, on a descriptor that shares this one's lock.
+    pub(crate) fn disk(&self) -> io::Result<DiskFile> {
+        Ok(DiskFile(match &self.ssd {
+            Some(ssd) => Kind::Ssd(ssd.clone()),
+            None if emulated::is_marked(&self.file)? => {
+                Kind::Emulated(Emulated::new(self.file.try_clone()?)?)
+            }
+            None => Kind::Blocks(Blocks::new(self.file.try_clone()?)?),
+        }))
+    }
+}
+
+/// A disk, as a store uses it.
+#[derive(Clone)]
+pub struct DiskFile(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Blocks(Blocks),
+    Emulated(Emulated),
+    Ssd(Ssd),
+}
+
+#[derive(Clone)]
+struct Ssd {
+    namespace: Namespace,
+    /// The block device, held so that nothing mounts it.
+    _claim: Option<Arc<File>>,
+}
+
+impl DiskFile {
+    /// Opens an empty file, to be formatted without a deployment around it.
+    pub fn scratch(path: &Path, emulate_metadata: bool) -> io::Result<Self> {
+        File::create_new(path)?;
+        let mut opened = Opened::at(path)?;
+        if emulate_metadata {
+            opened.emulate_metadata()?;
+        }
+        opened.disk()
+    }
+
+    pub(crate) fn is_device(&self) -> bool {
+        match &self.0 {
+            Kind::Blocks(blocks) => blocks.is_device(),
+            Kind::Emulated(_) => false,
+            Kind::Ssd(_) => true,
+        }
+    }
+
+    pub(crate) fn is_emulated(&self) -> bool {
+        matches!(self.0, Kind::Emulated(_))
+    }
+
+    /// Makes later reads show what the device holds. After a failed write-back, the page cache shows more.
+    pub(crate) async fn forget_cache(&self) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(file) | Kind::Emulated(Emulated { file, .. }) => file.forget_cache().await,
+            Kind::Ssd(ssd) => ssd.namespace.flush().await,
+        }
+    }
+}
+
+/// The futures of the other kinds are boxed where requests meet them, so that a file's do not grow.
+impl Disk for DiskFile {
+    fn blocks(&self) -> io::Result<u64> {
+        match &self.0 {
+            Kind::Blocks(blocks) => blocks.blocks(),
+            Kind::Emulated(emulated) => emulated.file.blocks().map(Emulated::held_by),
+            Kind::Ssd(ssd) => Ok(ssd.namespace.identity().blocks),
+        }
+    }
+
+    fn capacity(&self) -> io::Result<u64> {
+        match &self.0 {
+            Kind::Blocks(blocks) => blocks.capacity(),
+            Kind::Emulated(emulated) => emulated.file.capacity().map(Emulated::held_by),
+            Kind::Ssd(_) => self.blocks(),
+        }
+    }
+
+    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+        match &self.0 {
+            Kind::Blocks(blocks) => blocks.read(block, buf, part).await,
+            _ => Box::pin(self.read_with_metadata(block, buf, part, &mut [])).await,
+        }
+    }
+
+    async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(blocks) => blocks.write(block, data).await,
+            Kind::Emulated(emulated) => Box::pin(emulated.write(block, data, false)).await,
+            Kind::Ssd(ssd) => Box::pin(ssd.namespace.write(block, data, NO_METADATA, false)).await,
+        }
+    }
+
+    async fn write_durably(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(blocks) => blocks.write_durably(block, data).await,
+            Kind::Emulated(emulated) => Box::pin(emulated.write(block, data, true)).await,
+            Kind::Ssd(ssd) => Box::pin(ssd.namespace.write(block, data, NO_METADATA, true)).await,
+        }
+    }
+
+    fn has_metadata(&self) -> bool {
+        match &self.0 {
+            Kind::Blocks(_) => false,
+            Kind::Emulated(_) => true,
+            Kind::Ssd(ssd) => ssd::has_metadata(ssd.namespace.identity()),
+        }
+    }
+
+    async fn read_with_metadata(
+        &self,
+        block: u64,
+        buf: Buf,
+        part: Range<usize>,
+        metadata: &mut [Metadata],
+    ) -> (io::Result<()>, Buf) {
+        match &self.0 {
+            Kind::Blocks(_) => (Err(io::ErrorKind::Unsupported.into()), buf),
+            Kind::Emulated(emulated) => emulated.read(block, buf, part, metadata).await,
+            Kind::Ssd(ssd) => ssd.namespace.read(block, buf, part, metadata).await,
+        }
+    }
+
+    async fn write_with_metadata(
+        &self,
+        block: u64,
+        data: SharedBuf,
+        metadata: &[Metadata],
+    ) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(_) => Err(io::ErrorKind::Unsupported.into()),
+            Kind::Emulated(emulated) => emulated.write_with_metadata(block, data, metadata).await,
+            Kind::Ssd(ssd) => ssd.namespace.write(block, data, metadata, false).await,
+        }
+    }
+
+    async fn flush(&self) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(file) | Kind::Emulated(Emulated { file, .. }) => file.flush().await,
+            Kind::Ssd(ssd) => Box::pin(ssd.namespace.flush()).await,
+        }
+    }
+
+    async fn grow(&self, blocks: u64) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(file) => file.grow(blocks).await,
+            Kind::Emulated(emulated) => emulated.grow(blocks).await,
+            Kind::Ssd(_) => Ok(()),
+        }
+    }
+
+    async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(file) => file.reserve(blocks).await,
+            Kind::Emulated(emulated) => emulated.reserve(blocks).await,
+            Kind::Ssd(_) => Ok(()),
+        }
+    }
+
+    async fn zero(&self, blocks: Range<u64>) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(file) => file.zero(blocks).await,
+            Kind::Emulated(emulated) => emulated.zero(blocks).await,
+            Kind::Ssd(ssd) => ssd.namespace.write_zeroes(blocks).await,
+        }
+    }
+
+    async fn discard(&self, blocks: Range<u64>) {
+        match &self.0 {
+            Kind::Blocks(file) => file.discard(blocks).await,
+            Kind::Emulated(emulated) => emulated.discard(blocks).await,
+            Kind::Ssd(ssd) => {
+                if let Err(error) = ssd.namespace.deallocate(blocks).await {
+                    tracing::debug!(%error, "cannot release the space of deallocated sectors");
+                }
+            }
+        }
+    }
+}
