@@ -12,7 +12,8 @@ const CONFIGS: [(&str, Service); 3] =
 fn a_bad_argument_is_named() {
     let deployment = Deployment::planned();
     let own_file = deployment.dir.join("trusted/anchor");
-    let cases: [(&[&str], &str); 19] = [
+    let wildcard = if cfg!(feature = "rdma") { "--remote-advertise" } else { "this build has no RDMA" };
+    let cases: [(&[&str], &str); 22] = [
         (&["--size", "big"], "not a size"),
         (&["--size", ""], "not a size"),
         (&["--size", "8X"], "unknown size unit"),
@@ -25,6 +26,9 @@ fn a_bad_argument_is_named() {
         (&["--listen", "127.0.0.1:70000"], "70000"),
         (&["--listen", "::1:4420"], "brackets"),
         (&["--listen", "udp://127.0.0.1:4420"], "udp"),
+        (&["--nbd", "rdma://127.0.0.1:9"], "NBD cannot run over RDMA"),
+        (&["--kbs-listen", "rdma://127.0.0.1:9"], "speak only TCP"),
+        (&["--remote-listen", "rdma://0.0.0.0:9"], wildcard),
         (&["--kbs-listen", "127.0.0.1:0"], "cannot be 0"),
         (&["--kbs-listen", "127.0.0.1:9", "--remote-listen", "127.0.0.1:9"], "both listen"),
         (&["--listen", "127.0.0.1:9", "--listen", "127.0.0.1:9"], "twice"),

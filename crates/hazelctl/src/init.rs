@@ -21,6 +21,13 @@ const FIRST_NAME: &str = "default";
 pub(crate) fn run(options: &Options) -> Result<(), Failure> {
     hazel_service::harden()?;
     Plan::new(options)?.carry_out(|_| Ok(()))?;
+    // It may be meant for other machines, so this is no reason to refuse.
+    let mut addresses = options.listen.iter().chain(&options.remote_listen).chain(&options.remote_advertise);
+    if let Some(address) = addresses.find(|address| address.is_rdma())
+        && let Err(error) = hazel_nvmf::Transport::Rdma.check()
+    {
+        hazel_service::announce(format_args!("warning: cannot use {address} here: {error}"));
+    }
     let dir = &options.dir;
     hazel_service::announce(format_args!(
         "made a deployment in {dir:?}; serve it with `hazelctl up`\nnote: back up {:?}: without it, the data cannot be read",
@@ -58,9 +65,9 @@ impl<'a> Plan<'a> {
 
         let trusted = Path::new(TRUSTED);
         let identity = |role| IdentityPaths::in_dir(trusted, role);
-        let remote_dial = options.remote_advertise.clone().unwrap_or_else(|| dialled(&remote_listen));
+        let remote_dial = options.remote_advertise.clone().map_or_else(|| dialled(&remote_listen), Ok)?;
         let mut local =
-            hazel_local::Config::new(listen, dialled(&kbs_listen), remote_dial, identity(Role::Local));
+            hazel_local::Config::new(listen, dialled(&kbs_listen)?, remote_dial, identity(Role::Local));
         local.allowed_hosts.clone_from(&options.allow_host);
         local.allow_any_host = options.allow_any_host;
         local.nbd.clone_from(&options.nbd);
@@ -170,11 +177,14 @@ fn free_address(taken: &[Address]) -> Result<Address, Failure> {
 }
 
 /// The address to dial for a listening one, which differs only for a wildcard.
-fn dialled(listen: &Address) -> Address {
+fn dialled(listen: &Address) -> Result<Address, Failure> {
     match listen.host().as_str() {
-        "0.0.0.0" => SocketAddr::from((Ipv4Addr::LOCALHOST, listen.port())).into(),
-        "::" => SocketAddr::from((Ipv6Addr::LOCALHOST, listen.port())).into(),
-        _ => listen.clone(),
+        "0.0.0.0" | "::" if listen.is_rdma() => Err(Failure::usage(format!(
+            "RDMA has no loopback, so with {listen} give --remote-advertise an address of the device"
+        ))),
+        "0.0.0.0" => Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, listen.port())).into()),
+        "::" => Ok(SocketAddr::from((Ipv6Addr::LOCALHOST, listen.port())).into()),
+        _ => Ok(listen.clone()),
     }
 }
 

@@ -21,7 +21,7 @@ pub(crate) struct Options {
     /// For tests: make the file emulate an SSD with 4096+64 sectors, which gets the inline layout
     #[arg(long)]
     pub(crate) emulate_metadata: bool,
-    /// Where hosts connect; may be repeated [default: 127.0.0.1:4420]
+    /// Where hosts connect, as HOST:PORT or rdma://HOST:PORT; may be repeated [default: 127.0.0.1:4420]
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     pub(crate) listen: Vec<Address>,
     /// Serve NBD too, on HOST:PORT or unix:PATH; off loopback this needs --allow-any-host
@@ -40,7 +40,7 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(crate) strict: bool,
     /// Where the hazel-kbs daemon listens [default: a free port on loopback]
-    #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
+    #[arg(long, value_name = "ADDR", value_parser = broker_address)]
     pub(crate) kbs_listen: Option<Address>,
     /// Where the hazel-remote daemon listens [default: a free port on loopback]
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
@@ -75,6 +75,11 @@ fn usable_address(text: &str) -> Result<Address, ParseError> {
 
 fn nbd_address(text: &str) -> Result<NbdAddress, ParseError> {
     Ok(text.parse::<NbdAddress>()?.absolute()?)
+}
+
+fn broker_address(text: &str) -> Result<Address, ParseError> {
+    text.parse::<Address>()?.check_tcp()?;
+    daemon_address(text)
 }
 
 fn daemon_address(text: &str) -> Result<Address, ParseError> {
