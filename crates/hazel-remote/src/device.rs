@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hazel_core::{DeviceId, Inspect, SealedDevice, VolumeId};
 use hazel_link::VolumeFacts;
@@ -102,7 +102,8 @@ impl LockedDevice {
         acknowledged: Option<&Acknowledged>,
     ) -> Result<Store<DiskFile, AnchorFile>, OpenError> {
         self.disk.forget_cache().await.map_err(OpenError::Disk)?;
-        Store::open(self.disk.clone(), self.anchor.clone(), self.budgets, acknowledged).await
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Store::open(self.disk.clone(), self.anchor.clone(), self.budgets, acknowledged, now).await
     }
 
     /// Checks the disk against its anchor, recovers it, runs `service`, and closes the store.

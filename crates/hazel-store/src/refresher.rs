@@ -86,7 +86,10 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 futures_lite::future::or(async { Err(self.journal.stopped().await) }, next).await?;
             let (mut from, end) = (0, set.whole().within.end);
             while from < end {
-                from = self.refresh_run(Piece { set, within: from..end.min(from + MAX_TRANSFER) }).await?;
+                let piece = Piece { set, within: from..end.min(from + MAX_TRANSFER) };
+                // Going on would put more sound data at risk, only to save time.
+                let Some(next) = self.refresh_run(piece).await? else { return Err(self.journal.stopped().await) };
+                from = next;
                 // On a disk that never makes us wait, the thread's other tasks would otherwise starve.
                 futures_lite::future::yield_now().await;
             }
@@ -96,8 +99,9 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         }
     }
 
-    /// Refreshes the first run of sound sectors in `piece`, and returns where to go on.
-    async fn refresh_run(&self, piece: Piece) -> Result<usize, Fault> {
+    /// Refreshes the first run of sound sectors in `piece`, and returns where to go on, unless the disk would
+    /// not write them.
+    async fn refresh_run(&self, piece: Piece) -> Result<Option<usize>, Fault> {
         let admission = self.journal.admit().await?;
         let _lock = self.shards.lock(piece.set.page, piece.sectors(), Access::Exclusive).await;
         let seals = &mut [Seal::LOST; MAX_TRANSFER][..piece.within.len()];
@@ -105,14 +109,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         let (Some(placement), Some(skipped)) =
             (self.placement(piece.set), seals.iter().position(Seal::has_data))
         else {
-            return Ok(piece.within.end);
+            return Ok(Some(piece.within.end));
         };
         let written = piece.part(skipped, seals[skipped..].iter().take_while(|seal| seal.has_data()).count());
         let block = self.geometry.blocks(placement.extent, &written).start;
         let Ok((data, metadata)) =
             read_sectors(&self.disk, Layout::Inline, block, written.within.len()).await
         else {
-            return Ok(written.within.end);
+            return Ok(Some(written.within.end));
         };
 
         // A sector that is stale, damaged or misread is left as it is on the disk.
@@ -122,7 +126,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         };
         let count = data.chunks(SECTOR_SIZE).enumerate().map_while(sound).count();
         if count == 0 {
-            return Ok(written.within.start + 1);
+            return Ok(Some(written.within.start + 1));
         }
         let (run, data) = (written.part(0, count), data.freeze().slice(0..count * SECTOR_SIZE));
         let seals: Vec<_> = metadata[..count].iter().map(own_seal).collect();
@@ -132,17 +136,22 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         let record = self.log(&admission, &record).await?;
 
         let position = record.id().position;
-        for attempt in 1..=WRITE_ATTEMPTS {
-            let Err(error) = self.write_stamped(&run, block, position, data.clone(), &seals).await else {
+        let mut outcome = Ok(());
+        for _ in 0..WRITE_ATTEMPTS {
+            outcome = self.write_stamped(&run, block, position, data.clone(), &seals).await;
+            if outcome.is_ok() {
                 break;
-            };
-            if attempt == WRITE_ATTEMPTS {
-                tracing::warn!(volume = run.set.page.volume, sectors = ?run.sectors(), %error, "cannot refresh sectors");
             }
+        }
+        if let Err(error) = &outcome {
+            tracing::error!(
+                volume = run.set.page.volume, sectors = ?run.sectors(), %error,
+                "cannot rewrite sectors, so the refresher is off until the next start; run a scrub"
+            );
         }
         // Landed or not, the new stamps exist, and they are for the current versions.
         let growth = self.shards.with(run.set.page, |page| page.write(&run, position, seals.into_iter(), 0));
         self.journal.finish(record, None, growth.unwrap_or(0));
-        Ok(run.within.end)
+        Ok(outcome.is_ok().then_some(run.within.end))
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use hazel_core::SECTOR_SIZE;
-use hazel_rt::fs::nvme::{Format, Identity, Namespace};
+use hazel_rt::fs::nvme::{Format, Identity, KernelLimits, Namespace};
 use hazel_store::Metadata;
 use nix::sys::stat::{major, minor};
 
@@ -74,7 +74,9 @@ impl Names {
         // Each page of a buffer may need a segment of its own.
         let limit =
             |name, unit: usize| self.attribute(name).map_or(128 << 10, |count| count.saturating_mul(unit));
-        Namespace::new(generic, limit("queue/max_hw_sectors_kb", 1024).min(limit("queue/max_segments", 4096)))
+        let transfer = limit("queue/max_hw_sectors_kb", 1024).min(limit("queue/max_segments", 4096));
+        let uses_write_zeroes = self.attribute("queue/write_zeroes_max_bytes").is_some_and(|bytes| bytes > 0);
+        Namespace::new(generic, KernelLimits { transfer, uses_write_zeroes })
     }
 
     /// Says what the namespace's format means for the layout, and how to get a better one.

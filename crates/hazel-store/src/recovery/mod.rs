@@ -11,6 +11,7 @@ mod scan;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::time::Duration;
 
 use hazel_core::{Layout, SECTOR_SIZE};
 use hazel_hmt::Tree;
@@ -62,12 +63,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     /// Checks and recovers a disk. The caller has made sure that nothing else writes to it.
     ///
     /// It reads the leaf pages and the journal, and only the data of writes that were never flushed. When a
-    /// store that stopped is opened again by the same process, pass what it had `acknowledged`.
+    /// store that stopped is opened again by the same process, pass what it had `acknowledged`. `now` is the time
+    /// since 1970.
     pub async fn open(
         disk: D,
         anchor: A,
         budgets: Budgets,
         acknowledged: Option<&Acknowledged>,
+        now: Duration,
     ) -> Result<Self, OpenError> {
         let anchored = AnchorState::decode(&anchor.load().await.map_err(OpenError::Anchor)?)?;
         let keys = Keys::derive(&anchored.secret);
@@ -85,7 +88,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         store.replay(&survey, &certain).await?;
         check_cells(&store.shards)?;
         store.survey_space(survey.extents);
-        let end = store.skip_void(survey.end, survey.end.position..horizon);
+        let end = store.skip_void(survey.end, survey.end.position..horizon, now);
         let (epoch, start) = store.start_epoch(end, degraded).await?;
         store.journal = Journal::new(geometry, epoch, start, budgets.pending);
         Ok(store)
@@ -133,10 +136,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     /// On the `inline` layout, a disk may hold stamps whose records it has hidden. This voids their positions,
     /// and moves the journal's `end` past them, so that no position is ever in the stamps of two runs.
-    fn skip_void(&mut self, end: Point, void: Range<u64>) -> Point {
+    ///
+    /// If the disk and the anchor were both restored from a backup, neither knows how far the runs since then
+    /// came. So the void also reaches up to the clock, which no journal can overtake.
+    fn skip_void(&mut self, end: Point, mut void: Range<u64>, now: Duration) -> Point {
         if self.geometry.layout == Layout::Plain {
             return end;
         }
+        void.end = void.end.max(unreachable_by(now));
         let position = end.position.max(void.end);
         self.voids.add(void);
         Point { position, ..end }
@@ -160,6 +167,12 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         self.space.lock().await.release(released);
         Ok((epoch, start))
     }
+}
+
+/// A position that no store has reached by `now`, since none writes or skips a journal block every 4 ns. It leaves
+/// room to go on, however wrong the clock is.
+fn unreachable_by(now: Duration) -> u64 {
+    u64::try_from(now.as_nanos()).unwrap_or(u64::MAX) / 4
 }
 
 /// Two pages in one cell would share their leaves, so one would pass for the other.

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
 use hazel_core::{DeviceId, Key};
 use hazel_hmt::Tree;
@@ -20,9 +21,6 @@ use crate::format::leaf_page::Place;
 use crate::media::{read_checked, read_or_give_up};
 use crate::memory::Shards;
 use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store};
-
-/// More journal blocks than a store can write or skip in a second.
-const POSITIONS_A_SECOND: u64 = 1 << 28;
 
 /// What the anchor says of the disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -150,9 +148,9 @@ impl<D: Disk> Salvage<D> {
         anchored.salvages = Salvages { count: anchored.salvages.count + 1, last: now };
         // With the anchor lost, epochs that the disk does not show may have been used. None was this high.
         anchored.epoch = anchored.epoch.max(now);
-        // Nor was any position, at the pace of any disk. No earlier stamp may prove anything from now on.
-        let horizon = (end.position + geometry.journal_blocks()).max(now.saturating_mul(POSITIONS_A_SECOND));
-        let end = store.skip_void(end, 0..horizon);
+        // No earlier stamp may prove anything from now on, not even one from within this second.
+        let horizon = end.position + geometry.journal_blocks();
+        let end = store.skip_void(end, 0..horizon, Duration::from_secs(now.saturating_add(1)));
         store.start_epoch(end, true).await?;
         store.anchor.load().await.map_err(OpenError::Anchor)
     }

@@ -1,6 +1,7 @@
 //! The `inline` layout: each clause of the stamp rule, the refresher, and what reads and writes cost.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use futures_lite::future::{block_on, poll_once, yield_now};
 use hazel_core::Protection::{Freshness, Integrity};
@@ -155,6 +156,28 @@ fn the_stamp_of_a_write_whose_record_was_hidden_is_void() {
 }
 
 #[test]
+fn the_stamps_of_a_history_that_a_restore_gave_up_are_void() {
+    for clock in [Duration::from_secs(1_800_000_000), Duration::MAX] {
+        let mut rig = written();
+        let (disk, anchor) = (rig.media.blocks.borrow().clone(), rig.media.anchor.borrow().clone());
+        rig.media.now.set(Duration::from_secs(1_799_999_999));
+        (0..3).for_each(|_| rig.restart());
+        rig.write(0, 2..3, 2).unwrap();
+        let given_up = rig.last_offered();
+
+        rig.media.blocks.replace(disk);
+        rig.media.anchor.replace(anchor);
+        rig.media.now.set(clock);
+        rig.reopen();
+        rig.write(0, 2..3, 3).unwrap();
+        rig.restart();
+        assert_eq!((rig.read(0, 0..3), rig.fast_and_slow()), (vec![Value(1), Value(1), Value(3)], (1, 0)));
+        rig.put(given_up);
+        assert_eq!(rig.read(0, 2..3), [Refused]);
+    }
+}
+
+#[test]
 fn damaged_metadata_takes_its_stamps_with_it() {
     for magic in [b"HazelSet", b"HazelLef"] {
         let mut rig = written();
@@ -301,6 +324,21 @@ fn a_refresh_that_fails_misreads_or_is_cut_short_loses_nothing() {
             assert_intact(&rig, 0..80);
         }
     }
+}
+
+#[test]
+fn the_refresher_leaves_a_disk_alone_once_it_has_refused_a_write() {
+    let rig = overwritten();
+    let offered = || rig.media.offered.borrow().len();
+    let before = offered();
+    assert_intact(&rig, 0..1);
+    rig.media.full.set(true);
+    rig.idle();
+    assert_eq!(offered() - before, 3 * 5, "three attempts at the first run");
+    rig.media.full.set(false);
+    assert_intact(&rig, 0..80);
+    rig.idle();
+    assert_eq!(offered() - before, 3 * 5);
 }
 
 #[test]

@@ -42,6 +42,8 @@ pub(crate) struct Media {
     pub(crate) anchor_hangs: Cell<bool>,
     /// Makes the next read of several blocks get a bit of the first one wrong.
     pub(crate) misreads: Cell<bool>,
+    /// The time of day, which stands still unless a test sets it.
+    pub(crate) now: Cell<Duration>,
 }
 
 #[derive(Clone)]
@@ -206,7 +208,7 @@ pub(crate) fn volume_id(index: usize) -> VolumeId {
 
 #[expect(clippy::arc_with_non_send_sync, reason = "volumes share their store through an Arc")]
 pub(crate) fn open(media: &Rc<Media>) -> Result<Rig, OpenError> {
-    let store = Arc::new(block_on(Store::open(Ram(media.clone()), Ram(media.clone()), BUDGETS, None))?);
+    let store = Arc::new(block_on(Store::open(Ram(media.clone()), Ram(media.clone()), BUDGETS, None, media.now.get()))?);
     let maintained = store.clone();
     let maintenance = RefCell::new(Box::pin(async move { maintained.maintain(&Stopped).await }) as _);
     Ok(Rig { media: media.clone(), store, maintenance })

@@ -39,6 +39,15 @@ impl Identity {
     }
 }
 
+/// What the kernel knows of a namespace, beyond what that says of itself.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelLimits {
+    /// The most bytes that it takes in a command.
+    pub transfer: usize,
+    /// Some SSDs offer Write Zeroes and get it wrong. The kernel has a list of them.
+    pub uses_write_zeroes: bool,
+}
+
 /// A handle to an open namespace, usable from any runtime's thread. It must not be formatted meanwhile.
 ///
 /// Callers pass the first `N` bytes of the metadata of each block, or no metadata at all. The rest is written as
@@ -52,10 +61,11 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// Takes over a generic device, for which the kernel takes up to `kernel_limit` bytes in a command.
-    pub fn new(device: File, kernel_limit: usize) -> io::Result<Self> {
-        let identity = Identity::of(&device)?;
-        let blocks_at_once = identity.blocks_at_once(kernel_limit);
+    /// Takes over a generic device.
+    pub fn new(device: File, kernel: KernelLimits) -> io::Result<Self> {
+        let mut identity = Identity::of(&device)?;
+        identity.can_write_zeroes &= kernel.uses_write_zeroes;
+        let blocks_at_once = identity.blocks_at_once(kernel.transfer);
         if !identity.is_usable() || blocks_at_once == 0 {
             return Err(io::Error::new(
                 io::ErrorKind::Unsupported,
