@@ -130,8 +130,8 @@ impl<'a> Contestant<'a> {
                 )
             }
             (None, Some(hazel)) => {
-                let (address, subsystem) = hazel.export();
-                (None, Door::Nvme(Target { address, subsystem }))
+                let (endpoint, subsystem) = hazel.export();
+                (None, Door::Nvme(Target { endpoint, subsystem }))
             }
             (None, None) if kind == Kind::SpdkRam => {
                 let (process, target) = spdk::start_target(site.dir(), size);

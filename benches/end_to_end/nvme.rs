@@ -1,13 +1,12 @@
 //! Load over NVMe-oF, from Hazel's own host with a thread for each connection.
 
 use std::cell::{Cell, RefCell};
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use hazel_buf::Buf;
-use hazel_nvmf::Nqn;
 use hazel_nvmf::host::{Controller, IoQueue, Options};
+use hazel_nvmf::{Endpoint, Nqn};
 use hdrhistogram::Histogram;
 
 use crate::workload::{Sample, Second, Workload};
@@ -17,7 +16,7 @@ pub(crate) const HOST: &str = "nqn.2014-08.org.nvmexpress:uuid:6b1c2f0e-5d0a-4c5
 
 #[derive(Clone)]
 pub(crate) struct Target {
-    pub(crate) address: SocketAddr,
+    pub(crate) endpoint: Endpoint,
     pub(crate) subsystem: Nqn,
 }
 
@@ -38,7 +37,7 @@ pub(crate) fn run(target: &Target, workload: Workload, time: Option<Duration>) -
         let load = async {
             let host_nqn = HOST.parse().expect("it is an NQN");
             let options = Options { host_nqn, ..Options::new(target.subsystem.clone()) };
-            let controller = Controller::connect(target.address, options).await.expect("the target serves");
+            let controller = Controller::connect(target.endpoint, options).await.expect("the target serves");
             load(&controller.ticket().open(1).await.expect("the target has a queue"), workload, time).await
         };
         hazel_rt::block_on(load).expect("io_uring works")

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
-use hazel_service::Size;
+use futures_lite::future::block_on;
+use hazel_nvmf::{Endpoint, Transport};
+use hazel_service::{Address, Size};
 
 use crate::contestant::Kind;
 use crate::experiment::Experiment;
@@ -21,8 +23,8 @@ pub(crate) struct Options {
     /// A blank device or partition to use instead of a file; give one for each of Hazel's contestants
     #[arg(long, value_name = "PATH")]
     pub(crate) disk: Vec<PathBuf>,
-    /// The address of this machine that both of Hazel's hops use: HOST, or rdma://HOST
-    #[arg(long, default_value = "127.0.0.1")]
+    /// The address of this machine that both of Hazel's hops use: HOST, or with the feature `rdma`, rdma://HOST
+    #[arg(long, default_value = "127.0.0.1", value_parser = host)]
     pub(crate) address: String,
     /// A running NVMe-oF target for the contestant `target`. All its data is destroyed
     #[arg(long, value_name = "ADDR,NQN", value_parser = target)]
@@ -60,7 +62,19 @@ fn seconds(text: &str) -> Result<Duration, ParseError> {
     if time < Duration::from_millis(100) { Err("it takes at least 0.1 s".into()) } else { Ok(time) }
 }
 
+fn endpoint(text: &str) -> Result<Endpoint, ParseError> {
+    let address: Address = text.parse()?;
+    let transport = if address.is_rdma() { Transport::Rdma } else { Transport::Tcp };
+    let address = block_on(address.resolve())?[0];
+    transport.check()?;
+    Ok(Endpoint { transport, address })
+}
+
+fn host(text: &str) -> Result<String, ParseError> {
+    endpoint(&format!("{text}:4420")).map(|_| text.into())
+}
+
 fn target(text: &str) -> Result<Target, ParseError> {
     let (address, subsystem) = text.split_once(',').ok_or("a comma goes between the address and the NQN")?;
-    Ok(Target { address: address.parse()?, subsystem: subsystem.parse()? })
+    Ok(Target { endpoint: endpoint(address)?, subsystem: subsystem.parse()? })
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use hazel_nvmf::Endpoint;
 use hazel_service::Size;
 use hazel_tests::{Port, Process, SECTOR, run, wait_for};
 use serde_json::json;
@@ -54,19 +55,19 @@ pub(crate) fn start_target(dir: &Path, size: Size) -> (Process, Target) {
     let mut process = Process::spawn(&mut target);
     wait_for("SPDK's port", || !process.is_running() || TcpStream::connect(address).is_ok());
     assert!(process.is_running(), "SPDK's target has ended");
-    (process, Target { address, subsystem: SUBSYSTEM.parse().expect("it is an NQN") })
+    (process, Target { endpoint: address.into(), subsystem: SUBSYSTEM.parse().expect("it is an NQN") })
 }
 
 /// Fails unless the run is clean: status 0, and nothing logged as an error.
 pub(crate) fn run_perf(target: &Target, workload: Workload, time: Duration) -> Sample {
-    let Target { address, subsystem } = target;
+    let Target { endpoint: Endpoint { transport, address }, subsystem } = target;
     let last_core = std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
     let mut perf = command("spdk_nvme_perf", WORKING_MIB, "-c", last_core);
     let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
     let (ip, port) = (address.ip(), address.port());
     perf.arg("-r");
     perf.arg(format!(
-        "trtype:TCP adrfam:{family} traddr:{ip} trsvcid:{port} subnqn:{subsystem} hostnqn:{HOST}"
+        "trtype:{transport} adrfam:{family} traddr:{ip} trsvcid:{port} subnqn:{subsystem} hostnqn:{HOST}"
     ));
     perf.args(["-L", "-w", if workload.random { "randrw" } else { "rw" }]);
     for (flag, value) in [

@@ -1,15 +1,14 @@
 //! A tenant. It lives on a thread of its own, so its keep-alives go on while a test waits for something else.
 
 use std::fmt::Debug;
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
 use hazel_buf::Buf;
-use hazel_nvmf::Status;
 use hazel_nvmf::host::{Controller, Error, IoQueue, Options};
+use hazel_nvmf::{Endpoint, Status};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::PATIENCE;
@@ -76,7 +75,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    async fn open(address: SocketAddr, options: Options) -> Result<Self, Error> {
+    async fn open(address: Endpoint, options: Options) -> Result<Self, Error> {
         let (controller, mut queues) = (Controller::connect(address, options).await?, Vec::new());
         for id in 1..=controller.info().io_queues {
             queues.push(controller.ticket().open(id).await?);
@@ -130,7 +129,8 @@ pub struct Client {
 
 impl Client {
     /// Connects a controller and all its queues.
-    pub fn connect(address: SocketAddr, options: Options) -> Result<Self, Error> {
+    pub fn connect(address: impl Into<Endpoint>, options: Options) -> Result<Self, Error> {
+        let address = address.into();
         let ((jobs, mut inbox), (report, connected)) = (unbounded_channel::<Job>(), mpsc::channel());
         let thread = thread::spawn(move || {
             let serve = async {

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use hazel_nvmf::Nqn;
 use hazel_nvmf::host::Options;
+use hazel_nvmf::{Endpoint, Nqn, Transport};
 use nix::sys::signal::Signal;
 
 use crate::{Client, Deployment, Process, Service};
@@ -55,7 +55,7 @@ impl<'a> Hazel<'a> {
 
     /// The address and the subsystem in the first `nvme connect` line.
     #[track_caller]
-    pub fn export(&self) -> (SocketAddr, Nqn) {
+    pub fn export(&self) -> (Endpoint, Nqn) {
         let gateway = self.gateway();
         let line =
             || gateway.stdout().lines().find(|line| line.starts_with("nvme connect")).map(String::from);
@@ -64,7 +64,8 @@ impl<'a> Hazel<'a> {
         let after = |flag| line.split(' ').skip_while(|&word| word != flag).nth(1).expect("a whole command");
         let address =
             SocketAddr::new(after("-a").parse().expect("an address"), after("-s").parse().expect("a port"));
-        (address, after("-n").parse().expect("an NQN"))
+        let transport = if after("-t") == "rdma" { Transport::Rdma } else { Transport::Tcp };
+        (Endpoint { transport, address }, after("-n").parse().expect("an NQN"))
     }
 
     /// Connects as that line says.

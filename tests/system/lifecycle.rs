@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{fs, io};
 
+use hazel_nvmf::Endpoint;
 use hazel_nvmf::host::{Controller, Options};
 use hazel_tests::{
     Deployment, Hazel, Mix, Mode, Model, Port, Process, Service, binaries, command, isolated, run,
@@ -23,7 +24,7 @@ fn up_makes_a_deployment_with_the_defaults() {
         let mut hazel = Hazel::stopped(&deployment);
         let up = Process::spawn(command("hazelctl").current_dir(deployment.root()).args(["up", "./hazel"]));
         hazel.adopt(Service::Up, up).wait_ready();
-        let (address, subsystem) = hazel.export();
+        let (Endpoint { address, .. }, subsystem) = hazel.export();
         let namespace = hazel.connect().run(async |connection| *connection.controller.namespace());
         assert_eq!((address.to_string().as_str(), namespace.blocks), ("127.0.0.1:4420", 1 << 18));
         assert_eq!(subsystem.as_str(), format!("nqn.2014-08.org.nvmexpress:uuid:{}", namespace.uuid));
@@ -58,7 +59,7 @@ fn every_listener_answers_discovery_and_overrides_last_one_run() {
         );
     }
     hazel.stop();
-    assert_eq!(deployment.start(Mode::Up).export().0, deployment.listen.address());
+    assert_eq!(deployment.start(Mode::Up).export().0, deployment.listen.address().into());
 }
 
 #[test]

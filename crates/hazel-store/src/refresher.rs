@@ -88,7 +88,9 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             while from < end {
                 let piece = Piece { set, within: from..end.min(from + MAX_TRANSFER) };
                 // Going on would put more sound data at risk, only to save time.
-                let Some(next) = self.refresh_run(piece).await? else { return Err(self.journal.stopped().await) };
+                let Some(next) = self.refresh_run(piece).await? else {
+                    return Err(self.journal.stopped().await);
+                };
                 from = next;
                 // On a disk that never makes us wait, the thread's other tasks would otherwise starve.
                 futures_lite::future::yield_now().await;

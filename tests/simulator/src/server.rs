@@ -88,7 +88,14 @@ impl World {
             if self.sim.random.one_in(3) {
                 self.disk.flush().await.map_err(OpenError::Disk)?;
             }
-            Store::open(self.disk.clone(), self.anchor.clone(), self.plan.budgets, acknowledged, self.sim.now()).await
+            Store::open(
+                self.disk.clone(),
+                self.anchor.clone(),
+                self.plan.budgets,
+                acknowledged,
+                self.sim.now(),
+            )
+            .await
         };
         let opened = opening.await;
         server.recovering.set(false);

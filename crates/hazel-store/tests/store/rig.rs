@@ -208,7 +208,13 @@ pub(crate) fn volume_id(index: usize) -> VolumeId {
 
 #[expect(clippy::arc_with_non_send_sync, reason = "volumes share their store through an Arc")]
 pub(crate) fn open(media: &Rc<Media>) -> Result<Rig, OpenError> {
-    let store = Arc::new(block_on(Store::open(Ram(media.clone()), Ram(media.clone()), BUDGETS, None, media.now.get()))?);
+    let store = Arc::new(block_on(Store::open(
+        Ram(media.clone()),
+        Ram(media.clone()),
+        BUDGETS,
+        None,
+        media.now.get(),
+    ))?);
     let maintained = store.clone();
     let maintenance = RefCell::new(Box::pin(async move { maintained.maintain(&Stopped).await }) as _);
     Ok(Rig { media: media.clone(), store, maintenance })
