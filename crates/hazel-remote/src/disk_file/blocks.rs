@@ -56,9 +56,12 @@ pub(super) struct Blocks {
 impl Blocks {
     /// Switches to direct I/O where the file system has it.
     pub(super) fn new(file: std::fs::File) -> io::Result<Self> {
+        // Access times cost each read a look at the clock. Only the file's owner may turn them off.
+        let flags =
+            fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NOATIME)).map_or(OFlag::empty(), |_| OFlag::O_NOATIME);
         let mode = mode_for(&file)?;
         if mode == Mode::Ring {
-            match fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)) {
+            match fcntl(&file, FcntlArg::F_SETFL(flags | OFlag::O_DIRECT)) {
                 Ok(_) => {}
                 Err(Errno::EINVAL) => {
                     tracing::info!("the disk has no direct I/O, so it goes through the page cache")
