@@ -69,7 +69,12 @@ fn obstacle(experiment: Experiment, kinds: &[Kind], options: &Options) -> Option
     let hazels = kinds.iter().filter(|kind| kind.protection().is_some()).count();
     let needs_spdk = experiment == Experiment::Spdk || kinds.contains(&Kind::SpdkRam);
     let (is_slow, has_disks) = (experiment.speed().is_some(), !options.disk.is_empty());
+    let applications = Application::ALL.into_iter().filter(|_| experiment == Experiment::Applications);
+    let mut jobs =
+        experiment.workloads().into_iter().map(|it| it.to_string()).chain(applications.map(|it| it.name()));
+    let has_work = options.workloads.is_empty() || jobs.any(|job| job.contains(&options.workloads));
     let obstacles = [
+        (!has_work, "--workloads matches none of its workloads"),
         (needs_spdk && spdk::build().is_none(), "SPDK_DIR does not name a build of SPDK"),
         (
             kinds.contains(&Kind::Target) && options.overwrite_target.is_none(),

@@ -65,9 +65,11 @@ pub(crate) fn run_perf(target: &Target, workload: Workload, time: Duration) -> S
     let mut perf = command("spdk_nvme_perf", WORKING_MIB, "-c", last_core);
     let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
     let (ip, port) = (address.ip(), address.port());
+    // On loopback it runs as people would type it, with no name.
+    let host = if ip.is_loopback() { String::new() } else { format!(" hostnqn:{HOST}") };
     perf.arg("-r");
     perf.arg(format!(
-        "trtype:{transport} adrfam:{family} traddr:{ip} trsvcid:{port} subnqn:{subsystem} hostnqn:{HOST}"
+        "trtype:{transport} adrfam:{family} traddr:{ip} trsvcid:{port} subnqn:{subsystem}{host}"
     ));
     perf.args(["-L", "-w", if workload.random { "randrw" } else { "rw" }]);
     for (flag, value) in [

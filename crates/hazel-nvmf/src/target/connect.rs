@@ -82,9 +82,15 @@ impl ConnectRequest {
         if !(1..max_depth).contains(&last_entry) {
             return Err(ConnectError::Depth(u32::from(last_entry) + 1));
         }
+        let host_id = Uuid::from_bytes(data.host_id);
+        // SPDK's tools send no name unless they are given one. A name is only a claim, so the ID does as well.
+        let host = match data.host_nqn[0] {
+            0 => Nqn::from_uuid(host_id),
+            _ => Nqn::from_field(&data.host_nqn).map_err(ConnectError::HostName)?,
+        };
         let association = Association {
-            host: Nqn::from_field(&data.host_nqn).map_err(ConnectError::HostName)?,
-            host_id: Uuid::from_bytes(data.host_id),
+            host,
+            host_id,
             subsystem: Nqn::from_field(&data.subsystem_nqn).map_err(ConnectError::SubsystemName)?,
         };
         Ok(Self {

@@ -38,6 +38,24 @@ fn an_io_connect_must_match_its_controller() {
 }
 
 #[test]
+fn a_host_without_a_name_goes_by_its_id() {
+    let lab = Lab::new(Limits::default());
+    let subsystem = Subsystem::add(lab.registry.clone(), name(4), Access::Hosts(vec![name(5)])).unwrap();
+    let namespace = Namespace { uuid: Uuid::from_u128(4), blocks: 8, metadata_size: 0 };
+    subsystem.serve_blocks(namespace, Counter::default()).unwrap();
+    let connect = |subsystem, id: u128| {
+        let mut data = connect_data(ANY_CONTROLLER);
+        (data.subsystem_nqn, data.host_nqn, data.host_id) =
+            (name(subsystem).to_field(), [0; _], id.to_be_bytes());
+        lab.dial().connect(0, &data).map(drop)
+    };
+    assert_eq!(
+        [connect(1, 0), connect(4, 5), connect(4, 6)],
+        [Ok(()), Ok(()), Err(Status::HOST_NOT_ALLOWED)]
+    );
+}
+
+#[test]
 fn a_controller_lives_only_while_keep_alives_come() {
     let lab = Lab::new(Limits::default());
     let (mut admin, mut io) = lab.controller();
