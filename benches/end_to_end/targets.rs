@@ -9,7 +9,7 @@ use hazel_core::{Cipher, Key, KeyId, SECTOR_SIZE, SoftwareCipher, Version};
 
 use crate::contestant::Kind::{self, *};
 use crate::experiment::Experiment::{self, Flushes, Nbd, Nvme, Spdk, Sustained, Throttled};
-use crate::results::{Results, Row, median};
+use crate::results::{Results, Row};
 use crate::workload::{FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, READ, WRITE, Workload};
 
 #[derive(Clone, Copy)]
@@ -56,7 +56,8 @@ pub(crate) fn time_cipher() -> f64 {
         }
         start.elapsed().as_secs_f64() * 1e6 / f64::from(REPEATS)
     };
-    median((0..25).map(time)).expect("it has run")
+    // A slow figure would excuse Hazel, so noise must not count.
+    (0..200).map(time).fold(f64::INFINITY, f64::min)
 }
 
 /// The goal in words, what was measured, and whether that meets it.
