@@ -81,6 +81,10 @@ fn obstacle(experiment: Experiment, kinds: &[Kind], options: &Options) -> Option
             "--overwrite-target is missing",
         ),
         (experiment == Experiment::Applications && !nix::unistd::geteuid().is_root(), "it needs root"),
+        (
+            experiment == Experiment::Applications && options.size.bytes() < 1 << 30,
+            "it needs --size 1G or more",
+        ),
         (is_slow && (has_disks || hazels < kinds.len()), "the stand-in disk takes only Hazel, and no --disk"),
         (has_disks && options.disk.len() < hazels, "each of Hazel's contestants needs a --disk of its own"),
     ];

@@ -66,7 +66,10 @@ fn latency(seconds: &[Second], path: &Path) -> Result<(), Box<dyn Error>> {
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area);
     chart.margin(12).x_label_area_size(45).y_label_area_size(70);
-    let mut chart = chart.build_cartesian_2d(0..seconds.len(), (bottom..top).log_scale())?;
+    let marks = (0..8).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(power)));
+    let marks = marks.filter(|mark| (bottom..top).contains(mark)).collect();
+    let mut chart =
+        chart.build_cartesian_2d(0..seconds.len(), (bottom..top).log_scale().with_key_points(marks))?;
     let mut mesh = chart.configure_mesh();
     mesh.light_line_style(TRANSPARENT)
         .label_style(FONT)
