@@ -174,7 +174,7 @@ impl<'a> Contestant<'a> {
 
     pub(crate) fn measure(&mut self, workload: Workload, time: Duration) -> Sample {
         let (cpu, ios) = (self.cpu_time(), self.ios());
-        let sample = self.run(workload, Some(time));
+        let (sample, stolen) = crate::steal::watch(|| self.run(workload, Some(time)));
         let memory = self.processes().map(Process::peak_memory).sum::<u64>() as f64 / f64::from(1 << 20);
         Sample {
             memory: cpu.map(|_| memory),
@@ -182,6 +182,7 @@ impl<'a> Contestant<'a> {
                 .zip(self.cpu_time())
                 .map(|(then, now)| (now - then).as_secs_f64() * 1e6 / sample.requests),
             ios: ios.zip(self.ios()).map(|(then, now)| (now - then) as f64 / sample.requests),
+            stolen,
             ..sample
         }
     }

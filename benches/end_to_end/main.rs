@@ -16,6 +16,7 @@ mod results;
 mod site;
 mod slow_disk;
 mod spdk;
+mod steal;
 mod targets;
 mod workload;
 
@@ -31,6 +32,7 @@ use hazel_tests::{binaries, repository};
 use options::Options;
 use results::{Results, Row};
 use site::Site;
+use steal::Ticks;
 use workload::{Sample, Workload};
 
 const IDLE_TIME: Duration = Duration::from_secs(20);
@@ -57,9 +59,9 @@ fn run_all(options: &Options) -> Result<(), Box<dyn Error>> {
             None => run(experiment, kinds, options, &mut results)?,
         }
         std::fs::write(out.join("results.json"), serde_json::to_string(&results)?)?;
+        plot::draw(&results, &out)?;
     }
     targets::print(&results);
-    plot::draw(&results, &out)?;
     eprintln!("the samples and the plots are in {out:?}");
     Ok(())
 }
@@ -128,6 +130,7 @@ fn run(
         Experiment::Applications => (options.rounds.min(3), 10 * options.turn),
         _ => (options.rounds, options.turn),
     };
+    let start = Ticks::now();
     let mut take_turns = |job: String, workload: Option<Workload>, turn: &mut dyn FnMut(usize) -> Sample| {
         if job.contains(&options.workloads) {
             let row =
@@ -165,6 +168,7 @@ fn run(
             }
         }
     }
+    println!("\nA hypervisor took {:.1}% of the CPU time.", Ticks::now().stolen_share_since(start) * 100.0);
     Ok(())
 }
 

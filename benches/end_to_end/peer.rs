@@ -30,7 +30,11 @@ impl Peer {
             Self::NbdkitFile => create.args(["create", "-f", "raw"]),
             _ => create.args(["create", "-f", "luks", "-o", "key-secret=key,iter-time=100"]).args(SECRET),
         };
-        run(create.args([name, &size.bytes().to_string()])).success();
+        create.args([name, &size.bytes().to_string()]);
+        // For LUKS it times a hash, and gives up whenever that falls between two of the kernel's ticks.
+        let timed =
+            (0..20).map(|_| run(&mut create)).find(|exit| !exit.stderr.contains("accurate CPU usage"));
+        timed.expect("qemu-img can time its hash").success();
 
         let mut server = command(if matches!(self, Self::QemuLuks) { "qemu-nbd" } else { "nbdkit" });
         match self {

@@ -8,7 +8,7 @@ use plotters::prelude::*;
 use crate::contestant::Kind;
 use crate::experiment::Experiment;
 use crate::results::Results;
-use crate::workload::{LARGE_READ, LARGE_WRITE, MIX, READ, Second, WRITE};
+use crate::workload::{LARGE_READ, LARGE_WRITE, MIX, READ, Sample, WRITE};
 
 const FONT: (&str, u32) = ("sans-serif", 17);
 /// Told apart with any kind of colour vision.
@@ -19,7 +19,7 @@ const COLOURS: [RGBColor; 4] =
 pub(crate) fn draw(results: &Results, dir: &Path) -> Result<(), Box<dyn Error>> {
     beside_luks(results, &dir.join("nbd.svg"))?;
     let sustained = results.row(Experiment::Sustained, WRITE, Kind::UpFreshness);
-    sustained.map_or(Ok(()), |row| latency(&row.samples[0].seconds, &dir.join("sustained.svg")))
+    sustained.map_or(Ok(()), |row| latency(&row.samples[0], &dir.join("sustained.svg")))
 }
 
 fn beside_luks(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
@@ -58,11 +58,11 @@ fn beside_luks(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
     Ok(area.present()?)
 }
 
-fn latency(seconds: &[Second], path: &Path) -> Result<(), Box<dyn Error>> {
+fn latency(Sample { seconds, stolen, .. }: &Sample, path: &Path) -> Result<(), Box<dyn Error>> {
     let bottom = seconds.iter().map(|it| it.p50).fold(f64::INFINITY, f64::min).max(1.0) / 2.0;
-    let top = seconds.iter().map(|it| it.max).fold(0.0, f64::max) * 2.0;
+    let top = seconds.iter().map(|it| it.max).fold(0.0, f64::max) * 12.0;
 
-    let area = SVGBackend::new(path, (900, 340)).into_drawing_area();
+    let area = SVGBackend::new(path, (900, 420)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area);
     chart.margin(12).x_label_area_size(45).y_label_area_size(70);
@@ -76,6 +76,12 @@ fn latency(seconds: &[Second], path: &Path) -> Result<(), Box<dyn Error>> {
         .x_desc("Seconds")
         .y_desc("Latency in each second, µs");
     mesh.y_label_formatter(&|micros| format!("{micros:.0}")).draw()?;
+    let grey = RGBColor(215, 215, 215).filled();
+    let bands = (0..seconds.len()).zip(stolen).filter(|(_, share)| **share > 0.02);
+    chart
+        .draw_series(bands.map(|(at, _)| Rectangle::new([(at, bottom), (at + 1, top)], grey)))?
+        .label("a hypervisor took over 2%")
+        .legend(move |(x, y)| Rectangle::new([(x, y - 6), (x + 14, y + 6)], grey));
     for (line, (name, colour)) in ["p50", "p99", "max"].into_iter().zip(COLOURS).enumerate() {
         let legend = move |(x, y)| PathElement::new([(x, y), (x + 14, y)], colour.stroke_width(2));
         let points = seconds.iter().map(|it| [it.p50, it.p99, it.max][line]).enumerate();

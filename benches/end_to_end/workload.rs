@@ -74,6 +74,8 @@ pub(crate) struct Sample {
     pub(crate) ios: Option<f64>,
     /// Each whole second by itself. Only Hazel's own host keeps these.
     pub(crate) seconds: Vec<Second>,
+    /// The share of each whole second's CPU time that a hypervisor took.
+    pub(crate) stolen: Vec<f64>,
 }
 
 #[derive(Clone, Copy, Serialize)]
