@@ -1,4 +1,4 @@
-//! Measures whole paths side by side: `cargo bench -p hazel-benches --bench end_to_end -- --help`.
+//! Measures whole paths side by side: `cargo bench --workspace --bench end_to_end -- --help`.
 //!
 //! Every contestant's volume is filled first. The contestants then take turns, round after round, so that a
 //! noisy machine weighs on all alike. Compare figures within one experiment of one run only.

@@ -1,4 +1,4 @@
-//! Compares the two disk layouts: `cargo bench --bench layouts -- --help`.
+//! Compares the two disk layouts: `cargo bench --workspace --bench layouts -- --help`.
 //!
 //! It drives the store alone, on one thread, with no cipher and no network. Compare figures within one run only.
 

@@ -1,6 +1,6 @@
 //! The paper's tree experiment: ten million updates spread over 1 PB, by hasher count and batch size.
 //!
-//! `cargo bench -p hazel-hmt` runs it; `HAZEL_TREE_UPDATES` sets another number of updates. A *batch* is the
+//! `cargo bench --workspace --bench tree` runs it; `HAZEL_TREE_UPDATES` sets another number of updates. A *batch* is the
 //! updates between two settles, so no hashers with batches of one is a tree that updates its root on every
 //! write. Each contestant first fills an empty tree, and prints its rate, the delay from the end of a batch
 //! until the root is current, and its memory. Criterion then times overwrites in that full tree.
