@@ -7,7 +7,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(["hazel/v1/broker.proto", "hazel/admin/v1/admin.proto"], [PROTO_ROOT])?;
     tonic_prost_build::configure()
         .build_transport(false)
-        .skip_debug([".hazel.v1.GenerationKey"])
+        .skip_debug([".hazel.v1.GenerationKey", ".hazel.v1.HostSecrets"])
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -21,3 +21,8 @@ fn writing_four_times_the_memory_through_the_page_cache_does_not_deadlock() {
 fn the_inline_layout_works_on_an_ssd_with_metadata() {
     passes("inline.sh", "2G", 256, ",ms=64");
 }
+
+#[test]
+fn hosts_and_hazel_prove_themselves_with_dh_hmac_chap() {
+    passes("hosts.sh", "2G", 1, "");
+}

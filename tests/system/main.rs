@@ -5,6 +5,7 @@ mod admin;
 mod bounds;
 mod crashes;
 mod data;
+mod hosts;
 mod inline;
 mod lifecycle;
 mod link;

@@ -5,16 +5,17 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
+use std::sync::Arc;
 
 use hazel_service::Shutdown;
 use tonic::transport::Channel;
 
 pub use self::pb::admin_server::Admin;
 pub use self::pb::{
-    Cause, DamagedRange, GetStatusRequest, GetStatusResponse, RefusedRead, ScrubRequest, ScrubResponse,
-    VolumeStatus,
+    Cause, DamagedRange, GetStatusRequest, GetStatusResponse, RefusedRead, ReloadHostsRequest,
+    ReloadHostsResponse, ScrubRequest, ScrubResponse, VolumeStatus,
 };
-use crate::{Identity, Role, transport};
+use crate::{BrokerBackend, Identity, Role, server, transport};
 
 #[allow(missing_docs, unreachable_pub, reason = "generated code")]
 mod pb {
@@ -26,7 +27,7 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Calls the API.
 pub type Client = pb::admin_client::AdminClient<Channel>;
 
-/// Where the `hazel-local` of one configuration file answers.
+/// Where a service answers operators. A file that only this service has stands for it.
 ///
 /// It is an abstract Unix socket, which takes no port and leaves no file behind. Anyone on the machine can
 /// reach it or take its name, so both ends still prove who they are.
@@ -35,25 +36,39 @@ pub struct Socket(String);
 
 impl Socket {
     /// Named after the file and its directory's inode, so it survives an edit or a move, and differs for a copy.
-    pub fn of(config_file: &Path) -> io::Result<Self> {
-        let file = config_file.canonicalize()?;
+    pub fn of(file: &Path) -> io::Result<Self> {
+        let file = file.canonicalize()?;
         let directory = file.parent().unwrap_or(&file).metadata()?;
         let name: String =
             file.file_name().unwrap_or_default().to_string_lossy().escape_default().take(40).collect();
         Ok(Self(format!("hazel/{}/{}/{name}", directory.dev(), directory.ino())))
     }
 
-    fn address(&self) -> io::Result<SocketAddr> {
+    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
         SocketAddr::from_abstract_name(&self.0)
+    }
+
+    fn listen(&self) -> io::Result<transport::Listener> {
+        let listener = UnixListener::bind_addr(&self.address()?)?;
+        listener.set_nonblocking(true)?;
+        Ok(transport::Listener::Unix(tokio::net::UnixListener::from_std(listener)?))
     }
 
     /// Serves the admin role on the current tokio runtime, until `shutdown`.
     pub async fn serve(&self, identity: &Identity, admin: impl Admin, shutdown: &Shutdown) -> io::Result<()> {
-        let listener = UnixListener::bind_addr(&self.address()?)?;
-        listener.set_nonblocking(true)?;
-        let listener = transport::Listener::Unix(tokio::net::UnixListener::from_std(listener)?);
         let service = pb::admin_server::AdminServer::new(admin).max_decoding_message_size(MAX_REQUEST_BYTES);
-        transport::serve_on(listener, identity, &[Role::Admin], service, shutdown).await
+        transport::serve_on(self.listen()?, identity, &[Role::Admin], service, shutdown).await
+    }
+
+    /// The same for the broker's API.
+    pub async fn serve_broker(
+        &self,
+        identity: &Identity,
+        backend: Arc<dyn BrokerBackend>,
+        shutdown: &Shutdown,
+    ) -> io::Result<()> {
+        transport::serve_on(self.listen()?, identity, &[Role::Admin], server::service(backend), shutdown)
+            .await
     }
 
     /// A client that connects at its first call. It needs a tokio runtime.

@@ -3,6 +3,10 @@
 use std::sync::Arc;
 
 use hazel_core::{DeviceId, Lease, LeaseError, Protection, VolumeId, VolumeKeys};
+use hazel_nvmf::Nqn;
+use hazel_nvmf::target::HostRule;
+
+use crate::HostLists;
 
 /// What the broker knows of a volume, apart from its keys.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +62,12 @@ pub trait BrokerBackend: Send + Sync + 'static {
 
     /// Ends a lease and frees its unused `rest`. An unknown or ended lease is ignored.
     fn return_lease(&self, rest: Lease) -> Result<(), BrokerError>;
+
+    /// The hosts of every volume, unless they still have the revision that the caller knows.
+    fn hosts(&self, known_revision: Option<u64>) -> Result<Option<HostLists>, BrokerError>;
+
+    /// Durably sets a host's rule, or takes it away.
+    fn set_host(&self, volume: VolumeId, host: Nqn, rule: Option<HostRule>) -> Result<(), BrokerError>;
 }
 
 /// Calls the backend on a thread that may block.

@@ -6,16 +6,19 @@ use std::time::Duration;
 use std::{fmt, io, iter};
 
 use hazel_core::{DeviceId, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
+use hazel_nvmf::Nqn;
+use hazel_nvmf::target::HostRule;
 use hazel_service::{Address, Causes, ResolveError, Shutdown};
 use tokio::runtime::{Builder, Handle};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
+use crate::admin::Socket;
 use crate::api::call_blocking;
-use crate::transport::{self, DialError};
+use crate::transport::{self, DialError, Peer};
 use crate::wire::pb::broker_client::BrokerClient;
 use crate::wire::{self, pb};
-use crate::{BrokerBackend, BrokerError, Identity, Role, Volume};
+use crate::{BrokerBackend, BrokerError, HostLists, Identity, Role, Volume, hosts};
 
 /// Long enough for a dead connection to be found out and dropped within one call.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -52,12 +55,22 @@ enum Link {
 impl Broker {
     /// The broker at `address`. It connects at the first call, and again at the first after a loss.
     pub fn remote(address: &Address, identity: &Identity) -> Result<Self, StartError> {
+        address.check_tcp()?;
+        Self::over(Peer::Tcp(address.clone()), address.to_string().into(), identity)
+    }
+
+    /// The broker on this machine that answers the admin role on `socket`.
+    pub fn on_socket(socket: &Socket, identity: &Identity) -> Result<Self, StartError> {
+        Self::over(Peer::Unix(socket.address()?), "its admin socket".into(), identity)
+    }
+
+    fn over(peer: Peer, address: Arc<str>, identity: &Identity) -> Result<Self, StartError> {
         let runtime = RuntimeThread::start()?;
         let channel = {
             let _inside = runtime.handle.enter();
-            transport::dial(address, identity, Role::Kbs)?
+            transport::channel(peer, identity, Role::Kbs)
         };
-        Ok(Self { link: Link::Grpc(Grpc { channel, address: Arc::new(address.clone()) }), runtime })
+        Ok(Self { link: Link::Grpc(Grpc { channel, address }), runtime })
     }
 
     /// A broker in this process. It opens no port, and the caller has the rights of the local role.
@@ -138,6 +151,40 @@ impl Broker {
         .await
     }
 
+    /// The hosts of every volume, unless they still have the revision that the caller knows.
+    pub async fn hosts(&self, known_revision: Option<u64>) -> Result<Option<HostLists>, BrokerError> {
+        self.call(|link| async move {
+            match link {
+                Link::InProcess(backend) => {
+                    call_blocking(&backend, move |backend| backend.hosts(known_revision)).await
+                }
+                Link::Grpc(grpc) => {
+                    let answer =
+                        grpc.answer(grpc.client().list_hosts(pb::ListHostsRequest { known_revision }).await)?;
+                    Ok(answer.lists.as_ref().map(hosts::lists).transpose()?)
+                }
+            }
+        })
+        .await
+    }
+
+    /// Durably sets a host's rule, or takes it away.
+    pub async fn set_host(
+        &self,
+        volume: VolumeId,
+        host: &Nqn,
+        rule: Option<&HostRule>,
+    ) -> Result<(), BrokerError> {
+        let request = pb::SetHostRequest { host: Some(hosts::message(volume, host, rule)) };
+        self.call(|link| async move {
+            match link {
+                Link::InProcess(_) => Err(BrokerError::Refused("the local role may not change hosts".into())),
+                Link::Grpc(grpc) => grpc.answer(grpc.client().set_host(request).await).map(drop),
+            }
+        })
+        .await
+    }
+
     /// This broker as the [`LeaseSource`] of one device.
     pub fn leases(&self, device: DeviceId) -> DeviceLeases {
         DeviceLeases { broker: self.clone(), device }
@@ -186,7 +233,7 @@ impl LeaseSource for DeviceLeases {
 #[derive(Clone)]
 struct Grpc {
     channel: Channel,
-    address: Arc<Address>,
+    address: Arc<str>,
 }
 
 impl Grpc {

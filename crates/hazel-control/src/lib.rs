@@ -3,6 +3,7 @@
 pub mod admin;
 mod api;
 mod client;
+mod hosts;
 mod identity;
 mod pki;
 mod role;
@@ -13,6 +14,7 @@ mod wire;
 
 pub use api::{BrokerBackend, BrokerError, Volume};
 pub use client::{Broker, DeviceLeases, StartError};
+pub use hosts::{HostLists, Hosts};
 pub use identity::{Identity, IdentityError, IdentityPaths};
 pub use pki::{PkiError, create_pki};
 pub use role::Role;

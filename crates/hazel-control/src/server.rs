@@ -9,8 +9,8 @@ use tonic::{Request, Response, Status};
 
 use crate::api::call_blocking;
 use crate::wire::pb::broker_server::{Broker, BrokerServer};
-use crate::wire::{self, pb};
-use crate::{BrokerBackend, BrokerError, Identity, Role, transport};
+use crate::wire::{self, Malformed, pb};
+use crate::{BrokerBackend, BrokerError, Identity, Role, hosts, transport};
 
 const CLIENTS: &[Role] = &[Role::Local, Role::Remote, Role::Admin];
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -19,19 +19,22 @@ static DENIALS: RateLimit = RateLimit::new();
 
 /// Serves `backend` over gRPC on the current tokio runtime, until `shutdown`.
 ///
-/// Only the local role gets keys and leases. The admin role may also list volumes, and the remote role
-/// may only ping.
+/// Only the local role gets keys and leases. It and the admin role may list volumes and hosts, and only the admin
+/// role may change those. The remote role may only ping.
 pub async fn serve_broker(
     listener: TcpListener,
     identity: &Identity,
     backend: Arc<dyn BrokerBackend>,
     shutdown: &Shutdown,
 ) -> io::Result<()> {
-    let service = BrokerServer::new(Gate(backend)).max_decoding_message_size(MAX_REQUEST_BYTES);
-    transport::serve(listener, identity, CLIENTS, service, shutdown).await
+    transport::serve(listener, identity, CLIENTS, service(backend), shutdown).await
 }
 
-struct Gate(Arc<dyn BrokerBackend>);
+pub(crate) fn service(backend: Arc<dyn BrokerBackend>) -> BrokerServer<Gate> {
+    BrokerServer::new(Gate(backend)).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+pub(crate) struct Gate(Arc<dyn BrokerBackend>);
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -67,6 +70,19 @@ impl Broker for Gate {
         let rest = wire::lease(authorize(request, &[Role::Local], "return leases")?.rest)?;
         call_blocking(&self.0, move |backend| backend.return_lease(rest)).await?;
         Ok(Response::new(pb::ReturnLeaseResponse {}))
+    }
+
+    async fn list_hosts(&self, request: Request<pb::ListHostsRequest>) -> Reply<pb::ListHostsResponse> {
+        let known = authorize(request, &[Role::Local, Role::Admin], "list hosts")?.known_revision;
+        let lists = call_blocking(&self.0, move |backend| backend.hosts(known)).await?;
+        Ok(Response::new(pb::ListHostsResponse { lists: lists.map(Into::into) }))
+    }
+
+    async fn set_host(&self, request: Request<pb::SetHostRequest>) -> Reply<pb::SetHostResponse> {
+        let message = authorize(request, &[Role::Admin], "change hosts")?.host.ok_or(Malformed("host"))?;
+        let (volume, host, rule) = hosts::host(&message)?;
+        call_blocking(&self.0, move |backend| backend.set_host(volume, host, rule)).await?;
+        Ok(Response::new(pb::SetHostResponse {}))
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) mod pb {
 /// Names the part of a message that is missing or out of range.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("malformed {0}")]
-pub(crate) struct Malformed(&'static str);
+pub(crate) struct Malformed(pub(crate) &'static str);
 
 impl From<Malformed> for Status {
     fn from(error: Malformed) -> Self {

@@ -9,12 +9,15 @@ use std::time::Duration;
 
 use futures_lite::future::block_on;
 use hazel_control::{
-    Broker, BrokerBackend, BrokerError, Identity, IdentityPaths, Role, Volume, create_pki, serve_broker,
+    Broker, BrokerBackend, BrokerError, HostLists, Identity, IdentityPaths, Role, Volume, create_pki,
+    serve_broker,
 };
 use hazel_core::{
     CounterRange, DeviceId, Key, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection, VolumeId,
     VolumeKeys,
 };
+use hazel_nvmf::Nqn;
+use hazel_nvmf::target::HostRule;
 use hazel_service::{Address, Shutdown};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -30,6 +33,10 @@ fn lease() -> Lease {
         key_id: KeyId(4),
         counters: CounterRange::new(5, 1 << 58).unwrap(),
     }
+}
+
+fn host() -> Nqn {
+    "nqn.2026-01.test:host".parse().unwrap()
 }
 
 struct Fixed;
@@ -60,6 +67,16 @@ impl BrokerBackend for Fixed {
 
     fn return_lease(&self, rest: Lease) -> Result<(), BrokerError> {
         (rest == lease()).then_some(()).ok_or(BrokerError::Refused("another lease".into()))
+    }
+
+    fn hosts(&self, known_revision: Option<u64>) -> Result<Option<HostLists>, BrokerError> {
+        let by_volume = [(VOLUME, [(host(), HostRule::Denied)].into())].into();
+        Ok((known_revision != Some(8)).then_some(HostLists { revision: 8, by_volume }))
+    }
+
+    fn set_host(&self, volume: VolumeId, name: Nqn, rule: Option<HostRule>) -> Result<(), BrokerError> {
+        let is_expected = (volume, name, rule) == (VOLUME, host(), Some(HostRule::Named));
+        is_expected.then_some(()).ok_or(BrokerError::Refused("another rule".into()))
     }
 }
 
@@ -150,6 +167,28 @@ fn other_roles_get_no_keys_and_no_leases() {
     assert!(
         refusal(server.client(&dir, Role::Kbs).ping()).contains("does not accept this program's certificate")
     );
+}
+
+#[test]
+fn only_the_admin_role_changes_hosts_and_the_remote_role_never_sees_them() {
+    let dir = deployment();
+    let server = Server::start(identity(&dir, Role::Kbs));
+    let [admin, local, remote] =
+        [Role::Admin, Role::Local, Role::Remote].map(|role| server.client(&dir, role));
+    let in_process = Broker::in_process(Arc::new(Fixed)).unwrap();
+    for broker in [&admin, &local, &in_process] {
+        assert_eq!(block_on(broker.hosts(None)), Fixed.hosts(None));
+        assert_eq!(block_on(broker.hosts(Some(8))), Ok(None));
+    }
+    assert_eq!(refusal(remote.hosts(None)), "the remote role may not list hosts");
+    assert_eq!(block_on(admin.set_host(VOLUME, &host(), Some(&HostRule::Named))), Ok(()));
+    assert_eq!(refusal(admin.set_host(VOLUME, &host(), None)), "another rule");
+    for broker in [local, remote, in_process] {
+        assert!(
+            refusal(broker.set_host(VOLUME, &host(), Some(&HostRule::Named)))
+                .ends_with("may not change hosts")
+        );
+    }
 }
 
 #[test]

@@ -6,15 +6,21 @@
 //! catalog    = "HAZELKBS" version:u32 count:u32 tenant* checksum[32]     BLAKE3 of all before it
 //! tenant     = name secret[32] count:u32 volume*
 //! volume     = id[16] device[16] size:u64 protection:u8 strict:u8 name current:u8 count:u32 generation*
+//!              count:u32 host*
 //! generation = number:u8 salt[32]
+//! host       = name (0 | 1 | 2 name name)         denied, named, or with its own and the controller's secret
 //! ```
 
-use hazel_control::Volume;
+use hazel_control::{Hosts, Volume};
 use hazel_core::{DeviceId, Key, Protection, VolumeId, VolumeKeys};
+use hazel_nvmf::target::HostRule;
+use hazel_nvmf::{Credentials, Nqn};
 use zeroize::Zeroizing;
 
 const MAGIC: &[u8; 8] = b"HAZELKBS";
 const VERSION: u32 = 1;
+/// Over all volumes. That many fit in one of the broker's answers.
+const MAX_HOSTS: usize = 8192;
 
 /// What is wrong with a catalog.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,25 +37,32 @@ pub enum CatalogError {
     /// A tenant or volume cannot have this name.
     #[error("the name {0:?} must have 1 to 255 bytes and no control characters")]
     BadName(String),
+    /// A change names a volume that it does not have.
+    #[error("there is no volume {0}")]
+    UnknownVolume(VolumeId),
+    /// It has no room for another host.
+    #[error("it lists {MAX_HOSTS} hosts already, which is the limit")]
+    TooManyHosts,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Catalog {
     tenants: Vec<Tenant>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Tenant {
     name: String,
     secret: Key,
     volumes: Vec<SaltedVolume>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct SaltedVolume {
     volume: Volume,
     /// The random part of each generation's key. Salts are numbered and guarded just like keys.
     salts: VolumeKeys,
+    hosts: Hosts,
 }
 
 impl Catalog {
@@ -61,7 +74,7 @@ impl Catalog {
             }
         }
         let salts = VolumeKeys::new(0, vec![(0, Key::random())]).expect("generation 0 is there");
-        let volumes = vec![SaltedVolume { volume: volume.clone(), salts }];
+        let volumes = vec![SaltedVolume { volume: volume.clone(), salts, hosts: Hosts::new() }];
         Ok(Self { tenants: vec![Tenant { name: tenant.into(), secret: Key::random(), volumes }] })
     }
 
@@ -69,9 +82,30 @@ impl Catalog {
         self.tenants.iter().flat_map(|tenant| &tenant.volumes).map(|salted| &salted.volume)
     }
 
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = (VolumeId, &Hosts)> {
+        self.tenants.iter().flat_map(|tenant| &tenant.volumes).map(|salted| (salted.volume.id, &salted.hosts))
+    }
+
+    pub(crate) fn set_host(
+        &mut self,
+        id: VolumeId,
+        host: Nqn,
+        rule: Option<HostRule>,
+    ) -> Result<(), CatalogError> {
+        let is_full = self.hosts().map(|(_, hosts)| hosts.len()).sum::<usize>() >= MAX_HOSTS;
+        let mut volumes = self.tenants.iter_mut().flat_map(|tenant| &mut tenant.volumes);
+        let hosts = &mut volumes.find(|it| it.volume.id == id).ok_or(CatalogError::UnknownVolume(id))?.hosts;
+        match rule {
+            Some(_) if is_full && !hosts.contains_key(&host) => return Err(CatalogError::TooManyHosts),
+            Some(rule) => hosts.insert(host, rule),
+            None => hosts.remove(&host),
+        };
+        Ok(())
+    }
+
     pub(crate) fn keys(&self, id: VolumeId) -> Option<VolumeKeys> {
         self.tenants.iter().find_map(|tenant| {
-            let SaltedVolume { volume, salts } =
+            let SaltedVolume { volume, salts, .. } =
                 tenant.volumes.iter().find(|salted| salted.volume.id == id)?;
             let device_key = tenant.secret.for_device(volume.device);
             let keys =
@@ -93,7 +127,7 @@ impl Catalog {
         let mut out = Writer::default();
         out.bytes(MAGIC);
         out.bytes(&VERSION.to_le_bytes());
-        out.list(&self.tenants, Writer::tenant);
+        out.list(self.tenants.iter(), Writer::tenant);
         let checksum = blake3::hash(&out.0);
         out.bytes(checksum.as_bytes());
         out.0
@@ -126,25 +160,39 @@ impl Writer {
     fn tenant(&mut self, tenant: &Tenant) {
         self.name(&tenant.name);
         self.bytes(tenant.secret.expose());
-        self.list(&tenant.volumes, Self::volume);
+        self.list(tenant.volumes.iter(), Self::volume);
     }
 
-    fn volume(&mut self, SaltedVolume { volume, salts }: &SaltedVolume) {
+    fn volume(&mut self, SaltedVolume { volume, salts, hosts }: &SaltedVolume) {
         self.bytes(&volume.id.to_bytes());
         self.bytes(&volume.device.to_bytes());
         self.bytes(&volume.size.to_le_bytes());
         self.bytes(&[volume.protection.code(), volume.strict.into()]);
         self.name(&volume.name);
         self.bytes(&[salts.current()]);
-        self.list(salts.generations(), |out, (number, salt)| {
+        self.list(salts.generations().iter(), |out, (number, salt)| {
             out.bytes(&[*number]);
             out.bytes(salt.expose());
         });
+        self.list(hosts.iter(), Self::host);
     }
 
-    fn list<T>(&mut self, items: &[T], write: impl Fn(&mut Self, &T)) {
+    fn host(&mut self, (name, rule): (&Nqn, &HostRule)) {
+        self.name(name.as_str());
+        match rule {
+            HostRule::Denied => self.bytes(&[0]),
+            HostRule::Named => self.bytes(&[1]),
+            HostRule::Authenticated(credentials) => {
+                self.bytes(&[2]);
+                self.name(&credentials.host().expose());
+                self.name(&credentials.controller().expose());
+            }
+        }
+    }
+
+    fn list<T>(&mut self, items: impl ExactSizeIterator<Item = T>, write: impl Fn(&mut Self, T)) {
         self.bytes(&u32::try_from(items.len()).expect("a catalog is far smaller").to_le_bytes());
-        items.iter().for_each(|item| write(self, item));
+        items.for_each(|item| write(self, item));
     }
 
     fn name(&mut self, name: &str) {
@@ -168,7 +216,7 @@ struct Reader<'a>(&'a [u8]);
 impl<'a> Reader<'a> {
     fn tenant(&mut self) -> Option<Tenant> {
         Some(Tenant {
-            name: self.name()?,
+            name: self.name()?.into(),
             secret: Key::from_bytes(self.array()?),
             volumes: self.list(Self::volume)?,
         })
@@ -181,11 +229,25 @@ impl<'a> Reader<'a> {
             size: u64::from_le_bytes(*self.array()?),
             protection: Protection::from_code(self.u8()?)?,
             strict: self.u8()? != 0,
-            name: self.name()?,
+            name: self.name()?.into(),
         };
         let current = self.u8()?;
         let salts = self.list(|input| Some((input.u8()?, Key::from_bytes(input.array()?))))?;
-        Some(SaltedVolume { volume, salts: VolumeKeys::new(current, salts)? })
+        let hosts = self.list(Self::host)?.into_iter().collect();
+        Some(SaltedVolume { volume, salts: VolumeKeys::new(current, salts)?, hosts })
+    }
+
+    fn host(&mut self) -> Option<(Nqn, HostRule)> {
+        let name = self.name()?.parse().ok()?;
+        let rule = match self.u8()? {
+            0 => HostRule::Denied,
+            1 => HostRule::Named,
+            2 => HostRule::Authenticated(
+                Credentials::new(self.name()?.parse().ok()?, self.name()?.parse().ok()?).ok()?,
+            ),
+            _ => return None,
+        };
+        Some((name, rule))
     }
 
     /// Grows with the items that are really there, whatever the count claims.
@@ -193,9 +255,9 @@ impl<'a> Reader<'a> {
         (0..self.u32()?).map(|_| read(self)).collect()
     }
 
-    fn name(&mut self) -> Option<String> {
+    fn name(&mut self) -> Option<&'a str> {
         let len = usize::from(self.u8()?);
-        str::from_utf8(self.0.split_off(..len)?).ok().map(String::from)
+        str::from_utf8(self.0.split_off(..len)?).ok()
     }
 
     fn u32(&mut self) -> Option<u32> {
@@ -235,7 +297,7 @@ mod tests {
 
     /// Spelt out from the grammar, since stored data depends on it.
     fn stored_body() -> Vec<u8> {
-        let parts: [&[u8]; 7] = [
+        let parts: [&[u8]; 10] = [
             b"HAZELKBS\x01\0\0\0\x01\0\0\0\x02me",
             &[1; 32],
             b"\x01\0\0\0",
@@ -243,6 +305,9 @@ mod tests {
             &[2; 16],
             b"\0\0\0\x40\0\0\0\0\x02\x01\x03vol\x05\x01\0\0\0\x05",
             &[4; 32],
+            b"\x03\0\0\0\x05nqn.a\x00\x05nqn.b\x01\x05nqn.c\x02",
+            b"\x3bDHHC-1:00:ERERERERERERERERERERERERERERERERERERERERERHYIEm8:",
+            b"\x3bDHHC-1:00:IiIiIiIiIiIiIiIiIiIiIiIiIiIiIiIiIiIiIiIiIiIGuf2I:",
         ];
         parts.concat()
     }
@@ -256,6 +321,22 @@ mod tests {
         let key = Key::from_bytes(&[1; 32]).derive(&[&[2; 16]]).derive(&[&[3; 16], &[4; 32]]);
         assert_eq!(catalog.keys(volume().id), VolumeKeys::new(5, vec![(5, key)]));
         assert_eq!(catalog.keys(VolumeId::random()), None);
+        let rules =
+            catalog.hosts().flat_map(|(_, hosts)| hosts).map(|(name, rule)| (name.as_str(), rule.name()));
+        assert!(rules.eq([("nqn.a", "denied"), ("nqn.b", "named"), ("nqn.c", "authenticated")]));
+    }
+
+    #[test]
+    fn a_full_list_takes_changes_but_no_new_host() {
+        let mut catalog = Catalog::generate("me", &volume()).unwrap();
+        let mut set =
+            |number, rule| catalog.set_host(volume().id, format!("nqn.{number}").parse().unwrap(), rule);
+        (0..MAX_HOSTS).for_each(|number| set(number, Some(HostRule::Named)).unwrap());
+        assert_eq!(set(MAX_HOSTS, Some(HostRule::Named)), Err(CatalogError::TooManyHosts));
+        assert_eq!(
+            [set(0, Some(HostRule::Denied)), set(1, None), set(MAX_HOSTS, Some(HostRule::Named))],
+            [const { Ok(()) }; 3]
+        );
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_lite::future::or;
 use hazel_control::{Identity, Role, serve_broker};
 use hazel_service::{Failure, Shutdown};
 
@@ -14,7 +15,14 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     // Opening the store retires its leases, so it comes last: a start that fails changes nothing.
     let listener = hazel_service::bind(&config.listen)?;
     let address = listener.local_addr()?;
-    let kbs = Kbs::open(&config.store, config.lease_size)?;
-    hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}"));
-    Ok(serve_broker(listener, &identity, Arc::new(kbs), shutdown).await?)
+    let kbs = Arc::new(Kbs::open(&config.store, config.lease_size)?);
+    let operators = async {
+        kbs.clone().serve_operators(&config.store, &identity, shutdown).await;
+        Ok(())
+    };
+    let services = async {
+        hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}"));
+        serve_broker(listener, &identity, kbs.clone(), shutdown).await
+    };
+    Ok(or(operators, services).await?)
 }

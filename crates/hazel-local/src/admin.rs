@@ -1,11 +1,12 @@
-//! Answers operators: the status of each volume, and scrubs.
+//! Answers operators: the status of each volume, scrubs, and changes of hosts.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use hazel_control::admin::{
-    Admin, GetStatusRequest, GetStatusResponse, ScrubRequest, ScrubResponse, VolumeStatus,
+    Admin, GetStatusRequest, GetStatusResponse, ReloadHostsRequest, ReloadHostsResponse, ScrubRequest,
+    ScrubResponse, VolumeStatus,
 };
 use hazel_control::{Broker, Volume};
 use hazel_core::{Inspect, IoError, Layout, Query, SECTOR_SIZE, SealedDevice, Usage};
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
+use crate::doorkeeper::Doorkeeper;
 use crate::gateway::Stack;
 
 /// How long a status waits for another service before it says that there is no answer.
@@ -25,6 +27,7 @@ pub(crate) type Listed<D> = Arc<Mutex<Vec<(Volume, Option<Stack<D>>)>>>;
 pub(crate) struct AdminService<D> {
     pub(crate) volumes: Listed<D>,
     pub(crate) broker: Broker,
+    pub(crate) doorkeeper: Arc<Doorkeeper>,
     pub(crate) worker: WorkerHandle,
 }
 
@@ -73,6 +76,15 @@ impl<D: SealedDevice + Inspect + 'static> Admin for AdminService<D> {
         let broker_problem = ping
             .map_or(Some("it does not answer".into()), |answer| answer.err().map(|error| error.to_string()));
         Ok(Response::new(GetStatusResponse { broker_problem, volumes }))
+    }
+
+    async fn reload_hosts(
+        &self,
+        _: Request<ReloadHostsRequest>,
+    ) -> Result<Response<ReloadHostsResponse>, Status> {
+        self.doorkeeper.reload().await?;
+        self.doorkeeper.drained().await;
+        Ok(Response::new(ReloadHostsResponse { serves_any_host: self.doorkeeper.serves_any_host() }))
     }
 
     async fn scrub(&self, request: Request<ScrubRequest>) -> Result<Response<ScrubResponse>, Status> {

@@ -1,7 +1,7 @@
 //! The settings in `local.toml`.
 
 use std::num::NonZero;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -28,9 +28,12 @@ pub struct Config {
     /// Serves every host on those addresses instead.
     #[serde(default)]
     pub allow_any_host: bool,
-    /// Where NBD clients connect, if anywhere. Off loopback, this needs `allow_any_host`.
+    /// Where NBD clients connect, if anywhere. Off loopback, this needs `nbd_tls` or `allow_any_host`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nbd: Option<NbdAddress>,
+    /// A directory of certificates. With it, NBD clients must use TLS, and have a certificate from its authority.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nbd_tls: Option<PathBuf>,
     /// Where `hazel-kbs` is.
     pub kbs: Address,
     /// Where `hazel-remote` is.
@@ -66,6 +69,7 @@ impl Config {
             allowed_hosts: Vec::new(),
             allow_any_host: false,
             nbd: None,
+            nbd_tls: None,
             kbs,
             remote,
             patience_seconds: default_patience(),
@@ -81,6 +85,7 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let mut written: Self = config::load(path)?;
         written.nbd = written.nbd.map(|address| address.resolve(path));
+        written.nbd_tls = written.nbd_tls.map(|dir| config::resolve(path, &dir));
         Ok(Self { identity: written.identity.resolve(path), admin_socket: Socket::of(path).ok(), ..written })
     }
 
@@ -102,10 +107,15 @@ impl Config {
             }
         }
         match &self.nbd {
-            Some(address) if !address.is_local() && !self.allow_any_host => Err(Failure::usage(format!(
-                "NBD has no host names, so on {address} it would serve any host; use a loopback address or \
-                 unix:PATH, or allow that with --allow-any-host (allow_any_host in local.toml)"
-            ))),
+            Some(address) if !address.is_local() && self.nbd_tls.is_none() && !self.allow_any_host => {
+                Err(Failure::usage(format!(
+                    "without TLS, NBD on {address} would serve any host; give --nbd-tls, use a loopback address or \
+                 unix:PATH, or allow that with --allow-any-host (nbd_tls and allow_any_host in local.toml)"
+                )))
+            }
+            None if self.nbd_tls.is_some() => {
+                Err(Failure::usage("--nbd-tls needs --nbd (nbd_tls and nbd in local.toml)"))
+            }
             _ => Ok(()),
         }
     }
@@ -119,7 +129,14 @@ impl Config {
 /// A host's NVMe qualified name, as in its `/etc/nvme/hostnqn`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct HostName(pub(crate) Nqn);
+pub struct HostName(Nqn);
+
+impl HostName {
+    /// The name itself.
+    pub fn nqn(&self) -> &Nqn {
+        &self.0
+    }
+}
 
 impl FromStr for HostName {
     type Err = NqnError;

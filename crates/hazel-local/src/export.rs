@@ -21,7 +21,12 @@ pub(crate) fn nqn(volume: &Volume) -> Nqn {
 
 /// The `ready` line, a command to paste for each volume and address, and who else can use them. `addresses`
 /// are those that the configured listeners got, in order.
-pub(crate) fn ready_message(config: &Config, volumes: &[Volume], addresses: &[SocketAddr]) -> String {
+pub(crate) fn ready_message(
+    config: &Config,
+    volumes: &[Volume],
+    addresses: &[SocketAddr],
+    has_hosts: bool,
+) -> String {
     let transports = config.listen.iter().map(transport_of);
     let endpoints: Vec<_> =
         transports.zip(addresses).map(|(transport, &address)| Endpoint { transport, address }).collect();
@@ -45,12 +50,12 @@ pub(crate) fn ready_message(config: &Config, volumes: &[Volume], addresses: &[So
         let who = match (
             endpoint.transport == Transport::Tcp && endpoint.address.ip().to_canonical().is_loopback(),
             config.allow_any_host,
-            config.allowed_hosts.len(),
+            has_hosts,
         ) {
             (true, ..) => "any local user can read and write the volume",
             (_, true, _) => "any host can read and write the volume, and the link carries plaintext",
-            (.., 0) => {
-                "no host is allowed yet: use --allow-host or --allow-any-host, or set allowed_hosts in local.toml"
+            (.., false) => {
+                "no host is allowed yet: use `hazelctl host allow`, --allow-host or --allow-any-host"
             }
             _ => "only the allowed hosts are served, and the link carries plaintext",
         };

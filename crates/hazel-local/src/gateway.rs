@@ -17,6 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::admin::{AdminService, Listed};
 use crate::cipher::Ciphers;
+use crate::doorkeeper::Doorkeeper;
 use crate::nbd::NbdDoor;
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
@@ -58,8 +59,13 @@ impl<'a> Gateway<'a> {
         let helper = &workers.handles()[0];
         let listed = Listed::default();
         let identity = Identity::load(&self.config.identity, Role::Local)?;
-        let admin =
-            AdminService { volumes: listed.clone(), broker: self.broker.clone(), worker: helper.clone() };
+        let doorkeeper = Arc::new(Doorkeeper::new(self.config, self.broker.clone()));
+        let admin = AdminService {
+            volumes: listed.clone(),
+            broker: self.broker.clone(),
+            doorkeeper: doorkeeper.clone(),
+            worker: helper.clone(),
+        };
         let socket = self.config.admin_socket();
         let answering = async {
             // Whoever took the socket's name must not be able to keep the volumes down.
@@ -75,8 +81,10 @@ impl<'a> Gateway<'a> {
             let ciphers = Ciphers::start(self.config.cipher, workers.handles()).await?;
             let volumes = patiently(async || self.broker.volumes().await).await?;
             *listed.lock() = volumes.iter().map(|volume| (volume.clone(), None)).collect();
-            let add = |volume| target.add_subsystem(export::nqn(volume), self.access());
+            let add = |volume| target.add_subsystem(export::nqn(volume), Access::only([])).map(Arc::new);
             let subsystems = volumes.iter().map(add).collect::<Result<Vec<_>, _>>()?;
+            doorkeeper.guard(volumes.iter().map(|volume| volume.id).zip(subsystems.iter().cloned())).await;
+            patiently(async || doorkeeper.reload().await).await?;
             // From here on a host is told "busy" and tries again, instead of "unknown", on which it gives up.
             let addresses = listeners
                 .into_iter()
@@ -95,23 +103,16 @@ impl<'a> Gateway<'a> {
                 )?;
                 nbd.add(volume, stack)?;
             }
+            let has_hosts = doorkeeper.has_hosts().await;
             hazel_service::announce(
-                export::ready_message(self.config, &volumes, &addresses) + &nbd.open(&volumes)?,
+                export::ready_message(self.config, &volumes, &addresses, has_hosts) + &nbd.open(&volumes)?,
             );
             std::future::pending().await
         };
-        let served = or(answering, serving).await;
+        let served = or(or(answering, serving), doorkeeper.follow()).await;
         let stacks = listed.lock().drain(..).filter_map(|(_, stack)| stack).collect();
         self.stop(zip(target.shutdown(), nbd.shutdown()), stacks, helper).await;
         served
-    }
-
-    fn access(&self) -> Access {
-        if self.config.allow_any_host {
-            Access::AnyHost
-        } else {
-            Access::LoopbackOr(self.config.allowed_hosts.iter().map(|host| host.0.clone()).collect())
-        }
     }
 
     async fn secrets(

@@ -9,6 +9,7 @@ mod cipher;
 mod config;
 mod daemon;
 mod dial;
+mod doorkeeper;
 mod export;
 mod gateway;
 mod key_ring;

@@ -23,7 +23,11 @@ impl Ports {
         let workers = config.workers.unwrap_or_default().start()?;
         Ok(Self {
             listeners: config.listen.iter().map(listen).collect::<Result<_, _>>()?,
-            nbd: config.nbd.as_ref().map(NbdPort::open).transpose()?,
+            nbd: config
+                .nbd
+                .as_ref()
+                .map(|address| NbdPort::open(address, config.nbd_tls.as_deref()))
+                .transpose()?,
             workers,
         })
     }

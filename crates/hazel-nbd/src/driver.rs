@@ -18,7 +18,8 @@ use hazel_rt::net::{SendBatch, Stream};
 use hazel_rt::serve::{self, BURST_LEN, Budget, Signal, Slots};
 use hazel_rt::{before_sleep, sleep, spawn, timeout};
 
-use crate::handshake::{Conclusion, Handshake, Terms};
+use crate::channel::Channel;
+use crate::handshake::{Conclusion, Handshake, Terms, Tls};
 use crate::server::{Peer, Shared};
 use crate::transmission::{Done, Job, Ticket, Transmission};
 use crate::wire::Violation;
@@ -38,28 +39,32 @@ enum Loss {
     Socket(#[from] io::Error),
     #[error(transparent)]
     Violation(#[from] Violation),
+    #[error("TLS failed: {0}")]
+    Tls(#[from] rustls::Error),
 }
 
 impl Loss {
     fn report<E>(self, server: &Shared<E>, peer: Peer) {
         match self {
             Self::Socket(error) => tracing::debug!(%peer, %error, "lost an NBD connection"),
-            Self::Violation(cause) => server.warn(peer, format_args!("closed an NBD connection: {cause}")),
+            cause => server.warn(peer, format_args!("closed an NBD connection: {cause}")),
         }
     }
 }
 
 /// Returns once the socket is closed and the last job has finished.
 pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, peer: Peer) {
+    let mut channel = Channel::new(stream);
     let negotiated = async {
-        let limited = timeout(server.limits.handshake_time, negotiate(&server, &stream)).await;
+        let limited = timeout(server.limits.handshake_time, negotiate(&server, &mut channel)).await;
         limited.unwrap_or(Err(Violation::SlowHandshake.into()))
     };
     let stopped = async {
         server.acceptor.stopped().await;
         Ok(None)
     };
-    match stopped.or(negotiated).await {
+    let outcome = stopped.or(negotiated).await;
+    match outcome {
         Ok(Some((index, terms, early_bytes))) => {
             let export = server.exports.read()[index].export.clone();
             let blocks = Rc::new(export.open());
@@ -67,7 +72,7 @@ pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, pee
                 let blocks = blocks.clone();
                 async move { job.run(&*blocks).await }
             };
-            transmit(server, stream, peer, terms, early_bytes, run).await;
+            transmit(server, channel, peer, terms, early_bytes, run).await;
         }
         Ok(None) => {}
         Err(loss) => loss.report(&server, peer),
@@ -75,29 +80,47 @@ pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, pee
 }
 
 /// Returns the client's choice, and what it has sent after that.
-async fn negotiate<E>(server: &Shared<E>, stream: &Stream) -> Result<Option<(usize, Terms, Vec<u8>)>, Loss> {
-    let send = async |output: &mut Vec<u8>| {
+async fn negotiate<E>(
+    server: &Shared<E>,
+    channel: &mut Channel,
+) -> Result<Option<(usize, Terms, Vec<u8>)>, Loss> {
+    let send = async |channel: &Channel, output: &mut Vec<u8>| {
         let mut batch = SendBatch::new();
         batch.push_bytes(&std::mem::take(output));
-        stream.send_all(batch).await.0
+        channel.send(batch).await.map(drop)
     };
     let (mut output, mut buf) = (Vec::new(), Buf::recycled(BLOCK_SIZE));
-    let mut handshake = Handshake::new(&mut output);
-    send(&mut output).await?;
+    let mut handshake =
+        Handshake::new(if server.tls.is_some() { Tls::Due } else { Tls::Unavailable }, &mut output);
+    send(channel, &mut output).await?;
     loop {
         let received;
-        (received, buf) = stream.recv(buf, 0).await;
-        let mut input = &buf[..received?];
-        if input.is_empty() {
+        (received, buf) = channel.stream.recv(buf, 0).await;
+        let (mut arrived, mut opened) = (&buf[..received?], Vec::new());
+        if arrived.is_empty() {
             return Ok(None);
         }
+        while !arrived.is_empty() {
+            let outcome = channel.open(&mut arrived);
+            // TLS has messages of its own to send, among them the reason for a refusal.
+            let sent = send(channel, &mut output).await;
+            opened.extend_from_slice(&outcome?);
+            sent?;
+        }
+        let mut input = &opened[..];
         while !input.is_empty() {
             let conclusion = handshake.receive(&mut input, &server.exports.read(), &mut output)?;
-            send(&mut output).await?;
-            match conclusion {
-                Some(Conclusion::Chose(index, terms)) => return Ok(Some((index, terms, input.to_vec()))),
-                Some(Conclusion::Aborted) => return Ok(None),
-                None => {}
+            send(channel, &mut output).await?;
+            match (conclusion, &server.tls) {
+                (Some(Conclusion::Chose(index, terms)), _) => {
+                    return Ok(Some((index, terms, input.to_vec())));
+                }
+                (Some(Conclusion::StartTls), Some(config)) => channel.start_tls(config.clone())?,
+                (Some(_), _) => {
+                    channel.say_goodbye().await;
+                    return Ok(None);
+                }
+                (None, _) => {}
             }
         }
     }
@@ -105,7 +128,7 @@ async fn negotiate<E>(server: &Shared<E>, stream: &Stream) -> Result<Option<(usi
 
 struct Driver<E, R, F> {
     server: Arc<Shared<E>>,
-    stream: Stream,
+    channel: Channel,
     peer: Peer,
     run: R,
     slots: RefCell<Slots<Ticket, F>>,
@@ -120,7 +143,7 @@ struct Driver<E, R, F> {
 
 async fn transmit<E: 'static, F: Future<Output = Result<Done, Error>> + 'static>(
     server: Arc<Shared<E>>,
-    stream: Stream,
+    channel: Channel,
     peer: Peer,
     terms: Terms,
     early_bytes: Vec<u8>,
@@ -130,7 +153,7 @@ async fn transmit<E: 'static, F: Future<Output = Result<Done, Error>> + 'static>
     let budget = Budget::new(server.pool.clone(), server.limits.connection_buffered_bytes);
     let driver = Rc::new(Driver {
         server,
-        stream,
+        channel,
         peer,
         run,
         transmission: RefCell::new(Transmission::new(terms, budget, slots.slot_size())),
@@ -196,6 +219,13 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
         self.closed.raise();
     }
 
+    fn end_of_input(&self) {
+        // A client that has said goodbye may still be reading.
+        if !self.transmission.borrow().has_ended() {
+            self.close();
+        }
+    }
+
     fn lose(&self, loss: impl Into<Loss>) {
         loss.into().report(&self.server, self.peer);
         self.close();
@@ -213,9 +243,10 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
         self.closed.wait().or(stop).or(self.patrol()).await;
         sender.cancel().await;
         self.may_have_room.raise();
-        serve::finish_sending(&self.stream);
+        let _ = timeout(LINGER, self.channel.say_goodbye()).await;
+        serve::finish_sending(&self.channel.stream);
         let _ = timeout(LINGER, &mut receiver).await;
-        self.stream.shutdown();
+        self.channel.stream.shutdown();
         receiver.cancel().await;
     }
 
@@ -249,10 +280,19 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
         };
         consume(&early_bytes).await;
         drop(early_bytes);
-        match serve::receive(&self.stream, || self.server.pool.borrow(BURST_LEN), consume).await {
-            // A client that has said goodbye may still be reading.
-            Ok(()) if self.transmission.borrow().has_ended() => {}
-            Ok(()) => self.close(),
+        let open = async |mut arrived: &[u8]| {
+            while !arrived.is_empty() && !self.is_closed.get() {
+                match self.channel.open(&mut arrived) {
+                    Ok(input) => consume(&input).await,
+                    Err(error) => self.lose(error),
+                }
+            }
+            if self.channel.has_ended() {
+                self.end_of_input();
+            }
+        };
+        match serve::receive(&self.channel.stream, || self.server.pool.borrow(BURST_LEN), open).await {
+            Ok(()) => self.end_of_input(),
             Err(error) => self.lose(error),
         }
     }
@@ -264,11 +304,10 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
             }
             before_sleep().await;
             let full = self.transmission.borrow_mut().take_output();
-            let (result, emptied) = self.stream.send_all(full).await;
-            if let Err(error) = result {
-                return self.lose(error);
+            match self.channel.send(full).await {
+                Ok(emptied) => self.transmission.borrow_mut().sent(emptied),
+                Err(error) => return self.lose(error),
             }
-            self.transmission.borrow_mut().sent(emptied);
             self.resume();
         }
     }

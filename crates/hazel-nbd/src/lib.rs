@@ -1,10 +1,11 @@
 //! A server for the Network Block Device protocol, on `hazel-rt`.
 //!
-//! It speaks fixed newstyle without TLS, with simple or structured replies and the `base:allocation` context.
+//! It speaks fixed newstyle, in the clear or only over TLS, with simple or structured replies and the `base:allocation` context.
 //! Clients may ask for any range of bytes, over any number of connections; an [`Export`] sees only checked
 //! transfers of 4096-byte blocks. The handshake and the transmission phase do no I/O: bytes go in, and bytes and
 //! jobs come out.
 
+mod channel;
 mod driver;
 mod export;
 mod handshake;

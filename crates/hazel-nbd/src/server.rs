@@ -10,6 +10,7 @@ use hazel_rt::net::{self, Stream};
 use hazel_rt::serve::{Acceptor, Pool, Refusals, Seat};
 use hazel_rt::{WorkerHandle, now};
 use parking_lot::RwLock;
+use rustls::ServerConfig;
 
 use crate::handshake::Listing;
 use crate::wire::MAX_STRING;
@@ -36,13 +37,14 @@ pub enum ServerError {
     TooLarge(u64),
 }
 
-/// An NBD server. Any thread may use it, with or without a runtime. It serves whoever can connect.
+/// An NBD server. Any thread may use it, with or without a runtime. Without TLS, it serves whoever can connect.
 ///
 /// Dropping it starts a [shutdown](Self::shutdown) without waiting for it.
 pub struct Server<E>(Arc<Shared<E>>);
 
 pub(crate) struct Shared<E> {
     pub(crate) limits: Limits,
+    pub(crate) tls: Option<Arc<ServerConfig>>,
     pub(crate) exports: RwLock<Vec<Listing<Arc<E>>>>,
     pub(crate) pool: Arc<Pool>,
     pub(crate) acceptor: Arc<Acceptor>,
@@ -72,7 +74,13 @@ impl Display for Peer {
 
 impl<E: Export> Server<E> {
     /// A server that spreads its connections over `workers`, and does not listen yet.
-    pub fn new(limits: Limits, workers: &[WorkerHandle]) -> Result<Self, ServerError> {
+    ///
+    /// With `tls`, it tells a client nothing until that has completed a handshake under this configuration.
+    pub fn new(
+        limits: Limits,
+        tls: Option<Arc<ServerConfig>>,
+        workers: &[WorkerHandle],
+    ) -> Result<Self, ServerError> {
         limits.check()?;
         Ok(Self(Arc::new(Shared {
             acceptor: Acceptor::new(workers, limits.connections).ok_or(ServerError::NoWorkers)?,
@@ -80,6 +88,7 @@ impl<E: Export> Server<E> {
             exports: RwLock::default(),
             refusals: Refusals::default(),
             limits,
+            tls,
         })))
     }
 

@@ -39,6 +39,7 @@ pub(crate) mod option {
     pub(crate) const EXPORT_NAME: u32 = 1;
     pub(crate) const ABORT: u32 = 2;
     pub(crate) const LIST: u32 = 3;
+    pub(crate) const START_TLS: u32 = 5;
     pub(crate) const INFO: u32 = 6;
     pub(crate) const GO: u32 = 7;
     pub(crate) const STRUCTURED_REPLY: u32 = 8;
@@ -53,6 +54,7 @@ pub(crate) mod option_reply {
     pub(crate) const META_CONTEXT: u32 = 4;
     pub(crate) const UNSUPPORTED: u32 = (1 << 31) + 1;
     pub(crate) const INVALID: u32 = (1 << 31) + 3;
+    pub(crate) const TLS_REQUIRED: u32 = (1 << 31) + 5;
     pub(crate) const UNKNOWN: u32 = (1 << 31) + 6;
     pub(crate) const TOO_BIG: u32 = (1 << 31) + 9;
 }
@@ -160,6 +162,8 @@ pub(crate) enum Violation {
     Magic,
     #[error("the client chose an export that does not exist")]
     UnknownExport,
+    #[error("the client went on without TLS")]
+    Plaintext,
     #[error("a write of {0} bytes is longer than 32 MiB")]
     WriteTooLong(u32),
     #[error("the client did not finish its handshake in time")]

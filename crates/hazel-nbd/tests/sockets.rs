@@ -110,7 +110,7 @@ struct Rig {
 impl Rig {
     fn new(limits: Limits) -> Self {
         let (worker, export) = (Worker::start("nbd-test").unwrap(), Gated::default());
-        let server = Server::new(limits, &[worker.handle()]).unwrap();
+        let server = Server::new(limits, None, &[worker.handle()]).unwrap();
         server.add("disk", 1 << 20, export.clone()).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
@@ -163,7 +163,7 @@ fn bad_settings_are_refused() {
     assert_eq!(add("disk", 1), ServerError::NameTaken("disk".into()));
     assert_eq!(add("", 1), ServerError::InvalidName(String::new()));
     assert_eq!(add("huge", 1 << 51), ServerError::TooLarge(1 << 51));
-    let new = |limits| Server::<Gated>::new(limits, &[]).err().unwrap();
+    let new = |limits| Server::<Gated>::new(limits, None, &[]).err().unwrap();
     assert_eq!(new(Limits::default()), ServerError::NoWorkers);
     assert!(matches!(new(Limits { connections: 0, ..Limits::default() }), ServerError::InvalidLimits(_)));
 }

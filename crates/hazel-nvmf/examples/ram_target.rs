@@ -61,7 +61,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let workers = Workers::start("nvmf", std::thread::available_parallelism()?.get())?;
     let target = Target::new(limits, workers.handles())?;
     let uuid = Uuid::new_v4();
-    let subsystem = target.add_subsystem(Nqn::from_uuid(uuid), Access::AnyHost)?;
+    let subsystem = target.add_subsystem(Nqn::from_uuid(uuid), Access::ANY_HOST)?;
     subsystem.serve_blocks(Namespace { uuid, blocks: 1 << 18, metadata_size: 0 }, Ram::default())?;
     let address = target.listen(TcpListener::bind(address)?)?;
     println!("nvme connect -t tcp -a {} -s {} -n {}", address.ip(), address.port(), subsystem.nqn());

@@ -4,6 +4,7 @@
 //! controller and each end's handling of messages do no I/O: bytes and time go in, and bytes and deadlines come
 //! out. Neither end trusts the other.
 
+mod dhchap;
 mod endpoint;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -18,6 +19,7 @@ mod tcp;
 
 pub use uuid::Uuid;
 
+pub use crate::dhchap::{Credentials, Secret, SecretError};
 pub use crate::endpoint::{Endpoint, Transport};
 pub use crate::payload::Payload;
 pub use crate::spec::command::Command;

@@ -86,7 +86,7 @@ fn commands_allocate_nothing() {
     let workers = Workers::start("target", 1).unwrap();
     let target = Target::new(Limits::default(), workers.handles()).unwrap();
     let uuid = Uuid::from_u128(1);
-    let subsystem = target.add_subsystem(Nqn::from_uuid(uuid), Access::AnyHost).unwrap();
+    let subsystem = target.add_subsystem(Nqn::from_uuid(uuid), Access::ANY_HOST).unwrap();
     subsystem.serve_blocks(Namespace { uuid, blocks: 1, metadata_size: 0 }, Null).unwrap();
     let address = target.listen(TcpListener::bind("127.0.0.1:0").unwrap()).unwrap();
     let allocations = hazel_rt::block_on(async {

@@ -36,7 +36,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
             let namespace = Namespace { uuid, blocks: MAX_SECTORS, metadata_size: hazel_link::METADATA_SIZE };
             let service = LinkService { sessions: Arc::new(Sessions::new(device.keeper.clone())), tls };
             target
-                .add_subsystem(hazel_link::subsystem(device.id), Access::AnyHost)?
+                .add_subsystem(hazel_link::subsystem(device.id), Access::ANY_HOST)?
                 .serve(namespace, service)?;
             let address = Endpoint { transport, address: target.listen(listener)? };
             hazel_service::announce(format_args!(

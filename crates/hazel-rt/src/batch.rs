@@ -1,8 +1,8 @@
 //! A list of bytes to send with one system call.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::ops::Range;
+use std::{fmt, io};
 
 use hazel_buf::SharedBuf;
 
@@ -58,15 +58,16 @@ impl SendBatch {
         self.len == 0
     }
 
-    pub(crate) fn unsent(&self) -> impl Iterator<Item = &[u8]> {
+    /// What is still to be sent, in order.
+    pub fn unsent(&self) -> impl Iterator<Item = &[u8]> {
         self.pieces.iter().map(|piece| match piece {
             Piece::Copied(range) => &self.copied[range.clone()],
             Piece::Shared(data) => &data[..],
         })
     }
 
-    /// Forgets the first `sent` bytes.
-    pub(crate) fn advance(&mut self, mut sent: usize) {
+    /// Forgets the first `sent` bytes, which it must have.
+    pub fn advance(&mut self, mut sent: usize) {
         self.len -= sent;
         while let Some(first) = self.pieces.front_mut() {
             match first {
@@ -78,6 +79,17 @@ impl SendBatch {
             self.pieces.pop_front();
         }
         self.copied.clear();
+    }
+}
+
+impl io::Write for SendBatch {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.push_bytes(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

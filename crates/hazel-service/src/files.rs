@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 /// A file or directory was not created.
@@ -25,6 +25,32 @@ pub fn create(path: &Path, contents: &[u8], mode: u32) -> Result<(), FileError> 
             failed(error)
         },
     )
+}
+
+/// Durably gives a file new contents, all at once. It keeps its mode and its owner. The caller must keep other
+/// writers out. If only the last step fails, which makes the change durable, the file has changed all the same.
+pub fn replace(path: &Path, contents: &[u8]) -> Result<(), FileError> {
+    let path = path.canonicalize().map_err(|source| FileError { path: path.into(), source })?;
+    let draft = path.with_added_extension("new");
+    let write = || {
+        let old = path.metadata()?;
+        // A crash may have left one, and if that fails, so does the next step.
+        let _ = fs::remove_file(&draft);
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let new = file.metadata()?;
+        if (new.uid(), new.gid()) != (old.uid(), old.gid()) {
+            fchown(&file, Some(old.uid()), Some(old.gid()))?;
+        }
+        file.set_permissions(old.permissions())?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(&draft, &path)?;
+        sync_parent(&path)
+    };
+    write().map_err(|source| {
+        let _ = fs::remove_file(&draft);
+        FileError { path: draft, source }
+    })
 }
 
 /// Durably makes a new directory with the given mode, less the umask. Fails if anything has that name.
@@ -59,5 +85,20 @@ mod tests {
         assert_eq!(fs::read(&file).unwrap(), b"first");
         let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
         assert_eq!((mode(&dir), mode(&file)), (0o700, 0o600));
+    }
+
+    #[test]
+    fn a_file_is_replaced_whole_or_not_at_all() {
+        let root = tempfile::tempdir().unwrap();
+        let [file, link, draft] = ["file", "link", "file.new"].map(|name| root.path().join(name));
+        create(&file, b"first", 0o400).unwrap();
+        std::os::unix::fs::symlink(&file, &link).unwrap();
+        fs::write(&draft, b"left by a crash").unwrap();
+        replace(&link, b"second").unwrap();
+        assert!(link.is_symlink() && !draft.exists());
+        assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o400);
+        fs::create_dir(&draft).unwrap();
+        replace(&file, b"third").unwrap_err();
+        assert_eq!(fs::read(&file).unwrap(), b"second");
     }
 }

@@ -8,11 +8,17 @@ use std::time::Duration;
 
 use crate::deployment::{Deployment, TRUSTED};
 
+pub(crate) const NOT_RUNNING: &str = "it is not running";
 const STATUS_TIME: Duration = Duration::from_secs(15);
 
-/// A client with the deployment's admin certificate.
+/// The deployment's admin certificate.
+pub(crate) fn identity(dir: &Path) -> Result<Identity, Failure> {
+    Ok(Identity::load(&IdentityPaths::in_dir(&dir.join(TRUSTED), Role::Admin), Role::Admin)?)
+}
+
+/// A client of `hazel-local`.
 pub(crate) fn client(dir: &Path, deployment: &Deployment) -> Result<Client, Failure> {
-    let identity = Identity::load(&IdentityPaths::in_dir(&dir.join(TRUSTED), Role::Admin), Role::Admin)?;
+    let identity = identity(dir)?;
     let socket = deployment
         .local
         .admin_socket()
@@ -22,7 +28,15 @@ pub(crate) fn client(dir: &Path, deployment: &Deployment) -> Result<Client, Fail
 
 /// The status, or why there is none.
 pub(crate) async fn status(client: &mut Client) -> Result<GetStatusResponse, String> {
-    match tokio::time::timeout(STATUS_TIME, client.get_status(GetStatusRequest {})).await {
+    answer(STATUS_TIME, client.get_status(GetStatusRequest {})).await
+}
+
+/// What a call returns in time, or why it does not.
+pub(crate) async fn answer<T>(
+    time: Duration,
+    call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+) -> Result<T, String> {
+    match tokio::time::timeout(time, call).await {
         Ok(answer) => answer.map(tonic::Response::into_inner).map_err(|status| explain(&status)),
         Err(_) => Err("it does not answer".into()),
     }
@@ -35,5 +49,5 @@ pub(crate) fn explain(status: &tonic::Status) -> String {
     let refused = causes.any(|cause| {
         cause.to_string().contains(&std::io::Error::from(nix::errno::Errno::ECONNREFUSED).to_string())
     });
-    if refused { "it is not running".into() } else { cause }
+    if refused { NOT_RUNNING.into() } else { cause }
 }

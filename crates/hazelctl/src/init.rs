@@ -71,6 +71,7 @@ impl<'a> Plan<'a> {
         local.allowed_hosts.clone_from(&options.allow_host);
         local.allow_any_host = options.allow_any_host;
         local.nbd.clone_from(&options.nbd);
+        local.nbd_tls.clone_from(&options.nbd_tls);
         local.check_listeners()?;
         let deployment = Deployment {
             kbs: hazel_kbs::Config {

@@ -1,8 +1,10 @@
 //! The command that sets up and runs Hazel.
 
 mod admin;
+mod broker;
 mod demo;
 mod deployment;
+mod host;
 mod init;
 mod options;
 mod report;
@@ -38,6 +40,9 @@ enum Command {
     Init(Options),
     /// Serve a deployment from one process until interrupted, making it first if need be
     Up(Options),
+    /// Say which hosts may use a volume
+    #[command(subcommand)]
+    Host(host::Command),
     /// Show the services and volumes; exit with 1 unless all are up
     Status {
         /// Print JSON
@@ -80,6 +85,7 @@ fn main() -> ExitCode {
     match command {
         Command::Init(options) => run_command(PROGRAM, async || init::run(&options)),
         Command::Up(options) => run_main(PROGRAM, async |shutdown| up::run(&options, &shutdown).await),
+        Command::Host(command) => run_command(PROGRAM, async || host::run(dir()?, command).await),
         Command::Status { json } => run_command(PROGRAM, async || status::run(dir()?, json).await),
         Command::Scrub { rate, json } => run_command(PROGRAM, async || scrub::run(dir()?, rate, json).await),
         Command::Salvage { yes, json } => run_command(PROGRAM, async || salvage::run(dir()?, yes, json)),

@@ -24,10 +24,13 @@ pub(crate) struct Options {
     /// Where hosts connect, as HOST:PORT or rdma://HOST:PORT; may be repeated [default: 127.0.0.1:4420]
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     pub(crate) listen: Vec<Address>,
-    /// Serve NBD too, on HOST:PORT or unix:PATH; off loopback this needs --allow-any-host
+    /// Serve NBD too, on HOST:PORT or unix:PATH; off loopback this needs --nbd-tls or --allow-any-host
     #[arg(long, value_name = "ADDR", value_parser = nbd_address)]
     pub(crate) nbd: Option<NbdAddress>,
-    /// A host NQN to serve on addresses off loopback; may be repeated
+    /// Make NBD clients use TLS and show a certificate; DIR has ca-cert.pem, server-cert.pem and server-key.pem
+    #[arg(long, value_name = "DIR", value_parser = directory)]
+    pub(crate) nbd_tls: Option<PathBuf>,
+    /// A host NQN to serve on addresses off loopback, unauthenticated (see `host allow`); may be repeated
     #[arg(long, value_name = "NQN")]
     pub(crate) allow_host: Vec<HostName>,
     /// Serve every host on addresses off loopback
@@ -75,6 +78,10 @@ fn usable_address(text: &str) -> Result<Address, ParseError> {
 
 fn nbd_address(text: &str) -> Result<NbdAddress, ParseError> {
     Ok(text.parse::<NbdAddress>()?.absolute()?)
+}
+
+fn directory(text: &str) -> Result<PathBuf, ParseError> {
+    Ok(std::path::absolute(text)?)
 }
 
 fn broker_address(text: &str) -> Result<Address, ParseError> {

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use hazel_control::{Broker, Volume};
+use futures_lite::future::or;
+use hazel_control::{Broker, Identity, Role, Volume};
 use hazel_kbs::Kbs;
 use hazel_local::{Gateway, Ports, VolumeFailure};
 use hazel_remote::{Device, LockedDevice};
@@ -26,12 +27,14 @@ pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Fa
     check_options(options, &deployment)?;
     override_for_this_run(options, &mut deployment.local);
     let Deployment { kbs, remote, local } = &deployment;
+    let identity = Identity::load(&kbs.identity, Role::Kbs)?;
     let locked = LockedDevice::lock(remote)?;
     same("--emulate-metadata", options.emulate_metadata.then_some(&true), &locked.emulates_metadata())?;
     let ports = ports.map_or_else(|| Ports::open(local), Ok)?;
 
     let serve = async |device: &Device| {
-        let broker = Broker::in_process(Arc::new(Kbs::open(&kbs.store, kbs.lease_size)?))?;
+        let backend = Arc::new(Kbs::open(&kbs.store, kbs.lease_size)?);
+        let broker = Broker::in_process(backend.clone())?;
         let connect = async |volume: &Volume, expected| {
             let failure =
                 |cause: String| Failure::new(cause).context(format!("cannot serve volume {:?}", volume.name));
@@ -43,7 +46,11 @@ pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Fa
             let patience = local.patience();
             Ok(move || stored.attach(patience))
         };
-        Gateway::new(local, broker).serve(ports, connect, shutdown).await
+        let operators = async {
+            backend.serve_operators(&kbs.store, &identity, shutdown).await;
+            std::future::pending().await
+        };
+        or(operators, Gateway::new(local, broker).serve(ports, connect, shutdown)).await
     };
     locked.serve(serve).await
 }
@@ -82,6 +89,9 @@ fn override_for_this_run(options: &Options, local: &mut hazel_local::Config) {
     }
     if options.nbd.is_some() {
         local.nbd.clone_from(&options.nbd);
+    }
+    if options.nbd_tls.is_some() {
+        local.nbd_tls.clone_from(&options.nbd_tls);
     }
     if !options.allow_host.is_empty() || options.allow_any_host {
         local.allowed_hosts.clone_from(&options.allow_host);

@@ -91,7 +91,14 @@ echo $friend >/etc/nvme/hostnqn
 [[ $(listed rdma "$ip") == "rdma $ip tcp $ip" ]]
 [[ $(listed tcp 127.0.0.1) == "rdma $ip tcp $ip tcp 127.0.0.1" ]]
 
-step "fio, a reset, ext4 and fstrim"
+step "DH-HMAC-CHAP, fio, a reset, ext4 and fstrim"
+modprobe -a dh_generic sha512_generic
+options=$(hazelctl --dir "$dir" host allow $friend | grep '^--hostnqn')
+refuse nvme connect -t rdma -a "$ip" -s 4420 -n "$nqn"
+connect up "$options"
+verify
+disconnect
+hazelctl --dir "$dir" host forget $friend
 nvme connect-all -t rdma -a "$ip" -s 4420
 await find_volume
 verify

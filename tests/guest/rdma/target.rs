@@ -71,7 +71,8 @@ impl Fixture {
 
     fn serve(&self, metadata_size: u16) -> Nqn {
         let uuid = Uuid::new_v4();
-        let subsystem = self.target.add_subsystem(Nqn::from_uuid(uuid), Access::AnyHost).expect("a new name");
+        let subsystem =
+            self.target.add_subsystem(Nqn::from_uuid(uuid), Access::ANY_HOST).expect("a new name");
         subsystem
             .serve(Namespace { uuid, blocks: 1 << 10, metadata_size }, Ram::default())
             .expect("a namespace");

@@ -34,6 +34,18 @@ pub(crate) enum Conclusion {
     /// The client chose the export at this index.
     Chose(usize, Terms),
     Aborted,
+    /// TLS starts once the reply is sent, and the handshake goes on inside it.
+    StartTls,
+}
+
+/// Where a connection stands with TLS.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Tls {
+    #[default]
+    Unavailable,
+    /// Nothing else can be agreed first, so nothing that a stranger has injected carries over.
+    Due,
+    Started,
 }
 
 pub(crate) struct Handshake {
@@ -54,11 +66,11 @@ enum Stage {
 
 impl Handshake {
     /// Greets the client.
-    pub(crate) fn new(output: &mut Vec<u8>) -> Self {
+    pub(crate) fn new(tls: Tls, output: &mut Vec<u8>) -> Self {
         output.extend(magic::GREETING.to_be_bytes());
         output.extend(magic::OPTION.to_be_bytes());
         output.extend(OFFERED.to_be_bytes());
-        Self { stage: Stage::Flags(Partial::new()), haggling: Haggling::default() }
+        Self { stage: Stage::Flags(Partial::new()), haggling: Haggling::new(tls) }
     }
 
     /// Takes bytes up to the end of one option, so that a client which never reads cannot pile up replies.
@@ -97,6 +109,9 @@ impl Handshake {
                     }
                     let outcome = self.haggling.answer(*option, data.as_deref(), exports, output);
                     self.stage = Stage::Header(Partial::new());
+                    if outcome == Ok(Some(Conclusion::StartTls)) && !input.is_empty() {
+                        return Err(Violation::Plaintext);
+                    }
                     return outcome;
                 }
             }

@@ -2,7 +2,7 @@
 
 use zerocopy::IntoBytes;
 
-use super::{Conclusion, Listing, Terms};
+use super::{Conclusion, Listing, Terms, Tls};
 use crate::BLOCK_SIZE;
 use crate::wire::{
     ALLOCATION_CONTEXT, ALLOCATION_CONTEXT_ID, MAX_PAYLOAD, OptionReply, Violation, export_flag, info, magic,
@@ -29,13 +29,18 @@ enum Refusal {
     Unstructured,
     #[error("no export has this name")]
     UnknownExport,
+    #[error("this server needs TLS")]
+    TlsRequired,
+    #[error("TLS has started already")]
+    TlsStarted,
 }
 
 impl Refusal {
     fn code(&self) -> u32 {
         match self {
             Self::Unsupported => option_reply::UNSUPPORTED,
-            Self::Malformed | Self::Unstructured => option_reply::INVALID,
+            Self::TlsRequired => option_reply::TLS_REQUIRED,
+            Self::Malformed | Self::Unstructured | Self::TlsStarted => option_reply::INVALID,
             Self::TooLong => option_reply::TOO_BIG,
             Self::UnknownExport => option_reply::UNKNOWN,
         }
@@ -46,12 +51,17 @@ impl Refusal {
 #[derive(Default)]
 pub(super) struct Haggling {
     pub(super) no_zeroes: bool,
+    tls: Tls,
     structured: bool,
     /// The export for which `base:allocation` is selected.
     mapped_export: Option<usize>,
 }
 
 impl Haggling {
+    pub(super) fn new(tls: Tls) -> Self {
+        Self { tls, ..Self::default() }
+    }
+
     /// `data` is `None` if it was too long to keep.
     pub(super) fn answer<E>(
         &mut self,
@@ -61,6 +71,9 @@ impl Haggling {
         output: &mut Vec<u8>,
     ) -> Result<Option<Conclusion>, Violation> {
         if option == option::EXPORT_NAME {
+            if self.tls == Tls::Due {
+                return Err(Violation::Plaintext);
+            }
             let index = data.and_then(|name| find(exports, name).ok()).ok_or(Violation::UnknownExport)?;
             output.extend(exports[index].size.to_be_bytes());
             output.extend(EXPORT_FLAGS.to_be_bytes());
@@ -84,6 +97,13 @@ impl Haggling {
     ) -> Result<Option<Conclusion>, Refusal> {
         match replies.option {
             option::ABORT => return Ok(Some(Conclusion::Aborted)),
+            option::START_TLS if self.tls == Tls::Started => return Err(Refusal::TlsStarted),
+            option::START_TLS if self.tls == Tls::Due => {
+                data?.end()?;
+                self.tls = Tls::Started;
+                return Ok(Some(Conclusion::StartTls));
+            }
+            _ if self.tls == Tls::Due => return Err(Refusal::TlsRequired),
             option::GO => return Ok(Some(self.choose(describe(data?, exports, replies)?, exports))),
             option::INFO => _ = describe(data?, exports, replies)?,
             option::LIST => {

@@ -38,8 +38,12 @@ fn queries(name: &str, queries: &[&[u8]]) -> Vec<u8> {
 
 impl Client {
     fn new(flags: u32) -> Result<Self, Violation> {
+        Self::with(Tls::Unavailable, flags)
+    }
+
+    fn with(tls: Tls, flags: u32) -> Result<Self, Violation> {
         let mut greeting = Vec::new();
-        let mut client = Self(Handshake::new(&mut greeting), None);
+        let mut client = Self(Handshake::new(tls, &mut greeting), None);
         assert_eq!(greeting, b"NBDMAGICIHAVEOPT\0\x03");
         assert_eq!(client.send(&flags.to_be_bytes(), 3)?, []);
         Ok(client)
@@ -144,6 +148,23 @@ fn block_status_needs_the_last_selection_to_be_for_the_chosen_export() {
             client.1,
             Some(Conclusion::Chose(0, Terms { size: 4096, structured: true, block_status }))
         );
+    }
+}
+
+#[test]
+fn a_server_with_tls_agrees_to_nothing_before_it() {
+    let mut client = Client::with(Tls::Due, 3).unwrap();
+    for (number, data) in [(3, vec![]), (6, go("")), (7, go("")), (8, vec![]), (10, queries("", &[CONTEXT]))]
+    {
+        assert!(matches!(client.ask(number, &data)[..], [(kind, _)] if kind == ERROR + 5));
+    }
+    assert_eq!((client.ask(5, &[]), client.1.take()), (vec![(ACK, vec![])], Some(Conclusion::StartTls)));
+    assert_eq!(client.ask(5, &[])[0].0, ERROR + 3);
+    client.ask(7, &go(""));
+    assert!(matches!(client.1, Some(Conclusion::Chose(0, Terms { structured: false, .. }))));
+
+    for early in [option(1, b"first"), [option(5, &[]), option(7, &go(""))].concat()] {
+        assert_eq!(Client::with(Tls::Due, 3).unwrap().send(&early, 100), Err(Violation::Plaintext));
     }
 }
 

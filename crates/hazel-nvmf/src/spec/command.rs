@@ -3,6 +3,7 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::fabrics::{AUTHENTICATION_RECEIVE, AUTHENTICATION_SEND};
 use super::{admin_opcode, halves, opcode};
 use crate::Status;
 
@@ -164,6 +165,10 @@ impl Command {
     /// Which Fabrics command this is, if it is one.
     pub(crate) fn fabrics_kind(&self) -> Option<u8> {
         (self.opcode() == admin_opcode::FABRICS).then(|| self.dword_bytes(1)[0])
+    }
+
+    pub(crate) fn is_authentication(&self) -> bool {
+        matches!(self.fabrics_kind(), Some(AUTHENTICATION_SEND | AUTHENTICATION_RECEIVE))
     }
 
     pub(crate) fn dword_bytes(&self, index: usize) -> [u8; 4] {

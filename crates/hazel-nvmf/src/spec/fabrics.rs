@@ -6,6 +6,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 pub(crate) const PROPERTY_SET: u8 = 0x00;
 pub(crate) const CONNECT: u8 = 0x01;
 pub(crate) const PROPERTY_GET: u8 = 0x04;
+pub(crate) const AUTHENTICATION_SEND: u8 = 0x05;
+pub(crate) const AUTHENTICATION_RECEIVE: u8 = 0x06;
+
+/// The upper three bytes of dword 10 in those two.
+pub(crate) const AUTHENTICATION_PROTOCOL: [u8; 3] = [1, 1, 0xe9];
+/// In the result of a Connect.
+pub(crate) const MUST_AUTHENTICATE: u64 = 1 << 17;
 
 /// Asks for a new controller, in Connect and in the discovery log.
 pub(crate) const ANY_CONTROLLER: u16 = 0xffff;

@@ -64,6 +64,7 @@ statuses! {
     pub CONTROLLER_BUSY = 0x181, "controller busy";
     pub INVALID_CONNECT_PARAMETERS = 0x182 | DO_NOT_RETRY, "invalid Connect parameters";
     pub HOST_NOT_ALLOWED = 0x184 | DO_NOT_RETRY, "host not allowed";
+    pub AUTHENTICATION_REQUIRED = 0x191 | DO_NOT_RETRY, "authentication required";
     pub WRITE_FAULT = 0x280 | DO_NOT_RETRY, "write fault";
     pub UNRECOVERED_READ_ERROR = 0x281 | DO_NOT_RETRY, "unrecovered read error";
     pub ACCESS_DENIED = 0x286 | DO_NOT_RETRY, "access denied";

@@ -60,6 +60,7 @@ impl ConnectError {
 
 pub(super) struct ConnectRequest {
     pub(super) association: Association,
+    /// For an admin queue, the target chooses it.
     pub(super) controller_id: u16,
     pub(super) queue_id: u16,
     pub(super) depth: u16,

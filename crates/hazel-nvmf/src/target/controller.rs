@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::registry::Registry;
 use super::subsystem::Served;
-use crate::Nqn;
+use crate::{Credentials, Nqn};
 
 /// The life of a controller, which only moves forward.
 #[derive(Clone, Copy)]
@@ -33,6 +33,8 @@ pub(super) struct Association {
 pub(super) struct Controller {
     pub(super) id: u16,
     pub(super) association: Association,
+    /// What its host has proved.
+    pub(super) proof: Option<Credentials>,
     /// `None` for a discovery controller.
     pub(super) served: Option<Arc<Served>>,
     /// The highest queue ID that may connect. Zero until the controller is enabled.
@@ -49,10 +51,16 @@ pub(super) struct Controller {
 }
 
 impl Controller {
-    pub(super) fn new(id: u16, association: Association, served: Option<Arc<Served>>) -> Arc<Self> {
+    pub(super) fn new(
+        id: u16,
+        association: Association,
+        proof: Option<Credentials>,
+        served: Option<Arc<Served>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             id,
             association,
+            proof,
             served,
             io_queues: 0.into(),
             paused: false.into(),

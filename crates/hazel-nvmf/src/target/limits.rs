@@ -22,7 +22,7 @@ pub struct Limits {
     /// Data bytes that may come with an I/O command, not counting metadata: a multiple of 4096. A larger write
     /// waits a round trip to be asked for its data. Default 128 KiB. Over RDMA it is at most 4096.
     pub in_capsule_bytes: usize,
-    /// Time from accepting a connection to its successful Connect. Default 10 s.
+    /// Time from accepting a connection to its successful Connect, authentication included. Default 10 s.
     pub handshake_time: Duration,
     /// Time to finish a PDU once it has begun, and to deliver data once it is asked for. Default 10 s.
     pub receive_time: Duration,

@@ -11,7 +11,9 @@
 //! admin command. A host's second connection therefore starts its I/O after the next keep-alive on the first.
 //! A controller whose keep-alive timeout is over 15 s, or off, is not waited for until its loss is noticed.
 
+mod access;
 mod admin;
+mod authentication;
 mod block;
 mod connect;
 mod controller;
@@ -24,6 +26,7 @@ mod limits;
 mod logs;
 mod port;
 mod queue;
+mod ration;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod registry;
@@ -39,6 +42,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use hazel_rt::WorkerHandle;
 use hazel_rt::serve::Acceptor;
 
+pub use self::access::{Access, HostRule, Others};
 pub use self::block::{BlockQueue, BlockService};
 pub use self::controller::ControllerHandle;
 pub use self::handler::{Handler, Reply, Service, Session};
@@ -46,7 +50,7 @@ pub use self::limits::Limits;
 use self::port::Kind;
 pub use self::port::Listener;
 use self::registry::Registry;
-pub use self::subsystem::{Access, Namespace, Subsystem};
+pub use self::subsystem::{Namespace, Subsystem};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::tcp::fuzz;
 use crate::Nqn;

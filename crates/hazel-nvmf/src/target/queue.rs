@@ -11,8 +11,9 @@ use hazel_buf::{Buf, SharedBuf};
 use hazel_rt::serve::Budget;
 
 use super::admin::Admin;
+use super::authentication::Authentication;
 use super::connect::{ConnectError, ConnectRequest};
-use super::controller::Controller;
+use super::controller::{Association, Controller, Stage};
 use super::executor::Executor;
 use super::health::Tally;
 use super::port::Port;
@@ -21,9 +22,9 @@ use super::subsystem::Served;
 use super::{BLOCK_SIZE, Reply};
 use crate::payload::Layout;
 use crate::spec::command::{CompletionEntry, Direction};
-use crate::spec::fabrics::CONNECT;
+use crate::spec::fabrics::{CONNECT, MUST_AUTHENTICATE};
 use crate::spec::{ADMIN_CAPSULE_DATA, admin_opcode};
-use crate::{Command, Payload, ProtocolError, Status};
+use crate::{Command, Credentials, Payload, ProtocolError, Status};
 
 /// The memory of a command's bookkeeping and of its reply's headers.
 const COMMAND_OVERHEAD: usize = 256;
@@ -83,6 +84,7 @@ pub(super) struct Queue {
     accepted: Instant,
     ring: Ring,
     had_commands: bool,
+    authentication: Option<Box<Authentication>>,
     admin: Option<Box<Admin>>,
     executor: Option<Box<dyn Executor>>,
     /// Last, so that the handler is dropped before the controller learns that the queue is gone.
@@ -108,6 +110,7 @@ impl Queue {
             accepted: now,
             ring: Ring { depth: u16::MAX, ..Ring::default() },
             had_commands: false,
+            authentication: None,
             admin: None,
             executor: None,
             membership: None,
@@ -120,7 +123,11 @@ impl Queue {
 
     /// Whether it has been connected as an I/O queue.
     pub(super) fn is_io(&self) -> bool {
-        self.ring.id != 0
+        self.ring.served.is_some()
+    }
+
+    fn awaits_connect(&self) -> bool {
+        self.membership.is_none() && self.authentication.is_none()
     }
 
     /// Warns about the peer, at a limited rate.
@@ -139,13 +146,13 @@ impl Queue {
 
     /// Takes a command off the submission queue, and works out its transfer.
     pub(super) fn accept(&mut self, command: Command) -> Result<Job, ProtocolError> {
-        let ring = &mut self.ring;
-        if ring.outstanding >= ring.depth {
+        if self.ring.outstanding >= self.ring.depth {
             return Err(ProtocolError::QueueOverflow);
         }
-        if self.membership.is_none() && ring.head >= CONNECT_ATTEMPTS {
+        if self.awaits_connect() && self.ring.head >= CONNECT_ATTEMPTS {
             return Err(ProtocolError::OutOfSequence);
         }
+        let ring = &mut self.ring;
         ring.outstanding += 1;
         ring.head = if ring.head + 1 >= ring.depth { 0 } else { ring.head + 1 };
         self.had_commands = true;
@@ -164,9 +171,12 @@ impl Queue {
         }
         let limits = &self.registry.limits;
         let (layout, max_len) = match (&self.ring.served, command.fabrics_kind()) {
-            (_, kind) if self.membership.is_none() != (kind == Some(CONNECT)) => {
+            (_, kind) if self.awaits_connect() != (kind == Some(CONNECT)) => {
                 return Err(Status::COMMAND_SEQUENCE_ERROR);
             }
+            (_, Some(CONNECT)) => (Layout::plain(len), ADMIN_CAPSULE_DATA),
+            (_, Some(_)) if command.is_authentication() => (Layout::plain(len), ADMIN_CAPSULE_DATA),
+            _ if self.membership.is_none() => return Err(Status::AUTHENTICATION_REQUIRED),
             (Some(_), Some(_)) => return Err(Status::INVALID_OPCODE),
             (Some(served), None) => {
                 let metadata_size = served.metadata_size.into();
@@ -212,8 +222,9 @@ impl Queue {
     }
 
     fn dispatch(&mut self, job: &Job, payload: Payload, now: Instant) -> Option<Reply> {
-        let Some(Membership { controller, .. }) = &self.membership else {
-            return Some(self.connect(&job.command, &payload.data, now).unwrap_or_else(|error| {
+        let is_admission = job.command.is_authentication() || job.command.fabrics_kind() == Some(CONNECT);
+        let Some(Membership { controller, .. }) = self.membership.as_ref().filter(|_| !is_admission) else {
+            return Some(self.admit(&job.command, &payload.data, now).unwrap_or_else(|error| {
                 self.log(now, format_args!("refused a Connect: {error}"));
                 error.reply()
             }));
@@ -234,24 +245,80 @@ impl Queue {
         }
     }
 
-    fn connect(&mut self, command: &Command, data: &[u8], now: Instant) -> Result<Reply, ConnectError> {
-        let request = ConnectRequest::parse(command, data, &self.registry.limits)?;
-        let ConnectRequest { association, controller_id, queue_id, depth, keep_alive_ms } = request;
+    /// Executes the commands by which a host gets in.
+    fn admit(&mut self, command: &Command, data: &[u8], now: Instant) -> Result<Reply, ConnectError> {
+        if command.is_authentication() {
+            return self.authenticate(command, data, now);
+        }
+        // Several may have been accepted before the first was executed.
+        if !self.awaits_connect() {
+            return Ok(Status::COMMAND_SEQUENCE_ERROR.into());
+        }
+        let mut request = ConnectRequest::parse(command, data, &self.registry.limits)?;
+        let credentials = self.registry.greet(&mut request, self.port)?;
+        let ConnectRequest { controller_id, queue_id, depth, .. } = request;
+        let mut result = u64::from(controller_id);
+        match credentials {
+            None => self.join(&request, None, now)?,
+            Some(credentials) => {
+                result |= MUST_AUTHENTICATE;
+                let association = request.association.clone();
+                self.authentication = Some(Authentication::new(association, credentials, Some(request)));
+            }
+        }
+        (self.ring.id, self.ring.depth, self.ring.head) = (queue_id, depth, 1);
+        Ok(Reply::value(result))
+    }
+
+    fn authenticate(&mut self, command: &Command, data: &[u8], now: Instant) -> Result<Reply, ConnectError> {
+        let again = |controller: &Arc<Controller>| {
+            Some(Authentication::new(controller.association.clone(), controller.proof.clone()?, None))
+        };
+        let Some(mut authentication) = self.authentication.take().or_else(|| again(self.controller()?))
+        else {
+            return Ok(Status::INVALID_OPCODE.into());
+        };
+        let had_failed = authentication.exchange.fault().is_some();
+        let reply = authentication.execute(command, data, || self.registry.ration.take(now));
+        let Authentication { association: Association { host, subsystem, .. }, connect, exchange } =
+            &*authentication;
+        if let Some(proof) = exchange.proof() {
+            let joined = connect.as_ref().map_or(Ok(()), |request| self.join(request, Some(proof), now));
+            if joined.is_err() {
+                // The host may still report the failure, and waits for that to be answered.
+                authentication.exchange.abandon();
+                self.authentication = Some(authentication);
+            }
+            return joined.map(|()| reply);
+        }
+        if let Some(fault) = exchange.fault().filter(|_| !had_failed) {
+            self.log(now, format_args!("refused host {host:?} on {subsystem:?}: {fault}"));
+            self.controller().inspect(|controller| self.registry.advance(controller, Stage::Ended));
+        }
+        self.authentication = Some(authentication);
+        Ok(reply)
+    }
+
+    fn join(
+        &mut self,
+        request: &ConnectRequest,
+        proof: Option<&Credentials>,
+        now: Instant,
+    ) -> Result<(), ConnectError> {
         let waker = self.waker.clone();
-        let membership = if queue_id == 0 {
-            let (membership, session) = self.registry.connect_admin(association, self.port, keep_alive_ms)?;
+        self.membership = Some(if request.queue_id == 0 {
+            let (membership, session) = self.registry.connect_admin(request, self.port, proof)?;
             self.executor = session.map(|session| session.admin_executor(waker));
-            self.admin = Some(Box::new(Admin::new(&membership, self.port, keep_alive_ms, now)));
+            self.admin = Some(Box::new(Admin::new(&membership, self.port, request.keep_alive_ms, now)));
             membership
         } else {
-            let (membership, session) =
-                self.registry.connect_io(&association, self.port, controller_id, queue_id)?;
-            self.executor = Some(session.io_executor(queue_id, waker).map_err(ConnectError::Refused)?);
+            let (membership, session) = self.registry.connect_io(request, self.port, proof)?;
+            self.executor =
+                Some(session.io_executor(request.queue_id, waker).map_err(ConnectError::Refused)?);
             self.ring.served.clone_from(&membership.controller.served);
             membership
-        };
-        (self.ring.id, self.ring.depth, self.ring.head) = (queue_id, depth, 1);
-        Ok(Reply::value(self.membership.insert(membership).controller.id))
+        });
+        Ok(())
     }
 
     /// Polls the commands that have been woken.
@@ -336,6 +403,13 @@ impl Queue {
     pub(super) fn report_lost(&self) {
         if let Some(membership) = &self.membership {
             membership.report_lost();
+        } else if let Some(pending) = self.authentication.as_ref().filter(|it| it.exchange.fault().is_none())
+        {
+            let host = &pending.association.host;
+            self.log(
+                self.accepted,
+                format_args!("host {host:?} left without proving itself; does it have its secret?"),
+            );
         }
     }
 }

@@ -11,13 +11,14 @@ use hazel_rt::serve::{Pool, Refusals};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::connect::ConnectError;
+use super::connect::{ConnectError, ConnectRequest};
 use super::controller::{Association, Controller, ControllerHandle, Stage};
 use super::handler::{AnyService, AnySession};
 use super::port::Port;
-use super::subsystem::{Access, Served};
-use super::{Limits, TargetError};
-use crate::Nqn;
+use super::ration::Ration;
+use super::subsystem::Served;
+use super::{Access, HostRule, Limits, TargetError};
+use crate::{Credentials, Nqn};
 
 /// Higher IDs are reserved.
 const MAX_CONTROLLER_ID: u16 = 0xffef;
@@ -29,6 +30,7 @@ pub(super) struct Registry {
     pub(super) limits: Limits,
     pub(super) pool: Arc<Pool>,
     pub(super) refusals: Refusals,
+    pub(super) ration: Ration,
     #[cfg(feature = "rdma")]
     pub(super) rdma_peers: super::rdma::listener::Peers,
     /// Notified when the target starts to shut down.
@@ -57,6 +59,10 @@ struct ControllerEntry {
     session: Option<Arc<dyn AnySession>>,
     used_queue_ids: BTreeSet<u16>,
     admin_open: bool,
+    /// Whether all its queues have come through loopback listeners.
+    is_on_loopback: bool,
+    /// Whether all have proved what the first one did.
+    is_proved_alike: bool,
     /// Whether it will soon either be heard from or expire.
     punctual: bool,
     /// I/O queues that may still start a command, or are finishing one.
@@ -97,6 +103,7 @@ impl Registry {
             pool: Pool::new(limits.buffered_bytes),
             limits,
             refusals: Refusals::default(),
+            ration: Ration::default(),
             #[cfg(feature = "rdma")]
             rdma_peers: Default::default(),
             stopped: Notify::new(),
@@ -136,6 +143,29 @@ impl Registry {
         Ok(())
     }
 
+    pub(super) fn set_access(&self, nqn: &Nqn, access: Access) {
+        let mut tables = self.tables.lock();
+        let is_shut_out = |entry: &&ControllerEntry| {
+            let Controller { association, proof, .. } = &*entry.controller;
+            association.subsystem == *nqn
+                && !access
+                    .rule(&association.host, entry.is_on_loopback)
+                    .is_met_by(proof.as_ref().filter(|_| entry.is_proved_alike))
+        };
+        for ControllerEntry { controller, .. } in tables.controllers.values().filter(is_shut_out) {
+            controller.advance(Stage::Ended);
+            tables.review_siblings(controller);
+        }
+        if let Some(subsystem) = tables.subsystems.get_mut(nqn).filter(|it| it.access != access) {
+            subsystem.access = access;
+            tables.announce_change();
+        }
+    }
+
+    pub(super) fn ended_controllers(&self, nqn: &Nqn) -> Vec<Arc<Controller>> {
+        self.tables.lock().controllers_of(nqn).filter(|controller| controller.has_ended()).cloned().collect()
+    }
+
     pub(super) fn grow(&self, nqn: &Nqn, blocks: u64) -> Result<(), TargetError> {
         let tables = self.tables.lock();
         let ready = tables.subsystems.get(nqn).and_then(|subsystem| subsystem.ready.as_ref());
@@ -172,24 +202,52 @@ impl Registry {
         let mut visible = Vec::new();
         for (nqn, subsystem) in &tables.subsystems {
             let ports = tables.listeners.values().filter_map(|listener| listener.seen_from(reached));
-            let allowed = ports.filter(|&port| subsystem.access.allows(host, port));
+            let allowed =
+                ports.filter(|port| *subsystem.access.rule(host, port.is_loopback) != HostRule::Denied);
             visible.extend(allowed.map(|port| (nqn.clone(), port)));
         }
         (tables.generation, visible)
     }
 
+    /// The first half of a Connect, which no other host notices. It gives an admin queue its controller's ID, and
+    /// says what the host has to prove.
+    pub(super) fn greet(
+        &self,
+        request: &mut ConnectRequest,
+        port: Port,
+    ) -> Result<Option<Credentials>, ConnectError> {
+        let mut tables = self.tables.lock();
+        let association = &request.association;
+        let rule = tables
+            .subsystems
+            .get(&association.subsystem)
+            .map(|it| it.access.rule(&association.host, port.is_loopback));
+        let credentials = rule.and_then(HostRule::credentials).cloned();
+        if request.queue_id == 0 {
+            tables.find(association, port, credentials.as_ref())?;
+            request.controller_id = tables.next_id().ok_or(ConnectError::NoControllerId)?;
+        }
+        Ok(credentials)
+    }
+
     /// Makes a controller. Only one for discovery has no session.
     pub(super) fn connect_admin(
         self: &Arc<Self>,
-        association: Association,
+        request: &ConnectRequest,
         port: Port,
-        keep_alive_ms: u32,
+        proof: Option<&Credentials>,
     ) -> Result<(Membership, Option<Arc<dyn AnySession>>), ConnectError> {
-        let mut tables = self.tables.lock();
-        let id = tables.next_id().ok_or(ConnectError::NoControllerId)?;
-        let (served, service) = tables.find(&association, port)?.unzip();
-        let controller = Controller::new(id, association, served);
-        tables.insert(controller.clone(), (1..=MAX_AWAITED_KEEP_ALIVE_MS).contains(&keep_alive_ms));
+        let (mut tables, id) = (self.tables.lock(), request.controller_id);
+        if tables.controllers.contains_key(&id) {
+            return Err(ConnectError::NoControllerId);
+        }
+        let (served, service) = tables.find(&request.association, port, proof)?.unzip();
+        let controller = Controller::new(id, request.association.clone(), proof.cloned(), served);
+        tables.insert(
+            controller.clone(),
+            port,
+            (1..=MAX_AWAITED_KEEP_ALIVE_MS).contains(&request.keep_alive_ms),
+        );
         drop(tables);
 
         let handle = ControllerHandle { controller: controller.clone(), registry: Arc::downgrade(self) };
@@ -204,14 +262,13 @@ impl Registry {
 
     pub(super) fn connect_io(
         self: &Arc<Self>,
-        association: &Association,
+        request: &ConnectRequest,
         port: Port,
-        controller_id: u16,
-        queue_id: u16,
+        proof: Option<&Credentials>,
     ) -> Result<(Membership, Arc<dyn AnySession>), ConnectError> {
+        let ConnectRequest { ref association, controller_id, queue_id, .. } = *request;
         let mut tables = self.tables.lock();
-        let subsystem = tables.subsystems.get(&association.subsystem);
-        let allowed = subsystem.is_some_and(|subsystem| subsystem.access.allows(&association.host, port));
+        let allowed = tables.find(association, port, proof).is_ok_and(|found| found.is_some());
         let entry = (tables.controllers.get_mut(&controller_id).filter(|_| allowed))
             .filter(|entry| entry.controller.association == *association && !entry.controller.is_fenced())
             .ok_or(ConnectError::UnknownController(controller_id))?;
@@ -220,6 +277,8 @@ impl Registry {
             return Err(ConnectError::QueueId(queue_id));
         }
         entry.open_queues += 1;
+        entry.is_on_loopback &= port.is_loopback;
+        entry.is_proved_alike &= entry.controller.proof.as_ref() == proof;
         Ok((Membership { registry: self.clone(), controller: entry.controller.clone(), queue_id }, session))
     }
 
@@ -260,14 +319,19 @@ impl Tables {
         self.controllers_of(&Nqn::discovery()).for_each(|controller| controller.changed.notify_waiters());
     }
 
-    fn find(&self, association: &Association, port: Port) -> Result<Option<Ready>, ConnectError> {
+    fn find(
+        &self,
+        association: &Association,
+        port: Port,
+        proof: Option<&Credentials>,
+    ) -> Result<Option<Ready>, ConnectError> {
         let Association { host, subsystem: nqn, .. } = association;
         if nqn.is_discovery() {
             return Ok(None);
         }
         let subsystem =
             self.subsystems.get(nqn).ok_or_else(|| ConnectError::UnknownSubsystem(nqn.clone()))?;
-        if !subsystem.access.allows(host, port) {
+        if !subsystem.access.rule(host, port.is_loopback).is_met_by(proof) {
             return Err(ConnectError::HostNotAllowed { host: host.clone(), subsystem: nqn.clone() });
         }
         subsystem.ready.clone().map(Some).ok_or_else(|| ConnectError::NotReady(nqn.clone()))
@@ -280,7 +344,7 @@ impl Tables {
         Some(self.last_id)
     }
 
-    fn insert(&mut self, controller: Arc<Controller>, punctual: bool) {
+    fn insert(&mut self, controller: Arc<Controller>, port: Port, punctual: bool) {
         let writers: Vec<_> = self
             .siblings(&controller)
             .filter(|sibling| sibling.open_queues > 0 && (sibling.punctual || sibling.controller.is_fenced()))
@@ -293,6 +357,8 @@ impl Tables {
             session: None,
             used_queue_ids: BTreeSet::new(),
             admin_open: true,
+            is_on_loopback: port.is_loopback,
+            is_proved_alike: true,
             punctual,
             open_queues: 0,
         };

@@ -6,34 +6,13 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use uuid::Uuid;
 
-use super::TargetError;
 use super::block::{BlockAdapter, BlockService};
+use super::controller::Controller;
 use super::handler::Service;
 use super::health::Health;
-use super::port::Port;
 use super::registry::Registry;
+use super::{Access, TargetError};
 use crate::Nqn;
-
-/// Which hosts may discover and use a subsystem. A host's name is only what it claims to be.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Access {
-    /// Whoever can connect.
-    AnyHost,
-    /// Hosts with these names.
-    Hosts(Vec<Nqn>),
-    /// Hosts with these names, and whoever connects to a listener that is bound to loopback.
-    LoopbackOr(Vec<Nqn>),
-}
-
-impl Access {
-    pub(super) fn allows(&self, host: &Nqn, port: Port) -> bool {
-        match self {
-            Self::AnyHost => true,
-            Self::Hosts(hosts) => hosts.contains(host),
-            Self::LoopbackOr(hosts) => port.is_loopback || hosts.contains(host),
-        }
-    }
-}
 
 /// A namespace of 4096-byte blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +82,16 @@ impl Subsystem {
         self.serve(namespace, BlockAdapter(Arc::new(service)))
     }
 
+    /// Changes who is served, and ends each controller that could not connect now as it did then.
+    pub fn set_access(&self, access: Access) {
+        self.registry.set_access(&self.nqn, access);
+    }
+
+    /// Resolves once each controller that has ended by now has finished its last command.
+    pub fn drained(&self) -> impl Future<Output = ()> + Send + use<> {
+        all_gone(self.registry.ended_controllers(&self.nqn))
+    }
+
     /// Makes the namespace `blocks` long, unless it is longer already, and tells its hosts.
     pub fn grow(&self, blocks: u64) -> Result<(), TargetError> {
         self.registry.grow(&self.nqn, blocks)
@@ -111,11 +100,12 @@ impl Subsystem {
     /// Removes the subsystem and ends its controllers at once. The future, which need not be awaited, resolves
     /// when their last command has finished.
     pub fn remove(self) -> impl Future<Output = ()> + Send + 'static {
-        let controllers = self.registry.remove_subsystem(&self.nqn);
-        async move {
-            for controller in controllers {
-                controller.until(|controller| controller.is_gone()).await;
-            }
-        }
+        all_gone(self.registry.remove_subsystem(&self.nqn))
+    }
+}
+
+async fn all_gone(controllers: Vec<Arc<Controller>>) {
+    for controller in controllers {
+        controller.until(Controller::is_gone).await;
     }
 }

@@ -26,8 +26,7 @@ async fn hold_a_write(fixture: &Fixture, queue: &IoQueue) -> impl Future<Output 
 #[test]
 fn a_host_discovers_and_reaches_only_its_own_subsystems() {
     let mut fixture = Fixture::new(Limits::default());
-    let add =
-        |name: &str, host| fixture.target.add_subsystem(nqn(name), Access::Hosts(vec![nqn(host)])).unwrap();
+    let add = |name: &str, host| fixture.target.add_subsystem(nqn(name), Access::only([nqn(host)])).unwrap();
     add("theirs", "them").serve_blocks(namespace(0), RamService::default()).unwrap();
     let ours: Vec<_> = (0..5).map(|index| add(&format!("ours-{index}"), "us")).collect();
     let second_port = fixture.target.listen(TcpListener::bind("127.0.0.1:0").unwrap()).unwrap();

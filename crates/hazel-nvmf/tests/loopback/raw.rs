@@ -75,7 +75,7 @@ impl Handler for MirrorQueue {
 
 fn mirror(limits: Limits) -> (Fixture, Arc<()>) {
     let (mut fixture, alive) = (Fixture::new(limits), Arc::new(()));
-    let subsystem = fixture.target.add_subsystem(nqn("mirror"), Access::AnyHost).expect("a new name");
+    let subsystem = fixture.target.add_subsystem(nqn("mirror"), Access::ANY_HOST).expect("a new name");
     subsystem.serve(namespace(64), Mirror(alive.clone())).expect("a valid namespace");
     fixture.options.subsystem = nqn("mirror");
     fixture.options.digests = Digests::ALL;

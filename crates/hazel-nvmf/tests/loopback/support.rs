@@ -105,7 +105,7 @@ impl Fixture {
     pub(crate) fn new(limits: Limits) -> Self {
         let workers = Workers::start("target", 2).expect("workers");
         let target = Target::new(limits, workers.handles()).expect("valid limits");
-        let subsystem = target.add_subsystem(nqn("ram"), Access::AnyHost).expect("a new name");
+        let subsystem = target.add_subsystem(nqn("ram"), Access::ANY_HOST).expect("a new name");
         let service = RamService::default();
         subsystem.serve_blocks(namespace(0), service.clone()).expect("a valid namespace");
         let address = target.listen(TcpListener::bind("127.0.0.1:0").expect("a port")).expect("a listener");

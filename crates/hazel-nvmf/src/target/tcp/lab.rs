@@ -129,7 +129,7 @@ impl Lab {
     pub(in crate::target) fn new(limits: Limits) -> Self {
         let (registry, counter) = (Registry::new(limits), Counter::default());
         let namespace = Namespace { uuid: Uuid::from_u128(1), blocks: BLOCKS, metadata_size: 0 };
-        let subsystem = Subsystem::add(registry.clone(), name(1), Access::AnyHost).unwrap();
+        let subsystem = Subsystem::add(registry.clone(), name(1), Access::ANY_HOST).unwrap();
         subsystem.serve_blocks(namespace, counter.clone()).unwrap();
         registry.add_listener(PORT);
         let Counter { changes, written } = counter;

@@ -1,5 +1,7 @@
 //! The target's end of NVMe/TCP.
 
+#[cfg(test)]
+mod access_tests;
 mod connection;
 mod driver;
 #[cfg(any(test, fuzzing))]

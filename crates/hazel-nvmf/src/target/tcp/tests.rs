@@ -11,7 +11,7 @@ use crate::spec::admin_opcode;
 use crate::spec::command::{DEALLOCATE, Sgl};
 use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT, ConnectData, PROPERTY_GET, property};
 use crate::target::driver::Carrier;
-use crate::target::{Access, Limits, Namespace, Subsystem};
+use crate::target::{Access, Limits, Namespace, Others, Subsystem};
 use crate::tcp::lab::encode;
 use crate::tcp::pdu::{Extent, Pdu, fatal};
 use crate::tcp::tests::seeded;
@@ -40,7 +40,7 @@ fn an_io_connect_must_match_its_controller() {
 #[test]
 fn a_host_without_a_name_goes_by_its_id() {
     let lab = Lab::new(Limits::default());
-    let subsystem = Subsystem::add(lab.registry.clone(), name(4), Access::Hosts(vec![name(5)])).unwrap();
+    let subsystem = Subsystem::add(lab.registry.clone(), name(4), Access::only([name(5)])).unwrap();
     let namespace = Namespace { uuid: Uuid::from_u128(4), blocks: 8, metadata_size: 0 };
     subsystem.serve_blocks(namespace, Counter::default()).unwrap();
     let connect = |subsystem, id: u128| {
@@ -126,7 +126,12 @@ fn a_successor_does_not_wait_for_a_predecessor_that_promised_no_keep_alives() {
 #[test]
 fn an_unlisted_host_is_served_only_on_loopback() {
     let lab = Lab::new(Limits::default());
-    let subsystem = Subsystem::add(lab.registry.clone(), name(3), Access::LoopbackOr(Vec::new())).unwrap();
+    let subsystem = Subsystem::add(
+        lab.registry.clone(),
+        name(3),
+        Access { others: Others::OnLoopback, ..Access::ANY_HOST },
+    )
+    .unwrap();
     let namespace = Namespace { uuid: Uuid::from_u128(3), blocks: 1, metadata_size: 0 };
     subsystem.serve_blocks(namespace, Counter::default()).unwrap();
     let data = |id| {

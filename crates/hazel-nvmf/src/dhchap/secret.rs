@@ -1,0 +1,129 @@
+//! Secrets, in the text form that `nvme gen-dhchap-key` prints.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use crc_fast::crc32_iso_hdlc;
+use zeroize::Zeroizing;
+
+use super::hash::Hash;
+use crate::Nqn;
+
+const PREFIX: &str = "DHHC-1:0";
+
+/// A secret for DH-HMAC-CHAP. It is parsed from text such as `DHHC-1:00:…:`, and never printed by accident.
+#[derive(Clone)]
+pub struct Secret {
+    /// If there is one, the key that is used depends on its owner's name.
+    transform: Option<Hash>,
+    bytes: Arc<Zeroizing<Vec<u8>>>,
+}
+
+/// Why a secret cannot be used. No message quotes any of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SecretError {
+    /// It is some other text.
+    #[error("a secret looks like DHHC-1:00:BASE64: and comes from `nvme gen-dhchap-key`")]
+    Form,
+    /// It is too short or too long.
+    #[error("a secret has 32, 48 or 64 bytes")]
+    Length,
+    /// It has been altered.
+    #[error("the secret fails its checksum, so it was not copied correctly")]
+    Checksum,
+    /// Each end could then pass for the other.
+    #[error("the host and the controller must not have the same secret")]
+    Shared,
+}
+
+impl Secret {
+    /// A new secret of 32 random bytes.
+    pub fn random() -> Self {
+        let mut bytes = Zeroizing::new(vec![0; 32]);
+        super::fill_randomly(&mut bytes);
+        Self { transform: None, bytes: Arc::new(bytes) }
+    }
+
+    /// Its text form, which has at most 103 bytes.
+    pub fn expose(&self) -> Zeroizing<String> {
+        let checked = Zeroizing::new([&self.bytes[..], &crc32_iso_hdlc(&self.bytes).to_le_bytes()].concat());
+        let transform = self.transform.map_or(0, |hash| hash as u8).to_string();
+        Zeroizing::new([PREFIX, &transform, ":", &Zeroizing::new(STANDARD.encode(&checked)), ":"].concat())
+    }
+
+    pub(super) fn key_of(&self, owner: &Nqn) -> Zeroizing<Vec<u8>> {
+        Zeroizing::new(match self.transform {
+            Some(hash) => {
+                hash.mac(&self.bytes, &[owner.as_str().as_bytes(), b"NVMe-over-Fabrics"]).as_ref().into()
+            }
+            None => self.bytes.to_vec(),
+        })
+    }
+
+    fn has_bytes_of(&self, other: &Self) -> bool {
+        verify_slices_are_equal(&self.bytes, &other.bytes).is_ok()
+    }
+}
+
+impl FromStr for Secret {
+    type Err = SecretError;
+
+    fn from_str(text: &str) -> Result<Self, SecretError> {
+        let fields = text.strip_prefix(PREFIX).and_then(|rest| rest.strip_suffix(':')?.split_once(':'));
+        let (transform, encoded) = match fields {
+            Some(("0", encoded)) => (None, encoded),
+            Some((id @ ("1" | "2" | "3"), encoded)) => (id.parse().ok().and_then(Hash::from_id), encoded),
+            _ => return Err(SecretError::Form),
+        };
+        let checked = Zeroizing::new(STANDARD.decode(encoded).map_err(|_| SecretError::Form)?);
+        let parts = checked.split_last_chunk().filter(|(bytes, _)| [32, 48, 64].contains(&bytes.len()));
+        let (bytes, checksum) = parts.ok_or(SecretError::Length)?;
+        if crc32_iso_hdlc(bytes).to_le_bytes() != *checksum {
+            return Err(SecretError::Checksum);
+        }
+        Ok(Self { transform, bytes: Arc::new(Zeroizing::new(bytes.into())) })
+    }
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.transform == other.transform && self.has_bytes_of(other)
+    }
+}
+
+impl Eq for Secret {}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// What a host and a controller prove to each other. The controller's turn comes only if the host asks for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    host: Secret,
+    controller: Secret,
+}
+
+impl Credentials {
+    /// Pairs two different secrets.
+    pub fn new(host: Secret, controller: Secret) -> Result<Self, SecretError> {
+        if host.has_bytes_of(&controller) { Err(SecretError::Shared) } else { Ok(Self { host, controller }) }
+    }
+
+    /// What `nvme connect` takes as `--dhchap-secret`.
+    pub fn host(&self) -> &Secret {
+        &self.host
+    }
+
+    /// What it takes as `--dhchap-ctrl-secret`.
+    pub fn controller(&self) -> &Secret {
+        &self.controller
+    }
+}

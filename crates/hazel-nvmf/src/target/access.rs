@@ -1,0 +1,81 @@
+//! Which hosts may discover and use a subsystem.
+
+use std::collections::BTreeMap;
+
+use crate::{Credentials, Nqn};
+
+/// Who is served. A host's name is only what it claims to be, unless its rule makes it prove that.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Access {
+    /// A rule holds on every listener, loopback included.
+    pub hosts: BTreeMap<Nqn, HostRule>,
+    /// What becomes of a host that has no rule.
+    pub others: Others,
+}
+
+/// What becomes of a host with a certain name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HostRule {
+    /// It is refused.
+    Denied,
+    /// Its name is enough.
+    Named,
+    /// Each of its queues must pass DH-HMAC-CHAP.
+    Authenticated(Credentials),
+}
+
+/// What becomes of all other hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Others {
+    /// They are refused.
+    Refused,
+    /// They are served on listeners that are bound to loopback.
+    OnLoopback,
+    /// They are served.
+    Served,
+}
+
+impl Access {
+    /// Whoever can connect.
+    pub const ANY_HOST: Self = Self { hosts: BTreeMap::new(), others: Others::Served };
+
+    /// Hosts with these names, and no others.
+    pub fn only(hosts: impl IntoIterator<Item = Nqn>) -> Self {
+        Self {
+            hosts: hosts.into_iter().map(|host| (host, HostRule::Named)).collect(),
+            others: Others::Refused,
+        }
+    }
+
+    pub(super) fn rule(&self, host: &Nqn, is_on_loopback: bool) -> &HostRule {
+        self.hosts.get(host).unwrap_or(match self.others {
+            Others::Served => &HostRule::Named,
+            Others::OnLoopback if is_on_loopback => &HostRule::Named,
+            _ => &HostRule::Denied,
+        })
+    }
+}
+
+impl HostRule {
+    /// `denied`, `named` or `authenticated`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Denied => "denied",
+            Self::Named => "named",
+            Self::Authenticated(_) => "authenticated",
+        }
+    }
+
+    /// The secrets, if the rule has any.
+    pub fn credentials(&self) -> Option<&Credentials> {
+        if let Self::Authenticated(credentials) = self { Some(credentials) } else { None }
+    }
+
+    pub(super) fn is_met_by(&self, proof: Option<&Credentials>) -> bool {
+        match self {
+            Self::Denied => false,
+            Self::Named => true,
+            Self::Authenticated(credentials) => proof == Some(credentials),
+        }
+    }
+}
