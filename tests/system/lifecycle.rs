@@ -30,10 +30,10 @@ fn up_makes_a_deployment_with_the_defaults() {
         assert_eq!(subsystem.as_str(), format!("nqn.2014-08.org.nvmexpress:uuid:{}", namespace.uuid));
         let stdout = hazel.gateway().stdout();
         assert!(stdout.contains("freshness") && stdout.contains("any local user"), "{stdout}");
-        assert_eq!(
-            hazel.stop().lines().filter(|line| !line.contains("INFO") && !line.contains("swap")).count(),
-            0
-        );
+        let log = hazel.stop();
+        let warnings: Vec<_> =
+            log.lines().filter(|line| !line.contains("INFO") && !line.contains("swap")).collect();
+        assert!(matches!(warnings[..], [only] if only.contains("in no backup")), "{log}");
 
         let metadata = |name| deployment.dir.join(name).metadata().unwrap();
         assert_eq!(metadata("trusted").mode() & 0o777, 0o700);

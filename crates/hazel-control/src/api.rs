@@ -1,5 +1,6 @@
 //! The key broker's API in Rust's terms, the same on both sides of any connection.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hazel_core::{DeviceId, Lease, LeaseError, Protection, VolumeId, VolumeKeys};
@@ -53,6 +54,9 @@ impl From<BrokerError> for LeaseError {
 pub trait BrokerBackend: Send + Sync + 'static {
     /// Every volume.
     fn volumes(&self) -> Result<Vec<Volume>, BrokerError>;
+
+    /// The volumes that need a key which is in no backup.
+    fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError>;
 
     /// The keys of one volume.
     fn volume_keys(&self, volume: VolumeId) -> Result<VolumeKeys, BrokerError>;

@@ -1,5 +1,6 @@
 //! The handle through which a program calls the broker, wherever that runs.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
@@ -97,6 +98,23 @@ impl Broker {
                 Link::Grpc(grpc) => {
                     let answer = grpc.answer(grpc.client().list_volumes(pb::ListVolumesRequest {}).await)?;
                     Ok(answer.volumes.into_iter().map(wire::volume).collect::<Result<_, _>>()?)
+                }
+            }
+        })
+        .await
+    }
+
+    /// The volumes that need a key which is in no backup.
+    pub async fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError> {
+        self.call(|link| async move {
+            match link {
+                Link::InProcess(backend) => {
+                    call_blocking(&backend, |backend| backend.unsaved_volumes()).await
+                }
+                Link::Grpc(grpc) => {
+                    let answer = grpc
+                        .answer(grpc.client().list_unsaved_volumes(pb::ListUnsavedVolumesRequest {}).await)?;
+                    Ok(answer.volume_ids.iter().map(|id| wire::volume_id(id)).collect::<Result<_, _>>()?)
                 }
             }
         })

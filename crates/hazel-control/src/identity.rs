@@ -1,11 +1,10 @@
 //! A program's certificate and key, and the TLS configurations that they give.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hazel_service::config;
+use hazel_service::{config, files};
 use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::{self, PemObject};
@@ -15,13 +14,12 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig};
 use serde::{Deserialize, Serialize};
-use zeroize::Zeroizing;
 
 use crate::Role;
 use crate::verify::Authority;
 
 pub(crate) const CA_FILE: &str = "ca.pem";
-const MAX_PEM_LEN: u16 = u16::MAX;
+const MAX_PEM_LEN: usize = 64 << 10;
 
 /// The PEM files of an identity, as a section of a configuration file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,10 +140,7 @@ impl Identity {
 }
 
 fn read_pem<T: PemObject>(path: &Path, kind: &'static str) -> Result<T, IdentityError> {
-    // With all its room from the start, the buffer never moves and leaves no copy of a key behind.
-    let mut text = Zeroizing::new(Vec::with_capacity(usize::from(MAX_PEM_LEN) + 1));
-    File::open(path)
-        .and_then(|file| file.take(MAX_PEM_LEN.into()).read_to_end(&mut text))
-        .map_err(|error| IdentityError::Read(path.into(), error))?;
+    let text =
+        files::read_secret(path, MAX_PEM_LEN).map_err(|error| IdentityError::Read(path.into(), error))?;
     T::from_pem_slice(&text).map_err(|_: pem::Error| IdentityError::NotPem(path.into(), kind))
 }

@@ -16,6 +16,6 @@ pub use api::{BrokerBackend, BrokerError, Volume};
 pub use client::{Broker, DeviceLeases, StartError};
 pub use hosts::{HostLists, Hosts};
 pub use identity::{Identity, IdentityError, IdentityPaths};
-pub use pki::{PkiError, create_pki};
+pub use pki::{PkiError, create_pki, pki_files};
 pub use role::Role;
 pub use server::serve_broker;

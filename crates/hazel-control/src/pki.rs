@@ -1,6 +1,6 @@
 //! Making a deployment's certificate authority and certificates.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hazel_service::files::{self, FileError};
 use rcgen::{
@@ -49,6 +49,13 @@ pub fn create_pki(dir: &Path) -> Result<(), PkiError> {
         files::create(&paths.certificate, leaf.signed_by(&*key, &issuer)?.pem().as_bytes(), 0o644)?;
     }
     Ok(())
+}
+
+/// Every file that [`create_pki`] writes into `dir`, the authority's certificate first.
+pub fn pki_files(dir: &Path) -> Vec<PathBuf> {
+    let identities = Role::ALL.map(|role| IdentityPaths::in_dir(dir, role));
+    let own = identities.into_iter().flat_map(|paths| [paths.certificate, paths.key]);
+    [dir.join(CA_FILE), dir.join(CA_KEY_FILE)].into_iter().chain(own).collect()
 }
 
 /// Storage must come up on a machine whose clock is not set yet, and must not lapse unattended.

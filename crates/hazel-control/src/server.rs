@@ -51,6 +51,16 @@ impl Broker for Gate {
         Ok(Response::new(pb::ListVolumesResponse { volumes: volumes.into_iter().map(Into::into).collect() }))
     }
 
+    async fn list_unsaved_volumes(
+        &self,
+        request: Request<pb::ListUnsavedVolumesRequest>,
+    ) -> Reply<pb::ListUnsavedVolumesResponse> {
+        authorize(request, &[Role::Local, Role::Admin], "list volumes")?;
+        let unsaved = call_blocking(&self.0, |backend| backend.unsaved_volumes()).await?;
+        let volume_ids = unsaved.into_iter().map(|id| id.to_bytes().into()).collect();
+        Ok(Response::new(pb::ListUnsavedVolumesResponse { volume_ids }))
+    }
+
     async fn get_volume_keys(
         &self,
         request: Request<pb::GetVolumeKeysRequest>,

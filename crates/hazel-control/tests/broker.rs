@@ -1,6 +1,7 @@
 //! The broker's API over real gRPC on loopback, called from an executor that is not tokio.
 #![allow(clippy::unwrap_used)]
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
@@ -52,6 +53,10 @@ impl BrokerBackend for Fixed {
             strict: protection == Protection::Integrity,
         };
         Ok([Protection::Freshness, Protection::Integrity, Protection::None].map(volume).into())
+    }
+
+    fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError> {
+        Ok([VOLUME].into())
     }
 
     fn volume_keys(&self, volume: VolumeId) -> Result<VolumeKeys, BrokerError> {
@@ -140,6 +145,7 @@ fn the_local_role_gets_the_same_answers_over_grpc_and_in_process() {
     for broker in [remote, Broker::in_process(Arc::new(Fixed)).unwrap()] {
         assert_eq!(block_on(broker.ping()), Ok(()));
         assert_eq!(block_on(broker.volumes()), Fixed.volumes());
+        assert_eq!(block_on(broker.unsaved_volumes()), Fixed.unsaved_volumes());
         assert_eq!(block_on(broker.volume_keys(VOLUME)), Fixed.volume_keys(VOLUME));
         assert_eq!(refusal(broker.volume_keys(VolumeId::random())), "no such volume");
         assert_eq!(block_on(broker.leases(DEVICE).lease()), Ok(lease()));

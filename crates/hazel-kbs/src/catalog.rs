@@ -1,9 +1,7 @@
 //! Tenants, their volumes and the secrets behind every key, and the stored form of these. No I/O.
 //!
-//! Numbers are little-endian, and a name is a length byte and that many bytes of UTF-8.
-//!
 //! ```text
-//! catalog    = "HAZELKBS" version:u32 count:u32 tenant* checksum[32]     BLAKE3 of all before it
+//! catalog    = count:u32 tenant*               in an envelope, whose version covers this grammar
 //! tenant     = name secret[32] count:u32 volume*
 //! volume     = id[16] device[16] size:u64 protection:u8 strict:u8 name current:u8 count:u32 generation*
 //!              count:u32 host*
@@ -17,23 +15,14 @@ use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Nqn};
 use zeroize::Zeroizing;
 
-const MAGIC: &[u8; 8] = b"HAZELKBS";
-const VERSION: u32 = 1;
+use crate::codec::{Reader, Writer};
+
 /// Over all volumes. That many fit in one of the broker's answers.
 const MAX_HOSTS: usize = 8192;
 
-/// What is wrong with a catalog.
+/// Why a catalog cannot take a change.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CatalogError {
-    /// It is empty, or some other file.
-    #[error("it is empty or not a catalog; restore it from a backup")]
-    NotACatalog,
-    /// A later Hazel wrote it.
-    #[error("it has version {0}, which is newer than this Hazel reads (version {VERSION}); upgrade Hazel")]
-    NewerVersion(u32),
-    /// It fails its checksum, or makes no sense.
-    #[error("it is damaged; restore it from a backup")]
-    Damaged,
     /// A tenant or volume cannot have this name.
     #[error("the name {0:?} must have 1 to 255 bytes and no control characters")]
     BadName(String),
@@ -123,40 +112,36 @@ impl Catalog {
         Some(owner.secret.for_device(device).derive(&[b"hazel anchor"]))
     }
 
+    /// A name for each volume's each key, from which nothing follows about it.
+    pub(crate) fn fingerprints(&self) -> impl Iterator<Item = (VolumeId, String)> {
+        let volumes = self.tenants.iter().flat_map(|tenant| &tenant.volumes);
+        volumes.flat_map(|SaltedVolume { volume, salts, .. }| {
+            salts.generations().iter().map(|(_, salt)| {
+                (
+                    volume.id,
+                    base16ct::lower::encode_string(&salt.derive(&[b"hazel fingerprint"]).expose()[..16]),
+                )
+            })
+        })
+    }
+
     pub(crate) fn encode(&self) -> Zeroizing<Vec<u8>> {
         let mut out = Writer::default();
-        out.bytes(MAGIC);
-        out.bytes(&VERSION.to_le_bytes());
-        out.list(self.tenants.iter(), Writer::tenant);
-        let checksum = blake3::hash(&out.0);
-        out.bytes(checksum.as_bytes());
+        out.catalog(self);
         out.0
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, CatalogError> {
-        let mut header = Reader(bytes.strip_prefix(MAGIC).ok_or(CatalogError::NotACatalog)?);
-        match header.u32() {
-            Some(VERSION) => Self::decode_current(bytes).ok_or(CatalogError::Damaged),
-            Some(newer) if newer > VERSION => Err(CatalogError::NewerVersion(newer)),
-            _ => Err(CatalogError::Damaged),
-        }
-    }
-
-    fn decode_current(bytes: &[u8]) -> Option<Self> {
-        let (covered, checksum) = bytes.split_last_chunk::<{ blake3::OUT_LEN }>()?;
-        if blake3::hash(covered) != *checksum {
-            return None;
-        }
-        let mut body = Reader(covered.get(MAGIC.len() + size_of_val(&VERSION)..)?);
-        let tenants = body.list(Reader::tenant)?;
-        body.0.is_empty().then_some(Self { tenants })
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut input = Reader(bytes);
+        input.catalog().filter(|_| input.0.is_empty())
     }
 }
 
-#[derive(Default)]
-struct Writer(Zeroizing<Vec<u8>>);
-
 impl Writer {
+    pub(crate) fn catalog(&mut self, catalog: &Catalog) {
+        self.list(catalog.tenants.iter(), Self::tenant);
+    }
+
     fn tenant(&mut self, tenant: &Tenant) {
         self.name(&tenant.name);
         self.bytes(tenant.secret.expose());
@@ -189,31 +174,13 @@ impl Writer {
             }
         }
     }
-
-    fn list<T>(&mut self, items: impl ExactSizeIterator<Item = T>, write: impl Fn(&mut Self, T)) {
-        self.bytes(&u32::try_from(items.len()).expect("a catalog is far smaller").to_le_bytes());
-        items.for_each(|item| write(self, item));
-    }
-
-    fn name(&mut self, name: &str) {
-        self.bytes(&[u8::try_from(name.len()).expect("names are checked on their way in")]);
-        self.bytes(name.as_bytes());
-    }
-
-    fn bytes(&mut self, bytes: &[u8]) {
-        // A `Vec` that grew by itself would leave secrets in its old allocation.
-        if self.0.capacity() - self.0.len() < bytes.len() {
-            let mut larger = Zeroizing::new(Vec::with_capacity(2 * (self.0.len() + bytes.len())));
-            larger.extend_from_slice(&self.0);
-            self.0 = larger;
-        }
-        self.0.extend_from_slice(bytes);
-    }
 }
 
-struct Reader<'a>(&'a [u8]);
+impl Reader<'_> {
+    pub(crate) fn catalog(&mut self) -> Option<Catalog> {
+        self.list(Self::tenant).map(|tenants| Catalog { tenants })
+    }
 
-impl<'a> Reader<'a> {
     fn tenant(&mut self) -> Option<Tenant> {
         Some(Tenant {
             name: self.name()?.into(),
@@ -249,28 +216,6 @@ impl<'a> Reader<'a> {
         };
         Some((name, rule))
     }
-
-    /// Grows with the items that are really there, whatever the count claims.
-    fn list<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
-        (0..self.u32()?).map(|_| read(self)).collect()
-    }
-
-    fn name(&mut self) -> Option<&'a str> {
-        let len = usize::from(self.u8()?);
-        str::from_utf8(self.0.split_off(..len)?).ok()
-    }
-
-    fn u32(&mut self) -> Option<u32> {
-        self.array().copied().map(u32::from_le_bytes)
-    }
-
-    fn u8(&mut self) -> Option<u8> {
-        self.0.split_off_first().copied()
-    }
-
-    fn array<const N: usize>(&mut self) -> Option<&'a [u8; N]> {
-        self.0.split_off(..N)?.try_into().ok()
-    }
 }
 
 #[cfg(test)]
@@ -291,14 +236,10 @@ mod tests {
         }
     }
 
-    fn with_checksum(covered: &[u8]) -> Vec<u8> {
-        [covered, blake3::hash(covered).as_bytes()].concat()
-    }
-
     /// Spelt out from the grammar, since stored data depends on it.
     fn stored_body() -> Vec<u8> {
         let parts: [&[u8]; 10] = [
-            b"HAZELKBS\x01\0\0\0\x01\0\0\0\x02me",
+            b"\x01\0\0\0\x02me",
             &[1; 32],
             b"\x01\0\0\0",
             &[3; 16],
@@ -314,7 +255,7 @@ mod tests {
 
     #[test]
     fn the_stored_form_and_its_keys_are_fixed() {
-        let stored = with_checksum(&stored_body());
+        let stored = stored_body();
         let catalog = Catalog::decode(&stored).unwrap();
         assert_eq!(*catalog.encode(), stored);
         assert!(catalog.volumes().eq([&volume()]));
@@ -347,29 +288,12 @@ mod tests {
     }
 
     #[test]
-    fn any_flipped_bit_or_lost_tail_is_refused() {
-        let stored = with_checksum(&stored_body());
-        for bit in 0..stored.len() * 8 {
-            let mut flipped = stored.clone();
-            flipped[bit / 8] ^= 1 << (bit % 8);
-            assert!(Catalog::decode(&flipped).is_err(), "bit {bit}");
-            assert!(Catalog::decode(&stored[..bit / 8]).is_err());
-        }
-    }
-
-    #[test]
-    fn nonsense_under_a_good_checksum_is_refused() {
+    fn a_wrong_length_or_count_is_refused() {
         let mut body = stored_body();
-        for len in 12..body.len() {
-            assert_eq!(Catalog::decode(&with_checksum(&body[..len])), Err(CatalogError::Damaged));
-        }
-        body[12..16].fill(0xff);
-        assert_eq!(Catalog::decode(&with_checksum(&body)), Err(CatalogError::Damaged));
-    }
-
-    #[test]
-    fn a_newer_version_is_refused_by_name() {
-        assert_eq!(Catalog::decode(b"HAZELKBS\x02\0\0\0"), Err(CatalogError::NewerVersion(2)));
+        (0..body.len()).for_each(|len| assert_eq!(Catalog::decode(&body[..len]), None));
+        assert_eq!(Catalog::decode(&[&body[..], &[0]].concat()), None);
+        body[..4].fill(0xff);
+        assert_eq!(Catalog::decode(&body), None);
     }
 
     #[test]
@@ -389,17 +313,17 @@ mod tests {
             let [tenant, name] = names;
             let volume = Volume { id: VolumeId::from_bytes(id), name, size, strict, ..volume() };
             let catalog = Catalog::generate(&tenant, &volume).unwrap();
-            prop_assert_eq!(Catalog::decode(&catalog.encode()), Ok(catalog));
+            prop_assert_eq!(Catalog::decode(&catalog.encode()), Some(catalog));
         }
 
         #[test]
-        fn whatever_decodes_under_a_good_checksum_is_stored_again_with_the_same_meaning(
+        fn whatever_decodes_is_stored_again_with_the_same_meaning(
             changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
         ) {
             let mut body = stored_body();
             changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut body) = byte);
-            if let Ok(catalog) = Catalog::decode(&with_checksum(&body)) {
-                prop_assert_eq!(Catalog::decode(&catalog.encode()), Ok(catalog));
+            if let Some(catalog) = Catalog::decode(&body) {
+                prop_assert_eq!(Catalog::decode(&catalog.encode()), Some(catalog));
             }
         }
     }

@@ -1,7 +1,8 @@
 //! The catalog in a store directory: making it, reading it, and changing it.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use hazel_control::{HostLists, Volume};
@@ -10,21 +11,19 @@ use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
 use hazel_service::LockError;
 use hazel_service::files::{self, FileError};
-use zeroize::Zeroizing;
 
 use crate::catalog::{Catalog, CatalogError};
+use crate::envelope::{self, Envelope, EnvelopeError};
+use crate::{Config, receipts};
 
 pub(crate) const CATALOG_FILE: &str = "catalog";
-/// Room for some hundred thousand volumes. A longer file is cut here, and then fails its checksum.
-const MAX_CATALOG_LEN: u32 = 64 << 20;
+const WAY_BACK: &str = "`hazelctl restore` brings the keys back from a backup";
 
 /// Why the broker's store was not made, opened or changed.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     /// The directory is absent, or has no catalog.
-    #[error(
-        "the key store {0:?} is missing or empty; restore it from a backup, since new keys cannot read existing data"
-    )]
+    #[error("the key store {0:?} is missing or empty, and new keys cannot read existing data; {WAY_BACK}")]
     Missing(PathBuf),
     /// Another broker has it.
     #[error(transparent)]
@@ -32,7 +31,19 @@ pub enum StoreError {
     /// The system refused to read it.
     #[error("cannot read {0:?}")]
     Read(PathBuf, #[source] io::Error),
-    /// Its contents are not, or would not be, a catalog that this version reads.
+    /// There is no store key where the settings say.
+    #[error("the store key {0:?} is missing; if it is lost, {WAY_BACK}")]
+    MissingKey(PathBuf),
+    /// The store key cannot be read, or is no key.
+    #[error("cannot use the store key {0:?}")]
+    BadKey(PathBuf, #[source] io::Error),
+    /// The store key is a systemd credential, and this process was given none.
+    #[error("the store key is the systemd credential {0:?}, but CREDENTIALS_DIRECTORY is not set")]
+    NoCredential(String),
+    /// The catalog does not open.
+    #[error("key catalog {0:?}: {1}{advice}", advice = advice(.1))]
+    Unreadable(PathBuf, EnvelopeError),
+    /// It cannot take a change.
     #[error("key catalog {0:?}")]
     Catalog(PathBuf, #[source] CatalogError),
     /// The system refused to write it, or it exists.
@@ -40,22 +51,29 @@ pub enum StoreError {
     Create(#[from] FileError),
 }
 
+fn advice(error: &EnvelopeError) -> String {
+    if matches!(error, EnvelopeError::NewerVersion(_)) { String::new() } else { format!("; {WAY_BACK}") }
+}
+
 /// Durably creates a store with one tenant, under a new secret, and one volume on its device.
 ///
-/// This is the only way that a store comes to be. It makes `store` if needed, and replaces no catalog.
-pub fn provision(store: &Path, tenant: &str, volume: &Volume) -> Result<(), StoreError> {
-    let path = store.join(CATALOG_FILE);
-    let catalog =
-        Catalog::generate(tenant, volume).map_err(|error| StoreError::Catalog(path.clone(), error))?;
+/// It makes the directory and the store key's file if needed, and replaces nothing.
+pub fn provision(config: &Config, tenant: &str, volume: &Volume) -> Result<(), StoreError> {
+    let store = &config.store;
+    let catalog = Catalog::generate(tenant, volume)
+        .map_err(|error| StoreError::Catalog(store.join(CATALOG_FILE), error))?;
     if !store.is_dir() {
         files::create_dir(store, 0o700)?;
     }
-    Ok(files::create(&path, &catalog.encode(), 0o600)?)
+    receipts::prepare(store)?;
+    config.store_key.create_if_missing()?;
+    Ok(create_catalog(store, &catalog, &config.store_key.load()?)?)
 }
 
 /// A store's catalog, and the sole right to change it.
 pub struct CatalogFile {
     path: PathBuf,
+    store_key: Key,
     pub(crate) catalog: Catalog,
     pub(crate) revision: u64,
     _lock: File,
@@ -63,11 +81,10 @@ pub struct CatalogFile {
 
 impl CatalogFile {
     /// Blocks for up to 5 s while a broker, or another tool, has the store.
-    pub fn lock(store: &Path) -> Result<Self, StoreError> {
-        let lock = File::open(store).map_err(|error| unreadable(store, store, error))?;
-        hazel_service::lock(&lock, store)?;
-        let (path, catalog) = (store.join(CATALOG_FILE), read_catalog(store)?);
-        Ok(Self { path, catalog, revision: u64::from_le_bytes(random_bytes()), _lock: lock })
+    pub fn lock(config: &Config) -> Result<Self, StoreError> {
+        let (path, _lock) = (config.store.join(CATALOG_FILE), lock(&config.store)?);
+        let (catalog, store_key) = read_catalog(config)?;
+        Ok(Self { path, store_key, catalog, revision: u64::from_le_bytes(random_bytes()), _lock })
     }
 
     /// Every volume.
@@ -91,39 +108,42 @@ impl CatalogFile {
         let mut changed = self.catalog.clone();
         let refused = |error| StoreError::Catalog(self.path.clone(), error);
         changed.set_host(volume, host, rule).map_err(refused)?;
-        let bytes = changed.encode();
-        assert!(
-            Catalog::decode(&bytes).is_ok_and(|read| read == changed),
-            "the only copy of the keys must stay readable"
-        );
-        files::replace(&self.path, &bytes)?;
+        files::replace(&self.path, &seal(&changed, &self.store_key))?;
         (self.catalog, self.revision) = (changed, u64::from_le_bytes(random_bytes()));
         Ok(())
     }
 }
 
 /// What a store holds, for tools on the broker's machine. Reading it changes nothing, and it may be in use.
-pub struct Snapshot(Catalog);
+pub struct Snapshot {
+    store: PathBuf,
+    catalog: Catalog,
+}
 
 impl Snapshot {
     /// Reads the store.
-    pub fn read(store: &Path) -> Result<Self, StoreError> {
-        read_catalog(store).map(Self)
+    pub fn read(config: &Config) -> Result<Self, StoreError> {
+        read_catalog(config).map(|(catalog, _)| Self { catalog, store: config.store.clone() })
+    }
+
+    /// The volumes that need a key which is in no backup.
+    pub fn unsaved(&self) -> BTreeSet<VolumeId> {
+        receipts::unsaved(&self.store, &self.catalog)
     }
 
     /// Every volume.
     pub fn volumes(&self) -> Vec<Volume> {
-        self.0.volumes().cloned().collect()
+        self.catalog.volumes().cloned().collect()
     }
 
     /// The keys of a volume.
     pub fn keys(&self, volume: VolumeId) -> Option<VolumeKeys> {
-        self.0.keys(volume)
+        self.catalog.keys(volume)
     }
 
     /// The secret in a device's anchor. No data key follows from it, and it lets a disk outlive its anchor.
     pub fn anchor_secret(&self, device: DeviceId) -> Option<Key> {
-        self.0.anchor_secret(device)
+        self.catalog.anchor_secret(device)
     }
 }
 
@@ -134,17 +154,30 @@ fn unreadable(store: &Path, path: &Path, error: io::Error) -> StoreError {
     }
 }
 
-fn read_catalog(store: &Path) -> Result<Catalog, StoreError> {
-    let path = store.join(CATALOG_FILE);
-    let bytes = read_secret(&path).map_err(|error| unreadable(store, &path, error))?;
-    Catalog::decode(&bytes).map_err(|error| StoreError::Catalog(path, error))
+pub(crate) fn lock(store: &Path) -> Result<File, StoreError> {
+    let lock = File::open(store).map_err(|error| unreadable(store, store, error))?;
+    hazel_service::lock(&lock, store)?;
+    Ok(lock)
 }
 
-/// The buffer has its full size from the start, so it never moves and leaves no copy behind.
-fn read_secret(path: &Path) -> io::Result<Zeroizing<Vec<u8>>> {
-    let mut file = File::open(path)?;
-    let len = u32::try_from(file.metadata()?.len()).unwrap_or(u32::MAX).min(MAX_CATALOG_LEN);
-    let mut bytes = Zeroizing::new(vec![0; len as usize]);
-    file.read_exact(&mut bytes)?;
-    Ok(bytes)
+/// The catalog, and the store key that opened it.
+pub(crate) fn read_catalog(config: &Config) -> Result<(Catalog, Key), StoreError> {
+    let path = config.store.join(CATALOG_FILE);
+    let sealed = files::read_secret(&path, envelope::MAX_LEN)
+        .map_err(|error| unreadable(&config.store, &path, error))?;
+    let store_key = config.store_key.load()?;
+    let catalog = Envelope::Catalog { store_key: &store_key }.open(&sealed, Catalog::decode);
+    Ok((catalog.map_err(|error| StoreError::Unreadable(path, error))?, store_key))
+}
+
+pub(crate) fn create_catalog(store: &Path, catalog: &Catalog, store_key: &Key) -> Result<(), FileError> {
+    files::create(&store.join(CATALOG_FILE), &seal(catalog, store_key), 0o600)
+}
+
+fn seal(catalog: &Catalog, store_key: &Key) -> Vec<u8> {
+    let envelope = Envelope::Catalog { store_key };
+    let sealed = envelope.seal(&catalog.encode());
+    let opens = envelope.open(&sealed, Catalog::decode).is_ok_and(|read| read == *catalog);
+    assert!(opens && sealed.len() <= envelope::MAX_LEN, "the only copy of the keys must stay readable");
+    sealed
 }

@@ -15,9 +15,9 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     // Opening the store retires its leases, so it comes last: a start that fails changes nothing.
     let listener = hazel_service::bind(&config.listen)?;
     let address = listener.local_addr()?;
-    let kbs = Arc::new(Kbs::open(&config.store, config.lease_size)?);
+    let kbs = Arc::new(Kbs::open(config)?);
     let operators = async {
-        kbs.clone().serve_operators(&config.store, &identity, shutdown).await;
+        kbs.clone().serve_operators(&identity, shutdown).await;
         Ok(())
     };
     let services = async {

@@ -1,6 +1,7 @@
 //! The broker over its store directory.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hazel_control::admin::Socket;
@@ -13,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::catalog_file::CATALOG_FILE;
 use crate::sled_store::SledStore;
-use crate::{CatalogFile, LeaseSize, Leases, StoreError};
+use crate::{CatalogFile, Config, Leases, StoreError, receipts};
 
 const LEASES_DIR: &str = "leases";
 
@@ -21,6 +22,7 @@ static FAILED_LEASES: RateLimit = RateLimit::new();
 
 /// A running broker. Serve it over gRPC, or hand it to [`hazel_control::Broker::in_process`].
 pub struct Kbs {
+    store: PathBuf,
     leases: Mutex<Leases<SledStore, SystemRandom>>,
     /// Last, so that its lock is released after the lease database has closed.
     file: RwLock<CatalogFile>,
@@ -31,18 +33,22 @@ type SystemRandom = fn() -> [u8; 16];
 impl Kbs {
     /// Opens a store, blocking for up to 5 s while another broker has it. This needs no free space:
     /// without any, volumes and keys are served, and leases follow once there is room.
-    pub fn open(store: &Path, lease_size: LeaseSize) -> Result<Self, StoreError> {
-        let file = RwLock::new(CatalogFile::lock(store)?);
-        let leases =
-            Leases::start(SledStore::new(store.join(LEASES_DIR)), random_bytes as SystemRandom, lease_size);
-        Ok(Self { leases: Mutex::new(leases), file })
+    pub fn open(config: &Config) -> Result<Self, StoreError> {
+        let (store, file) = (config.store.clone(), CatalogFile::lock(config)?);
+        let unsaved = receipts::unsaved(&store, &file.catalog);
+        for volume in file.catalog.volumes().filter(|volume| unsaved.contains(&volume.id)) {
+            tracing::warn!(volume = ?volume.name, "its key is in no backup; make one with `hazelctl backup`");
+        }
+        let records = SledStore::new(store.join(LEASES_DIR));
+        let leases = Leases::start(records, random_bytes as SystemRandom, config.lease_size);
+        Ok(Self { store, leases: Mutex::new(leases), file: RwLock::new(file) })
     }
 
     /// Answers operators on this machine, on the current tokio runtime, until `shutdown`.
-    pub async fn serve_operators(self: Arc<Self>, store: &Path, identity: &Identity, shutdown: &Shutdown) {
+    pub async fn serve_operators(self: Arc<Self>, identity: &Identity, shutdown: &Shutdown) {
         // Whoever took the socket's name must not be able to keep the volumes down.
         if let Err(error) =
-            async { operators_socket(store)?.serve_broker(identity, self, shutdown).await }.await
+            async { operators_socket(&self.store)?.serve_broker(identity, self, shutdown).await }.await
         {
             tracing::warn!(%error, "cannot open the broker's admin socket, so hosts cannot be changed while it runs");
         }
@@ -58,6 +64,10 @@ pub fn operators_socket(store: &Path) -> std::io::Result<Socket> {
 impl BrokerBackend for Kbs {
     fn volumes(&self) -> Result<Vec<Volume>, BrokerError> {
         Ok(self.file.read().volumes())
+    }
+
+    fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError> {
+        Ok(receipts::unsaved(&self.store, &self.file.read().catalog))
     }
 
     fn volume_keys(&self, volume: VolumeId) -> Result<VolumeKeys, BrokerError> {

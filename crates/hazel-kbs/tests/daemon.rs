@@ -14,7 +14,7 @@ use std::{env, thread};
 use futures_lite::future::block_on;
 use hazel_control::{Broker, BrokerError, Identity, IdentityPaths, Role, Volume, create_pki};
 use hazel_core::{DeviceId, Protection, VolumeId};
-use hazel_kbs::{Config, Kbs, LeaseSize, provision};
+use hazel_kbs::{Config, Kbs, LeaseSize, StoreKey, provision};
 use hazel_service::{Address, config};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -41,14 +41,15 @@ impl Deployment {
             strict: false,
         };
         create_pki(dir.path()).unwrap();
-        provision(&dir.path().join("kbs"), "tenant", &volume).unwrap();
         let settings = Config {
             listen: "127.0.0.1:0".parse().unwrap(),
             store: "kbs".into(),
             lease_size: LeaseSize::default(),
+            store_key: StoreKey::File("store.key".into()),
             identity: IdentityPaths::in_dir(Path::new(""), Role::Kbs),
         };
         config::create(&dir.path().join("kbs.toml"), &settings).unwrap();
+        provision(&settings.resolve(&dir.path().join("kbs.toml")), "tenant", &volume).unwrap();
         Self { dir, volume }
     }
 
@@ -64,7 +65,12 @@ impl Deployment {
 
     fn command(&self) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_hazel-kbs"));
-        command.arg("--config").arg(self.path("kbs.toml")).env_remove("HAZEL_LOG").stdout(Stdio::piped());
+        command
+            .arg("--config")
+            .arg(self.path("kbs.toml"))
+            .env_remove("HAZEL_LOG")
+            .env_remove("CREDENTIALS_DIRECTORY")
+            .stdout(Stdio::piped());
         command
     }
 
@@ -156,8 +162,9 @@ fn it_serves_what_was_provisioned_to_remote_and_in_process_callers() {
     let (process, broker) = deployment.start();
     let keys = check(broker);
     drop(process);
-    assert!(provision(&deployment.path("kbs"), "tenant", volume).is_err());
-    let kbs = Kbs::open(&deployment.path("kbs"), LeaseSize::default()).unwrap();
+    let settings = Config::load(&deployment.path("kbs.toml")).unwrap();
+    assert!(provision(&settings, "tenant", volume).is_err());
+    let kbs = Kbs::open(&settings).unwrap();
     assert_eq!(check(Broker::in_process(Arc::new(kbs)).unwrap()), keys);
 }
 
@@ -234,9 +241,37 @@ fn a_damaged_or_missing_store_is_refused_and_never_made_anew() {
     assert_eq!(fs::metadata(&catalog).unwrap().len(), 100);
     fs::remove_file(&catalog).unwrap();
     deployment.assert_fails(1, "is missing or empty");
-    fs::remove_dir(&store).unwrap();
+    fs::remove_dir_all(&store).unwrap();
     deployment.assert_fails(1, "is missing or empty");
     assert!(!store.exists());
+}
+
+#[test]
+fn the_store_opens_only_with_its_key_from_a_file_or_a_credential() {
+    let deployment = Deployment::new();
+    let keys_from = |broker: &Broker| block_on(broker.volume_keys(deployment.volume.id)).unwrap();
+    let keys = keys_from(&deployment.start().1);
+    let (file, catalog) = (deployment.path("store.key"), fs::read(deployment.path("kbs/catalog")).unwrap());
+    assert!(!catalog.windows(6).any(|bytes| bytes == b"tenant"));
+
+    let store_key = fs::read_to_string(&file).unwrap();
+    for (wrong, message) in [("0".repeat(64), "another store key"), ("0".repeat(62), "64 hexadecimal digits")]
+    {
+        fs::write(&file, wrong).unwrap();
+        deployment.assert_fails(1, message);
+    }
+    fs::remove_file(&file).unwrap();
+    deployment.assert_fails(1, "store.key\" is missing");
+    assert!(!file.exists());
+
+    deployment.edit_config("file = \"store.key\"", "credential = \"hazel\"");
+    deployment.assert_fails(1, "CREDENTIALS_DIRECTORY is not set");
+    let credentials = tempfile::tempdir().unwrap();
+    fs::write(credentials.path().join("hazel"), store_key.to_uppercase().replace('\n', "\r\n")).unwrap();
+    let mut process =
+        Process(deployment.command().env("CREDENTIALS_DIRECTORY", credentials.path()).spawn().unwrap());
+    assert_eq!(keys_from(&deployment.client(&process.ready())), keys);
+    assert_eq!(fs::read(deployment.path("kbs/catalog")).unwrap(), catalog);
 }
 
 #[test]

@@ -70,11 +70,15 @@ impl<D: SealedDevice + Inspect + 'static> AdminService<D> {
 impl<D: SealedDevice + Inspect + 'static> Admin for AdminService<D> {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
         let listed = self.volumes.lock().clone();
-        let volumes = join_all(listed.into_iter().map(|volume| self.volume_status(volume)));
-        let (volumes, ping) =
-            futures_lite::future::zip(volumes, timeout(PROBE_TIME, self.broker.ping())).await;
-        let broker_problem = ping
-            .map_or(Some("it does not answer".into()), |answer| answer.err().map(|error| error.to_string()));
+        let volumes = join_all(listed.iter().map(|volume| self.volume_status(volume.clone())));
+        let (mut volumes, answer) =
+            futures_lite::future::zip(volumes, timeout(PROBE_TIME, self.broker.unsaved_volumes())).await;
+        let unsaved =
+            answer.map_or(Err("it does not answer".into()), |it| it.map_err(|error| error.to_string()));
+        for (status, (volume, _)) in volumes.iter_mut().zip(&listed) {
+            status.needs_backup = unsaved.as_ref().ok().map(|unsaved| unsaved.contains(&volume.id));
+        }
+        let broker_problem = unsaved.err();
         Ok(Response::new(GetStatusResponse { broker_problem, volumes }))
     }
 

@@ -1,9 +1,11 @@
-//! Creating files and directories so that they outlive a power cut.
+//! Writing files so that they outlive a power cut, and reading those that hold secrets.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
+
+use zeroize::Zeroizing;
 
 /// A file or directory was not created.
 #[derive(Debug, thiserror::Error)]
@@ -68,6 +70,28 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
 }
 
+/// Reads a file or a pipe of at most `max_len` bytes, and leaves no copy of them behind.
+pub fn read_secret(path: &Path, max_len: usize) -> io::Result<Zeroizing<Vec<u8>>> {
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    let stated = usize::try_from(metadata.len()).ok().filter(|_| metadata.is_file());
+    let room = stated.map_or(max_len, |len| len.min(max_len)) + 1;
+    // With all its room from the start, the buffer never moves.
+    let mut bytes = Zeroizing::new(Vec::with_capacity(room));
+    if file.take(room as u64).read_to_end(&mut bytes)? == room {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it has over {} bytes", room - 1)));
+    }
+    Ok(bytes)
+}
+
+/// The same for a file of one line, without the byte-order mark and the line ending that an editor may add.
+pub fn read_secret_line(path: &Path) -> io::Result<Zeroizing<String>> {
+    let bytes = read_secret(path, 1024)?;
+    let text = str::from_utf8(&bytes)
+        .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"))?;
+    Ok(Zeroizing::new(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()))
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;
@@ -85,6 +109,17 @@ mod tests {
         assert_eq!(fs::read(&file).unwrap(), b"first");
         let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
         assert_eq!((mode(&dir), mode(&file)), (0o700, 0o600));
+    }
+
+    #[test]
+    fn a_secret_is_read_whole_or_not_at_all() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "\u{feff} word \r\n").unwrap();
+        assert_eq!(*read_secret_line(file.path()).unwrap(), " word ");
+        assert_eq!(read_secret(file.path(), 11).unwrap().len(), 11);
+        for too_long in [file.path(), Path::new("/dev/zero")] {
+            assert_eq!(read_secret(too_long, 10).unwrap_err().kind(), io::ErrorKind::FileTooLarge);
+        }
     }
 
     #[test]

@@ -17,7 +17,8 @@ pub(crate) enum Catalog {
 }
 
 impl Catalog {
-    pub(crate) async fn reach(dir: &Path, store: &Path) -> Result<Self, Failure> {
+    pub(crate) async fn reach(dir: &Path, config: &hazel_kbs::Config) -> Result<Self, Failure> {
+        let store = &config.store;
         let mut silence = None;
         // Without a catalog there is no socket, and opening the store says what is wrong.
         if let Ok(socket) = hazel_kbs::operators_socket(store) {
@@ -28,7 +29,7 @@ impl Catalog {
                 Err(error) => silence = Some(error),
             }
         }
-        match (CatalogFile::lock(store), silence) {
+        match (CatalogFile::lock(config), silence) {
             (Err(StoreError::Lock(_)), Some(error)) => {
                 Err(Failure::new(error).context(format!("{store:?} is in use")))
             }

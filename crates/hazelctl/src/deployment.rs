@@ -25,12 +25,17 @@ impl Deployment {
         parts.into_iter().find(|path| path.symlink_metadata().is_ok())
     }
 
-    pub(crate) fn load(dir: &Path) -> Result<Self, Failure> {
+    /// Only the broker's settings, for commands that must work whatever the others say.
+    pub(crate) fn load_broker(dir: &Path) -> Result<hazel_kbs::Config, Failure> {
         if Self::find_part(dir).is_none() {
             return Err(Failure::usage(format!("{dir:?} holds no deployment; `hazelctl init` makes one")));
         }
+        Ok(hazel_kbs::Config::load(&dir.join(KBS_CONFIG))?)
+    }
+
+    pub(crate) fn load(dir: &Path) -> Result<Self, Failure> {
         Ok(Self {
-            kbs: hazel_kbs::Config::load(&dir.join(KBS_CONFIG))?,
+            kbs: Self::load_broker(dir)?,
             remote: hazel_remote::Config::load(&dir.join(REMOTE_CONFIG))?,
             local: hazel_local::Config::load(&dir.join(LOCAL_CONFIG))?,
         })
@@ -38,7 +43,7 @@ impl Deployment {
 
     /// The volume that `init` made.
     pub(crate) fn first_volume(&self) -> Result<Volume, Failure> {
-        let volumes = hazel_kbs::Snapshot::read(&self.kbs.store)?.volumes();
+        let volumes = hazel_kbs::Snapshot::read(&self.kbs)?.volumes();
         volumes.into_iter().next().ok_or_else(|| Failure::new("the deployment has no volume"))
     }
 }

@@ -1,7 +1,5 @@
 //! `hazelctl host`: which hosts may use a volume, and what they must prove.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +9,7 @@ use hazel_control::admin::ReloadHostsRequest;
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Nqn, Secret};
-use hazel_service::{Failure, announce};
+use hazel_service::{Failure, announce, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
@@ -21,7 +19,6 @@ use crate::{admin, report};
 
 /// On top of the time for which the last command of a host may wait.
 const RELOAD_TIME: Duration = Duration::from_secs(5);
-const MAX_SECRET_FILE_LEN: u16 = 1024;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -86,17 +83,13 @@ impl SecretOptions {
 }
 
 fn read_secret(path: &Path) -> Result<Secret, Failure> {
-    let mut text = Zeroizing::new(String::with_capacity(usize::from(MAX_SECRET_FILE_LEN) + 1));
-    File::open(path)
-        .and_then(|file| file.take(MAX_SECRET_FILE_LEN.into()).read_to_string(&mut text))
-        .map_err(Failure::usage)?;
-    text.trim_start_matches('\u{feff}').trim().parse().map_err(Failure::usage)
+    files::read_secret_line(path).map_err(Failure::usage)?.trim().parse().map_err(Failure::usage)
 }
 
 pub(crate) async fn run(dir: &Path, command: Command) -> Result<(), Failure> {
     hazel_service::harden()?;
     let deployment = Deployment::load(dir)?;
-    let mut catalog = Catalog::reach(dir, &deployment.kbs.store).await?;
+    let mut catalog = Catalog::reach(dir, &deployment.kbs).await?;
     let host = match &command {
         Command::List { json } => return list(&catalog, &deployment, *json).await,
         Command::Allow { host, .. } | Command::Deny(host) | Command::Forget(host) => host,

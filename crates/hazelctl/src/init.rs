@@ -30,8 +30,7 @@ pub(crate) fn run(options: &Options) -> Result<(), Failure> {
     }
     let dir = &options.dir;
     hazel_service::announce(format_args!(
-        "made a deployment in {dir:?}; serve it with `hazelctl up`\nnote: back up {:?}: without it, the data cannot be read",
-        dir.join(TRUSTED)
+        "made a deployment in {dir:?}; serve it with `hazelctl up`\nnote: back up its keys with `hazelctl backup`: without them, the data cannot be read"
     ));
     Ok(())
 }
@@ -77,6 +76,7 @@ impl<'a> Plan<'a> {
             kbs: hazel_kbs::Config {
                 listen: kbs_listen,
                 store: trusted.join("kbs"),
+                store_key: hazel_kbs::StoreKey::File(trusted.join("store.key")),
                 lease_size: Default::default(),
                 identity: identity(Role::Kbs),
             },
@@ -119,7 +119,7 @@ impl<'a> Plan<'a> {
         files::create_dir(&trusted, 0o700)?;
         made.trusted = Some(trusted.clone());
         hazel_control::create_pki(&trusted)?;
-        let store = dir.join(&kbs.store);
+        let store = kbs.resolve(&dir.join(KBS_CONFIG));
         hazel_kbs::provision(&store, FIRST_NAME, &volume)?;
         let secret = hazel_kbs::Snapshot::read(&store)?.anchor_secret(volume.device);
         let secret = secret.ok_or_else(|| Failure::new("the new key store lacks its device"))?;

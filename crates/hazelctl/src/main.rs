@@ -1,6 +1,7 @@
 //! The command that sets up and runs Hazel.
 
 mod admin;
+mod backup;
 mod broker;
 mod demo;
 mod deployment;
@@ -67,6 +68,16 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Save the keys, certificates and settings in a new file, under a passphrase; it holds no volume's data
+    Backup(backup::Options),
+    /// Bring back from a backup whatever the deployment has lost of its keys, certificates and settings
+    Restore {
+        #[command(flatten)]
+        options: backup::Options,
+        /// Replace a catalog that may be good, but whose store key is gone for ever
+        #[arg(long)]
+        store_key_lost: bool,
+    },
     /// Check and time each cipher that this machine has; exit with 1 if one fails
     Selftest {
         /// Print JSON
@@ -89,6 +100,10 @@ fn main() -> ExitCode {
         Command::Status { json } => run_command(PROGRAM, async || status::run(dir()?, json).await),
         Command::Scrub { rate, json } => run_command(PROGRAM, async || scrub::run(dir()?, rate, json).await),
         Command::Salvage { yes, json } => run_command(PROGRAM, async || salvage::run(dir()?, yes, json)),
+        Command::Backup(options) => run_command(PROGRAM, async || backup::create(dir()?, &options)),
+        Command::Restore { options, store_key_lost } => {
+            run_command(PROGRAM, async || backup::restore(dir()?, &options, store_key_lost))
+        }
         Command::Selftest { json } => run_command(PROGRAM, async || selftest::run(json)),
         Command::Demo => run_command(PROGRAM, async || demo::run()),
     }

@@ -69,7 +69,7 @@ pub(crate) fn run(dir: &Path, confirmed: bool, json: bool) -> Result<(), Failure
 }
 
 async fn salvage(deployment: &Deployment, confirmed: bool, json: bool) -> Result<Report, Failure> {
-    let (broker, device) = (Snapshot::read(&deployment.kbs.store)?, deployment.first_volume()?.device);
+    let (broker, device) = (Snapshot::read(&deployment.kbs)?, deployment.first_volume()?.device);
     let secret =
         broker.anchor_secret(device).ok_or_else(|| Failure::new("the broker does not know the disk"))?;
     let mut examined = Examined::examine(&deployment.remote, device, secret).await?;

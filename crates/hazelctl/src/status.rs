@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hazel_control::admin::{RefusedRead, VolumeStatus};
 use hazel_core::Layout;
-use hazel_service::{Failure, Size, announce};
+use hazel_service::{Causes, Failure, Size, announce};
 use serde::Serialize;
 
 use crate::deployment::Deployment;
@@ -40,6 +40,8 @@ struct Volume {
     last_refused: Option<Refused>,
     salvages: u64,
     last_salvage: Option<String>,
+    /// Unknown while the broker does not answer.
+    needs_backup: Option<bool>,
 }
 
 #[derive(Serialize)]
@@ -70,7 +72,14 @@ pub(crate) async fn run(dir: &Path, json: bool) -> Result<(), Failure> {
 
 /// What can be said with nothing running, if the broker's store is on this machine.
 fn stored_volumes(deployment: &Deployment) -> Vec<VolumeStatus> {
+    let store = hazel_kbs::Snapshot::read(&deployment.kbs);
+    let Ok(store) = store.inspect_err(|error| eprintln!("note: no volume can be shown: {}", Causes(error)))
+    else {
+        return Vec::new();
+    };
+    let unsaved = store.unsaved();
     let status = |volume: hazel_control::Volume| VolumeStatus {
+        needs_backup: Some(unsaved.contains(&volume.id)),
         id: volume.id.to_string(),
         name: volume.name,
         size: volume.size,
@@ -79,9 +88,7 @@ fn stored_volumes(deployment: &Deployment) -> Vec<VolumeStatus> {
         problem: Some("nothing serves it".into()),
         ..VolumeStatus::default()
     };
-    hazel_kbs::Snapshot::read(&deployment.kbs.store)
-        .map(|store| store.volumes().into_iter().map(status).collect())
-        .unwrap_or_default()
+    store.volumes().into_iter().map(status).collect()
 }
 
 impl Volume {
@@ -109,6 +116,7 @@ impl Volume {
             problem: status.problem,
             refused_reads: status.refused_reads,
             salvages: status.salvages,
+            needs_backup: status.needs_backup,
         }
     }
 }
@@ -143,6 +151,9 @@ impl Status {
                 announce(format_args!(
                     "  refused reads: {count}; the last at {time}, byte {offset}: {cause}"
                 ));
+            }
+            if volume.needs_backup == Some(true) {
+                announce("  warning: its key is in no backup; make one with `hazelctl backup`");
             }
             if let Some(time) = &volume.last_salvage {
                 let count = volume.salvages;

@@ -33,7 +33,7 @@ pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Fa
     let ports = ports.map_or_else(|| Ports::open(local), Ok)?;
 
     let serve = async |device: &Device| {
-        let backend = Arc::new(Kbs::open(&kbs.store, kbs.lease_size)?);
+        let backend = Arc::new(Kbs::open(kbs)?);
         let broker = Broker::in_process(backend.clone())?;
         let connect = async |volume: &Volume, expected| {
             let failure =
@@ -47,7 +47,7 @@ pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Fa
             Ok(move || stored.attach(patience))
         };
         let operators = async {
-            backend.serve_operators(&kbs.store, &identity, shutdown).await;
+            backend.serve_operators(&identity, shutdown).await;
             std::future::pending().await
         };
         or(operators, Gateway::new(local, broker).serve(ports, connect, shutdown)).await
