@@ -57,7 +57,7 @@ impl Socket {
     /// Serves the admin role on the current tokio runtime, until `shutdown`.
     pub async fn serve(&self, identity: &Identity, admin: impl Admin, shutdown: &Shutdown) -> io::Result<()> {
         let service = pb::admin_server::AdminServer::new(admin).max_decoding_message_size(MAX_REQUEST_BYTES);
-        transport::serve_on(self.listen()?, identity, &[Role::Admin], service, shutdown).await
+        transport::serve(self.listen()?, identity, &[Role::Admin], service, Arc::new(drop), shutdown).await
     }
 
     /// The same for the broker's API.
@@ -67,8 +67,7 @@ impl Socket {
         backend: Arc<dyn BrokerBackend>,
         shutdown: &Shutdown,
     ) -> io::Result<()> {
-        transport::serve_on(self.listen()?, identity, &[Role::Admin], server::service(backend), shutdown)
-            .await
+        server::serve_on(self.listen()?, identity, &[Role::Admin], backend, shutdown).await
     }
 
     /// A client that connects at its first call. It needs a tokio runtime.

@@ -1,13 +1,14 @@
 //! The key broker's API in Rust's terms, the same on both sides of any connection.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use hazel_core::{DeviceId, Lease, LeaseError, Protection, VolumeId, VolumeKeys};
 use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
 
-use crate::HostLists;
+use crate::{HostLists, Refusal, Role};
 
 /// What the broker knows of a volume, apart from its keys.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +25,22 @@ pub struct Volume {
     pub protection: Protection,
     /// Whether every write is treated as FUA.
     pub strict: bool,
+}
+
+/// Who makes a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caller {
+    /// What it has proved itself to be.
+    pub role: Role,
+    /// Absent for a caller on the same machine that used no port.
+    pub address: Option<SocketAddr>,
+}
+
+impl Caller {
+    /// A caller in this process.
+    pub const fn here(role: Role) -> Self {
+        Self { role, address: None }
+    }
 }
 
 /// Why a call to the broker failed. The texts are safe to log.
@@ -59,19 +76,28 @@ pub trait BrokerBackend: Send + Sync + 'static {
     fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError>;
 
     /// The keys of one volume.
-    fn volume_keys(&self, volume: VolumeId) -> Result<VolumeKeys, BrokerError>;
+    fn volume_keys(&self, caller: Caller, volume: VolumeId) -> Result<VolumeKeys, BrokerError>;
 
     /// Counters of `device` that nobody has used.
-    fn lease(&self, device: DeviceId) -> Result<Lease, BrokerError>;
+    fn lease(&self, caller: Caller, device: DeviceId) -> Result<Lease, BrokerError>;
 
     /// Ends a lease and frees its unused `rest`. An unknown or ended lease is ignored.
-    fn return_lease(&self, rest: Lease) -> Result<(), BrokerError>;
+    fn return_lease(&self, caller: Caller, rest: Lease) -> Result<(), BrokerError>;
 
     /// The hosts of every volume, unless they still have the revision that the caller knows.
     fn hosts(&self, known_revision: Option<u64>) -> Result<Option<HostLists>, BrokerError>;
 
     /// Durably sets a host's rule, or takes it away.
-    fn set_host(&self, volume: VolumeId, host: Nqn, rule: Option<HostRule>) -> Result<(), BrokerError>;
+    fn set_host(
+        &self,
+        caller: Caller,
+        volume: VolumeId,
+        host: Nqn,
+        rule: Option<HostRule>,
+    ) -> Result<(), BrokerError>;
+
+    /// Hears of what was turned away before it reached the methods above, as far as a [`RefusalLimit`](crate::RefusalLimit) lets it.
+    fn note_refusal(&self, refusal: Refusal, suppressed: u64);
 }
 
 /// Calls the backend on a thread that may block.

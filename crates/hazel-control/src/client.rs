@@ -19,11 +19,12 @@ use crate::api::call_blocking;
 use crate::transport::{self, DialError, Peer};
 use crate::wire::pb::broker_client::BrokerClient;
 use crate::wire::{self, pb};
-use crate::{BrokerBackend, BrokerError, HostLists, Identity, Role, Volume, hosts};
+use crate::{BrokerBackend, BrokerError, Caller, HostLists, Identity, Role, Volume, hosts};
 
 /// Long enough for a dead connection to be found out and dropped within one call.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_RESPONSE_BYTES: usize = 4 << 20;
+const IN_PROCESS: Caller = Caller::here(Role::Local);
 
 /// Why a [`Broker`] handle was not made.
 #[derive(Debug, thiserror::Error)]
@@ -126,7 +127,7 @@ impl Broker {
         self.call(|link| async move {
             match link {
                 Link::InProcess(backend) => {
-                    call_blocking(&backend, move |backend| backend.volume_keys(volume)).await
+                    call_blocking(&backend, move |backend| backend.volume_keys(IN_PROCESS, volume)).await
                 }
                 Link::Grpc(grpc) => {
                     let request = pb::GetVolumeKeysRequest { volume_id: volume.to_bytes().into() };
@@ -142,7 +143,7 @@ impl Broker {
         self.call(|link| async move {
             match link {
                 Link::InProcess(backend) => {
-                    call_blocking(&backend, move |backend| backend.lease(device)).await
+                    call_blocking(&backend, move |backend| backend.lease(IN_PROCESS, device)).await
                 }
                 Link::Grpc(grpc) => {
                     let request = pb::TakeLeaseRequest { device_id: device.to_bytes().into() };
@@ -158,7 +159,7 @@ impl Broker {
         self.call(|link| async move {
             match link {
                 Link::InProcess(backend) => {
-                    call_blocking(&backend, |backend| backend.return_lease(rest)).await
+                    call_blocking(&backend, |backend| backend.return_lease(IN_PROCESS, rest)).await
                 }
                 Link::Grpc(grpc) => {
                     let request = pb::ReturnLeaseRequest { rest: Some(rest.into()) };

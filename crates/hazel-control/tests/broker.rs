@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use futures_lite::future::block_on;
 use hazel_control::{
-    Broker, BrokerBackend, BrokerError, HostLists, Identity, IdentityPaths, Role, Volume, create_pki,
-    serve_broker,
+    Broker, BrokerBackend, BrokerError, Caller, HostLists, Identity, IdentityPaths, Refusal, Role, Volume,
+    create_pki, serve_broker,
 };
 use hazel_core::{
     CounterRange, DeviceId, Key, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection, VolumeId,
@@ -59,18 +59,18 @@ impl BrokerBackend for Fixed {
         Ok([VOLUME].into())
     }
 
-    fn volume_keys(&self, volume: VolumeId) -> Result<VolumeKeys, BrokerError> {
+    fn volume_keys(&self, _: Caller, volume: VolumeId) -> Result<VolumeKeys, BrokerError> {
         let keys = vec![(0, Key::from_bytes(&[6; 32])), (1, Key::from_bytes(&[7; 32]))];
         VolumeKeys::new(1, keys)
             .filter(|_| volume == VOLUME)
             .ok_or(BrokerError::Refused("no such volume".into()))
     }
 
-    fn lease(&self, device: DeviceId) -> Result<Lease, BrokerError> {
+    fn lease(&self, _: Caller, device: DeviceId) -> Result<Lease, BrokerError> {
         (device == DEVICE).then(lease).ok_or(BrokerError::NotRecorded("full".into()))
     }
 
-    fn return_lease(&self, rest: Lease) -> Result<(), BrokerError> {
+    fn return_lease(&self, _: Caller, rest: Lease) -> Result<(), BrokerError> {
         (rest == lease()).then_some(()).ok_or(BrokerError::Refused("another lease".into()))
     }
 
@@ -79,10 +79,18 @@ impl BrokerBackend for Fixed {
         Ok((known_revision != Some(8)).then_some(HostLists { revision: 8, by_volume }))
     }
 
-    fn set_host(&self, volume: VolumeId, name: Nqn, rule: Option<HostRule>) -> Result<(), BrokerError> {
+    fn set_host(
+        &self,
+        _: Caller,
+        volume: VolumeId,
+        name: Nqn,
+        rule: Option<HostRule>,
+    ) -> Result<(), BrokerError> {
         let is_expected = (volume, name, rule) == (VOLUME, host(), Some(HostRule::Named));
         is_expected.then_some(()).ok_or(BrokerError::Refused("another rule".into()))
     }
+
+    fn note_refusal(&self, _: Refusal, _: u64) {}
 }
 
 fn deployment() -> TempDir {
@@ -146,7 +154,10 @@ fn the_local_role_gets_the_same_answers_over_grpc_and_in_process() {
         assert_eq!(block_on(broker.ping()), Ok(()));
         assert_eq!(block_on(broker.volumes()), Fixed.volumes());
         assert_eq!(block_on(broker.unsaved_volumes()), Fixed.unsaved_volumes());
-        assert_eq!(block_on(broker.volume_keys(VOLUME)), Fixed.volume_keys(VOLUME));
+        assert_eq!(
+            block_on(broker.volume_keys(VOLUME)),
+            Fixed.volume_keys(Caller::here(Role::Local), VOLUME)
+        );
         assert_eq!(refusal(broker.volume_keys(VolumeId::random())), "no such volume");
         assert_eq!(block_on(broker.leases(DEVICE).lease()), Ok(lease()));
         assert_eq!(block_on(broker.leases(DEVICE).give_back(lease())), Ok(()));

@@ -9,15 +9,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use hazel_control::{Caller, Role};
 use hazel_core::random_bytes;
 use hazel_service::{Failure, files};
 use zeroize::Zeroizing;
 
+use crate::audit::{Audit, Event};
 use crate::catalog::Catalog;
 use crate::catalog_file::{CATALOG_FILE, create_catalog, lock, read_catalog};
 use crate::codec::{Reader, Writer};
 use crate::envelope::{self, Envelope, EnvelopeError};
 use crate::{Config, StoreError, receipts};
+
+const OPERATOR: Caller = Caller::here(Role::Admin);
 
 /// Other files that are worth keeping with the keys, by names of at most 255 bytes.
 pub type Attachments = BTreeMap<String, Zeroizing<Vec<u8>>>;
@@ -53,6 +57,8 @@ impl Backup {
     ) -> Result<(), Failure> {
         let backup = Self { catalog: read_catalog(config)?.0, attachments };
         files::create(path, &Envelope::Backup { passphrase }.seal(&backup.encode()), 0o600)?;
+        Audit::new(&config.store)
+            .note(OPERATOR, Event::BackedUp { file: std::path::absolute(path)?.display().to_string() });
         if Self::read(path, passphrase)? != backup {
             return Err(Failure::new(format!("{path:?} does not read back as it was written")));
         }
@@ -106,6 +112,7 @@ impl Backup {
         };
         let new_key = config.store_key.create_if_missing()?;
         let key = config.store_key.load()?;
+        Audit::new(store).require(OPERATOR, Event::Restored)?;
         let old_catalog = has_catalog.then(|| set_aside(store)).transpose()?;
         create_catalog(store, &self.catalog, &key)?;
         receipts::write(store, &self.catalog)?;

@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use hazel_control::{HostLists, Volume};
+use hazel_control::{Caller, HostLists, Refusal, Role, Volume};
 use hazel_core::{DeviceId, Key, VolumeId, VolumeKeys, random_bytes};
 use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
-use hazel_service::LockError;
 use hazel_service::files::{self, FileError};
+use hazel_service::{Causes, LockError};
 
+use crate::audit::{Audit, Event};
 use crate::catalog::{Catalog, CatalogError};
 use crate::envelope::{self, Envelope, EnvelopeError};
 use crate::{Config, receipts};
@@ -43,6 +45,9 @@ pub enum StoreError {
     /// The catalog does not open.
     #[error("key catalog {0:?}: {1}{advice}", advice = advice(.1))]
     Unreadable(PathBuf, EnvelopeError),
+    /// What would have been done could not be recorded.
+    #[error("cannot write to the audit trail {0:?}")]
+    Audit(PathBuf, #[source] io::Error),
     /// It cannot take a change.
     #[error("key catalog {0:?}")]
     Catalog(PathBuf, #[source] CatalogError),
@@ -67,7 +72,8 @@ pub fn provision(config: &Config, tenant: &str, volume: &Volume) -> Result<(), S
     }
     receipts::prepare(store)?;
     config.store_key.create_if_missing()?;
-    Ok(create_catalog(store, &catalog, &config.store_key.load()?)?)
+    create_catalog(store, &catalog, &config.store_key.load()?)?;
+    Audit::new(store).require(Caller::here(Role::Admin), Event::Created { volume: volume.id })
 }
 
 /// A store's catalog, and the sole right to change it.
@@ -76,6 +82,7 @@ pub struct CatalogFile {
     store_key: Key,
     pub(crate) catalog: Catalog,
     pub(crate) revision: u64,
+    pub(crate) audit: Arc<Audit>,
     _lock: File,
 }
 
@@ -84,7 +91,8 @@ impl CatalogFile {
     pub fn lock(config: &Config) -> Result<Self, StoreError> {
         let (path, _lock) = (config.store.join(CATALOG_FILE), lock(&config.store)?);
         let (catalog, store_key) = read_catalog(config)?;
-        Ok(Self { path, store_key, catalog, revision: u64::from_le_bytes(random_bytes()), _lock })
+        let audit = Arc::new(Audit::new(&config.store));
+        Ok(Self { path, store_key, catalog, audit, revision: u64::from_le_bytes(random_bytes()), _lock })
     }
 
     /// Every volume.
@@ -101,13 +109,28 @@ impl CatalogFile {
     /// Durably sets a host's rule, or takes it away. Whatever fails, the file stays whole.
     pub fn set_host(
         &mut self,
+        caller: Caller,
         volume: VolumeId,
         host: Nqn,
         rule: Option<HostRule>,
     ) -> Result<(), StoreError> {
+        let name = rule.as_ref().map_or("unlisted", HostRule::name);
+        let event = Event::HostChanged { volume, host: host.to_string(), rule: name };
+        self.change(caller, event, |catalog| catalog.set_host(volume, host, rule)).inspect_err(|error| {
+            self.audit.note_refusal(Refusal::of(caller, "change hosts", Causes(error)), 0)
+        })
+    }
+
+    /// The record comes first, so that no crash can leave a change without one.
+    fn change(
+        &mut self,
+        caller: Caller,
+        event: Event,
+        edit: impl FnOnce(&mut Catalog) -> Result<(), CatalogError>,
+    ) -> Result<(), StoreError> {
         let mut changed = self.catalog.clone();
-        let refused = |error| StoreError::Catalog(self.path.clone(), error);
-        changed.set_host(volume, host, rule).map_err(refused)?;
+        edit(&mut changed).map_err(|error| StoreError::Catalog(self.path.clone(), error))?;
+        self.audit.require(caller, event)?;
         files::replace(&self.path, &seal(&changed, &self.store_key))?;
         (self.catalog, self.revision) = (changed, u64::from_le_bytes(random_bytes()));
         Ok(())

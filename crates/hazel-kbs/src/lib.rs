@@ -5,9 +5,11 @@
 //! | Part | Holds | If it is lost |
 //! |---|---|---|
 //! | `catalog` | Tenants' secrets, their volumes, and the hosts of those, under the store key. A change replaces it whole | Without a [`Backup`], all data is lost |
+//! | `audit` | What was given out, changed and refused. It is only appended to | A new one starts |
 //! | `backed-up/` | Which keys are in a backup | Hazel asks for another |
 //! | `leases/` | The open leases of this run, in `sled`. Each start replaces it | Nothing happens |
 
+mod audit;
 mod backup;
 mod catalog;
 mod catalog_file;
@@ -21,6 +23,7 @@ mod receipts;
 mod sled_store;
 mod store_key;
 
+pub use audit::audit_path;
 pub use backup::{Attachments, Backup, Restored};
 pub use catalog::CatalogError;
 pub use catalog_file::{CatalogFile, Snapshot, StoreError, provision};

@@ -39,11 +39,12 @@ pub(crate) fn init() -> Result<(), Failure> {
 ///     tracing::warn!(suppressed, "refused a connection");
 /// }
 /// ```
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct RateLimit(Mutex<Window>);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Window {
+    length: Duration,
     opened: Option<Instant>,
     admitted: u32,
     suppressed: u64,
@@ -52,7 +53,12 @@ struct Window {
 impl RateLimit {
     /// A limit that has let nothing through yet.
     pub const fn new() -> Self {
-        Self(Mutex::new(Window { opened: None, admitted: 0, suppressed: 0 }))
+        Self::per(WINDOW)
+    }
+
+    /// One whose ten lines are for another length of time.
+    pub const fn per(length: Duration) -> Self {
+        Self(Mutex::new(Window { length, opened: None, admitted: 0, suppressed: 0 }))
     }
 
     /// If a line may be logged now, the number of lines suppressed since the last one.
@@ -61,9 +67,15 @@ impl RateLimit {
     }
 }
 
+impl Default for RateLimit {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Window {
     fn admit(&mut self, now: Instant) -> Option<u64> {
-        if self.opened.is_none_or(|opened| now - opened >= WINDOW) {
+        if self.opened.is_none_or(|opened| now - opened >= self.length) {
             self.opened = Some(now);
             self.admitted = 0;
         }
@@ -82,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_flood_is_cut_and_counted() {
-        let (mut window, start) = (Window::default(), Instant::now());
+        let (mut window, start) = (RateLimit::new().0.into_inner().unwrap(), Instant::now());
         assert_eq!((0..25).filter_map(|_| window.admit(start)).count(), 10);
         assert_eq!(window.admit(start + WINDOW), Some(15));
         assert_eq!(window.admit(start + WINDOW), Some(0));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hazel_control::{Broker, HostLists, Volume};
+use hazel_control::{Broker, Caller, HostLists, Role, Volume};
 use hazel_core::VolumeId;
 use hazel_kbs::{CatalogFile, StoreError};
 use hazel_nvmf::Nqn;
@@ -61,7 +61,9 @@ impl Catalog {
     ) -> Result<(), Failure> {
         match self {
             Self::Served(broker) => Ok(broker.set_host(volume, host, rule).await?),
-            Self::Locked(file) => Ok(file.set_host(volume, host.clone(), rule.cloned())?),
+            Self::Locked(file) => {
+                Ok(file.set_host(Caller::here(Role::Admin), volume, host.clone(), rule.cloned())?)
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The command that sets up and runs Hazel.
 
 mod admin;
+mod audit;
 mod backup;
 mod broker;
 mod demo;
@@ -78,6 +79,12 @@ enum Command {
         #[arg(long)]
         store_key_lost: bool,
     },
+    /// Show what the broker has given out, changed and refused, oldest first
+    Audit {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Check and time each cipher that this machine has; exit with 1 if one fails
     Selftest {
         /// Print JSON
@@ -104,6 +111,7 @@ fn main() -> ExitCode {
         Command::Restore { options, store_key_lost } => {
             run_command(PROGRAM, async || backup::restore(dir()?, &options, store_key_lost))
         }
+        Command::Audit { json } => run_command(PROGRAM, async || audit::run(dir()?, json)),
         Command::Selftest { json } => run_command(PROGRAM, async || selftest::run(json)),
         Command::Demo => run_command(PROGRAM, async || demo::run()),
     }

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 pub use dial::dial;
 pub(crate) use dial::{DialError, Peer, channel};
-pub use serve::serve;
-pub(crate) use serve::{Listener, serve_on};
+pub(crate) use serve::{Listener, serve};
 
 const ALPN_HTTP2: &[u8] = b"h2";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

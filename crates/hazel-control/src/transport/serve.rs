@@ -23,7 +23,7 @@ use tonic::body::Body;
 use tonic::codegen::Service;
 
 use super::{ALPN_HTTP2, HANDSHAKE_TIMEOUT, Stream};
-use crate::{Identity, Role};
+use crate::{Caller, Identity, Refusal, Role};
 
 /// Anyone can start a handshake, so the oldest makes way: silent strangers cannot lock others out.
 const MAX_HANDSHAKES: usize = 256;
@@ -38,22 +38,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 static REFUSALS: RateLimit = RateLimit::new();
 
-/// Serves the `allowed` roles until `shutdown`, then closes every connection. Each request carries its
-/// caller's [`Role`] as an extension. The service sets its own limit on message size.
-pub async fn serve<S>(
-    listener: std::net::TcpListener,
-    identity: &Identity,
-    allowed: &[Role],
-    service: S,
-    shutdown: &Shutdown,
-) -> io::Result<()>
-where
-    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
-    S::Future: Send,
-{
-    listener.set_nonblocking(true)?;
-    serve_on(Listener::Tcp(TcpListener::from_std(listener)?), identity, allowed, service, shutdown).await
-}
+/// Hears of each connection that is refused. It must not block.
+type Observer = Arc<dyn Fn(Refusal) + Send + Sync>;
 
 pub(crate) enum Listener {
     Tcp(TcpListener),
@@ -61,6 +47,11 @@ pub(crate) enum Listener {
 }
 
 impl Listener {
+    pub(crate) fn tcp(listener: std::net::TcpListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        TcpListener::from_std(listener).map(Self::Tcp)
+    }
+
     async fn accept(&self) -> io::Result<(Stream, Option<SocketAddr>)> {
         match self {
             Self::Tcp(listener) => {
@@ -73,11 +64,14 @@ impl Listener {
     }
 }
 
-pub(crate) async fn serve_on<S>(
+/// Serves the `allowed` roles until `shutdown`, then closes every connection. Each request carries its
+/// [`Caller`] as an extension. The service sets its own limit on message size.
+pub(crate) async fn serve<S>(
     listener: Listener,
     identity: &Identity,
     allowed: &[Role],
     service: S,
+    observer: Observer,
     shutdown: &Shutdown,
 ) -> io::Result<()>
 where
@@ -90,15 +84,15 @@ where
         tokio::select! {
             () = shutdown.requested() => return Ok(()),
             accepted = listener.accept() => match accepted {
-                Ok((stream, peer)) => handshakes.start(stream, peer),
+                Ok((stream, peer)) => handshakes.start(stream, peer, observer.clone()),
                 Err(error) => {
-                    log_refusal(None, &error);
+                    refuse(&observer, None, None, &error);
                     sleep(ACCEPT_PAUSE).await;
                 }
             },
             Some(finished) = handshakes.tasks.join_next() => {
                 if let Ok(Some(client)) = finished {
-                    admit(connections.entry(client.role).or_default(), client, service.clone());
+                    admit(connections.entry(client.role).or_default(), client, service.clone(), &observer);
                 }
             }
         }
@@ -125,7 +119,7 @@ impl Handshakes {
         Self { tls: Arc::new(tls).into(), tasks: JoinSet::new(), oldest_first: VecDeque::new() }
     }
 
-    fn start(&mut self, stream: Stream, peer: Option<SocketAddr>) {
+    fn start(&mut self, stream: Stream, peer: Option<SocketAddr>, observer: Observer) {
         self.oldest_first.retain(|task| !task.is_finished());
         if self.oldest_first.len() >= MAX_HANDSHAKES
             && let Some(oldest) = self.oldest_first.pop_front()
@@ -134,7 +128,7 @@ impl Handshakes {
         }
         let tls = self.tls.clone();
         self.oldest_first.push_back(self.tasks.spawn(async move {
-            handshake(tls, stream, peer).await.inspect_err(|error| log_refusal(peer, error)).ok()
+            handshake(tls, stream, peer).await.inspect_err(|error| refuse(&observer, None, peer, error)).ok()
         }));
     }
 }
@@ -145,7 +139,7 @@ async fn handshake(tls: TlsAcceptor, stream: Stream, peer: Option<SocketAddr>) -
     Ok(Client { stream, peer, role })
 }
 
-fn admit<S>(connections: &mut JoinSet<()>, client: Client, service: S)
+fn admit<S>(connections: &mut JoinSet<()>, client: Client, service: S, observer: &Observer)
 where
     S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
     S::Future: Send,
@@ -153,10 +147,15 @@ where
     let Client { stream, peer, role } = client;
     while connections.try_join_next().is_some() {}
     if connections.len() >= MAX_CONNECTIONS_PER_ROLE {
-        return log_refusal(peer, &io::Error::other(format!("the {role} role has too many connections")));
+        return refuse(
+            observer,
+            Some(role),
+            peer,
+            &io::Error::other(format!("the {role} role has too many connections")),
+        );
     }
     let calls = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(role);
+        request.extensions_mut().insert(Caller { role, address: peer });
         let mut service = service.clone();
         async move {
             std::future::poll_fn(|cx| service.poll_ready(cx)).await?;
@@ -176,7 +175,8 @@ where
     });
 }
 
-fn log_refusal(peer: Option<SocketAddr>, error: &io::Error) {
+fn refuse(observer: &Observer, role: Option<Role>, peer: Option<SocketAddr>, error: &io::Error) {
+    observer(Refusal { role, address: peer, action: "connect", cause: Causes(error).to_string() });
     if let Some(suppressed) = REFUSALS.admit() {
         let peer = peer.map(tracing::field::display);
         tracing::warn!(peer, cause = %Causes(error), suppressed, "refused a control connection");

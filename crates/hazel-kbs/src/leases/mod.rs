@@ -164,6 +164,10 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
         Ok(())
     }
 
+    pub(crate) fn is_open(&self, lease: LeaseId) -> bool {
+        self.open.contains_key(&lease)
+    }
+
     fn device(&mut self, device: DeviceId) -> &mut Device {
         self.devices.entry(device).or_insert_with(|| Device::new((self.random)()))
     }
