@@ -9,7 +9,7 @@ mod pki;
 mod refusal;
 mod role;
 mod server;
-pub mod transport;
+mod transport;
 mod verify;
 mod wire;
 

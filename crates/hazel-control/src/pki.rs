@@ -51,7 +51,7 @@ pub fn create_pki(dir: &Path) -> Result<(), PkiError> {
     Ok(())
 }
 
-/// Every file that [`create_pki`] writes into `dir`, the authority's certificate first.
+/// Every file that [`create_pki`] writes into `dir`.
 pub fn pki_files(dir: &Path) -> Vec<PathBuf> {
     let identities = Role::ALL.map(|role| IdentityPaths::in_dir(dir, role));
     let own = identities.into_iter().flat_map(|paths| [paths.certificate, paths.key]);

@@ -84,9 +84,7 @@ impl Backup {
     /// A catalog whose key is absent or wrong may be perfectly good, so it is replaced only if `key_is_lost`.
     pub fn restore(&self, config: &Config, key_is_lost: bool) -> Result<Restored, Failure> {
         let store = &config.store;
-        if !store.is_dir() {
-            files::create_dir(store, 0o700)?;
-        }
+        files::ensure_dir(store, 0o700)?;
         let _lock = lock(store)?;
         let has_catalog = match read_catalog(config) {
             Ok((present, _)) if self.adds_keys_to(&present) => {

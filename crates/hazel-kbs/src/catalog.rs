@@ -67,12 +67,16 @@ impl Catalog {
         Ok(Self { tenants: vec![Tenant { name: tenant.into(), secret: Key::random(), volumes }] })
     }
 
+    fn salted(&self) -> impl Iterator<Item = &SaltedVolume> {
+        self.tenants.iter().flat_map(|tenant| &tenant.volumes)
+    }
+
     pub(crate) fn volumes(&self) -> impl Iterator<Item = &Volume> {
-        self.tenants.iter().flat_map(|tenant| &tenant.volumes).map(|salted| &salted.volume)
+        self.salted().map(|salted| &salted.volume)
     }
 
     pub(crate) fn hosts(&self) -> impl Iterator<Item = (VolumeId, &Hosts)> {
-        self.tenants.iter().flat_map(|tenant| &tenant.volumes).map(|salted| (salted.volume.id, &salted.hosts))
+        self.salted().map(|salted| (salted.volume.id, &salted.hosts))
     }
 
     pub(crate) fn set_host(
@@ -114,8 +118,7 @@ impl Catalog {
 
     /// A name for each volume's each key, from which nothing follows about it.
     pub(crate) fn fingerprints(&self) -> impl Iterator<Item = (VolumeId, String)> {
-        let volumes = self.tenants.iter().flat_map(|tenant| &tenant.volumes);
-        volumes.flat_map(|SaltedVolume { volume, salts, .. }| {
+        self.salted().flat_map(|SaltedVolume { volume, salts, .. }| {
             salts.generations().iter().map(|(_, salt)| {
                 (
                     volume.id,

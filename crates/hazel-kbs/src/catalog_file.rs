@@ -67,9 +67,7 @@ pub fn provision(config: &Config, tenant: &str, volume: &Volume) -> Result<(), S
     let store = &config.store;
     let catalog = Catalog::generate(tenant, volume)
         .map_err(|error| StoreError::Catalog(store.join(CATALOG_FILE), error))?;
-    if !store.is_dir() {
-        files::create_dir(store, 0o700)?;
-    }
+    files::ensure_dir(store, 0o700)?;
     receipts::prepare(store)?;
     config.store_key.create_if_missing()?;
     create_catalog(store, &catalog, &config.store_key.load()?)?;

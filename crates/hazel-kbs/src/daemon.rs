@@ -16,10 +16,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     let listener = hazel_service::bind(&config.listen)?;
     let address = listener.local_addr()?;
     let kbs = Arc::new(Kbs::open(config)?);
-    let operators = async {
-        kbs.clone().serve_operators(&identity, shutdown).await;
-        Ok(())
-    };
+    let operators = kbs.clone().serve_operators(&identity, shutdown);
     let services = async {
         hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}"));
         serve_broker(listener, &identity, kbs.clone(), shutdown).await

@@ -57,15 +57,16 @@ impl Kbs {
         })
     }
 
-    /// Answers operators on this machine, on the current tokio runtime, until `shutdown`.
-    pub async fn serve_operators(self: Arc<Self>, identity: &Identity, shutdown: &Shutdown) {
+    /// Answers operators on this machine, on the current tokio runtime, until `shutdown`. It never returns, so
+    /// that it can run beside a service without ending it.
+    pub async fn serve_operators<T>(self: Arc<Self>, identity: &Identity, shutdown: &Shutdown) -> T {
         // Whoever took the socket's name must not be able to keep the volumes down.
         if let Err(error) =
             async { operators_socket(&self.store)?.serve_broker(identity, self, shutdown).await }.await
         {
             tracing::warn!(%error, "cannot open the broker's admin socket, so hosts cannot be changed while it runs");
         }
-        shutdown.requested().await;
+        std::future::pending().await
     }
 
     /// Records an outcome before the caller learns of it.

@@ -14,8 +14,7 @@ const DIR: &str = "backed-up";
 
 /// Makes their directory, if need be.
 pub(crate) fn prepare(store: &Path) -> Result<(), FileError> {
-    let dir = store.join(DIR);
-    if dir.is_dir() { Ok(()) } else { files::create_dir(&dir, 0o700) }
+    files::ensure_dir(&store.join(DIR), 0o700)
 }
 
 /// Notes that a backup has every key of `catalog`.

@@ -64,6 +64,11 @@ pub fn create_dir(path: &Path, mode: u32) -> Result<(), FileError> {
         .map_err(|source| FileError { path: path.into(), source })
 }
 
+/// The same, unless the directory is there already.
+pub fn ensure_dir(path: &Path, mode: u32) -> Result<(), FileError> {
+    if path.is_dir() { Ok(()) } else { create_dir(path, mode) }
+}
+
 /// Makes the creation, renaming or removal of `path` durable.
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());

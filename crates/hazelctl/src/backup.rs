@@ -165,9 +165,7 @@ fn check_deployment(dir: &Path, saved: &Attachments) -> Result<(), Failure> {
 
 /// Writes those that are missing. Only names that this program knows count, so a backup cannot reach elsewhere.
 fn restore_parts(dir: &Path, saved: &Attachments) -> Result<(), Failure> {
-    if !dir.join(TRUSTED).is_dir() {
-        files::create_dir(&dir.join(TRUSTED), 0o700)?;
-    }
+    files::ensure_dir(&dir.join(TRUSTED), 0o700)?;
     for name in parts() {
         let (path, Some(contents)) = (dir.join(&name), saved.get(&name)) else { continue };
         match read_part(&path)? {

@@ -46,10 +46,7 @@ pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Fa
             let patience = local.patience();
             Ok(move || stored.attach(patience))
         };
-        let operators = async {
-            backend.serve_operators(&identity, shutdown).await;
-            std::future::pending().await
-        };
+        let operators = backend.serve_operators(&identity, shutdown);
         or(operators, Gateway::new(local, broker).serve(ports, connect, shutdown)).await
     };
     locked.serve(serve).await

@@ -40,14 +40,9 @@ pub(crate) enum DialError {
     Rejected(#[source] io::Error),
 }
 
-/// A channel to the program of role `expected` at `address`. Each connection looks the name up afresh.
-pub fn dial(address: &Address, identity: &Identity, expected: Role) -> Result<Channel, ResolveError> {
-    address.check_tcp()?;
-    Ok(channel(Peer::Tcp(address.clone()), identity, expected))
-}
-
 #[derive(Clone)]
 pub(crate) enum Peer {
+    /// Each connection looks the name up afresh.
     Tcp(Address),
     Unix(std::os::unix::net::SocketAddr),
 }

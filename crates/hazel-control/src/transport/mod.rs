@@ -5,7 +5,6 @@ mod serve;
 
 use std::time::Duration;
 
-pub use dial::dial;
 pub(crate) use dial::{DialError, Peer, channel};
 pub(crate) use serve::{Listener, serve};
 
