@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering;
 use futures_util::{StreamExt, stream};
 use hazel_buf::Buf;
 use hazel_core::{Layout, Seal, SetSector};
+use tokio::sync::MutexGuard;
 use zerocopy::IntoBytes;
 
 use crate::format::anchor::Checkpoint;
@@ -47,7 +48,14 @@ impl Drop for StopOnDrop<'_> {
 impl<D: Disk, A: Anchor> Store<D, A> {
     /// With `repair`, the directory is written even if nothing changed.
     pub(crate) async fn checkpoint(&self, repair: bool) -> Result<(), Fault> {
-        let _alone = self.checkpointing.lock().await;
+        self.checkpoint_while(&self.checkpointing.lock().await, repair).await
+    }
+
+    pub(crate) async fn checkpoint_while(
+        &self,
+        _alone: &MutexGuard<'_, ()>,
+        repair: bool,
+    ) -> Result<(), Fault> {
         let unfinished = StopOnDrop(&self.journal);
         self.reclaimable.store(false, Ordering::SeqCst);
         let replay_from = self.journal.settle().await?;
@@ -100,18 +108,19 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             pages.extend(page.slot().map(|slot| PageEntry { key, cell, slot, digest }));
         });
         pages.sort_unstable_by_key(|page| page.key);
+        let extents = self.space.lock().await.extents;
         Directory {
             position,
-            extents: self.space.lock().await.extents,
-            next_volume: self.next_volume,
-            volumes: self.volumes.iter().map(|volume| volume.entry()).collect(),
+            extents,
+            next_volume: self.next_volume.load(Ordering::SeqCst),
+            volumes: self.volumes.read().iter().map(|volume| volume.entry()).collect(),
             voids: self.voids.clone(),
             pages,
         }
     }
 
     fn with_page<T>(&self, key: PageKey, action: impl FnOnce(&mut Page) -> T) -> T {
-        self.shards.with(key, action).expect("pages are never removed")
+        self.shards.with(key, action).expect("no page is removed during a checkpoint")
     }
 
     async fn write_page(

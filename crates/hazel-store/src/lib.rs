@@ -29,6 +29,7 @@ mod recovery;
 mod refresher;
 mod space;
 mod store;
+mod table;
 mod volume;
 
 pub use create::{Blueprint, create};

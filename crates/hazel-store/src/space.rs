@@ -53,6 +53,11 @@ impl Space {
     pub(crate) fn release(&mut self, extents: impl IntoIterator<Item = Extent>) {
         self.free.extend(extents);
     }
+
+    /// The same for cells.
+    pub(crate) fn release_cells(&mut self, cells: impl IntoIterator<Item = Cell>) {
+        self.free_cells.extend(cells);
+    }
 }
 
 pub(crate) fn write_error(error: &io::Error) -> IoError {
@@ -66,6 +71,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     /// Gives a set an extent, unless it has one. The caller holds a lock on some of its sectors.
     pub(crate) async fn place(&self, set: SetKey, volume: &VolumeState) -> Result<Placement, IoError> {
+        volume.check_open()?;
         let mut space = self.space.lock().await;
         if let Some(placement) = self.placement(set) {
             return Ok(placement);
@@ -79,7 +85,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         // An untracked set has no set sector to say which sectors are unwritten or lost, so they say it themselves.
         if !volume.tracked {
             let blocks = self.geometry.data(extent);
-            let filled = match volume.spec.protection {
+            let filled = match volume.protection {
                 Protection::Integrity if was_lost => self.mark_lost(blocks).await,
                 _ => self.disk.zero(blocks).await,
             };

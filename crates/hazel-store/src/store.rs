@@ -1,10 +1,11 @@
 //! The state of one open disk.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use hazel_core::{DeviceId, VolumeId};
 use hazel_hmt::Tree;
+use parking_lot::RwLock;
 use tokio::sync::Mutex;
 
 use crate::flush::Rounds;
@@ -40,8 +41,9 @@ pub struct Store<D, A> {
     pub(crate) device: DeviceId,
     pub(crate) keys: Keys,
     pub(crate) geometry: Geometry,
-    pub(crate) volumes: Vec<VolumeState>,
-    pub(crate) next_volume: u32,
+    /// In order of their numbers.
+    pub(crate) volumes: RwLock<Vec<Arc<VolumeState>>>,
+    pub(crate) next_volume: AtomicU32,
     pub(crate) voids: Voids,
     pub(crate) refresher: Refresher,
     pub(crate) tree: Tree,
@@ -75,8 +77,11 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     /// A handle on one volume.
     pub fn volume(self: &Arc<Self>, id: VolumeId) -> Option<Volume<D, A>> {
-        let index = self.volumes.iter().position(|volume| volume.spec.id == id)?;
-        Some(Volume::new(Arc::clone(self), index))
+        Some(Volume::new(Arc::clone(self), self.state_of(id)?))
+    }
+
+    pub(crate) fn state_of(&self, id: VolumeId) -> Option<Arc<VolumeState>> {
+        self.volumes.read().iter().find(|volume| volume.id == id && volume.check_open().is_ok()).cloned()
     }
 
     /// Appends a record and waits until it is durable.

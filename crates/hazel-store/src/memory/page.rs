@@ -94,6 +94,13 @@ impl Page {
         page
     }
 
+    /// Takes its leaves out of the tree, and returns how much the pending cost grew.
+    pub(crate) fn erase(self, tree: &Tree) -> isize {
+        (0..=MAP_LEAF).for_each(|index| tree.set_leaf(self.cell.leaf(index), Hash::EMPTY));
+        let lists = self.pending_sets().iter().filter_map(|entry| self.pending.get(entry));
+        -lists.map(Pending::cost).sum::<usize>().cast_signed()
+    }
+
     fn layout(&self) -> Layout {
         if self.floors.is_some() { Layout::Inline } else { Layout::Plain }
     }

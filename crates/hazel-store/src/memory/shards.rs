@@ -44,6 +44,17 @@ impl Shards {
         self.shard(key).pages.lock().insert(key, page);
     }
 
+    /// Removes all pages of a volume.
+    pub(crate) fn take_volume(&self, volume: u32) -> Vec<Page> {
+        let mut taken = Vec::new();
+        for shard in &self.0 {
+            taken.extend(
+                shard.pages.lock().extract_if(.., |key, _| key.volume == volume).map(|(_, page)| page),
+            );
+        }
+        taken
+    }
+
     /// Visits every page, in no useful order.
     pub(crate) fn for_each(&self, mut visit: impl FnMut(PageKey, &Page)) {
         for shard in &self.0 {
@@ -78,6 +89,15 @@ impl Shards {
     /// Locks sectors of one page.
     pub(crate) async fn lock(&self, page: PageKey, sectors: Range<u64>, access: Access) -> RangeGuard<'_> {
         self.shard(page).locks.lock(lock_range(page, sectors), access).await
+    }
+
+    /// Locks every sector of a volume.
+    pub(crate) async fn lock_volume(&self, layout: Layout, volume: u32) -> Vec<RangeGuard<'_>> {
+        let mut locks = Vec::new();
+        for index in 0..SHARDS {
+            locks.push(self.lock(PageKey { volume, index, layout }, 0..MAX_SECTORS, Access::Exclusive).await);
+        }
+        locks
     }
 
     pub(crate) fn try_lock_set(&self, set: SetKey) -> Option<RangeGuard<'_>> {

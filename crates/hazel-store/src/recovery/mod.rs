@@ -106,13 +106,15 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         let Loaded { keys, geometry, tree, directory: Mirrored { value: directory, .. } } = loaded;
         let shards = Shards::new();
         load::pages(&disk, geometry, &tree, &directory.pages, &shards).await?;
+        let volumes: Vec<_> =
+            directory.volumes.iter().map(|entry| VolumeState::new(geometry.layout, entry)).collect();
         Ok(Self {
             device: anchored.device,
             journal: Journal::new(geometry, anchored.epoch, end, budgets.pending),
             space: Mutex::new(Space::survey(&shards, directory.extents)),
             rounds: Mutex::new(Rounds { anchored, finished: 0 }),
             cache: CacheClock::new(budgets.cache),
-            next_volume: directory.next_volume,
+            next_volume: directory.next_volume.into(),
             voids: directory.voids,
             refresher: Refresher::new(budgets.refresh),
             reclaimable: false.into(),
@@ -122,7 +124,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             anchor,
             keys,
             geometry,
-            volumes: directory.volumes.iter().map(|entry| VolumeState::new(geometry.layout, entry)).collect(),
+            volumes: volumes.into(),
             tree,
             shards,
         })

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use hazel_core::{Protection, SECTOR_SIZE};
@@ -149,16 +150,17 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 continue;
             };
             // Every mark that a flush reported was anchored, so a later record must not help a restored server reach it.
-            if certain.covers(id) || volume.spec.protection != Protection::Freshness {
+            if certain.covers(id) || volume.protection != Protection::Freshness {
                 volume.note(id);
             }
-            self.journal.add_pending(self.apply(volume, id, &record, missing).unwrap_or(0));
+            self.journal.add_pending(self.apply(&volume, id, &record, missing).unwrap_or(0));
         }
         Ok(())
     }
 
-    fn volume_numbered(&self, number: u32) -> Option<&VolumeState> {
-        self.volumes.get(self.volumes.binary_search_by_key(&number, |volume| volume.number).ok()?)
+    fn volume_numbered(&self, number: u32) -> Option<Arc<VolumeState>> {
+        let volumes = self.volumes.read();
+        volumes.get(volumes.binary_search_by_key(&number, |volume| volume.number).ok()?).cloned()
     }
 
     fn apply(&self, state: &VolumeState, id: RecordId, record: &Record<'_>, missing: u32) -> Option<isize> {

@@ -31,9 +31,9 @@ impl<D: Disk> Salvage<D> {
         id: VolumeId,
         opens: impl AsyncFn(u64, &Seal, &[u8]) -> bool,
     ) -> Option<Salvaged> {
-        let volume = self.store.volumes.iter().find(|volume| volume.spec.id == id)?;
+        let volume = &self.store.state_of(id)?;
         let (mut from, mut found) = (0, Salvaged::default());
-        while let Some(set) = self.store.next_set(volume.number, from, volume.spec.sectors) {
+        while let Some(set) = self.store.next_set(volume.number, from, volume.spec().sectors) {
             self.changed |= self.check_set(volume, set, &opens, &mut found).await;
             from = set.whole().sectors().end;
         }
@@ -62,7 +62,7 @@ impl<D: Disk> Salvage<D> {
         };
         let (mut slots, mut changed) = (Vec::new(), false);
         for ((index, known), sector) in
-            seals.iter().enumerate().zip(piece.sectors().start..volume.spec.sectors)
+            seals.iter().enumerate().zip(piece.sectors().start..volume.spec().sectors)
         {
             if *known == Seal::UNWRITTEN {
                 continue;

@@ -143,7 +143,7 @@ impl<D: Disk> Salvage<D> {
             }
         }
         // A writer from before must not resend into a history that is no longer its own.
-        store.volumes.iter().for_each(|volume| *volume.writer.lock() = None);
+        store.volumes.get_mut().iter().for_each(|volume| *volume.writer.lock() = None);
         let anchored = &mut store.rounds.get_mut().anchored;
         anchored.salvages = Salvages { count: anchored.salvages.count + 1, last: now };
         // With the anchor lost, epochs that the disk does not show may have been used. None was this high.

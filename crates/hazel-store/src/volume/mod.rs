@@ -38,7 +38,12 @@ pub struct VolumeSpec {
 
 pub(crate) struct VolumeState {
     pub(crate) number: u32,
-    pub(crate) spec: VolumeSpec,
+    pub(crate) id: VolumeId,
+    pub(crate) protection: Protection,
+    /// The size that checkpoints store.
+    listed_sectors: AtomicU64,
+    /// The size that requests may use, which is never more than is anchored. It is zero while the volume is closed.
+    open_sectors: AtomicU64,
     /// Whether the journal and the set sectors keep track of its sectors' seals.
     pub(crate) tracked: bool,
     pub(crate) writer: Mutex<Option<WriterId>>,
@@ -47,10 +52,13 @@ pub(crate) struct VolumeState {
 }
 
 impl VolumeState {
-    pub(crate) fn new(layout: Layout, entry: &VolumeEntry) -> Self {
-        Self {
+    pub(crate) fn new(layout: Layout, entry: &VolumeEntry) -> Arc<Self> {
+        Arc::new(Self {
             number: entry.number,
-            spec: entry.spec,
+            id: entry.spec.id,
+            protection: entry.spec.protection,
+            listed_sectors: entry.spec.sectors.into(),
+            open_sectors: entry.spec.sectors.into(),
             tracked: match entry.spec.protection {
                 Protection::Freshness => true,
                 Protection::Integrity => layout == Layout::Plain,
@@ -58,12 +66,38 @@ impl VolumeState {
             },
             writer: Mutex::new(entry.writer),
             mark: entry.mark.0.into(),
+        })
+    }
+
+    pub(crate) fn spec(&self) -> VolumeSpec {
+        VolumeSpec {
+            id: self.id,
+            sectors: self.open_sectors.load(Ordering::SeqCst),
+            protection: self.protection,
         }
+    }
+
+    pub(crate) fn list_at_least(&self, sectors: u64) {
+        self.listed_sectors.fetch_max(sectors, Ordering::SeqCst);
+    }
+
+    pub(crate) fn open_as_listed(&self) {
+        self.open_sectors.store(self.listed_sectors.load(Ordering::SeqCst), Ordering::SeqCst);
+    }
+
+    pub(crate) fn close(&self) {
+        self.open_sectors.store(0, Ordering::SeqCst);
+    }
+
+    /// A request that waited for its lock while the volume was removed finds no pages, and must not make any.
+    pub(crate) fn check_open(&self) -> Result<(), IoError> {
+        if self.spec().sectors == 0 { Err(IoError::VolumeFailed) } else { Ok(()) }
     }
 
     pub(crate) fn entry(&self) -> VolumeEntry {
         let mark = FlushMark(self.mark.load(Ordering::SeqCst));
-        VolumeEntry { number: self.number, spec: self.spec, writer: *self.writer.lock(), mark }
+        let spec = VolumeSpec { sectors: self.listed_sectors.load(Ordering::SeqCst), ..self.spec() };
+        VolumeEntry { number: self.number, spec, writer: *self.writer.lock(), mark }
     }
 
     pub(crate) fn note(&self, record: RecordId) {
@@ -74,22 +108,22 @@ impl VolumeState {
 /// A handle on a volume, for any thread.
 pub struct Volume<D, A> {
     store: Arc<Store<D, A>>,
-    index: usize,
+    state: Arc<VolumeState>,
 }
 
 impl<D, A> Clone for Volume<D, A> {
     fn clone(&self) -> Self {
-        Self { store: Arc::clone(&self.store), index: self.index }
+        Self { store: Arc::clone(&self.store), state: Arc::clone(&self.state) }
     }
 }
 
 impl<D: Disk, A: Anchor> Volume<D, A> {
-    pub(crate) fn new(store: Arc<Store<D, A>>, index: usize) -> Self {
-        Self { store, index }
+    pub(crate) fn new(store: Arc<Store<D, A>>, state: Arc<VolumeState>) -> Self {
+        Self { store, state }
     }
 
     fn state(&self) -> &VolumeState {
-        &self.store.volumes[self.index]
+        &self.state
     }
 
     fn layout(&self) -> Layout {
@@ -98,12 +132,12 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
 
     /// Whether each of its sectors has its seal in its own metadata.
     fn is_inline(&self) -> bool {
-        self.layout() == Layout::Inline && self.spec().protection != Protection::None
+        self.layout() == Layout::Inline && self.state.protection != Protection::None
     }
 
     /// What the volume is.
     pub fn spec(&self) -> VolumeSpec {
-        self.state().spec
+        self.state().spec()
     }
 
     /// Who wrote to it last, and how far its history has come.
@@ -156,7 +190,7 @@ impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
         }
         // After a failed flush the disk may have dropped writes, which is no reason to call them tampered with.
         self.store.journal.check()?;
-        Ok(buf)
+        self.state.check_open().map(|()| buf)
     }
 
     async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {

@@ -2,6 +2,7 @@
 
 mod inline;
 mod rig;
+mod table;
 
 use std::collections::BTreeMap;
 
