@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::group::{Exponent, GROUPS};
 use super::hash::Hash;
 use super::message::{self, Header, Kind};
-use super::{Credentials, fill_randomly};
+use super::{Credentials, random_challenge};
 use crate::Nqn;
 
 /// Why an authentication has failed.
@@ -36,12 +36,12 @@ pub(crate) enum Fault {
 impl Fault {
     fn code(self) -> u8 {
         match self {
-            Self::WrongSecret | Self::ControllerRefused => 1,
+            Self::WrongSecret | Self::ControllerRefused => message::WRONG_SECRET,
             Self::Protocol => 2,
             Self::SecureChannel => 3,
             Self::Hash => 4,
             Self::Group => 5,
-            Self::Malformed => 6,
+            Self::Malformed => message::MALFORMED,
             Self::OutOfTurn => 7,
         }
     }
@@ -160,14 +160,13 @@ impl Exchange {
             (None, None) => Fault::OutOfTurn,
         };
         self.stage = Stage::Failed(fault);
-        const FAILURE: u8 = 1;
-        let mut refusal = self.message(message::HOST_REFUSED, &[&[FAILURE, fault.code()]]);
+        let mut refusal = self.message(message::HOST_REFUSED, &[&[message::FAILURE, fault.code()]]);
         refusal.truncate(room);
         refusal
     }
 
     fn message(&self, kind: Kind, parts: &[&[u8]]) -> Vec<u8> {
-        [Header::new(kind, self.transaction).as_bytes(), &parts.concat()].concat()
+        message::compose(kind, self.transaction, parts)
     }
 
     fn advance(
@@ -212,11 +211,7 @@ impl Exchange {
                 None => return Err(Fault::Group),
             };
 
-        let (mut challenge, mut sequence) = (vec![0; hash.output_len().into()], [0; 4]);
-        fill_randomly(&mut challenge);
-        fill_randomly(&mut sequence);
-        // Zero is reserved.
-        let sequence = u32::from_le_bytes(sequence).max(1);
+        let (challenge, sequence) = random_challenge(hash);
         let public = exponent.as_ref().map(Exponent::public_value).unwrap_or_default();
         let fields = message::Challenge {
             hash_len: hash.output_len(),

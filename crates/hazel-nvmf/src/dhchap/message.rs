@@ -18,6 +18,11 @@ pub(super) const DHCHAP: u8 = 1;
 /// The group ID that leaves Diffie-Hellman out.
 pub(super) const NO_GROUP: u8 = 0;
 
+/// The first byte of a refusal. The second is its cause, such as the two below.
+pub(super) const FAILURE: u8 = 1;
+pub(super) const WRONG_SECRET: u8 = 1;
+pub(super) const MALFORMED: u8 = 6;
+
 /// What every message starts with.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -27,10 +32,9 @@ pub(super) struct Header {
     pub(super) transaction: U16,
 }
 
-impl Header {
-    pub(super) fn new(kind: Kind, transaction: u16) -> Self {
-        Self { kind, reserved: [0; 2], transaction: transaction.into() }
-    }
+pub(super) fn compose(kind: Kind, transaction: u16, parts: &[&[u8]]) -> Vec<u8> {
+    let header = Header { kind, reserved: [0; 2], transaction: transaction.into() };
+    [header.as_bytes(), &parts.concat()].concat()
 }
 
 /// The offers follow.

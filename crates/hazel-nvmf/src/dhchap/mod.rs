@@ -1,5 +1,6 @@
 //! In-band authentication with DH-HMAC-CHAP: each end proves that it knows a secret. No I/O.
 
+mod claim;
 mod exchange;
 mod group;
 mod hash;
@@ -10,9 +11,19 @@ mod secret;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::claim::{Claim, Doubt};
 pub(crate) use self::exchange::Exchange;
 pub use self::secret::{Credentials, Secret, SecretError};
 
 fn fill_randomly(bytes: &mut [u8]) {
     aws_lc_rs::rand::fill(bytes).expect("the kernel has random numbers");
+}
+
+/// A challenge and its sequence number.
+fn random_challenge(hash: hash::Hash) -> (Vec<u8>, u32) {
+    let (mut challenge, mut sequence) = (vec![0; hash.output_len().into()], [0; 4]);
+    fill_randomly(&mut challenge);
+    fill_randomly(&mut sequence);
+    // Zero is reserved.
+    (challenge, u32::from_le_bytes(sequence).max(1))
 }

@@ -6,7 +6,7 @@ use proptest::sample::Index;
 use super::exchange::Fault;
 use super::group::{Exponent, GROUPS};
 use super::lab::{Host, credentials, offer, refusal_code, verdict};
-use super::{Credentials, Exchange, Secret, SecretError};
+use super::{Claim, Credentials, Exchange, Secret, SecretError};
 use crate::tcp::tests::seeded;
 use crate::{Nqn, Uuid};
 
@@ -122,6 +122,39 @@ fn a_host_that_expects_another_controller_ends_the_exchange() {
     assert!(!host.is_convinced_by(&ask(&mut exchange, &reply)));
     exchange.receive(&verdict(false), || true);
     assert_eq!((exchange.fault(), exchange.proof()), (Some(Fault::ControllerRefused), None));
+}
+
+#[test]
+fn a_host_is_not_convinced_by_a_missing_short_or_replayed_response() {
+    let credentials = credentials();
+    let answered = |is_wary| {
+        let (mut exchange, mut host) = (exchange(&credentials), host(&credentials, is_wary));
+        let reply = host.reply(&ask(&mut exchange, &offer(&[1], &[0])));
+        (host, ask(&mut exchange, &reply))
+    };
+    let (unanswered, bare) = answered(false);
+    assert!(!unanswered.is_convinced_by(&bare));
+    let (host, answer) = answered(true);
+    assert!(host.is_convinced_by(&answer) && !host.is_convinced_by(&answered(true).1));
+    for len in 0..32 {
+        let mut shortened = answer.clone();
+        shortened[6] = len;
+        assert!(!host.is_convinced_by(&shortened) && !host.is_convinced_by(&answer[..16 + usize::from(len)]));
+    }
+}
+
+#[test]
+fn a_host_answers_no_malformed_challenge() {
+    let claim = Claim::new(name(1), name(2), credentials());
+    let challenge = ask(&mut exchange(&credentials()), &Claim::offer());
+    assert!(claim.reply(&challenge).is_ok());
+    assert!((0..challenge.len()).all(|len| claim.reply(&challenge[..len]).is_err()));
+    // The kind, the transaction, the hash's length, the hash, the group, and the public value's length.
+    for (at, byte) in [(1, 3), (4, 0), (6, 32), (8, 4), (9, 4), (11, 0), (11, 0xff)] {
+        let mut altered = challenge.clone();
+        altered[at] = byte;
+        assert!(claim.reply(&altered).is_err(), "byte {at}");
+    }
 }
 
 #[test]

@@ -19,6 +19,9 @@ pub enum Error {
     /// The target answered Connect with an error. [`Status::is_retryable`] says whether to try again.
     #[error("the target refused to connect: {0}")]
     Refused(Status),
+    /// One end did not prove itself to the other, for the reason that is named.
+    #[error("authentication failed: {0}")]
+    Authentication(&'static str),
     /// The target refused an RDMA connection, for the reason that is named.
     #[error("the target refused the connection: {0}")]
     Rejected(&'static str),

@@ -12,6 +12,7 @@ use hazel_rt::{Task, now, sleep_until, spawn};
 use tokio::sync::Notify;
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::authentication::authenticate;
 use super::table::{Exchange, Request};
 use super::{Completion, Error, Options, tcp};
 use crate::payload::Layout;
@@ -91,7 +92,8 @@ impl OwnedLink {
         if !completion.status.is_success() {
             return Err(Error::Refused(completion.status));
         }
-        Ok((owned, completion.result))
+        let result = authenticate(&owned.link, options, completion.result).await?;
+        Ok((owned, result))
     }
 
     /// Closes the link with the error that `watch` returns, if it ever does.

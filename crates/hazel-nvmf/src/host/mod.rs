@@ -3,6 +3,7 @@
 //! A [`Controller`] owns the admin queue and sends keep-alives. Its [`Ticket`] lets any thread open an
 //! [`IoQueue`]. All of them need a `hazel-rt` runtime. Nothing here reconnects.
 
+mod authentication;
 mod controller;
 mod error;
 mod info;
@@ -23,7 +24,7 @@ pub use self::info::{ControllerInfo, DiscoveryEntry, NamespaceInfo};
 pub use self::io_queue::{IoQueue, Ticket};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::tcp::fuzz;
-use crate::{Digests, Nqn, Payload, Status};
+use crate::{Credentials, Digests, Nqn, Payload, Status};
 
 /// How to connect. Start from [`Options::new`] or [`Options::discovery`].
 #[derive(Clone, Debug)]
@@ -34,6 +35,9 @@ pub struct Options {
     pub host_nqn: Nqn,
     /// This host's ID. Default: a random one.
     pub host_id: Uuid,
+    /// The secrets for DH-HMAC-CHAP. With them, both ends prove themselves on every queue, and a controller that
+    /// does not ask for that is refused. Default: none.
+    pub credentials: Option<Credentials>,
     /// The digests to ask for over TCP. A target that declines one is refused. Default: none.
     pub digests: Digests,
     /// Whether to expose data over RDMA through memory windows, if the device has them. Otherwise each command's
@@ -59,6 +63,7 @@ impl Options {
             subsystem,
             host_nqn: Nqn::from_uuid(host_id),
             host_id,
+            credentials: None,
             digests: Digests::default(),
             memory_windows: true,
             keep_alive_timeout: Duration::from_secs(15),

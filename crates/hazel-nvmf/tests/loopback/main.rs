@@ -1,5 +1,6 @@
 //! The host against the target, over loopback sockets.
 
+mod authentication;
 mod blocks;
 mod lifecycle;
 mod limits;
