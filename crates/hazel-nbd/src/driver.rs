@@ -8,7 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::future::{pending, poll_fn};
 use std::io;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ use hazel_rt::{before_sleep, sleep, spawn, timeout};
 
 use crate::channel::Channel;
 use crate::handshake::{Conclusion, Handshake, Terms, Tls};
+use crate::offered::Offered;
 use crate::server::{Peer, Shared};
 use crate::transmission::{Done, Job, Ticket, Transmission};
 use crate::wire::Violation;
@@ -65,25 +66,29 @@ pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, pee
     };
     let outcome = stopped.or(negotiated).await;
     match outcome {
-        Ok(Some((index, terms, early_bytes))) => {
-            let export = server.exports.read()[index].export.clone();
-            let blocks = Rc::new(export.open());
+        Ok(Some(Choice { export, terms, early_bytes })) => {
+            let Some(export) = export.upgrade().filter(|export| !export.removed.is_set()) else { return };
+            let opened = Rc::new(export.open());
             let run = move |job: Job| {
-                let blocks = blocks.clone();
-                async move { job.run(&*blocks).await }
+                let opened = opened.clone();
+                async move { job.run(&opened.blocks).await }
             };
-            transmit(server, channel, peer, terms, early_bytes, run).await;
+            transmit(server, export, channel, peer, terms, early_bytes, run).await;
         }
         Ok(None) => {}
         Err(loss) => loss.report(&server, peer),
     }
 }
 
-/// Returns the client's choice, and what it has sent after that.
-async fn negotiate<E>(
-    server: &Shared<E>,
-    channel: &mut Channel,
-) -> Result<Option<(usize, Terms, Vec<u8>)>, Loss> {
+struct Choice<E> {
+    /// Weak, so that a client which does not take its last reply cannot hold up a removal.
+    export: Weak<Offered<E>>,
+    terms: Terms,
+    /// What the client has sent after its choice.
+    early_bytes: Vec<u8>,
+}
+
+async fn negotiate<E>(server: &Shared<E>, channel: &mut Channel) -> Result<Option<Choice<E>>, Loss> {
     let send = async |channel: &Channel, output: &mut Vec<u8>| {
         let mut batch = SendBatch::new();
         batch.push_bytes(&std::mem::take(output));
@@ -109,11 +114,19 @@ async fn negotiate<E>(
         }
         let mut input = &opened[..];
         while !input.is_empty() {
-            let conclusion = handshake.receive(&mut input, &server.exports.read(), &mut output)?;
+            let (conclusion, export) = {
+                let exports = server.exports.read();
+                match handshake.receive(&mut input, &exports, &mut output)? {
+                    chose @ Some(Conclusion::Chose(index, _)) => {
+                        (chose, Arc::downgrade(&exports[index].export))
+                    }
+                    other => (other, Weak::new()),
+                }
+            };
             send(channel, &mut output).await?;
             match (conclusion, &server.tls) {
-                (Some(Conclusion::Chose(index, terms)), _) => {
-                    return Ok(Some((index, terms, input.to_vec())));
+                (Some(Conclusion::Chose(_, terms)), _) => {
+                    return Ok(Some(Choice { export, terms, early_bytes: input.to_vec() }));
                 }
                 (Some(Conclusion::StartTls), Some(config)) => channel.start_tls(config.clone())?,
                 (Some(_), _) => {
@@ -128,6 +141,7 @@ async fn negotiate<E>(
 
 struct Driver<E, R, F> {
     server: Arc<Shared<E>>,
+    export: Arc<Offered<E>>,
     channel: Channel,
     peer: Peer,
     run: R,
@@ -143,6 +157,7 @@ struct Driver<E, R, F> {
 
 async fn transmit<E: 'static, F: Future<Output = Result<Done, Error>> + 'static>(
     server: Arc<Shared<E>>,
+    export: Arc<Offered<E>>,
     channel: Channel,
     peer: Peer,
     terms: Terms,
@@ -153,6 +168,7 @@ async fn transmit<E: 'static, F: Future<Output = Result<Done, Error>> + 'static>
     let budget = Budget::new(server.pool.clone(), server.limits.connection_buffered_bytes);
     let driver = Rc::new(Driver {
         server,
+        export,
         channel,
         peer,
         run,
@@ -184,6 +200,9 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
     /// Starts every job that can start, and wakes the tasks that this concerns.
     fn advance(&self, input: &mut &[u8]) {
         let (mut transmission, mut slots) = (self.transmission.borrow_mut(), self.slots.borrow_mut());
+        if self.export.removed.is_set() {
+            self.close();
+        }
         while !self.is_closed.get() {
             match transmission.next_job(input) {
                 Ok(Some((ticket, job))) => {
@@ -240,12 +259,16 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
             self.resume();
             pending().await
         };
-        self.closed.wait().or(stop).or(self.patrol()).await;
+        self.closed.wait().or(self.export.removed.wait()).or(stop).or(self.patrol()).await;
+        self.close();
         sender.cancel().await;
         self.may_have_room.raise();
-        let _ = timeout(LINGER, self.channel.say_goodbye()).await;
-        serve::finish_sending(&self.channel.stream);
-        let _ = timeout(LINGER, &mut receiver).await;
+        let linger = async {
+            let _ = timeout(LINGER, self.channel.say_goodbye()).await;
+            serve::finish_sending(&self.channel.stream);
+            let _ = timeout(LINGER, &mut receiver).await;
+        };
+        linger.or(self.export.removed.wait()).await;
         self.channel.stream.shutdown();
         receiver.cancel().await;
     }

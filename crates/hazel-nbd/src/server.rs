@@ -13,6 +13,7 @@ use parking_lot::RwLock;
 use rustls::ServerConfig;
 
 use crate::handshake::Listing;
+use crate::offered::Offered;
 use crate::wire::MAX_STRING;
 use crate::{BLOCK_SIZE, Export, Limits, driver};
 
@@ -32,6 +33,9 @@ pub enum ServerError {
     /// Another export has the name.
     #[error("the export name {0:?} is taken")]
     NameTaken(String),
+    /// The name was never added, or has been removed.
+    #[error("no export has the name {0:?}")]
+    UnknownName(String),
     /// Clients keep offsets in signed 64-bit numbers.
     #[error("an export of {0} blocks is too large")]
     TooLarge(u64),
@@ -45,7 +49,7 @@ pub struct Server<E>(Arc<Shared<E>>);
 pub(crate) struct Shared<E> {
     pub(crate) limits: Limits,
     pub(crate) tls: Option<Arc<ServerConfig>>,
-    pub(crate) exports: RwLock<Vec<Listing<Arc<E>>>>,
+    pub(crate) exports: RwLock<Vec<Listing<Arc<Offered<E>>>>>,
     pub(crate) pool: Arc<Pool>,
     pub(crate) acceptor: Arc<Acceptor>,
     refusals: Refusals,
@@ -92,19 +96,54 @@ impl<E: Export> Server<E> {
         })))
     }
 
-    /// Offers an export of `blocks` blocks, at once. The first one also answers to the empty name.
+    /// Offers an export of `blocks` blocks, at once.
     pub fn add(&self, name: &str, blocks: u64, export: E) -> Result<(), ServerError> {
         if !(1..=MAX_STRING).contains(&name.len()) || name.contains('\0') {
             return Err(ServerError::InvalidName(name.into()));
         }
-        let size = blocks.checked_mul(BLOCK_SIZE as u64).filter(|&size| i64::try_from(size).is_ok());
-        let size = size.ok_or(ServerError::TooLarge(blocks))?;
+        let size = size_of_export(blocks)?;
         let mut exports = self.0.exports.write();
-        if exports.iter().any(|listing| listing.name == name) {
+        if position(&exports, name).is_ok() {
             return Err(ServerError::NameTaken(name.into()));
         }
-        exports.push(Listing { name: name.into(), size, export: Arc::new(export) });
+        exports.push(Listing { name: name.into(), size, is_default: false, export: Offered::new(export) });
         Ok(())
+    }
+
+    /// Makes this export, and no other, answer to the empty name too. Once it is removed none does, not even a
+    /// later one of the same name.
+    pub fn set_default(&self, name: &str) -> Result<(), ServerError> {
+        let mut exports = self.0.exports.write();
+        position(&exports, name)?;
+        exports.iter_mut().for_each(|listing| listing.is_default = listing.name == name);
+        Ok(())
+    }
+
+    /// Makes an export `blocks` long for new connections, unless it is longer already. The protocol cannot tell
+    /// the others, so they keep their size.
+    pub fn grow(&self, name: &str, blocks: u64) -> Result<(), ServerError> {
+        let mut exports = self.0.exports.write();
+        let index = position(&exports, name)?;
+        exports[index].size = exports[index].size.max(size_of_export(blocks)?);
+        Ok(())
+    }
+
+    /// Takes an export off the list and ends its connections at once. Calls to it that have begun run to their
+    /// end, but their requests get no reply.
+    ///
+    /// The future, which need not be awaited, resolves when those calls have finished and the export and all its
+    /// [`Blocks`](crate::Blocks) have been dropped. If no export has the name, it is ready.
+    pub fn remove(&self, name: &str) -> impl Future<Output = ()> + Send + 'static + use<E> {
+        let mut exports = self.0.exports.write();
+        let removed = position(&exports, name).ok().map(|index| exports.remove(index));
+        // Dropping an export runs the application's code.
+        drop(exports);
+        let gone = removed.map(|listing| listing.export.withdraw());
+        async move {
+            if let Some(gone) = gone {
+                gone.wait().await;
+            }
+        }
     }
 
     /// Serves all exports on `listener`. May be called repeatedly.
@@ -147,6 +186,16 @@ impl<E> Drop for Server<E> {
     fn drop(&mut self) {
         self.0.acceptor.stop();
     }
+}
+
+fn size_of_export(blocks: u64) -> Result<u64, ServerError> {
+    let size = blocks.checked_mul(BLOCK_SIZE as u64).filter(|&size| i64::try_from(size).is_ok());
+    size.ok_or(ServerError::TooLarge(blocks))
+}
+
+fn position<E>(exports: &[Listing<E>], name: &str) -> Result<usize, ServerError> {
+    let found = exports.iter().position(|listing| listing.name == name);
+    found.ok_or_else(|| ServerError::UnknownName(name.into()))
 }
 
 fn deal<E: Export>(

@@ -1,4 +1,4 @@
-//! A server on real sockets: its limits, its stop, and its use of the allocator.
+//! A server on real sockets: its limits, its changing exports, its stop, and its use of the allocator.
 
 #![allow(unsafe_code, clippy::unwrap_used)]
 
@@ -112,6 +112,7 @@ impl Rig {
         let (worker, export) = (Worker::start("nbd-test").unwrap(), Gated::default());
         let server = Server::new(limits, None, &[worker.handle()]).unwrap();
         server.add("disk", 1 << 20, export.clone()).unwrap();
+        server.set_default("disk").unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         server.listen_tcp(listener).unwrap();
@@ -132,6 +133,17 @@ impl Rig {
         stream.read_exact(&mut [0; 10]).unwrap();
         stream
     }
+
+    /// The size of the export that answers to `name`, if one does.
+    fn size_of(&self, name: &str) -> Option<u64> {
+        let (mut stream, mut answer) = (self.greeted().unwrap(), [0; 8]);
+        stream.write_all(&[&[0, 0, 0, 3], &option(1, name.as_bytes())[..]].concat()).unwrap();
+        stream.read_exact(&mut answer).ok().map(|()| u64::from_be_bytes(answer))
+    }
+}
+
+fn option(number: u32, data: &[u8]) -> Vec<u8> {
+    [b"IHAVEOPT", &number.to_be_bytes()[..], &u32::try_from(data.len()).unwrap().to_be_bytes(), data].concat()
 }
 
 fn request(command: u8, len: u32) -> Vec<u8> {
@@ -230,6 +242,81 @@ fn a_stop_waits_for_the_requests_of_the_living_and_the_dead() {
     assert_eq!(rig.export.finished.load(SeqCst), 6);
     expect_success(&mut living, 0);
     expect_end(living);
+}
+
+#[test]
+fn a_removal_ends_connections_at_once_and_then_waits_for_their_requests() {
+    let rig = Rig::new(Limits::default());
+    let (busy, idle) = (rig.connect(&request(FLUSH, 0)), rig.connect(&[]));
+    rig.server.add("other", 1, Gated::default()).unwrap();
+    rig.server.set_default("other").unwrap();
+    let mut bystander = rig.connect(&[]);
+    wait_until(|| rig.export.begun.load(SeqCst) == 1);
+    let mut removed = Box::pin(rig.server.remove(&String::from("disk")));
+    expect_end(busy);
+    expect_end(idle);
+    assert_eq!(rig.size_of("disk"), None);
+    assert!(block_on(poll_once(&mut removed)).is_none());
+    rig.export.is_open.store(true, SeqCst);
+    std::thread::spawn(|| block_on(removed)).join().unwrap();
+    assert_eq!((rig.export.finished.load(SeqCst), Arc::strong_count(&rig.export.begun)), (1, 1));
+    bystander.write_all(&request(READ, 1)).unwrap();
+    expect_success(&mut bystander, 1);
+}
+
+#[test]
+fn a_removal_waits_neither_for_a_stalled_reader_nor_for_a_handshake() {
+    let day = Duration::from_secs(86_400);
+    let rig = Rig::new(Limits { handshake_time: day, send_time: day, ..Limits::default() });
+    let (mut stalled, mut greeted) =
+        (rig.connect(&request(READ, 1 << 20).repeat(200)), rig.greeted().unwrap());
+    expect_success(&mut stalled, 0);
+    let removed = rig.server.remove("disk");
+    hazel_rt::block_on(async { hazel_rt::timeout(PATIENCE, removed).await }).unwrap().unwrap();
+    assert_eq!(Arc::strong_count(&rig.export.begun), 1);
+    greeted.write_all(&[&[0, 0, 0, 3], &option(1, b"disk")[..]].concat()).unwrap();
+    expect_end(greeted);
+    assert!(block_on(poll_once(rig.server.remove("disk"))).is_some());
+}
+
+#[test]
+fn the_empty_name_moves_only_when_it_is_told_to() {
+    let rig = Rig::new(Limits::default());
+    rig.server.add("other", 1, Gated::default()).unwrap();
+    assert_eq!(rig.server.set_default("absent"), Err(ServerError::UnknownName("absent".into())));
+    assert_eq!(rig.size_of(""), Some(1 << 32));
+    block_on(rig.server.remove("disk"));
+    rig.server.add("disk", 2, Gated::default()).unwrap();
+    assert_eq!((rig.size_of(""), rig.size_of("disk")), (None, Some(8192)));
+    rig.server.set_default("other").unwrap();
+    rig.server.set_default("disk").unwrap();
+    assert_eq!(rig.size_of(""), Some(8192));
+}
+
+#[test]
+fn an_export_grows_for_new_connections_and_never_shrinks() {
+    let rig = Rig::new(Limits::default());
+    rig.server.grow("disk", 1 << 21).unwrap();
+    rig.server.grow("disk", 1).unwrap();
+    assert_eq!(rig.server.grow("disk", 1 << 51), Err(ServerError::TooLarge(1 << 51)));
+    assert_eq!(rig.server.grow("", 1 << 22), Err(ServerError::UnknownName(String::new())));
+    assert_eq!(rig.size_of("disk"), Some(1 << 33));
+}
+
+#[test]
+fn a_thousand_exports_are_listed() {
+    let rig = Rig::new(Limits::default());
+    block_on(rig.server.remove("disk"));
+    let names: Vec<_> = (0..1000).map(|index| format!("{index:0200}")).collect();
+    names.iter().for_each(|name| rig.server.add(name, 1, Gated::default()).unwrap());
+    let mut stream = rig.greeted().unwrap();
+    stream.write_all(&[vec![0, 0, 0, 3], option(3, &[])].concat()).unwrap();
+    let mut replies = vec![0; 1000 * 224 + 20];
+    stream.read_exact(&mut replies).unwrap();
+    for (reply, name) in replies.chunks(224).zip(&names) {
+        assert_eq!(reply[12..], [&[0, 0, 0, 2, 0, 0, 0, 204, 0, 0, 0, 200], name.as_bytes()].concat());
+    }
+    assert!(replies.ends_with(&[0, 0, 0, 1, 0, 0, 0, 0]));
 }
 
 #[test]

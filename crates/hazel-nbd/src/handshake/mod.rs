@@ -17,6 +17,8 @@ const OFFERED: u16 = handshake_flag::FIXED_NEWSTYLE | handshake_flag::NO_ZEROES;
 pub(crate) struct Listing<E> {
     pub(crate) name: String,
     pub(crate) size: u64,
+    /// Whether it also answers to the empty name.
+    pub(crate) is_default: bool,
     pub(crate) export: E,
 }
 
@@ -74,7 +76,7 @@ impl Handshake {
     }
 
     /// Takes bytes up to the end of one option, so that a client which never reads cannot pile up replies.
-    /// An export must keep its index in `exports` from call to call.
+    /// `exports` may change from call to call.
     pub(crate) fn receive<E>(
         &mut self,
         input: &mut &[u8],

@@ -53,8 +53,8 @@ pub(super) struct Haggling {
     pub(super) no_zeroes: bool,
     tls: Tls,
     structured: bool,
-    /// The export for which `base:allocation` is selected.
-    mapped_export: Option<usize>,
+    /// The name of the export for which `base:allocation` is selected.
+    mapped_export: Option<String>,
 }
 
 impl Haggling {
@@ -132,7 +132,7 @@ impl Haggling {
                 }
                 let (index, queries) = data?.context_queries(exports)?;
                 if queries.contains(&ALLOCATION_CONTEXT) {
-                    self.mapped_export = Some(index);
+                    self.mapped_export = Some(exports[index].name.clone());
                     let id = ALLOCATION_CONTEXT_ID.to_be_bytes();
                     replies.put(option_reply::META_CONTEXT, &[&id, ALLOCATION_CONTEXT]);
                 }
@@ -143,7 +143,7 @@ impl Haggling {
     }
 
     fn choose<E>(&self, index: usize, exports: &[Listing<E>]) -> Conclusion {
-        let block_status = self.mapped_export == Some(index);
+        let block_status = self.mapped_export.as_ref() == Some(&exports[index].name);
         Conclusion::Chose(
             index,
             Terms { size: exports[index].size, structured: self.structured, block_status },
@@ -151,9 +151,10 @@ impl Haggling {
     }
 }
 
-/// The empty name stands for the first export.
 fn find<E>(exports: &[Listing<E>], name: &[u8]) -> Result<usize, Refusal> {
-    let found = exports.iter().position(|listing| name.is_empty() || listing.name.as_bytes() == name);
+    let found = exports
+        .iter()
+        .position(|listing| name.is_empty() && listing.is_default || listing.name.as_bytes() == name);
     found.ok_or(Refusal::UnknownExport)
 }
 

@@ -12,7 +12,12 @@ const CONTEXT: &[u8] = b"base:allocation";
 struct Client(Handshake, Option<Conclusion>);
 
 fn exports() -> [Listing<()>; 2] {
-    [("first", 4096), ("second", 1 << 40)].map(|(name, size)| Listing { name: name.into(), size, export: () })
+    [("first", 4096), ("second", 1 << 40)].map(|(name, size)| Listing {
+        name: name.into(),
+        size,
+        is_default: name == "first",
+        export: (),
+    })
 }
 
 fn string(bytes: &[u8]) -> Vec<u8> {
@@ -147,6 +152,19 @@ fn block_status_needs_the_last_selection_to_be_for_the_chosen_export() {
         assert_eq!(
             client.1,
             Some(Conclusion::Chose(0, Terms { size: 4096, structured: true, block_status }))
+        );
+    }
+}
+
+#[test]
+fn a_selection_follows_its_export_when_the_list_changes() {
+    for (selected, block_status) in [("first", false), ("second", true)] {
+        let mut client = Client::new(1).unwrap();
+        client.ask(8, &[]);
+        client.ask(10, &queries(selected, &[CONTEXT]));
+        let chosen = client.0.receive(&mut &option(7, &go("second"))[..], &exports()[1..], &mut Vec::new());
+        assert!(
+            matches!(chosen, Ok(Some(Conclusion::Chose(0, terms))) if terms.block_status == block_status)
         );
     }
 }
