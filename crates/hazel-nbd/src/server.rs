@@ -98,6 +98,15 @@ impl<E: Export> Server<E> {
 
     /// Offers an export of `blocks` blocks, at once.
     pub fn add(&self, name: &str, blocks: u64, export: E) -> Result<(), ServerError> {
+        self.list(name, blocks, export, false)
+    }
+
+    /// The same for an export that only sees reads, maps and flushes. Clients are told so, and a change gets `EPERM`.
+    pub fn add_read_only(&self, name: &str, blocks: u64, export: E) -> Result<(), ServerError> {
+        self.list(name, blocks, export, true)
+    }
+
+    fn list(&self, name: &str, blocks: u64, export: E, is_read_only: bool) -> Result<(), ServerError> {
         if !(1..=MAX_STRING).contains(&name.len()) || name.contains('\0') {
             return Err(ServerError::InvalidName(name.into()));
         }
@@ -106,7 +115,13 @@ impl<E: Export> Server<E> {
         if position(&exports, name).is_ok() {
             return Err(ServerError::NameTaken(name.into()));
         }
-        exports.push(Listing { name: name.into(), size, is_default: false, export: Offered::new(export) });
+        exports.push(Listing {
+            name: name.into(),
+            size,
+            is_read_only,
+            is_default: false,
+            export: Offered::new(export),
+        });
         Ok(())
     }
 

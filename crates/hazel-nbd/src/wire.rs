@@ -28,6 +28,7 @@ pub(crate) mod handshake_flag {
 
 pub(crate) mod export_flag {
     pub(crate) const HAS_FLAGS: u16 = 1 << 0;
+    pub(crate) const READ_ONLY: u16 = 1 << 1;
     pub(crate) const SEND_FLUSH: u16 = 1 << 2;
     pub(crate) const SEND_FUA: u16 = 1 << 3;
     pub(crate) const SEND_TRIM: u16 = 1 << 5;
@@ -95,6 +96,7 @@ pub(crate) mod state {
 }
 
 pub(crate) mod errno {
+    pub(crate) const NOT_PERMITTED: u32 = 1;
     pub(crate) const IO: u32 = 5;
     pub(crate) const INVALID: u32 = 22;
     pub(crate) const NO_SPACE: u32 = 28;

@@ -23,6 +23,8 @@ const READ: u8 = 0;
 const WRITE: u8 = 1;
 const DISC: u8 = 2;
 const FLUSH: u8 = 3;
+const TRIM: u8 = 4;
+const ZERO: u8 = 6;
 
 struct Counting;
 
@@ -301,6 +303,21 @@ fn an_export_grows_for_new_connections_and_never_shrinks() {
     assert_eq!(rig.server.grow("disk", 1 << 51), Err(ServerError::TooLarge(1 << 51)));
     assert_eq!(rig.server.grow("", 1 << 22), Err(ServerError::UnknownName(String::new())));
     assert_eq!(rig.size_of("disk"), Some(1 << 33));
+}
+
+#[test]
+fn a_read_only_export_refuses_every_change_and_goes_on() {
+    let rig = Rig::new(Limits::default());
+    rig.server.add_read_only("frozen", 1, Gated::default()).unwrap();
+    rig.server.set_default("frozen").unwrap();
+    let (mut stream, mut reply) = (rig.connect(&[]), [0; 16]);
+    for change in [[request(WRITE, 4096), vec![7; 4096]].concat(), request(TRIM, 1), request(ZERO, 4096)] {
+        stream.write_all(&change).unwrap();
+        stream.read_exact(&mut reply).unwrap();
+        assert_eq!(reply[4..8], [0, 0, 0, 1]);
+    }
+    stream.write_all(&request(READ, 4096)).unwrap();
+    expect_success(&mut stream, 4096);
 }
 
 #[test]

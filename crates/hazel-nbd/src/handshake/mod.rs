@@ -17,6 +17,7 @@ const OFFERED: u16 = handshake_flag::FIXED_NEWSTYLE | handshake_flag::NO_ZEROES;
 pub(crate) struct Listing<E> {
     pub(crate) name: String,
     pub(crate) size: u64,
+    pub(crate) is_read_only: bool,
     /// Whether it also answers to the empty name.
     pub(crate) is_default: bool,
     pub(crate) export: E,
@@ -26,6 +27,7 @@ pub(crate) struct Listing<E> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Terms {
     pub(crate) size: u64,
+    pub(crate) is_read_only: bool,
     pub(crate) structured: bool,
     pub(crate) block_status: bool,
 }

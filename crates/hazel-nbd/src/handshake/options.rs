@@ -76,7 +76,7 @@ impl Haggling {
             }
             let index = data.and_then(|name| find(exports, name).ok()).ok_or(Violation::UnknownExport)?;
             output.extend(exports[index].size.to_be_bytes());
-            output.extend(EXPORT_FLAGS.to_be_bytes());
+            output.extend(flags_of(&exports[index]).to_be_bytes());
             output.extend(std::iter::repeat_n(0, if self.no_zeroes { 0 } else { 124 }));
             return Ok(Some(self.choose(index, exports)));
         }
@@ -143,12 +143,14 @@ impl Haggling {
     }
 
     fn choose<E>(&self, index: usize, exports: &[Listing<E>]) -> Conclusion {
+        let Listing { size, is_read_only, .. } = exports[index];
         let block_status = self.mapped_export.as_ref() == Some(&exports[index].name);
-        Conclusion::Chose(
-            index,
-            Terms { size: exports[index].size, structured: self.structured, block_status },
-        )
+        Conclusion::Chose(index, Terms { size, is_read_only, structured: self.structured, block_status })
     }
+}
+
+fn flags_of<E>(listing: &Listing<E>) -> u16 {
+    EXPORT_FLAGS | if listing.is_read_only { export_flag::READ_ONLY } else { 0 }
 }
 
 fn find<E>(exports: &[Listing<E>], name: &[u8]) -> Result<usize, Refusal> {
@@ -172,7 +174,7 @@ fn describe<E>(
     let Listing { name, size, .. } = &exports[index];
     let mut put =
         |kind: u16, data: &[&[u8]]| replies.put(option_reply::INFO, &[&kind.to_be_bytes(), &data.concat()]);
-    put(info::EXPORT, &[&size.to_be_bytes(), &EXPORT_FLAGS.to_be_bytes()]);
+    put(info::EXPORT, &[&size.to_be_bytes(), &flags_of(&exports[index]).to_be_bytes()]);
     put(
         info::BLOCK_SIZE,
         &[&1u32.to_be_bytes(), wire_len(BLOCK_SIZE).as_bytes(), &MAX_PAYLOAD.to_be_bytes()],

@@ -15,6 +15,7 @@ fn exports() -> [Listing<()>; 2] {
     [("first", 4096), ("second", 1 << 40)].map(|(name, size)| Listing {
         name: name.into(),
         size,
+        is_read_only: name == "second",
         is_default: name == "first",
         export: (),
     })
@@ -95,8 +96,15 @@ fn exports_are_listed_described_and_chosen() {
     assert_eq!(client.ask(6, &[0, 0, 0, 0, 0, 2, 0, 1, 0, 99]), described);
     assert_eq!(client.1, None);
     assert_eq!(client.kinds(7, &go("second")), [3, 3, ACK]);
-    let terms = Terms { size: 1 << 40, structured: false, block_status: false };
+    let terms = Terms { size: 1 << 40, is_read_only: true, structured: false, block_status: false };
     assert_eq!(client.1, Some(Conclusion::Chose(1, terms)));
+}
+
+#[test]
+fn a_read_only_export_says_so_however_it_is_chosen() {
+    let flags = [0b1, 0b0110_1111];
+    assert!(Client::new(3).unwrap().ask(7, &go("second"))[0].1.ends_with(&flags));
+    assert!(Client::new(3).unwrap().send(&option(1, b"second"), 1).unwrap().ends_with(&flags));
 }
 
 #[test]
@@ -151,7 +159,10 @@ fn block_status_needs_the_last_selection_to_be_for_the_chosen_export() {
         client.ask(7, &go("first"));
         assert_eq!(
             client.1,
-            Some(Conclusion::Chose(0, Terms { size: 4096, structured: true, block_status }))
+            Some(Conclusion::Chose(
+                0,
+                Terms { size: 4096, is_read_only: false, structured: true, block_status }
+            ))
         );
     }
 }

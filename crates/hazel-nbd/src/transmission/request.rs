@@ -29,6 +29,8 @@ pub(super) enum Failure {
     WritePastEnd,
     #[error("no metadata context was selected")]
     NoContext,
+    #[error("the export is read-only")]
+    ReadOnly,
 }
 
 impl Failure {
@@ -36,6 +38,7 @@ impl Failure {
         match self {
             Self::Export(Error::Io) => errno::IO,
             Self::Export(Error::NoSpace) | Self::WritePastEnd => errno::NO_SPACE,
+            Self::ReadOnly => errno::NOT_PERMITTED,
             _ => errno::INVALID,
         }
     }
@@ -84,11 +87,12 @@ impl Request {
             _ => {}
         }
         let is_change = matches!(kind, command::WRITE | command::TRIM | command::WRITE_ZEROES);
+        let is_forbidden = is_change && terms.is_read_only;
         Ok(Some(Self {
             cookie: header.cookie.get(),
             payload_len: if kind == command::WRITE { len as usize } else { 0 },
             needs_flush: is_change && header.flags.get() & command_flag::FUA != 0,
-            work: Work::check(header, terms),
+            work: if is_forbidden { Err(Failure::ReadOnly) } else { Work::check(header, terms) },
         }))
     }
 }

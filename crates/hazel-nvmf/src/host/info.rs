@@ -9,7 +9,7 @@ use super::Error;
 use crate::spec::fabrics::DiscoveryRecord;
 use crate::spec::field_text;
 use crate::spec::identify::{
-    ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
+    ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN, WRITE_PROTECTED,
 };
 use crate::{Nqn, Transport};
 
@@ -66,6 +66,8 @@ pub struct NamespaceInfo {
     pub metadata_size: usize,
     /// The most blocks in one Read or Write.
     pub transfer_blocks: u32,
+    /// Whether it is write-protected.
+    pub read_only: bool,
 }
 
 impl NamespaceInfo {
@@ -85,7 +87,8 @@ impl NamespaceInfo {
             return Err(Error::Unsupported("a block is larger than the transfer limit"));
         }
         let uuid = Uuid::from_bytes(page.nguid);
-        Ok(Self { id, uuid, blocks: page.nsze.get(), block_size, metadata_size, transfer_blocks })
+        let read_only = page.nsattr & WRITE_PROTECTED != 0;
+        Ok(Self { id, uuid, blocks: page.nsze.get(), block_size, metadata_size, transfer_blocks, read_only })
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) mod cns {
 pub(crate) const LIMIT_EXCLUDES_METADATA: u32 = 1 << 16;
 /// In `flbas`: each block's metadata follows its data.
 pub(crate) const INTERLEAVED_METADATA: u8 = 1 << 4;
+/// In `nsattr`.
+pub(crate) const WRITE_PROTECTED: u8 = 1;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -93,7 +95,9 @@ pub(crate) struct NamespacePage {
     pub(crate) nmic: u8,
     unused_31: [u8; 2],
     pub(crate) dlfeat: u8,
-    unused_34: [u8; 70],
+    unused_34: [u8; 65],
+    pub(crate) nsattr: u8,
+    unused_100: [u8; 4],
     pub(crate) nguid: [u8; 16],
     eui64: [u8; 8],
     pub(crate) lbaf: [BlockFormat; 16],

@@ -51,6 +51,7 @@ statuses! {
     pub INVALID_DATA_LENGTH = 0x00f | DO_NOT_RETRY, "invalid data length";
     pub(crate) INVALID_SGL_TYPE = 0x011 | DO_NOT_RETRY, "invalid SGL type";
     pub(crate) INVALID_SGL_OFFSET = 0x016 | DO_NOT_RETRY, "invalid SGL offset";
+    pub WRITE_PROTECTED = 0x020 | DO_NOT_RETRY, "namespace is write protected";
     pub INTERRUPTED = 0x021, "command interrupted";
     pub TRANSIENT_TRANSPORT_ERROR = 0x022, "transient transport error";
     pub LBA_OUT_OF_RANGE = 0x080 | DO_NOT_RETRY, "LBA out of range";

@@ -12,6 +12,13 @@ use crate::spec::ALL_NAMESPACES;
 use crate::spec::command::{DEALLOCATE, DatasetRange};
 use crate::{Command, Payload, Status, opcode};
 
+/// How hosts see a namespace that is served at the block level.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Presentation {
+    /// Hosts are told that it is write-protected, and only reads and flushes reach the application.
+    pub read_only: bool,
+}
+
 /// What serves one subsystem at the block level.
 pub trait BlockService: Send + Sync + 'static {
     /// What executes the commands of one I/O queue.
@@ -40,15 +47,17 @@ pub trait BlockQueue: 'static {
     async fn deallocate(&self, lba: u64, count: u32) -> Result<(), Status>;
 }
 
-pub(super) struct BlockAdapter<S>(pub(super) Arc<S>);
+pub(super) struct BlockAdapter<S>(pub(super) Arc<S>, pub(super) Presentation);
 
 pub(super) struct BlockSession<S> {
     service: Arc<S>,
+    presentation: Presentation,
     controller: ControllerHandle,
 }
 
 pub(super) struct BlockHandler<Q> {
     queue: Q,
+    presentation: Presentation,
     controller: ControllerHandle,
 }
 
@@ -56,7 +65,7 @@ impl<S: BlockService> Service for BlockAdapter<S> {
     type Session = BlockSession<S>;
 
     fn open_session(&self, controller: ControllerHandle) -> Result<Self::Session, Status> {
-        Ok(BlockSession { service: self.0.clone(), controller })
+        Ok(BlockSession { service: self.0.clone(), presentation: self.1, controller })
     }
 }
 
@@ -66,6 +75,7 @@ impl<S: BlockService> Session for BlockSession<S> {
     fn open_queue(self: &Arc<Self>, _queue_id: u16) -> Result<Self::Handler, Status> {
         Ok(BlockHandler {
             queue: self.service.open_queue(&self.controller)?,
+            presentation: self.presentation,
             controller: self.controller.clone(),
         })
     }
@@ -91,6 +101,9 @@ impl<Q: BlockQueue> Handler for BlockHandler<Q> {
 impl<Q: BlockQueue> BlockHandler<Q> {
     fn check(&self, command: &Command) -> Result<(), Status> {
         match (command.opcode(), command.namespace()) {
+            (_, NAMESPACE_ID) if self.presentation.read_only && changes_blocks(command) => {
+                Err(Status::WRITE_PROTECTED)
+            }
             (opcode::READ | opcode::WRITE | opcode::WRITE_ZEROES, NAMESPACE_ID) => {
                 self.check_range(command.lba(), command.block_count())
             }
@@ -128,5 +141,13 @@ impl<Q: BlockQueue> BlockHandler<Q> {
             }
         }
         Ok(())
+    }
+}
+
+fn changes_blocks(command: &Command) -> bool {
+    match command.opcode() {
+        opcode::WRITE | opcode::WRITE_ZEROES => true,
+        opcode::DATASET_MANAGEMENT => command.dword(11) & DEALLOCATE != 0,
+        _ => false,
     }
 }

@@ -10,7 +10,7 @@ use super::subsystem::Served;
 use super::{BLOCK_SIZE, Limits, MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
 use crate::spec::identify::{
     CommandSetPage, ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
-    cns,
+    WRITE_PROTECTED, cns,
 };
 use crate::spec::{ALL_NAMESPACES, text_field, wire_len};
 use crate::{Command, RetryDelay, Status, Transport};
@@ -121,6 +121,7 @@ fn namespace_page(served: &Served) -> NamespacePage {
     page.nmic = 1;
     // Deallocated blocks read as zeroes, and Write Zeroes may deallocate.
     page.dlfeat = 1 | 1 << 3;
+    page.nsattr = if served.presentation.read_only { WRITE_PROTECTED } else { 0 };
     page.nguid = served.uuid.into_bytes();
     page.lbaf[0].ms = served.metadata_size.into();
     page.lbaf[0].lbads = log2(BLOCK_SIZE);

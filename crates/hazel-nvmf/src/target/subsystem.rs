@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use uuid::Uuid;
 
-use super::block::{BlockAdapter, BlockService};
+use super::block::{BlockAdapter, BlockService, Presentation};
 use super::controller::Controller;
 use super::handler::Service;
 use super::health::Health;
@@ -30,6 +30,7 @@ pub struct Namespace {
 pub(super) struct Served {
     pub(super) uuid: Uuid,
     pub(super) metadata_size: u16,
+    pub(super) presentation: Presentation,
     blocks: AtomicU64,
     pub(super) health: Health,
 }
@@ -63,6 +64,15 @@ impl Subsystem {
 
     /// Makes the subsystem ready, with `service` seeing whole commands.
     pub fn serve(&self, namespace: Namespace, service: impl Service) -> Result<(), TargetError> {
+        self.present(namespace, Presentation::default(), service)
+    }
+
+    fn present(
+        &self,
+        namespace: Namespace,
+        presentation: Presentation,
+        service: impl Service,
+    ) -> Result<(), TargetError> {
         let Namespace { uuid, blocks, metadata_size } = namespace;
         if uuid.is_nil() || blocks == 0 {
             return Err(TargetError::InvalidNamespace("it needs a UUID and at least one block"));
@@ -70,16 +80,27 @@ impl Subsystem {
         if metadata_size > 128 || !metadata_size.is_multiple_of(4) {
             return Err(TargetError::InvalidNamespace("metadata must be a multiple of 4 bytes, up to 128"));
         }
-        let served = Served { uuid, metadata_size, blocks: blocks.into(), health: Health::default() };
+        let served =
+            Served { uuid, metadata_size, presentation, blocks: blocks.into(), health: Health::default() };
         self.registry.serve(&self.nqn, Arc::new(served), Arc::new(service))
     }
 
     /// Makes the subsystem ready, with `service` seeing checked ranges of blocks.
     pub fn serve_blocks(&self, namespace: Namespace, service: impl BlockService) -> Result<(), TargetError> {
+        self.serve_blocks_as(namespace, Presentation::default(), service)
+    }
+
+    /// The same, with a choice of how hosts see the namespace.
+    pub fn serve_blocks_as(
+        &self,
+        namespace: Namespace,
+        presentation: Presentation,
+        service: impl BlockService,
+    ) -> Result<(), TargetError> {
         if namespace.metadata_size != 0 {
             return Err(TargetError::InvalidNamespace("the block level has no metadata"));
         }
-        self.serve(namespace, BlockAdapter(Arc::new(service)))
+        self.present(namespace, presentation, BlockAdapter(Arc::new(service), presentation))
     }
 
     /// Changes who is served, and ends each controller that could not connect now as it did then.

@@ -7,7 +7,7 @@ use futures_lite::future::poll_once;
 use futures_util::future::join_all;
 use hazel_buf::SharedBuf;
 use hazel_nvmf::host::{Error, IoQueue};
-use hazel_nvmf::target::{BLOCK_SIZE, Limits};
+use hazel_nvmf::target::{BLOCK_SIZE, Limits, Presentation};
 use hazel_nvmf::{Command, Digests, Payload, Status, opcode};
 
 use crate::support::*;
@@ -81,6 +81,26 @@ fn bad_commands_are_refused_and_the_queue_goes_on() {
         assert!(matches!(queue.read(0, 0).await, Err(Error::InvalidRequest(_))));
         assert!(matches!(queue.write(0, pattern(0, 5000), false).await, Err(Error::InvalidRequest(_))));
         queue.read(BLOCKS - 1, 1).await.unwrap();
+    });
+}
+
+#[test]
+fn a_write_protected_namespace_says_so_and_refuses_every_change() {
+    let fixture = Fixture::presenting(Limits::default(), Presentation { read_only: true });
+    fixture.ram.with(0, BLOCK_SIZE, |bytes| bytes.fill(7));
+    run(async {
+        let (controller, queue) = fixture.open().await;
+        assert!(queue.namespace().read_only);
+        assert_eq!(identify(&controller, 0x00).await[99], 1);
+        for change in [
+            queue.write(0, pattern(1, BLOCK_SIZE), false).await,
+            queue.write_zeroes(0, 1, false).await,
+            queue.deallocate(0, 1).await,
+        ] {
+            assert_eq!(refusal(change).bits(), 0x4020);
+        }
+        queue.flush().await.unwrap();
+        assert!(*queue.read(0, 1).await.unwrap() == [7; BLOCK_SIZE]);
     });
 }
 

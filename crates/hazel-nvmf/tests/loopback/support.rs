@@ -6,12 +6,13 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hazel_buf::Buf;
+use hazel_buf::{Buf, SharedBuf};
 use hazel_nvmf::host::{Controller, Error, IoQueue, Options};
 use hazel_nvmf::target::{
-    Access, BLOCK_SIZE, BlockQueue, BlockService, ControllerHandle, Limits, Namespace, Subsystem, Target,
+    Access, BLOCK_SIZE, BlockQueue, BlockService, ControllerHandle, Limits, Namespace, Presentation,
+    Subsystem, Target,
 };
-use hazel_nvmf::{Nqn, Status, Uuid};
+use hazel_nvmf::{Command, Nqn, Status, Uuid};
 use hazel_rt::{Workers, sleep, timeout};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -35,7 +36,7 @@ impl Ram {
         self.gate.close();
     }
 
-    fn with<T>(&self, lba: u64, len: usize, action: impl FnOnce(&mut [u8]) -> T) -> T {
+    pub(crate) fn with<T>(&self, lba: u64, len: usize, action: impl FnOnce(&mut [u8]) -> T) -> T {
         action(&mut self.bytes.lock()[usize::try_from(lba).expect("a small LBA") * BLOCK_SIZE..][..len])
     }
 }
@@ -103,11 +104,15 @@ pub(crate) struct Fixture {
 
 impl Fixture {
     pub(crate) fn new(limits: Limits) -> Self {
+        Self::presenting(limits, Presentation::default())
+    }
+
+    pub(crate) fn presenting(limits: Limits, presentation: Presentation) -> Self {
         let workers = Workers::start("target", 2).expect("workers");
         let target = Target::new(limits, workers.handles()).expect("valid limits");
         let subsystem = target.add_subsystem(nqn("ram"), Access::ANY_HOST).expect("a new name");
         let service = RamService::default();
-        subsystem.serve_blocks(namespace(0), service.clone()).expect("a valid namespace");
+        subsystem.serve_blocks_as(namespace(0), presentation, service.clone()).expect("a valid namespace");
         let address = target.listen(TcpListener::bind("127.0.0.1:0").expect("a port")).expect("a listener");
         Self { target, subsystem, ram: service.0, address, options: Options::new(nqn("ram")), workers }
     }
@@ -143,6 +148,11 @@ pub(crate) fn run(test: impl Future<Output = ()>) {
     hazel_rt::block_on(async { timeout(Duration::from_secs(120), test).await })
         .expect("a runtime")
         .expect("the test to finish");
+}
+
+pub(crate) async fn identify(controller: &Controller, page: u32) -> Buf {
+    let command = Command::new(0x06, 1).with_dword(10, page);
+    controller.submit(command, SharedBuf::default(), 4096).await.expect("a page").payload.data
 }
 
 pub(crate) async fn until(reached: impl Fn() -> bool) {

@@ -124,7 +124,7 @@ fn number<const N: usize>(bytes: &mut &[u8]) -> [u8; N] {
 
 impl Rig {
     pub(super) fn new(size: u64, structured: bool, memory_limit: usize) -> Self {
-        let terms = Terms { size, structured, block_status: structured };
+        let terms = Terms { size, is_read_only: false, structured, block_status: structured };
         let transmission = Transmission::new(terms, Budget::new(Pool::new(64 << 20), memory_limit), 1000);
         let (memory, input, jobs, answers, asked) = Default::default();
         Self { transmission, memory, input, jobs, answers, asked, seed: 0 }
