@@ -213,7 +213,7 @@ impl Admin {
         let log = match page {
             log_page::ERRORS => served.health.error_log(),
             log_page::SMART if matches!(command.namespace(), 0 | NAMESPACE_ID | ALL_NAMESPACES) => {
-                served.health.smart_log()
+                served.health.smart_log(served.presentation.lba_size())
             }
             log_page::SMART => return Err(Status::INVALID_NAMESPACE),
             log_page::FIRMWARE => logs::firmware(),

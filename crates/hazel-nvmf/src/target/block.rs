@@ -7,7 +7,8 @@ use zerocopy::FromBytes;
 
 use super::controller::ControllerHandle;
 use super::handler::{Handler, Reply, Service, Session};
-use super::{MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
+use super::sectors::{SECTOR_SIZE, SECTORS_PER_BLOCK, sectors_into_block};
+use super::{BLOCK_SIZE, MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
 use crate::spec::ALL_NAMESPACES;
 use crate::spec::command::{DEALLOCATE, DatasetRange};
 use crate::{Command, Payload, Status, opcode};
@@ -17,6 +18,25 @@ use crate::{Command, Payload, Status, opcode};
 pub struct Presentation {
     /// Hosts are told that it is write-protected, and only reads and flushes reach the application.
     pub read_only: bool,
+    /// Hosts address it in 512-byte blocks, and are told that 4096 is the physical size. The application still
+    /// sees 4096-byte blocks, and must implement [`BlockQueue::patch`].
+    pub small_blocks: bool,
+}
+
+impl Presentation {
+    /// How many of a host's blocks make one of the application's.
+    pub(super) fn lbas_per_block(self) -> u16 {
+        if self.small_blocks { SECTORS_PER_BLOCK } else { 1 }
+    }
+
+    /// The data bytes in a host's block.
+    pub(super) fn lba_size(self) -> usize {
+        if self.small_blocks { SECTOR_SIZE } else { BLOCK_SIZE }
+    }
+
+    pub(super) fn max_deallocate_lbas(self) -> u32 {
+        MAX_DEALLOCATE_BLOCKS * u32::from(self.lbas_per_block())
+    }
 }
 
 /// What serves one subsystem at the block level.
@@ -38,6 +58,15 @@ pub trait BlockQueue: 'static {
 
     /// Writes whole blocks. With `fua` they must be durable on return.
     async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status>;
+
+    /// Writes `bytes` into one block from its byte `at` on, and leaves the rest as it is. No other change to the
+    /// block, from anywhere, may be undone by that. With `fua` it must be durable on return.
+    ///
+    /// Only a namespace with [small blocks](Presentation::small_blocks) calls this. Its hosts are told that a
+    /// change within one block is atomic, even across a crash.
+    async fn patch(&self, _lba: u64, _at: usize, _bytes: &[u8], _fua: bool) -> Result<(), Status> {
+        Err(Status::INTERNAL_ERROR)
+    }
 
     /// Makes every change durable that has completed, on any queue.
     async fn flush(&self) -> Result<(), Status>;
@@ -114,7 +143,7 @@ impl<Q: BlockQueue> BlockHandler<Q> {
 
     fn check_range(&self, lba: u64, count: u32) -> Result<(), Status> {
         match lba.checked_add(count.into()) {
-            Some(end) if end <= self.controller.namespace_blocks() => Ok(()),
+            Some(end) if end <= self.controller.namespace_lbas() => Ok(()),
             _ => Err(Status::LBA_OUT_OF_RANGE),
         }
     }
@@ -134,10 +163,13 @@ impl<Q: BlockQueue> BlockHandler<Q> {
             return Ok(());
         }
         for range in ranges {
-            // Older hosts do not read the page that gives the limit.
-            for done in (0..range.count.get()).step_by(MAX_DEALLOCATE_BLOCKS as usize) {
-                let count = MAX_DEALLOCATE_BLOCKS.min(range.count.get() - done);
-                self.queue.deallocate(range.lba.get() + u64::from(done), count).await?;
+            // Older hosts do not read the page that gives the limit. The cuts fall between whole blocks.
+            let (mut lba, mut left) = (range.lba.get(), range.count.get());
+            while left > 0 {
+                let skipped = if self.presentation.small_blocks { sectors_into_block(lba) } else { 0 };
+                let count = left.min(self.presentation.max_deallocate_lbas() - skipped);
+                self.queue.deallocate(lba, count).await?;
+                (lba, left) = (lba + u64::from(count), left - count);
             }
         }
         Ok(())

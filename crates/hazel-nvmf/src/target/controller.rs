@@ -136,8 +136,8 @@ impl ControllerHandle {
         self.controller.until(Controller::has_ended).await;
     }
 
-    pub(super) fn namespace_blocks(&self) -> u64 {
-        self.controller.served.as_ref().map_or(0, |served| served.blocks())
+    pub(super) fn namespace_lbas(&self) -> u64 {
+        self.controller.served.as_ref().map_or(0, |served| served.lbas())
     }
 }
 

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::BLOCK_SIZE;
 use crate::{Command, Status, opcode};
 
 pub(super) const ERROR_ENTRIES: u8 = 16;
@@ -85,9 +84,9 @@ impl Health {
         self.errors.lock().newest_first.iter().flatten().copied().collect()
     }
 
-    pub(super) fn smart_log(&self) -> Vec<u8> {
+    pub(super) fn smart_log(&self, lba_size: usize) -> Vec<u8> {
         let count = |counter: &AtomicU64| u128::from(counter.load(Relaxed));
-        let units = |blocks| (count(blocks) * BLOCK_SIZE as u128).div_ceil(DATA_UNIT);
+        let units = |blocks| (count(blocks) * lba_size as u128).div_ceil(DATA_UNIT);
         let errors = self.errors.lock();
         let mut log = vec![0; 512];
         // All spare capacity is left. The temperature stays zero, as there is no sensor.

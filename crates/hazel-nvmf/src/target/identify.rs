@@ -7,7 +7,7 @@ use super::admin::{EVENT_REQUESTS, VERSION, supported_events};
 use super::controller::Controller;
 use super::health::ERROR_ENTRIES;
 use super::subsystem::Served;
-use super::{BLOCK_SIZE, Limits, MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
+use super::{Limits, NAMESPACE_ID, Presentation};
 use crate::spec::identify::{
     CommandSetPage, ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
     WRITE_PROTECTED, cns,
@@ -46,7 +46,7 @@ pub(super) fn identify(
         }
         (cns::COMMAND_SET_NAMESPACE, NAMESPACE_ID) if is_nvm_command_set => Ok(Buf::default()),
         (cns::COMMAND_SET_CONTROLLER, _) if is_nvm_command_set => {
-            Ok(Buf::copy_from(command_set_page().as_bytes()))
+            Ok(Buf::copy_from(command_set_page(served.presentation).as_bytes()))
         }
         _ => Err(Status::INVALID_FIELD),
     }
@@ -112,7 +112,7 @@ fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, tran
 
 fn namespace_page(served: &Served) -> NamespacePage {
     let mut page = NamespacePage::new_zeroed();
-    let blocks = served.blocks().into();
+    let blocks = served.lbas().into();
     (page.nsze, page.ncap, page.nuse) = (blocks, blocks, blocks);
     if served.metadata_size > 0 {
         (page.flbas, page.mc) = (INTERLEAVED_METADATA, 1);
@@ -124,8 +124,21 @@ fn namespace_page(served: &Served) -> NamespacePage {
     page.nsattr = if served.presentation.read_only { WRITE_PROTECTED } else { 0 };
     page.nguid = served.uuid.into_bytes();
     page.lbaf[0].ms = served.metadata_size.into();
-    page.lbaf[0].lbads = log2(BLOCK_SIZE);
+    page.lbaf[0].lbads = log2(served.presentation.lba_size());
+    if served.presentation.small_blocks {
+        describe_physical_blocks(&mut page, served.presentation);
+    }
     page
+}
+
+fn describe_physical_blocks(page: &mut NamespacePage, presentation: Presentation) {
+    let (has_atomic_units, has_preferred_units) = (1 << 1, 1 << 4);
+    page.nsfeat = has_atomic_units | has_preferred_units;
+    let block = (presentation.lbas_per_block() - 1).into();
+    [page.npwg, page.npwa, page.npdg, page.npda, page.nows] = [block; _];
+    // Linux takes the lesser of NPWG and NAWUPF for the physical size. The boundaries say that a write which
+    // straddles two blocks is not atomic.
+    [page.nawun, page.nawupf, page.nabsn, page.nabspf] = [block; _];
 }
 
 fn descriptors(served: &Served) -> Buf {
@@ -134,12 +147,12 @@ fn descriptors(served: &Served) -> Buf {
     Buf::copy_from(&[&nguid[..], id, &uuid, id, &command_set].concat())
 }
 
-fn command_set_page() -> CommandSetPage {
+fn command_set_page(presentation: Presentation) -> CommandSetPage {
     let mut page = CommandSetPage::new_zeroed();
     // The count in Write Zeroes has 16 bits, and Linux would overflow it if told of a higher limit.
-    page.wzsl = log2((BLOCK_SIZE << 16) / PAGE_LEN);
+    page.wzsl = log2((presentation.lba_size() << 16) / PAGE_LEN);
     page.dmrl = u8::MAX;
-    page.dmrsl = MAX_DEALLOCATE_BLOCKS.into();
-    page.dmsl = u64::from(MAX_DEALLOCATE_BLOCKS).into();
+    page.dmrsl = presentation.max_deallocate_lbas().into();
+    page.dmsl = u64::from(presentation.max_deallocate_lbas()).into();
     page
 }

@@ -30,6 +30,7 @@ mod ration;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod registry;
+mod sectors;
 mod subsystem;
 mod tcp;
 
@@ -55,7 +56,7 @@ pub use self::subsystem::{Namespace, Subsystem};
 pub(crate) use self::tcp::fuzz;
 use crate::Nqn;
 
-/// The data bytes in each block of every namespace.
+/// The data bytes in each block, as an application sees it. Hosts may be [shown](Presentation) smaller ones.
 pub const BLOCK_SIZE: usize = 4096;
 /// The ID of each subsystem's only namespace.
 pub const NAMESPACE_ID: u32 = 1;

@@ -10,6 +10,7 @@ use std::time::Instant;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_rt::serve::Budget;
 
+use super::Reply;
 use super::admin::Admin;
 use super::authentication::Authentication;
 use super::connect::{ConnectError, ConnectRequest};
@@ -19,7 +20,6 @@ use super::health::Tally;
 use super::port::Port;
 use super::registry::{Membership, Registry};
 use super::subsystem::Served;
-use super::{BLOCK_SIZE, Reply};
 use crate::payload::Layout;
 use crate::spec::command::{CompletionEntry, Direction};
 use crate::spec::fabrics::{CONNECT, MUST_AUTHENTICATE};
@@ -179,9 +179,9 @@ impl Queue {
             _ if self.membership.is_none() => return Err(Status::AUTHENTICATION_REQUIRED),
             (Some(_), Some(_)) => return Err(Status::INVALID_OPCODE),
             (Some(served), None) => {
-                let metadata_size = served.metadata_size.into();
+                let (lba_size, metadata_size) = (served.presentation.lba_size(), served.metadata_size.into());
                 let layout = match command.moves_blocks() {
-                    true => Layout::blocks(command.block_count() as usize, BLOCK_SIZE, metadata_size),
+                    true => Layout::blocks(command.block_count() as usize, lba_size, metadata_size),
                     false => Layout::plain(len),
                 };
                 (layout, limits.transfer_len(metadata_size))

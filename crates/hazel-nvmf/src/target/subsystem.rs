@@ -11,8 +11,10 @@ use super::controller::Controller;
 use super::handler::Service;
 use super::health::Health;
 use super::registry::Registry;
-use super::{Access, TargetError};
+use super::sectors::Sectors;
+use super::{Access, BLOCK_SIZE, TargetError};
 use crate::Nqn;
+use crate::spec::wire_len;
 
 /// A namespace of 4096-byte blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,11 @@ pub(super) struct Served {
 impl Served {
     pub(super) fn blocks(&self) -> u64 {
         self.blocks.load(Acquire)
+    }
+
+    /// The size in a host's blocks.
+    pub(super) fn lbas(&self) -> u64 {
+        self.blocks().saturating_mul(self.presentation.lbas_per_block().into())
     }
 
     pub(super) fn grow(&self, blocks: u64) {
@@ -99,6 +106,11 @@ impl Subsystem {
     ) -> Result<(), TargetError> {
         if namespace.metadata_size != 0 {
             return Err(TargetError::InvalidNamespace("the block level has no metadata"));
+        }
+        if presentation.small_blocks {
+            let transfer_blocks = wire_len(self.registry.limits.transfer_bytes / BLOCK_SIZE);
+            let sectors = Sectors { blocks: service, transfer_blocks };
+            return self.present(namespace, presentation, BlockAdapter(Arc::new(sectors), presentation));
         }
         self.present(namespace, presentation, BlockAdapter(Arc::new(service), presentation))
     }

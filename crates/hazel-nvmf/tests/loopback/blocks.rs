@@ -86,7 +86,8 @@ fn bad_commands_are_refused_and_the_queue_goes_on() {
 
 #[test]
 fn a_write_protected_namespace_says_so_and_refuses_every_change() {
-    let fixture = Fixture::presenting(Limits::default(), Presentation { read_only: true });
+    let fixture =
+        Fixture::presenting(Limits::default(), Presentation { read_only: true, ..Presentation::default() });
     fixture.ram.with(0, BLOCK_SIZE, |bytes| bytes.fill(7));
     run(async {
         let (controller, queue) = fixture.open().await;

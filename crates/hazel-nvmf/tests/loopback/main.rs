@@ -5,4 +5,5 @@ mod blocks;
 mod lifecycle;
 mod limits;
 mod raw;
+mod small_blocks;
 mod support;

@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 pub(crate) const BLOCKS: u64 = 1024;
 /// A write here waits for [`Ram::release`].
 pub(crate) const HELD_LBA: u64 = 1000;
-/// A read here fails.
+/// A read or a patch here fails.
 pub(crate) const BAD_LBA: u64 = 1001;
 
 pub(crate) struct Ram {
@@ -28,6 +28,7 @@ pub(crate) struct Ram {
     gate: Semaphore,
     pub(crate) held: AtomicUsize,
     pub(crate) flushes: AtomicUsize,
+    pub(crate) patches: AtomicUsize,
     pub(crate) threads: Mutex<Vec<std::thread::ThreadId>>,
 }
 
@@ -51,6 +52,7 @@ impl Default for RamService {
             gate: Semaphore::new(0),
             held: 0.into(),
             flushes: 0.into(),
+            patches: 0.into(),
             threads: Mutex::default(),
         }))
     }
@@ -67,6 +69,7 @@ impl BlockService for RamService {
 
 impl BlockQueue for RamService {
     async fn read(&self, lba: u64, count: u32) -> Result<Buf, Status> {
+        assert!((1..=32).contains(&count));
         if lba == BAD_LBA {
             return Err(Status::UNRECOVERED_READ_ERROR);
         }
@@ -74,11 +77,23 @@ impl BlockQueue for RamService {
     }
 
     async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status> {
+        assert!(data.len().is_multiple_of(BLOCK_SIZE) && (1..=32).contains(&(data.len() / BLOCK_SIZE)));
         if lba == HELD_LBA && self.0.held.fetch_add(1, SeqCst) == 0 {
             let _ = self.0.gate.acquire().await;
         }
         futures_lite::future::yield_now().await;
         self.0.with(lba, data.len(), |bytes| bytes.copy_from_slice(&data));
+        if fua { self.flush().await } else { Ok(()) }
+    }
+
+    async fn patch(&self, lba: u64, at: usize, bytes: &[u8], fua: bool) -> Result<(), Status> {
+        assert!((1..BLOCK_SIZE).contains(&bytes.len()));
+        if lba == BAD_LBA {
+            return Err(Status::UNRECOVERED_READ_ERROR);
+        }
+        futures_lite::future::yield_now().await;
+        self.0.with(lba, BLOCK_SIZE, |block| block[at..][..bytes.len()].copy_from_slice(bytes));
+        self.0.patches.fetch_add(1, SeqCst);
         if fua { self.flush().await } else { Ok(()) }
     }
 

@@ -37,7 +37,7 @@ pub(super) const BLOCKS: u64 = 1 << 21;
 /// Counts the changes that reach it. A flush takes one extra poll.
 #[derive(Clone, Default)]
 pub(super) struct Counter {
-    changes: Arc<AtomicUsize>,
+    pub(super) changes: Arc<AtomicUsize>,
     /// The sum of the checksums of all that was written.
     written: Arc<AtomicU32>,
 }
@@ -64,6 +64,10 @@ impl BlockQueue for Counter {
         assert!(data.len().is_multiple_of(BLOCK_SIZE));
         self.written.fetch_add(crc_fast::crc32_iscsi(&data), SeqCst);
         self.deallocate(lba, wire_len(data.len() / BLOCK_SIZE)).await
+    }
+
+    async fn patch(&self, lba: u64, _: usize, _: &[u8], _: bool) -> Result<(), Status> {
+        self.deallocate(lba, 1).await
     }
 
     async fn flush(&self) -> Result<(), Status> {

@@ -6,12 +6,12 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use zerocopy::IntoBytes;
 
-use super::lab::{Counter, DEPTH, Lab, capsule, configure, connect_data, flush, name, transfer};
+use super::lab::{BLOCKS, Counter, DEPTH, Lab, capsule, configure, connect_data, flush, name, transfer};
 use crate::spec::admin_opcode;
-use crate::spec::command::{DEALLOCATE, Sgl};
+use crate::spec::command::{DEALLOCATE, DatasetRange, Sgl};
 use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT, ConnectData, PROPERTY_GET, property};
 use crate::target::driver::Carrier;
-use crate::target::{Access, Limits, Namespace, Others, Subsystem};
+use crate::target::{Access, Limits, Namespace, Others, Presentation, Subsystem};
 use crate::tcp::lab::encode;
 use crate::tcp::pdu::{Extent, Pdu, fatal};
 use crate::tcp::tests::seeded;
@@ -246,6 +246,21 @@ fn a_long_deallocate_reaches_the_application_in_parts() {
     ranges[4..8].copy_from_slice(&((1u32 << 20) + 1).to_le_bytes());
     io.call(Command::new(opcode::DATASET_MANAGEMENT, 1).with_dword(11, DEALLOCATE), &ranges).unwrap();
     assert_eq!(lab.changes.load(SeqCst), 3);
+}
+
+#[test]
+fn a_long_unaligned_deallocate_is_patched_only_at_its_ends() {
+    let (lab, counter) = (Lab::new(Limits::default()), Counter::default());
+    lab.registry.remove_subsystem(&name(1));
+    let subsystem = Subsystem::add(lab.registry.clone(), name(1), Access::ANY_HOST).unwrap();
+    let namespace = Namespace { uuid: Uuid::from_u128(1), blocks: BLOCKS, metadata_size: 0 };
+    let presentation = Presentation { small_blocks: true, ..Presentation::default() };
+    subsystem.serve_blocks_as(namespace, presentation, counter.clone()).unwrap();
+    let (_admin, mut io) = lab.controller();
+    let range = DatasetRange { attributes: 0.into(), count: (3 << 22).into(), lba: 1.into() };
+    io.call(Command::new(opcode::DATASET_MANAGEMENT, 1).with_dword(11, DEALLOCATE), range.as_bytes())
+        .unwrap();
+    assert_eq!(counter.changes.load(SeqCst), 3 + 2);
 }
 
 /// Mostly small values, which is where the meaningful ones are.
