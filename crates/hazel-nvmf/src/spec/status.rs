@@ -109,9 +109,10 @@ impl Status {
         Self(self.code() | (delay as u16) << RETRY_DELAY.trailing_zeros())
     }
 
-    /// Whether the medium or the integrity of its data is at fault.
+    /// Whether the medium or the integrity of its data is at fault. The other codes of this type report a failed
+    /// comparison, a denied access or an unwritten block.
     pub(crate) fn is_media_error(self) -> bool {
-        self.code() >> 8 == 2 && self.code() != Self::ACCESS_DENIED.code()
+        self.code() >> 8 == 2 && !matches!(self.code() & 0xff, 0x85..=0x87)
     }
 
     /// The wire keeps the phase tag, which fabrics do not use, below the status.
@@ -141,6 +142,13 @@ impl std::error::Error for Status {}
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_damage_is_a_media_error() {
+        let is_media_error = |bits| Status::from_bits(bits).is_media_error();
+        assert!([0x280, 0x4281, 0x1281, 0x282, 0x284].into_iter().all(is_media_error));
+        assert!(![0, 0x020, 0x081, 0x181, 0x285, 0x4286, 0x287, 0x381].into_iter().any(is_media_error));
+    }
 
     #[test]
     fn advice_about_retrying_replaces_the_earlier_advice() {

@@ -26,6 +26,10 @@ impl Window {
         Ok(Self { offset: offset.ok_or(Status::INVALID_FIELD)?, bytes: Buf::zeroed(command.transfer_len()) })
     }
 
+    fn overlaps(&self, position: usize, len: usize) -> bool {
+        self.offset < position + len && position.saturating_sub(self.offset) < self.bytes.len()
+    }
+
     /// Copies whatever the window shows of `part`, which lies at `position` in the log.
     fn show(&mut self, position: usize, part: &[u8]) {
         let room = self.bytes.get_mut(position.saturating_sub(self.offset)..).unwrap_or_default();
@@ -44,9 +48,12 @@ impl Window {
         header.generation = generation.into();
         header.records = (records.len() as u64).into();
         self.show(0, header.as_bytes());
-        for (index, (nqn, port)) in records.iter().enumerate() {
-            let record = discovery_record(nqn, *port);
-            self.show(size_of_val(&header) + index * size_of_val(&record), record.as_bytes());
+        // Hosts read a long log in small windows, so making every record for each would take quadratic time.
+        let positions = (size_of_val(&header)..).step_by(size_of::<DiscoveryRecord>());
+        for (position, (nqn, port)) in positions.zip(records) {
+            if self.overlaps(position, size_of::<DiscoveryRecord>()) {
+                self.show(position, discovery_record(nqn, *port).as_bytes());
+            }
         }
         self.bytes
     }

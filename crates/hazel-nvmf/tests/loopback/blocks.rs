@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use futures_lite::future::poll_once;
 use futures_util::future::join_all;
 use hazel_buf::SharedBuf;
-use hazel_nvmf::host::{Error, IoQueue};
+use hazel_nvmf::host::{Controller, Error, IoQueue, Options};
 use hazel_nvmf::target::{BLOCK_SIZE, Limits, Presentation};
 use hazel_nvmf::{Command, Digests, Payload, Status, opcode};
 
@@ -156,6 +156,21 @@ fn smart_and_the_error_log_tell_what_happened() {
         let smart = controller.log_page(0x02, 0, 512).await.unwrap();
         assert_eq!([32, 48, 64, 80, 160, 176].map(|offset| smart[offset]), [1, 2, 1, 4, 1, 1]);
         assert_eq!(*controller.log_page(0x01, 16, 8).await.unwrap(), BAD_LBA.to_le_bytes());
+    });
+}
+
+#[test]
+fn media_errors_of_all_controllers_are_counted_and_no_other_errors() {
+    let fixture = Fixture::new(Limits::default());
+    run(async {
+        for count in 1..=3 {
+            let controller = Controller::connect(fixture.address, Options::new(nqn("ram"))).await.unwrap();
+            let queue = controller.ticket().open(1).await.unwrap();
+            assert_eq!(refusal(queue.read(BAD_LBA, 2).await), Status::UNRECOVERED_READ_ERROR);
+            assert_eq!(refusal(queue.read(BLOCKS, 1).await), Status::LBA_OUT_OF_RANGE);
+            let smart = controller.log_page(0x02, 0, 512).await.unwrap();
+            assert_eq!([smart[160], smart[176]], [count, 2 * count]);
+        }
     });
 }
 

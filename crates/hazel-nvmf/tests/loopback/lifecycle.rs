@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_lite::future::{poll_once, zip};
-use hazel_nvmf::Status;
+use hazel_buf::SharedBuf;
 use hazel_nvmf::host::{Controller, Error, IoQueue, Options};
-use hazel_nvmf::target::{Access, BLOCK_SIZE, Limits};
+use hazel_nvmf::target::{Access, BLOCK_SIZE, Limits, Subsystem};
+use hazel_nvmf::{Command, Status};
 use hazel_rt::timeout;
 
 use crate::support::*;
@@ -48,6 +49,63 @@ fn a_host_discovers_and_reaches_only_its_own_subsystems() {
         }
         ours[0].serve_blocks(namespace(0), RamService::default()).unwrap();
         assert_eq!(fixture.connect().await.unwrap().namespace().uuid, namespace(0).uuid);
+    });
+}
+
+#[test]
+fn a_persistent_discovery_controller_hears_of_each_addition_and_removal() {
+    let fixture = Fixture::new(Limits::default());
+    run(async {
+        let controller = Controller::connect(fixture.address, Options::discovery()).await.unwrap();
+        let admin = |command| controller.submit(command, SharedBuf::default(), 0);
+        admin(Command::new(0x09, 0).with_dword(10, 0x0b).with_dword(11, 1 << 31)).await.unwrap();
+        let mut added: Option<Subsystem> = None;
+        for listed in [2, 1, 2] {
+            let mut event = Box::pin(admin(Command::new(0x0c, 0)));
+            assert!(poll_once(&mut event).await.is_none());
+            // Once a later command has been answered, the target is holding the request.
+            identify(&controller, 0x01).await;
+            assert!(poll_once(&mut event).await.is_none());
+            match added.take() {
+                None => added = Some(fixture.target.add_subsystem(nqn("new"), Access::ANY_HOST).unwrap()),
+                Some(subsystem) => subsystem.remove().await,
+            }
+            assert_eq!(event.await.unwrap().result, 0x0070_f002);
+            assert_eq!(controller.discover().await.unwrap().len(), listed);
+        }
+    });
+}
+
+#[test]
+fn a_thousand_subsystems_are_discovered() {
+    let fixture = Fixture::new(Limits::default());
+    let names: Vec<_> = (0..1000).map(|index| nqn(&format!("{index:04}"))).collect();
+    for name in &names {
+        fixture.target.add_subsystem(name.clone(), Access::ANY_HOST).unwrap();
+    }
+    run(async {
+        let controller = Controller::connect(fixture.address, Options::discovery()).await.unwrap();
+        let entries = controller.discover().await.unwrap();
+        assert!(entries.iter().map(|entry| &entry.subsystem).eq(names.iter().chain([&nqn("ram")])));
+        let whole = controller.log_page(0x70, 0, 4096).await.unwrap();
+        assert_eq!(*controller.log_page(0x70, 1284, 1024).await.unwrap(), whole[1284..2308]);
+        assert_eq!(*controller.log_page(0x70, u64::MAX - 3, 8).await.unwrap(), [0; 8]);
+    });
+}
+
+#[test]
+fn the_name_of_a_removed_subsystem_can_be_served_again() {
+    let mut fixture = Fixture::new(Limits::default());
+    fixture.options.subsystem = nqn("reused");
+    run(async {
+        for _ in 0..2 {
+            let subsystem = fixture.target.add_subsystem(nqn("reused"), Access::ANY_HOST).unwrap();
+            subsystem.serve_blocks(namespace(0), RamService::default()).unwrap();
+            let (_controller, queue) = fixture.open().await;
+            assert!(*queue.read(0, 1).await.unwrap() == [0; BLOCK_SIZE]);
+            queue.write(0, pattern(1, BLOCK_SIZE), false).await.unwrap();
+            subsystem.remove().await;
+        }
     });
 }
 
