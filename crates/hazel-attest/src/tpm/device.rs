@@ -1,0 +1,141 @@
+//! Where a TPM is, and how bytes get to it and back.
+
+use std::fmt;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockAddr, Socket, Type};
+use zeroize::Zeroizing;
+
+use crate::ParseError;
+
+pub(super) const HEADER_LEN: usize = 10;
+const MAX_RESPONSE_LEN: usize = 4096;
+
+/// The path of a TPM 2.0, by default `/dev/tpmrm0`.
+///
+/// A Unix socket is taken to be that of `swtpm socket --server type=unixio`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Tpm(pub(super) PathBuf);
+
+impl Tpm {
+    /// Joins a relative path to `base_dir`.
+    pub fn resolve(&self, base_dir: &Path) -> Self {
+        Self(base_dir.join(&self.0))
+    }
+}
+
+impl Default for Tpm {
+    fn default() -> Self {
+        Self("/dev/tpmrm0".into())
+    }
+}
+
+impl fmt::Display for Tpm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(f)
+    }
+}
+
+impl FromStr for Tpm {
+    type Err = ParseError;
+
+    fn from_str(path: &str) -> Result<Self, ParseError> {
+        if path.is_empty() {
+            Err(ParseError("the TPM's path is empty".into()))
+        } else {
+            Ok(Self(path.into()))
+        }
+    }
+}
+
+impl TryFrom<String> for Tpm {
+    type Error = ParseError;
+
+    fn try_from(path: String) -> Result<Self, ParseError> {
+        path.parse()
+    }
+}
+
+impl From<Tpm> for String {
+    fn from(tpm: Tpm) -> Self {
+        tpm.to_string()
+    }
+}
+
+pub(super) enum Transport {
+    Device(File),
+    Socket(Socket),
+}
+
+impl Transport {
+    pub(super) fn open(path: &Path, deadline: Instant) -> io::Result<Self> {
+        let file_type = fs::metadata(path)?.file_type();
+        if file_type.is_char_device() {
+            OpenOptions::new().read(true).write(true).open(path).map(Self::Device)
+        } else if file_type.is_socket() {
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+            // This also bounds `connect`, which waits while swtpm serves others.
+            socket.set_write_timeout(Some(time_left(deadline)?))?;
+            socket.connect(&SockAddr::unix(path)?).map_err(name_timeout)?;
+            Ok(Self::Socket(socket))
+        } else {
+            // A command written to a file or a disk would destroy its start.
+            Err(io::Error::other("it is neither a character device nor a socket, so it is not a TPM"))
+        }
+    }
+
+    pub(super) fn exchange(&mut self, command: &[u8], deadline: Instant) -> io::Result<Zeroizing<Vec<u8>>> {
+        match self {
+            Self::Device(file) => file.write_all(command)?,
+            Self::Socket(socket) => socket.write_all(command).map_err(name_timeout)?,
+        }
+        let mut response = Zeroizing::new(vec![0; MAX_RESPONSE_LEN]);
+        let mut filled = 0;
+        loop {
+            // Older kernels discard whatever the first read leaves, so each offers all the room there is.
+            match self.read(&mut response[filled..], deadline) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(len) => filled += len,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(name_timeout(error)),
+            }
+            if filled >= HEADER_LEN {
+                let len = u32::from_be_bytes([response[2], response[3], response[4], response[5]]) as usize;
+                if !(filled..=MAX_RESPONSE_LEN).contains(&len) {
+                    return Err(io::Error::other("its answer is not a TPM's"));
+                }
+                if filled == len {
+                    response.truncate(len);
+                    return Ok(response);
+                }
+            }
+        }
+    }
+
+    fn read(&mut self, buffer: &mut [u8], deadline: Instant) -> io::Result<usize> {
+        match self {
+            Self::Device(file) => file.read(buffer),
+            Self::Socket(socket) => {
+                socket.set_read_timeout(Some(time_left(deadline)?))?;
+                socket.read(buffer)
+            }
+        }
+    }
+}
+
+/// Never so little that it rounds to zero, which a socket takes to mean no limit.
+fn time_left(deadline: Instant) -> io::Result<Duration> {
+    let left = deadline.saturating_duration_since(Instant::now());
+    if left < Duration::from_millis(1) { Err(io::ErrorKind::TimedOut.into()) } else { Ok(left) }
+}
+
+fn name_timeout(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::WouldBlock { io::ErrorKind::TimedOut.into() } else { error }
+}

@@ -1,0 +1,22 @@
+//! TPM 2.0: quotes, and secrets sealed to PCRs. Structures are those of the TPM 2.0 Library, parts 2 and 3.
+
+mod commands;
+mod connection;
+mod device;
+mod pcrs;
+mod quote;
+mod rule;
+mod seal;
+mod templates;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use connection::explain;
+pub use device::Tpm;
+pub use pcrs::Pcrs;
+pub(crate) use quote::{TpmAttester, verify};
+pub(crate) use rule::TpmClaims;
+pub use rule::TpmRule;
+
+/// How often to start over when a PCR is extended in the middle of an operation.
+const ATTEMPTS: usize = 8;
