@@ -98,7 +98,9 @@ impl<'a> Connection<'a> {
         parameters: &[&[u8]],
     ) -> Result<Response, AttestError> {
         let request = frame(command, handles, session, parameters);
-        let mut may_reclaim = matches!(self.transport, Some(Transport::Socket(_))) && command.loads;
+        // Any command may need room, as TPM2_Create does, but those of `reclaim` must not start it again.
+        let mut may_reclaim = matches!(self.transport, Some(Transport::Socket(_)))
+            && ![GET_CAPABILITY.code, FLUSH_CONTEXT.code].contains(&command.code);
         loop {
             let response = self.exchange(&request).map_err(AttestError::at(&self.tpm.0))?;
             let mut reader = Reader(&response);

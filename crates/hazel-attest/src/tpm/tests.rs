@@ -301,6 +301,19 @@ fn recovers_from_what_killed_clients_left_loaded() {
 }
 
 #[test]
+fn seals_however_many_objects_killed_clients_left_loaded() {
+    let swtpm = Swtpm::start();
+    for left in 1..=3 {
+        swtpm.tool("tpm2_flushcontext --transient-object");
+        for _ in 0..left {
+            swtpm.relayed(|code| (code == CC_FLUSH_CONTEXT).then_some(0), |tpm| quote(tpm, "7"));
+        }
+        let blob = swtpm.tpm.seal(&Pcrs::default(), &SECRET).unwrap();
+        assert_eq!(*swtpm.tpm.unseal(&blob).unwrap(), SECRET);
+    }
+}
+
+#[test]
 fn several_clients_share_one_swtpm() {
     let swtpm = Swtpm::start();
     let expected = swtpm.claims("0,7");
