@@ -81,10 +81,15 @@ impl Transport {
             OpenOptions::new().read(true).write(true).open(path).map(Self::Device)
         } else if file_type.is_socket() {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            // This also bounds `connect`, which waits while swtpm serves others.
-            socket.set_write_timeout(Some(time_left(deadline)?))?;
-            socket.connect(&SockAddr::unix(path)?).map_err(name_timeout)?;
-            Ok(Self::Socket(socket))
+            loop {
+                // This also bounds `connect`, which waits while swtpm serves others.
+                socket.set_write_timeout(Some(time_left(deadline)?))?;
+                match socket.connect(&SockAddr::unix(path)?) {
+                    // The kernel never restarts a call that has a timeout.
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    outcome => return outcome.map(|()| Self::Socket(socket)).map_err(name_timeout),
+                }
+            }
         } else {
             // A command written to a file or a disk would destroy its start.
             Err(io::Error::other("it is neither a character device nor a socket, so it is not a TPM"))

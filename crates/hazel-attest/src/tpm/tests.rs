@@ -314,6 +314,23 @@ fn seals_however_many_objects_killed_clients_left_loaded() {
 }
 
 #[test]
+fn keeps_its_turn_for_a_busy_socket_across_a_signal() {
+    let dir = tempfile::tempdir().unwrap();
+    let busy = Tpm(dir.path().join("socket"));
+    let listener = UnixListener::bind(&busy.0).unwrap();
+    socket2::SockRef::from(&listener).listen(0).unwrap();
+    let _ahead = UnixStream::connect(&busy.0).unwrap();
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| Connection::open(&busy).map(drop));
+        // This interrupts every thread, and needs no handler.
+        let script = "sleep 0.1; kill -STOP $PPID; sleep 0.05; kill -CONT $PPID; sleep 0.05";
+        assert!(Command::new("sh").args(["-c", script]).status().unwrap().success());
+        listener.accept().unwrap();
+        waiting.join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn several_clients_share_one_swtpm() {
     let swtpm = Swtpm::start();
     let expected = swtpm.claims("0,7");
