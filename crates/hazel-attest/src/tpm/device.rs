@@ -1,7 +1,7 @@
 //! Where a TPM is, and how bytes get to it and back.
 
 use std::fmt;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 use zeroize::Zeroizing;
 
+use super::driver::Driver;
 use crate::ParseError;
 
 pub(super) const HEADER_LEN: usize = 10;
@@ -70,7 +71,7 @@ impl From<Tpm> for String {
 }
 
 pub(super) enum Transport {
-    Device(File),
+    Device(Driver),
     Socket(Socket),
 }
 
@@ -78,7 +79,8 @@ impl Transport {
     pub(super) fn open(path: &Path, deadline: Instant) -> io::Result<Self> {
         let file_type = fs::metadata(path)?.file_type();
         if file_type.is_char_device() {
-            OpenOptions::new().read(true).write(true).open(path).map(Self::Device)
+            let device = OpenOptions::new().read(true).write(true).open(path)?;
+            Driver::start(path, device, deadline).map(Self::Device)
         } else if file_type.is_socket() {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
             loop {
@@ -98,38 +100,39 @@ impl Transport {
 
     pub(super) fn exchange(&mut self, command: &[u8], deadline: Instant) -> io::Result<Zeroizing<Vec<u8>>> {
         match self {
-            Self::Device(file) => file.write_all(command)?,
-            Self::Socket(socket) => socket.write_all(command).map_err(name_timeout)?,
-        }
-        let mut response = Zeroizing::new(vec![0; MAX_RESPONSE_LEN]);
-        let mut filled = 0;
-        loop {
-            // Older kernels discard whatever the first read leaves, so each offers all the room there is.
-            match self.read(&mut response[filled..], deadline) {
-                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(len) => filled += len,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(name_timeout(error)),
-            }
-            if filled >= HEADER_LEN {
-                let len = u32::from_be_bytes([response[2], response[3], response[4], response[5]]) as usize;
-                if !(filled..=MAX_RESPONSE_LEN).contains(&len) {
-                    return Err(io::Error::other("its answer is not a TPM's"));
-                }
-                if filled == len {
-                    response.truncate(len);
-                    return Ok(response);
-                }
+            Self::Device(driver) => driver.exchange(command),
+            Self::Socket(socket) => {
+                socket.write_all(command).map_err(name_timeout)?;
+                read_response(|buffer| {
+                    socket.set_read_timeout(Some(time_left(deadline)?))?;
+                    socket.read(buffer).map_err(name_timeout)
+                })
             }
         }
     }
+}
 
-    fn read(&mut self, buffer: &mut [u8], deadline: Instant) -> io::Result<usize> {
-        match self {
-            Self::Device(file) => file.read(buffer),
-            Self::Socket(socket) => {
-                socket.set_read_timeout(Some(time_left(deadline)?))?;
-                socket.read(buffer)
+pub(super) fn read_response(
+    mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
+) -> io::Result<Zeroizing<Vec<u8>>> {
+    let mut response = Zeroizing::new(vec![0; MAX_RESPONSE_LEN]);
+    let mut filled = 0;
+    loop {
+        // Older kernels discard whatever the first read leaves, so each offers all the room there is.
+        match read(&mut response[filled..]) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(len) => filled += len,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+        if filled >= HEADER_LEN {
+            let len = u32::from_be_bytes([response[2], response[3], response[4], response[5]]) as usize;
+            if !(filled..=MAX_RESPONSE_LEN).contains(&len) {
+                return Err(io::Error::other("its answer is not a TPM's"));
+            }
+            if filled == len {
+                response.truncate(len);
+                return Ok(response);
             }
         }
     }

@@ -3,6 +3,7 @@
 mod commands;
 mod connection;
 mod device;
+mod driver;
 mod pcrs;
 mod quote;
 mod rule;
