@@ -85,7 +85,7 @@ fn prefixed(bytes: &[u8]) -> Vec<u8> {
 
 struct Platform {
     body: [u8; 584],
-    /// Intel's rating of firmware from version 5 up. Anything older is out of date.
+    /// Intel's rating of firmware from version 5 up. Versions 2 to 4 are out of date, and the rest unrated.
     status: &'static str,
     evaluation: u32,
     revoked: Option<u64>,
@@ -135,7 +135,7 @@ impl Platform {
             "issueDate": "2020-01-01T00:00:00Z", "nextUpdate": "2030-01-01T00:00:00Z",
             "tcbEvaluationDataNumber": self.evaluation,
             "tdxModule": { "mrsigner": Hex([0; 48]), "attributes": Hex([0; 8]), "attributesMask": Hex([0; 8]) },
-            "tcbLevels": [level(5, self.status), level(0, "OutOfDate")],
+            "tcbLevels": [level(5, self.status), level(2, "OutOfDate")],
         });
         info.to_string()
     }
@@ -219,6 +219,7 @@ fn refuses_these_quotes_however_well_signed() {
         (Platform::with_byte(TD_ATTRIBUTES + 3, 0x30), "migration"),
         (Platform::with_byte(REPORT_DATA + 63, 0), "another session"),
         (Platform::with_byte(TEE_TCB_SVN, 4), "Intel rates it OutOfDate"),
+        (Platform::with_byte(TEE_TCB_SVN, 1), "older than any that Intel rates"),
         (Platform { status: "Revoked", ..Platform::default() }, "Revoked"),
         (Platform { revoked: Some(PCK_SERIAL), ..Platform::default() }, "CertRevoked"),
     ] {
@@ -229,7 +230,10 @@ fn refuses_these_quotes_however_well_signed() {
 #[test]
 fn refuses_expired_collateral_and_any_root_but_intels() {
     let (evidence, roots) = Platform::default().attest();
-    assert_refused(evidence::verify_under(&roots, &evidence, &BINDING, year(2031)), "expired");
+    // First the TCB info runs out, and then the revocation lists.
+    for now in [year(2031), year(2041)] {
+        assert_refused(evidence::verify_under(&roots, &evidence, &BINDING, now), "`collateral` has expired");
+    }
     assert_refused(crate::verify(&evidence, &BINDING, year(2025)), "root CA");
 }
 

@@ -40,7 +40,7 @@ pub(crate) fn verify(
         .allow_debug(false)
         .allow_service_td(false)
         .verify_with_policy(quote, collateral, now.as_secs(), &QuotePolicy::claims_only(now.as_secs()))
-        .map_err(EvidenceError::untrusted)?;
+        .map_err(|error| explain(&format!("{error:#}")))?;
     let report = verified.report.as_td10();
     let report = report.ok_or_else(|| EvidenceError::untrusted("the quote is not of a TDX guest"))?;
     if report.report_data != *binding {
@@ -74,4 +74,18 @@ pub(crate) fn verify(
         configuration_needed,
         sw_hardening_needed,
     })
+}
+
+/// Says what is wrong in the two cases that an operator will meet. `dcap-qvl` has only text for its errors.
+fn explain(error: &str) -> EvidenceError {
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| error.contains(phrase));
+    if says(&["CrlExpired", "TCBInfo expired", "QE Identity expired"]) {
+        EvidenceError::untrusted(format_args!(
+            "the peer's `collateral` has expired and must be renewed: {error}"
+        ))
+    } else if says(&["No matching TCB level", "below minimum required"]) {
+        EvidenceError::untrusted(format_args!("the firmware is older than any that Intel rates: {error}"))
+    } else {
+        EvidenceError::untrusted(error)
+    }
 }
