@@ -6,6 +6,8 @@ use crate::claims::Measured;
 use crate::{AttestError, Claims, EvidenceError, Kind, snp, tdx, tpm, wire};
 
 /// A value that both ends export from their TLS session, and that no other session has.
+///
+/// Each direction needs its own, or a peer could pass by sending back the evidence that it was sent.
 pub type Binding = [u8; 64];
 
 /// The length of the longest evidence that is made or verified.
