@@ -18,7 +18,7 @@ const PR_SET_IO_FLUSHER: libc::c_int = 57;
 const CAP_IPC_LOCK: u32 = 14;
 
 /// Forbids core dumps, locks memory where that is safe, marks the process as part of the write-back
-/// path where permitted, allows as many open files as it may, and makes a file-size limit an error.
+/// path where permitted, and makes a file-size limit an error.
 ///
 /// Call it before loading secrets, and before starting threads that serve I/O: they inherit the mark.
 pub fn harden() -> Result<(), Failure> {
@@ -28,9 +28,6 @@ pub fn harden() -> Result<(), Failure> {
     // SAFETY: ignoring a signal installs no handler, and the previous disposition is never called.
     unsafe { signal(Signal::SIGXFSZ, SigHandler::SigIgn) }
         .map_err(|error| Failure::new(error).context("cannot ignore SIGXFSZ"))?;
-    if let Err(error) = raise_to_hard_limit(Resource::RLIMIT_NOFILE) {
-        tracing::warn!(%error, "cannot raise the limit on open files");
-    }
     if let Err(error) = mark_io_flusher() {
         tracing::debug!(%error, "not marked as an I/O flusher, which needs CAP_SYS_RESOURCE");
     }
@@ -43,7 +40,7 @@ pub fn harden() -> Result<(), Failure> {
     Ok(())
 }
 
-fn raise_to_hard_limit(resource: Resource) -> nix::Result<libc::rlim_t> {
+pub(crate) fn raise_to_hard_limit(resource: Resource) -> nix::Result<libc::rlim_t> {
     let (_, hard) = getrlimit(resource)?;
     setrlimit(resource, hard, hard).map(|()| hard)
 }

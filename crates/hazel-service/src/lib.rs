@@ -12,6 +12,7 @@ mod runtime;
 mod shutdown;
 mod size;
 mod socket_file;
+mod systemd;
 mod wait;
 
 pub use address::{Address, AddressError, ResolveError};

@@ -6,9 +6,11 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, Signal};
 
-use crate::{Failure, Shutdown, log};
+use crate::harden::raise_to_hard_limit;
+use crate::{Failure, Shutdown, log, systemd};
 
 /// A service must be gone 10 s after a signal. Cutting it short is safe, since a crash is.
 const STOP_DEADLINE: Duration = Duration::from_secs(9);
@@ -21,6 +23,7 @@ static START_ABANDONED: AtomicBool = AtomicBool::new(false);
 /// Call it before any thread starts. It logs to standard error at the level in `HAZEL_LOG`, and makes
 /// a panic on any thread abort the process. SIGINT and SIGTERM trigger the [`Shutdown`], even while
 /// the runtime's thread is blocked, and a service that still runs 9 s later is ended with status 0.
+/// The service may open as many files as the hard limit allows. Under systemd, its runtime feeds the watchdog.
 pub fn run_main(program: &str, service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> ExitCode {
     match run(service) {
         Ok(()) => ExitCode::SUCCESS,
@@ -35,10 +38,16 @@ pub fn run_command(program: &str, command: impl AsyncFnOnce() -> Result<(), Fail
 }
 
 /// Prints a line such as `ready ...` to standard output. A reader that went away is no reason to stop.
+///
+/// A line that starts with `ready` also tells systemd that the service has started.
 pub fn announce(line: impl Display) {
+    let line = line.to_string();
     let mut stdout = io::stdout().lock();
     if let Err(error) = writeln!(stdout, "{line}").and_then(|()| stdout.flush()) {
         tracing::debug!(%error, "cannot write to standard output");
+    }
+    if line.starts_with("ready") {
+        systemd::ready();
     }
 }
 
@@ -54,7 +63,13 @@ fn run(service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> Result<(),
     let shutdown = Shutdown::new();
     watch_signals(shutdown.clone())
         .map_err(|error| Failure::new(error).context("cannot watch for signals"))?;
-    block_on(service(shutdown))
+    block_on(async {
+        if let Err(error) = raise_to_hard_limit(Resource::RLIMIT_NOFILE) {
+            tracing::warn!(%error, "cannot raise the limit on open files");
+        }
+        tokio::spawn(systemd::feed_watchdog());
+        service(shutdown).await
+    })
 }
 
 fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
@@ -76,6 +91,7 @@ fn watch_signals(shutdown: Shutdown) -> io::Result<()> {
     std::thread::Builder::new().name("hazel-signals".into()).spawn(move || {
         let signal = signals.wait().expect("sigwait fails only on an invalid signal");
         SIGNALLED.store(true, Ordering::Relaxed);
+        systemd::stopping();
         shutdown.request();
         tracing::info!(%signal, "stopping");
         std::thread::sleep(STOP_DEADLINE);
