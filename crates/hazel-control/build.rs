@@ -4,10 +4,13 @@ const PROTO_ROOT: &str = "../../proto";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={PROTO_ROOT}");
-    let descriptors = protox::compile(["hazel/v1/broker.proto", "hazel/admin/v1/admin.proto"], [PROTO_ROOT])?;
+    let descriptors = protox::compile(
+        ["hazel/v1/broker.proto", "hazel/admin/v1/admin.proto", "etcd/kv.proto"],
+        [PROTO_ROOT],
+    )?;
     tonic_prost_build::configure()
         .build_transport(false)
-        .skip_debug([".hazel.v1.GenerationKey", ".hazel.v1.HostSecrets"])
+        .skip_debug([".hazel.v1.HostSecrets"])
         .compile_fds(descriptors)?;
     Ok(())
 }

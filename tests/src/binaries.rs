@@ -33,7 +33,8 @@ pub fn binaries() -> &'static Path {
 
 fn build() {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--release", "--workspace", "--bins", "--target-dir"]).arg(target_dir());
+    cargo.args(["build", "--release", "--workspace", "--target-dir"]).arg(target_dir());
+    cargo.args(["hazelctl", "hazel-kbs", "hazel-remote", "hazel-local"].map(|name| format!("--bin={name}")));
     if cfg!(feature = "rdma") {
         cargo.args(["--features", "rdma"]);
     }
@@ -53,7 +54,9 @@ fn build() {
 /// A command for one of Hazel's programs, such as `hazelctl`, that the caller's settings do not reach.
 pub fn command(program: &str) -> Command {
     let mut command = Command::new(binaries().join(program));
-    command.env_remove("HAZEL_LOG").env_remove("HAZEL_DIR");
+    for name in ["LOG", "DIR", "CREDENTIAL", "BROKER", "GATEWAY", "POLICY"] {
+        command.env_remove(format!("HAZEL_{name}"));
+    }
     command
 }
 

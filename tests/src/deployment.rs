@@ -145,9 +145,23 @@ impl Deployment {
     /// Runs `action`, and checks that it leaves everything under [`root`](Self::root) as it was.
     #[track_caller]
     pub fn unchanged_by<T>(&self, action: impl FnOnce() -> T) -> T {
+        self.unchanged_apart_from(&[], action)
+    }
+
+    /// The same for an action that starts or asks the broker, which keeps a record of that.
+    #[track_caller]
+    pub fn only_recorded<T>(&self, action: impl FnOnce() -> T) -> T {
+        self.unchanged_apart_from(&["audit", "leases", "witness"], action)
+    }
+
+    #[track_caller]
+    fn unchanged_apart_from<T>(&self, records: &[&str], action: impl FnOnce() -> T) -> T {
         let before = Snapshot::of(self.root());
         let outcome = action();
-        let changed = before.differences(&Snapshot::of(self.root()));
+        let mut changed = before.differences(&Snapshot::of(self.root()));
+        changed.retain(|path| {
+            !records.iter().any(|name| path.starts_with(self.dir.join("trusted/kbs").join(name)))
+        });
         assert!(changed.is_empty(), "these have changed: {changed:?}");
         outcome
     }

@@ -75,7 +75,7 @@ fn status_follows_the_services() {
         [&json!(16 << 20), &json!(144 * SECTOR), &Value::Null]
     );
 
-    for (service, line) in [(Service::Kbs, "hazel-kbs: DOWN"), (Service::Remote, "DOWN: hazel-remote")] {
+    for (service, line) in [(Service::Kbs, "hazel-kbs: DOWN"), (Service::Remote, "hazel-remote: DOWN")] {
         hazel.kill(service);
         assert!(hazelctl(&deployment, &["status"]).failure(1, &[]).stdout.contains(line));
         hazel.start(service);
@@ -92,7 +92,7 @@ fn admin_commands_need_a_deployment_and_its_admin_certificate() {
     let _hazel = deployment.start(Mode::Up);
     hazelctl(&deployment, &["scrub", "--rate", "0"]).failure(2, &["at least 4K"]);
     hazelctl(&deployment, &["salvage", "--yes"]).failure(1, &["already running"]);
-    for name in ["admin.pem", "admin.key", "ca.pem"] {
+    for name in ["admin.pem", "ca.pem"] {
         fs::copy(other.dir.join("trusted").join(name), deployment.dir.join("trusted").join(name)).unwrap();
     }
     hazelctl(&deployment, &["scrub"]).failure(1, &["certificate"]);
@@ -199,7 +199,7 @@ fn a_disk_that_was_rolled_back_is_salvaged_only_when_confirmed_and_that_is_recor
     write_and_stop(&deployment, 0..200, 1);
     assert!(
         deployment
-            .unchanged_by(|| hazelctl(&deployment, &["salvage", "--yes"]))
+            .only_recorded(|| hazelctl(&deployment, &["salvage", "--yes"]))
             .success()
             .stdout
             .contains("nothing to salvage")
@@ -210,7 +210,7 @@ fn a_disk_that_was_rolled_back_is_salvaged_only_when_confirmed_and_that_is_recor
     deployment.spawn(Service::Up).wait().failure(3, &["rolled back", "hazelctl salvage"]);
 
     let shown = deployment
-        .unchanged_by(|| hazelctl(&deployment, &["salvage"]))
+        .only_recorded(|| hazelctl(&deployment, &["salvage"]))
         .failure(3, &["nothing was changed", "--yes"]);
     assert!(
         shown.stdout.contains("cannot be proved fresh") && shown.stdout.contains("800.00 KiB are authentic"),
@@ -268,7 +268,7 @@ fn the_data_outlives_an_anchor_that_is_missing_damaged_or_old() {
         assert!(deployment.spawn(Service::Up).wait().stderr.contains("hazelctl salvage"));
         assert!(
             deployment
-                .unchanged_by(|| hazelctl(&deployment, &["salvage"]))
+                .only_recorded(|| hazelctl(&deployment, &["salvage"]))
                 .failure(3, &[])
                 .stdout
                 .contains("its anchor is")
@@ -318,7 +318,7 @@ fn salvage_never_passes_a_replayed_sector_as_the_latest() {
 #[test]
 fn salvage_never_touches_a_blank_or_foreign_disk_or_another_disks_anchor() {
     let [deployment, other] = [(); 2].map(|()| Deployment::init(&["--size", "16M"]));
-    let salvage = || deployment.unchanged_by(|| hazelctl(&deployment, &["salvage", "--yes"]));
+    let salvage = || deployment.only_recorded(|| hazelctl(&deployment, &["salvage", "--yes"]));
     deployment.disk().restore(&other.disk().blocks());
     salvage().failure(3, &["foreign"]);
     deployment.disk().restore(&Default::default());

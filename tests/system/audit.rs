@@ -3,7 +3,7 @@
 use std::fs;
 
 use futures_lite::future::block_on;
-use hazel_control::{Broker, Identity, IdentityPaths, Role};
+use hazel_control::{Broker, Identity, IdentityConfig, Role};
 use hazel_core::VolumeId;
 use hazel_tests::{Deployment, Mode, Service, wait_for};
 use serde_json::{Value, json};
@@ -38,7 +38,7 @@ fn keys_leases_and_changes_are_recorded_and_outlive_a_kill() {
         assert_eq!(fields(&deployment, "keys_released", &["volume", "role"]), json!([[volume, "local"]]));
         assert_eq!(
             fields(&deployment, "host_changed", &["host", "rule", "role"]),
-            json!([[HOST, "authenticated", "admin"], [HOST, "denied", "admin"]])
+            json!([[HOST, "authenticated", "tenant"], [HOST, "denied", "tenant"]])
         );
         assert_eq!(fields(&deployment, "leased", &["counters"])[0], json!([1 << 28]));
         let address = &fields(&deployment, "leased", &["address"])[0][0];
@@ -46,10 +46,7 @@ fn keys_leases_and_changes_are_recorded_and_outlive_a_kill() {
 
         deployment.start(mode).stop();
         assert!(records(&deployment).starts_with(&earlier));
-        assert_eq!(
-            hazelctl(&deployment, &["audit"]).success().stdout.matches(" started role=\"kbs\"").count(),
-            2
-        );
+        assert_eq!(hazelctl(&deployment, &["audit"]).success().stdout.matches(" started key=").count(), 2);
     }
 }
 
@@ -59,12 +56,12 @@ fn refusals_are_recorded_with_their_cause() {
     let mut broker = deployment.spawn(Service::Kbs);
     broker.wait_ready();
     let ask = |of: &Deployment, role| {
-        let identity = Identity::load(&IdentityPaths::in_dir(&of.dir.join("trusted"), role), role).unwrap();
-        let client = Broker::remote(&deployment.kbs.to_string().parse().unwrap(), &identity).unwrap();
+        let identity = Identity::load(&IdentityConfig::in_dir(&of.dir.join("trusted"), role), role).unwrap();
+        let client = Broker::remote(&[deployment.kbs.to_string().parse().unwrap()], &identity).unwrap();
         block_on(client.volume_keys(VolumeId::random())).unwrap_err();
     };
     let cases = [
-        (&deployment, Role::Local, json!(["local", "get volume keys"]), "there is no volume"),
+        (&deployment, Role::Local, json!(["local", "get volume keys"]), "no volume"),
         (&deployment, Role::Remote, json!(["remote", "get volume keys"]), "may not"),
         (&other, Role::Local, json!([null, "connect"]), ""),
     ];

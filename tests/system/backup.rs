@@ -97,7 +97,8 @@ fn a_disk_and_a_backup_are_enough_on_a_new_machine() {
         "trusted",
         "trusted/kbs/catalog",
         "trusted/store.key",
-        "trusted/ca.key",
+        "trusted/admin.pem",
+        "trusted/local.key",
         "trusted/ca.pem",
         "kbs.toml",
     ] {

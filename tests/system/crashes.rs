@@ -121,7 +121,7 @@ fn a_strict_volume_lets_no_acknowledged_write_be_undone() {
 }
 
 #[test]
-fn a_server_that_is_restored_whole_fails_the_volume() {
+fn a_server_that_is_restored_whole_is_caught_by_the_broker_or_else_by_the_gateway() {
     let deployment = Deployment::init(&["--size", "4M"]);
     let anchor = deployment.dir.join("trusted/anchor");
     let (mut hazel, disk) = (deployment.start(Mode::Daemons), deployment.disk());
@@ -137,6 +137,8 @@ fn a_server_that_is_restored_whole_fails_the_volume() {
 
     disk.restore(&backup.0);
     fs::write(anchor, backup.1).unwrap();
+    deployment.spawn(Service::Remote).wait().failure(3, &["restored to an older copy"]);
+    fs::remove_dir_all(deployment.dir.join("trusted/kbs/witness")).unwrap();
     hazel.start(Service::Remote);
     assert!(!refusal(client.read(0..8)).is_retryable());
     hazel.gateway().wait_log(&["the volume has failed"]);

@@ -98,7 +98,7 @@ fn the_rules_stand_while_the_broker_is_down_and_a_change_follows_its_return() {
     let mut hazel = deployment.start(Mode::Daemons);
     let friend = connect(&hazel, FRIEND).unwrap();
     hazel.kill(Service::Kbs);
-    hazel.gateway().wait_log(&["changes of hosts cannot take hold"]);
+    hazel.gateway().wait_log(&["changes of hosts, volumes and policy cannot take hold"]);
     assert_eq!(connect(&hazel, OTHER).err(), Some(Status::HOST_NOT_ALLOWED));
     host(&deployment, &["deny", FRIEND]).failure(1, &["is stored, but hazel-local has not applied it"]);
     friend.write(0..1, 1).unwrap();

@@ -7,6 +7,7 @@ mod backup;
 mod bounds;
 mod crashes;
 mod data;
+mod doctor;
 mod hosts;
 mod inline;
 mod lifecycle;

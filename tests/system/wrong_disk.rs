@@ -19,7 +19,7 @@ fn is_refused(deployment: &Deployment, code: i32, cause: &str, swap: impl FnOnce
     swap(disk.path());
     for service in [Service::Up, Service::Remote] {
         let exit =
-            deployment.unchanged_by(|| deployment.spawn(service).wait()).failure(code, &["disk.img", cause]);
+            deployment.only_recorded(|| deployment.spawn(service).wait()).failure(code, &["disk.img", cause]);
         assert_eq!(exit.stdout, "");
     }
     fs::rename(right, disk.path()).expect("a move");
@@ -92,7 +92,7 @@ fn a_missing_anchor_or_key_store_is_not_made_again() {
         let (place, aside) = (deployment.dir.join(part), deployment.root().join("aside"));
         fs::rename(&place, &aside).unwrap();
         for service in [Service::Up, daemon] {
-            deployment.unchanged_by(|| deployment.spawn(service).wait()).failure(1, &[part, "missing"]);
+            deployment.only_recorded(|| deployment.spawn(service).wait()).failure(1, &[part, "missing"]);
         }
         fs::rename(aside, place).unwrap();
     }

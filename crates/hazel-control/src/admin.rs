@@ -1,33 +1,47 @@
-//! The API that operators use, and the socket that it is served on.
+//! The APIs that operators and tenants use, and the places that they are served at.
 
 use std::io;
+use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
 use std::sync::Arc;
 
-use hazel_service::Shutdown;
-use tonic::transport::Channel;
+use hazel_service::{Address, Shutdown};
+use tonic::{Request, Status};
 
-pub use self::pb::admin_server::Admin;
-pub use self::pb::{
-    Cause, DamagedRange, GetStatusRequest, GetStatusResponse, RefusedRead, ReloadHostsRequest,
-    ReloadHostsResponse, ScrubRequest, ScrubResponse, VolumeStatus,
-};
-use crate::{BrokerBackend, Identity, Role, server, transport};
+pub use self::pb::gateway_server::Gateway;
+pub use self::pb::server_server::Server;
+pub use self::pb::*;
+use crate::broker::server;
+pub use crate::transport::Channel;
+use crate::transport::{self, Listener, Place};
+use crate::{BrokerBackend, Caller, Follower, Identity, Refusal, Role};
 
 #[allow(missing_docs, unreachable_pub, reason = "generated code")]
 mod pb {
     tonic::include_proto!("hazel.admin.v1");
 }
 
-const MAX_REQUEST_BYTES: usize = 16 << 10;
+const MAX_REQUEST_BYTES: usize = 2 << 20;
 
-/// Calls the API.
-pub type Client = pb::admin_client::AdminClient<Channel>;
+/// Calls `hazel-local`.
+pub type GatewayClient = gateway_client::GatewayClient<Channel>;
+/// Calls `hazel-remote`.
+pub type ServerClient = server_client::ServerClient<Channel>;
 
-/// Where a service answers operators. A file that only this service has stands for it.
+/// Who made a request.
+pub fn caller<T>(request: &Request<T>) -> Result<&Caller, Status> {
+    request.extensions().get().ok_or_else(|| Status::unauthenticated("the caller has no identity"))
+}
+
+/// A way to the program of the `expected` role at an address. It connects at its first call, on a tokio runtime.
+pub fn dial(address: &Address, identity: &Identity, expected: Role) -> Channel {
+    Channel::attested(Place::Tcp(address.clone()), identity, expected)
+}
+
+/// Where a service answers on its own machine. A file or directory that only this service has stands for it.
 ///
 /// It is an abstract Unix socket, which takes no port and leaves no file behind. Anyone on the machine can
 /// reach it or take its name, so both ends still prove who they are.
@@ -44,34 +58,81 @@ impl Socket {
         Ok(Self(format!("hazel/{}/{}/{name}", directory.dev(), directory.ino())))
     }
 
-    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
-        SocketAddr::from_abstract_name(&self.0)
+    pub(crate) fn place(&self) -> io::Result<Place> {
+        SocketAddr::from_abstract_name(&self.0).map(Place::Unix)
     }
 
-    fn listen(&self) -> io::Result<transport::Listener> {
-        let listener = UnixListener::bind_addr(&self.address()?)?;
-        listener.set_nonblocking(true)?;
-        Ok(transport::Listener::Unix(tokio::net::UnixListener::from_std(listener)?))
+    /// A way to the program of the `expected` role there. It connects at its first call, on a tokio runtime.
+    pub fn dial(&self, identity: &Identity, expected: Role) -> io::Result<Channel> {
+        Ok(Channel::attested(self.place()?, identity, expected))
+    }
+}
+
+/// Where to serve an API, on the current tokio runtime.
+pub enum Door<'a> {
+    /// For this machine.
+    Socket(&'a Socket),
+    /// For others.
+    Port(TcpListener),
+}
+
+impl Door<'_> {
+    fn listen(self) -> io::Result<Listener> {
+        match self {
+            Self::Port(listener) => Listener::tcp(listener),
+            Self::Socket(Socket(name)) => {
+                let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+                listener.set_nonblocking(true)?;
+                Ok(Listener::Unix(tokio::net::UnixListener::from_std(listener)?))
+            }
+        }
     }
 
-    /// Serves the admin role on the current tokio runtime, until `shutdown`.
-    pub async fn serve(&self, identity: &Identity, admin: impl Admin, shutdown: &Shutdown) -> io::Result<()> {
-        let service = pb::admin_server::AdminServer::new(admin).max_decoding_message_size(MAX_REQUEST_BYTES);
-        transport::serve(self.listen()?, identity, &[Role::Admin], service, Arc::new(drop), shutdown).await
+    /// Serves `hazel-local`'s API until `shutdown`.
+    pub async fn serve_gateway(
+        self,
+        own: &Follower,
+        api: Arc<impl Gateway>,
+        shutdown: &Shutdown,
+    ) -> io::Result<()> {
+        let service =
+            gateway_server::GatewayServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let roles = [Role::Admin, Role::Tenant, Role::Local];
+        transport::serve(self.listen()?, own.identity(), &roles, service, reporter(own), shutdown).await
     }
 
-    /// The same for the broker's API.
+    /// Serves `hazel-remote`'s API until `shutdown`.
+    pub async fn serve_server(
+        self,
+        own: &Follower,
+        api: Arc<impl Server>,
+        shutdown: &Shutdown,
+    ) -> io::Result<()> {
+        let service = server_server::ServerServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let roles = [Role::Admin, Role::Remote];
+        transport::serve(self.listen()?, own.identity(), &roles, service, reporter(own), shutdown).await
+    }
+
+    /// Serves the broker's API until `shutdown`.
     pub async fn serve_broker(
-        &self,
+        self,
         identity: &Identity,
         backend: Arc<dyn BrokerBackend>,
         shutdown: &Shutdown,
     ) -> io::Result<()> {
-        server::serve_on(self.listen()?, identity, &[Role::Admin], backend, shutdown).await
+        server::serve_on(self.listen()?, identity, backend, shutdown).await
     }
+}
 
-    /// A client that connects at its first call. It needs a tokio runtime.
-    pub fn dial(&self, identity: &Identity) -> io::Result<Client> {
-        Ok(Client::new(transport::channel(transport::Peer::Unix(self.address()?), identity, Role::Local)))
-    }
+fn reporter(own: &Follower) -> Arc<dyn Fn(Refusal) + Send + Sync> {
+    let broker = own.broker().clone();
+    Arc::new(move |Refusal { address, cause, .. }| {
+        let place = address.map_or("this machine".into(), |address| address.to_string());
+        broker.report_refusal(format_args!("a control connection from {place}: {cause}"));
+    })
+}
+
+/// Whether a caller is an admin who is not revoked, or the service's own identity.
+pub fn is_operator(own: &Follower, Caller { peer, .. }: &Caller) -> bool {
+    peer.key() == own.key() || (peer.role() == Role::Admin && own.identity().trust().admit(peer).is_ok())
 }

@@ -1,23 +1,26 @@
-//! Hazel's control plane: who a service is, how services reach each other, and their gRPC APIs.
+//! Hazel's control plane: who a program is, how programs attest and reach each other, and their gRPC APIs.
 
 pub mod admin;
-mod api;
-mod client;
-mod hosts;
+mod broker;
+mod catalog;
+pub mod etcd;
 mod identity;
-mod pki;
-mod refusal;
-mod role;
-mod server;
+pub mod monitor;
+mod secrets;
 mod transport;
-mod verify;
 mod wire;
 
-pub use api::{BrokerBackend, BrokerError, Caller, Volume};
-pub use client::{Broker, DeviceLeases, StartError};
-pub use hosts::{HostLists, Hosts};
-pub use identity::{Identity, IdentityError, IdentityPaths};
-pub use pki::{PkiError, create_pki, pki_files};
-pub use refusal::{Refusal, RefusalLimit};
-pub use role::Role;
-pub use server::serve_broker;
+pub use broker::{
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, DeviceLeases, Follower, Occasion,
+    Refusal, RefusalLimit, Witnessed,
+};
+pub use catalog::{
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Tenant, Traits, View, Volume,
+};
+pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};
+pub use identity::{
+    Authority, Distrust, Fingerprint, Identity, IdentityConfig, IdentityError, Peer, Policy, PrivateKey,
+    PublicKey, Role, Side, Subject, Trust,
+};
+pub use secrets::{Envelope, EnvelopeError, KeySource, KeySourceError, SecretBuffer, stored_key};
+pub use transport::StartError;

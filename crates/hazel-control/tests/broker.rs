@@ -1,6 +1,8 @@
 //! The broker's API over real gRPC on loopback, called from an executor that is not tokio.
 #![allow(clippy::unwrap_used)]
 
+mod common;
+
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -8,22 +10,22 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use common::Deployment;
 use futures_lite::future::block_on;
+use hazel_control::admin::Door;
 use hazel_control::{
-    Broker, BrokerBackend, BrokerError, Caller, HostLists, Identity, IdentityPaths, Refusal, Role, Volume,
-    create_pki, serve_broker,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Limits,
+    Occasion, PublicKey, Refusal, Role, Traits, View, Volume, Witnessed,
 };
 use hazel_core::{
     CounterRange, DeviceId, Key, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection, VolumeId,
     VolumeKeys,
 };
-use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
 use hazel_service::{Address, Shutdown};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
-use tempfile::TempDir;
 
 const VOLUME: VolumeId = VolumeId::from_bytes([1; 16]);
 const DEVICE: DeviceId = DeviceId::from_bytes([2; 16]);
@@ -36,71 +38,95 @@ fn lease() -> Lease {
     }
 }
 
-fn host() -> Nqn {
-    "nqn.2026-01.test:host".parse().unwrap()
+fn key_state() -> KeyState {
+    KeyState { revision: 9, generations: vec![0, 1], current: 1 }
 }
 
+fn keys() -> VolumeKeys {
+    VolumeKeys::new(1, vec![(0, Key::from_bytes(&[6; 32])), (1, Key::from_bytes(&[7; 32]))]).unwrap()
+}
+
+fn view() -> View {
+    let volume = |protection| Volume {
+        id: VOLUME,
+        name: "données".parse().unwrap(),
+        tenant: "tenant".parse().unwrap(),
+        devices: vec![DEVICE],
+        size: 8 << 40,
+        traits: Traits { protection, strict: protection == Protection::Integrity, ..Traits::default() },
+        limits: Limits { iops: 1, bandwidth: 2 },
+        keys: key_state(),
+        attachments: Vec::new(),
+        hosts: [("nqn.2026-01.test:host".parse().unwrap(), HostRule::Denied)].into(),
+    };
+    let volumes = [Protection::Freshness, Protection::Integrity, Protection::None].map(volume).into();
+    View { revision: 8, volumes, ..View::default() }
+}
+
+fn set_host(rule: Option<HostRule>) -> [Change; 1] {
+    [Change::SetHost { volume: VOLUME, host: "nqn.2026-01.test:host".parse().unwrap(), rule }]
+}
+
+/// It lets anyone do anything: what each caller may do is tested with the real broker.
 struct Fixed;
 
 impl BrokerBackend for Fixed {
-    fn volumes(&self) -> Result<Vec<Volume>, BrokerError> {
-        let volume = |protection| Volume {
-            id: VOLUME,
-            name: "données".into(),
-            device: DEVICE,
-            size: 8 << 40,
-            protection,
-            strict: protection == Protection::Integrity,
-        };
-        Ok([Protection::Freshness, Protection::Integrity, Protection::None].map(volume).into())
+    fn view(&self, _: &Caller, _: Option<u64>) -> Result<Option<View>, BrokerError> {
+        Ok(Some(view()))
     }
 
-    fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError> {
+    fn apply(&self, _: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
+        let is_expected = changes == set_host(Some(HostRule::Named));
+        is_expected.then_some(()).ok_or(BrokerError::Refused("another rule".into()))
+    }
+
+    fn certify(&self, caller: &Caller, key: PublicKey) -> Result<String, BrokerError> {
+        Ok(format!("{} {} {}", caller.peer.role(), caller.peer.key(), key.fingerprint()))
+    }
+
+    fn unsaved_volumes(&self, _: &Caller) -> Result<BTreeSet<VolumeId>, BrokerError> {
         Ok([VOLUME].into())
     }
 
-    fn volume_keys(&self, _: Caller, volume: VolumeId) -> Result<VolumeKeys, BrokerError> {
-        let keys = vec![(0, Key::from_bytes(&[6; 32])), (1, Key::from_bytes(&[7; 32]))];
-        VolumeKeys::new(1, keys)
-            .filter(|_| volume == VOLUME)
-            .ok_or(BrokerError::Refused("no such volume".into()))
+    fn volume_keys(&self, _: &Caller, volume: VolumeId) -> Result<(KeyState, VolumeKeys), BrokerError> {
+        (volume == VOLUME).then(|| (key_state(), keys())).ok_or(BrokerError::Refused("no such volume".into()))
     }
 
-    fn lease(&self, _: Caller, device: DeviceId) -> Result<Lease, BrokerError> {
+    fn anchor_secret(&self, _: &Caller, device: DeviceId) -> Result<Key, BrokerError> {
+        (device == DEVICE).then(|| Key::from_bytes(&[8; 32])).ok_or(BrokerError::Denied("revoked".into()))
+    }
+
+    fn lease(&self, _: &Caller, device: DeviceId) -> Result<Lease, BrokerError> {
         (device == DEVICE).then(lease).ok_or(BrokerError::NotRecorded("full".into()))
     }
 
-    fn return_lease(&self, _: Caller, rest: Lease) -> Result<(), BrokerError> {
+    fn return_lease(&self, _: &Caller, rest: Lease) -> Result<(), BrokerError> {
         (rest == lease()).then_some(()).ok_or(BrokerError::Refused("another lease".into()))
     }
 
-    fn hosts(&self, known_revision: Option<u64>) -> Result<Option<HostLists>, BrokerError> {
-        let by_volume = [(VOLUME, [(host(), HostRule::Denied)].into())].into();
-        Ok((known_revision != Some(8)).then_some(HostLists { revision: 8, by_volume }))
+    fn witness(
+        &self,
+        _: &Caller,
+        _: DeviceId,
+        occasion: Occasion,
+        mark: AnchorMark,
+    ) -> Result<Witnessed, BrokerError> {
+        Ok(Witnessed { newest: mark, run: occasion as u64 })
     }
 
-    fn set_host(
-        &self,
-        _: Caller,
-        volume: VolumeId,
-        name: Nqn,
-        rule: Option<HostRule>,
-    ) -> Result<(), BrokerError> {
-        let is_expected = (volume, name, rule) == (VOLUME, host(), Some(HostRule::Named));
-        is_expected.then_some(()).ok_or(BrokerError::Refused("another rule".into()))
+    fn report_refusal(&self, _: &Caller, _: String) -> Result<(), BrokerError> {
+        Ok(())
+    }
+
+    fn audit(&self, _: &Caller, cursor: &[u8]) -> Result<AuditPage, BrokerError> {
+        Ok(AuditPage { text: cursor.into(), cursor: b"next".into() })
     }
 
     fn note_refusal(&self, _: Refusal, _: u64) {}
 }
 
-fn deployment() -> TempDir {
-    let dir = tempfile::tempdir().unwrap();
-    create_pki(dir.path()).unwrap();
-    dir
-}
-
-fn identity(dir: &TempDir, role: Role) -> Identity {
-    Identity::load(&IdentityPaths::in_dir(dir.path(), role), role).unwrap()
+fn ping(broker: &Broker) -> Result<(), BrokerError> {
+    block_on(broker.view()).map(drop)
 }
 
 struct Server {
@@ -120,13 +146,13 @@ impl Server {
         let stop = shutdown.clone();
         let thread = thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(serve_broker(listener, &identity, Arc::new(Fixed), &stop)).unwrap();
+            runtime.block_on(Door::Port(listener).serve_broker(&identity, Arc::new(Fixed), &stop)).unwrap();
         });
         Self { socket, shutdown, thread: Some(thread) }
     }
 
-    fn client(&self, dir: &TempDir, role: Role) -> Broker {
-        Broker::remote(&self.socket.into(), &identity(dir, role)).unwrap()
+    fn client(&self, own: &Deployment, role: Role) -> Broker {
+        Broker::remote(&[self.socket.into()], &own.identity(role)).unwrap()
     }
 }
 
@@ -145,84 +171,79 @@ fn refusal<T: std::fmt::Debug>(call: impl Future<Output = Result<T, BrokerError>
 }
 
 #[test]
-fn the_local_role_gets_the_same_answers_over_grpc_and_in_process() {
-    let dir = deployment();
-    let server = Server::start(identity(&dir, Role::Kbs));
+fn the_answers_are_the_same_over_grpc_and_in_process() {
+    let own = Deployment::new();
+    let (server, local) = (Server::start(own.identity(Role::Kbs)), own.identity(Role::Local));
     let by_name = format!("localhost:{}", server.socket.port()).parse().unwrap();
-    let remote = Broker::remote(&by_name, &identity(&dir, Role::Local)).unwrap();
-    for broker in [remote, Broker::in_process(Arc::new(Fixed)).unwrap()] {
-        assert_eq!(block_on(broker.ping()), Ok(()));
-        assert_eq!(block_on(broker.volumes()), Fixed.volumes());
-        assert_eq!(block_on(broker.unsaved_volumes()), Fixed.unsaved_volumes());
-        assert_eq!(
-            block_on(broker.volume_keys(VOLUME)),
-            Fixed.volume_keys(Caller::here(Role::Local), VOLUME)
-        );
+    let remote = Broker::remote(&[by_name], &local).unwrap();
+    for broker in [remote, Broker::in_process(Arc::new(Fixed), local.as_peer().unwrap()).unwrap()] {
+        assert_eq!(block_on(broker.view()), Ok(view()));
+        assert_eq!(block_on(broker.apply(set_host(Some(HostRule::Named)))), Ok(()));
+        assert_eq!(refusal(broker.apply(set_host(None))), "another rule");
+        assert_eq!(block_on(broker.unsaved_volumes()), Ok([VOLUME].into()));
+        assert_eq!(block_on(broker.volume_keys(VOLUME)), Ok((9, keys())));
         assert_eq!(refusal(broker.volume_keys(VolumeId::random())), "no such volume");
+        assert_eq!(block_on(broker.anchor_secret(DEVICE)), Ok(Key::from_bytes(&[8; 32])));
+        assert_eq!(
+            block_on(broker.anchor_secret(DeviceId::random())),
+            Err(BrokerError::Denied("revoked".into()))
+        );
         assert_eq!(block_on(broker.leases(DEVICE).lease()), Ok(lease()));
         assert_eq!(block_on(broker.leases(DEVICE).give_back(lease())), Ok(()));
         assert_eq!(
             block_on(broker.leases(DeviceId::random()).lease()),
             Err(LeaseError::NotRecorded("full".into()))
         );
+        let newest = AnchorMark { run: 1, epoch: 2, position: 3 };
+        for occasion in [Occasion::Start, Occasion::Progress, Occasion::Salvage] {
+            let run = occasion as u64;
+            assert_eq!(block_on(broker.witness(DEVICE, occasion, newest)), Ok(Witnessed { newest, run }));
+        }
+        let page = AuditPage { text: b"here".into(), cursor: b"next".into() };
+        assert_eq!(block_on(broker.audit(b"here".into())), Ok(page));
     }
 }
 
 #[test]
-fn other_roles_get_no_keys_and_no_leases() {
-    let dir = deployment();
-    let server = Server::start(identity(&dir, Role::Kbs));
-    for role in [Role::Remote, Role::Admin] {
-        let broker = server.client(&dir, role);
-        assert_eq!(block_on(broker.ping()), Ok(()));
-        assert_eq!(refusal(broker.volume_keys(VOLUME)), format!("the {role} role may not get volume keys"));
-        assert_eq!(refusal(broker.lease(DEVICE)), format!("the {role} role may not take leases"));
-        assert_eq!(refusal(broker.return_lease(lease())), format!("the {role} role may not return leases"));
+fn each_end_learns_who_the_other_is_and_no_broker_is_a_client() {
+    let own = Deployment::new();
+    let kbs = own.identity(Role::Kbs);
+    let (server, subject) = (Server::start(kbs.clone()), kbs.public_key());
+    for role in [Role::Local, Role::Remote, Role::Admin, Role::Tenant] {
+        let (broker, key) = (server.client(&own, role), own.identity(role).public_key().fingerprint());
+        assert_eq!(block_on(broker.certify(subject)), Ok(format!("{role} {key} {}", subject.fingerprint())));
+        assert_eq!(broker.peer(), Some(kbs.as_peer().unwrap()));
     }
-    assert_eq!(block_on(server.client(&dir, Role::Admin).volumes()), Fixed.volumes());
-    assert_eq!(refusal(server.client(&dir, Role::Remote).volumes()), "the remote role may not list volumes");
-    assert!(
-        refusal(server.client(&dir, Role::Kbs).ping()).contains("does not accept this program's certificate")
-    );
+    let cause = refusal(server.client(&own, Role::Kbs).view());
+    assert!(cause.contains("does not accept this program's certificate"), "{cause}");
 }
 
 #[test]
-fn only_the_admin_role_changes_hosts_and_the_remote_role_never_sees_them() {
-    let dir = deployment();
-    let server = Server::start(identity(&dir, Role::Kbs));
-    let [admin, local, remote] =
-        [Role::Admin, Role::Local, Role::Remote].map(|role| server.client(&dir, role));
-    let in_process = Broker::in_process(Arc::new(Fixed)).unwrap();
-    for broker in [&admin, &local, &in_process] {
-        assert_eq!(block_on(broker.hosts(None)), Fixed.hosts(None));
-        assert_eq!(block_on(broker.hosts(Some(8))), Ok(None));
-    }
-    assert_eq!(refusal(remote.hosts(None)), "the remote role may not list hosts");
-    assert_eq!(block_on(admin.set_host(VOLUME, &host(), Some(&HostRule::Named))), Ok(()));
-    assert_eq!(refusal(admin.set_host(VOLUME, &host(), None)), "another rule");
-    for broker in [local, remote, in_process] {
-        assert!(
-            refusal(broker.set_host(VOLUME, &host(), Some(&HostRule::Named)))
-                .ends_with("may not change hosts")
-        );
-    }
+fn a_client_passes_over_brokers_that_are_stopped_or_foreign() {
+    let (own, other) = (Deployment::new(), Deployment::new());
+    let [first, foreign, last] = [&own, &other, &own].map(|it| Server::start(it.identity(Role::Kbs)));
+    let addresses = [&first, &foreign, &last].map(|server| server.socket.into());
+    let broker = Broker::remote(&addresses, &own.identity(Role::Local)).unwrap();
+    assert_eq!(ping(&broker), Ok(()));
+    drop(first);
+    assert_eq!(ping(&broker), Ok(()));
 }
 
 #[test]
 fn a_client_trusts_only_its_own_deployments_broker() {
-    let (dir, other) = (deployment(), deployment());
-    for impostor in [identity(&other, Role::Kbs), identity(&dir, Role::Remote)] {
-        let cause = refusal(Server::start(impostor).client(&dir, Role::Local).ping());
-        assert!(cause.contains("not this deployment's kbs certificate"), "{cause}");
+    let (own, other) = (Deployment::new(), Deployment::new());
+    for impostor in [other.identity(Role::Kbs), own.identity(Role::Remote)] {
+        let cause = refusal(Server::start(impostor).client(&own, Role::Local).view());
+        assert!(cause.contains("not one of this deployment's for that role"), "{cause}");
     }
 }
 
 #[test]
 fn the_server_turns_away_foreign_and_missing_certificates() {
-    let (dir, other) = (deployment(), deployment());
-    let server = Server::start(identity(&dir, Role::Kbs));
+    let (own, other) = (Deployment::new(), Deployment::new());
+    let server = Server::start(own.identity(Role::Kbs));
     let mut roots = RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_file(dir.path().join("ca.pem")).unwrap()).unwrap();
+    roots.add(CertificateDer::from_pem_file(own.files(Role::Kbs).ca).unwrap()).unwrap();
     let anonymous = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -230,7 +251,7 @@ fn the_server_turns_away_foreign_and_missing_certificates() {
         .with_no_client_auth();
     let mut foreign = anonymous.clone();
     foreign.client_auth_cert_resolver =
-        identity(&other, Role::Local).client_config(Role::Kbs).client_auth_cert_resolver.clone();
+        other.identity(Role::Local).client_config(Role::Kbs).client_auth_cert_resolver.clone();
     for (config, alert) in [(anonymous, "CertificateRequired"), (foreign, "UnknownCA")] {
         let tls = ClientConnection::new(Arc::new(config), Role::Kbs.server_name()).unwrap();
         let mut stream = rustls::StreamOwned::new(tls, TcpStream::connect(server.socket).unwrap());
@@ -241,27 +262,27 @@ fn the_server_turns_away_foreign_and_missing_certificates() {
 
 #[test]
 fn silent_and_garbled_connections_stall_nobody() {
-    let dir = deployment();
-    let server = Server::start(identity(&dir, Role::Kbs));
+    let own = Deployment::new();
+    let server = Server::start(own.identity(Role::Kbs));
     let mut silent: Vec<_> = (0..300).map(|_| TcpStream::connect(server.socket).unwrap()).collect();
     TcpStream::connect(server.socket).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-    assert_eq!(block_on(server.client(&dir, Role::Local).ping()), Ok(()));
+    assert_eq!(ping(&server.client(&own, Role::Local)), Ok(()));
     silent[0].set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     assert_eq!(silent[0].read(&mut [0]).unwrap(), 0);
 }
 
 #[test]
 fn a_stopped_broker_is_unreachable_until_it_is_back() {
-    let dir = deployment();
+    let own = Deployment::new();
     // No other test uses this loopback address, so none can take the port in between.
-    let server = Server::start_at(identity(&dir, Role::Kbs), &"127.0.0.77:0".parse().unwrap());
-    let (address, broker) = (Address::from(server.socket), server.client(&dir, Role::Local));
-    assert_eq!(block_on(broker.ping()), Ok(()));
+    let server = Server::start_at(own.identity(Role::Kbs), &"127.0.0.77:0".parse().unwrap());
+    let (address, broker) = (Address::from(server.socket), server.client(&own, Role::Local));
+    assert_eq!(ping(&broker), Ok(()));
     drop(server);
     for _ in 0..3 {
-        let outcome = block_on(broker.ping());
+        let outcome = ping(&broker);
         assert!(matches!(outcome, Err(BrokerError::Unreachable(_))), "{outcome:?}");
     }
-    let _server = Server::start_at(identity(&dir, Role::Kbs), &address);
-    assert_eq!(block_on(broker.ping()), Ok(()));
+    let _server = Server::start_at(own.identity(Role::Kbs), &address);
+    assert_eq!(ping(&broker), Ok(()));
 }

@@ -1,10 +1,12 @@
 //! What a scrub and a status report ask of a store, beyond reading it.
 
+use std::ops::Range;
+
 use hazel_buf::Buf;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
-use crate::{IoError, Seal};
+use crate::{IoError, MAX_TRANSFER, Seal};
 
 /// A question about one volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,8 @@ impl Query {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Usage {
+    /// The volume's size.
+    pub sectors: U64,
     /// Sectors in the sets that were touched.
     pub allocated: U64,
     /// How often the disk was salvaged.
@@ -81,6 +85,31 @@ pub struct SetReport {
     pub bad_blocks: U64,
     /// A bit for each sector that does not simply read as zeroes.
     pub written: [u8; 64],
+}
+
+impl SetReport {
+    /// Each of its sectors, and whether that is written.
+    pub fn each_sector(&self) -> impl Iterator<Item = (u64, bool)> + use<'_> {
+        let bits = self.written.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+        (self.first.get()..self.first.get().saturating_add(self.sectors.get())).zip(bits)
+    }
+
+    /// The sector after its last, unless there are no more sets.
+    pub fn end(&self) -> Option<u64> {
+        (self.sectors != 0).then(|| self.first.get().saturating_add(self.sectors.get()))
+    }
+
+    /// Its written sectors, in runs that one read can take.
+    pub fn written_runs(&self) -> Vec<Range<u64>> {
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for (sector, _) in self.each_sector().filter(|(_, is_written)| *is_written) {
+            match runs.last_mut() {
+                Some(run) if run.end == sector && run.end - run.start < MAX_TRANSFER as u64 => run.end += 1,
+                _ => runs.push(sector..sector + 1),
+            }
+        }
+        runs
+    }
 }
 
 /// A volume that answers queries.

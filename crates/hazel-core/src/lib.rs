@@ -14,6 +14,7 @@ mod protection;
 mod range_lock;
 mod sector;
 mod set;
+mod stripes;
 
 pub use cipher::{Cipher, OpenJob, SoftwareCipher, SoftwareKey};
 pub use clock::{Clock, TimedOut};
@@ -29,6 +30,7 @@ pub use sector::{
     Damage, MAX_SECTORS, MAX_TRANSFER, Nonce, SECTOR_SIZE, Seal, SealState, Tag, Untagged, Version,
 };
 pub use set::{SET_SECTORS, SetSector};
+pub use stripes::Stripes;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -1,33 +1,28 @@
 //! A copy of the catalog under a passphrase, and the way from it back to a store.
-//!
-//! ```text
-//! backup     = catalog count:u32 attachment*      in an envelope
-//! attachment = name length:u32 byte*
-//! ```
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use hazel_control::{Caller, Role};
-use hazel_core::random_bytes;
+use argon2::{Algorithm, Argon2, Params};
+use hazel_control::{Envelope, EnvelopeError, KeySourceError, SecretBuffer};
+use hazel_core::Key;
 use hazel_service::{Failure, files};
+use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::audit::{Audit, Event};
+use crate::audit::{Actor, Audit};
 use crate::catalog::Catalog;
-use crate::catalog_file::{CATALOG_FILE, create_catalog, lock, read_catalog};
-use crate::codec::{Reader, Writer};
-use crate::envelope::{self, Envelope, EnvelopeError};
-use crate::{Config, StoreError, receipts};
+use crate::event::Event;
+use crate::store::{self, MAX_CATALOG_LEN, Store};
+use crate::vault::Vault;
+use crate::{Config, StoreError};
 
-const OPERATOR: Caller = Caller::here(Role::Admin);
-
-/// Other files that are worth keeping with the keys, by names of at most 255 bytes.
+/// Other files that are worth keeping with the keys, by name.
 pub type Attachments = BTreeMap<String, Zeroizing<Vec<u8>>>;
 
 /// Every secret of a store. It needs no store key.
-#[derive(PartialEq, Eq)]
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Backup {
     catalog: Catalog,
     attachments: Attachments,
@@ -36,12 +31,12 @@ pub struct Backup {
 /// What a restore did to a store.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Restored {
-    /// Nothing: it opens, and has every key of the backup.
+    /// Nothing: it opens, and is no older than the backup's keys.
     Intact,
     /// It has the backup's catalog now.
     Written {
         /// Where the one that did not open was moved to.
-        old_catalog: Option<PathBuf>,
+        old_catalog: Option<String>,
         /// The store key that was made, since there was none.
         new_key: Option<PathBuf>,
     },
@@ -55,14 +50,16 @@ impl Backup {
         path: &Path,
         passphrase: &str,
     ) -> Result<(), Failure> {
-        let backup = Self { catalog: read_catalog(config)?.0, attachments };
-        files::create(path, &Envelope::Backup { passphrase }.seal(&backup.encode()), 0o600)?;
-        Audit::new(&config.store)
-            .note(OPERATOR, Event::BackedUp { file: std::path::absolute(path)?.display().to_string() });
+        let store = store::open(config)?;
+        let catalog = Catalog::clone(&Vault::open(store.clone(), &config.store_key)?.cached());
+        let backup = Self { catalog, attachments };
+        files::create(path, &envelope(passphrase).seal(&SecretBuffer::json(&backup)), 0o600)?;
+        let file = std::path::absolute(path)?.display().to_string();
+        Audit::new(store.clone()).note(&Actor::owner(), Event::BackedUp { file });
         if Self::read(path, passphrase)? != backup {
             return Err(Failure::new(format!("{path:?} does not read back as it was written")));
         }
-        receipts::write(&config.store, &backup.catalog).map_err(|error| {
+        backup.note_saved(&*store).map_err(|error| {
             Failure::new(error).context(format!("{path:?} is a good backup, but Hazel cannot note that"))
         })
     }
@@ -70,8 +67,10 @@ impl Backup {
     /// Opens a file.
     pub fn read(path: &Path, passphrase: &str) -> Result<Self, Failure> {
         let unusable = |failure: Failure| failure.context(format!("cannot use the backup {path:?}"));
-        let sealed = files::read_secret(path, envelope::MAX_LEN).map_err(|error| unusable(error.into()))?;
-        Envelope::Backup { passphrase }.open(&sealed, Self::decode).map_err(|error| unusable(error.into()))
+        let sealed = files::read_secret(path, 2 * MAX_CATALOG_LEN).map_err(|error| unusable(error.into()))?;
+        envelope(passphrase)
+            .open(&sealed, |text| serde_json::from_slice(text).ok())
+            .map_err(|error| unusable(error.into()))
     }
 
     /// What was saved with the keys.
@@ -83,86 +82,86 @@ impl Backup {
     ///
     /// A catalog whose key is absent or wrong may be perfectly good, so it is replaced only if `key_is_lost`.
     pub fn restore(&self, config: &Config, key_is_lost: bool) -> Result<Restored, Failure> {
-        let store = &config.store;
-        files::ensure_dir(store, 0o700)?;
-        let _lock = lock(store)?;
-        let has_catalog = match read_catalog(config) {
-            Ok((present, _)) if self.adds_keys_to(&present) => {
+        let store = store::open(config)?;
+        if !config.is_shared() {
+            files::ensure_dir(&config.directory, 0o700)?;
+        }
+        store.claim()?;
+        let name = store.name();
+        let has_catalog = match Vault::open(store.clone(), &config.store_key).map(|vault| vault.cached()) {
+            Ok(present) if self.adds_keys_to(&present) => {
                 return Err(Failure::new(format!(
-                    "the key store {store:?} opens, and has other keys than the backup; move it away if you are sure"
+                    "the key store {name} opens, and has other keys than the backup; move it away if you are sure"
                 )));
             }
-            Ok(_) => {
-                receipts::write(store, &self.catalog)?;
-                return Ok(Restored::Intact);
-            }
+            Ok(_) => return Ok(self.note_saved(&*store).map(|()| Restored::Intact)?),
             Err(StoreError::Missing(_)) => false,
             Err(StoreError::Unreadable(_, EnvelopeError::Damaged | EnvelopeError::OtherKind)) => true,
-            Err(StoreError::Unreadable(_, EnvelopeError::WrongSecret(_)) | StoreError::MissingKey(_)) => {
+            Err(
+                StoreError::Unreadable(_, EnvelopeError::WrongSecret(_))
+                | StoreError::Key(KeySourceError::Missing(_)),
+            ) => {
                 if !key_is_lost {
                     return Err(Failure::new(format!(
-                        "{store:?} has a catalog, but its store key is absent or wrong; put the key back, or else give --store-key-lost"
+                        "{name} has a catalog, but its store key is absent or wrong; put the key back, or else give --store-key-lost"
                     )));
                 }
                 true
             }
             Err(error) => return Err(error.into()),
         };
-        let new_key = config.store_key.create_if_missing()?;
-        let key = config.store_key.load()?;
-        Audit::new(store).require(OPERATOR, Event::Restored)?;
-        let old_catalog = has_catalog.then(|| set_aside(store)).transpose()?;
-        create_catalog(store, &self.catalog, &key)?;
-        receipts::write(store, &self.catalog)?;
+        let new_key = config.store_key.create_if_missing().map_err(StoreError::Key)?.map(Path::to_owned);
+        let key = config.store_key.load().map_err(StoreError::Key)?;
+        Audit::new(store.clone()).require(&Actor::owner(), [Event::Restored])?;
+        let old_catalog =
+            has_catalog.then(|| store.set_aside()).transpose().map_err(|error| store.failed(error))?;
+        Vault::create(&*store, &key, &self.catalog)?;
+        self.note_saved(&*store)?;
         Ok(Restored::Written { old_catalog, new_key })
     }
 
-    fn adds_keys_to(&self, catalog: &Catalog) -> bool {
-        let present: BTreeSet<_> = catalog.fingerprints().collect();
-        self.catalog.fingerprints().any(|key| !present.contains(&key))
+    fn note_saved(&self, store: &dyn Store) -> Result<(), StoreError> {
+        store
+            .add_receipts(&self.catalog.fingerprints().map(|(_, name)| name).collect())
+            .map_err(|error| store.failed(error))
     }
 
-    fn encode(&self) -> Zeroizing<Vec<u8>> {
-        let mut out = Writer::default();
-        out.catalog(&self.catalog);
-        out.list(self.attachments.iter(), |out, (name, contents)| {
-            out.name(name);
-            out.bytes(&u32::try_from(contents.len()).expect("an attachment is small").to_le_bytes());
-            out.bytes(contents);
-        });
-        out.0
-    }
-
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut input = Reader(bytes);
-        let catalog = input.catalog()?;
-        let attachments = input.list(|input| {
-            let (name, len) = (input.name()?, usize::try_from(input.u32()?).ok()?);
-            Some((name.into(), input.0.split_off(..len)?.to_vec().into()))
-        })?;
-        input.0.is_empty().then(|| Self { catalog, attachments: attachments.into_iter().collect() })
+    /// A later catalog may lack keys because they were destroyed.
+    fn adds_keys_to(&self, present: &Catalog) -> bool {
+        let keys: BTreeSet<_> = present.fingerprints().collect();
+        let is_newer = self.catalog.serial > present.serial;
+        present.authority != self.catalog.authority
+            || is_newer && self.catalog.fingerprints().any(|key| !keys.contains(&key))
     }
 }
 
-fn set_aside(store: &Path) -> Result<PathBuf, Failure> {
-    let aside = store.join(format!("{CATALOG_FILE}.old-{:016x}", u64::from_le_bytes(random_bytes())));
-    fs::rename(store.join(CATALOG_FILE), &aside)
-        .map_err(|error| Failure::new(error).context(format!("cannot move the catalog to {aside:?}")))?;
-    Ok(aside)
+fn envelope(passphrase: &str) -> Envelope<'_> {
+    Envelope::derived(b"HAZELBAK", "passphrase", |salt| stretch(passphrase, salt))
+}
+
+fn stretch(passphrase: &str, salt: &[u8; 32]) -> Key {
+    let mut key = Zeroizing::new([0; 32]);
+    let params = Params::new(64 << 10, 3, 4, None).expect("these are in range");
+    let mut memory = Zeroizing::new(vec![argon2::Block::default(); params.block_count()]);
+    Argon2::new(Algorithm::Argon2id, argon2::Version::V0x13, params)
+        .hash_password_into_with_memory(passphrase.as_bytes(), salt, &mut *key, &mut *memory)
+        .expect("the lengths are in range");
+    Key::from_bytes(&key)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Spelt out from the grammar, since stored backups depend on it.
+    /// The ciphertext and tag come from Python's `cryptography` and `argon2-cffi`.
     #[test]
-    fn the_stored_form_is_fixed_and_no_part_of_it_passes() {
-        let stored = b"\0\0\0\0\x02\0\0\0\x01a\x03\0\0\0one\x03b/c\0\0\0\0";
-        let backup = Backup::decode(stored).unwrap();
-        let found = backup.attachments.iter().map(|(name, contents)| (name.as_str(), contents.as_slice()));
-        assert!(found.eq([("a", &b"one"[..]), ("b/c", b"")]));
-        assert_eq!(*backup.encode(), stored);
-        assert!((0..stored.len()).all(|len| Backup::decode(&stored[..len]).is_none()));
+    fn the_stored_form_is_fixed() {
+        let body = base16ct::lower::decode_vec("e3626f1b253aa945594b07d6d3c7cd5274ba9b198f64").unwrap();
+        let covered = [&b"HAZELBAK\x01\0\0\0"[..], &[2; 32], &body].concat();
+        let stored = [&covered[..], blake3::hash(&covered).as_bytes()].concat();
+        assert_eq!(
+            envelope("zwölf Wörter").open(&stored, |contents| Some(contents.to_vec())).unwrap(),
+            b"secret"
+        );
     }
 }

@@ -1,12 +1,22 @@
-//! The broker as a daemon of its own.
+//! A broker that serves: on its own, or beside the other services.
 
+use std::net::TcpListener;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::{Identity, Role, serve_broker};
-use hazel_service::{Failure, Shutdown};
+use hazel_control::admin::{Door, Socket};
+use hazel_control::monitor::{self, Report};
+use hazel_control::{BrokerError, Identity, Role};
+use hazel_service::{Causes, Failure, Shutdown};
 
-use crate::{Config, Kbs};
+use crate::audit::Actor;
+use crate::event::Event;
+use crate::{Config, Kbs, StoreError};
+
+const RENEWAL_CHECK: Duration = Duration::from_secs(1);
+const CLUSTER_RETRY: Duration = Duration::from_millis(500);
 
 /// Opens the port and the store, prints `ready`, and serves on the current tokio runtime until `shutdown`.
 pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
@@ -15,11 +25,137 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     // Opening the store retires its leases, so it comes last: a start that fails changes nothing.
     let listener = hazel_service::bind(&config.listen)?;
     let address = listener.local_addr()?;
-    let kbs = Arc::new(Kbs::open(config)?);
-    let operators = kbs.clone().serve_operators(&identity, shutdown);
+    let Some(running) = Running::start(config, identity, shutdown).await? else { return Ok(()) };
     let services = async {
-        hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}"));
-        serve_broker(listener, &identity, kbs.clone(), shutdown).await
+        let attestation = running.identity.attestation();
+        hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}, {attestation}"));
+        Door::Port(listener).serve_broker(&running.identity, running.kbs(), shutdown).await
     };
-    Ok(or(operators, services).await?)
+    Ok(or(running.attend(shutdown), services).await?)
+}
+
+/// A broker with its store open.
+pub struct Running {
+    kbs: Arc<Kbs>,
+    identity: Identity,
+    socket: Option<Socket>,
+    metrics: Option<TcpListener>,
+}
+
+impl Running {
+    /// Opens the store. It waits for a cluster that does not answer, and returns `None` if `shutdown` comes first.
+    pub async fn start(
+        config: &Config,
+        identity: Identity,
+        shutdown: &Shutdown,
+    ) -> Result<Option<Self>, Failure> {
+        let (metrics, mut has_waited) = (hazel_service::bind_optional(config.metrics.as_ref())?, false);
+        // Hardware that gives no evidence should stop the start, and not each connection.
+        let key = identity.as_peer()?.key();
+        let kbs = loop {
+            match Kbs::open(config, key) {
+                Err(StoreError::Io(_, error))
+                    if config.is_shared() && error.kind() == std::io::ErrorKind::NotConnected =>
+                {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        tracing::warn!(%error, "waiting for etcd");
+                    }
+                    if tokio::time::timeout(CLUSTER_RETRY, shutdown.requested()).await.is_ok() {
+                        return Ok(None);
+                    }
+                }
+                outcome => break Arc::new(outcome?),
+            }
+        };
+        let catalog = kbs.vault.cached();
+        let unsaved: Vec<_> = catalog.unsaved(&kbs.receipts()?).collect();
+        if let [first, others @ ..] = &unsaved[..] {
+            let (volume, others) = (&first.name, others.len());
+            tracing::warn!(?volume, others, "its key is in no backup; make one with `hazelctl backup`");
+        }
+        renew_if_due(&kbs, &identity)
+            .map_err(|error| error.context("cannot renew the broker's certificate"))
+            .or_else(|failure| identity.check_unexpired().map_err(|_| failure))?;
+        Ok(Some(Self { kbs, identity, socket: config.admin_socket().cloned(), metrics }))
+    }
+
+    /// For services in this process.
+    pub fn kbs(&self) -> Arc<Kbs> {
+        self.kbs.clone()
+    }
+
+    /// Answers this machine's tools and its monitor, and renews its certificate. It needs a tokio runtime, and never
+    /// returns, so that it can run beside a service without ending it.
+    pub async fn attend<T>(&self, shutdown: &Shutdown) -> T {
+        let tools = async {
+            // Whoever took the socket's name must not be able to keep the volumes down.
+            if let Some(socket) = &self.socket
+                && let Err(error) =
+                    Door::Socket(socket).serve_broker(&self.identity, self.kbs(), shutdown).await
+            {
+                tracing::warn!(%error, "cannot open the broker's admin socket, so hazelctl cannot reach it there");
+            }
+            std::future::pending().await
+        };
+        let renewals = async {
+            let mut has_warned = false;
+            loop {
+                tokio::time::sleep(RENEWAL_CHECK).await;
+                let renewed = self.off_thread(renew_if_due).await;
+                if let (Err(failure), false) = (&renewed, has_warned) {
+                    tracing::warn!(%failure, "cannot renew the broker's certificate");
+                }
+                has_warned = renewed.is_err();
+            }
+        };
+        or(or(tools, renewals), monitor::serve(self.metrics.as_ref(), async || self.off_thread(report).await))
+            .await
+    }
+
+    async fn off_thread<T: Send + 'static>(&self, work: fn(&Kbs, &Identity) -> T) -> T {
+        let (kbs, identity) = (self.kbs(), self.identity.clone());
+        match tokio::task::spawn_blocking(move || work(&kbs, &identity)).await {
+            Ok(outcome) => outcome,
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+fn renew_if_due(kbs: &Kbs, identity: &Identity) -> Result<(), Failure> {
+    if identity.is_due(kbs.certificate_life) {
+        let (catalog, key) = (kbs.vault.current().map_err(BrokerError::from)?.1, identity.public_key());
+        let certificate = kbs.sign(&catalog, key.clone())?;
+        kbs.audit.note(&Actor::owner(), Event::Certified { subject: key.fingerprint() });
+        identity.renew(&certificate)?;
+    }
+    Ok(())
+}
+
+fn report(kbs: &Kbs, identity: &Identity) -> Report {
+    let mut report = Report::new(identity);
+    match kbs.vault.current().and_then(|(_, catalog)| Ok((catalog, kbs.receipts()?))) {
+        Ok((catalog, saved)) => {
+            report.gauge("hazel_kbs_volumes", "Volumes in the catalog.", &[], catalog.volumes.len());
+            let unsaved = catalog.unsaved(&saved).count();
+            report.gauge(
+                "hazel_kbs_unsaved_volumes",
+                "Volumes with a key that is in no backup.",
+                &[],
+                unsaved,
+            );
+        }
+        Err(error) => report.problem(Causes(&error)),
+    }
+    let leases = kbs.leases.as_ref().map_or(0, |leases| leases.lock().open_count());
+    report.gauge("hazel_kbs_open_leases", "Leases of this run that were not returned.", &[], leases);
+    report.counter(
+        "hazel_kbs_refusals_total",
+        "Calls and connections refused.",
+        &[],
+        kbs.refused.load(Ordering::Relaxed),
+    );
+    if kbs.audit.waiting() > 0 {
+        report.problem("the audit trail cannot be written");
+    }
+    report
 }

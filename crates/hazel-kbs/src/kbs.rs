@@ -1,167 +1,322 @@
-//! The broker over its store directory.
+//! The broker over its store: it admits each caller, answers, and records what it gave out or refused.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
 
-use hazel_control::admin::Socket;
 use hazel_control::{
-    BrokerBackend, BrokerError, Caller, HostLists, Identity, Refusal, RefusalLimit, Role, Volume,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Fingerprint, KeyState, Occasion, Peer,
+    PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
 };
-use hazel_core::{DeviceId, Lease, VolumeId, VolumeKeys, random_bytes};
-use hazel_nvmf::Nqn;
-use hazel_nvmf::target::HostRule;
-use hazel_service::{Causes, RateLimit, Shutdown};
-use parking_lot::{Mutex, RwLock};
+use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
+use hazel_service::{Causes, RateLimit};
+use parking_lot::Mutex;
 
-use crate::audit::{Audit, Event};
-use crate::catalog_file::CATALOG_FILE;
-use crate::sled_store::SledStore;
-use crate::{CatalogFile, Config, Leases, StoreError, receipts};
+use crate::audit::{Actor, Audit};
+use crate::catalog::{Catalog, Member};
+use crate::event::Event;
+use crate::store::{self, Store};
+use crate::vault::Vault;
+use crate::{Config, LeaseStore, Leases, StoreError, witness};
 
-const LEASES_DIR: &str = "leases";
+/// How often a change is tried while other brokers get in its way.
+const ATTEMPTS: usize = 32;
+const MAX_REPORT_LEN: usize = 1024;
 
 static FAILED_LEASES: RateLimit = RateLimit::new();
+static REFUSALS: RateLimit = RateLimit::new();
 
-/// A running broker. Serve it over gRPC, or hand it to [`hazel_control::Broker::in_process`].
+type SystemLeases = Leases<Box<dyn LeaseStore + Send>, fn() -> [u8; 16]>;
+
+/// A broker. Serve it over gRPC, or hand it to [`hazel_control::Broker::in_process`].
 pub struct Kbs {
-    store: PathBuf,
-    audit: Arc<Audit>,
+    /// First, so that the lease database has closed when the store's lock is released.
+    pub(crate) leases: Option<Mutex<SystemLeases>>,
+    pub(crate) audit: Audit,
+    pub(crate) vault: Vault,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) certificate_life: Duration,
+    pub(crate) refused: AtomicU64,
     refusals: RefusalLimit,
-    leases: Mutex<Leases<SledStore, SystemRandom>>,
-    /// Last, so that its lock is released after the lease database has closed.
-    file: RwLock<CatalogFile>,
+    changing: Mutex<()>,
 }
 
-type SystemRandom = fn() -> [u8; 16];
+impl From<StoreError> for BrokerError {
+    fn from(error: StoreError) -> Self {
+        Self::Unreachable(Causes(&error).to_string())
+    }
+}
 
 impl Kbs {
-    /// Opens a store, blocking for up to 5 s while another broker has it. This needs no free space:
-    /// without any, volumes and keys are served, and leases follow once there is room.
-    pub fn open(config: &Config) -> Result<Self, StoreError> {
-        let (store, file) = (config.store.clone(), CatalogFile::lock(config)?);
-        let unsaved = receipts::unsaved(&store, &file.catalog);
-        for volume in file.catalog.volumes().filter(|volume| unsaved.contains(&volume.id)) {
-            tracing::warn!(volume = ?volume.name, "its key is in no backup; make one with `hazelctl backup`");
-        }
-        let records = SledStore::new(store.join(LEASES_DIR));
-        let leases = Leases::start(records, random_bytes as SystemRandom, config.lease_size);
-        let audit = file.audit.clone();
-        audit.note(Caller::here(Role::Kbs), Event::Started);
+    /// Opens a store for a tool. It gives no leases, and takes the store's lock only to change the catalog.
+    pub fn open_for_tool(config: &Config) -> Result<Self, StoreError> {
+        Self::over(store::open(config)?, config)
+    }
+
+    /// Opens a store for the broker with this key, blocking for up to 5 s while another has it. This needs no free
+    /// space: without any, volumes and keys are served, and leases follow once there is room.
+    pub(crate) fn open(config: &Config, key: Fingerprint) -> Result<Self, StoreError> {
+        let store = store::open(config)?;
+        store.claim()?;
+        let mut kbs = Self::over(store, config)?;
+        let random: fn() -> [u8; 16] = random_bytes;
+        kbs.leases = Some(Leases::start(kbs.store.leases(key), random, config.lease_size).into());
+        kbs.audit.note(&Actor { key: Some(key), ..Actor::owner() }, Event::Started);
+        Ok(kbs)
+    }
+
+    fn over(store: Arc<dyn Store>, config: &Config) -> Result<Self, StoreError> {
         Ok(Self {
+            leases: None,
+            vault: Vault::open(store.clone(), &config.store_key)?,
+            audit: Audit::new(store.clone()),
             store,
-            audit,
+            certificate_life: config.certificate_life(),
+            refused: 0.into(),
             refusals: RefusalLimit::default(),
-            leases: Mutex::new(leases),
-            file: RwLock::new(file),
+            changing: Mutex::default(),
         })
     }
 
-    /// Answers operators on this machine, on the current tokio runtime, until `shutdown`. It never returns, so
-    /// that it can run beside a service without ending it.
-    pub async fn serve_operators<T>(self: Arc<Self>, identity: &Identity, shutdown: &Shutdown) -> T {
-        // Whoever took the socket's name must not be able to keep the volumes down.
-        if let Err(error) =
-            async { operators_socket(&self.store)?.serve_broker(identity, self, shutdown).await }.await
-        {
-            tracing::warn!(%error, "cannot open the broker's admin socket, so hosts cannot be changed while it runs");
-        }
-        std::future::pending().await
+    /// A volume's keys, for whoever has the store key anyway.
+    pub fn owners_keys(&self, volume: VolumeId) -> Option<VolumeKeys> {
+        let keys = self.vault.cached().keys_of(volume)?;
+        self.audit.note(&Actor::owner(), Event::KeysReleased { volume });
+        Some(keys)
     }
 
-    /// Records an outcome before the caller learns of it.
-    fn audited<T>(
+    fn actor(&self, peer: Option<&Peer>, address: Option<std::net::SocketAddr>) -> Actor {
+        let key = peer.map(Peer::key);
+        Actor {
+            role: peer.map(Peer::role),
+            name: key.and_then(|key| self.vault.cached().name_of(key).cloned()),
+            key,
+            attestation: peer.filter(|peer| peer.role().is_service()).map(Peer::attestation),
+            address,
+        }
+    }
+
+    fn note(&self, caller: &Caller, event: Event) {
+        self.audit.note(&self.actor(Some(&caller.peer), caller.address), event);
+    }
+
+    fn refuse(&self, refusal: Refusal) {
+        self.refused.fetch_add(1, Ordering::Relaxed);
+        if let Some(suppressed) = self.refusals.admit(&refusal) {
+            self.record_refusal(refusal, suppressed);
+        }
+    }
+
+    fn record_refusal(&self, Refusal { peer, address, action, cause }: Refusal, suppressed: u64) {
+        self.audit.note(&self.actor(peer.as_ref(), address), Event::Refused { action, cause, suppressed });
+    }
+
+    fn answer<T>(
         &self,
-        caller: Caller,
+        caller: &Caller,
         action: &'static str,
-        outcome: Result<T, BrokerError>,
-        event: impl FnOnce(&T) -> Event,
+        answer: impl FnOnce(&Catalog, &Member) -> Result<T, BrokerError>,
     ) -> Result<T, BrokerError> {
-        match &outcome {
-            Ok(granted) => self.audit.note(caller, event(granted)),
-            Err(error) => {
-                let refusal = Refusal::of(caller, action, error);
-                if let Some(suppressed) = self.refusals.admit(&refusal) {
-                    self.audit.note_refusal(refusal, suppressed);
-                }
+        let (_, catalog) = self.vault.current()?;
+        let outcome =
+            catalog.admit(&caller.peer).map_err(BrokerError::Denied).and_then(|it| answer(&catalog, &it));
+        if let Err(
+            BrokerError::Denied(cause) | BrokerError::Refused(cause) | BrokerError::NotRecorded(cause),
+        ) = &outcome
+        {
+            if let Some(suppressed) = REFUSALS.admit() {
+                tracing::warn!(peer = %caller.peer, ?cause, suppressed, "refused to let it {action}");
+            }
+            self.refuse(Refusal::of(caller, action, cause));
+        }
+        outcome
+    }
+
+    /// The records come first, so that no crash can leave a change without one.
+    fn change(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
+        let _alone = self.changing.lock();
+        self.store.claim()?;
+        for attempt in 0..ATTEMPTS {
+            let (stamp, old) = self.vault.current()?;
+            let (author, mut new) =
+                (old.admit(&caller.peer).map_err(BrokerError::Denied)?, Catalog::clone(&old));
+            changes.iter().try_for_each(|change| new.apply(&author, change)).map_err(BrokerError::Refused)?;
+            if new == *old {
+                return Ok(());
+            }
+            if attempt == 0 {
+                let actor = self.actor(Some(&caller.peer), caller.address);
+                self.audit.require(&actor, changes.iter().cloned().map(Event::from))?;
+            }
+            new.count_change();
+            if self.vault.replace(stamp, new)? {
+                return Ok(());
             }
         }
-        outcome
+        Err(BrokerError::Unreachable("other brokers keep changing the catalog".into()))
     }
 
-    fn take_lease(&self, device: DeviceId) -> Result<Lease, BrokerError> {
-        if !self.file.read().catalog.volumes().any(|volume| volume.device == device) {
-            return Err(BrokerError::Refused(format!("there is no device {device}")));
-        }
-        let outcome = self.leases.lock().lease(device);
-        if let Err(error) = &outcome
-            && let Some(suppressed) = FAILED_LEASES.admit()
-        {
-            tracing::warn!(%device, %error, suppressed, "gave no lease");
-        }
-        outcome
+    pub(crate) fn sign(&self, catalog: &Catalog, key: PublicKey) -> Result<String, BrokerError> {
+        let subject = catalog.subject(key).map_err(BrokerError::Refused)?;
+        let certificate = catalog.authority.certify(&subject, SystemTime::now() + self.certificate_life);
+        certificate.map_err(|error| BrokerError::Refused(error.to_string()))
     }
-}
 
-/// Where the broker that has `store` answers operators.
-pub fn operators_socket(store: &Path) -> std::io::Result<Socket> {
-    Socket::of(&store.join(CATALOG_FILE))
+    fn leases(&self, gateway: &Member) -> Result<&Mutex<SystemLeases>, BrokerError> {
+        gateway.require(&[Role::Local]).map_err(BrokerError::Refused)?;
+        self.leases.as_ref().ok_or_else(|| BrokerError::Unreachable("it is not running".into()))
+    }
+
+    pub(crate) fn receipts(&self) -> Result<BTreeSet<String>, StoreError> {
+        self.store.receipts().map_err(|error| self.store.failed(error))
+    }
 }
 
 impl BrokerBackend for Kbs {
-    fn volumes(&self) -> Result<Vec<Volume>, BrokerError> {
-        Ok(self.file.read().volumes())
-    }
-
-    fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError> {
-        Ok(receipts::unsaved(&self.store, &self.file.read().catalog))
-    }
-
-    fn volume_keys(&self, caller: Caller, volume: VolumeId) -> Result<VolumeKeys, BrokerError> {
-        let keys = self.file.read().catalog.keys(volume);
-        let keys = keys.ok_or_else(|| BrokerError::Refused(format!("there is no volume {volume}")));
-        self.audited(caller, "get volume keys", keys, |_| Event::KeysReleased { volume })
-    }
-
-    fn lease(&self, caller: Caller, device: DeviceId) -> Result<Lease, BrokerError> {
-        self.audited(caller, "take leases", self.take_lease(device), |lease| Event::Leased {
-            device,
-            lease: lease.id,
-            counters: lease.counters.len(),
+    fn view(&self, caller: &Caller, known_revision: Option<u64>) -> Result<Option<View>, BrokerError> {
+        self.answer(caller, "follow the catalog", |catalog, member| {
+            // What a caller sees also depends on its evidence.
+            let revision = catalog.revision ^ caller.connection;
+            if known_revision == Some(revision) {
+                return Ok(None);
+            }
+            let view = View {
+                revision,
+                certificate_seconds: self.certificate_life.as_secs(),
+                ..catalog.view(member)
+            };
+            view.withheld.iter().for_each(|cause| self.refuse(Refusal::of(caller, "serve a volume", cause)));
+            Ok(Some(view))
         })
     }
 
-    fn return_lease(&self, caller: Caller, rest: Lease) -> Result<(), BrokerError> {
-        let event = Event::LeaseReturned { lease: rest.id, counters: rest.counters.len() };
-        let mut leases = self.leases.lock();
-        if !leases.is_open(rest.id) {
-            return Ok(());
-        }
-        let outcome = leases.give_back(rest);
-        drop(leases);
-        self.audited(caller, "return leases", outcome, |()| event)
+    fn apply(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
+        self.answer(caller, "change the catalog", |_, _| self.change(caller, changes))
     }
 
-    fn hosts(&self, known_revision: Option<u64>) -> Result<Option<HostLists>, BrokerError> {
-        let file = self.file.read();
-        Ok((known_revision != Some(file.revision)).then(|| file.hosts()))
+    fn certify(&self, caller: &Caller, key: PublicKey) -> Result<String, BrokerError> {
+        self.answer(caller, "get a certificate", |catalog, member| {
+            let subject = key.fingerprint();
+            if subject != member.key() {
+                member.require(&[Role::Admin, Role::Kbs]).map_err(BrokerError::Refused)?;
+            }
+            self.sign(catalog, key).inspect(|_| self.note(caller, Event::Certified { subject }))
+        })
     }
 
-    fn set_host(
+    fn unsaved_volumes(&self, caller: &Caller) -> Result<BTreeSet<VolumeId>, BrokerError> {
+        self.answer(caller, "list volumes", |catalog, member| {
+            let seen: BTreeSet<_> = catalog.view(member).volumes.iter().map(|volume| volume.id).collect();
+            Ok(catalog
+                .unsaved(&self.receipts()?)
+                .map(|volume| volume.id)
+                .filter(|id| seen.contains(id))
+                .collect())
+        })
+    }
+
+    fn volume_keys(&self, caller: &Caller, volume: VolumeId) -> Result<(KeyState, VolumeKeys), BrokerError> {
+        self.answer(caller, "get volume keys", |catalog, member| {
+            let keys = catalog.keys_for(member, volume).map_err(BrokerError::Refused);
+            keys.inspect(|_| self.note(caller, Event::KeysReleased { volume }))
+        })
+    }
+
+    fn anchor_secret(&self, caller: &Caller, device: DeviceId) -> Result<Key, BrokerError> {
+        self.answer(caller, "get an anchor's secret", |catalog, member| {
+            catalog.check_server(member, device).map_err(BrokerError::Refused)?;
+            self.note(caller, Event::AnchorSecretReleased { device });
+            Ok(catalog.anchor_secret(device))
+        })
+    }
+
+    fn lease(&self, caller: &Caller, device: DeviceId) -> Result<Lease, BrokerError> {
+        self.answer(caller, "take leases", |catalog, member| {
+            let leases = self.leases(member)?;
+            catalog.device(device).map_err(BrokerError::Refused)?;
+            let outcome = leases.lock().lease(member.key(), device);
+            match outcome {
+                Ok(Lease { id, counters, .. }) => {
+                    self.note(caller, Event::Leased { device, lease: id, counters: counters.len() })
+                }
+                // A cluster that does not answer is not full, so writers should wait for it.
+                Err(BrokerError::NotRecorded(cause)) if self.store.is_shared() => {
+                    return Err(BrokerError::Unreachable(cause));
+                }
+                Err(ref error) => {
+                    if let Some(suppressed) = FAILED_LEASES.admit() {
+                        tracing::warn!(%device, %error, suppressed, "gave no lease");
+                    }
+                }
+            }
+            outcome
+        })
+    }
+
+    fn return_lease(&self, caller: &Caller, rest: Lease) -> Result<(), BrokerError> {
+        self.answer(caller, "return leases", |_, member| {
+            let event = Event::LeaseReturned { lease: rest.id, counters: rest.counters.len() };
+            let was_open = self.leases(member)?.lock().give_back(member.key(), rest)?;
+            if was_open {
+                self.note(caller, event);
+            }
+            Ok(())
+        })
+    }
+
+    fn witness(
         &self,
-        caller: Caller,
-        volume: VolumeId,
-        host: Nqn,
-        rule: Option<HostRule>,
-    ) -> Result<(), BrokerError> {
-        let name = rule.as_ref().map_or("unlisted", HostRule::name);
-        let outcome = self.file.write().set_host(caller, volume, host.clone(), rule);
-        outcome.map_err(|error| BrokerError::Refused(Causes(&error).to_string()))?;
-        tracing::info!(%volume, ?host, rule = name, "set a host's rule");
-        Ok(())
+        caller: &Caller,
+        device: DeviceId,
+        occasion: Occasion,
+        mark: AnchorMark,
+    ) -> Result<Witnessed, BrokerError> {
+        self.answer(caller, "show an anchor", |catalog, member| {
+            if occasion == Occasion::Salvage {
+                member
+                    .require(&[Role::Admin])
+                    .and_then(|()| catalog.device(device))
+                    .map_err(BrokerError::Refused)?;
+                self.audit
+                    .require(&self.actor(Some(&caller.peer), caller.address), [Event::Salvaged { device }])?;
+            } else {
+                catalog.check_server(member, device).map_err(BrokerError::Refused)?;
+            }
+            let mut known = Witnessed::default();
+            let updated = self.store.update_witness(device, &mut |record| {
+                known = witness::observe(witness::decode(record)?, occasion, mark);
+                Ok(witness::encode(known))
+            });
+            updated.map_err(|error| {
+                BrokerError::Unreachable(format!("cannot witness device {device}: {error}"))
+            })?;
+            if occasion != Occasion::Salvage && known.newest > mark {
+                let cause = format!("device {device} has gone back from {} to {mark}", known.newest);
+                self.refuse(Refusal::of(caller, "serve a disk", cause));
+            }
+            Ok(known)
+        })
+    }
+
+    fn report_refusal(&self, caller: &Caller, mut cause: String) -> Result<(), BrokerError> {
+        self.answer(caller, "report a refusal", |_, member| {
+            member.require(&[Role::Local, Role::Remote]).map_err(BrokerError::Refused)?;
+            cause.truncate(cause.floor_char_boundary(MAX_REPORT_LEN));
+            self.refuse(Refusal::of(caller, "serve a peer", cause));
+            Ok(())
+        })
+    }
+
+    fn audit(&self, caller: &Caller, cursor: &[u8]) -> Result<AuditPage, BrokerError> {
+        self.answer(caller, "read the audit trail", |_, member| {
+            member.require(&[Role::Admin, Role::Kbs]).map_err(BrokerError::Refused)?;
+            Ok(self.store.read_audit(cursor).map_err(|error| self.store.failed(error))?)
+        })
     }
 
     fn note_refusal(&self, refusal: Refusal, suppressed: u64) {
-        self.audit.note_refusal(refusal, suppressed);
+        self.refused.fetch_add(suppressed + 1, Ordering::Relaxed);
+        self.record_refusal(refusal, suppressed);
     }
 }

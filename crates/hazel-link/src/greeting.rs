@@ -20,6 +20,8 @@ pub struct Hello {
     /// Absent in a writer's first session, which takes the volume over. A later one gives the mark of the
     /// writer's last flush, and is refused unless the volume is still that writer's and has come that far.
     pub resume: Option<FlushMark>,
+    /// Whether other gateways may write too. Such a writer flushes each change, and so has nothing to resend.
+    pub shared: bool,
 }
 
 /// What both ends must agree that a volume is.
@@ -31,6 +33,13 @@ pub struct VolumeFacts {
     pub sectors: u64,
     /// Its protection level.
     pub protection: Protection,
+}
+
+impl VolumeFacts {
+    /// Whether a volume is what was expected. It may have grown since.
+    pub fn satisfies(self, expected: Self) -> bool {
+        self.sectors >= expected.sectors && Self { sectors: expected.sectors, ..self } == expected
+    }
 }
 
 impl fmt::Display for VolumeFacts {
@@ -47,6 +56,8 @@ pub struct Welcome {
     pub facts: VolumeFacts,
     /// How far its history has come.
     pub mark: FlushMark,
+    /// In a writer's first session, whether the server is sure to have all that it acknowledged to the one before.
+    pub kept_all: bool,
 }
 
 /// Why `hazel-remote` started no session.
@@ -70,6 +81,12 @@ pub enum Refusal {
     /// The hello was delayed. One on a new connection may work.
     #[error("a later connection has started a session for the volume")]
     Overtaken = 6,
+    /// The gateway is revoked, fails a policy, or has no such attachment. The server's log says which.
+    #[error("hazel-kbs does not give this gateway the volume")]
+    NotAllowed = 7,
+    /// Trying again later may work.
+    #[error("it cannot ask hazel-kbs about this gateway, or about its own disk")]
+    Unconfirmed = 8,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -77,7 +94,8 @@ pub enum Refusal {
 struct WireHello {
     version: U32,
     resumes: u8,
-    padding: [u8; 3],
+    shared: u8,
+    padding: [u8; 2],
     volume: [u8; 16],
     writer: [u8; 16],
     mark: U64,
@@ -90,7 +108,8 @@ struct WireWelcome {
     version: U32,
     refusal: u8,
     protection: u8,
-    padding: [u8; 2],
+    kept_all: u8,
+    padding: u8,
     device: [u8; 16],
     sectors: U64,
     mark: U64,
@@ -102,6 +121,7 @@ impl Hello {
         zerocopy::transmute!(WireHello {
             version: VERSION.into(),
             resumes: self.resume.is_some().into(),
+            shared: self.shared.into(),
             volume: self.volume.to_bytes(),
             writer: self.writer.to_bytes(),
             mark: self.resume.unwrap_or_default().0.into(),
@@ -118,6 +138,7 @@ impl Hello {
             volume: VolumeId::from_bytes(wire.volume),
             writer: WriterId::from_bytes(wire.writer),
             resume: (wire.resumes != 0).then_some(FlushMark(wire.mark.get())),
+            shared: wire.shared != 0,
         })
     }
 }
@@ -125,7 +146,8 @@ impl Hello {
 pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LEN] {
     let empty = WireWelcome { version: VERSION.into(), ..WireWelcome::new_zeroed() };
     zerocopy::transmute!(match answer {
-        Ok(Welcome { facts, mark }) => WireWelcome {
+        Ok(Welcome { facts, mark, kept_all }) => WireWelcome {
+            kept_all: kept_all.into(),
             protection: facts.protection.code(),
             device: facts.device.to_bytes(),
             sectors: facts.sectors.into(),
@@ -137,19 +159,23 @@ pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LE
 }
 
 pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Refusal> {
-    use Refusal::{OtherWriter, Overtaken, Recovering, UnknownVolume, Version, WentBack};
+    use Refusal::{
+        NotAllowed, OtherWriter, Overtaken, Recovering, Unconfirmed, UnknownVolume, Version, WentBack,
+    };
     let wire: WireWelcome = zerocopy::transmute!(bytes);
     if wire.version != VERSION {
         return Err(Version);
     }
     if wire.refusal != 0 {
-        let mut known = [Recovering, UnknownVolume, OtherWriter, WentBack, Overtaken].into_iter();
+        let mut known =
+            [Recovering, UnknownVolume, OtherWriter, WentBack, Overtaken, NotAllowed, Unconfirmed]
+                .into_iter();
         return Err(known.find(|&refusal| refusal as u8 == wire.refusal).unwrap_or(Version));
     }
     let protection = Protection::from_code(wire.protection).ok_or(Version)?;
     let facts =
         VolumeFacts { device: DeviceId::from_bytes(wire.device), sectors: wire.sectors.get(), protection };
-    Ok(Welcome { facts, mark: FlushMark(wire.mark.get()) })
+    Ok(Welcome { facts, mark: FlushMark(wire.mark.get()), kept_all: wire.kept_all != 0 })
 }
 
 #[cfg(test)]
@@ -162,16 +188,16 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64) {
+        fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64, flag: bool) {
             let resume = mark.map(FlushMark);
-            let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterId::from_bytes(ids[1]), resume };
+            let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterId::from_bytes(ids[1]), resume, shared: flag };
             let mut bytes = hello.encode();
             prop_assert_eq!(Hello::decode(bytes), Ok(hello));
             bytes[0] += 1;
             prop_assert_eq!(Hello::decode(bytes), Err(Refusal::Version));
 
             let facts = VolumeFacts { device: DeviceId::from_bytes(ids[0]), sectors, protection: Protection::Integrity };
-            let answer = resume.map(|mark| Welcome { facts, mark }).ok_or(Refusal::WentBack);
+            let answer = resume.map(|mark| Welcome { facts, mark, kept_all: flag }).ok_or(Refusal::Unconfirmed);
             prop_assert_eq!(decode_answer(encode_answer(answer)), answer);
         }
     }

@@ -3,7 +3,7 @@
 //!
 //! A session is one NVMe controller. It starts with a TLS handshake carried by Security Send and Security
 //! Receive, so it needs no second port and works over any transport. Inside that, a [`Hello`] names the volume
-//! and a [`Welcome`] answers it. The session's secret is exported from TLS, and is good for that volume alone.
+//! and a [`Welcome`] answers it. Each comes with its sender's evidence. The session's secret is exported from TLS, and is good for that volume alone.
 
 mod client;
 #[cfg(any(test, fuzzing))]
@@ -18,7 +18,7 @@ pub use client::{Broken, Client, Transport};
 pub use greeting::{Hello, Refusal, VolumeFacts, Welcome};
 use hazel_nvmf::{Nqn, Uuid};
 pub use server::{Server, Violation};
-pub use tunnel::{ClientTunnel, ServerTunnel, TunnelError};
+pub use tunnel::{ClientTunnel, Greeting, ServerTunnel, TunnelError};
 pub use wire::METADATA_SIZE;
 
 /// The SECP field of the commands that carry the handshake: the first of the vendor-specific values.

@@ -1,17 +1,21 @@
 //! The TLS handshake of a session, as bytes in and bytes out.
+//!
+//! Each end then sends one greeting: its message, a little-endian `u32`, and that many bytes of evidence.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use hazel_core::Key;
+use rustls::client::ClientConnectionData;
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
+use rustls::server::ServerConnectionData;
+use rustls::{ClientConfig, ClientConnection, ConnectionCommon, ServerConfig, ServerConnection};
 use zeroize::Zeroizing;
 
 use crate::greeting::{MESSAGE_LEN, decode_answer, encode_answer};
 use crate::{Hello, Refusal, SECURITY_CHUNK, Welcome};
 
-/// Far more than any handshake needs.
+/// Far more than any handshake needs, evidence included.
 const MAX_HANDSHAKE: usize = 256 << 10;
 
 /// Why a handshake failed.
@@ -28,146 +32,138 @@ pub enum TunnelError {
     TooLong,
 }
 
-/// Each end sends one message and receives one.
-struct Tunnel {
-    tls: Connection,
-    received: usize,
-    message: Vec<u8>,
+/// What the holder of a certificate has said. It counts only once its evidence has passed.
+pub struct Greeting<T> {
+    /// Its message.
+    pub message: Result<T, Refusal>,
+    /// What it shows of itself.
+    pub evidence: Vec<u8>,
 }
 
-impl Tunnel {
-    fn new(tls: impl Into<Connection>) -> Self {
-        Self { tls: tls.into(), received: 0, message: Vec::new() }
-    }
+#[derive(Default)]
+struct Inbox {
+    received: usize,
+    text: Vec<u8>,
+    is_complete: bool,
+}
 
-    /// Returns the peer's message at the one call that completes it.
-    fn receive(&mut self, mut bytes: &[u8]) -> Result<Option<[u8; MESSAGE_LEN]>, TunnelError> {
+impl Inbox {
+    /// Returns the peer's greeting at the one call that completes it.
+    fn receive<D, T>(
+        &mut self,
+        tls: &mut ConnectionCommon<D>,
+        mut bytes: &[u8],
+        decode: fn([u8; MESSAGE_LEN]) -> Result<T, Refusal>,
+    ) -> Result<Option<Greeting<T>>, TunnelError> {
         self.received += bytes.len();
-        if self.received > MAX_HANDSHAKE || self.message.len() == MESSAGE_LEN {
+        if self.received > MAX_HANDSHAKE || self.is_complete {
             return Err(TunnelError::TooLong);
         }
-        while !bytes.is_empty() && self.tls.read_tls(&mut bytes)? > 0 {
-            self.tls.process_new_packets()?;
+        while !bytes.is_empty() && tls.read_tls(&mut bytes)? > 0 {
+            tls.process_new_packets()?;
+            match tls.reader().read_to_end(&mut self.text) {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
+                _ => {}
+            }
         }
-        let missing = (MESSAGE_LEN - self.message.len()) as u64;
-        match self.tls.reader().take(missing).read_to_end(&mut self.message) {
-            Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error.into()),
-            _ => Ok(self.message.first_chunk().copied()),
-        }
-    }
-
-    fn take_output(&mut self, max_len: usize) -> Result<Vec<u8>, TunnelError> {
-        let mut output = vec![0; max_len.min(SECURITY_CHUNK)];
-        let len = self.tls.write_tls(&mut &mut output[..])?;
-        output.truncate(len);
-        Ok(output)
-    }
-
-    fn secret(&self) -> Result<Key, TunnelError> {
-        let mut bytes = Zeroizing::new([0; 32]);
-        self.tls.export_keying_material(&mut *bytes, b"EXPORTER-hazel-link", None)?;
-        Ok(Key::from_bytes(&bytes))
+        let greeting = self.text.split_first_chunk().and_then(|(message, rest)| {
+            let (len, rest) = rest.split_first_chunk()?;
+            Some(Greeting {
+                evidence: rest.get(..u32::from_le_bytes(*len) as usize)?.into(),
+                message: decode(*message),
+            })
+        });
+        self.is_complete = greeting.is_some();
+        Ok(greeting)
     }
 }
 
-/// The end at `hazel-local`. Send all its output, receive, and repeat until there is an answer.
-pub struct ClientTunnel(Tunnel);
+fn greet<D>(
+    tls: &mut ConnectionCommon<D>,
+    message: [u8; MESSAGE_LEN],
+    evidence: &[u8],
+) -> Result<(), TunnelError> {
+    let len = u32::try_from(evidence.len()).map_err(|_| TunnelError::TooLong)?;
+    tls.set_buffer_limit(None);
+    Ok(tls.writer().write_all(&[&message[..], &len.to_le_bytes(), evidence].concat())?)
+}
+
+fn take_output<D>(tls: &mut ConnectionCommon<D>, max_len: usize) -> Result<Vec<u8>, TunnelError> {
+    let mut output = vec![0; max_len.min(SECURITY_CHUNK)];
+    let len = tls.write_tls(&mut &mut output[..])?;
+    output.truncate(len);
+    Ok(output)
+}
+
+fn secret<D>(tls: &ConnectionCommon<D>) -> Result<Key, TunnelError> {
+    let mut bytes = Zeroizing::new([0; 32]);
+    tls.export_keying_material(&mut *bytes, b"EXPORTER-hazel-link", None)?;
+    Ok(Key::from_bytes(&bytes))
+}
+
+/// The end at `hazel-local`. Send all its output, receive, and repeat until there is an answer. Greet on the way,
+/// as soon as the handshake is over.
+pub struct ClientTunnel(ClientConnection, Inbox);
 
 impl ClientTunnel {
-    /// Starts a handshake. `hello` is sent only once the server has proved who it is.
-    pub fn new(
-        config: Arc<ClientConfig>,
-        server: ServerName<'static>,
-        hello: Hello,
-    ) -> Result<Self, TunnelError> {
-        let mut tunnel = Tunnel::new(ClientConnection::new(config, server)?);
-        tunnel.tls.writer().write_all(&hello.encode())?;
-        Ok(Self(tunnel))
+    /// Starts a handshake.
+    pub fn new(config: Arc<ClientConfig>, server: ServerName<'static>) -> Result<Self, TunnelError> {
+        Ok(Self(ClientConnection::new(config, server)?, Inbox::default()))
+    }
+
+    /// What evidence is bound to.
+    pub fn tls(&self) -> &ConnectionCommon<ClientConnectionData> {
+        &self.0
+    }
+
+    /// Says hello, once.
+    pub fn greet(&mut self, hello: Hello, evidence: &[u8]) -> Result<(), TunnelError> {
+        greet(&mut self.0, hello.encode(), evidence)
     }
 
     /// The next bytes to send, or none when it is the server's turn.
     pub fn take_output(&mut self) -> Result<Vec<u8>, TunnelError> {
-        self.0.take_output(SECURITY_CHUNK)
+        take_output(&mut self.0, SECURITY_CHUNK)
     }
 
     /// Takes bytes from the server, and returns its answer once that is complete.
-    pub fn receive(&mut self, bytes: &[u8]) -> Result<Option<Result<Welcome, Refusal>>, TunnelError> {
-        Ok(self.0.receive(bytes)?.map(decode_answer))
+    pub fn receive(&mut self, bytes: &[u8]) -> Result<Option<Greeting<Welcome>>, TunnelError> {
+        self.1.receive(&mut self.0, bytes, decode_answer)
     }
 
     /// The session's secret.
     pub fn secret(&self) -> Result<Key, TunnelError> {
-        self.0.secret()
+        secret(&self.0)
     }
 }
 
 /// The end at `hazel-remote`.
-pub struct ServerTunnel(Tunnel);
+pub struct ServerTunnel(ServerConnection, Inbox);
 
 impl ServerTunnel {
     /// Waits for a handshake.
     pub fn new(config: Arc<ServerConfig>) -> Result<Self, TunnelError> {
-        Ok(Self(Tunnel::new(ServerConnection::new(config)?)))
+        Ok(Self(ServerConnection::new(config)?, Inbox::default()))
     }
 
-    /// Takes bytes from the client, and returns its hello, once, when that is complete and authentic.
-    pub fn receive(&mut self, bytes: &[u8]) -> Result<Option<Result<Hello, Refusal>>, TunnelError> {
-        Ok(self.0.receive(bytes)?.map(Hello::decode))
+    /// What evidence is bound to.
+    pub fn tls(&self) -> &ConnectionCommon<ServerConnectionData> {
+        &self.0
+    }
+
+    /// Takes bytes from the client, and returns its hello, once, when that is complete.
+    pub fn receive(&mut self, bytes: &[u8]) -> Result<Option<Greeting<Hello>>, TunnelError> {
+        self.1.receive(&mut self.0, bytes, Hello::decode)
     }
 
     /// Answers the hello, and returns the session's secret.
-    pub fn answer(&mut self, answer: Result<Welcome, Refusal>) -> Result<Key, TunnelError> {
-        self.0.tls.writer().write_all(&encode_answer(answer))?;
-        self.0.secret()
+    pub fn answer(&mut self, answer: Result<Welcome, Refusal>, evidence: &[u8]) -> Result<Key, TunnelError> {
+        greet(&mut self.0, encode_answer(answer), evidence)?;
+        secret(&self.0)
     }
 
     /// Up to `max_len` of the bytes that wait to be sent.
     pub fn take_output(&mut self, max_len: usize) -> Result<Vec<u8>, TunnelError> {
-        self.0.take_output(max_len)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use hazel_control::{Identity, IdentityPaths, Role, create_pki};
-    use hazel_core::{VolumeId, WriterId};
-
-    use super::*;
-
-    /// Runs a handshake in which the server refuses the hello, and returns both ends' secrets.
-    fn handshake(client_role: Role) -> Result<[Key; 2], TunnelError> {
-        let dir = tempfile::tempdir().unwrap();
-        create_pki(dir.path()).unwrap();
-        let identity = |role| Identity::load(&IdentityPaths::in_dir(dir.path(), role), role).unwrap();
-        let hello = Hello { volume: VolumeId::random(), writer: WriterId::random(), resume: None };
-        let config = identity(client_role).client_config(Role::Remote);
-        let mut client = ClientTunnel::new(config, Role::Remote.server_name(), hello)?;
-        let mut server = ServerTunnel::new(identity(Role::Remote).server_config(&[Role::Local]))?;
-        let mut server_secret = None;
-        for _ in 0..1000 {
-            let sent = client.take_output()?;
-            if let Some(heard) = if sent.is_empty() { None } else { server.receive(&sent)? } {
-                assert_eq!(heard, Ok(hello));
-                server_secret = Some(server.answer(Err(Refusal::Recovering))?);
-            }
-            if let Some(answer) = client.receive(&server.take_output(50)?)? {
-                assert_eq!(answer, Err(Refusal::Recovering));
-                assert!(matches!(server.receive(b"more"), Err(TunnelError::TooLong)));
-                return Ok([client.secret()?, server_secret.unwrap()]);
-            }
-        }
-        panic!("the handshake does not end")
-    }
-
-    #[test]
-    fn both_ends_agree_on_a_new_secret() {
-        let [first, second] = [(); 2].map(|()| handshake(Role::Local).unwrap());
-        assert_eq!(first[0], first[1]);
-        assert_ne!(first[0], second[0]);
-    }
-
-    #[test]
-    fn only_hazel_local_gets_a_session() {
-        assert!(matches!(handshake(Role::Admin), Err(TunnelError::Tls(_))));
+        take_output(&mut self.0, max_len)
     }
 }

@@ -1,110 +1,194 @@
-//! Answers operators: the status of each volume, scrubs, and changes of hosts.
+//! Answers tenants and operators.
 
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use hazel_control::admin::{
-    Admin, GetStatusRequest, GetStatusResponse, ReloadHostsRequest, ReloadHostsResponse, ScrubRequest,
-    ScrubResponse, VolumeStatus,
+    self, DetachRequest, DetachResponse, ExportRequest, ExportResponse, Gateway, GatewayStatus,
+    GetStatusRequest, ImportRequest, ImportResponse, OpenRequest, OpenResponse, RefreshRequest,
+    RefreshResponse, ResealRequest, ResealResponse, ScrubRequest, ScrubResponse,
 };
-use hazel_control::{Broker, Volume};
-use hazel_core::{Inspect, IoError, Layout, Query, SECTOR_SIZE, SealedDevice, Usage};
-use hazel_rt::WorkerHandle;
-use parking_lot::Mutex;
+use hazel_control::{Caller, Role};
+use hazel_core::{Inspect, IoError, SealedDevice};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use crate::doorkeeper::Doorkeeper;
-use crate::gateway::Stack;
+use crate::life::FLUSH_TIME;
+use crate::tenant::Tenant;
+use crate::volumes::{Entry, Phase, Plain, Volumes};
 
-/// How long a status waits for another service before it says that there is no answer.
-const PROBE_TIME: Duration = Duration::from_secs(3);
+const OPEN_TIME: Duration = Duration::from_secs(10);
 
-/// The volumes that the broker has listed, each with its stack once it is served.
-pub(crate) type Listed<D> = Arc<Mutex<Vec<(Volume, Option<Stack<D>>)>>>;
+type Reply<T> = Result<Response<T>, Status>;
 
-pub(crate) struct AdminService<D> {
-    pub(crate) volumes: Listed<D>,
-    pub(crate) broker: Broker,
-    pub(crate) doorkeeper: Arc<Doorkeeper>,
-    pub(crate) worker: WorkerHandle,
+impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+    fn owns(&self, Caller { peer, .. }: &Caller, entry: &Entry<D>) -> bool {
+        let view = self.follower.view().unwrap_or_default();
+        let tenant = view.tenant_of(&entry.volume.borrow());
+        peer.role() == Role::Tenant
+            && tenant.is_some_and(|tenant| tenant.key == peer.key() && !tenant.revoked)
+    }
+
+    /// Another tenant's volume looks like one that is not there.
+    fn entry(&self, caller: &Caller, id: &str, operators_too: bool) -> Result<Arc<Entry<D>>, Status> {
+        let entry = id.parse().ok().and_then(|id| self.entries.lock().get(&id).cloned());
+        let is_allowed = |entry: &Entry<D>| {
+            self.owns(caller, entry) || operators_too && admin::is_operator(&self.follower, caller)
+        };
+        if entry.as_ref().is_some_and(|entry| !is_allowed(entry)) {
+            self.follower
+                .broker()
+                .report_refusal(format_args!("{} asked for volume {id}, which is not its own", caller.peer));
+        }
+        entry
+            .filter(|entry| is_allowed(entry))
+            .ok_or_else(|| Status::not_found("this gateway serves no such volume to this credential"))
+    }
+
+    async fn catch_up(&self) -> Result<(), Status> {
+        let refreshed = self.follower.refresh().await;
+        self.conform();
+        Ok(refreshed.map(drop)?)
+    }
+
+    /// The work runs to its end, even if the caller goes away.
+    async fn on_worker<T: Send + 'static, F: Future<Output = Result<T, IoError>> + 'static>(
+        &self,
+        entry: &Entry<D>,
+        work: impl FnOnce(Rc<Tenant<Plain<D>>>) -> F + Send + 'static,
+    ) -> Result<T, Status> {
+        let stack = entry.served().map_err(Status::failed_precondition)?.stack.clone();
+        let outcome = self.workers[0].spawn(move || work(stack.get())).await;
+        outcome
+            .unwrap_or(Err(IoError::Unavailable))
+            .map_err(|error| Status::failed_precondition(error.to_string()))
+    }
 }
 
-impl<D: SealedDevice + Inspect + 'static> AdminService<D> {
-    /// Asks the store itself, so that a volume is called online only if it answers.
-    async fn volume_status(&self, (volume, stack): (Volume, Option<Stack<D>>)) -> VolumeStatus {
-        let mut status = VolumeStatus {
-            id: volume.id.to_string(),
-            name: volume.name,
-            size: volume.size,
-            protection: volume.protection.to_string(),
-            strict: volume.strict,
-            problem: Some("hazel-remote does not answer, or its disk is recovering".into()),
-            ..VolumeStatus::default()
-        };
-        let Some(stack) = stack else { return status };
-        let asked = stack.clone();
-        let usage =
-            self.worker.spawn(|| async move { asked.get().device.device.ask::<Usage>(Query::Usage).await });
-        match timeout(PROBE_TIME, usage).await {
-            Ok(Ok(Ok(usage))) => {
-                status.problem = None;
-                status.allocated = status.size.min(usage.allocated.get().saturating_mul(SECTOR_SIZE as u64));
-                (status.salvages, status.last_salvage) = (usage.salvages.get(), usage.salvaged_at.get());
-                (status.fast_reads, status.slow_reads) = (usage.fast_reads.get(), usage.slow_reads.get());
-                status.layout = Layout::from_code(usage.layout).map(|it| it.to_string()).unwrap_or_default();
-            }
-            Ok(Ok(Err(IoError::VolumeFailed))) => {
-                status.problem = Some("it has failed; hazel-local's log says why".into())
-            }
-            _ => {}
+fn check_undisturbed<D>(entry: &Entry<D>, visit: u64) -> Result<(), Status> {
+    let last_visit = entry.served().map_err(Status::failed_precondition)?.common.visit.load(Ordering::SeqCst);
+    match entry.hosts().first() {
+        _ if entry.volume.borrow().traits.read_only => Ok(()),
+        Some(host) => Err(Status::failed_precondition(format!(
+            "the volume is in use by host {host:?}; disconnect that first"
+        ))),
+        None if last_visit != visit => {
+            Err(Status::failed_precondition("a host has used the volume meanwhile"))
         }
-        let refusals = self.worker.spawn(|| async move { stack.get().refusals.lock().clone() });
-        (status.refused_reads, status.last_refused) = refusals.await.unwrap_or_default();
-        status
+        None => Ok(()),
     }
 }
 
 #[tonic::async_trait]
-impl<D: SealedDevice + Inspect + 'static> Admin for AdminService<D> {
-    async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
-        let listed = self.volumes.lock().clone();
-        let volumes = join_all(listed.iter().map(|volume| self.volume_status(volume.clone())));
-        let (mut volumes, answer) =
-            futures_lite::future::zip(volumes, timeout(PROBE_TIME, self.broker.unsaved_volumes())).await;
-        let unsaved =
-            answer.map_or(Err("it does not answer".into()), |it| it.map_err(|error| error.to_string()));
-        for (status, (volume, _)) in volumes.iter_mut().zip(&listed) {
-            status.needs_backup = unsaved.as_ref().ok().map(|unsaved| unsaved.contains(&volume.id));
-        }
-        let broker_problem = unsaved.err();
-        Ok(Response::new(GetStatusResponse { broker_problem, volumes }))
+impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GatewayStatus> {
+        let caller = admin::caller(&request)?;
+        let is_operator = admin::is_operator(&self.follower, caller);
+        let mut status =
+            self.status(request.get_ref().is_brief, |entry| is_operator || self.owns(caller, entry)).await;
+        status.withheld.retain(|_| is_operator);
+        Ok(Response::new(status))
     }
 
-    async fn reload_hosts(
-        &self,
-        _: Request<ReloadHostsRequest>,
-    ) -> Result<Response<ReloadHostsResponse>, Status> {
-        self.doorkeeper.reload().await?;
-        self.doorkeeper.drained().await;
-        Ok(Response::new(ReloadHostsResponse { serves_any_host: self.doorkeeper.serves_any_host() }))
-    }
-
-    async fn scrub(&self, request: Request<ScrubRequest>) -> Result<Response<ScrubResponse>, Status> {
-        let ScrubRequest { volume_id, offset, journal_searches } = request.into_inner();
-        let found = self
-            .volumes
-            .lock()
+    async fn refresh(&self, _: Request<RefreshRequest>) -> Reply<RefreshResponse> {
+        self.catch_up().await?;
+        let entries = self.all();
+        let drains: Vec<_> = entries
             .iter()
-            .find(|(volume, _)| volume.id.to_string() == volume_id)
-            .map(|(_, stack)| stack.clone());
-        let stack = found.ok_or_else(|| Status::not_found("there is no such volume"))?;
-        let stack = stack.ok_or_else(|| Status::unavailable("the volume is not being served yet"))?;
-        let step = self
-            .worker
-            .spawn(move || async move { stack.get().device.scrub(offset, journal_searches).await });
-        let answer = step.await.unwrap_or(Err(IoError::Unavailable));
-        answer.map(Response::new).map_err(|error| Status::unavailable(error.to_string()))
+            .filter_map(|entry| entry.subsystem.lock().as_ref().map(|it| it.drained()))
+            .collect();
+        join_all(drains).await;
+        join_all(
+            entries.iter().filter(|entry| entry.stop.is_requested()).map(|entry| entry.until(Entry::is_gone)),
+        )
+        .await;
+        Ok(Response::new(RefreshResponse { serves_any_host: self.config.allow_any_host }))
+    }
+
+    async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenResponse> {
+        let (caller, id) = (admin::caller(&request)?, &request.get_ref().volume_id);
+        self.catch_up().await?;
+        let mut entry = self.entry(caller, id, false)?;
+        if entry.stop.is_requested() {
+            entry.until(Entry::is_gone).await;
+            self.entries.lock().retain(|_, other| !Arc::ptr_eq(other, &entry));
+            self.conform();
+            entry = self.entry(caller, id, false)?;
+        }
+        let _ = timeout(OPEN_TIME, entry.until(|entry| !entry.is_waiting())).await;
+        let served = entry.served().map_err(Status::failed_precondition)?;
+        let ((commands, notes), links) = (self.describe(&entry), served.links.lock());
+        if let Some(problem) = links.iter().find_map(|link| (link.problem)()) {
+            return Err(Status::failed_precondition(problem));
+        }
+        let (kept_all, visit) =
+            (links.iter().all(|link| link.kept_all), served.common.visit.load(Ordering::SeqCst));
+        Ok(Response::new(OpenResponse { commands, notes, kept_all, visit }))
+    }
+
+    async fn detach(&self, request: Request<DetachRequest>) -> Reply<DetachResponse> {
+        let DetachRequest { volume_id, force } = request.get_ref();
+        let entry = self.entry(admin::caller(&request)?, volume_id, false)?;
+        if let (Ok(served), false) = (entry.served(), force)
+            && timeout(FLUSH_TIME, self.flush(&served)).await != Ok(true)
+        {
+            return Err(Status::failed_precondition(
+                "it cannot be flushed now; --force gives up its unflushed writes",
+            ));
+        }
+        entry.stop.request();
+        entry.until(Entry::is_gone).await;
+        let flushed = matches!(*entry.phase.borrow(), Phase::Gone { flushed: true });
+        Ok(Response::new(DetachResponse { flushed }))
+    }
+
+    async fn scrub(&self, request: Request<ScrubRequest>) -> Reply<ScrubResponse> {
+        let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, true)?;
+        let ScrubRequest { offset, journal_searches, .. } = request.into_inner();
+        self.on_worker(&entry, async move |tenant| tenant.device.scrub(offset, journal_searches).await)
+            .await
+            .map(Response::new)
+    }
+
+    async fn reseal(&self, request: Request<ResealRequest>) -> Reply<ResealResponse> {
+        let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
+        let (ResealRequest { offset, key_revision, attachment, .. }, volume) =
+            (request.into_inner(), entry.volume());
+        if (entry.attachment.id, entry.attachment.shared, volume.keys.revision)
+            != (attachment, false, key_revision)
+        {
+            return Err(Status::failed_precondition("the volume's keys or its attachment have changed"));
+        }
+        if offset == 0 {
+            // The old keys are about to be destroyed, so the broker must really have the one that is used here.
+            let (revision, keys) = self.follower.broker().volume_keys(volume.id).await?;
+            let secrets = entry.served().map_err(Status::failed_precondition)?.secrets.clone();
+            if revision != key_revision || !secrets.is_some_and(|secrets| secrets.has(&keys)) {
+                return Err(Status::unavailable("this gateway has other keys than hazel-kbs"));
+            }
+        }
+        self.on_worker(&entry, async move |tenant| tenant.reseal(offset).await).await.map(Response::new)
+    }
+
+    async fn export(&self, request: Request<ExportRequest>) -> Reply<ExportResponse> {
+        let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
+        let ExportRequest { visit, offset, .. } = request.into_inner();
+        let answer = self.on_worker(&entry, async move |tenant| tenant.export(offset).await).await?;
+        check_undisturbed(&entry, visit).map(|()| Response::new(answer))
+    }
+
+    async fn import(&self, request: Request<ImportRequest>) -> Reply<ImportResponse> {
+        let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
+        let (request, volume) = (request.into_inner(), entry.volume());
+        if volume.traits.read_only {
+            return Err(Status::failed_precondition("the volume is read-only"));
+        }
+        let (visit, sectors) = (request.visit, volume.sectors());
+        check_undisturbed(&entry, visit)?;
+        self.on_worker(&entry, async move |tenant| tenant.import(request, sectors).await).await?;
+        check_undisturbed(&entry, visit).map(|()| Response::new(ImportResponse {}))
     }
 }

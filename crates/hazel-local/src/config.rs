@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use hazel_control::IdentityPaths;
+use hazel_control::IdentityConfig;
 use hazel_control::admin::Socket;
 use hazel_nvmf::{Nqn, NqnError};
 use hazel_service::config::{self, ConfigError};
@@ -28,6 +28,9 @@ pub struct Config {
     /// Serves every host on those addresses instead.
     #[serde(default)]
     pub allow_any_host: bool,
+    /// Serves every host on loopback. Like the two above, this is only for the deployment's own tenant.
+    #[serde(default = "yes")]
+    pub open_on_loopback: bool,
     /// Where NBD clients connect, if anywhere. Off loopback, this needs `nbd_tls` or `allow_any_host`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nbd: Option<NbdAddress>,
@@ -35,22 +38,34 @@ pub struct Config {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nbd_tls: Option<PathBuf>,
     /// Where `hazel-kbs` is.
-    pub kbs: Address,
-    /// Where `hazel-remote` is.
-    pub remote: Address,
+    pub kbs: Vec<Address>,
+    /// Where to look for a disk, before the address that its server gives.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote: Option<Address>,
+    /// Where tenants on other machines attach their volumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub control: Option<Address>,
+    /// Where it answers HTTP with its metrics and health.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metrics: Option<Address>,
     /// Linux gives a command 30 s, and then resets the connection.
     #[serde(default = "default_patience")]
     patience_seconds: NonZero<u16>,
-    /// Memory for writes that were acknowledged but not yet flushed.
+    /// For each volume on each disk, memory for writes that were acknowledged but not yet flushed.
     #[serde(default = "default_resend_budget")]
     pub(crate) resend_budget: Size,
     #[serde(default)]
     pub(crate) cipher: CipherChoice,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) workers: Option<WorkerCount>,
-    pub(crate) identity: IdentityPaths,
+    /// What the gateway proves itself with.
+    pub identity: IdentityConfig,
     #[serde(skip)]
     admin_socket: Option<Socket>,
+}
+
+fn yes() -> bool {
+    true
 }
 
 fn default_patience() -> NonZero<u16> {
@@ -63,7 +78,7 @@ fn default_resend_budget() -> Size {
 
 impl Config {
     /// These settings, and the defaults for the rest.
-    pub fn new(listen: Vec<Address>, kbs: Address, remote: Address, identity: IdentityPaths) -> Self {
+    pub fn new(listen: Vec<Address>, kbs: Vec<Address>, identity: IdentityConfig) -> Self {
         Self {
             listen,
             allowed_hosts: Vec::new(),
@@ -71,7 +86,10 @@ impl Config {
             nbd: None,
             nbd_tls: None,
             kbs,
-            remote,
+            remote: None,
+            control: None,
+            metrics: None,
+            open_on_loopback: true,
             patience_seconds: default_patience(),
             resend_budget: default_resend_budget(),
             cipher: CipherChoice::default(),
@@ -83,10 +101,19 @@ impl Config {
 
     /// Reads a configuration file. Relative paths in it start at the file's directory.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let mut written: Self = config::load(path)?;
-        written.nbd = written.nbd.map(|address| address.resolve(path));
-        written.nbd_tls = written.nbd_tls.map(|dir| config::resolve(path, &dir));
-        Ok(Self { identity: written.identity.resolve(path), admin_socket: Socket::of(path).ok(), ..written })
+        Ok(config::load::<Self>(path)?.resolve(path))
+    }
+
+    /// Where these settings point, given that they were written in `config_file`.
+    #[must_use]
+    pub fn resolve(&self, config_file: &Path) -> Self {
+        Self {
+            nbd: self.nbd.clone().map(|address| address.resolve(config_file)),
+            nbd_tls: self.nbd_tls.as_ref().map(|dir| config::resolve(config_file, dir)),
+            identity: self.identity.resolve(config_file),
+            admin_socket: Socket::of(config_file).ok(),
+            ..self.clone()
+        }
     }
 
     /// Where operators reach the gateway. It follows from the file that these settings were loaded from.

@@ -3,24 +3,35 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_control::Role;
-use hazel_core::DeviceId;
+use hazel_control::{Follower, Peer, Role, Side};
+use hazel_core::{DeviceId, VolumeId};
 use hazel_link::{ClientTunnel, Hello, SECURITY_CHUNK, SECURITY_PROTOCOL};
 use hazel_nvmf::host::{self, Controller, IoQueue, Options};
 use hazel_nvmf::{Digests, Endpoint};
 use hazel_service::{Address, Causes, WorkerCount};
-use rustls::ClientConfig;
+use tokio::sync::Semaphore;
 
 use crate::ports::transport_of;
-use crate::{Config, DialError, Dialed, Dialer, Ticket};
+use crate::{DialError, Dialed, Dialer, Ticket};
 
 /// How long a silent peer keeps a session, or an attempt at one. Tenants can wait out a few of these.
 const SILENCE: Duration = Duration::from_secs(5);
 
+/// Lets a few of a disk's volumes dial at a time. A thousand at once would all run out of time.
+#[derive(Clone)]
+pub(crate) struct Turns(Arc<Semaphore>);
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self(Semaphore::new(4).into())
+    }
+}
+
 pub(crate) struct NvmeDialer {
-    address: Address,
-    tls: Arc<ClientConfig>,
-    device: DeviceId,
+    pub(crate) follower: Arc<Follower>,
+    pub(crate) configured: Option<Address>,
+    pub(crate) device: DeviceId,
+    pub(crate) turns: Turns,
 }
 
 fn unreachable(error: impl std::error::Error + 'static) -> DialError {
@@ -28,11 +39,21 @@ fn unreachable(error: impl std::error::Error + 'static) -> DialError {
 }
 
 impl NvmeDialer {
-    pub(crate) fn new(config: &Config, tls: Arc<ClientConfig>, device: DeviceId) -> Self {
-        Self { address: config.remote.clone(), tls, device }
+    /// Those that the tenant has named, or else those that are known.
+    fn addresses(&self, volume: VolumeId) -> Vec<Address> {
+        let view = self.follower.view().unwrap_or_default();
+        let attachment = view.volume(volume).and_then(|volume| volume.attachment_to(self.follower.key()));
+        if let Some(attachment) = attachment.filter(|attachment| !attachment.servers.is_empty()) {
+            return attachment.servers.clone();
+        }
+        let advertised =
+            view.device(self.device).and_then(|device| view.machine(device.server)?.address.clone());
+        let mut known: Vec<_> = self.configured.iter().cloned().chain(advertised).collect();
+        known.dedup();
+        known
     }
 
-    async fn connect(&self) -> Result<Controller, DialError> {
+    async fn connect(&self, volume: VolumeId) -> Result<Controller, DialError> {
         // A new host name each time: sessions do the fencing, so the target need not wait for the last host.
         let options = Options {
             digests: Digests::ALL,
@@ -41,21 +62,41 @@ impl NvmeDialer {
             io_queues: u16::try_from(WorkerCount::MAX + 1).map_err(unreachable)?,
             ..Options::new(hazel_link::subsystem(self.device))
         };
-        let mut outcome = Err(DialError::Unreachable(format!("{} has no address", self.address)));
-        for address in self.address.resolve().await.map_err(unreachable)? {
-            let address = Endpoint { transport: transport_of(&self.address), address };
-            outcome = Controller::connect(address, options.clone()).await.map_err(|error| match error {
-                host::Error::Refused(status) if !status.is_retryable() => DialError::Unreachable(format!(
-                    "{address} does not serve device {}: {status}",
-                    self.device
-                )),
-                other => DialError::Unreachable(format!("{address}: {other}")),
-            });
-            if outcome.is_ok() {
-                break;
+        let mut causes = Vec::new();
+        for server in self.addresses(volume) {
+            let resolved = server.resolve().await.map_err(|error| causes.push(Causes(&error).to_string()));
+            for address in resolved.into_iter().flatten() {
+                let address = Endpoint { transport: transport_of(&server), address };
+                causes.push(match Controller::connect(address, options.clone()).await {
+                    Ok(controller) => return Ok(controller),
+                    Err(host::Error::Refused(status)) if !status.is_retryable() => {
+                        format!("{address} does not serve device {}: {status}", self.device)
+                    }
+                    Err(other) => format!("{address}: {other}"),
+                });
             }
         }
-        outcome
+        let unknown = || format!("the server of device {} has no address", self.device);
+        Err(DialError::Unreachable(if causes.is_empty() { unknown() } else { causes.join("; ") }))
+    }
+
+    /// It must be the disk's own server, and run what both the deployment and the tenant accept.
+    fn check(&self, server: &Peer, volume: VolumeId) -> Result<(), DialError> {
+        let view = self.follower.view().unwrap_or_default();
+        let tenant = view.volume(volume).and_then(|volume| view.tenant_of(volume));
+        let cause = match tenant.zip(view.device(self.device)) {
+            None => return Err(DialError::Unreachable("the volume is no longer attached".into())),
+            Some((_, device)) if device.server != server.key() => {
+                format!("device {} is not its own", self.device)
+            }
+            Some((tenant, _)) => match view.trust.admit(server).and_then(|()| tenant.policy.admit(server)) {
+                Ok(()) => return Ok(()),
+                Err(distrust) => Causes(&distrust).to_string(),
+            },
+        };
+        let refusal = format!("refusing {server}: {cause}");
+        self.follower.broker().report_refusal(&refusal);
+        Err(DialError::Unreachable(refusal))
     }
 }
 
@@ -64,10 +105,18 @@ impl Dialer for NvmeDialer {
     type Ticket = host::Ticket;
 
     async fn dial(&self, hello: Hello) -> Result<Dialed<Self>, DialError> {
-        let controller = self.connect().await?;
-        let mut tunnel =
-            ClientTunnel::new(self.tls.clone(), Role::Remote.server_name(), hello).map_err(unreachable)?;
-        let welcome = loop {
+        let (_turn, identity) = (self.turns.0.acquire().await, self.follower.identity());
+        let controller = self.connect(hello.volume).await?;
+        let mut tunnel = ClientTunnel::new(identity.client_config(Role::Remote), Role::Remote.server_name())
+            .map_err(unreachable)?;
+        let mut unsaid = Some(hello);
+        let answer = loop {
+            if let Some(hello) = unsaid.take_if(|_| !tunnel.tls().is_handshaking()) {
+                let binding = Side::Client.binding(tunnel.tls()).map_err(unreachable)?;
+                tunnel
+                    .greet(hello, &identity.evidence(binding).await.map_err(unreachable)?)
+                    .map_err(unreachable)?;
+            }
             let output = tunnel.take_output().map_err(unreachable)?;
             if !output.is_empty() {
                 controller.security_send(SECURITY_PROTOCOL, 0, &output).await.map_err(unreachable)?;
@@ -81,10 +130,14 @@ impl Dialer for NvmeDialer {
                 return Err(DialError::Unreachable("the handshake has stalled".into()));
             }
             if let Some(answer) = tunnel.receive(&input).map_err(unreachable)? {
-                break answer?;
+                break answer;
             }
         };
-        let secret = tunnel.secret().map_err(unreachable)?;
+        self.check(
+            &Peer::verify(tunnel.tls(), Side::Server, Some(&answer.evidence)).map_err(unreachable)?,
+            hello.volume,
+        )?;
+        let (welcome, secret) = (answer.message?, tunnel.secret().map_err(unreachable)?);
         Ok(Dialed { ticket: controller.ticket(), connection: controller, secret, welcome })
     }
 }

@@ -1,15 +1,12 @@
-//! How a volume appears to hosts, and what people are told about it.
-
-use std::fmt::Write;
-use std::net::{IpAddr, SocketAddr};
+//! How a volume appears to hosts, which of them get in, and what people are told about it.
 
 use hazel_control::Volume;
 use hazel_core::Protection;
+use hazel_nvmf::target::{Access, HostRule, Others};
 use hazel_nvmf::{Endpoint, Nqn, Transport, Uuid};
 use hazel_service::Size;
 
 use crate::Config;
-use crate::ports::transport_of;
 
 pub(crate) fn uuid(volume: &Volume) -> Uuid {
     Uuid::from_bytes(volume.id.to_bytes())
@@ -19,52 +16,55 @@ pub(crate) fn nqn(volume: &Volume) -> Nqn {
     Nqn::from_uuid(uuid(volume))
 }
 
-/// The `ready` line, a command to paste for each volume and address, and who else can use them. `addresses`
-/// are those that the configured listeners got, in order.
-pub(crate) fn ready_message(
-    config: &Config,
-    volumes: &[Volume],
-    addresses: &[SocketAddr],
-    has_hosts: bool,
-) -> String {
-    let transports = config.listen.iter().map(transport_of);
-    let endpoints: Vec<_> =
-        transports.zip(addresses).map(|(transport, &address)| Endpoint { transport, address }).collect();
-    let mut message = String::new();
-    let mut line =
-        |text: std::fmt::Arguments<'_>| writeln!(message, "{text}").expect("a String takes any text");
-    for volume in volumes {
-        let (name, size, protection) = (&volume.name, Size::new(volume.size), volume.protection);
-        line(format_args!(
-            "ready: volume {name:?}, {size}, protection {protection}. Connect to it, as root, with"
-        ));
-        for Endpoint { transport, address } in endpoints.iter().map(|endpoint| endpoint.dialable()) {
-            let (host, port, nqn) = (address.ip(), address.port(), nqn(volume));
-            line(format_args!("nvme connect -t {transport} -a {host} -s {port} -n {nqn}"));
-        }
-        if protection == Protection::None {
-            line(format_args!("warning: volume {name:?} is stored as plaintext, and nothing checks it"));
-        }
-    }
-    for endpoint in endpoints {
-        let who = match (
-            endpoint.transport == Transport::Tcp && endpoint.address.ip().to_canonical().is_loopback(),
-            config.allow_any_host,
-            has_hosts,
-        ) {
-            (true, ..) => "any local user can read and write the volume",
-            (_, true, _) => "any host can read and write the volume, and the link carries plaintext",
-            (.., false) => {
-                "no host is allowed yet: use `hazelctl host allow`, --allow-host or --allow-any-host"
-            }
-            _ => "only the allowed hosts are served, and the link carries plaintext",
-        };
-        line(format_args!("note: on {endpoint}, {who}"));
-    }
-    message.trim_end().into()
+/// The settings count only for a tenant that is at home here, and the tenant's own rule for a host comes first.
+pub(crate) fn access(config: &Config, volume: &Volume, is_at_home: bool) -> Access {
+    let mut access =
+        Access::only(config.allowed_hosts.iter().filter(|_| is_at_home).map(|host| host.nqn().clone()));
+    access.others = match (is_at_home, config.allow_any_host, config.open_on_loopback) {
+        (true, true, _) => Others::Served,
+        (true, _, true) => Others::OnLoopback,
+        _ => Others::Refused,
+    };
+    access
+        .hosts
+        .extend(volume.hosts.clone().into_iter().filter(|(_, rule)| is_at_home || *rule != HostRule::Named));
+    access
 }
 
-/// A wildcard cannot be dialled, but it includes loopback.
-pub(crate) fn reachable(ip: IpAddr) -> IpAddr {
-    Endpoint::from(SocketAddr::new(ip, 0)).dialable().address.ip()
+pub(crate) fn headline(volume: &Volume) -> String {
+    let (name, size, protection) = (&volume.name, Size::new(volume.size), volume.traits.protection);
+    format!("ready: volume {name:?}, {size}, protection {protection}. Connect to it, as root, with")
+}
+
+/// A command to paste for each address.
+pub(crate) fn commands(volume: &Volume, endpoints: &[Endpoint]) -> Vec<String> {
+    let command = |Endpoint { transport, address }| {
+        format!("nvme connect -t {transport} -a {} -s {} -n {}", address.ip(), address.port(), nqn(volume))
+    };
+    endpoints.iter().map(|endpoint| command(endpoint.dialable())).collect()
+}
+
+/// Who else can use the volume.
+pub(crate) fn notes(volume: &Volume, access: &Access, endpoints: &[Endpoint]) -> Vec<String> {
+    let has_hosts = access.hosts.values().any(|rule| *rule != HostRule::Denied);
+    let note = |endpoint: &Endpoint| {
+        let is_local =
+            endpoint.transport == Transport::Tcp && endpoint.address.ip().to_canonical().is_loopback();
+        let who = match access.others {
+            Others::Served | Others::OnLoopback if is_local => "any local user can read and write the volume",
+            Others::Served => "any host can read and write the volume, and the link carries plaintext",
+            _ if has_hosts => "only the allowed hosts are served, and the link carries plaintext",
+            Others::OnLoopback => {
+                "no host is allowed yet: use `hazelctl host allow`, --allow-host or --allow-any-host"
+            }
+            Others::Refused => "no host is allowed yet: use `hazelctl host allow`",
+        };
+        format!("note: on {endpoint}, {who}")
+    };
+    let warning = format!("warning: volume {:?} is stored as plaintext, and nothing checks it", volume.name);
+    (volume.traits.protection == Protection::None)
+        .then_some(warning)
+        .into_iter()
+        .chain(endpoints.iter().map(note))
+        .collect()
 }

@@ -1,32 +1,41 @@
 //! The gateway that tenants connect to. It holds the data keys, seals each sector that is written and opens
 //! each one that is read, so that nothing past it sees plaintext.
 //!
-//! [`run`] is the daemon. A process that also runs `hazel-remote` gives a [`Gateway`] its own way to the store.
+//! [`run`] is the daemon. A process that also runs `hazel-remote` gives [`serve`] its own way to the disks.
 //! [`Sealing`], [`LeasePool`] and [`Uplink`] do no I/O of their own, so that a simulator can run them.
 
 mod admin;
 mod cipher;
 mod config;
+mod connector;
+mod copy;
 mod daemon;
 mod dial;
-mod doorkeeper;
 mod export;
 mod gateway;
 mod key_ring;
 mod leases;
+mod life;
+mod meter;
 mod nbd;
 mod nvme;
 mod patch;
 mod per_thread;
 mod ports;
+mod reseal;
 mod scrub;
 mod sealing;
+mod status;
+mod striped;
 mod tenant;
+mod throttle;
 mod uplink;
+mod volumes;
 
 pub use config::{Config, HostName};
+pub use connector::{Connected, Connector};
 pub use daemon::run;
-pub use gateway::Gateway;
+pub use gateway::serve;
 pub use key_ring::KeyRing;
 pub use leases::LeasePool;
 pub use nbd::{NbdAddress, NbdAddressError};

@@ -19,7 +19,9 @@ impl<D: BlockDevice + 'static> BlockService for NvmeService<D> {
     type Queue = NvmeQueue<D>;
 
     fn open_queue(&self, _: &ControllerHandle) -> Result<Self::Queue, Status> {
-        Ok(NvmeQueue(self.0.get()))
+        let tenant = self.0.get();
+        tenant.common.note_visit();
+        Ok(NvmeQueue(tenant))
     }
 }
 
@@ -41,6 +43,11 @@ impl<D: BlockDevice + 'static> BlockQueue for NvmeQueue<D> {
 
     async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status> {
         self.0.write(lba, data, fua).await.map_err(status)
+    }
+
+    async fn patch(&self, lba: u64, at: usize, bytes: &[u8], fua: bool) -> Result<(), Status> {
+        // Boxed, or every write would run in a slot with room for a read too.
+        Box::pin(self.0.patch(lba, at, bytes, fua)).await.map_err(status)
     }
 
     async fn flush(&self) -> Result<(), Status> {

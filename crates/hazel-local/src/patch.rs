@@ -5,11 +5,12 @@
 //! in the shard of its first sector, so that threads seldom meet; a patch pays for that by locking every place
 //! where a change to its sector could be.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use hazel_buf::Buf;
 use hazel_core::Access::{Exclusive, Shared};
-use hazel_core::{BlockDevice, IoError, MAX_TRANSFER, RangeLocks, SECTOR_SIZE};
+use hazel_core::{BlockDevice, IoError, MAX_TRANSFER, RangeGuard, RangeLocks, SECTOR_SIZE};
 
 const SHARDS: usize = 32;
 /// The sectors that go to one shard in a row. No write is longer.
@@ -52,6 +53,19 @@ impl ChangeLocks {
         device.deallocate(sectors).await
     }
 
+    /// Keeps every other change away from these sectors.
+    pub(crate) async fn exclude(&self, sectors: Range<u64>) -> Vec<RangeGuard<'_>> {
+        let stripes = sectors.start.saturating_sub(STRIPE)..sectors.end;
+        let nearby = stripes.step_by(MAX_TRANSFER).take(SHARDS).chain([sectors.end.saturating_sub(1)]);
+        let shards: BTreeSet<_> = nearby.map(shard_of).collect();
+        // Everyone locks in the same order, so they cannot wait for each other in a circle.
+        let mut guards = vec![self.deallocations.lock(sectors.clone(), Exclusive).await];
+        for shard in shards {
+            guards.push(self.writes[shard].0.lock(sectors.clone(), Exclusive).await);
+        }
+        guards
+    }
+
     /// Fails for a damaged sector, which only a write of all of it heals.
     pub(crate) async fn patch(
         &self,
@@ -60,12 +74,7 @@ impl ChangeLocks {
         at: usize,
         bytes: &[u8],
     ) -> Result<(), IoError> {
-        let own = shard_of(sector);
-        let previous = (own + SHARDS - 1) % SHARDS;
-        // All patches lock in the same order, so they cannot wait for each other in a circle.
-        let _deallocations = self.deallocations.lock(sector..sector + 1, Exclusive).await;
-        let _lower = self.writes[own.min(previous)].0.lock(sector..sector + 1, Exclusive).await;
-        let _upper = self.writes[own.max(previous)].0.lock(sector..sector + 1, Exclusive).await;
+        let _locks = self.exclude(sector..sector + 1).await;
         let mut data = device.read(sector, 1).await?;
         data.get_mut(at..at + bytes.len()).ok_or(IoError::OutOfRange)?.copy_from_slice(bytes);
         device.write(sector, data).await

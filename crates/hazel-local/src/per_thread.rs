@@ -26,10 +26,10 @@ impl<T: 'static> PerThread<T> {
     pub(crate) fn get(&self) -> Rc<T> {
         let token = Arc::downgrade(&self.token);
         let found = VALUES.with_borrow_mut(|values| {
-            if values.is_empty() {
+            if values.capacity() == 0 {
+                values.reserve(1);
                 drop_with_runtime();
             }
-            values.retain(|(owner, _)| owner.strong_count() > 0);
             values
                 .iter()
                 .find(|(owner, _)| owner.ptr_eq(&token))
@@ -40,6 +40,14 @@ impl<T: 'static> PerThread<T> {
             VALUES.with_borrow_mut(|values| values.push((token, value.clone())));
             value
         })
+    }
+
+    /// Takes this thread's value away, if it has made one.
+    pub(crate) fn take(&self) -> Option<Rc<T>> {
+        let token = Arc::downgrade(&self.token);
+        let is_gone = |(owner, _): &mut Entry| owner.ptr_eq(&token) || owner.strong_count() == 0;
+        let taken: Vec<_> = VALUES.with_borrow_mut(|values| values.extract_if(.., is_gone).collect());
+        taken.into_iter().find(|(owner, _)| owner.ptr_eq(&token)).and_then(|(_, value)| value.downcast().ok())
     }
 }
 

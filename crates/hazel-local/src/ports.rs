@@ -1,5 +1,7 @@
 //! What the gateway takes from the machine before it serves.
 
+use std::net::TcpListener;
+
 use hazel_buf::Arena;
 use hazel_nvmf::Transport;
 use hazel_nvmf::target::Listener;
@@ -13,6 +15,8 @@ use crate::nbd::NbdPort;
 pub struct Ports {
     pub(crate) listeners: Vec<Listener>,
     pub(crate) nbd: Option<NbdPort>,
+    pub(crate) control: Option<TcpListener>,
+    pub(crate) metrics: Option<TcpListener>,
     pub(crate) workers: Workers,
 }
 
@@ -28,6 +32,8 @@ impl Ports {
                 .as_ref()
                 .map(|address| NbdPort::open(address, config.nbd_tls.as_deref()))
                 .transpose()?,
+            control: hazel_service::bind_optional(config.control.as_ref())?,
+            metrics: hazel_service::bind_optional(config.metrics.as_ref())?,
             workers,
         })
     }

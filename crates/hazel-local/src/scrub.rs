@@ -6,8 +6,8 @@ use std::ops::Range;
 use hazel_buf::Buf;
 use hazel_control::admin::{Cause, DamagedRange, ScrubResponse};
 use hazel_core::{
-    BlockDevice, Cipher, Clock, Damage, Inspect, IoError, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealSource,
-    SealedDevice, SetReport,
+    BlockDevice, Cipher, Clock, Damage, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealSource, SealedDevice,
+    SetReport,
 };
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U64;
@@ -23,7 +23,7 @@ struct Step<'a, D, C: Cipher, K> {
     journal_searches: u32,
 }
 
-impl<D: SealedDevice + Inspect, C: Cipher, K: Clock> Sealing<D, C, K> {
+impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
     /// Checks the next few touched sets from byte `offset` on, and after the last one the disk's own metadata.
     pub(crate) async fn scrub(&self, offset: u64, journal_searches: u32) -> Result<ScrubResponse, IoError> {
         let mut step = Step { volume: self, damaged: BTreeMap::new(), journal_searches };
@@ -33,8 +33,8 @@ impl<D: SealedDevice + Inspect, C: Cipher, K: Clock> Sealing<D, C, K> {
             let set: SetReport = self.device.ask(Query::NextSet(offset / SECTOR)).await?;
             answer.damaged_metadata += set.bad_blocks.get();
             answer.passed += set.sectors.get() * SECTOR;
-            answer.next_offset = (set.sectors != 0).then(|| (set.first.get() + set.sectors.get()) * SECTOR);
-            for run in written_runs(&set) {
+            answer.next_offset = set.end().map(|end| end * SECTOR);
+            for run in set.written_runs() {
                 answer.checked += (run.end - run.start) * SECTOR;
                 step.check(run).await?;
             }
@@ -53,20 +53,7 @@ impl<D: SealedDevice + Inspect, C: Cipher, K: Clock> Sealing<D, C, K> {
     }
 }
 
-/// The written sectors of a set, in runs that one read can take.
-fn written_runs(set: &SetReport) -> Vec<Range<u64>> {
-    let bits = set.written.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
-    let mut runs: Vec<Range<u64>> = Vec::new();
-    for (sector, _) in (set.first.get()..).zip(bits).filter(|(_, written)| *written) {
-        match runs.last_mut() {
-            Some(run) if run.end == sector && run.end - run.start < MAX_TRANSFER as u64 => run.end += 1,
-            _ => runs.push(sector..sector + 1),
-        }
-    }
-    runs
-}
-
-impl<D: SealedDevice + Inspect, C: Cipher, K: Clock> Step<'_, D, C, K> {
+impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Step<'_, D, C, K> {
     async fn damage(&self, sectors: Range<u64>) -> Result<Option<Damage>, IoError> {
         match self.volume.read(sectors.start, sectors.count()).await {
             Ok(_) => Ok(None),
@@ -94,8 +81,8 @@ impl<D: SealedDevice + Inspect, C: Cipher, K: Clock> Step<'_, D, C, K> {
             };
             self.damaged.insert(sector, cause);
         }
-        match self.volume.ring() {
-            Some(ring) => self.find_stale(ring, run, suspects).await,
+        match self.volume.ring()? {
+            Some(ring) => self.find_stale(&ring, run, suspects).await,
             None => Ok(()),
         }
     }

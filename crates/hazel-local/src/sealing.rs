@@ -1,7 +1,10 @@
 //! Turns a device of sealed sectors into one of plaintext.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use hazel_buf::Buf;
@@ -9,42 +12,72 @@ use hazel_core::{
     BlockDevice, Cipher, Clock, Damage, IoError, MAX_SECTORS, MAX_TRANSFER, SECTOR_SIZE, Seal, SealState,
     SealedDevice, Tag, Version, VolumeKeys,
 };
+use parking_lot::Mutex;
 use zerocopy::FromZeros;
 
 use crate::{KeyRing, LeasePool};
 
 /// What it takes to seal and open a volume's sectors.
 pub struct Secrets {
-    /// The volume's keys.
-    pub keys: VolumeKeys,
-    /// The counters of its device.
-    pub leases: Arc<LeasePool>,
+    keys: Mutex<Option<VolumeKeys>>,
+    /// Rises when they are replaced, so that a request can tell without a lock.
+    edition: AtomicU64,
+    leases: Arc<LeasePool>,
+}
+
+impl Secrets {
+    /// A volume's keys, and the counters of its device.
+    pub fn new(keys: VolumeKeys, leases: Arc<LeasePool>) -> Self {
+        Self { keys: Some(keys).into(), edition: 1.into(), leases }
+    }
+
+    /// Each thread drops its own copies when it next looks at its [ring](Sealing::ring).
+    pub(crate) fn replace(&self, keys: Option<VolumeKeys>) {
+        *self.keys.lock() = keys;
+        self.edition.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub(crate) fn has(&self, keys: &VolumeKeys) -> bool {
+        self.keys.lock().as_ref() == Some(keys)
+    }
 }
 
 /// One thread's plaintext view of a volume.
 pub struct Sealing<D, C: Cipher, K> {
     pub(crate) device: D,
-    protection: Option<(KeyRing<C>, Arc<LeasePool>)>,
+    cipher: C,
+    secrets: Option<Arc<Secrets>>,
+    /// With the edition that it was made from.
+    ring: RefCell<(u64, Option<Rc<KeyRing<C>>>)>,
     clock: K,
     patience: Duration,
 }
 
-impl<D: SealedDevice, C: Cipher, K: Clock> Sealing<D, C, K> {
+impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
     /// Without `secrets`, data passes through unprotected. A write waits up to `patience` for a lease.
     pub fn new(device: D, cipher: C, secrets: Option<Arc<Secrets>>, clock: K, patience: Duration) -> Self {
-        let protection =
-            secrets.map(|secrets| (KeyRing::new(cipher, secrets.keys.clone()), secrets.leases.clone()));
-        Self { device, protection, clock, patience }
+        Self { device, cipher, secrets, ring: RefCell::default(), clock, patience }
     }
 
-    pub(crate) fn ring(&self) -> Option<&KeyRing<C>> {
-        self.protection.as_ref().map(|(ring, _)| ring)
+    /// The newest keys, unless the volume has no protection. It fails once they are erased.
+    pub(crate) fn ring(&self) -> Result<Option<Rc<KeyRing<C>>>, IoError> {
+        let Some(secrets) = &self.secrets else { return Ok(None) };
+        let (edition, mut ring) = (secrets.edition.load(Ordering::SeqCst), self.ring.borrow_mut());
+        if ring.0 != edition {
+            *ring = (
+                edition,
+                secrets.keys.lock().clone().map(|keys| KeyRing::new(self.cipher.clone(), keys).into()),
+            );
+        }
+        ring.1.clone().ok_or(IoError::VolumeFailed).map(Some)
     }
 
-    async fn read_once(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
+    pub(crate) async fn read_once(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
         let data = self.device.read(first, seals).await?;
+        // Only now, so that it has the key of whatever was written meanwhile.
+        let ring = self.ring()?;
         let damaged = |index: usize, cause| IoError::Damaged { sector: first + index as u64, cause };
-        let is_lost = |seal: &Seal| match (seal.state(), self.ring()) {
+        let is_lost = |seal: &Seal| match (seal.state(), &ring) {
             (SealState::Lost, _) => true,
             (SealState::Sealed(version, _), Some(ring)) => !ring.keys.has_generation(version.generation),
             _ => false,
@@ -52,7 +85,7 @@ impl<D: SealedDevice, C: Cipher, K: Clock> Sealing<D, C, K> {
         if let Some(index) = seals.iter().position(is_lost) {
             return Err(damaged(index, Damage::Lost));
         }
-        let Some(ring) = self.ring() else { return Ok(data) };
+        let Some(ring) = ring else { return Ok(data) };
         let job = |index: usize| ring.job(first + index as u64, &seals[index]);
         ring.cipher.open(job, data).await.map_err(|index| damaged(index, Damage::Mismatch))
     }
@@ -60,7 +93,7 @@ impl<D: SealedDevice, C: Cipher, K: Clock> Sealing<D, C, K> {
     /// Every write takes new counters, even one that repeats an earlier one: its bytes may differ.
     async fn seal(
         &self,
-        (ring, leases): &(KeyRing<C>, Arc<LeasePool>),
+        leases: &LeasePool,
         first: u64,
         data: Buf,
         seals: &mut [Seal],
@@ -72,6 +105,7 @@ impl<D: SealedDevice, C: Cipher, K: Clock> Sealing<D, C, K> {
                 .await
                 .map_err(|_| IoError::Unavailable)??,
         };
+        let ring = self.ring()?.ok_or(IoError::VolumeFailed)?;
         let generation = ring.keys.current();
         let key = ring.key(generation, key_id).expect("the current generation has a key");
         let version = |index: usize| Version { generation, key_id, counter: counters[index] };
@@ -91,7 +125,7 @@ fn check_range(first: u64, count: usize) -> Result<usize, IoError> {
     valid.then_some(count).ok_or(IoError::OutOfRange)
 }
 
-impl<D: SealedDevice, C: Cipher, K: Clock> BlockDevice for Sealing<D, C, K> {
+impl<D: SealedDevice, C: Cipher + Clone, K: Clock> BlockDevice for Sealing<D, C, K> {
     async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError> {
         let seals = &mut [Seal::LOST; MAX_TRANSFER][..check_range(first, count)?];
         let mut retried = false;
@@ -109,8 +143,8 @@ impl<D: SealedDevice, C: Cipher, K: Clock> BlockDevice for Sealing<D, C, K> {
             return Err(IoError::OutOfRange);
         }
         let seals = &mut [Seal::new_zeroed(); MAX_TRANSFER][..check_range(first, data.len() / SECTOR_SIZE)?];
-        if let Some(protection) = &self.protection {
-            data = self.seal(protection, first, data, seals).await?;
+        if let Some(secrets) = &self.secrets {
+            data = self.seal(&secrets.leases, first, data, seals).await?;
         }
         self.device.write(first, data.freeze(), seals).await
     }

@@ -1,14 +1,19 @@
 //! An anchor in a file: two preallocated, checksummed slots, written in turn with one `fdatasync` each.
+//!
+//! A slot holds the mark that the broker is shown, as three little-endian `u64`, and then the store's state. On a
+//! machine that trusts none of its disks, both are in an envelope under the machine key.
 
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
+use hazel_control::{AnchorMark, Envelope, Identity};
+use hazel_core::Key;
 use hazel_rt::fs::File;
 use hazel_service::{Failure, files};
-use hazel_store::Anchor;
+use hazel_store::{Anchor, AnchorSummary};
+use parking_lot::Mutex;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
@@ -44,11 +49,22 @@ impl Drop for Slot {
     }
 }
 
+type State = Zeroizing<Vec<u8>>;
+
 #[derive(Clone)]
 pub(crate) struct AnchorFile {
     file: File,
-    /// Of the newest slot that is known to be durable.
-    sequence: Arc<AtomicU64>,
+    key: Option<Arc<Key>>,
+    /// The sequence number and state of the newest slot that is known to be durable. It is held during a write.
+    durable: Arc<tokio::sync::Mutex<(u64, State)>>,
+    standing: Arc<Mutex<Standing>>,
+}
+
+#[derive(Default)]
+struct Standing {
+    mark: AnchorMark,
+    /// Without a run from the broker the mark stays as it is, so that an old copy cannot catch up by running.
+    run: Option<u64>,
 }
 
 pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
@@ -57,18 +73,75 @@ pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
 
 impl AnchorFile {
     /// Makes a new file, with both slots empty.
-    pub(crate) fn create(path: &Path) -> Result<Self, Failure> {
+    pub(crate) fn create(path: &Path, identity: &Identity) -> Result<Self, Failure> {
         files::create(path, &[0; FILE_LEN], 0o600)?;
-        Ok(Self::new(open(path)?)?)
+        Ok(Self::new(open(path)?, identity)?)
     }
 
-    pub(crate) fn new(file: std::fs::File) -> io::Result<Self> {
-        let mode = mode_for(&file)?;
-        Ok(Self { file: File::from_std(file, mode), sequence: Arc::default() })
+    pub(crate) fn new(file: std::fs::File, identity: &Identity) -> io::Result<Self> {
+        Self::under(file, identity.machine_key())
     }
 
-    /// The newest state. An error of kind `InvalidData` means that there is none.
-    pub(crate) fn read(&self) -> io::Result<Zeroizing<Vec<u8>>> {
+    fn under(file: std::fs::File, key: Option<&Key>) -> io::Result<Self> {
+        let (mode, key) = (mode_for(&file)?, key.cloned().map(Arc::new));
+        Ok(Self { file: File::from_std(file, mode), key, durable: Arc::default(), standing: Arc::default() })
+    }
+
+    fn envelope(&self) -> Option<Envelope<'_>> {
+        self.key.as_ref().map(|key| Envelope::new(b"HAZELANC", "machine key", key))
+    }
+
+    /// The durable mark.
+    pub(crate) fn mark(&self) -> AnchorMark {
+        self.standing.lock().mark
+    }
+
+    pub(crate) fn run(&self) -> Option<u64> {
+        self.standing.lock().run
+    }
+
+    /// It counts from the next write on.
+    pub(crate) fn set_run(&self, run: Option<u64>) {
+        self.standing.lock().run = run;
+    }
+
+    /// Writes the last state again.
+    pub(crate) async fn rewrite(&self) -> io::Result<()> {
+        let mut durable = self.durable.lock().await;
+        let state = durable.1.clone();
+        self.write(&mut durable, &state).await
+    }
+
+    async fn write(&self, durable: &mut (u64, State), state: &[u8]) -> io::Result<()> {
+        let mut mark = self.mark();
+        if let Some(run) = self.run() {
+            let AnchorSummary { epoch, position, .. } = AnchorSummary::of(state).map_err(io::Error::other)?;
+            mark = AnchorMark { run, epoch, position };
+        }
+        let mut bytes = Zeroizing::new(
+            [[mark.run, mark.epoch, mark.position].map(u64::to_le_bytes).as_flattened(), state].concat(),
+        );
+        if let Some(envelope) = self.envelope() {
+            bytes = envelope.seal(&bytes).into();
+        }
+        let (sequence, mut slot) = (durable.0.wrapping_add(1), Slot::new_zeroed());
+        slot.bytes
+            .get_mut(..bytes.len())
+            .ok_or_else(|| invalid("the state does not fit"))?
+            .copy_from_slice(&bytes);
+        slot.version.set(VERSION);
+        slot.len.set(u32::try_from(bytes.len()).map_err(io::Error::other)?);
+        slot.sequence.set(sequence);
+        slot.checksum = slot.expected_checksum();
+        // Straight into the page cache, which keeps the secret out of the pool of I/O buffers.
+        self.file.as_std().write_all_at(slot.as_bytes(), sequence % 2 * SLOT_SPACING)?;
+        self.file.sync_data().await?;
+        (*durable, self.standing.lock().mark) = ((sequence, state.to_vec().into()), mark);
+        Ok(())
+    }
+
+    /// The newest sequence number, mark and state. An error of kind `InvalidData` means that there is none.
+    pub(crate) fn read(&self) -> io::Result<((u64, AnchorMark), State)> {
         let slots = [self.read_slot(0)?, self.read_slot(1)?];
         let newest = slots.iter().flatten().max_by_key(|slot| slot.sequence.get());
         let newest =
@@ -79,10 +152,17 @@ impl AnchorFile {
                 format!("it has format version {}, which needs a newer release", newest.version),
             ));
         }
-        self.sequence.store(newest.sequence.get(), Ordering::SeqCst);
-        let bytes =
-            newest.bytes.get(..newest.len.get() as usize).ok_or_else(|| invalid("its length is wrong"))?;
-        Ok(bytes.to_vec().into())
+        let split = |bytes: &[u8]| {
+            let ([run, epoch, position], state) = <[U64; 3]>::read_from_prefix(bytes).ok()?;
+            let mark = AnchorMark { run: run.get(), epoch: epoch.get(), position: position.get() };
+            Some(((newest.sequence.get(), mark), state.to_vec().into()))
+        };
+        let wrong_length = || invalid("its length is wrong");
+        let bytes = newest.bytes.get(..newest.len.get() as usize).ok_or_else(wrong_length)?;
+        match self.envelope() {
+            Some(envelope) => envelope.open(bytes, split).map_err(io::Error::other),
+            None => split(bytes).ok_or_else(wrong_length),
+        }
     }
 
     fn read_slot(&self, index: u64) -> io::Result<Option<Slot>> {
@@ -99,28 +179,17 @@ fn invalid(message: impl Into<String>) -> io::Error {
 }
 
 impl Anchor for AnchorFile {
-    async fn load(&self) -> io::Result<Zeroizing<Vec<u8>>> {
+    async fn load(&self) -> io::Result<State> {
+        let mut durable = self.durable.lock().await;
         // A killed predecessor may have left its last update in the page cache alone.
         self.file.sync_data().await?;
-        self.read()
+        let ((sequence, mark), state) = self.read()?;
+        (*durable, self.standing.lock().mark) = ((sequence, state.clone()), mark);
+        Ok(state)
     }
 
-    async fn store(&self, bytes: &[u8]) -> io::Result<()> {
-        let sequence = self.sequence.load(Ordering::SeqCst) + 1;
-        let mut slot = Slot::new_zeroed();
-        slot.bytes
-            .get_mut(..bytes.len())
-            .ok_or_else(|| invalid("the state does not fit"))?
-            .copy_from_slice(bytes);
-        slot.version.set(VERSION);
-        slot.len.set(u32::try_from(bytes.len()).map_err(io::Error::other)?);
-        slot.sequence.set(sequence);
-        slot.checksum = slot.expected_checksum();
-        // Straight into the page cache, which keeps the secret out of the pool of I/O buffers.
-        self.file.as_std().write_all_at(slot.as_bytes(), sequence % 2 * SLOT_SPACING)?;
-        self.file.sync_data().await?;
-        self.sequence.store(sequence, Ordering::SeqCst);
-        Ok(())
+    async fn store(&self, state: &[u8]) -> io::Result<()> {
+        self.write(&mut *self.durable.lock().await, state).await
     }
 }
 
@@ -134,7 +203,7 @@ mod tests {
     #[test]
     fn a_torn_update_leaves_the_one_before_and_two_bad_slots_are_an_error() {
         let file = tempfile::tempfile().unwrap();
-        let open = || AnchorFile::new(file.try_clone().unwrap()).unwrap();
+        let open = || AnchorFile::under(file.try_clone().unwrap(), None).unwrap();
         let run = async {
             assert!(open().load().await.is_err());
             let anchor = open();
@@ -150,6 +219,20 @@ mod tests {
         hazel_rt::block_on(run).unwrap();
     }
 
+    #[test]
+    fn under_a_machine_key_it_is_secret_and_no_other_anchor_passes() {
+        let (file, key) = (tempfile::tempfile().unwrap(), Key::random());
+        let open = |key| AnchorFile::under(file.try_clone().unwrap(), key).unwrap();
+        let run = async {
+            open(None).store(b"forged").await.unwrap();
+            open(Some(&key)).load().await.unwrap_err();
+            open(Some(&key)).store(b"secret").await.unwrap();
+            assert_eq!(*open(Some(&key)).load().await.unwrap(), b"secret");
+            assert!(!open(None).load().await.unwrap().windows(6).any(|bytes| bytes == b"secret"));
+        };
+        hazel_rt::block_on(run).unwrap();
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
@@ -157,11 +240,11 @@ mod tests {
 
         #[test]
         fn one_changed_byte_leaves_one_of_the_last_two_states(
-            states in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..=464), 2..5),
+            states in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..=440), 2..5),
             slot in 0..2u64, at in 0..size_of::<Slot>() as u64, flip in 1..=255u8,
         ) {
             let file = tempfile::tempfile().unwrap();
-            let open = || AnchorFile::new(file.try_clone().unwrap()).unwrap();
+            let open = || AnchorFile::under(file.try_clone().unwrap(), None).unwrap();
             let run = async {
                 let anchor = open();
                 for state in &states {

@@ -3,7 +3,8 @@
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use hazel_control::IdentityPaths;
+use hazel_control::IdentityConfig;
+use hazel_control::admin::Socket;
 use hazel_service::config::{self, ConfigError};
 use hazel_service::{Address, Size, WorkerCount};
 use hazel_store::{Budgets, Refresh};
@@ -16,11 +17,22 @@ use serde::{Deserialize, Serialize};
 pub struct Config {
     /// Where the daemon answers `hazel-local`.
     pub listen: Address,
-    /// The untrusted file, block device or NVMe namespace.
-    pub disk: PathBuf,
-    /// The trusted file that tells whether the disk is the latest.
+    /// The address that gateways are told to dial.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub advertise: Option<Address>,
+    /// Where it answers HTTP with its metrics and health.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metrics: Option<Address>,
+    /// Where `hazel-kbs` is.
+    pub kbs: Vec<Address>,
+    /// The first untrusted file, block device or NVMe namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<PathBuf>,
+    /// The trusted file that tells whether that disk is the latest.
     pub anchor: PathBuf,
-    /// Memory for cached set sectors. Each MiB covers 144 MiB of data, or 336 on the `inline` layout.
+    /// A trusted directory with an anchor, and a link, for each disk that was added.
+    pub shelf: PathBuf,
+    /// Memory for each disk's cached set sectors. Each MiB covers 144 MiB of data, or 336 on the `inline` layout.
     #[serde(default = "default_cache")]
     cache_budget: Size,
     /// Memory for changes that await a checkpoint.
@@ -31,7 +43,10 @@ pub struct Config {
     refresh_rate: Size,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) workers: Option<WorkerCount>,
-    pub(crate) identity: IdentityPaths,
+    /// What the server proves itself with.
+    pub identity: IdentityConfig,
+    #[serde(skip)]
+    admin_socket: Option<Socket>,
 }
 
 fn default_cache() -> Size {
@@ -47,12 +62,17 @@ fn default_refresh_rate() -> Size {
 }
 
 impl Config {
-    /// These settings, and the defaults for the rest.
-    pub fn new(listen: Address, disk: PathBuf, anchor: PathBuf, identity: IdentityPaths) -> Self {
+    /// These settings, no disk, and the defaults for the rest. Anchors go into the directory `trusted`.
+    pub fn new(listen: Address, kbs: Vec<Address>, trusted: &Path, identity: IdentityConfig) -> Self {
         Self {
             listen,
-            disk,
-            anchor,
+            advertise: None,
+            metrics: None,
+            kbs,
+            disk: None,
+            anchor: trusted.join("anchor"),
+            shelf: trusted.join("disks"),
+            admin_socket: None,
             cache_budget: default_cache(),
             pending_budget: default_pending(),
             refresh_rate: default_refresh_rate(),
@@ -63,13 +83,25 @@ impl Config {
 
     /// Reads a configuration file. Relative paths in it start at the file's directory.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let written: Self = config::load(path)?;
-        Ok(Self {
-            disk: config::resolve(path, &written.disk),
-            anchor: config::resolve(path, &written.anchor),
-            identity: written.identity.resolve(path),
-            ..written
-        })
+        Ok(config::load::<Self>(path)?.resolve(path))
+    }
+
+    /// Where these settings point, given that they were written in `config_file`.
+    #[must_use]
+    pub fn resolve(&self, config_file: &Path) -> Self {
+        Self {
+            disk: self.disk.as_ref().map(|disk| config::resolve(config_file, disk)),
+            anchor: config::resolve(config_file, &self.anchor),
+            shelf: config::resolve(config_file, &self.shelf),
+            identity: self.identity.resolve(config_file),
+            admin_socket: Socket::of(config_file).ok(),
+            ..self.clone()
+        }
+    }
+
+    /// Where this machine reaches the server. It follows from the file that these settings were loaded from.
+    pub fn admin_socket(&self) -> Option<&Socket> {
+        self.admin_socket.as_ref()
     }
 
     pub(crate) fn budgets(&self) -> Budgets {

@@ -1,60 +1,24 @@
-//! A disk with its anchor, its store and the thread that maintains it.
+//! An open disk: its anchor, its store, and the volumes that the broker wants on it.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use hazel_control::{Change, Follower, Identity, View, Volume};
 use hazel_core::{DeviceId, Inspect, SealedDevice, VolumeId};
-use hazel_link::VolumeFacts;
-use hazel_rt::Worker;
+use hazel_link::{Refusal, VolumeFacts};
+use hazel_rt::WorkerHandle;
 use hazel_service::{Failure, WorkerClock};
-use hazel_store::{Acknowledged, Budgets, OpenError, Store};
+use hazel_store::VolumeSpec;
+use parking_lot::Mutex;
 
 use crate::anchor_file::{self, AnchorFile};
 use crate::disk_file::{DiskFile, Opened};
-use crate::{Config, Direct, Keeper};
+use crate::place::WAY_BACK;
+use crate::{Direct, Keeper, Place};
 
-/// How long a stop waits for the last checkpoint. Without it, the next start just takes longer.
-const CLOSE_TIME: Duration = Duration::from_secs(4);
-const WAY_BACK: &str = "`hazelctl salvage` shows what can still be recovered";
-
-/// A disk and its anchor, which no other process can use and which have not been read yet.
-pub struct LockedDevice {
-    disk: DiskFile,
-    anchor: AnchorFile,
-    budgets: Budgets,
-    paths: Paths,
-}
-
-#[derive(Clone)]
-pub(crate) struct Paths {
-    disk: PathBuf,
-    pub(crate) anchor: PathBuf,
-}
-
-impl Paths {
-    pub(crate) fn of(config: &Config) -> Self {
-        Self { disk: config.disk.clone(), anchor: config.anchor.clone() }
-    }
-
-    pub(crate) fn explain(&self, error: OpenError) -> Failure {
-        match error {
-            OpenError::Refused(refusal) => Failure::tampering(format!("{refusal}; {WAY_BACK}"))
-                .context(format!("refusing the disk {:?}, which was left as it is", self.disk)),
-            OpenError::Anchor(error) if error.kind() == io::ErrorKind::InvalidData => {
-                Failure::new(format!("cannot use the anchor {:?}: {error}; {WAY_BACK}", self.anchor))
-            }
-            OpenError::Anchor(error) => {
-                Failure::new(error).context(format!("cannot use the anchor {:?}", self.anchor))
-            }
-            OpenError::NotAnAnchor | OpenError::UnknownFormat { .. } => {
-                Failure::new(error).context(format!("cannot use {:?}", self.anchor))
-            }
-            _ => Failure::new(error).context(format!("cannot use the disk {:?}", self.disk)),
-        }
-    }
-}
+const RETRY: Duration = Duration::from_secs(1);
 
 /// Locks the descriptor that does the I/O: a killed process's io_uring then holds the lock for as long as it
 /// has a write in flight.
@@ -77,77 +41,93 @@ fn open_locked<T>(
     Ok(file)
 }
 
-pub(crate) fn lock_anchor(config: &Config) -> Result<AnchorFile, Failure> {
-    Ok(AnchorFile::new(open_locked("anchor", &config.anchor, anchor_file::open, |file| file)?)?)
+pub(crate) fn lock_anchor(place: &Place, identity: &Identity) -> Result<AnchorFile, Failure> {
+    Ok(AnchorFile::new(open_locked("anchor", &place.anchor, anchor_file::open, |file| file)?, identity)?)
 }
 
-pub(crate) fn lock_disk(config: &Config) -> Result<DiskFile, Failure> {
-    Ok(open_locked("disk", &config.disk, Opened::at, |opened| &opened.file)?.disk()?)
+pub(crate) fn lock_disk(place: &Place) -> Result<DiskFile, Failure> {
+    Ok(open_locked("disk", &place.disk, Opened::at, |opened| &opened.file)?.disk()?)
 }
 
-impl LockedDevice {
-    /// Waits up to 5 s for another process to let go. It creates and changes nothing.
-    pub fn lock(config: &Config) -> Result<Self, Failure> {
-        let (anchor, disk) = (lock_anchor(config)?, lock_disk(config)?);
-        Ok(Self { anchor, disk, budgets: config.budgets(), paths: Paths::of(config) })
-    }
-
-    /// Whether the disk is a file that emulates metadata.
-    pub fn emulates_metadata(&self) -> bool {
-        self.disk.is_emulated()
-    }
-
-    async fn open_store(
-        &self,
-        acknowledged: Option<&Acknowledged>,
-    ) -> Result<Store<DiskFile, AnchorFile>, OpenError> {
-        self.disk.forget_cache().await.map_err(OpenError::Disk)?;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Store::open(self.disk.clone(), self.anchor.clone(), self.budgets, acknowledged, now).await
-    }
-
-    /// Checks the disk against its anchor, recovers it, runs `service`, and closes the store.
-    ///
-    /// A disk that fails the check, now or in a later recovery, ends this with exit status 3.
-    pub async fn serve(
-        self,
-        service: impl AsyncFnOnce(&Device) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        let (worker, paths) = (Worker::start("hazel-disk")?, self.paths.clone());
-        let opened =
-            worker.handle().spawn(|| async { self.open_store(None).await.map(|store| (self, store)) });
-        let (locked, store) = opened.await?.map_err(|error| paths.explain(error))?;
-        let device = Device { id: store.device(), keeper: Arc::new(Keeper::new(store)) };
-        let keeper = device.keeper.clone();
-        let running = worker.handle().spawn(|| async move {
-            keeper.run(&WorkerClock, async |acknowledged| locked.open_store(Some(acknowledged)).await).await
-        });
-        let refused = async { running.await?.map_err(|error| paths.explain(error)) };
-        let served = futures_lite::future::or(service(&device), refused).await;
-        if let Some(store) = device.keeper.store() {
-            match worker
-                .handle()
-                .spawn(|| async move { hazel_rt::timeout(CLOSE_TIME, store.close()).await })
-                .await?
-            {
-                Ok(Ok(())) => {}
-                Ok(Err(fault)) => tracing::error!("the store did not close cleanly: {fault}"),
-                Err(_) => tracing::warn!(
-                    "stopping before the last checkpoint is done: the next start will finish it"
-                ),
-            }
-        }
-        served
-    }
-}
-
-/// An open disk.
-pub struct Device {
+pub(crate) struct Device {
     pub(crate) id: DeviceId,
     pub(crate) keeper: Arc<Keeper<DiskFile, AnchorFile>>,
+    pub(crate) disk: DiskFile,
+    pub(crate) anchor: AnchorFile,
+    /// The disk's own thread. What is spawned there runs to its end, as a checkpoint must.
+    pub(crate) worker: WorkerHandle,
+    /// Why the broker has not taken note of its anchor, if so.
+    pub(crate) unwitnessed: Mutex<Option<String>>,
 }
 
-/// A volume of a [`Device`], for any thread.
+fn spec_of(volume: &Volume) -> VolumeSpec {
+    VolumeSpec { id: volume.id, sectors: volume.sectors_per_device(), protection: volume.traits.protection }
+}
+
+impl Device {
+    pub(crate) fn is_witnessed(&self) -> bool {
+        self.anchor.run().is_some()
+    }
+
+    /// Adds or grows these volumes, where that is needed.
+    pub(crate) async fn provide<'a>(
+        &self,
+        volumes: impl IntoIterator<Item = &'a Volume>,
+    ) -> Result<(), Refusal> {
+        let store = self.keeper.store().ok_or(Refusal::Recovering)?;
+        let is_lacking =
+            |spec: &VolumeSpec| store.volume(spec.id).is_none_or(|it| it.spec().sectors < spec.sectors);
+        let lacking: Vec<_> = volumes.into_iter().map(spec_of).filter(is_lacking).collect();
+        if lacking.is_empty() {
+            return Ok(());
+        }
+        match self.worker.spawn(async move || store.provide(&lacking).await).await {
+            Ok(Ok(left_out)) if left_out.is_empty() => Ok(()),
+            Ok(Ok(_)) => Err(Refusal::UnknownVolume),
+            _ => Err(Refusal::Recovering),
+        }
+    }
+
+    /// Keeps its volumes as the broker lists them, for ever.
+    pub(crate) async fn tend<T>(&self, follower: &Follower) -> T {
+        let mut views = follower.subscribe();
+        loop {
+            let view = views.borrow_and_update().clone().unwrap_or_default();
+            if self.conform_to(&view, follower).await.is_some() {
+                drop(views.changed().await);
+            } else {
+                hazel_rt::sleep(RETRY).await;
+            }
+        }
+    }
+
+    async fn conform_to(&self, view: &View, follower: &Follower) -> Option<()> {
+        let Some(listed) = view.device(self.id) else { return Some(()) };
+        // A copy that may be old is left as it is.
+        let (store, volumes) = (self.keeper.store().filter(|_| self.is_witnessed())?, listed.deleted.clone());
+        if !volumes.is_empty() {
+            let doomed = volumes.clone();
+            self.worker.spawn(async move || store.remove(&doomed).await).await.ok()?.ok()?;
+            follower.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
+        }
+        self.provide(view.volumes.iter().filter(|volume| volume.devices.contains(&self.id))).await.ok()
+    }
+
+    pub(crate) async fn volume(&self, volume: &Volume) -> Result<(DeviceVolume, VolumeFacts), Refusal> {
+        self.provide([volume]).await?;
+        let spec = self
+            .keeper
+            .store()
+            .ok_or(Refusal::Recovering)?
+            .volume(volume.id)
+            .ok_or(Refusal::UnknownVolume)?
+            .spec();
+        let facts = VolumeFacts { device: self.id, sectors: spec.sectors, protection: spec.protection };
+        Ok((DeviceVolume { keeper: self.keeper.clone(), id: volume.id }, facts))
+    }
+}
+
+/// A volume's part on one disk of a [`Shelf`](crate::Shelf), for any thread.
 #[derive(Clone)]
 pub struct DeviceVolume {
     keeper: Arc<Keeper<DiskFile, AnchorFile>>,
@@ -159,13 +139,9 @@ impl DeviceVolume {
     pub fn attach(&self, patience: Duration) -> impl SealedDevice + Inspect + use<> {
         Direct::new(self.keeper.clone(), self.id, WorkerClock, patience)
     }
-}
 
-impl Device {
-    /// A volume and what it is, if the disk has it.
-    pub fn volume(&self, id: VolumeId) -> Option<(DeviceVolume, VolumeFacts)> {
-        let spec = self.keeper.store()?.volume(id)?.spec();
-        let facts = VolumeFacts { device: self.id, sectors: spec.sectors, protection: spec.protection };
-        Some((DeviceVolume { keeper: self.keeper.clone(), id }, facts))
+    /// Whether its disk is neither recovering nor closed.
+    pub fn is_served(&self) -> bool {
+        self.keeper.store().is_some()
     }
 }

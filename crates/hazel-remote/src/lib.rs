@@ -1,27 +1,35 @@
 //! The storage server. It keeps ciphertext on a disk that it distrusts, proves that each sector is the latest,
 //! and never holds a data key.
 //!
-//! [`run`] is the daemon. A process that also runs `hazel-local` opens a [`Device`] and skips the network.
+//! [`run`] is the daemon. A process that also runs `hazel-local` opens a [`Shelf`] and skips the network.
 //! [`Keeper`] and [`Sessions`] do no I/O of their own, so that a simulator can run them.
 
+mod admin;
 mod anchor_file;
+mod bay;
 mod config;
 mod daemon;
 mod device;
 mod direct;
 mod disk_file;
+mod guard;
 mod keeper;
 mod link_service;
+mod place;
 mod provision;
 mod salvage;
 mod sessions;
+mod shelf;
+mod witness;
 
 pub use config::Config;
 pub use daemon::run;
-pub use device::{Device, DeviceVolume, LockedDevice};
+pub use device::DeviceVolume;
 pub use direct::Direct;
 pub use disk_file::DiskFile;
 pub use keeper::Keeper;
+pub use place::Place;
 pub use provision::{NewDisk, Provisioned};
-pub use salvage::{Examined, read_salvages};
+pub use salvage::Examined;
 pub use sessions::{Arrival, Session, Sessions};
+pub use shelf::Shelf;

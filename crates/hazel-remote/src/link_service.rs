@@ -4,42 +4,75 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hazel_buf::Buf;
-use hazel_core::Key;
-use hazel_link::{Hello, Refusal, SECURITY_PROTOCOL, Server, ServerTunnel, TunnelError};
-use hazel_nvmf::target::{self, ControllerHandle, Handler, Reply, Service};
-use hazel_nvmf::{Command, Payload, Status};
-use hazel_service::RateLimit;
+use hazel_control::{Follower, Peer, Role, Side};
+use hazel_core::MAX_SECTORS;
+use hazel_link::{Greeting, Hello, SECURITY_PROTOCOL, Server, ServerTunnel};
+use hazel_nvmf::target::{
+    self, Access, ControllerHandle, Handler, Namespace, Reply, Service, Subsystem, Target,
+};
+use hazel_nvmf::{Command, Payload, Status, Uuid};
+use hazel_service::Failure;
 use rustls::ServerConfig;
 use tokio::sync::Mutex;
 
-use crate::anchor_file::AnchorFile;
-use crate::disk_file::DiskFile;
-use crate::{Arrival, Session, Sessions};
+use crate::Arrival;
+use crate::device::Device;
+use crate::guard::{Guard, Guest};
 
 /// How long a controller may exist without a session.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
 
-static REFUSALS: RateLimit = RateLimit::new();
+/// Where gateways reach the disks.
+pub(crate) struct Link {
+    pub(crate) target: Target,
+    pub(crate) follower: Arc<Follower>,
+}
 
-fn log_refusal(cause: &dyn std::fmt::Display) {
-    if let Some(suppressed) = REFUSALS.admit() {
-        tracing::warn!(suppressed, "refusing a peer: {cause}");
+/// One disk's subsystem there.
+pub(crate) struct LinkDoor {
+    subsystem: Subsystem,
+    guard: Arc<Guard>,
+}
+
+impl Link {
+    pub(crate) fn open(&self, device: &Arc<Device>) -> Result<LinkDoor, Failure> {
+        let guard = Arc::new(Guard::new(device.clone(), self.follower.clone()));
+        // Host names prove nothing here: a session needs a certificate. Each has a size of its own.
+        let subsystem = self.target.add_subsystem(hazel_link::subsystem(device.id), Access::ANY_HOST)?;
+        let uuid = Uuid::from_bytes(device.id.to_bytes());
+        let namespace = Namespace { uuid, blocks: MAX_SECTORS, metadata_size: hazel_link::METADATA_SIZE };
+        let tls = self.follower.identity().server_config(&[Role::Local]);
+        subsystem.serve(namespace, LinkService { guard: guard.clone(), tls })?;
+        Ok(LinkDoor { subsystem, guard })
     }
 }
 
-pub(crate) struct LinkService {
-    pub(crate) sessions: Arc<Sessions<DiskFile, AnchorFile>>,
-    pub(crate) tls: Arc<ServerConfig>,
+impl LinkDoor {
+    /// Ends sessions as the broker takes them back, for ever.
+    pub(crate) async fn guard<T>(&self) -> T {
+        let mut views = self.guard.follower.subscribe();
+        loop {
+            drop(views.changed().await);
+            self.guard.enforce(None).await;
+        }
+    }
+
+    pub(crate) fn close(self) {
+        drop(self.subsystem.remove());
+    }
 }
 
-type Established = Arc<(Session<DiskFile, AnchorFile>, Key)>;
+struct LinkService {
+    guard: Arc<Guard>,
+    tls: Arc<ServerConfig>,
+}
 
-pub(crate) struct Controller {
+struct Controller {
     handle: ControllerHandle,
-    sessions: Arc<Sessions<DiskFile, AnchorFile>>,
+    guard: Arc<Guard>,
     arrival: Arrival,
     tunnel: Mutex<ServerTunnel>,
-    established: Arc<OnceLock<Established>>,
+    established: Arc<OnceLock<Arc<Guest>>>,
 }
 
 impl Service for LinkService {
@@ -48,42 +81,43 @@ impl Service for LinkService {
     fn open_session(&self, handle: ControllerHandle) -> Result<Controller, Status> {
         let tunnel = ServerTunnel::new(self.tls.clone()).map_err(|_| Status::INTERNAL_ERROR)?;
         let established = Arc::<OnceLock<_>>::default();
-        let (watched, progress) = (handle.clone(), Arc::downgrade(&established));
+        let (watched, progress, guard) = (handle.clone(), Arc::downgrade(&established), self.guard.clone());
         hazel_rt::spawn(async move {
             let overdue = hazel_rt::timeout(HANDSHAKE_TIME, watched.ended()).await.is_err();
             if overdue && progress.upgrade().is_some_and(|established| established.get().is_none()) {
-                log_refusal(&"it did not start a session in time");
+                guard.log_refusal("it did not start a session in time");
                 watched.end();
             }
         })
         .detach();
-        Ok(Controller {
-            handle,
-            arrival: self.sessions.arrival(),
-            sessions: self.sessions.clone(),
-            tunnel: Mutex::new(tunnel),
-            established,
-        })
+        let (arrival, guard) = (self.guard.sessions.arrival(), self.guard.clone());
+        Ok(Controller { handle, arrival, guard, tunnel: Mutex::new(tunnel), established })
     }
 }
 
 impl Controller {
-    async fn greet(
-        &self,
-        tunnel: &mut ServerTunnel,
-        hello: Result<Hello, Refusal>,
-    ) -> Result<(), TunnelError> {
-        match async { self.sessions.admit(self.arrival, hello?).await }.await {
-            Ok((session, welcome)) => {
-                let secret = tunnel.answer(Ok(welcome))?;
-                self.established.get_or_init(|| Arc::new((session, secret)));
+    async fn greet(&self, tunnel: &mut ServerTunnel, greeting: Greeting<Hello>) -> Result<(), Failure> {
+        let peer = Peer::verify(tunnel.tls(), Side::Client, Some(&greeting.evidence))?;
+        let evidence = self.guard.follower.identity().evidence(Side::Server.binding(tunnel.tls())?).await?;
+        let admitted = async {
+            Ok((greeting.message?, self.guard.admit(self.arrival, &peer, greeting.message?).await?))
+        };
+        match admitted.await {
+            Ok((hello, (session, welcome))) => {
+                let (secret, controller) = (tunnel.answer(Ok(welcome), &evidence)?, self.handle.clone());
+                let guest = self
+                    .established
+                    .get_or_init(|| Arc::new(Guest { session, secret, peer, hello, controller }));
+                self.guard.watch(guest).await;
             }
-            Err(refusal) => {
-                log_refusal(&format_args!("it asked this server for a session, but {refusal}"));
-                tunnel.answer(Err(refusal))?;
-            }
+            Err(refusal) => drop(tunnel.answer(Err(refusal), &evidence)?),
         }
         Ok(())
+    }
+
+    fn deny(&self, cause: impl std::fmt::Display) -> Status {
+        self.guard.log_refusal(cause);
+        Status::ACCESS_DENIED
     }
 }
 
@@ -91,46 +125,41 @@ fn check_protocol(command: &Command) -> Result<(), Status> {
     if command.dword(10).to_be_bytes()[0] == SECURITY_PROTOCOL { Ok(()) } else { Err(Status::INVALID_FIELD) }
 }
 
-fn deny(error: TunnelError) -> Status {
-    log_refusal(&error);
-    Status::ACCESS_DENIED
-}
-
 impl target::Session for Controller {
     type Handler = Queue;
 
     /// The target opens each queue ID once, so no replay window ever starts afresh under the same key.
     fn open_queue(self: &Arc<Self>, queue_id: u16) -> Result<Queue, Status> {
-        let established = self.established.get().ok_or(Status::COMMAND_SEQUENCE_ERROR)?.clone();
-        Ok(Queue { server: Server::new(&established.1, queue_id), handle: self.handle.clone(), established })
+        let guest = self.established.get().ok_or(Status::COMMAND_SEQUENCE_ERROR)?.clone();
+        Ok(Queue { server: Server::new(&guest.secret, queue_id), guard: self.guard.clone(), guest })
     }
 
     async fn security_send(&self, command: &Command, data: Buf) -> Result<(), Status> {
         check_protocol(command)?;
         let mut tunnel = self.tunnel.lock().await;
-        match tunnel.receive(&data).map_err(deny)? {
-            Some(hello) => self.greet(&mut tunnel, hello).await.map_err(deny),
+        match tunnel.receive(&data).map_err(|cause| self.deny(cause))? {
+            Some(greeting) => self.greet(&mut tunnel, greeting).await.map_err(|cause| self.deny(cause)),
             None => Ok(()),
         }
     }
 
     async fn security_receive(&self, command: &Command, max_len: usize) -> Result<Buf, Status> {
         check_protocol(command)?;
-        Ok(Buf::copy_from(&self.tunnel.lock().await.take_output(max_len).map_err(deny)?))
+        Ok(Buf::copy_from(&self.tunnel.lock().await.take_output(max_len).map_err(|cause| self.deny(cause))?))
     }
 }
 
-pub(crate) struct Queue {
+struct Queue {
     server: Server,
-    handle: ControllerHandle,
-    established: Established,
+    guard: Arc<Guard>,
+    guest: Arc<Guest>,
 }
 
 impl Handler for Queue {
     async fn execute(&self, command: &Command, payload: Payload) -> Reply {
-        self.established.0.execute(&self.server, command, payload).await.unwrap_or_else(|violation| {
-            log_refusal(&violation);
-            self.handle.end();
+        self.guest.session.execute(&self.server, command, payload).await.unwrap_or_else(|violation| {
+            self.guard.log_refusal(violation);
+            self.guest.controller.end();
             Status::ACCESS_DENIED.into()
         })
     }

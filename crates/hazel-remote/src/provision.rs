@@ -6,11 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use hazel_buf::Buf;
-use hazel_control::Volume;
-use hazel_core::{Key, Layout, SECTOR_SIZE};
+use hazel_control::Identity;
+use hazel_core::{DeviceId, Key, Layout, SECTOR_SIZE};
 use hazel_rt::fs::nvme::Namespace;
 use hazel_service::{Failure, files};
-use hazel_store::{Blueprint, Disk, Metadata, VolumeSpec};
+use hazel_store::{Blueprint, Disk, Metadata};
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
@@ -67,8 +67,16 @@ impl NewDisk {
         Ok(Self { path: path.into(), existing: Some((opened, len)), emulate_metadata })
     }
 
-    /// Formats it with one volume, and creates its anchor file. It must not run on a worker thread.
-    pub fn provision(self, anchor: &Path, secret: Key, volume: &Volume) -> Result<Provisioned, Failure> {
+    /// Formats it, and creates its anchor file. A file's journal is sized for holding `expected_bytes`. It must not
+    /// run on a worker thread.
+    pub fn provision(
+        self,
+        anchor: &Path,
+        identity: &Identity,
+        device: DeviceId,
+        secret: Key,
+        expected_bytes: u64,
+    ) -> Result<Provisioned, Failure> {
         let context = format!("cannot format {:?}", self.path);
         if self.existing.is_none() {
             files::create(&self.path, &[], 0o600)?;
@@ -85,17 +93,17 @@ impl NewDisk {
         let disk = opened.disk()?;
         let layout = if disk.has_metadata() { Layout::Inline } else { Layout::Plain };
         provisioned.layout = format!("{layout}, since {}", opened.description);
-        let anchor = AnchorFile::create(anchor)?;
+        let anchor = AnchorFile::create(anchor, identity)?;
 
-        let sectors = volume.size / SECTOR_SIZE as u64;
+        let sectors = expected_bytes / SECTOR_SIZE as u64;
         let device_blocks = disk.is_device().then(|| disk.capacity()).transpose()?;
         provisioned.capacity = device_blocks.map(|blocks| blocks * SECTOR_SIZE as u64);
         let blueprint = Blueprint {
-            device: volume.device,
+            device,
             secret,
             layout,
             journal_blocks: Blueprint::default_journal_blocks(device_blocks.unwrap_or(sectors)),
-            volumes: vec![VolumeSpec { id: volume.id, sectors, protection: volume.protection }],
+            volumes: Vec::new(),
         };
         hazel_rt::block_on(hazel_store::create(&disk, &anchor, blueprint))?
             .map_err(|error| Failure::new(error).context(context))?;

@@ -1,60 +1,68 @@
 //! Salvage of a real disk, whose anchor file may be gone.
 
-use std::fs::File;
 use std::io;
 
+use hazel_control::{AnchorMark, Identity};
 use hazel_core::{DeviceId, Key};
 use hazel_service::Failure;
-use hazel_store::{Anchor, OpenError, Salvage, Salvages};
+use hazel_store::{Anchor, OpenError, Salvage};
 
-use crate::Config;
 use crate::anchor_file::AnchorFile;
-use crate::device::{Paths, lock_anchor, lock_disk};
+use crate::device::{lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
+use crate::{Config, Place};
 
 /// A locked disk that has been examined, and not changed.
 pub struct Examined {
     /// What was found. Check its volumes before committing.
     pub salvage: Salvage<DiskFile>,
     anchor: Option<AnchorFile>,
-    paths: Paths,
+    place: Place,
+    identity: Identity,
 }
 
 impl Examined {
     /// Examines the disk of `device`, given its secret. It needs a `hazel-rt` runtime.
-    pub async fn examine(config: &Config, device: DeviceId, secret: Key) -> Result<Self, Failure> {
-        let paths = Paths::of(config);
-        let disk = lock_disk(config)?;
+    pub async fn examine(
+        config: &Config,
+        identity: Identity,
+        place: Place,
+        device: DeviceId,
+        secret: Key,
+    ) -> Result<Self, Failure> {
+        let disk = lock_disk(&place)?;
         let (mut anchor, mut state) = (None, None);
-        if config.anchor.try_exists()? {
-            state = match anchor.insert(lock_anchor(config)?).load().await {
+        if place.anchor.try_exists()? {
+            state = match anchor.insert(lock_anchor(&place, &identity)?).load().await {
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => None,
-                loaded => Some(loaded.map_err(|error| paths.explain(OpenError::Anchor(error)))?),
+                loaded => Some(loaded.map_err(|error| place.explain(OpenError::Anchor(error)))?),
             };
         }
         disk.forget_cache().await?;
         let salvage =
             Salvage::examine(disk, state.as_ref().map(|state| &state[..]), device, secret, config.budgets())
                 .await;
-        let hopeless = |error| Failure::tampering(error).context(format!("cannot salvage {:?}", config.disk));
         let salvage = salvage.map_err(|error| match error {
-            OpenError::Refused(refusal) => hopeless(refusal),
-            other => paths.explain(other),
+            OpenError::Refused(refusal) => {
+                Failure::tampering(refusal).context(format!("cannot salvage {:?}", place.disk))
+            }
+            other => place.explain(other),
         })?;
-        Ok(Self { salvage, anchor, paths })
+        Ok(Self { salvage, anchor, place, identity })
     }
 
-    /// Writes the salvaged state and anchors it. `now` is in seconds since 1970.
-    pub async fn commit(self, now: u64) -> Result<(), Failure> {
-        let Self { salvage, anchor, paths } = self;
-        let state = salvage.commit(now).await.map_err(|error| paths.explain(error))?;
-        let anchor = anchor.map_or_else(|| AnchorFile::create(&paths.anchor), Ok)?;
-        anchor.store(&state).await.map_err(|error| paths.explain(OpenError::Anchor(error)))
+    /// What its anchor would show the broker.
+    pub fn mark(&self) -> AnchorMark {
+        self.anchor.as_ref().map(AnchorFile::mark).unwrap_or_default()
     }
-}
 
-/// The record of salvages in a disk's anchor, which may be in use.
-pub fn read_salvages(config: &Config) -> Result<Salvages, Failure> {
-    let state = AnchorFile::new(File::open(&config.anchor)?)?.read()?;
-    Ok(Salvages::of_anchor(&state)?)
+    /// Writes the salvaged state and anchors it, in the run that the broker gave for that. `now` is in seconds
+    /// since 1970.
+    pub async fn commit(self, run: u64, now: u64) -> Result<(), Failure> {
+        let Self { salvage, anchor, place, identity } = self;
+        let state = salvage.commit(now).await.map_err(|error| place.explain(error))?;
+        let anchor = anchor.map_or_else(|| AnchorFile::create(&place.anchor, &identity), Ok)?;
+        anchor.set_run(Some(run));
+        anchor.store(&state).await.map_err(|error| place.explain(OpenError::Anchor(error)))
+    }
 }

@@ -2,26 +2,46 @@
 //! and from then on the old one runs none, so a delayed write can never land late.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
-use hazel_core::VolumeId;
+use hazel_control::Fingerprint;
+use hazel_core::{VolumeId, WriterId};
 use hazel_link::{Hello, Refusal, Server, Violation, VolumeFacts, Welcome};
 use hazel_nvmf::target::Reply;
 use hazel_nvmf::{Command, Payload, Status};
-use hazel_store::{Anchor, Disk, Volume};
+use hazel_store::{Anchor, Disk, Store, Volume};
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
 use crate::Keeper;
 
-/// The number of a volume's current session. Each command holds it for reading while it runs.
-type Gate = Arc<RwLock<u64>>;
+/// The writer that a volume with several has.
+const SEVERAL: WriterId = WriterId::from_bytes([0xff; 16]);
+
+/// Each command holds it for reading while it runs.
+type Gate<D, A> = Arc<RwLock<Seats<D, A>>>;
+
+struct Seats<D, A> {
+    /// One, or one for each gateway that shares the volume.
+    taken: Vec<Seat>,
+    /// The store that the volume's writer began with. While that runs, it has all that it acknowledged.
+    claimed_in: Weak<Store<D, A>>,
+    /// Whether that held of the writer before.
+    kept_all: bool,
+}
+
+struct Seat {
+    machine: Fingerprint,
+    shared: bool,
+    number: u64,
+    is_revoked: bool,
+}
 
 /// The sessions of one disk.
 pub struct Sessions<D, A> {
     keeper: Arc<Keeper<D, A>>,
-    gates: Mutex<BTreeMap<VolumeId, Gate>>,
+    gates: Mutex<BTreeMap<VolumeId, Gate<D, A>>>,
     arrivals: AtomicU64,
 }
 
@@ -32,11 +52,18 @@ pub struct Sessions<D, A> {
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival(u64);
 
-/// The right to use one volume, until the next session or until its store stops.
+/// The right to use one volume, until its successor starts, it is revoked, or its store stops.
 pub struct Session<D, A> {
     volume: Volume<D, A>,
-    gate: Gate,
+    gate: Gate<D, A>,
     number: u64,
+}
+
+/// No gateway can go on under another's name.
+fn writer_of(machine: Fingerprint, hello: Hello) -> WriterId {
+    let mut name = [0; 16];
+    blake3::Hasher::new().update(&machine.0).update(&hello.writer.to_bytes()).finalize_xof().fill(&mut name);
+    if hello.shared { SEVERAL } else { WriterId::from_bytes(name) }
 }
 
 impl<D: Disk, A: Anchor> Sessions<D, A> {
@@ -50,35 +77,47 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
         Arrival(self.arrivals.fetch_add(1, Ordering::SeqCst))
     }
 
-    /// Answers an authentic hello.
+    /// Answers the hello of a gateway that may have the volume.
     pub async fn admit(
         &self,
         Arrival(number): Arrival,
+        machine: Fingerprint,
         hello: Hello,
     ) -> Result<(Session<D, A>, Welcome), Refusal> {
         let store = self.keeper.store().ok_or(Refusal::Recovering)?;
         let volume = store.volume(hello.volume).ok_or(Refusal::UnknownVolume)?;
-        let gate = Arc::clone(self.gates.lock().entry(hello.volume).or_default());
-        let mut current = gate.write().await;
-        let (writer, mark) = volume.history();
+        let vacant =
+            || Arc::new(Seats { taken: Vec::new(), claimed_in: Weak::new(), kept_all: false }.into());
+        let gate = Arc::clone(self.gates.lock().entry(hello.volume).or_insert_with(vacant));
+        let mut seats = gate.write().await;
+        let ((last_writer, mark), writer) = (volume.history(), writer_of(machine, hello));
+        let is_rival = |seat: &Seat| seat.machine == machine || !(seat.shared && hello.shared);
         match hello.resume {
-            _ if number <= *current => return Err(Refusal::Overtaken),
-            // The current session goes on: a writer that was replaced must not disturb its successor.
-            Some(_) if writer != Some(hello.writer) => return Err(Refusal::OtherWriter),
-            Some(flushed) if mark < flushed => return Err(Refusal::WentBack),
-            Some(_) => *current = number,
-            None => {
-                *current = number;
-                volume.claim(hello.writer).await.map_err(|_| Refusal::Recovering)?;
+            _ if seats.taken.iter().any(|seat| is_rival(seat) && number <= seat.number) => {
+                return Err(Refusal::Overtaken);
             }
+            // The current session goes on: a writer that was replaced must not disturb its successor.
+            Some(_) if last_writer != Some(writer) => return Err(Refusal::OtherWriter),
+            Some(flushed) if mark < flushed => return Err(Refusal::WentBack),
+            _ => seats.taken.retain(|seat| !is_rival(seat)),
+        }
+        seats.taken.push(Seat { machine, shared: hello.shared, number, is_revoked: false });
+        if hello.resume.is_none() {
+            if last_writer != Some(writer) {
+                let is_unbroken = seats.claimed_in.ptr_eq(&Arc::downgrade(&store));
+                seats.kept_all = is_unbroken || last_writer.is_none_or(|it| it == SEVERAL);
+            }
+            seats.claimed_in = Arc::downgrade(&store);
+            volume.claim(writer).await.map_err(|_| Refusal::Recovering)?;
         }
         let spec = volume.spec();
-        drop(current);
         let facts =
             VolumeFacts { device: store.device(), sectors: spec.sectors, protection: spec.protection };
         // Only an anchored mark is sure to outlive a crash, and a claim is anchored.
-        let mark = hello.resume.unwrap_or(volume.history().1);
-        Ok((Session { volume, gate, number }, Welcome { facts, mark }))
+        let welcome =
+            Welcome { facts, mark: hello.resume.unwrap_or(volume.history().1), kept_all: seats.kept_all };
+        drop(seats);
+        Ok((Session { volume, gate, number }, welcome))
     }
 }
 
@@ -90,11 +129,21 @@ impl<D: Disk, A: Anchor> Session<D, A> {
         command: &Command,
         payload: Payload,
     ) -> Result<Reply, Violation> {
-        let current = self.gate.read().await;
-        if *current != self.number {
+        let seats = self.gate.read().await;
+        if !seats.taken.iter().any(|seat| seat.number == self.number && !seat.is_revoked) {
             // Unsigned, so the other end gives this session up too.
             return Ok(Status::COMMAND_SEQUENCE_ERROR.into());
         }
         queue.execute(&self.volume, command, payload).await
+    }
+
+    /// Returns once its last command has finished.
+    pub(crate) async fn revoke(&self) {
+        let mut seats = self.gate.write().await;
+        seats
+            .taken
+            .iter_mut()
+            .filter(|seat| seat.number == self.number)
+            .for_each(|seat| seat.is_revoked = true);
     }
 }

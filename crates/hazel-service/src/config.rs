@@ -64,8 +64,13 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T, ConfigError> {
 
 /// Durably writes a new configuration file. Fails if the file exists.
 pub fn create(path: &Path, config: &impl Serialize) -> Result<(), CreateError> {
-    let body = toml::to_string(config).map_err(|error| CreateError::Unwritable(path.into(), error))?;
-    Ok(files::create(path, format!("version = {VERSION}\n{body}").as_bytes(), 0o644)?)
+    let text = to_text(config).map_err(|error| CreateError::Unwritable(path.into(), error))?;
+    Ok(files::create(path, text.as_bytes(), 0o644)?)
+}
+
+/// What a configuration file with these settings holds.
+pub fn to_text(config: &impl Serialize) -> Result<String, toml::ser::Error> {
+    Ok(format!("version = {VERSION}\n{}", toml::to_string(config)?))
 }
 
 /// Where a path that was written in `config_file` points. A relative one starts at the file's

@@ -24,4 +24,4 @@ pub use runtime::{WorkerClock, WorkerCount};
 pub use shutdown::Shutdown;
 pub use size::{Size, SizeError};
 pub use socket_file::{SocketFile, SocketFileError};
-pub use wait::{BindError, LockError, bind, bind_with, lock};
+pub use wait::{BindError, LockError, bind, bind_optional, bind_with, lock};

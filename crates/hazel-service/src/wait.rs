@@ -45,6 +45,12 @@ pub fn bind(address: &Address) -> Result<TcpListener, BindError> {
     bind_with(address, listen)
 }
 
+/// The same for a setting that may be absent, and that only TCP can serve.
+pub fn bind_optional(address: Option<&Address>) -> Result<Option<TcpListener>, crate::Failure> {
+    address.map(Address::check_tcp).transpose().map_err(crate::Failure::usage)?;
+    Ok(address.map(bind).transpose()?)
+}
+
 /// As [`bind`], for whatever kind of listener `listen` opens.
 pub fn bind_with<T>(address: &Address, listen: impl Fn(SocketAddr) -> io::Result<T>) -> Result<T, BindError> {
     let mut outcome = Err(ErrorKind::AddrNotAvailable.into());

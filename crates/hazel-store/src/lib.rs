@@ -34,7 +34,7 @@ mod volume;
 
 pub use create::{Blueprint, create};
 pub use error::{Fault, OpenError, Refusal};
-pub use format::anchor::Salvages;
+pub use format::anchor::{AnchorSummary, Salvages};
 pub use journal::Acknowledged;
 pub use media::{Anchor, Disk, Metadata};
 pub use recovery::{Salvage, Salvaged, Verdict};

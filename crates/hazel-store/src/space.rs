@@ -65,6 +65,12 @@ pub(crate) fn write_error(error: &io::Error) -> IoError {
 }
 
 impl<D: Disk, A: Anchor> Store<D, A> {
+    /// How many of the disk's blocks are taken, by the journal and metadata too.
+    pub async fn used_blocks(&self) -> u64 {
+        let space = self.space.lock().await;
+        self.geometry.end_of(space.extents.saturating_sub(space.free.len().try_into().unwrap_or(u32::MAX)))
+    }
+
     pub(crate) fn placement(&self, set: SetKey) -> Option<Placement> {
         self.shards.with(set.page, |page| page.placement(set.entry)).flatten()
     }

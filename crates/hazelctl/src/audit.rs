@@ -1,15 +1,14 @@
 //! `hazelctl audit`: the broker's trail, a record at a time, so that its length does not matter.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
-use std::path::Path;
 
+use hazel_control::{Broker, Role};
 use hazel_service::Failure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::deployment::Deployment;
 use crate::report;
+use crate::session::Target;
 
 const MAX_LINE_LEN: u64 = 64 << 10;
 
@@ -22,10 +21,28 @@ struct Record<Time> {
     fields: Map<String, Value>,
 }
 
-pub(crate) fn run(dir: &Path, json: bool) -> Result<(), Failure> {
-    let path = hazel_kbs::audit_path(&Deployment::load_broker(dir)?.store);
-    let unreadable = |error| Failure::new(error).context(format!("cannot show the audit trail {path:?}"));
-    let trail = BufReader::new(File::open(&path).map_err(unreadable)?);
+/// Fetches the trail a page at a time, as it is read.
+struct Trail {
+    broker: Broker,
+    page: io::Cursor<Vec<u8>>,
+    cursor: Vec<u8>,
+}
+
+impl Read for Trail {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.page.fill_buf()?.is_empty() {
+            let page = futures_lite::future::block_on(self.broker.audit(self.cursor.clone()))
+                .map_err(io::Error::other)?;
+            (self.page, self.cursor) = (io::Cursor::new(page.text), page.cursor);
+        }
+        self.page.read(buffer)
+    }
+}
+
+pub(crate) async fn run(target: &Target, json: bool) -> Result<(), Failure> {
+    let broker = target.session(&[Role::Admin]).await?.broker;
+    let unreadable = |error| Failure::new(error).context("cannot show the audit trail");
+    let trail = BufReader::new(Trail { broker, page: io::Cursor::default(), cursor: Vec::new() });
     match show(trail, BufWriter::new(io::stdout().lock()), json) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(unreadable(error)),
         _ => Ok(()),

@@ -5,11 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use hazel_control::{IdentityConfig, Role};
 use hazel_kbs::{Attachments, Backup, Restored};
 use hazel_service::{Failure, announce, files};
 use zeroize::Zeroizing;
 
-use crate::deployment::{self, Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
+use crate::deployment::{self, Deployment, SERVICES, TRUSTED, config_name};
 
 const MIN_PASSPHRASE_CHARS: usize = 12;
 const MAX_PART_LEN: usize = 1 << 20;
@@ -51,11 +52,19 @@ fn ask(prompt: &str) -> Result<Zeroizing<String>, Failure> {
     Ok(rpassword::prompt_password(prompt)?.into())
 }
 
-/// The files that go with the keys, relative to the deployment.
-fn parts() -> Vec<String> {
-    let certificates =
-        hazel_control::pki_files(Path::new(TRUSTED)).into_iter().map(|path| path.display().to_string());
-    certificates.chain([KBS_CONFIG, REMOTE_CONFIG, LOCAL_CONFIG].map(String::from)).collect()
+/// The files that go with the keys, relative to the deployment, and whose each is.
+fn parts() -> Vec<(String, Role)> {
+    let mut parts = Vec::new();
+    for role in SERVICES {
+        let files = IdentityConfig::in_dir(Path::new(TRUSTED), role).files().into_iter();
+        parts.extend(
+            files.map(|path| path.display().to_string()).chain([config_name(role)]).map(|name| (name, role)),
+        );
+    }
+    parts.extend([Role::Admin, Role::Tenant].map(|role| (format!("{TRUSTED}/{role}.pem"), role)));
+    parts.sort_by(|one, other| one.0.cmp(&other.0));
+    parts.dedup_by(|one, other| one.0 == other.0);
+    parts
 }
 
 fn read_part(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Failure> {
@@ -67,14 +76,16 @@ fn read_part(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Failure> {
 
 pub(crate) fn create(dir: &Path, options: &Options) -> Result<(), Failure> {
     hazel_service::harden()?;
-    let (kbs, file) = (Deployment::load_broker(dir)?, &options.file);
+    let deployment = Deployment::at(dir)?;
+    let (kbs, file) = (deployment.needed_kbs()?, &options.file);
     if file.symlink_metadata().is_ok() {
         return Err(Failure::new(format!("{file:?} exists, and a backup never overwrites a file")));
     }
     let (passphrase, mut attachments) = (options.new_passphrase()?, Attachments::new());
-    for name in parts() {
+    for (name, role) in parts() {
         match read_part(&dir.join(&name))? {
             Some(contents) => drop(attachments.insert(name, contents)),
+            None if role != Role::Admin && !deployment.has(role) => {}
             None => announce(format_args!(
                 "note: {:?} is not there, so the backup goes without it",
                 dir.join(name)
@@ -85,7 +96,7 @@ pub(crate) fn create(dir: &Path, options: &Options) -> Result<(), Failure> {
     announce(format_args!(
         "saved the keys, certificates and settings in {file:?}; only its passphrase opens it"
     ));
-    if file.metadata()?.dev() == kbs.store.metadata()?.dev() {
+    if file.metadata()?.dev() == dir.metadata()?.dev() {
         announce("warning: it is on the same file system as the keys; copy it to another machine");
     }
     Ok(())
@@ -105,22 +116,21 @@ pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Resul
     check_deployment(dir, backup.attachments())?;
     restore_parts(dir, backup.attachments())?;
 
-    match backup.restore(&Deployment::load_broker(dir)?, key_is_lost)? {
+    match backup.restore(&Deployment::at(dir)?.needed_kbs()?, key_is_lost)? {
         Restored::Intact => announce("the key store is in order, and was left as it is"),
         Restored::Written { old_catalog, new_key } => {
             old_catalog
-                .inspect(|path| announce(format_args!("kept the catalog that does not open as {path:?}")));
+                .inspect(|path| announce(format_args!("kept the catalog that does not open as {path}")));
             new_key.inspect(|path| {
                 announce(format_args!("made a new store key in {path:?}, which must outlive a reboot"))
             });
             announce(
-                "restored the keys, and the hosts as they were then; check those with `hazelctl host list`",
+                "restored the keys, and the tenants, machines and hosts as they were then; repeat any later revocation",
             );
         }
     }
-    if let Ok(hazel_remote::Config { disk, anchor, .. }) =
-        hazel_remote::Config::load(&dir.join(REMOTE_CONFIG))
-    {
+    let places = Deployment::at(dir)?.needed_remote().and_then(|remote| hazel_remote::Place::all(&remote));
+    for hazel_remote::Place { disk, anchor } in places.unwrap_or_default() {
         if !disk.exists() {
             announce(format_args!(
                 "note: the disk {disk:?} is not on this machine, and no backup holds its data"
@@ -149,7 +159,7 @@ fn check_owner(dir: &Path) -> Result<(), Failure> {
 /// Certificates are random, so one that matches the backup's shows that it is of this deployment.
 fn check_deployment(dir: &Path, saved: &Attachments) -> Result<(), Failure> {
     let mut matches = Vec::new();
-    for name in parts().iter().filter(|name| name.starts_with(TRUSTED)) {
+    for (name, _) in parts().iter().filter(|(name, _)| name.ends_with(".pem") || name.ends_with(".key")) {
         matches.extend(
             read_part(&dir.join(name))?.zip(saved.get(name)).map(|(present, saved)| present == *saved),
         );
@@ -166,15 +176,17 @@ fn check_deployment(dir: &Path, saved: &Attachments) -> Result<(), Failure> {
 /// Writes those that are missing. Only names that this program knows count, so a backup cannot reach elsewhere.
 fn restore_parts(dir: &Path, saved: &Attachments) -> Result<(), Failure> {
     files::ensure_dir(&dir.join(TRUSTED), 0o700)?;
-    for name in parts() {
+    for (name, role) in parts() {
         let (path, Some(contents)) = (dir.join(&name), saved.get(&name)) else { continue };
         match read_part(&path)? {
-            Some(present) if present == *contents => {}
+            // A service replaces its copy of the policy by itself.
+            Some(present) if present == *contents || name.ends_with(".trust") => {}
             Some(_) => {
                 announce(format_args!("kept {path:?}, which differs; move it away to get the backup's"))
             }
             None => {
-                files::create(&path, contents, if name.ends_with(".key") { 0o600 } else { 0o644 })?;
+                let is_public = role.is_service() && (name.ends_with(".pem") || name.ends_with(".toml"));
+                files::create(&path, contents, if is_public { 0o644 } else { 0o600 })?;
                 announce(format_args!("restored {path:?}"));
             }
         }

@@ -48,6 +48,7 @@ impl Server {
     fn start(dir: &Path) -> Result<Self, Failure> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("up").arg(dir).args(["--size", "16M", "--listen", "127.0.0.1:0"]).env("HAZEL_LOG", "off");
+        command.env_remove("HAZEL_BROKER");
         Ok(Self(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?))
     }
 

@@ -1,50 +1,116 @@
-//! The directory that holds a deployment.
+//! The directory that holds a deployment, or one machine's part of it.
 
+use std::ffi::CString;
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use hazel_control::Volume;
+use hazel_control::{IdentityConfig, Role};
 use hazel_service::Failure;
+use hazel_service::config::ConfigError;
+use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setgid, setgroups, setuid};
 
 pub(crate) const KBS_CONFIG: &str = "kbs.toml";
 pub(crate) const REMOTE_CONFIG: &str = "remote.toml";
 pub(crate) const LOCAL_CONFIG: &str = "local.toml";
 pub(crate) const TRUSTED: &str = "trusted";
+/// What a deployment needs for itself.
+pub(crate) const PARTS: [&str; 4] = [TRUSTED, KBS_CONFIG, REMOTE_CONFIG, LOCAL_CONFIG];
+pub(crate) const SERVICES: [Role; 3] = [Role::Kbs, Role::Remote, Role::Local];
 
-/// A deployment's settings, with its paths resolved.
-pub(crate) struct Deployment {
-    pub(crate) kbs: hazel_kbs::Config,
-    pub(crate) remote: hazel_remote::Config,
-    pub(crate) local: hazel_local::Config,
+pub(crate) fn config_name(service: Role) -> String {
+    format!("{service}.toml")
 }
 
-impl Deployment {
+/// Each config file is read only when it is needed, so that a broken one stops few commands.
+#[derive(Clone, Copy)]
+pub(crate) struct Deployment<'a> {
+    pub(crate) dir: &'a Path,
+}
+
+impl<'a> Deployment<'a> {
     /// Some part of a deployment in `dir`. A directory with even one is never set up afresh.
     pub(crate) fn find_part(dir: &Path) -> Option<PathBuf> {
-        let parts = [TRUSTED, KBS_CONFIG, REMOTE_CONFIG, LOCAL_CONFIG].map(|name| dir.join(name));
-        parts.into_iter().find(|path| path.symlink_metadata().is_ok())
+        PARTS.map(|name| dir.join(name)).into_iter().find(|path| path.symlink_metadata().is_ok())
     }
 
-    /// Only the broker's settings, for commands that must work whatever the others say.
-    pub(crate) fn load_broker(dir: &Path) -> Result<hazel_kbs::Config, Failure> {
-        if Self::find_part(dir).is_none() {
-            return Err(Failure::usage(format!("{dir:?} holds no deployment; `hazelctl init` makes one")));
+    pub(crate) fn at(dir: &'a Path) -> Result<Self, Failure> {
+        match (Self::find_part(dir), dir.join(TRUSTED).symlink_metadata()) {
+            (Some(_), _) => Ok(Self { dir }),
+            (_, Err(error)) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(Failure::new(
+                format!("this user may not look into {dir:?}; run this as its owner or as root"),
+            )),
+            _ => Err(Failure::usage(format!("{dir:?} holds no deployment; `hazelctl init` makes one"))),
         }
-        Ok(hazel_kbs::Config::load(&dir.join(KBS_CONFIG))?)
     }
 
-    pub(crate) fn load(dir: &Path) -> Result<Self, Failure> {
-        Ok(Self {
-            kbs: Self::load_broker(dir)?,
-            remote: hazel_remote::Config::load(&dir.join(REMOTE_CONFIG))?,
-            local: hazel_local::Config::load(&dir.join(LOCAL_CONFIG))?,
+    /// A service that has a certificate here needs its settings too.
+    pub(crate) fn has(self, service: Role) -> bool {
+        self.dir.join(config_name(service)).symlink_metadata().is_ok()
+            || self.usual_files(service).certificate.exists()
+    }
+
+    fn usual_files(self, role: Role) -> IdentityConfig {
+        IdentityConfig::in_dir(&self.dir.join(TRUSTED), role)
+    }
+
+    fn load<T>(self, service: Role, load: fn(&Path) -> Result<T, ConfigError>) -> Result<Option<T>, Failure> {
+        Ok(self.has(service).then(|| load(&self.dir.join(config_name(service)))).transpose()?)
+    }
+
+    pub(crate) fn kbs(self) -> Result<Option<hazel_kbs::Config>, Failure> {
+        self.load(Role::Kbs, hazel_kbs::Config::load)
+    }
+
+    pub(crate) fn remote(self) -> Result<Option<hazel_remote::Config>, Failure> {
+        self.load(Role::Remote, hazel_remote::Config::load)
+    }
+
+    pub(crate) fn local(self) -> Result<Option<hazel_local::Config>, Failure> {
+        self.load(Role::Local, hazel_local::Config::load)
+    }
+
+    fn lacks(self, service: Role) -> Failure {
+        let (dir, name) = (self.dir, config_name(service));
+        Failure::usage(format!("{dir:?} has no {name}; run this on the machine of hazel-{service}"))
+    }
+
+    pub(crate) fn needed_kbs(self) -> Result<hazel_kbs::Config, Failure> {
+        self.kbs()?.ok_or_else(|| self.lacks(Role::Kbs))
+    }
+
+    pub(crate) fn needed_remote(self) -> Result<hazel_remote::Config, Failure> {
+        self.remote()?.ok_or_else(|| self.lacks(Role::Remote))
+    }
+
+    pub(crate) fn needed_local(self) -> Result<hazel_local::Config, Failure> {
+        self.local()?.ok_or_else(|| self.lacks(Role::Local))
+    }
+
+    /// The files of the identity that this machine has for a role, if any.
+    pub(crate) fn identity(self, role: Role) -> Result<Option<IdentityConfig>, Failure> {
+        let usual = self.usual_files(role);
+        Ok(match role {
+            Role::Kbs => self.kbs()?.map(|config| config.identity),
+            Role::Remote => self.remote()?.map(|config| config.identity),
+            Role::Local => self.local()?.map(|config| config.identity),
+            // A key in a file of its own is under the machine key.
+            Role::Tenant if usual.key.exists() => {
+                Some(IdentityConfig { machine_key: self.needed_local()?.identity.machine_key, ..usual })
+            }
+            Role::Admin | Role::Tenant => {
+                let is_absent = usual.certificate.try_exists().is_ok_and(|exists| !exists);
+                (!is_absent).then(|| IdentityConfig::credential(&usual.certificate))
+            }
         })
     }
 
-    /// The volume that `init` made.
-    pub(crate) fn first_volume(&self) -> Result<Volume, Failure> {
-        let volumes = hazel_kbs::Snapshot::read(&self.kbs)?.volumes();
-        volumes.into_iter().next().ok_or_else(|| Failure::new("the deployment has no volume"))
+    /// The addresses at which this machine's services look for the broker.
+    pub(crate) fn brokers(self) -> Result<Vec<hazel_service::Address>, Failure> {
+        match self.local()? {
+            Some(local) => Ok(local.kbs),
+            None => Ok(self.remote()?.map(|remote| remote.kbs).unwrap_or_default()),
+        }
     }
 }
 
@@ -58,4 +124,22 @@ pub(crate) fn lock(dir: &Path) -> Result<File, Failure> {
     hazel_service::lock(&file, dir)
         .map_err(|error| Failure::new(error).context("this deployment is already running"))?;
     Ok(file)
+}
+
+/// Root becomes the user who owns a deployment, for good, so that the services can use what it makes and opens.
+pub(crate) fn become_owner(dir: &Path) -> Result<(), Failure> {
+    let Some(dir) = dir.metadata().ok().filter(|dir| geteuid().is_root() && dir.uid() != 0) else {
+        return Ok(());
+    };
+    let owner = Uid::from_raw(dir.uid());
+    become_user(owner, Gid::from_raw(dir.gid()))
+        .map_err(|error| error.context(format!("cannot become user {owner}, who owns the deployment")))
+}
+
+fn become_user(uid: Uid, group_if_unknown: Gid) -> Result<(), Failure> {
+    match User::from_uid(uid).ok().flatten() {
+        Some(user) => initgroups(&CString::new(user.name)?, user.gid).and_then(|()| setgid(user.gid))?,
+        None => setgroups(&[]).and_then(|()| setgid(group_if_unknown))?,
+    }
+    Ok(setuid(uid)?)
 }

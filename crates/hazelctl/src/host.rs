@@ -1,11 +1,9 @@
 //! `hazelctl host`: which hosts may use a volume, and what they must prove.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use hazel_control::Volume;
-use hazel_control::admin::ReloadHostsRequest;
+use hazel_control::{Change, Name, Role};
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Nqn, Secret};
@@ -13,12 +11,9 @@ use hazel_service::{Failure, announce, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
-use crate::broker::Catalog;
-use crate::deployment::Deployment;
-use crate::{admin, report};
-
-/// On top of the time for which the last command of a host may wait.
-const RELOAD_TIME: Duration = Duration::from_secs(5);
+use crate::report::{self, Format};
+use crate::services;
+use crate::session::{Session, Target, key_here};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -34,11 +29,7 @@ pub(crate) enum Command {
     /// Take a host off the list, so that local.toml decides about it again
     Forget(Host),
     /// Show the hosts of each volume, without their secrets
-    List {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    List(Format),
 }
 
 #[derive(Args)]
@@ -47,10 +38,10 @@ pub(crate) struct Host {
     nqn: HostName,
     /// [default: the first volume]
     #[arg(long, value_name = "NAME")]
-    volume: Option<String>,
+    volume: Option<Name>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub(crate) struct SecretOptions {
     /// Take the host's secret from a file, such as its /etc/nvme/hostkey
     #[arg(long, value_name = "FILE")]
@@ -67,7 +58,7 @@ pub(crate) struct SecretOptions {
 }
 
 impl SecretOptions {
-    fn rule(&self, old: Option<&HostRule>) -> Result<HostRule, Failure> {
+    pub(crate) fn rule(&self, old: Option<&HostRule>) -> Result<HostRule, Failure> {
         if self.no_secrets {
             return Ok(HostRule::Named);
         }
@@ -86,75 +77,69 @@ fn read_secret(path: &Path) -> Result<Secret, Failure> {
     files::read_secret_line(path).map_err(Failure::usage)?.trim().parse().map_err(Failure::usage)
 }
 
-pub(crate) async fn run(dir: &Path, command: Command) -> Result<(), Failure> {
+pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
     hazel_service::harden()?;
-    let deployment = Deployment::load(dir)?;
-    let mut catalog = Catalog::reach(dir, &deployment.kbs).await?;
+    let mut session = target.session(&[Role::Tenant]).await?;
+    let home = home_settings(target, &session)?;
     let host = match &command {
-        Command::List { json } => return list(&catalog, &deployment, *json).await,
+        Command::List(format) => return list(&session, home.as_ref(), *format),
         Command::Allow { host, .. } | Command::Deny(host) | Command::Forget(host) => host,
     };
-    let (nqn, volume) = (host.nqn.nqn(), find_volume(catalog.volumes().await?, host.volume.as_deref())?);
-    let old = catalog.hosts().await?.by_volume.remove(&volume.id).and_then(|mut hosts| hosts.remove(nqn));
-    let subject = format!("host {nqn:?} of volume {:?}", volume.name);
+    let volume = match &host.volume {
+        Some(name) => session.volume(name)?,
+        None => {
+            session.view.volumes.first().cloned().ok_or_else(|| Failure::usage("there is no volume yet"))?
+        }
+    };
+    let nqn = host.nqn.nqn();
+    let (old, subject) = (volume.hosts.get(nqn), format!("host {nqn:?} of volume {:?}", volume.name));
     let rule = match &command {
-        Command::Allow { secrets, .. } => Some(secrets.rule(old.as_ref())?),
+        Command::Allow { secrets, .. } => Some(secrets.rule(old)?),
         Command::Deny(_) => Some(HostRule::Denied),
         _ if old.is_none() => return Err(Failure::new(format!("{subject} is not on the list"))),
         _ => None,
     };
-    catalog.set_host(volume.id, nqn, rule.as_ref()).await?;
-    drop(catalog);
+    session.apply([Change::SetHost { volume: volume.id, host: nqn.clone(), rule: rule.clone() }]).await?;
 
     match &rule {
         None => announce(format_args!("{subject} is off the list")),
         Some(HostRule::Denied) => announce(format_args!("{subject} is denied")),
         Some(rule) => {
             announce(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
-            announce(&*connect_options(nqn, rule));
+            announce(&*Zeroizing::new(report::command(&connect_options(nqn, rule))));
         }
     }
-    if rule == Some(HostRule::Denied) && old.is_none() && !deployment.local.allowed_hosts.contains(&host.nqn)
-    {
+    let is_configured = home.as_ref().is_some_and(|local| local.allowed_hosts.contains(&host.nqn));
+    if rule == Some(HostRule::Denied) && old.is_none() && !is_configured {
         announce("note: it was not on the list; `hazelctl host list` shows the names that are");
     }
-    if enforce(dir, &deployment).await? {
+    let serves_any_host = services::enforce(target, &session.identity).await?;
+    if serves_any_host.is_none() {
+        announce(
+            "note: no hazel-local runs here; one that runs elsewhere applies this within 2 s of reaching hazel-kbs",
+        );
+    }
+    if home.is_some_and(|local| serves_any_host.unwrap_or(local.allow_any_host)) {
         announce("warning: any host is allowed, so one that has a rule gets past it by giving another name");
     }
     Ok(())
 }
 
-fn find_volume(volumes: Vec<Volume>, name: Option<&str>) -> Result<Volume, Failure> {
-    let found = volumes.into_iter().find(|volume| name.is_none_or(|name| volume.name == name));
-    found.ok_or_else(|| Failure::usage(format!("there is no volume {:?}", name.unwrap_or_default())))
-}
-
-fn connect_options(nqn: &Nqn, rule: &HostRule) -> Zeroizing<String> {
-    let name = format!("--hostnqn '{}'", nqn.as_str().replace('\'', r"'\''"));
-    Zeroizing::new(match rule.credentials().map(|it| (it.host().expose(), it.controller().expose())) {
-        Some((host, controller)) => {
-            [&name, " --dhchap-secret ", &host, " --dhchap-ctrl-secret ", &controller].concat()
-        }
-        None => name,
-    })
-}
-
-/// Has this machine's `hazel-local` apply the change now. Returns whether it serves hosts that have no rule.
-async fn enforce(dir: &Path, deployment: &Deployment) -> Result<bool, Failure> {
-    let mut client = admin::client(dir, deployment)?;
-    let time = deployment.local.patience() + RELOAD_TIME;
-    match admin::answer(time, client.reload_hosts(ReloadHostsRequest {})).await {
-        Ok(answer) => Ok(answer.serves_any_host),
-        Err(cause) if cause == admin::NOT_RUNNING => {
-            announce(
-                "note: no hazel-local runs here; one that runs elsewhere applies this within 2 s of reaching hazel-kbs",
-            );
-            Ok(deployment.local.allow_any_host)
-        }
-        Err(cause) => {
-            Err(Failure::new(cause).context("the change is stored, but hazel-local has not applied it yet"))
-        }
+/// The settings of this machine's gateway, if they count for the tenant.
+fn home_settings(target: &Target, session: &Session) -> Result<Option<hazel_local::Config>, Failure> {
+    match key_here(target, Role::Local)?.zip(session.tenant()) {
+        Some((gateway, tenant)) if tenant.is_at_home_on(gateway) => target.deployment()?.local(),
+        _ => Ok(None),
     }
+}
+
+pub(crate) fn connect_options(nqn: &Nqn, rule: &HostRule) -> Zeroizing<Vec<String>> {
+    let mut words = Zeroizing::new(vec!["--hostnqn".into(), nqn.as_str().to_owned()]);
+    if let Some(secrets) = rule.credentials() {
+        let [host, controller] = [secrets.host(), secrets.controller()].map(|it| String::clone(&it.expose()));
+        words.extend(["--dhchap-secret".into(), host, "--dhchap-ctrl-secret".into(), controller]);
+    }
+    words
 }
 
 #[derive(Serialize)]
@@ -172,28 +157,30 @@ struct Entry<'a> {
     configured: bool,
 }
 
-async fn list(catalog: &Catalog, deployment: &Deployment, json: bool) -> Result<(), Failure> {
-    let (volumes, mut lists) = (catalog.volumes().await?, catalog.hosts().await?);
-    let mut listing = Listing { hosts: Vec::new(), allow_any_host: deployment.local.allow_any_host };
-    for Volume { id, name, .. } in &volumes {
-        let hosts = lists.by_volume.remove(id).unwrap_or_default();
-        let configured = deployment.local.allowed_hosts.iter().map(HostName::nqn);
+fn list(session: &Session, home: Option<&hazel_local::Config>, format: Format) -> Result<(), Failure> {
+    let mut listing =
+        Listing { hosts: Vec::new(), allow_any_host: home.is_some_and(|local| local.allow_any_host) };
+    for hazel_control::Volume { name, hosts, .. } in &session.view.volumes {
+        let configured = home.iter().flat_map(|local| &local.allowed_hosts).map(HostName::nqn);
         let configured = configured.filter(|nqn| !hosts.contains_key(nqn)).map(|nqn| (nqn, &HostRule::Named));
         listing.hosts.extend(hosts.iter().chain(configured).map(|(nqn, rule)| Entry {
-            volume: name,
+            volume: name.as_str(),
             nqn: nqn.to_string(),
             rule: rule.name(),
             configured: !hosts.contains_key(nqn),
         }));
     }
-    if json {
+    if format.json {
         return report::print_json(&listing);
     }
     for Entry { volume, nqn, rule, configured } in &listing.hosts {
         let source = if *configured { ", in local.toml" } else { "" };
         announce(format_args!("volume {volume:?}: host {nqn:?} is {rule}{source}"));
     }
-    let place = if listing.allow_any_host { "on every address" } else { "only on loopback" };
-    announce(format_args!("by local.toml, any other host is served {place}"));
+    announce(match home {
+        Some(local) if local.allow_any_host => "by local.toml, any other host is served on every address",
+        Some(local) if local.open_on_loopback => "by local.toml, any other host is served only on loopback",
+        _ => "any other host is refused",
+    });
     Ok(())
 }

@@ -1,27 +1,43 @@
 //! The command that sets up and runs Hazel.
 
-mod admin;
+mod attach;
 mod audit;
 mod backup;
-mod broker;
+mod bundle;
+mod credential;
 mod demo;
 mod deployment;
+mod disk;
+mod doctor;
+mod hardware;
 mod host;
 mod init;
+mod machine;
+mod made;
+mod manual;
 mod options;
+mod policy;
 mod report;
 mod salvage;
 mod scrub;
 mod selftest;
+mod services;
+mod session;
 mod status;
+mod tenant;
+mod top;
 mod up;
+mod volume;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use hazel_control::Name;
 use hazel_service::{Failure, Size, run_command, run_main};
 use options::Options;
+use report::Format;
+use session::Target;
 
 const PROGRAM: &str = "hazelctl";
 
@@ -29,46 +45,65 @@ const PROGRAM: &str = "hazelctl";
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 success, 1 failure, 2 usage, 3 tampering or rollback found.")]
 struct Arguments {
-    /// The deployment to act on, for commands other than init and up
-    #[arg(long = "dir", id = "deployment", env = "HAZEL_DIR", global = true, value_name = "DIR")]
-    dir: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    target: Target,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make a deployment with one volume, without starting it
-    Init(Options),
     /// Serve a deployment from one process until interrupted, making it first if need be
-    Up(Options),
+    Up(Box<Options>),
+    #[command(flatten)]
+    Task(Task),
+}
+
+/// The commands that end by themselves.
+#[derive(Subcommand)]
+enum Task {
+    /// Make a deployment with one volume, without starting it; with --broker, it joins a broker elsewhere
+    Init(Box<Options>),
+    /// Show the services, disks, volumes and hosts; exit with 1 unless all are up, or with 3 if a disk is refused
+    Status(Format),
+    /// Show each volume's rates and latency, again and again
+    Top(top::Top),
+    /// Make, change, copy and delete volumes
+    #[command(subcommand)]
+    Volume(volume::Command),
+    /// Attest a gateway, have it serve a volume, and print the command that connects to it
+    Attach(attach::Attach),
+    /// Cut off a volume's hosts, flush it, and have the gateway erase its keys
+    Detach(attach::Detach),
     /// Say which hosts may use a volume
     #[command(subcommand)]
     Host(host::Command),
-    /// Show the services and volumes; exit with 1 unless all are up
-    Status {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    /// Add, grow and remove this machine's disks
+    #[command(subcommand)]
+    Disk(disk::Command),
+    /// Add and revoke those who own volumes
+    #[command(subcommand)]
+    Tenant(tenant::Command),
+    /// Enrol and revoke services and admins
+    #[command(subcommand)]
+    Machine(machine::Command),
+    /// Say what evidence is accepted of each service
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Split a stopped deployment into a directory for each service's machine
+    Bundle(bundle::Bundle),
     /// Verify every written sector and all metadata while serving; exit with 3 if any is damaged
     Scrub {
+        /// [default: all that are attached]
+        volume: Option<Name>,
         /// The most to read in a second
         #[arg(long, default_value = "200M", value_name = "SIZE", value_parser = scrub::parse_rate)]
         rate: Size,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
+        #[command(flatten)]
+        format: Format,
     },
     /// Show what a refused disk still holds and, once confirmed, accept that as the latest
-    Salvage {
-        /// Confirm without being asked
-        #[arg(long, short)]
-        yes: bool,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Salvage(salvage::Salvage),
     /// Save the keys, certificates and settings in a new file, under a passphrase; it holds no volume's data
     Backup(backup::Options),
     /// Bring back from a backup whatever the deployment has lost of its keys, certificates and settings
@@ -79,40 +114,73 @@ enum Command {
         #[arg(long)]
         store_key_lost: bool,
     },
+    /// Renew certificates now; those that are in use renew themselves
+    Renew {
+        /// [default: all of the deployment's]
+        credentials: Vec<PathBuf>,
+    },
     /// Show what the broker has given out, changed and refused, oldest first
-    Audit {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Audit(Format),
+    /// Check this machine, and the deployment if one is named, and say how to fix what is wrong
+    Doctor(Format),
     /// Check and time each cipher that this machine has; exit with 1 if one fails
-    Selftest {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Selftest(Format),
     /// Attack a temporary deployment, and show how each attack is caught
     Demo,
+    /// Write man pages and shell completions under a directory such as /usr/local/share
+    #[command(hide = true)]
+    Manual { share: PathBuf },
+}
+
+impl Task {
+    async fn run(self, target: &Target) -> Result<(), Failure> {
+        match self {
+            Self::Init(options) => init::run(&options, target).await,
+            Self::Status(format) => status::run(target, format).await,
+            Self::Top(top) => top.run(target).await,
+            Self::Volume(command) => volume::run(target, command).await,
+            Self::Attach(attach) => attach.run(target).await,
+            Self::Detach(detach) => detach.run(target).await,
+            Self::Host(command) => host::run(target, command).await,
+            Self::Disk(command) => disk::run(target, command).await,
+            Self::Tenant(command) => tenant::run(target, command).await,
+            Self::Machine(command) => machine::run(target, command).await,
+            Self::Policy(command) => policy::run(target, command).await,
+            Self::Bundle(bundle) => bundle.run(target),
+            Self::Scrub { volume, rate, format } => {
+                scrub::run(target, volume.as_ref(), rate, format.json).await
+            }
+            Self::Salvage(options) => salvage::run(target, &options).await,
+            Self::Backup(options) => backup::create(target.dir()?, &options),
+            Self::Restore { options, store_key_lost } => {
+                backup::restore(target.dir()?, &options, store_key_lost)
+            }
+            Self::Renew { credentials } => credential::renew(target, &credentials).await,
+            Self::Audit(format) => audit::run(target, format.json).await,
+            Self::Doctor(format) => doctor::run(target.dir.as_deref(), format.json),
+            Self::Selftest(format) => selftest::run(format.json),
+            Self::Demo => demo::run(),
+            Self::Manual { share } => manual::write(Arguments::command(), &share),
+        }
+    }
 }
 
 fn main() -> ExitCode {
-    let Arguments { dir, command } = Arguments::parse();
-    let dir = || {
-        dir.as_deref().ok_or_else(|| Failure::usage("name the deployment with --dir DIR, or set HAZEL_DIR"))
-    };
+    let Arguments { command, target } = Arguments::parse();
     match command {
-        Command::Init(options) => run_command(PROGRAM, async || init::run(&options)),
-        Command::Up(options) => run_main(PROGRAM, async |shutdown| up::run(&options, &shutdown).await),
-        Command::Host(command) => run_command(PROGRAM, async || host::run(dir()?, command).await),
-        Command::Status { json } => run_command(PROGRAM, async || status::run(dir()?, json).await),
-        Command::Scrub { rate, json } => run_command(PROGRAM, async || scrub::run(dir()?, rate, json).await),
-        Command::Salvage { yes, json } => run_command(PROGRAM, async || salvage::run(dir()?, yes, json)),
-        Command::Backup(options) => run_command(PROGRAM, async || backup::create(dir()?, &options)),
-        Command::Restore { options, store_key_lost } => {
-            run_command(PROGRAM, async || backup::restore(dir()?, &options, store_key_lost))
+        Command::Up(options) => {
+            run_main(PROGRAM, async |shutdown| up::run(&options, &target, &shutdown).await)
         }
-        Command::Audit { json } => run_command(PROGRAM, async || audit::run(dir()?, json)),
-        Command::Selftest { json } => run_command(PROGRAM, async || selftest::run(json)),
-        Command::Demo => run_command(PROGRAM, async || demo::run()),
+        Command::Task(task) => run_command(PROGRAM, async || task.run(&target).await),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_options_clash() {
+        Arguments::command().debug_assert();
     }
 }

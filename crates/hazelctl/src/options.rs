@@ -1,11 +1,15 @@
-//! The options that `init` and `up` share.
+//! The options that `init` and `up` share, and the parsers of all commands' values.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::Args;
+use hazel_control::Name;
 use hazel_core::{MAX_SECTORS, Protection, SECTOR_SIZE};
 use hazel_local::{HostName, NbdAddress};
-use hazel_service::{Address, Size};
+use hazel_service::{Address, Failure, Size};
+
+use crate::hardware::Hardware;
 
 /// Each is optional, so that `up` can tell a default from a value that must match an existing deployment.
 #[derive(Args)]
@@ -28,7 +32,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "ADDR", value_parser = nbd_address)]
     pub(crate) nbd: Option<NbdAddress>,
     /// Make NBD clients use TLS and show a certificate; DIR has ca-cert.pem, server-cert.pem and server-key.pem
-    #[arg(long, value_name = "DIR", value_parser = directory)]
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub(crate) nbd_tls: Option<PathBuf>,
     /// A host NQN to serve on addresses off loopback, unauthenticated (see `host allow`); may be repeated
     #[arg(long, value_name = "NQN")]
@@ -43,7 +47,7 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(crate) strict: bool,
     /// Where the hazel-kbs daemon listens [default: a free port on loopback]
-    #[arg(long, value_name = "ADDR", value_parser = broker_address)]
+    #[arg(long, value_name = "ADDR", value_parser = control_address)]
     pub(crate) kbs_listen: Option<Address>,
     /// Where the hazel-remote daemon listens [default: a free port on loopback]
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
@@ -51,11 +55,69 @@ pub(crate) struct Options {
     /// The address that hazel-local dials to reach hazel-remote, if it differs
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
     pub(crate) remote_advertise: Option<Address>,
+    /// Where tenants on other machines reach hazel-local to attach their volumes
+    #[arg(long, value_name = "ADDR", value_parser = control_address)]
+    pub(crate) control: Option<Address>,
+    /// Where hazel-local serves /metrics and /health; hazel-remote and hazel-kbs take the next two ports
+    #[arg(long, value_name = "ADDR", value_parser = control_address)]
+    metrics: Option<Address>,
+    /// Keep the broker's store in the etcd cluster with this member; may be repeated
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = control_address)]
+    pub(crate) etcd: Vec<Address>,
+    /// Use TLS with etcd; DIR has ca.pem, client.pem and client.key
+    #[arg(long, value_name = "DIR", value_parser = absolute, requires = "etcd")]
+    pub(crate) etcd_tls: Option<PathBuf>,
+    /// What the broker calls this deployment's tenant and services [default: default, or with --broker the host's name]
+    #[arg(long)]
+    pub(crate) name: Option<Name>,
+    #[command(flatten)]
+    pub(crate) hardware: Hardware,
 }
 
-type ParseError = Box<dyn std::error::Error + Send + Sync>;
+impl Options {
+    /// Those of the gateway, the server and the broker.
+    pub(crate) fn metrics_addresses(&self) -> Result<[Option<Address>; 3], Failure> {
+        let Some(first) = &self.metrics else { return Ok([None, None, None]) };
+        let text = first.to_string();
+        let host = text.rsplit_once(':').map_or("", |(host, _)| host);
+        let after =
+            |step| format!("{host}:{}", u32::from(first.port()) + step).parse().map_err(Failure::usage);
+        Ok([first.clone(), after(1)?, after(2)?].map(Some))
+    }
 
-fn volume_size(text: &str) -> Result<Size, ParseError> {
+    /// Where to listen, and whom to serve there, as far as that was given.
+    pub(crate) fn set_access(&self, local: &mut hazel_local::Config) {
+        if !self.listen.is_empty() {
+            local.listen.clone_from(&self.listen);
+        }
+        if self.nbd.is_some() {
+            local.nbd.clone_from(&self.nbd);
+        }
+        if self.nbd_tls.is_some() {
+            local.nbd_tls.clone_from(&self.nbd_tls);
+        }
+        if !self.allow_host.is_empty() || self.allow_any_host {
+            local.allowed_hosts.clone_from(&self.allow_host);
+            local.allow_any_host = self.allow_any_host;
+        }
+    }
+}
+
+/// The address to dial for a listening one, which differs only for a wildcard.
+pub(crate) fn dialled(listen: &Address) -> Result<Address, Failure> {
+    match listen.host().as_str() {
+        "0.0.0.0" | "::" if listen.is_rdma() => Err(Failure::usage(format!(
+            "RDMA has no loopback, so with {listen} give --remote-advertise an address of the device"
+        ))),
+        "0.0.0.0" => Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, listen.port())).into()),
+        "::" => Ok(SocketAddr::from((Ipv6Addr::LOCALHOST, listen.port())).into()),
+        _ => Ok(listen.clone()),
+    }
+}
+
+pub(crate) type ParseError = Box<dyn std::error::Error + Send + Sync>;
+
+pub(crate) fn volume_size(text: &str) -> Result<Size, ParseError> {
     let size: Size = text.parse()?;
     let sector = SECTOR_SIZE as u64;
     if !(sector..=MAX_SECTORS * sector).contains(&size.bytes()) {
@@ -70,7 +132,7 @@ fn volume_size(text: &str) -> Result<Size, ParseError> {
     Ok(size)
 }
 
-fn usable_address(text: &str) -> Result<Address, ParseError> {
+pub(crate) fn usable_address(text: &str) -> Result<Address, ParseError> {
     let address: Address = text.parse()?;
     address.check_transport()?;
     Ok(address)
@@ -80,19 +142,19 @@ fn nbd_address(text: &str) -> Result<NbdAddress, ParseError> {
     Ok(text.parse::<NbdAddress>()?.absolute()?)
 }
 
-fn directory(text: &str) -> Result<PathBuf, ParseError> {
+pub(crate) fn absolute(text: &str) -> Result<PathBuf, ParseError> {
     Ok(std::path::absolute(text)?)
 }
 
-fn broker_address(text: &str) -> Result<Address, ParseError> {
+pub(crate) fn control_address(text: &str) -> Result<Address, ParseError> {
     text.parse::<Address>()?.check_tcp()?;
     daemon_address(text)
 }
 
-fn daemon_address(text: &str) -> Result<Address, ParseError> {
+pub(crate) fn daemon_address(text: &str) -> Result<Address, ParseError> {
     let address = usable_address(text)?;
     if address.port() == 0 {
-        return Err("hazel-local has to know the port, so it cannot be 0".into());
+        return Err("others have to know the port, so it cannot be 0".into());
     }
     Ok(address)
 }

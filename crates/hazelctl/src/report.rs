@@ -1,9 +1,113 @@
 //! How results are printed.
 
+use std::ffi::OsStr;
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 
+use hazel_control::Limits;
 use hazel_service::{Failure, announce};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+
+#[derive(clap::Args, Clone, Copy)]
+pub(crate) struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+/// Prints entries as JSON under `key`, or as a table.
+pub(crate) fn list<T: Serialize, const N: usize>(
+    format: Format,
+    key: &str,
+    entries: &[T],
+    headings: [&str; N],
+    row: impl Fn(&T) -> [String; N],
+) -> Result<(), Failure> {
+    if format.json {
+        return print_json(&std::collections::BTreeMap::from([(key, entries)]));
+    }
+    announce(table(headings, entries.iter().map(row)));
+    Ok(())
+}
+
+pub(crate) fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [headings.map(String::from)]
+        .into_iter()
+        .chain(rows.map(|row| row.map(|cell| plain(&cell))))
+        .collect();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let padded: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        padded.trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Text from elsewhere, which can then neither start a line nor drive the terminal.
+pub(crate) fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub(crate) fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub(crate) fn limits(Limits { iops, bandwidth }: Limits) -> String {
+    let parts = [
+        (iops > 0).then(|| format!("{iops} IOPS")),
+        (bandwidth > 0).then(|| format!("{}/s", bytes(bandwidth))),
+    ];
+    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+        .filter(|text| !text.is_empty())
+        .unwrap_or("none".into())
+}
+
+/// One word of a command that a person may paste into a shell.
+pub(crate) fn shell_word(text: impl AsRef<OsStr>) -> String {
+    let text = text.as_ref();
+    match text.to_str().filter(|text| !text.contains(char::is_control)) {
+        Some(text)
+            if !text.is_empty()
+                && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:+=".contains(c)) =>
+        {
+            text.into()
+        }
+        Some(text) => format!("'{}'", text.replace('\'', r"'\''")),
+        None => format!("$'{}'", text.as_bytes().escape_ascii()),
+    }
+}
+
+pub(crate) fn command(words: &[String]) -> String {
+    words.iter().map(shell_word).collect::<Vec<_>>().join(" ")
+}
+
+/// It shows only on a terminal.
+pub(crate) fn progress(volume: &str, total: u64) -> Result<ProgressBar, Failure> {
+    let style = ProgressStyle::with_template(
+        "{msg} [{wide_bar}] {binary_bytes} of {binary_total_bytes}, {eta} left",
+    )?;
+    let bar =
+        ProgressBar::new(total).with_style(style.progress_chars("=> ")).with_message(format!("{volume:?}"));
+    Ok(bar.with_finish(indicatif::ProgressFinish::AndClear))
+}
+
+/// Only a person at a terminal is asked. A script has to say `--yes`.
+pub(crate) fn confirm(purpose: impl Display) -> std::io::Result<bool> {
+    let mut answer = String::new();
+    if std::io::stdin().is_terminal() {
+        write!(std::io::stderr(), "Type yes to {purpose}: ")?;
+        std::io::stdin().read_line(&mut answer)?;
+    }
+    Ok(answer.trim().eq_ignore_ascii_case("yes"))
+}
+
+pub(crate) fn names(names: &[impl AsRef<str>]) -> String {
+    or_dash((!names.is_empty()).then(|| names.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(",")))
+}
 
 pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Failure> {
     announce(serde_json::to_string_pretty(value)?);
@@ -11,7 +115,7 @@ pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Failure> {
 }
 
 /// A number of bytes, rounded for people.
-pub(crate) fn bytes(count: u64) -> impl std::fmt::Display {
+pub(crate) fn bytes(count: u64) -> impl Display {
     indicatif::BinaryBytes(count)
 }
 
@@ -32,6 +136,20 @@ pub(crate) fn time(seconds_since_1970: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_each_word_back_as_it_was() {
+        for text in [&b"/var/lib/hazel"[..], b"it's $(a) `b`; \\c", b"a\n'\x1b[2J\xff0"] {
+            let word = shell_word(OsStr::from_bytes(text));
+            assert!(!word.contains(char::is_control), "{word}");
+            let output = Command::new("bash").args(["-c", &format!("printf %s {word}")]).output().unwrap();
+            assert_eq!(output.stdout, text);
+        }
+    }
+
     #[test]
     fn times_print_in_utc_and_never_panic() {
         assert_eq!(super::time(951_782_461), "2000-02-29T00:01:01Z");

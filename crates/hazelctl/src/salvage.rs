@@ -1,20 +1,23 @@
 //! `hazelctl salvage`: the way back for a disk that is refused. It shows first, and changes only when told to.
 
-use std::io::{IsTerminal, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::SystemTime;
 
-use hazel_core::{Protection, SECTOR_SIZE, SoftwareCipher};
-use hazel_kbs::Snapshot;
+use clap::Args;
+use hazel_control::{Occasion, Role};
+use hazel_core::{DeviceId, Protection, SECTOR_SIZE, SoftwareCipher, Stripes};
+use hazel_kbs::Kbs;
 use hazel_local::KeyRing;
-use hazel_remote::Examined;
+use hazel_remote::{Examined, Place};
 use hazel_service::{Failure, announce};
 use hazel_store::{Salvaged, Verdict};
 use serde::Serialize;
 
-use crate::deployment::{self, Deployment};
-use crate::report;
+use crate::deployment;
+use crate::disk::{self, Owner};
+use crate::report::{self, Format};
+use crate::session::{Session, Target};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
 /// The text report lists this many ranges of each kind. JSON has them all.
@@ -33,7 +36,7 @@ struct Report {
 struct Volume {
     name: String,
     id: String,
-    /// Absent for an unprotected volume, which has nothing to check.
+    /// Absent for an unprotected volume, which has nothing to check, and where the keys are on another machine.
     authentic: Option<u64>,
     rescued: Vec<Span>,
     lost: Vec<Span>,
@@ -45,11 +48,32 @@ struct Span {
     length: u64,
 }
 
-pub(crate) fn run(dir: &Path, confirmed: bool, json: bool) -> Result<(), Failure> {
+#[derive(Args)]
+pub(crate) struct Salvage {
+    /// The disk's name or path, if this machine has several
+    #[arg(long, value_name = "DISK")]
+    disk: Option<String>,
+    /// Where the disk of that name is, if this machine has lost track of it
+    #[arg(long, requires = "disk")]
+    path: Option<PathBuf>,
+    /// Confirm without being asked
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub(crate) async fn run(target: &Target, options: &Salvage) -> Result<(), Failure> {
+    let (dir, json) = (target.deployment()?.dir, options.format.json);
+    // Its credential may be one that only this user can read.
+    let admin = target.identity(&[Role::Admin]);
+    deployment::become_owner(dir)?;
     hazel_service::harden()?;
-    let deployment = Deployment::load(dir)?;
-    let _lock = deployment::lock(dir)?;
-    let report = hazel_rt::block_on(salvage(&deployment, confirmed, json))??;
+    let owner = Owner::here(target).await?;
+    // A server that has other disks runs on, and has let go of one that it refuses.
+    let _lock = (owner.places()?.len() < 2).then(|| deployment::lock(dir)).transpose()?;
+    let admin = async { target.session_as(admin?).await }.await;
+    let report = hazel_rt::block_on(options.salvage(target, &owner, admin))??;
     if json {
         report::print_json(&report)?;
     }
@@ -57,6 +81,9 @@ pub(crate) fn run(dir: &Path, confirmed: bool, json: bool) -> Result<(), Failure
         return Err(Failure::tampering(
             "nothing was changed; to salvage the disk as shown, run this again with --yes",
         ));
+    }
+    if report.salvaged {
+        owner.rescan().await?;
     }
     if !json {
         announce(if report.salvaged {
@@ -68,71 +95,111 @@ pub(crate) fn run(dir: &Path, confirmed: bool, json: bool) -> Result<(), Failure
     Ok(())
 }
 
-async fn salvage(deployment: &Deployment, confirmed: bool, json: bool) -> Result<Report, Failure> {
-    let (broker, device) = (Snapshot::read(&deployment.kbs)?, deployment.first_volume()?.device);
-    let secret =
-        broker.anchor_secret(device).ok_or_else(|| Failure::new("the broker does not know the disk"))?;
-    let mut examined = Examined::examine(&deployment.remote, device, secret).await?;
-    let mut volumes = Vec::new();
-    for volume in broker.volumes() {
-        let mut found = None;
-        if let Some(keys) = broker.keys(volume.id).filter(|_| volume.protection != Protection::None) {
-            let ring = KeyRing::new(SoftwareCipher::default(), keys);
-            let checked = examined
-                .salvage
-                .check_volume(volume.id, async |sector, seal, data| ring.opens(sector, seal, data).await);
-            found = Some(
-                checked
-                    .await
-                    .ok_or_else(|| Failure::new(format!("the disk has no volume {:?}", volume.name)))?,
-            );
+impl Salvage {
+    fn choose(&self, owner: &Owner) -> Result<(Place, DeviceId), Failure> {
+        let found = match (&self.disk, &owner.places()?[..]) {
+            (Some(disk), _) => match (owner.find(disk)?, owner.device_named(disk).zip(self.path.as_ref())) {
+                (None, Some((id, path))) => (Place::on_shelf(&owner.config, id, path)?, Some(id)),
+                (Some(_), Some(_)) => {
+                    return Err(Failure::usage(format!(
+                        "this machine knows where disk {disk:?} is; leave --path out"
+                    )));
+                }
+                (found, _) => found.ok_or_else(|| disk::unknown(disk))?,
+            },
+            (None, [only]) => only.clone(),
+            (None, _) => {
+                return Err(Failure::usage("say which disk with --disk; `hazelctl disk list` shows them"));
+            }
+        };
+        match found {
+            (place, Some(id)) if owner.session.view.device(id).is_some() => Ok((place, id)),
+            (place, Some(_)) => Err(Failure::new(format!(
+                "the anchor {:?} is that of another disk than the broker lists",
+                place.anchor
+            ))),
+            _ => Err(Failure::new(
+                "cannot tell which disk that is; first salvage the others, with --disk NAME --path PATH",
+            )),
         }
-        volumes.push(Volume::new(volume, found));
     }
-    let problem = match examined.salvage.verdict() {
-        Verdict::Fresh => None,
-        Verdict::Refused(refusal) => Some(refusal.to_string()),
-        Verdict::AnchorIsOlder => Some("its anchor is an older copy".into()),
-        Verdict::AnchorIsLost => Some("its anchor is missing or damaged".into()),
-    };
-    let mut report = Report { problem, volumes, needed: examined.salvage.is_needed(), salvaged: false };
-    if !json {
-        report.print();
-    }
-    if report.needed && (confirmed || (!json && ask()?)) {
-        examined.commit(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()).await?;
-        report.salvaged = true;
-    }
-    Ok(report)
-}
 
-/// Only a person at a terminal is asked. A script has to say `--yes`.
-fn ask() -> std::io::Result<bool> {
-    let mut answer = String::new();
-    if std::io::stdin().is_terminal() {
-        write!(std::io::stderr(), "Type yes to accept this state as the latest: ")?;
-        std::io::stdin().read_line(&mut answer)?;
+    async fn salvage(
+        &self,
+        target: &Target,
+        owner: &Owner,
+        admin: Result<Session, Failure>,
+    ) -> Result<Report, Failure> {
+        let (Owner { config, session }, (place, device)) = (owner, self.choose(owner)?);
+        let secret = session.broker.anchor_secret(device).await?;
+        let mut examined =
+            Examined::examine(config, session.identity.clone(), place.clone(), device, secret).await?;
+        let store = target.deployment()?.kbs()?.map(|kbs| Kbs::open_for_tool(&kbs)).transpose()?;
+        let mut volumes = Vec::new();
+        for volume in &session.view.volumes {
+            let Some(member) = volume.devices.iter().position(|id| *id == device) else { continue };
+            let (stripes, mut found) = (Stripes::over(volume.devices.len()), None);
+            let store = store.as_ref().filter(|_| volume.traits.protection != Protection::None);
+            if let Some(keys) = store.and_then(|store| store.owners_keys(volume.id)) {
+                let ring = KeyRing::new(SoftwareCipher::default(), keys);
+                let opens = async |sector, seal: &_, data: &_| {
+                    ring.opens(stripes.in_volume(member, sector), seal, data).await
+                };
+                // A disk that is older than a volume has nothing of it.
+                found = Some(examined.salvage.check_volume(volume.id, opens).await.unwrap_or_default());
+            }
+            volumes.push(Volume::new(volume, found, member));
+        }
+        let mark = examined.mark();
+        let went_back = session.broker.witness(device, Occasion::Progress, mark).await?.newest > mark;
+        let problem = match examined.salvage.verdict() {
+            Verdict::Fresh => went_back.then(|| "it was restored together with its anchor".into()),
+            Verdict::Refused(refusal) => Some(refusal.to_string()),
+            Verdict::AnchorIsOlder => Some("its anchor is an older copy".into()),
+            Verdict::AnchorIsLost => Some("its anchor is missing or damaged".into()),
+        };
+        let mut report =
+            Report { problem, volumes, needed: went_back || examined.salvage.is_needed(), salvaged: false };
+        if !self.format.json {
+            report.print();
+        }
+        if report.needed
+            && (self.yes || (!self.format.json && report::confirm("accept this state as the latest")?))
+        {
+            let run = admin?.broker.witness(device, Occasion::Salvage, mark).await?.run;
+            examined.commit(run, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()).await?;
+            self.path.as_ref().map(|_| place.list(target.dir()?)).transpose()?;
+            report.salvaged = true;
+        }
+        Ok(report)
     }
-    Ok(answer.trim().eq_ignore_ascii_case("yes"))
 }
 
 impl Volume {
-    fn new(volume: hazel_control::Volume, found: Option<Salvaged>) -> Self {
-        let span = |sectors: Range<u64>| Span {
-            offset: sectors.start * SECTOR,
-            length: (sectors.end - sectors.start) * SECTOR,
-        };
-        let spans = |ranges: Vec<_>| ranges.into_iter().map(span).collect();
+    fn new(volume: &hazel_control::Volume, found: Option<Salvaged>, member: usize) -> Self {
+        let spans = |ranges: Vec<Range<u64>>| in_volume(ranges, Stripes::over(volume.devices.len()), member);
         let authentic = found.as_ref().map(|found| found.authentic * SECTOR);
         let Salvaged { rescued, lost, .. } = found.unwrap_or_default();
         Self {
-            name: volume.name,
+            name: volume.name.as_str().into(),
             id: volume.id.to_string(),
             authentic,
             rescued: spans(rescued),
             lost: spans(lost),
         }
     }
+}
+
+/// Where these sectors of one member are in its volume.
+fn in_volume(ranges: Vec<Range<u64>>, stripes: Stripes, member: usize) -> Vec<Span> {
+    let mut spans = Vec::<Span>::new();
+    for offset in ranges.into_iter().flatten().map(|sector| stripes.in_volume(member, sector) * SECTOR) {
+        match spans.last_mut() {
+            Some(last) if last.offset + last.length == offset => last.length += SECTOR,
+            _ => spans.push(Span { offset, length: SECTOR }),
+        }
+    }
+    spans
 }
 
 impl Report {
@@ -146,7 +213,7 @@ impl Report {
         for Volume { name, authentic, rescued, lost, .. } in &self.volumes {
             let Some(authentic) = authentic else {
                 announce(format_args!(
-                    "volume {name:?} has no protection, so nothing in it can be authenticated"
+                    "volume {name:?} has no protection, or no key on this machine, so nothing in it is checked"
                 ));
                 continue;
             };

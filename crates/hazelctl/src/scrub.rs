@@ -1,20 +1,22 @@
 //! `hazelctl scrub`: verifies every written sector and all metadata of a running deployment.
 
-use std::path::Path;
 use std::time::Duration;
 
-use hazel_control::admin::{Cause, Client, DamagedRange, ScrubRequest, VolumeStatus};
+use hazel_control::admin::{Cause, DamagedRange, ScrubRequest, VolumeStatus};
+use hazel_control::{Name, Role};
 use hazel_core::SECTOR_SIZE;
 use hazel_service::{Failure, Size, announce};
-use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use crate::deployment::Deployment;
-use crate::{admin, report};
+use crate::report;
+use crate::services::{Gateway, answer};
+use crate::session::Target;
 
 /// Each search reads the whole journal, so after these, a sector that only it could show stale counts as forged.
 const JOURNAL_SEARCHES: u32 = 32;
+/// The last step reads all of a disk's metadata.
+const STEP_TIME: Duration = Duration::from_secs(3600);
 
 #[derive(Serialize)]
 struct Report {
@@ -38,19 +40,25 @@ struct Damaged {
     cause: &'static str,
 }
 
-pub(crate) async fn run(dir: &Path, rate: Size, json: bool) -> Result<(), Failure> {
-    let mut client = admin::client(dir, &Deployment::load(dir)?)?;
-    let status = admin::status(&mut client).await;
-    let status = status.map_err(|problem| {
+pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: Size, json: bool) -> Result<(), Failure> {
+    let gateway = Gateway::needed(target, &crate::status::operator(target, Role::Local)?)?;
+    let status = gateway.status(false).await;
+    let mut status = status.map_err(|problem| {
         Failure::new(format!("a scrub needs hazel-local, but {problem}; start the deployment first"))
     })?;
+    status
+        .volumes
+        .retain(|volume| only.is_none_or(|name| [&*volume.name, &*volume.id].contains(&name.as_str())));
     if status.volumes.is_empty() {
-        return Err(Failure::new("hazel-local has no volumes yet: it is still waiting for hazel-kbs"));
+        let which = only.map(|name| format!(" {name:?}")).unwrap_or_default();
+        return Err(Failure::new(format!(
+            "hazel-local has no volume{which} to scrub; only attached ones can be"
+        )));
     }
     let mut volumes = Vec::new();
     for volume in status.volumes {
         let context = format!("cannot scrub volume {:?}", volume.name);
-        let scrubbed = scrub(&mut client, volume, rate).await.map_err(|failure| failure.context(context))?;
+        let scrubbed = scrub(&gateway, volume, rate).await.map_err(|failure| failure.context(context))?;
         if !json {
             scrubbed.print();
         }
@@ -63,23 +71,17 @@ pub(crate) async fn run(dir: &Path, rate: Size, json: bool) -> Result<(), Failur
     if clean { Ok(()) } else { Err(Failure::tampering("the scrub found damage")) }
 }
 
-async fn scrub(client: &mut Client, volume: VolumeStatus, rate: Size) -> Result<Scrubbed, Failure> {
+async fn scrub(gateway: &Gateway, volume: VolumeStatus, rate: Size) -> Result<Scrubbed, Failure> {
     if let Some(problem) = volume.problem {
         return Err(Failure::new(problem));
     }
-    let style = ProgressStyle::with_template(
-        "{msg} [{wide_bar}] {binary_bytes} of {binary_total_bytes}, {eta} left",
-    )?;
-    let bar = ProgressBar::new(volume.allocated)
-        .with_style(style.progress_chars("=> "))
-        .with_message(format!("{:?}", volume.name));
+    let bar = report::progress(&volume.name, volume.allocated)?;
     let mut scrubbed = Scrubbed { name: volume.name, id: volume.id, ..Scrubbed::default() };
     let (mut next, mut journal_searches) = (Some(0), JOURNAL_SEARCHES);
     while let Some(offset) = next {
         let started = Instant::now();
         let request = ScrubRequest { volume_id: scrubbed.id.clone(), offset, journal_searches };
-        let step =
-            client.scrub(request).await.map_err(|status| Failure::new(admin::explain(&status)))?.into_inner();
+        let step = answer(STEP_TIME, gateway.client().scrub(request)).await?;
         (next, journal_searches) = (step.next_offset, step.journal_searches_left);
         scrubbed.checked += step.checked;
         scrubbed.damaged_metadata += step.damaged_metadata;
@@ -90,7 +92,6 @@ async fn scrub(client: &mut Client, volume: VolumeStatus, rate: Size) -> Result<
         )
         .await;
     }
-    bar.finish_and_clear();
     Ok(scrubbed)
 }
 

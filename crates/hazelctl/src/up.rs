@@ -1,97 +1,195 @@
-//! `hazelctl up`: all three services in one process, with no network between them.
+//! `hazelctl up`: this machine's services in one process, with no network between them.
 
 use std::fmt::Display;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::{Broker, Identity, Role, Volume};
-use hazel_kbs::Kbs;
-use hazel_local::{Gateway, Ports, VolumeFailure};
-use hazel_remote::{Device, LockedDevice};
-use hazel_service::{Failure, Shutdown, Size};
+use hazel_control::{Broker, Follower, Identity, IdentityConfig, Role, Volume};
+use hazel_core::{Inspect, SealedDevice};
+use hazel_kbs::Running;
+use hazel_link::VolumeFacts;
+use hazel_local::{Connected, Connector, Ports, VolumeFailure};
+use hazel_remote::{DeviceVolume, Place, Shelf};
+use hazel_service::{Address, Failure, Shutdown, Size};
 
 use crate::deployment::{self, Deployment};
-use crate::init::Plan;
+use crate::init::{FIRST_NAME, Plan};
 use crate::options::Options;
+use crate::session::Target;
 
-pub(crate) async fn run(options: &Options, shutdown: &Shutdown) -> Result<(), Failure> {
+const RETRY: Duration = Duration::from_millis(250);
+
+pub(crate) async fn run(options: &Options, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
     hazel_service::harden()?;
     // The ports are opened before anything is written, so that a start which cannot serve changes nothing.
     let (_lock, ports) = if Deployment::find_part(&options.dir).is_some() {
         (deployment::lock(&options.dir)?, None)
     } else {
-        let (lock, ports) = Plan::new(options)?.carry_out(Ports::open)?;
+        let (lock, ports) = Plan::new(options, target)?.carry_out(Ports::open).await?;
         (lock, Some(ports))
     };
-    let mut deployment = Deployment::load(&options.dir)?;
-    check_options(options, &deployment)?;
-    override_for_this_run(options, &mut deployment.local);
-    let Deployment { kbs, remote, local } = &deployment;
-    let identity = Identity::load(&kbs.identity, Role::Kbs)?;
-    let locked = LockedDevice::lock(remote)?;
-    same("--emulate-metadata", options.emulate_metadata.then_some(&true), &locked.emulates_metadata())?;
-    let ports = ports.map_or_else(|| Ports::open(local), Ok)?;
+    let deployment = Deployment::at(&options.dir)?;
+    let (kbs, remote, mut local) =
+        (deployment.kbs()?, deployment.needed_remote()?, deployment.needed_local()?);
+    check_settings(options, target, kbs.as_ref(), &remote, &local)?;
+    check_first_volume(options).await?;
+    options.set_access(&mut local);
+    let ports = ports.map_or_else(|| Ports::open(&local), Ok)?;
 
-    let serve = async |device: &Device| {
-        let backend = Arc::new(Kbs::open(kbs)?);
-        let broker = Broker::in_process(backend.clone())?;
-        let connect = async |volume: &Volume, expected| {
-            let failure =
-                |cause: String| Failure::new(cause).context(format!("cannot serve volume {:?}", volume.name));
-            let (stored, found) =
-                device.volume(volume.id).ok_or_else(|| failure("the disk does not have it".into()))?;
-            if found != expected {
-                return Err(failure(VolumeFailure::Mismatch { expected, found }.to_string()));
-            }
-            let patience = local.patience();
-            Ok(move || stored.attach(patience))
+    let mut running = None;
+    if let Some(kbs) = &kbs {
+        running = Running::start(kbs, Identity::load(&kbs.identity, Role::Kbs)?, shutdown).await?;
+        if running.is_none() {
+            return Ok(());
+        }
+    }
+    let server = follower(running.as_ref(), &remote.identity, Role::Remote, &remote.kbs)?;
+    let gateway = follower(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
+    let peer = server.identity().as_peer()?;
+    let serving = Shelf::serve(&remote, server, shutdown, async |shelf| {
+        let hop = Hop {
+            shelf,
+            gateway: &gateway,
+            server: &peer,
+            patience: local.patience(),
+            attach: DeviceVolume::attach,
         };
-        let operators = backend.serve_operators(&identity, shutdown);
-        or(operators, Gateway::new(local, broker).serve(ports, connect, shutdown)).await
+        hazel_local::serve(&local, gateway.clone(), ports, &hop, shutdown).await
+    });
+    match &running {
+        Some(running) => or(serving, running.attend(shutdown)).await,
+        None => serving.await,
+    }
+}
+
+fn follower(
+    broker: Option<&Running>,
+    files: &IdentityConfig,
+    role: Role,
+    elsewhere: &[Address],
+) -> Result<Arc<Follower>, Failure> {
+    let identity = Identity::load(files, role)?;
+    let broker = match broker {
+        Some(running) => Broker::in_process(running.kbs(), identity.as_peer()?)?,
+        None => {
+            identity.check_unexpired()?;
+            Broker::remote(elsewhere, &identity).map_err(Failure::usage)?
+        }
     };
-    locked.serve(serve).await
+    Ok(Follower::new(broker, identity))
+}
+
+/// From the gateway straight to the disks.
+struct Hop<'a, D> {
+    shelf: &'a Shelf,
+    gateway: &'a Follower,
+    server: &'a hazel_control::Peer,
+    patience: Duration,
+    /// It gives a name to the type of a handle.
+    attach: fn(&DeviceVolume, Duration) -> D,
+}
+
+impl<D> Hop<'_, D> {
+    async fn find(
+        &self,
+        volume: &Volume,
+        expected: VolumeFacts,
+    ) -> Result<(DeviceVolume, VolumeFacts), String> {
+        let view = self.gateway.view().unwrap_or_default();
+        let tenant = view.tenant_of(volume).ok_or("it is no longer attached")?;
+        let admitted = view.trust.admit(self.server).and_then(|()| tenant.policy.admit(self.server));
+        admitted.map_err(|cause| format!("refusing {}: {}", self.server, hazel_service::Causes(&cause)))?;
+        self.shelf.volume(volume, expected.device).await
+    }
+}
+
+impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
+    type Device = D;
+
+    async fn connect(
+        &self,
+        volume: &Volume,
+        expected: VolumeFacts,
+        waiting: &dyn Fn(String),
+    ) -> Result<Connected<D>, Failure> {
+        let (part, found) = loop {
+            match self.find(volume, expected).await {
+                Ok(found) => break found,
+                Err(cause) => waiting(cause),
+            }
+            tokio::time::sleep(RETRY).await;
+        };
+        if !found.satisfies(expected) {
+            return Err(VolumeFailure::Mismatch { expected, found }.into());
+        }
+        let (watched, attach, patience) = (part.clone(), self.attach, self.patience);
+        Ok(Connected {
+            open: Arc::new(move || attach(&part, patience)),
+            problem: Box::new(move || {
+                (!watched.is_served()).then(|| "its disk has failed, or is recovering".into())
+            }),
+            // No server has stood by while the last gateway died.
+            kept_all: false,
+        })
+    }
 }
 
 /// An option that asks for something else than what exists is a mistake, and is never silently ignored.
-fn check_options(options: &Options, deployment: &Deployment) -> Result<(), Failure> {
-    let (volume, Deployment { kbs, remote, local }) = (deployment.first_volume()?, deployment);
-    same("--size", options.size.as_ref(), &Size::new(volume.size))?;
-    same("--protection", options.protection.as_ref(), &volume.protection)?;
-    same("--strict", options.strict.then_some(&true), &volume.strict)?;
-    same("--kbs-listen", options.kbs_listen.as_ref(), &kbs.listen)?;
-    same("--remote-listen", options.remote_listen.as_ref(), &remote.listen)?;
-    same("--remote-advertise", options.remote_advertise.as_ref(), &local.remote)?;
-    let resolved = |path: &std::path::Path| {
+fn check_settings(
+    options: &Options,
+    target: &Target,
+    kbs: Option<&hazel_kbs::Config>,
+    remote: &hazel_remote::Config,
+    local: &hazel_local::Config,
+) -> Result<(), Failure> {
+    same("--kbs-listen", options.kbs_listen.as_ref(), kbs.map(|kbs| &kbs.listen))?;
+    same("--remote-listen", options.remote_listen.as_ref(), Some(&remote.listen))?;
+    same("--remote-advertise", options.remote_advertise.as_ref(), remote.advertise.as_ref())?;
+    same("--control", options.control.as_ref(), local.control.as_ref())?;
+    same("--metrics", options.metrics_addresses()?[0].as_ref(), local.metrics.as_ref())?;
+    same("--broker", target.broker.first(), local.kbs.first().filter(|_| kbs.is_none()))?;
+    same(
+        "--etcd",
+        (!options.etcd.is_empty()).then_some("a cluster"),
+        kbs.is_some_and(|kbs| kbs.is_shared()).then_some("a cluster"),
+    )?;
+    same("--attestation", options.hardware.attestation, Some(local.identity.attestation.kind()))?;
+    let sealed_key = kbs.map_or(local.identity.machine_key.as_ref(), |kbs| Some(&kbs.store_key));
+    let is_sealed = matches!(sealed_key, Some(hazel_control::KeySource::Tpm { .. }));
+    same("--seal", options.hardware.seal.then_some(true), Some(is_sealed))?;
+    let resolved = |path: &Path| {
         format!(
             "{:?}",
             path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.into())
         )
     };
-    same("--disk", options.disk.as_deref().map(resolved).as_ref(), &resolved(&remote.disk))
+    same("--disk", options.disk.as_deref().map(resolved), remote.disk.as_deref().map(resolved))?;
+    if options.emulate_metadata {
+        same("--emulate-metadata", Some(true), Place::all(remote)?.first().map(Place::emulates_metadata))?;
+    }
+    Ok(())
 }
 
-fn same<T: PartialEq + Display>(flag: &str, given: Option<&T>, stored: &T) -> Result<(), Failure> {
-    match given.filter(|given| *given != stored) {
+async fn check_first_volume(options: &Options) -> Result<(), Failure> {
+    if options.size.is_none() && options.protection.is_none() && !options.strict {
+        return Ok(());
+    }
+    let session =
+        Target { dir: Some(options.dir.clone()), ..Target::default() }.session(&[Role::Tenant]).await?;
+    let volume = session.volume(&FIRST_NAME.parse()?).ok();
+    same("--size", options.size, volume.as_ref().map(|volume| Size::new(volume.size)))?;
+    same("--protection", options.protection, volume.as_ref().map(|volume| volume.traits.protection))?;
+    same("--strict", options.strict.then_some(true), volume.map(|volume| volume.traits.strict))
+}
+
+fn same<T: PartialEq + Display>(flag: &str, given: Option<T>, stored: Option<T>) -> Result<(), Failure> {
+    match given.filter(|given| Some(given) != stored.as_ref()) {
         Some(given) => Err(Failure::usage(format!(
-            "{flag} is {given}, but this deployment has {stored}; leave the option out, or use a new directory"
+            "{flag} is {given}, but this deployment has {}; leave the option out, or use a new directory",
+            stored.map_or("none".into(), |stored| stored.to_string())
         ))),
         None => Ok(()),
-    }
-}
-
-/// Where to listen, and so whom to serve there, may differ from run to run.
-fn override_for_this_run(options: &Options, local: &mut hazel_local::Config) {
-    if !options.listen.is_empty() {
-        local.listen.clone_from(&options.listen);
-    }
-    if options.nbd.is_some() {
-        local.nbd.clone_from(&options.nbd);
-    }
-    if options.nbd_tls.is_some() {
-        local.nbd_tls.clone_from(&options.nbd_tls);
-    }
-    if !options.allow_host.is_empty() || options.allow_any_host {
-        local.allowed_hosts.clone_from(&options.allow_host);
-        local.allow_any_host = options.allow_any_host;
     }
 }

@@ -32,8 +32,9 @@ hazelctl init "$dir" --size 16M --listen "rdma://$ip:4420" --allow-any-host \
 start up
 VOLUME=$(sed -n 's/^nvme connect .*:uuid://p' /run/up.out)
 stop up
+start kbs
 start remote
-DEVICE=$(awk '/^ready/ {print $5}' /run/remote.out) REMOTE_PID=${pids[remote]}
+DEVICE=$(hazelctl --dir "$dir" disk list --json | sed -n 's/.*"id": "\(.*\)",/\1/p') REMOTE_PID=${pids[remote]}
 export VOLUME DEVICE REMOTE_PID
 inside link
 [[ $(grep -c 'its MAC is wrong' /run/remote.log) == 3 && $(grep -c 'it is a replay' /run/remote.log) == 1 ]]

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_control::{Identity, IdentityPaths, Role};
+use hazel_control::{Identity, IdentityConfig, Role, Side};
 use hazel_core::{IoError, Key, KeyId, Seal, SealedDevice, Version, WriterId};
 use hazel_link::{Client, ClientTunnel, Hello, SECURITY_CHUNK, SECURITY_PROTOCOL, Transport};
 use hazel_nvmf::host::{Completion, Controller, Error, IoQueue};
@@ -59,19 +59,22 @@ pub(super) fn subsystem() -> Nqn {
 /// Starts a session as `hazel-local` would.
 pub(super) async fn session() -> Result<(Controller, Key), Box<dyn std::error::Error>> {
     let identity =
-        Identity::load(&IdentityPaths::in_dir(Path::new("/run/hazel/trusted"), Role::Local), Role::Local)?;
+        Identity::load(&IdentityConfig::in_dir(Path::new("/run/hazel/trusted"), Role::Local), Role::Local)?;
     let controller = Controller::connect(endpoint(IPS[0], 4421), options(subsystem())).await?;
-    let hello = Hello { volume: variable("VOLUME"), writer: WriterId::random(), resume: None };
-    let mut tunnel =
-        ClientTunnel::new(identity.client_config(Role::Remote), Role::Remote.server_name(), hello)?;
+    let mut unsaid =
+        Some(Hello { volume: variable("VOLUME"), writer: WriterId::random(), resume: None, shared: false });
+    let mut tunnel = ClientTunnel::new(identity.client_config(Role::Remote), Role::Remote.server_name())?;
     loop {
+        if let Some(hello) = unsaid.take_if(|_| !tunnel.tls().is_handshaking()) {
+            tunnel.greet(hello, &identity.evidence(Side::Client.binding(tunnel.tls())?).await?)?;
+        }
         let output = tunnel.take_output()?;
         if !output.is_empty() {
             controller.security_send(SECURITY_PROTOCOL, 0, &output).await?;
         } else if let Some(answer) =
             tunnel.receive(&controller.security_receive(SECURITY_PROTOCOL, 0, SECURITY_CHUNK).await?)?
         {
-            answer?;
+            answer.message?;
             return Ok((controller, tunnel.secret()?));
         }
     }

@@ -10,6 +10,7 @@ use hazel_core::{Lease, LeaseError, LeaseId, LeaseSource};
 use hazel_kbs::{LeaseRecord, LeaseSize, LeaseStore, Leases};
 
 use crate::executor::Sim;
+use crate::gateway::MACHINE;
 use crate::plan::{DEVICE, Plan};
 use crate::totals::Event;
 
@@ -105,7 +106,7 @@ impl Broker {
 
 impl LeaseSource for Broker {
     async fn lease(&self) -> Result<Lease, LeaseError> {
-        let answer = self.call(|leases| Ok(leases.lease(DEVICE)?)).await;
+        let answer = self.call(|leases| Ok(leases.lease(MACHINE, DEVICE)?)).await;
         match answer {
             Ok(_) => self.sim.count(Event::Lease),
             Err(LeaseError::NotRecorded(_)) => self.sim.count(Event::LeaseNotRecorded),
@@ -116,10 +117,10 @@ impl LeaseSource for Broker {
 
     async fn give_back(&self, rest: Lease) -> Result<(), LeaseError> {
         let again = Lease { id: rest.id, key_id: rest.key_id, counters: rest.counters };
-        self.call(|leases| Ok(leases.give_back(rest)?)).await?;
+        self.call(|leases| Ok(leases.give_back(MACHINE, rest)?)).await?;
         self.sim.count(Event::LeaseReturned);
         if self.sim.random.one_in(2) {
-            self.call(|leases| Ok(leases.give_back(again)?)).await
+            self.call(|leases| Ok(leases.give_back(MACHINE, again)?)).await.map(drop)
         } else {
             Ok(())
         }

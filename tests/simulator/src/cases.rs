@@ -8,6 +8,7 @@ use hazel_link::{Hello, Refusal};
 use hazel_store::{Budgets, VolumeSpec};
 
 use crate::executor::{Owner, Sim};
+use crate::gateway::MACHINE;
 use crate::plan::{Faults, Plan, VolumePlan, set_span};
 use crate::tenant::Tenant;
 use crate::world::World;
@@ -75,11 +76,16 @@ fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
     play(async |world, _| {
         let server = world.server.borrow().clone().unwrap();
         let sessions = &server.serving.get().unwrap().sessions;
-        let hello = |id, resume| Hello { volume: VOLUME, writer: WriterId::from_bytes([id; 16]), resume };
+        let hello = |id, resume| Hello {
+            volume: VOLUME,
+            writer: WriterId::from_bytes([id; 16]),
+            resume,
+            shared: false,
+        };
         let dead = sessions.arrival();
-        let (_, welcome) = sessions.admit(sessions.arrival(), hello(2, None)).await.unwrap();
-        assert_eq!(sessions.admit(dead, hello(1, None)).await.err(), Some(Refusal::Overtaken));
-        assert!(sessions.admit(sessions.arrival(), hello(2, Some(welcome.mark))).await.is_ok());
+        let (_, welcome) = sessions.admit(sessions.arrival(), MACHINE, hello(2, None)).await.unwrap();
+        assert_eq!(sessions.admit(dead, MACHINE, hello(1, None)).await.err(), Some(Refusal::Overtaken));
+        assert!(sessions.admit(sessions.arrival(), MACHINE, hello(2, Some(welcome.mark))).await.is_ok());
         Ok(())
     });
 }

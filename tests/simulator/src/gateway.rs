@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
+use hazel_control::Fingerprint;
 use hazel_core::{Clock, FlushMark, IoError, Key, Protection, Seal, SealedDevice, VolumeKeys, WriterId};
 use hazel_link::{Refusal, VolumeFacts};
 use hazel_local::{LeasePool, Resending, Sealing, Secrets, Uplink, VolumeFailure};
@@ -20,6 +21,9 @@ use crate::network::{SimDialer, SimTicket};
 use crate::plan::DEVICE;
 use crate::tenant::Tenant;
 use crate::world::World;
+
+/// The key of the one machine that gateways run on.
+pub(crate) const MACHINE: Fingerprint = Fingerprint([1; 32]);
 
 const STOP_STEP: Duration = Duration::from_secs(3);
 
@@ -106,7 +110,7 @@ impl World {
         let secrets = (spec.protection != Protection::None).then(|| {
             let key = Key::from_bytes(&[spec.id.to_bytes()[0]; 32]);
             let keys = VolumeKeys::new(0, vec![(0, key)]).expect("the current generation has a key");
-            Arc::new(Secrets { keys, leases: gateway.leases.clone() })
+            Arc::new(Secrets::new(keys, gateway.leases.clone()))
         });
         let cipher = RecordingCipher(self.checker.secrecy.clone());
         Sealing::new(hop, cipher, secrets, self.clock(), self.plan.patience)

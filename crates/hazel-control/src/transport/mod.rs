@@ -1,19 +1,30 @@
-//! gRPC over mutual TLS, for any generated service. Both halves need a tokio runtime.
+//! gRPC over mutual TLS with attestation, for any generated service. Both halves need a tokio runtime.
 
+mod attest;
+mod channel;
 mod dial;
+mod failover;
 mod serve;
 
 use std::time::Duration;
 
-pub(crate) use dial::{DialError, Peer, channel};
+pub use channel::Channel;
+pub(crate) use dial::{DialError, Place, dial_attested};
+pub use failover::StartError;
+pub(crate) use failover::{Failover, is_unreachable};
 pub(crate) use serve::{Listener, serve};
 
-const ALPN_HTTP2: &[u8] = b"h2";
+/// For a client that has no evidence and asks for none, such as any stock gRPC client.
+pub(crate) const ALPN_HTTP2: &[u8] = b"h2";
+/// HTTP/2 after an exchange of evidence.
+const ALPN_ATTESTED: &[u8] = b"hazel-attested/1";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A client makes a new connection after this long, and so attests anew. A server waits twice as long for that.
+const CONNECTION_LIFE: Duration = Duration::from_secs(300);
 
-/// A TCP or Unix connection.
-type Stream = Box<dyn Duplex>;
+/// A connection of any kind.
+pub(crate) type Stream = Box<dyn Duplex>;
 
-trait Duplex: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin {}
+pub(crate) trait Duplex: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin {}
 
 impl<T: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin> Duplex for T {}

@@ -13,7 +13,6 @@ use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use rustls::ServerConfig;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
@@ -22,13 +21,13 @@ use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
-use super::{ALPN_HTTP2, HANDSHAKE_TIMEOUT, Stream};
-use crate::{Caller, Identity, Refusal, Role};
+use super::{ALPN_ATTESTED, ALPN_HTTP2, CONNECTION_LIFE, HANDSHAKE_TIMEOUT, Stream, attest};
+use crate::{Caller, Fingerprint, Identity, Refusal, Role};
 
 /// Anyone can start a handshake, so the oldest makes way: silent strangers cannot lock others out.
 const MAX_HANDSHAKES: usize = 256;
-/// Counted by role, so that one role cannot lock another out.
-const MAX_CONNECTIONS_PER_ROLE: usize = 1024;
+/// Counted by key, so that nobody can lock another out.
+const MAX_CONNECTIONS_PER_KEY: usize = 256;
 const MAX_CALLS_PER_CONNECTION: u32 = 64;
 const MAX_HEADER_BYTES: u32 = 8 << 10;
 /// Frees the place of a client whose machine vanished.
@@ -39,7 +38,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 static REFUSALS: RateLimit = RateLimit::new();
 
 /// Hears of each connection that is refused. It must not block.
-type Observer = Arc<dyn Fn(Refusal) + Send + Sync>;
+pub(crate) type Observer = Arc<dyn Fn(Refusal) + Send + Sync>;
 
 pub(crate) enum Listener {
     Tcp(TcpListener),
@@ -78,8 +77,8 @@ where
     S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
     S::Future: Send,
 {
-    let mut handshakes = Handshakes::new(&identity.server_config(allowed));
-    let mut connections = HashMap::<Role, JoinSet<()>>::new();
+    let mut handshakes = Handshakes::new(identity, allowed);
+    let mut connections = HashMap::<Fingerprint, JoinSet<()>>::new();
     loop {
         tokio::select! {
             () = shutdown.requested() => return Ok(()),
@@ -92,7 +91,7 @@ where
             },
             Some(finished) = handshakes.tasks.join_next() => {
                 if let Ok(Some(client)) = finished {
-                    admit(connections.entry(client.role).or_default(), client, service.clone(), &observer);
+                    admit(connections.entry(client.caller.peer.key()).or_default(), client, service.clone(), &observer);
                 }
             }
         }
@@ -102,21 +101,22 @@ where
 /// A peer that has proved its role.
 struct Client {
     stream: TlsStream<Stream>,
-    peer: Option<SocketAddr>,
-    role: Role,
+    caller: Caller,
 }
 
 struct Handshakes {
+    identity: Identity,
     tls: TlsAcceptor,
     tasks: JoinSet<Option<Client>>,
     oldest_first: VecDeque<AbortHandle>,
 }
 
 impl Handshakes {
-    fn new(tls: &ServerConfig) -> Self {
-        let mut tls = tls.clone();
-        tls.alpn_protocols = vec![ALPN_HTTP2.to_vec()];
-        Self { tls: Arc::new(tls).into(), tasks: JoinSet::new(), oldest_first: VecDeque::new() }
+    fn new(identity: &Identity, allowed: &[Role]) -> Self {
+        let mut tls = Arc::unwrap_or_clone(identity.server_config(allowed));
+        tls.alpn_protocols = vec![ALPN_ATTESTED.to_vec(), ALPN_HTTP2.to_vec()];
+        let (identity, tls) = (identity.clone(), Arc::new(tls).into());
+        Self { identity, tls, tasks: JoinSet::new(), oldest_first: VecDeque::new() }
     }
 
     fn start(&mut self, stream: Stream, peer: Option<SocketAddr>, observer: Observer) {
@@ -126,17 +126,17 @@ impl Handshakes {
         {
             oldest.abort();
         }
-        let tls = self.tls.clone();
+        let (tls, identity) = (self.tls.clone(), self.identity.clone());
+        let handshake = async move {
+            let mut stream = tls.accept(stream).await?;
+            let caller = Caller::new(attest::as_server(&mut stream, &identity).await?, peer);
+            Ok(Client { stream, caller })
+        };
         self.oldest_first.push_back(self.tasks.spawn(async move {
-            handshake(tls, stream, peer).await.inspect_err(|error| refuse(&observer, None, peer, error)).ok()
+            let outcome = timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(|late| Err(late.into()));
+            outcome.inspect_err(|error| refuse(&observer, None, peer, error)).ok()
         }));
     }
-}
-
-async fn handshake(tls: TlsAcceptor, stream: Stream, peer: Option<SocketAddr>) -> io::Result<Client> {
-    let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
-    let role = Role::of_peer(stream.get_ref().1).ok_or_else(|| io::Error::other("the peer has no role"))?;
-    Ok(Client { stream, peer, role })
 }
 
 fn admit<S>(connections: &mut JoinSet<()>, client: Client, service: S, observer: &Observer)
@@ -144,18 +144,14 @@ where
     S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
     S::Future: Send,
 {
-    let Client { stream, peer, role } = client;
+    let Client { stream, caller } = client;
+    let (peer, role) = (caller.address, caller.peer.role());
     while connections.try_join_next().is_some() {}
-    if connections.len() >= MAX_CONNECTIONS_PER_ROLE {
-        return refuse(
-            observer,
-            Some(role),
-            peer,
-            &io::Error::other(format!("the {role} role has too many connections")),
-        );
+    if connections.len() >= MAX_CONNECTIONS_PER_KEY {
+        return refuse(observer, Some(caller), peer, &io::Error::other("it has too many connections"));
     }
     let calls = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(Caller { role, address: peer });
+        request.extensions_mut().insert(caller.clone());
         let mut service = service.clone();
         async move {
             std::future::poll_fn(|cx| service.poll_ready(cx)).await?;
@@ -169,14 +165,25 @@ where
         .max_header_list_size(MAX_HEADER_BYTES)
         .serve_connection(TokioIo::new(stream), calls);
     connections.spawn(async move {
-        if let Err(error) = connection.await {
+        let mut connection = std::pin::pin!(connection);
+        let mut ended = timeout(2 * CONNECTION_LIFE, &mut connection).await;
+        if ended.is_err() {
+            connection.as_mut().graceful_shutdown();
+            ended = timeout(CONNECTION_LIFE, connection).await;
+        }
+        if let Ok(Err(error)) = ended {
             tracing::debug!(?peer, %role, cause = %Causes(&error), "a control connection broke");
         }
     });
 }
 
-fn refuse(observer: &Observer, role: Option<Role>, peer: Option<SocketAddr>, error: &io::Error) {
-    observer(Refusal { role, address: peer, action: "connect", cause: Causes(error).to_string() });
+fn refuse(observer: &Observer, caller: Option<Caller>, peer: Option<SocketAddr>, error: &io::Error) {
+    observer(Refusal {
+        peer: caller.map(|caller| caller.peer),
+        address: peer,
+        action: "connect",
+        cause: Causes(error).to_string(),
+    });
     if let Some(suppressed) = REFUSALS.admit() {
         let peer = peer.map(tracing::field::display);
         tracing::warn!(peer, cause = %Causes(error), suppressed, "refused a control connection");

@@ -11,7 +11,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
-use hazel_control::BrokerError;
+use hazel_control::{BrokerError, Fingerprint};
 use hazel_core::{COUNTER_LIMIT, CounterRange, DeviceId, KeyId, Lease, LeaseId};
 use hazel_service::Causes;
 use serde::{Deserialize, Serialize};
@@ -61,10 +61,21 @@ pub struct LeaseRecord {
     pub id: LeaseId,
     /// The device that it is for.
     pub device: DeviceId,
+    /// The gateway that alone may return it.
+    pub holder: Fingerprint,
     /// The key ID that its counters belong to.
     pub key_id: KeyId,
     /// All its counters.
     pub counters: CounterRange,
+}
+
+impl LeaseRecord {
+    /// `device[16] holder[32] key_id:u32 start:u64 end:u64`, little-endian.
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let bounds = [self.counters.start(), self.counters.end()].map(u64::to_le_bytes);
+        [&self.device.to_bytes()[..], &self.holder.0, &self.key_id.0.to_le_bytes(), bounds.as_flattened()]
+            .concat()
+    }
 }
 
 /// Where open leases are recorded. Each method returns once its change is durable.
@@ -79,6 +90,20 @@ pub trait LeaseStore {
 
     /// Removes a record.
     fn remove(&mut self, lease: LeaseId) -> io::Result<()>;
+}
+
+impl LeaseStore for Box<dyn LeaseStore + Send> {
+    fn replace_all(&mut self, records: &[LeaseRecord]) -> io::Result<()> {
+        (**self).replace_all(records)
+    }
+
+    fn insert(&mut self, record: &LeaseRecord) -> io::Result<()> {
+        (**self).insert(record)
+    }
+
+    fn remove(&mut self, lease: LeaseId) -> io::Result<()> {
+        (**self).remove(lease)
+    }
 }
 
 /// The leases of one run of the broker. Dropping it is the same as killing the broker.
@@ -125,14 +150,14 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
     }
 
     /// Records a lease of counters that nobody has used, and then gives it out.
-    pub fn lease(&mut self, device: DeviceId) -> Result<Lease, BrokerError> {
+    pub fn lease(&mut self, holder: Fingerprint, device: DeviceId) -> Result<Lease, BrokerError> {
         let id = LeaseId::from_bytes((self.random)());
         let size = self.size.0;
         let state = self.device(device);
         let used_up =
             || BrokerError::Refused(format!("device {device} has used up its counters; restart the broker"));
         let (key_id, counters) = (state.key_id, state.free.take(size).ok_or_else(used_up)?);
-        let record = LeaseRecord { id, device, key_id, counters };
+        let record = LeaseRecord { id, device, holder, key_id, counters };
         if let Err(error) = self.record(|store| store.insert(&record)) {
             self.device(device).free.put(counters);
             return Err(BrokerError::NotRecorded(Causes(&error).to_string()));
@@ -147,12 +172,11 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
         Ok(Lease { id, key_id, counters })
     }
 
-    /// Ends a lease and frees its unused `rest`. A lease that has ended, or is of another run, is
-    /// ignored, so a return may be repeated. A rest that is no part of its lease is refused.
-    pub fn give_back(&mut self, rest: Lease) -> Result<(), BrokerError> {
-        let Some(&LeaseRecord { id, device, key_id, counters }) = self.open.get(&rest.id) else {
-            return Ok(());
-        };
+    /// Ends a lease and frees its unused `rest`, and says whether it did. A lease that has ended, is another's or is of
+    /// another run is ignored, so a return may be repeated. A rest that is no part of its lease is refused.
+    pub fn give_back(&mut self, holder: Fingerprint, rest: Lease) -> Result<bool, BrokerError> {
+        let open = self.open.get(&rest.id).filter(|record| record.holder == holder);
+        let Some(&LeaseRecord { id, device, key_id, counters, .. }) = open else { return Ok(false) };
         if rest.key_id != key_id
             || rest.counters.start() < counters.start()
             || rest.counters.end() > counters.end()
@@ -161,11 +185,11 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
         }
         self.close(device, id);
         self.device(device).free.put(rest.counters);
-        Ok(())
+        Ok(true)
     }
 
-    pub(crate) fn is_open(&self, lease: LeaseId) -> bool {
-        self.open.contains_key(&lease)
+    pub(crate) fn open_count(&self) -> usize {
+        self.open.len()
     }
 
     fn device(&mut self, device: DeviceId) -> &mut Device {

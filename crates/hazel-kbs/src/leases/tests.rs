@@ -8,6 +8,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const SIZE: u64 = 8;
+const HOLDER: Fingerprint = Fingerprint([1; 32]);
 const DEVICES: [DeviceId; 2] = [DeviceId::from_bytes([1; 16]), DeviceId::from_bytes([2; 16])];
 
 type Records = BTreeMap<LeaseId, LeaseRecord>;
@@ -100,7 +101,7 @@ proptest! {
             match step {
                 Step::Lease(device) => {
                     let device = *device.get(&DEVICES);
-                    let outcome = leases.lease(device);
+                    let outcome = leases.lease(HOLDER, device);
                     prop_assert_eq!(outcome.is_err(), store.borrow().full);
                     let Ok(lease) = outcome else { continue };
                     prop_assert_eq!(lease.counters.len(), SIZE);
@@ -117,16 +118,16 @@ proptest! {
                     for counter in rest.counters.start()..rest.counters.end() {
                         taken.remove(&(device, rest.key_id, counter));
                     }
-                    prop_assert_eq!(leases.give_back(rest), Ok(()));
+                    prop_assert!(leases.give_back(HOLDER, rest).is_ok());
                 }
                 Step::RepeatReturn(lease) if !returned.is_empty() => {
-                    prop_assert_eq!(leases.give_back(copy(lease.get(&returned))), Ok(()));
+                    prop_assert_eq!(leases.give_back(HOLDER, copy(lease.get(&returned))), Ok(false));
                 }
                 Step::ReturnTooMuch(lease) if !held.is_empty() => {
                     let mut rest = copy(&lease.get(&held).1);
                     rest.counters = CounterRange::new(rest.counters.start(), rest.counters.end() + SIZE).unwrap();
                     let known = leases.open.contains_key(&rest.id);
-                    prop_assert_eq!(leases.give_back(rest).is_err(), known);
+                    prop_assert_eq!(leases.give_back(HOLDER, rest).is_err(), known);
                 }
                 Step::Restart => leases = start(&store, now),
                 Step::Backup => backup = store.borrow().records.clone(),
@@ -141,47 +142,48 @@ proptest! {
 #[test]
 fn a_returned_rest_is_leased_again_together_with_its_neighbour() {
     let mut leases = start(&Store::default(), 0);
-    let [mut current, ahead] = [(); 2].map(|()| leases.lease(DEVICES[0]).unwrap());
+    let [mut current, ahead] = [(); 2].map(|()| leases.lease(HOLDER, DEVICES[0]).unwrap());
     let used = current.counters.take(3).unwrap();
-    leases.give_back(current).unwrap();
-    leases.give_back(ahead).unwrap();
-    assert_eq!(leases.lease(DEVICES[0]).unwrap().counters.start(), used.end());
+    leases.give_back(HOLDER, current).unwrap();
+    leases.give_back(HOLDER, ahead).unwrap();
+    assert_eq!(leases.lease(HOLDER, DEVICES[0]).unwrap().counters.start(), used.end());
 }
 
 #[test]
-fn a_rest_outside_its_lease_counts_for_nothing() {
+fn a_rest_outside_its_lease_or_from_another_gateway_counts_for_nothing() {
     let mut leases = start(&Store::default(), 0);
-    let lease = leases.lease(DEVICES[0]).unwrap();
+    let lease = leases.lease(HOLDER, DEVICES[0]).unwrap();
+    assert_eq!(leases.give_back(Fingerprint([2; 32]), copy(&lease)), Ok(false));
     let early = CounterRange::new(lease.counters.start() - 1, lease.counters.end()).unwrap();
     for rest in
         [Lease { counters: early, ..copy(&lease) }, Lease { key_id: KeyId(!lease.key_id.0), ..copy(&lease) }]
     {
-        assert!(matches!(leases.give_back(rest), Err(BrokerError::Refused(_))));
+        assert!(matches!(leases.give_back(HOLDER, rest), Err(BrokerError::Refused(_))));
     }
-    assert_eq!(leases.lease(DEVICES[0]).unwrap().counters.start(), lease.counters.end());
+    assert_eq!(leases.lease(HOLDER, DEVICES[0]).unwrap().counters.start(), lease.counters.end());
 }
 
 #[test]
 fn a_start_retires_old_records_and_depends_only_on_its_random_numbers() {
     let store = Store::default();
-    let first = start(&store, 0).lease(DEVICES[0]).unwrap();
+    let first = start(&store, 0).lease(HOLDER, DEVICES[0]).unwrap();
     let mut restarted = start(&store, 1);
     assert!(store.borrow().records.is_empty());
-    let second = restarted.lease(DEVICES[0]).unwrap();
+    let second = restarted.lease(HOLDER, DEVICES[0]).unwrap();
     assert!(first.key_id != second.key_id && first.counters != second.counters);
-    assert_eq!(start(&store, 0).lease(DEVICES[0]), Ok(first));
+    assert_eq!(start(&store, 0).lease(HOLDER, DEVICES[0]), Ok(first));
 }
 
 #[test]
 fn a_store_that_failed_catches_up() {
     let store = Store::default();
     let mut leases = start(&store, 0);
-    let [kept, returned] = [(); 2].map(|()| leases.lease(DEVICES[0]).unwrap());
+    let [kept, returned] = [(); 2].map(|()| leases.lease(HOLDER, DEVICES[0]).unwrap());
     store.borrow_mut().full = true;
-    assert!(matches!(leases.lease(DEVICES[0]), Err(BrokerError::NotRecorded(_))));
-    leases.give_back(returned).unwrap();
+    assert!(matches!(leases.lease(HOLDER, DEVICES[0]), Err(BrokerError::NotRecorded(_))));
+    leases.give_back(HOLDER, returned).unwrap();
     store.borrow_mut().full = false;
-    let mut open = [kept.id, leases.lease(DEVICES[0]).unwrap().id];
+    let mut open = [kept.id, leases.lease(HOLDER, DEVICES[0]).unwrap().id];
     open.sort();
     assert!(store.borrow().records.keys().eq(&open));
 }
@@ -190,9 +192,9 @@ fn a_store_that_failed_catches_up() {
 fn leases_that_never_come_back_do_not_pile_up() {
     let store = Store::default();
     let mut leases = start(&store, 0);
-    let forgotten = leases.lease(DEVICES[0]).unwrap();
-    let newest = (0..MAX_OPEN_PER_DEVICE).map(|_| leases.lease(DEVICES[0]).unwrap()).last().unwrap();
+    let forgotten = leases.lease(HOLDER, DEVICES[0]).unwrap();
+    let newest = (0..MAX_OPEN_PER_DEVICE).map(|_| leases.lease(HOLDER, DEVICES[0]).unwrap()).last().unwrap();
     assert_eq!(store.borrow().records.len(), MAX_OPEN_PER_DEVICE);
-    leases.give_back(forgotten).unwrap();
-    assert_eq!(leases.lease(DEVICES[0]).unwrap().counters.start(), newest.counters.end());
+    leases.give_back(HOLDER, forgotten).unwrap();
+    assert_eq!(leases.lease(HOLDER, DEVICES[0]).unwrap().counters.start(), newest.counters.end());
 }

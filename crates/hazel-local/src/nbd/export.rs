@@ -2,16 +2,14 @@
 
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use hazel_buf::Buf;
 use hazel_core::{Inspect, IoError, Query, SealedDevice, SetReport};
-use hazel_doca::HybridCipher;
 use hazel_nbd::{Allocation, Blocks, Error, Export};
-use hazel_service::WorkerClock;
 
-use crate::Sealing;
-use crate::gateway::Stack;
 use crate::tenant::Tenant;
+use crate::volumes::{Plain, Stack};
 
 /// Each set costs a read of its metadata, so this bounds the time of one block status request.
 const MAX_MAPPED_SETS: usize = 64;
@@ -21,13 +19,22 @@ const _: () = assert!(hazel_nbd::MAX_TRANSFER <= hazel_core::MAX_TRANSFER);
 
 pub(super) struct NbdExport<D>(pub(super) Stack<D>);
 
-pub(super) struct NbdBlocks<D>(Rc<Tenant<Sealing<D, HybridCipher, WorkerClock>>>);
+pub(super) struct NbdBlocks<D>(Rc<Tenant<Plain<D>>>);
+
+impl<D> Drop for NbdBlocks<D> {
+    fn drop(&mut self) {
+        self.0.common.nbd_clients.fetch_sub(1, Ordering::SeqCst);
+    }
+}
 
 impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
     type Blocks = NbdBlocks<D>;
 
     fn open(&self) -> Self::Blocks {
-        NbdBlocks(self.0.get())
+        let tenant = self.0.get();
+        tenant.common.nbd_clients.fetch_add(1, Ordering::SeqCst);
+        tenant.common.note_visit();
+        NbdBlocks(tenant)
     }
 }
 
@@ -46,7 +53,7 @@ impl<D: SealedDevice + Inspect + 'static> Blocks for NbdBlocks<D> {
     }
 
     async fn patch(&self, block: u64, at: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.0.patch(block, at, bytes).await.map_err(error)
+        self.0.patch(block, at, bytes, false).await.map_err(error)
     }
 
     async fn deallocate(&self, blocks: Range<u64>) -> Result<(), Error> {
@@ -88,8 +95,7 @@ fn describe(
     let touched_from = if count == 0 { wanted.end } else { first.max(wanted.start) };
     note(touched_from - wanted.start, Allocation::Hole)?;
     let mut next = touched_from;
-    let written = set.written.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
-    for (sector, is_written) in (first..first.saturating_add(count)).zip(written) {
+    for (sector, is_written) in set.each_sector() {
         if sector == next {
             note(1, if is_written { Allocation::Data } else { Allocation::Hole })?;
             next += 1;

@@ -4,24 +4,25 @@ mod address;
 mod export;
 mod tls;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hazel_control::Volume;
-use hazel_core::{Inspect, SECTOR_SIZE, SealedDevice};
+use hazel_core::{Inspect, SealedDevice};
 use hazel_nbd::{Limits, Server};
+use hazel_nvmf::Endpoint;
 use hazel_rt::WorkerHandle;
 use hazel_service::{Failure, SocketFile};
+use parking_lot::Mutex;
 use rustls::ServerConfig;
 
 use self::address::Kind;
 pub use self::address::{NbdAddress, NbdAddressError};
 use self::export::NbdExport;
-use crate::export::reachable;
-use crate::gateway::Stack;
+use crate::volumes::Stack;
 
 /// An open port, on which clients wait until the door opens.
 pub(crate) struct NbdPort {
@@ -53,49 +54,35 @@ impl NbdPort {
 /// Serves volumes on a port, if there is one. Dropping it removes a Unix socket.
 pub(crate) struct NbdDoor<D> {
     server: Server<NbdExport<D>>,
-    listener: Option<Listener>,
-    has_tls: bool,
+    listener: Mutex<Option<Listener>>,
+    directions: Option<Directions>,
     _file: Option<SocketFile>,
 }
 
-impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
-    pub(crate) fn new(port: Option<NbdPort>, workers: &[WorkerHandle]) -> Result<Self, Failure> {
-        let tls = port.as_ref().and_then(|port| port.tls.clone());
-        let has_tls = tls.is_some();
-        let (listener, file) = port.map(|port| (port.listener, port.file)).unzip();
-        Ok(Self {
-            server: Server::new(Limits::default(), tls, workers)?,
-            listener,
-            has_tls,
-            _file: file.flatten(),
-        })
-    }
+/// How clients get there.
+struct Directions {
+    before_name: String,
+    after_name: String,
+    note: String,
+}
 
-    /// The first volume that is added also answers to the empty name.
-    pub(crate) fn add(&self, volume: &Volume, stack: Stack<D>) -> Result<(), Failure> {
-        Ok(self.server.add(&volume.name, volume.size / SECTOR_SIZE as u64, NbdExport(stack))?)
-    }
-
-    /// Starts serving, and returns the lines to append to the `ready` message.
-    pub(crate) fn open(&mut self, volumes: &[Volume]) -> Result<String, Failure> {
-        let scheme = if self.has_tls { "nbds" } else { "nbd" };
-        let (before_name, mut after_name, note) = match self.listener.take() {
-            None => return Ok(String::new()),
-            Some(Listener::Tcp(listener)) => {
+impl Directions {
+    fn to(NbdPort { listener, tls, .. }: &NbdPort) -> std::io::Result<Self> {
+        let scheme = if tls.is_some() { "nbds" } else { "nbd" };
+        let (before_name, mut after_name, note) = match listener {
+            Listener::Tcp(listener) => {
                 let address = listener.local_addr()?;
-                self.server.listen_tcp(listener)?;
-                let who = if self.has_tls {
+                let who = if tls.is_some() {
                     "only clients with a certificate are served"
                 } else if address.ip().to_canonical().is_loopback() {
                     "any local user can read and write the volume"
                 } else {
                     "any host can read and write the volume, and the link carries plaintext"
                 };
-                let dialled = SocketAddr::new(reachable(address.ip()), address.port());
+                let dialled = Endpoint::from(address).dialable().address;
                 (format!("{scheme}://{dialled}/"), String::new(), format!("on {address}, {who}"))
             }
-            Some(Listener::Unix(listener, path)) => {
-                self.server.listen_unix(listener)?;
+            Listener::Unix(_, path) => {
                 let query = format!("?socket={}", escape(path.as_os_str().as_bytes()));
                 (
                     format!("{scheme}+unix:///"),
@@ -104,17 +91,64 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
                 )
             }
         };
-        if self.has_tls {
+        if tls.is_some() {
             after_name.push(if after_name.is_empty() { '?' } else { '&' });
             after_name.push_str("tls-certificates=CLIENT_DIR");
         }
-        let line = |volume: &Volume| {
-            format!("nbdinfo '{before_name}{}{after_name}'\n", escape(volume.name.as_bytes()))
+        Ok(Self { before_name, after_name, note })
+    }
+}
+
+impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
+    pub(crate) fn new(port: Option<NbdPort>, workers: &[WorkerHandle]) -> Result<Self, Failure> {
+        let (tls, directions) =
+            (port.as_ref().and_then(|it| it.tls.clone()), port.as_ref().map(Directions::to).transpose()?);
+        let (listener, file) = port.map(|port| (port.listener, port.file)).unzip();
+        Ok(Self {
+            server: Server::new(Limits::default(), tls, workers)?,
+            listener: listener.into(),
+            directions,
+            _file: file.flatten(),
+        })
+    }
+
+    /// Returns whether the volume is offered now. The default one also answers to the empty name.
+    pub(crate) fn add(&self, volume: &Volume, stack: Stack<D>, is_default: bool) -> bool {
+        let (name, add) =
+            (volume.name.as_str(), if volume.traits.read_only { Server::add_read_only } else { Server::add });
+        let added = || {
+            add(&self.server, name, volume.sectors(), NbdExport(stack))?;
+            if is_default { self.server.set_default(name) } else { Ok(()) }
         };
-        let lines: String = volumes.iter().map(line).collect();
-        Ok(format!(
-            "\nNBD needs no root. Give its URI to QEMU, nbdcopy or fio, or try it with\n{lines}note: {note}"
-        ))
+        self.directions.is_some()
+            && added().inspect_err(|error| tracing::warn!(%error, "a volume is not offered over NBD")).is_ok()
+    }
+
+    pub(crate) fn grow(&self, volume: &Volume) -> Result<(), Failure> {
+        Ok(self.server.grow(volume.name.as_str(), volume.sectors())?)
+    }
+
+    pub(crate) fn remove(&self, volume: &Volume) -> impl Future<Output = ()> + use<D> {
+        self.server.remove(volume.name.as_str())
+    }
+
+    /// Lets in the clients that have waited so far.
+    pub(crate) fn open(&self) -> std::io::Result<()> {
+        match self.listener.lock().take() {
+            None => Ok(()),
+            Some(Listener::Tcp(listener)) => self.server.listen_tcp(listener),
+            Some(Listener::Unix(listener, _)) => self.server.listen_unix(listener),
+        }
+    }
+
+    /// What people are told about a volume that is offered.
+    pub(crate) fn describe(&self, volume: &Volume) -> Vec<String> {
+        let Some(Directions { before_name, after_name, note }) = &self.directions else { return Vec::new() };
+        vec![
+            "NBD needs no root. Give its URI to QEMU, nbdcopy or fio, or try it with".into(),
+            format!("nbdinfo '{before_name}{}{after_name}'", escape(volume.name.as_str().as_bytes())),
+            format!("note: {note}"),
+        ]
     }
 
     pub(crate) async fn shutdown(&self) {

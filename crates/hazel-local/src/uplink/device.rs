@@ -71,6 +71,10 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
                 Some((data, seals)) => queue.client.write(sectors.start, data.clone(), seals).await?,
                 None => queue.client.deallocate(sectors.clone()).await?,
             }
+            if uplink.is_shared {
+                // In the same session, or a crash of the server in between could drop it.
+                return Box::pin(uplink.flush(queue)).await.map(drop);
+            }
             let mut state = uplink.state.lock();
             // Once the session has ended, the log may have been resent without this change.
             if !queue.session.is_live() {

@@ -23,10 +23,11 @@ impl<T: Ticket> Uplink<T> {
         let (mut pause, mut last_cause) = (FIRST_RETRY, None);
         let failure = loop {
             let started = clock.now();
-            let hello = Hello { volume: self.volume, writer: self.writer, resume: self.state.lock().mark };
+            let resume = self.state.lock().mark;
+            let hello = Hello { volume: self.volume, writer: self.writer, resume, shared: self.is_shared };
             let dialed = clock.timeout(self.patience, dialer.dial(hello)).await;
             let cause = match dialed.unwrap_or_else(|error| Err(DialError::Unreachable(error.to_string()))) {
-                Ok(Dialed { welcome, .. }) if welcome.facts != self.facts => {
+                Ok(Dialed { welcome, .. }) if !welcome.facts.satisfies(self.facts) => {
                     break VolumeFailure::Mismatch { expected: self.facts, found: welcome.facts };
                 }
                 Ok(dialed) => self.run_session(dialed, clock).await,
@@ -41,7 +42,8 @@ impl<T: Ticket> Uplink<T> {
                 (pause, last_cause) = (FIRST_RETRY, None);
             }
             if last_cause.as_ref() != Some(&cause) {
-                tracing::warn!(?cause, "waiting for hazel-remote");
+                self.state.lock().last_cause = Some(cause.clone());
+                tracing::warn!(volume = %self.volume, ?cause, "waiting for hazel-remote");
             }
             clock.sleep(pause).await;
             (pause, last_cause) = (LAST_RETRY.min(pause * 2), Some(cause));
@@ -54,7 +56,12 @@ impl<T: Ticket> Uplink<T> {
     /// Returns why the session ended.
     async fn run_session(&self, dialed: Dialed<impl Dialer<Ticket = T>>, clock: &impl Clock) -> String {
         let Dialed { connection: _connection, ticket, secret, welcome } = dialed;
-        self.state.lock().mark.get_or_insert(welcome.mark);
+        {
+            let mut state = self.state.lock();
+            if state.mark.is_none() {
+                (state.mark, state.kept_all) = (Some(welcome.mark), welcome.kept_all);
+            }
+        }
         let session = Arc::new(Session {
             ticket,
             secret,
@@ -90,7 +97,7 @@ impl<T: Ticket> Uplink<T> {
             self.patiently(clock, self.attempt(&queue, self.resend(&queue, batch, done_until, &mut owed)))
                 .await?;
         }
-        tracing::info!(resent = resends.len() - owed.len(), "connected to hazel-remote");
+        tracing::info!(volume = %self.volume, resent = resends.len() - owed.len(), "connected to hazel-remote");
         drop(resends);
         let refusal = session.owed.get_or_init(|| owed).first().map(|(_, error)| *error);
         self.state.lock().session = Some(session.clone());

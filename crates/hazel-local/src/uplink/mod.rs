@@ -73,6 +73,9 @@ pub enum VolumeFailure {
     /// The server will never take this writer.
     #[error("hazel-remote refuses it: {0}")]
     Refused(Refusal),
+    /// Its owner has closed the link.
+    #[error("it is detached")]
+    Closed,
     /// The server and the broker disagree.
     #[error("hazel-kbs lists it as {expected}, but hazel-remote has {found}")]
     Mismatch {
@@ -88,6 +91,8 @@ pub struct Uplink<T> {
     volume: VolumeId,
     facts: VolumeFacts,
     writer: WriterId,
+    /// Another writer's later change must never be undone, so each is flushed and none is kept.
+    is_shared: bool,
     budget: usize,
     patience: Duration,
     /// Allows one change in flight for each sector, so that the log's order is the server's.
@@ -104,6 +109,10 @@ struct State<T> {
     /// The latest mark that the server has anchored for us. Absent until the first session.
     mark: Option<FlushMark>,
     log: Log,
+    /// What the server said in the first session.
+    kept_all: bool,
+    /// Why the last session ended, or did not start.
+    last_cause: Option<String>,
 }
 
 struct Session<T> {
@@ -151,17 +160,63 @@ impl<T: Ticket> Uplink<T> {
         budget: usize,
         patience: Duration,
     ) -> Self {
-        let state = Mutex::new(State { session: None, failure: None, mark: None, log: Log::default() });
+        let state = Mutex::new(State {
+            session: None,
+            failure: None,
+            mark: None,
+            log: Log::default(),
+            kept_all: false,
+            last_cause: None,
+        });
         Self {
             volume,
             facts,
             writer,
+            is_shared: false,
             budget: budget.max(2),
             patience,
             locks: RangeLocks::default(),
             state,
             changed: Notify::new(),
         }
+    }
+
+    /// Makes it a link to a volume that other gateways write to as well.
+    #[must_use]
+    pub fn shared(self) -> Self {
+        Self { is_shared: true, ..self }
+    }
+
+    pub(crate) fn kept_all(&self) -> bool {
+        self.state.lock().kept_all
+    }
+
+    /// Why requests would wait or fail now, if so.
+    pub(crate) fn problem(&self) -> Option<String> {
+        let state = self.state.lock();
+        match (state.failure, &state.session) {
+            (Some(failure), _) => Some(format!("it has failed, since {failure}")),
+            (_, Some(session)) if session.is_live() => None,
+            _ => Some(format!(
+                "waiting for hazel-remote: {}",
+                state.last_cause.as_deref().unwrap_or("it does not answer")
+            )),
+        }
+    }
+
+    /// Fails every request from now on.
+    pub(crate) fn close(&self) {
+        let session = {
+            let mut state = self.state.lock();
+            state.failure = Some(VolumeFailure::Closed);
+            state.session.take()
+        };
+        session.inspect(|session| self.end(session, || VolumeFailure::Closed.to_string()));
+        self.changed.notify_waiters();
+    }
+
+    pub(crate) async fn closed(&self) {
+        self.until(|state| (state.failure == Some(VolumeFailure::Closed)).then_some(())).await;
     }
 
     /// Waits until a session serves requests.

@@ -96,6 +96,8 @@ pub struct Target {
     next_port_id: AtomicU16,
 }
 
+type HostObserver = Box<dyn Fn(std::fmt::Arguments<'_>) + Send + Sync>;
+
 impl Target {
     /// A target that spreads its connections over `workers`, and does not listen yet.
     pub fn new(limits: Limits, workers: &[WorkerHandle]) -> Result<Self, TargetError> {
@@ -109,6 +111,12 @@ impl Target {
     /// Add the known subsystems before listening: a host that reconnects to an unknown name gives up for good.
     pub fn add_subsystem(&self, nqn: Nqn, access: Access) -> Result<Subsystem, TargetError> {
         Subsystem::add(self.registry.clone(), nqn, access)
+    }
+
+    /// Has `observer` hear, in words, of each host that is not allowed or fails to authenticate. It must not block.
+    /// Only the first one counts.
+    pub fn observe_refused_hosts(&self, observer: impl Fn(std::fmt::Arguments<'_>) + Send + Sync + 'static) {
+        self.registry.host_observer.get_or_init(|| Box::new(observer));
     }
 
     /// Serves discovery and all subsystems on `listener`, and returns its address. May be called repeatedly.

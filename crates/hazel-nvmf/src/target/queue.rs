@@ -135,6 +135,13 @@ impl Queue {
         self.registry.refusals.log(now, self.peer, reason);
     }
 
+    fn report_host(&self, reason: impl Display) {
+        self.registry
+            .host_observer
+            .get()
+            .inspect(|observer| observer(format_args!("{}: {reason}", self.peer)));
+    }
+
     pub(super) fn in_capsule_len(&self) -> usize {
         match &self.ring.served {
             Some(served) => {
@@ -226,6 +233,9 @@ impl Queue {
         let Some(Membership { controller, .. }) = self.membership.as_ref().filter(|_| !is_admission) else {
             return Some(self.admit(&job.command, &payload.data, now).unwrap_or_else(|error| {
                 self.log(now, format_args!("refused a Connect: {error}"));
+                if matches!(error, ConnectError::HostNotAllowed { .. }) {
+                    self.report_host(&error);
+                }
                 error.reply()
             }));
         };
@@ -293,6 +303,7 @@ impl Queue {
         }
         if let Some(fault) = exchange.fault().filter(|_| !had_failed) {
             self.log(now, format_args!("refused host {host:?} on {subsystem:?}: {fault}"));
+            self.report_host(format_args!("host {host:?} on {subsystem:?}: {fault}"));
             self.controller().inspect(|controller| self.registry.advance(controller, Stage::Ended));
         }
         self.authentication = Some(authentication);

@@ -3,9 +3,9 @@
 //! Only connecting, disconnecting and admin commands take the lock here. No application code runs under it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 
 use hazel_rt::serve::{Pool, Refusals};
 use parking_lot::Mutex;
@@ -30,6 +30,7 @@ pub(super) struct Registry {
     pub(super) limits: Limits,
     pub(super) pool: Arc<Pool>,
     pub(super) refusals: Refusals,
+    pub(super) host_observer: OnceLock<super::HostObserver>,
     pub(super) ration: Ration,
     #[cfg(feature = "rdma")]
     pub(super) rdma_peers: super::rdma::listener::Peers,
@@ -103,6 +104,7 @@ impl Registry {
             pool: Pool::new(limits.buffered_bytes),
             limits,
             refusals: Refusals::default(),
+            host_observer: OnceLock::new(),
             ration: Ration::default(),
             #[cfg(feature = "rdma")]
             rdma_peers: Default::default(),
@@ -160,6 +162,15 @@ impl Registry {
             subsystem.access = access;
             tables.announce_change();
         }
+    }
+
+    pub(super) fn hosts(&self, nqn: &Nqn) -> Vec<Nqn> {
+        let tables = self.tables.lock();
+        tables
+            .controllers_of(nqn)
+            .filter(|it| !it.has_ended())
+            .map(|it| it.association.host.clone())
+            .collect()
     }
 
     pub(super) fn ended_controllers(&self, nqn: &Nqn) -> Vec<Arc<Controller>> {

@@ -120,6 +120,11 @@ impl Subsystem {
         self.registry.set_access(&self.nqn, access);
     }
 
+    /// The host of each controller that has not ended.
+    pub fn hosts(&self) -> Vec<Nqn> {
+        self.registry.hosts(&self.nqn)
+    }
+
     /// Resolves once each controller that has ended by now has finished its last command.
     pub fn drained(&self) -> impl Future<Output = ()> + Send + use<> {
         all_gone(self.registry.ended_controllers(&self.nqn))

@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use blocks::Blocks;
 pub(crate) use blocks::mode_for;
@@ -59,7 +60,11 @@ impl Opened {
             (Ok((file, identity)), claim)
                 if ssd::has_metadata(&identity) || identity.is_usable() && !names.has_capacity() =>
             {
-                let ssd = Ssd { namespace: names.namespace(file.try_clone()?)?, _claim: claim.map(Arc::new) };
+                let ssd = Ssd {
+                    namespace: names.namespace(file.try_clone()?)?,
+                    blocks: Arc::new(identity.blocks.into()),
+                    _claim: claim.map(Arc::new),
+                };
                 Ok(Self { file, ssd: Some(ssd), description })
             }
             (_, Some(file)) if names.has_capacity() => Ok(Self { file, ssd: None, description }),
@@ -103,6 +108,7 @@ enum Kind {
 #[derive(Clone)]
 struct Ssd {
     namespace: Namespace,
+    blocks: Arc<AtomicU64>,
     /// The block device, held so that nothing mounts it.
     _claim: Option<Arc<File>>,
 }
@@ -126,8 +132,16 @@ impl DiskFile {
         }
     }
 
-    pub(crate) fn is_emulated(&self) -> bool {
-        matches!(self.0, Kind::Emulated(_))
+    pub(crate) fn is_emulated_at(path: &Path) -> bool {
+        path.is_file() && File::open(path).and_then(|file| emulated::is_marked(&file)).unwrap_or(false)
+    }
+
+    /// Asks a device for its size again, in blocks. A file has none, as it grows on demand.
+    pub(crate) fn measure(&self) -> io::Result<Option<u64>> {
+        if let Kind::Ssd(ssd) = &self.0 {
+            ssd.blocks.fetch_max(ssd.namespace.measure()?, Ordering::Relaxed);
+        }
+        self.is_device().then(|| self.capacity()).transpose()
     }
 
     /// Makes later reads show what the device holds. After a failed write-back, the page cache shows more.
@@ -145,7 +159,7 @@ impl Disk for DiskFile {
         match &self.0 {
             Kind::Blocks(blocks) => blocks.blocks(),
             Kind::Emulated(emulated) => emulated.file.blocks().map(Emulated::held_by),
-            Kind::Ssd(ssd) => Ok(ssd.namespace.identity().blocks),
+            Kind::Ssd(ssd) => Ok(ssd.blocks.load(Ordering::Relaxed)),
         }
     }
 

@@ -33,10 +33,24 @@ pub struct Salvages {
     pub last: u64,
 }
 
-impl Salvages {
-    /// Reads the record from an anchor's bytes.
-    pub fn of_anchor(bytes: &[u8]) -> Result<Self, OpenError> {
-        Ok(AnchorState::decode(bytes)?.salvages)
+/// What an anchor says, without its secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AnchorSummary {
+    /// Its disk.
+    pub device: DeviceId,
+    /// Rises at every start.
+    pub epoch: u64,
+    /// The journal position of the last flush. It never falls within an epoch.
+    pub position: u64,
+    /// Its record of salvages.
+    pub salvages: Salvages,
+}
+
+impl AnchorSummary {
+    /// Reads an anchor's bytes.
+    pub fn of(bytes: &[u8]) -> Result<Self, OpenError> {
+        let AnchorState { device, epoch, flushed, salvages, .. } = AnchorState::decode(bytes)?;
+        Ok(Self { device, epoch, position: flushed.position, salvages })
     }
 }
 

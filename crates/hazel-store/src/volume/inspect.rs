@@ -21,7 +21,7 @@ impl<D: Disk, A: Anchor> Inspect for Volume<D, A> {
     async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
         let (store, volume) = (&*self.store, self.state().number);
         let answer = match query {
-            Query::Usage => Buf::copy_from(store.usage(volume).await.as_bytes()),
+            Query::Usage => Buf::copy_from(store.usage(volume, self.spec().sectors).await.as_bytes()),
             Query::NextSet(from) => Buf::copy_from(self.scrub_set(from).await.as_bytes()),
             Query::Metadata => Buf::copy_from(&store.scrub_shared_metadata().await?.to_le_bytes()),
             Query::OlderSeals { first, count, source } => {
@@ -59,7 +59,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
 }
 
 impl<D: Disk, A: Anchor> Store<D, A> {
-    async fn usage(&self, volume: u32) -> Usage {
+    async fn usage(&self, volume: u32, sectors: u64) -> Usage {
         let (mut sets, mut reads, mut slow, layout) = (0, 0, 0, self.geometry.layout);
         self.shards.for_each(|key, page| {
             if key.volume == volume {
@@ -70,6 +70,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         });
         let record = self.rounds.lock().await.anchored.salvages;
         Usage {
+            sectors: sectors.into(),
             allocated: ((sets * layout.set_sectors()) as u64).into(),
             fast_reads: (reads - slow).into(),
             slow_reads: slow.into(),

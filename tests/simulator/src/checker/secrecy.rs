@@ -58,6 +58,7 @@ impl Secrecy {
 }
 
 /// The real cipher, watched.
+#[derive(Clone)]
 pub(crate) struct RecordingCipher(pub(crate) Rc<Secrecy>);
 
 impl Cipher for RecordingCipher {

@@ -14,6 +14,7 @@ use super::{Capsule, Connection, RESEND_QUEUE};
 use crate::anchor::SimAnchor;
 use crate::disk::SimDisk;
 use crate::executor::{Owner, note};
+use crate::gateway::MACHINE;
 use crate::totals::Event;
 use crate::world::World;
 
@@ -57,7 +58,7 @@ impl World {
         secret: [u8; 32],
     ) -> Option<Result<Welcome, Refusal>> {
         let (controller, server) = (self.controller(id)?, self.server.borrow().clone()?);
-        let admitted = server.serving.get()?.sessions.admit(controller.arrival, hello).await;
+        let admitted = server.serving.get()?.sessions.admit(controller.arrival, MACHINE, hello).await;
         note!(
             self.sim,
             "server: answers connection {id} with {:?}",

@@ -76,6 +76,11 @@ impl Namespace {
         Ok(Self { device: Arc::new(device), id, identity: Arc::new(identity), blocks_at_once })
     }
 
+    /// Asks it how many blocks it has now. It blocks.
+    pub fn measure(&self) -> io::Result<u64> {
+        Identity::of(&self.device).map(|identity| identity.blocks)
+    }
+
     /// What it said of itself.
     pub fn identity(&self) -> &Identity {
         &self.identity

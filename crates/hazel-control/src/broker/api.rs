@@ -1,0 +1,144 @@
+//! The key broker's API in Rust's terms. `broker.proto` says who may make each call.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use hazel_core::{DeviceId, Key, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
+
+use crate::{Change, KeyState, Peer, PublicKey, Refusal, View};
+
+/// Who makes a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    /// What it has proved.
+    pub peer: Peer,
+    /// Absent for a caller on the same machine that used no port.
+    pub address: Option<SocketAddr>,
+    /// Random for each connection, and so for each piece of evidence.
+    pub connection: u64,
+}
+
+impl Caller {
+    /// A caller on a new connection.
+    pub fn new(peer: Peer, address: Option<SocketAddr>) -> Self {
+        Self { peer, address, connection: u64::from_le_bytes(random_bytes()) }
+    }
+}
+
+/// Why a call to the broker failed. The texts are safe to log.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BrokerError {
+    /// No answer came, or the broker cannot reach its store. Trying again may work.
+    #[error("the key broker is unreachable: {0}")]
+    Unreachable(String),
+    /// The broker cannot write to its store, as on a full file system. Trying again may work.
+    #[error("the key broker cannot record a lease: {0}")]
+    NotRecorded(String),
+    /// The answer was no, or made no sense, or one side does not accept the other's certificate.
+    #[error("the key broker refused: {0}")]
+    Refused(String),
+    /// A trusted broker says that the caller is not enrolled, is revoked or fails the policy.
+    #[error("the key broker does not accept this identity: {0}")]
+    Denied(String),
+}
+
+impl From<BrokerError> for LeaseError {
+    fn from(error: BrokerError) -> Self {
+        match error {
+            BrokerError::Unreachable(cause) => Self::Unreachable(cause),
+            BrokerError::NotRecorded(cause) => Self::NotRecorded(cause),
+            BrokerError::Refused(cause) | BrokerError::Denied(cause) => Self::Refused(cause),
+        }
+    }
+}
+
+/// How far a device's anchor has come. It never falls, unless its server was restored whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AnchorMark {
+    /// The broker numbers the starts of a device, so that two copies of it never share a history.
+    pub run: u64,
+    /// The store's epoch.
+    pub epoch: u64,
+    /// The journal position of its last flush.
+    pub position: u64,
+}
+
+impl std::fmt::Display for AnchorMark {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "run {}, epoch {}, position {}", self.run, self.epoch, self.position)
+    }
+}
+
+/// Why the broker is shown a mark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    /// The device's server asks for a new run.
+    Start,
+    /// It says how far its run has come.
+    Progress,
+    /// An admin gives up the device's history, and asks for a run that follows all others.
+    Salvage,
+}
+
+/// What the broker knows of a device's anchor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Witnessed {
+    /// If this is later than a server's own mark, the server has gone back.
+    pub newest: AnchorMark,
+    /// The one run whose progress counts.
+    pub run: u64,
+}
+
+/// A part of the audit trail.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AuditPage {
+    /// Lines of JSON, the last of which may go on in the next part. It is empty at the end.
+    pub text: Vec<u8>,
+    /// Where the next part starts.
+    pub cursor: Vec<u8>,
+}
+
+/// The broker itself, which decides what each caller may do. Its methods may block.
+pub trait BrokerBackend: Send + Sync + 'static {
+    /// What the caller may see, unless that still has the revision that it knows.
+    fn view(&self, caller: &Caller, known_revision: Option<u64>) -> Result<Option<View>, BrokerError>;
+
+    /// Durably makes all of some changes, or none.
+    fn apply(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError>;
+
+    /// A new certificate for an enrolled key, in PEM form.
+    fn certify(&self, caller: &Caller, key: PublicKey) -> Result<String, BrokerError>;
+
+    /// The volumes that need a key which is in no backup.
+    fn unsaved_volumes(&self, caller: &Caller) -> Result<BTreeSet<VolumeId>, BrokerError>;
+
+    /// The keys of one volume, in the order of their generations.
+    fn volume_keys(&self, caller: &Caller, volume: VolumeId) -> Result<(KeyState, VolumeKeys), BrokerError>;
+
+    /// The secret in a device's anchor. No data key follows from it, and it lets a disk outlive its anchor.
+    fn anchor_secret(&self, caller: &Caller, device: DeviceId) -> Result<Key, BrokerError>;
+
+    /// Counters of `device` that nobody has used.
+    fn lease(&self, caller: &Caller, device: DeviceId) -> Result<Lease, BrokerError>;
+
+    /// Ends a lease and frees its unused `rest`. One that is unknown, ended or another's is ignored.
+    fn return_lease(&self, caller: &Caller, rest: Lease) -> Result<(), BrokerError>;
+
+    /// Takes note of a device's mark, and says what it knows after that.
+    fn witness(
+        &self,
+        caller: &Caller,
+        device: DeviceId,
+        occasion: Occasion,
+        mark: AnchorMark,
+    ) -> Result<Witnessed, BrokerError>;
+
+    /// Records something that the caller has refused.
+    fn report_refusal(&self, caller: &Caller, cause: String) -> Result<(), BrokerError>;
+
+    /// The audit trail from `cursor` on, which is empty at first.
+    fn audit(&self, caller: &Caller, cursor: &[u8]) -> Result<AuditPage, BrokerError>;
+
+    /// Hears of a connection that was turned away, as far as a [`RefusalLimit`](crate::RefusalLimit) lets it.
+    fn note_refusal(&self, refusal: Refusal, suppressed: u64);
+}

@@ -1,0 +1,199 @@
+//! The handle through which a program calls the broker, wherever that runs.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io, iter};
+
+use hazel_core::{DeviceId, Key, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
+use hazel_service::{Address, Causes, RateLimit};
+use tonic::{Code, Status};
+
+use super::server;
+use crate::admin::Socket;
+use crate::secrets::wrap::Party;
+use crate::transport::{Channel, DialError, Failover, Place, is_unreachable};
+use crate::wire::pb::broker_client::BrokerClient;
+use crate::wire::{Malformed, Wire, pb};
+use crate::{
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Occasion, Peer,
+    PublicKey, Role, StartError, View, Witnessed,
+};
+
+/// Long enough for a dead connection to be found out and dropped within one call.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
+
+static REPORTS: RateLimit = RateLimit::new();
+
+/// A handle to the key broker. Clones share one connection.
+///
+/// Calls may be awaited on any executor. Each tries every address once, for up to 15 s. A call that is dropped
+/// may still take effect, which at worst burns a lease.
+#[derive(Clone)]
+pub struct Broker(Arc<Failover>);
+
+/// Makes a call, and returns its answer.
+macro_rules! call {
+    ($broker:expr, $method:ident, $request:expr) => {{
+        let request = $request;
+        let attempt = |channel| {
+            let (request, client) = (Clone::clone(&request), BrokerClient::new(channel));
+            async move { client.max_decoding_message_size(MAX_RESPONSE_BYTES).$method(request).await }
+        };
+        $broker.0.call(attempt).await.map_err(|(server, status)| explain(server, &status))
+    }};
+}
+
+impl Broker {
+    /// The brokers at these addresses, which share one store.
+    pub fn remote(addresses: &[Address], identity: &Identity) -> Result<Self, StartError> {
+        addresses.iter().try_for_each(Address::check_tcp)?;
+        let server =
+            |at: &Address| (at.to_string(), Channel::attested(Place::Tcp(at.clone()), identity, Role::Kbs));
+        Self::over(addresses.iter().map(server).collect())
+    }
+
+    /// The broker on this machine that answers on `socket`.
+    pub fn on_socket(socket: &Socket, identity: &Identity) -> Result<Self, StartError> {
+        Self::over(vec![("its socket".into(), Channel::attested(socket.place()?, identity, Role::Kbs))])
+    }
+
+    /// A broker in this process, which takes each call to come from `peer`.
+    pub fn in_process(backend: Arc<dyn BrokerBackend>, peer: Peer) -> Result<Self, StartError> {
+        let channel = Channel::in_process(server::service(backend), Caller::new(peer, None));
+        Self::over(vec![("this process".into(), channel)])
+    }
+
+    fn over(servers: Vec<(String, Channel)>) -> Result<Self, StartError> {
+        Failover::start(servers, CALL_TIMEOUT).map(Self)
+    }
+
+    /// The broker that was called last, unless it is in this process.
+    pub fn peer(&self) -> Option<Peer> {
+        self.0.current().1.peer()
+    }
+
+    /// What this program may see.
+    pub async fn view(&self) -> Result<View, BrokerError> {
+        Ok(self.view_unless(None).await?.ok_or(Malformed("view"))?)
+    }
+
+    pub(super) async fn view_unless(&self, known_revision: Option<u64>) -> Result<Option<View>, BrokerError> {
+        Ok(Wire::receive(call!(self, get_view, pb::GetViewRequest { known_revision })?.view)?)
+    }
+
+    /// Durably makes all of some changes, or none.
+    pub async fn apply(&self, changes: impl Into<Vec<Change>>) -> Result<(), BrokerError> {
+        call!(self, apply, pb::ApplyRequest { changes: changes.into().send() }).map(drop)
+    }
+
+    /// A new certificate for an enrolled key, in PEM form.
+    pub async fn certify(&self, key: &PublicKey) -> Result<String, BrokerError> {
+        Ok(call!(self, certify, pb::CertifyRequest { public_key: key.clone().send() })?.certificate)
+    }
+
+    /// The volumes that need a key which is in no backup.
+    pub async fn unsaved_volumes(&self) -> Result<BTreeSet<VolumeId>, BrokerError> {
+        Ok(Wire::receive(call!(self, list_unsaved_volumes, pb::ListUnsavedVolumesRequest {})?.volumes)?)
+    }
+
+    /// The keys of one volume, and their revision.
+    pub async fn volume_keys(&self, volume: VolumeId) -> Result<(u64, VolumeKeys), BrokerError> {
+        let party = Party::new();
+        let request = pb::GetVolumeKeysRequest { volume: volume.send(), recipient: party.public() };
+        let answer = call!(self, get_volume_keys, request)?;
+        let (state, keys) = (KeyState::receive(answer.state)?, party.unwrap(answer.keys)?);
+        let numbered =
+            (keys.len() == state.generations.len()).then(|| iter::zip(state.generations, keys).collect());
+        let keys = numbered.and_then(|keys| VolumeKeys::new(state.current, keys));
+        Ok((state.revision, keys.ok_or(Malformed("key generation"))?))
+    }
+
+    /// The secret in a device's anchor.
+    pub async fn anchor_secret(&self, device: DeviceId) -> Result<Key, BrokerError> {
+        let party = Party::new();
+        let request = pb::GetAnchorSecretRequest { device: device.send(), recipient: party.public() };
+        Ok(party.unwrap(call!(self, get_anchor_secret, request)?.secret)?.pop().ok_or(Malformed("key"))?)
+    }
+
+    /// Counters of `device` that nobody has used.
+    pub async fn lease(&self, device: DeviceId) -> Result<Lease, BrokerError> {
+        Ok(Wire::receive(call!(self, take_lease, pb::TakeLeaseRequest { device: device.send() })?.lease)?)
+    }
+
+    /// Ends a lease and frees its unused `rest`.
+    pub async fn return_lease(&self, rest: Lease) -> Result<(), BrokerError> {
+        call!(self, return_lease, pb::ReturnLeaseRequest { rest: rest.send() }).map(drop)
+    }
+
+    /// Shows the broker a device's mark, and returns what it knows after that.
+    pub async fn witness(
+        &self,
+        device: DeviceId,
+        occasion: Occasion,
+        mark: AnchorMark,
+    ) -> Result<Witnessed, BrokerError> {
+        let request =
+            pb::WitnessRequest { device: device.send(), occasion: occasion.send(), mark: mark.send() };
+        let answer = call!(self, witness, request)?;
+        Ok(Witnessed { newest: Wire::receive(answer.newest)?, run: answer.run })
+    }
+
+    /// Has the broker record something that this service has refused, if it can be reached. It does not wait.
+    pub fn report_refusal(&self, cause: impl fmt::Display) {
+        if REPORTS.admit().is_some() {
+            let (channel, request) =
+                (self.0.current().1.clone(), pb::ReportRefusalRequest { cause: cause.to_string() });
+            self.0.spawn(async { drop(BrokerClient::new(channel).report_refusal(request).await) });
+        }
+    }
+
+    /// The audit trail from `cursor` on, which is empty at first.
+    pub async fn audit(&self, cursor: Vec<u8>) -> Result<AuditPage, BrokerError> {
+        let pb::ReadAuditResponse { text, cursor } =
+            call!(self, read_audit, pb::ReadAuditRequest { cursor })?;
+        Ok(AuditPage { text, cursor })
+    }
+
+    /// This broker as the [`LeaseSource`] of one device.
+    pub fn leases(&self, device: DeviceId) -> DeviceLeases {
+        DeviceLeases { broker: self.clone(), device }
+    }
+}
+
+fn explain(server: &str, status: &Status) -> BrokerError {
+    if let Some(error) = status.source() {
+        let dial = iter::successors(Some(error), |&cause| cause.source())
+            .find_map(|it| it.downcast_ref::<DialError>());
+        let cause = format!("{server}: {}", Causes(dial.map_or(error, |dial| dial)));
+        let is_refusal = dial.is_some_and(DialError::is_refusal);
+        return if is_refusal { BrokerError::Refused(cause) } else { BrokerError::Unreachable(cause) };
+    }
+    let text = Some(status.message()).filter(|text| !text.is_empty()).unwrap_or(status.code().description());
+    let cause = Causes(&io::Error::other(text)).to_string();
+    match status.code() {
+        Code::ResourceExhausted => BrokerError::NotRecorded(cause),
+        Code::Unauthenticated => BrokerError::Denied(cause),
+        _ if is_unreachable(status) => BrokerError::Unreachable(cause),
+        _ => BrokerError::Refused(cause),
+    }
+}
+
+/// The leases of one device, from [`Broker::leases`].
+#[derive(Clone)]
+pub struct DeviceLeases {
+    broker: Broker,
+    device: DeviceId,
+}
+
+impl LeaseSource for DeviceLeases {
+    async fn lease(&self) -> Result<Lease, LeaseError> {
+        Ok(self.broker.lease(self.device).await?)
+    }
+
+    async fn give_back(&self, rest: Lease) -> Result<(), LeaseError> {
+        Ok(self.broker.return_lease(rest).await?)
+    }
+}

@@ -1,0 +1,161 @@
+//! Keeps a service up to date with the broker: its view, whom it trusts, and its certificate.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use hazel_service::Causes;
+use tokio::sync::{Mutex, watch};
+
+use crate::{Broker, BrokerError, Fingerprint, Identity, View};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const FIRST_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A service's standing with the broker.
+pub struct Follower {
+    broker: Broker,
+    identity: Identity,
+    key: Fingerprint,
+    views: watch::Sender<Option<Arc<View>>>,
+    questions: AtomicU64,
+    /// The number and the outcome of the last question. It is held while the broker is asked, so that an older
+    /// answer cannot overwrite a newer one.
+    last: Mutex<(u64, Result<Arc<View>, BrokerError>)>,
+    problem: parking_lot::Mutex<Option<BrokerError>>,
+}
+
+impl Follower {
+    /// One that has no view yet.
+    pub fn new(broker: Broker, identity: Identity) -> Arc<Self> {
+        let silence = BrokerError::Unreachable("it has not answered yet".into());
+        Arc::new(Self {
+            key: identity.public_key().fingerprint(),
+            broker,
+            identity,
+            views: watch::Sender::default(),
+            questions: 0.into(),
+            problem: Some(silence.clone()).into(),
+            last: Mutex::new((0, Err(silence))),
+        })
+    }
+
+    /// For other calls.
+    pub fn broker(&self) -> &Broker {
+        &self.broker
+    }
+
+    /// Who the service is.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// The name of its key.
+    pub fn key(&self) -> Fingerprint {
+        self.key
+    }
+
+    /// The last view. It stands while the broker is away, and is empty while the broker denies this service.
+    pub fn view(&self) -> Option<Arc<View>> {
+        self.views.borrow().clone()
+    }
+
+    /// Tells of each new one.
+    pub fn subscribe(&self) -> watch::Receiver<Option<Arc<View>>> {
+        self.views.subscribe()
+    }
+
+    /// Why the last question had no answer, if so.
+    pub fn problem(&self) -> Option<BrokerError> {
+        self.problem.lock().clone()
+    }
+
+    /// A view that the broker gave after this call began. Callers that wait together share one question.
+    pub async fn refresh(&self) -> Result<Arc<View>, BrokerError> {
+        let asked_before = self.questions.load(Ordering::SeqCst);
+        let mut last = self.last.lock().await;
+        if last.0 <= asked_before {
+            let number = self.questions.fetch_add(1, Ordering::SeqCst) + 1;
+            let outcome = self.ask(last.1.as_ref().ok().cloned()).await;
+            *self.problem.lock() = outcome.as_ref().err().cloned();
+            *last = (number, outcome);
+        }
+        last.1.clone()
+    }
+
+    async fn ask(&self, known: Option<Arc<View>>) -> Result<Arc<View>, BrokerError> {
+        let answer = self.broker.view_unless(known.as_ref().map(|view| view.revision)).await;
+        if matches!(answer, Err(BrokerError::Denied(_)))
+            && !matches!(self.problem(), Some(BrokerError::Denied(_)))
+        {
+            self.views.send_replace(Some(Arc::default()));
+        }
+        let Some(view) = answer?.map(Arc::new) else {
+            return known.ok_or_else(|| BrokerError::Refused("it sent no view".into()));
+        };
+        if let Err(error) = self.identity.set_trust(&view.trust) {
+            tracing::warn!(cause = %Causes(&error), "the next start will judge the broker by an older policy");
+        }
+        self.views.send_replace(Some(view.clone()));
+        Ok(view)
+    }
+
+    /// Asks until the broker answers. It needs a tokio runtime.
+    pub async fn first_view(&self) -> Result<Arc<View>, BrokerError> {
+        let mut last_cause = None;
+        loop {
+            match self.refresh().await {
+                Err(BrokerError::Unreachable(cause)) => {
+                    if last_cause.as_ref() != Some(&cause) {
+                        tracing::info!(?cause, "waiting for hazel-kbs");
+                    }
+                    last_cause = Some(cause);
+                    tokio::time::sleep(FIRST_INTERVAL).await;
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    /// Asks every second, for ever. It needs a tokio runtime.
+    pub async fn follow<T>(&self) -> T {
+        let (mut last_problem, mut last_peer, mut was_renewable) = (None, None, true);
+        loop {
+            let outcome = self.refresh().await;
+            let problem = outcome.as_ref().err().map(std::mem::discriminant);
+            match &outcome {
+                _ if problem == last_problem => {}
+                Err(error @ BrokerError::Denied(_)) => {
+                    tracing::error!(%error, "no volume is served any more")
+                }
+                Err(error) => tracing::warn!(%error, "changes of hosts, volumes and policy cannot take hold"),
+                Ok(_) => tracing::info!("up to date with hazel-kbs again"),
+            }
+            if let Some(peer) =
+                self.broker.peer().filter(|peer| problem.is_none() && last_peer.as_ref() != Some(peer))
+            {
+                tracing::info!(%peer, attestation = %peer.attestation(), "connected to hazel-kbs");
+                last_peer = Some(peer);
+            }
+            if let Ok(view) = outcome {
+                let renewed = self.renew_if_due(&view).await;
+                if let (Err(cause), true) = (&renewed, was_renewable) {
+                    tracing::warn!(?cause, "cannot renew this machine's certificate");
+                }
+                was_renewable = renewed.is_ok();
+            }
+            last_problem = problem;
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+
+    async fn renew_if_due(&self, view: &View) -> Result<(), String> {
+        if self.identity.is_due(Duration::from_secs(view.certificate_seconds)) {
+            let certificate = self.broker.certify(self.identity.public_key()).await;
+            let renewed = self.identity.renew(&certificate.map_err(|error| error.to_string())?);
+            renewed.map_err(|error| Causes(&error).to_string())?;
+            tracing::info!("renewed this machine's certificate");
+        }
+        Ok(())
+    }
+}

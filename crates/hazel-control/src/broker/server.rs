@@ -1,0 +1,179 @@
+//! The broker's gRPC face.
+
+use std::io;
+use std::sync::Arc;
+
+use hazel_service::Shutdown;
+use tonic::{Request, Response, Status};
+
+use crate::secrets::wrap::Party;
+use crate::transport::Listener;
+use crate::wire::pb::broker_server::{Broker, BrokerServer};
+use crate::wire::{Wire, pb};
+use crate::{
+    AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, RefusalLimit, Role, Witnessed, transport,
+};
+
+const CLIENTS: &[Role] = &[Role::Local, Role::Remote, Role::Admin, Role::Tenant];
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+
+pub(crate) async fn serve_on(
+    listener: Listener,
+    identity: &Identity,
+    backend: Arc<dyn BrokerBackend>,
+    shutdown: &Shutdown,
+) -> io::Result<()> {
+    let (service, limit) = (service(backend.clone()), RefusalLimit::default());
+    // It does not wait, so that a slow disk cannot hold up the next handshake.
+    let observer = move |refusal| {
+        if let Some(suppressed) = limit.admit(&refusal) {
+            let backend = backend.clone();
+            tokio::task::spawn_blocking(move || backend.note_refusal(refusal, suppressed));
+        }
+    };
+    transport::serve(listener, identity, CLIENTS, service, Arc::new(observer), shutdown).await
+}
+
+pub(super) fn service(backend: Arc<dyn BrokerBackend>) -> BrokerServer<Face> {
+    BrokerServer::new(Face(backend)).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+pub(super) struct Face(Arc<dyn BrokerBackend>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+impl Face {
+    /// Answers on a thread that may block.
+    async fn answer<Q: Send + 'static, A: Send + 'static>(
+        &self,
+        request: Request<Q>,
+        answer: impl FnOnce(&dyn BrokerBackend, &Caller, Q) -> Result<A, Status> + Send + 'static,
+    ) -> Reply<A> {
+        let (backend, caller) = (self.0.clone(), crate::admin::caller(&request)?.clone());
+        let answered = tokio::task::spawn_blocking(move || answer(&*backend, &caller, request.into_inner()));
+        answered.await.map_err(|_| Status::unavailable("it is stopping"))?.map(Response::new)
+    }
+}
+
+#[tonic::async_trait]
+impl Broker for Face {
+    async fn get_view(&self, request: Request<pb::GetViewRequest>) -> Reply<pb::GetViewResponse> {
+        self.answer(request, |backend, caller, request| {
+            Ok(pb::GetViewResponse { view: backend.view(caller, request.known_revision)?.send() })
+        })
+        .await
+    }
+
+    async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyResponse> {
+        self.answer(request, |backend, caller, request| {
+            backend.apply(caller, &Vec::<Change>::receive(request.changes)?)?;
+            Ok(pb::ApplyResponse {})
+        })
+        .await
+    }
+
+    async fn certify(&self, request: Request<pb::CertifyRequest>) -> Reply<pb::CertifyResponse> {
+        self.answer(request, |backend, caller, request| {
+            Ok(pb::CertifyResponse {
+                certificate: backend.certify(caller, Wire::receive(request.public_key)?)?,
+            })
+        })
+        .await
+    }
+
+    async fn list_unsaved_volumes(
+        &self,
+        request: Request<pb::ListUnsavedVolumesRequest>,
+    ) -> Reply<pb::ListUnsavedVolumesResponse> {
+        self.answer(request, |backend, caller, _| {
+            Ok(pb::ListUnsavedVolumesResponse { volumes: backend.unsaved_volumes(caller)?.send() })
+        })
+        .await
+    }
+
+    async fn get_volume_keys(
+        &self,
+        request: Request<pb::GetVolumeKeysRequest>,
+    ) -> Reply<pb::GetVolumeKeysResponse> {
+        self.answer(request, |backend, caller, request| {
+            let (state, keys) = backend.volume_keys(caller, Wire::receive(request.volume)?)?;
+            let keys: Vec<_> = keys.generations().iter().map(|(_, key)| key).collect();
+            Ok(pb::GetVolumeKeysResponse {
+                state: state.send(),
+                keys: Some(Party::new().wrap(&request.recipient, &keys)?),
+            })
+        })
+        .await
+    }
+
+    async fn get_anchor_secret(
+        &self,
+        request: Request<pb::GetAnchorSecretRequest>,
+    ) -> Reply<pb::GetAnchorSecretResponse> {
+        self.answer(request, |backend, caller, request| {
+            let secret = backend.anchor_secret(caller, Wire::receive(request.device)?)?;
+            Ok(pb::GetAnchorSecretResponse {
+                secret: Some(Party::new().wrap(&request.recipient, &[&secret])?),
+            })
+        })
+        .await
+    }
+
+    async fn take_lease(&self, request: Request<pb::TakeLeaseRequest>) -> Reply<pb::TakeLeaseResponse> {
+        self.answer(request, |backend, caller, request| {
+            Ok(pb::TakeLeaseResponse { lease: backend.lease(caller, Wire::receive(request.device)?)?.send() })
+        })
+        .await
+    }
+
+    async fn return_lease(&self, request: Request<pb::ReturnLeaseRequest>) -> Reply<pb::ReturnLeaseResponse> {
+        self.answer(request, |backend, caller, request| {
+            backend.return_lease(caller, Wire::receive(request.rest)?)?;
+            Ok(pb::ReturnLeaseResponse {})
+        })
+        .await
+    }
+
+    async fn witness(&self, request: Request<pb::WitnessRequest>) -> Reply<pb::WitnessResponse> {
+        self.answer(request, |backend, caller, pb::WitnessRequest { device, occasion, mark }| {
+            let Witnessed { newest, run } = backend.witness(
+                caller,
+                Wire::receive(device)?,
+                Wire::receive(occasion)?,
+                Wire::receive(mark)?,
+            )?;
+            Ok(pb::WitnessResponse { newest: newest.send(), run })
+        })
+        .await
+    }
+
+    async fn report_refusal(
+        &self,
+        request: Request<pb::ReportRefusalRequest>,
+    ) -> Reply<pb::ReportRefusalResponse> {
+        self.answer(request, |backend, caller, request| {
+            backend.report_refusal(caller, request.cause)?;
+            Ok(pb::ReportRefusalResponse {})
+        })
+        .await
+    }
+
+    async fn read_audit(&self, request: Request<pb::ReadAuditRequest>) -> Reply<pb::ReadAuditResponse> {
+        self.answer(request, |backend, caller, request| {
+            let AuditPage { text, cursor } = backend.audit(caller, &request.cursor)?;
+            Ok(pb::ReadAuditResponse { text, cursor })
+        })
+        .await
+    }
+}
+
+impl From<BrokerError> for Status {
+    fn from(error: BrokerError) -> Self {
+        match error {
+            BrokerError::Unreachable(cause) => Self::unavailable(cause),
+            BrokerError::NotRecorded(cause) => Self::resource_exhausted(cause),
+            BrokerError::Refused(cause) => Self::failed_precondition(cause),
+            BrokerError::Denied(cause) => Self::unauthenticated(cause),
+        }
+    }
+}

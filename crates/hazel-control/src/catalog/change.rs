@@ -1,0 +1,36 @@
+//! The changes that the catalog takes. `change.proto` says who may make each.
+
+use hazel_core::{DeviceId, VolumeId};
+use hazel_nvmf::Nqn;
+use hazel_nvmf::target::HostRule;
+use hazel_service::Address;
+
+use super::{Attachment, Limits, Machine, Name, Traits};
+use crate::{Fingerprint, Policy};
+
+/// A change. Each may be repeated without harm.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "change.proto describes each")]
+pub enum Change {
+    Enrol { machine: Machine },
+    RevokeMachine { name: Name },
+    Advertise { address: Option<Address> },
+    CreateTenant { name: Name, key: Fingerprint, limits: Limits, home: Option<Fingerprint> },
+    RevokeTenant { name: Name },
+    RecoverTenant { name: Name, key: Fingerprint },
+    SetPolicy { policy: Policy },
+    AddDevice { id: DeviceId, name: Option<Name> },
+    RemoveDevice { id: DeviceId },
+    ConfirmFreed { device: DeviceId, volumes: Vec<VolumeId> },
+    CreateVolume { id: VolumeId, name: Name, size: u64, traits: Traits, disks: Vec<Name> },
+    GrowVolume { volume: VolumeId, size: u64 },
+    SetTraits { volume: VolumeId, strict: bool, read_only: bool },
+    SetLimits { volume: VolumeId, limits: Limits },
+    DeleteVolume { volume: VolumeId },
+    SetHost { volume: VolumeId, host: Nqn, rule: Option<HostRule> },
+    Attach { volume: VolumeId, attachment: Attachment, takeover: bool },
+    Detach { volume: VolumeId, attachment: u64 },
+    RotateKey { volume: VolumeId, revision: u64 },
+    ConfirmKeys { volume: VolumeId, revision: u64 },
+    RetireKeys { volume: VolumeId, revision: u64, attachment: u64 },
+}

@@ -1,0 +1,118 @@
+//! What the broker keeps, apart from its secrets, and the changes that it takes.
+
+mod change;
+pub(crate) mod hosts;
+mod name;
+mod volume;
+
+pub use change::Change;
+use hazel_core::{DeviceId, VolumeId};
+use hazel_service::Address;
+pub use hosts::Hosts;
+pub use name::{BadName, Name};
+use serde::{Deserialize, Serialize};
+pub use volume::{Attachment, KeyState, Limits, Traits, Volume};
+
+use crate::{Fingerprint, Policy, Role, Trust};
+
+/// Someone who owns volumes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tenant {
+    /// No other has it.
+    pub name: Name,
+    /// The key of its credential.
+    pub key: Fingerprint,
+    /// Whether that no longer counts.
+    pub revoked: bool,
+    /// What it asks of the services, on top of what the deployment does.
+    pub policy: Policy,
+    /// What its new volumes get.
+    pub limits: Limits,
+    /// Whether it was made along with the broker.
+    pub is_first: bool,
+    /// The gateway that it was made along with.
+    pub home: Option<Fingerprint>,
+}
+
+impl Tenant {
+    /// Whether a gateway's own settings may let hosts in to its volumes. If not, each host must authenticate.
+    pub fn is_at_home_on(&self, gateway: Fingerprint) -> bool {
+        self.is_first || self.home == Some(gateway)
+    }
+}
+
+/// A service on one machine, or an admin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Machine {
+    /// Only revoked ones can have it too.
+    pub name: Name,
+    /// What it is.
+    pub role: Role,
+    /// What it proves that with.
+    pub key: Fingerprint,
+    /// The key that its TPM quotes with.
+    pub attestation_key: Option<Fingerprint>,
+    /// Whether it is shut out, which is for good.
+    pub revoked: bool,
+    /// Where a storage server says that it can be reached.
+    pub address: Option<Address>,
+}
+
+/// A formatted disk.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Device {
+    /// What its anchor says.
+    pub id: DeviceId,
+    /// No other has it.
+    pub name: Name,
+    /// The storage server that has it.
+    pub server: Fingerprint,
+    /// Deleted volumes whose space it has yet to free. A server frees no others, since a catalog may be an old copy.
+    pub deleted: Vec<VolumeId>,
+}
+
+/// As much of the catalog as one caller may see.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    /// Differs after each change, and on each connection. It has no order.
+    pub revision: u64,
+    /// How long a new certificate lasts.
+    pub certificate_seconds: u64,
+    /// What the deployment asks of its machines.
+    pub trust: Trust,
+    /// The caller's own, or those whose volumes it has.
+    pub tenants: Vec<Tenant>,
+    /// The caller, and those that have its volumes.
+    pub machines: Vec<Machine>,
+    /// Those that hold its volumes, or that it serves. People see all.
+    pub devices: Vec<Device>,
+    /// Oldest first.
+    pub volumes: Vec<Volume>,
+    /// For a gateway, why it is not given volumes that are attached to it.
+    pub withheld: Vec<String>,
+}
+
+impl View {
+    /// Looks one up.
+    pub fn volume(&self, id: VolumeId) -> Option<&Volume> {
+        self.volumes.iter().find(|volume| volume.id == id)
+    }
+
+    /// Looks one up.
+    pub fn device(&self, id: DeviceId) -> Option<&Device> {
+        self.devices.iter().find(|device| device.id == id)
+    }
+
+    /// Looks one up.
+    pub fn machine(&self, key: Fingerprint) -> Option<&Machine> {
+        self.machines.iter().find(|machine| machine.key == key)
+    }
+
+    /// A volume's owner.
+    pub fn tenant_of(&self, volume: &Volume) -> Option<&Tenant> {
+        self.tenants.iter().find(|tenant| tenant.name == volume.tenant)
+    }
+}

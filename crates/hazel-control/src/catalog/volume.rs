@@ -1,0 +1,127 @@
+//! What the broker knows of a volume, apart from its keys.
+
+use hazel_core::{DeviceId, Protection, SECTOR_SIZE, Stripes, VolumeId};
+use hazel_service::Address;
+use serde::{Deserialize, Serialize};
+
+use super::{Hosts, Name, hosts};
+use crate::Fingerprint;
+
+/// A volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Volume {
+    /// Never changes, and is never reused.
+    pub id: VolumeId,
+    /// No other of its tenant has it.
+    pub name: Name,
+    /// Its owner.
+    pub tenant: Name,
+    /// It is striped over these. The first also stands for it in its keys and leases.
+    pub devices: Vec<DeviceId>,
+    /// In bytes, as the tenant sees it.
+    pub size: u64,
+    /// How it behaves.
+    pub traits: Traits,
+    /// What each gateway lets it take.
+    pub limits: Limits,
+    /// Which keys it has.
+    pub keys: KeyState,
+    /// The gateways that may serve it.
+    pub attachments: Vec<Attachment>,
+    /// Empty for those who may not know them.
+    #[serde(with = "hosts")]
+    pub hosts: Hosts,
+}
+
+impl Volume {
+    /// Its size.
+    pub fn sectors(&self) -> u64 {
+        self.size / SECTOR_SIZE as u64
+    }
+
+    /// The size of its part on each of its devices.
+    pub fn sectors_per_device(&self) -> u64 {
+        Stripes::over(self.devices.len()).member_sectors(self.sectors())
+    }
+
+    /// Its attachment to a gateway.
+    pub fn attachment_to(&self, machine: Fingerprint) -> Option<&Attachment> {
+        self.attachments.iter().find(|attachment| attachment.machine == machine)
+    }
+}
+
+/// How a volume behaves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Traits {
+    /// What it is protected against.
+    pub protection: Protection,
+    /// Whether every write is treated as FUA.
+    pub strict: bool,
+    /// Whether hosts may only read it.
+    pub read_only: bool,
+    /// Whether hosts see sectors of 512 bytes.
+    pub small_sectors: bool,
+}
+
+/// The most that a volume may take in a second. Zero is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    /// Requests.
+    pub iops: u64,
+    /// Bytes, read and written.
+    pub bandwidth: u64,
+}
+
+/// The generations of a volume's key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyState {
+    /// Rises with each change.
+    pub revision: u64,
+    /// Oldest first.
+    pub generations: Vec<u8>,
+    /// The one that seals new writes. It is the newest, once every gateway has that.
+    pub current: u8,
+}
+
+impl KeyState {
+    /// Whether the newest generation still waits for a gateway.
+    pub fn is_rotating(&self) -> bool {
+        self.generations.last() != Some(&self.current)
+    }
+}
+
+/// A tenant's leave for one gateway to serve a volume. It lasts through restarts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Attachment {
+    /// Random.
+    pub id: u64,
+    /// The gateway.
+    pub machine: Fingerprint,
+    /// Whether others may write too.
+    pub shared: bool,
+    /// Where to find the volume's devices. With none, the gateway tries the addresses that it knows.
+    pub servers: Vec<Address>,
+    /// The revision of the keys that the gateway is known to have.
+    pub keys_held: u64,
+    /// Whether it came with the volume, and nobody has asked for it since.
+    pub automatic: bool,
+}
+
+impl Attachment {
+    /// A new one.
+    pub fn new(machine: Fingerprint, shared: bool, servers: Vec<Address>) -> Self {
+        Self {
+            id: u64::from_le_bytes(hazel_core::random_bytes()),
+            machine,
+            shared,
+            servers,
+            keys_held: 0,
+            automatic: false,
+        }
+    }
+}

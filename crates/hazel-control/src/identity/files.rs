@@ -1,0 +1,220 @@
+//! The files of an identity.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use hazel_attest::{AttestError, AttesterConfig, Kind};
+use hazel_core::Key;
+use hazel_service::config;
+use hazel_service::files::{self, FileError};
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use super::{Distrust, PrivateKey, Role, Trust};
+use crate::{Envelope, EnvelopeError, KeySource, KeySourceError, SecretBuffer};
+
+const MAX_FILE_LEN: usize = 16 << 20;
+const TRUST_VERSION: u32 = 1;
+
+/// Why an identity was not loaded, stored or proved.
+#[derive(Debug, thiserror::Error)]
+pub enum IdentityError {
+    /// A file cannot be read.
+    #[error("cannot read {0:?}")]
+    Read(PathBuf, #[source] io::Error),
+    /// A file cannot be written.
+    #[error(transparent)]
+    Write(#[from] FileError),
+    /// A file does not hold what it should. The parser's error is left out, as it may quote a key.
+    #[error("{0:?} holds no {1}")]
+    Malformed(PathBuf, &'static str),
+    /// The machine key is not to be had.
+    #[error("cannot get the machine key")]
+    MachineKey(#[from] KeySourceError),
+    /// A file does not open under it.
+    #[error("cannot open {0:?}")]
+    Sealed(PathBuf, #[source] EnvelopeError),
+    /// The authority's certificate is malformed.
+    #[error("{0:?} is not a usable certificate authority")]
+    BadAuthority(PathBuf, #[source] rustls::Error),
+    /// The certificate is foreign or malformed.
+    #[error("certificate {0:?} is not valid under the authority {1:?}")]
+    BadCertificate(PathBuf, PathBuf, #[source] rustls::Error),
+    /// The certificate was not renewed in time.
+    #[error("certificate {0:?} has expired; `hazelctl renew` renews it")]
+    Expired(PathBuf),
+    /// The key is unusable or belongs to another certificate.
+    #[error("{0:?} is not the key of certificate {1:?}")]
+    BadKey(PathBuf, PathBuf, #[source] rustls::Error),
+    /// The certificate is another program's.
+    #[error("certificate {path:?} is for the {found} role, but this program needs {needed}")]
+    WrongRole {
+        /// The certificate's file.
+        path: PathBuf,
+        /// The role that it names.
+        found: Role,
+        /// The role of this program.
+        needed: Role,
+    },
+    /// The hardware gives no evidence.
+    #[error("cannot get this machine's evidence")]
+    Attest(#[from] AttestError),
+    /// The system has no thread left to wait for it.
+    #[error("cannot start a thread")]
+    Thread(#[source] io::Error),
+    /// No peer would accept what it gives.
+    #[error("this machine cannot attest")]
+    OwnEvidence(#[source] Distrust),
+}
+
+/// What a program proves itself with, as a section of a configuration file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IdentityConfig {
+    /// The deployment's certificate authority.
+    pub ca: PathBuf,
+    /// This program's certificate, which it renews in place.
+    pub certificate: PathBuf,
+    /// The certificate's private key.
+    pub key: PathBuf,
+    /// What that key, the copy of the policy and any anchors are encrypted under, where no disk is trusted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine_key: Option<KeySource>,
+    /// Where its evidence comes from.
+    #[serde(default, skip_serializing_if = "is_unattested")]
+    pub attestation: AttesterConfig,
+}
+
+fn is_unattested(config: &AttesterConfig) -> bool {
+    config.kind() == Kind::Certificate
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredTrust<T> {
+    version: u32,
+    trust: T,
+}
+
+impl IdentityConfig {
+    /// The usual files of a service in a directory.
+    pub fn in_dir(dir: &Path, role: Role) -> Self {
+        Self {
+            ca: dir.join("ca.pem"),
+            certificate: dir.join(format!("{role}.pem")),
+            key: dir.join(format!("{role}.key")),
+            machine_key: None,
+            attestation: AttesterConfig::default(),
+        }
+    }
+
+    /// A person's credential: one file, with a certificate, then the authority's, and the key anywhere.
+    pub fn credential(file: &Path) -> Self {
+        Self {
+            ca: file.into(),
+            certificate: file.into(),
+            key: file.into(),
+            ..Self::in_dir(file, Role::Admin)
+        }
+    }
+
+    /// Where these settings point, given that they were written in `config_file`.
+    #[must_use]
+    pub fn resolve(&self, config_file: &Path) -> Self {
+        let [ca, certificate, key] =
+            [&self.ca, &self.certificate, &self.key].map(|path| config::resolve(config_file, path));
+        Self {
+            ca,
+            certificate,
+            key,
+            machine_key: self.machine_key.as_ref().map(|source| source.resolve(config_file)),
+            attestation: self.attestation.resolve(&config::resolve(config_file, Path::new(""))),
+        }
+    }
+
+    /// Where a service keeps the last policy that it had, by which it judges the broker at its next start.
+    pub fn trust_file(&self) -> PathBuf {
+        self.certificate.with_extension("trust")
+    }
+
+    /// Every file that it names.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let machine_key = self.machine_key.as_ref().and_then(KeySource::file).map(Path::to_owned);
+        [self.ca.clone(), self.certificate.clone(), self.key.clone(), self.trust_file()]
+            .into_iter()
+            .chain(machine_key)
+            .collect()
+    }
+
+    /// Durably writes a service's files. The authority's and the machine key may be there already.
+    pub fn create(
+        &self,
+        key: &PrivateKey,
+        certificate: &str,
+        ca: &str,
+        trust: &Trust,
+    ) -> Result<(), IdentityError> {
+        if !self.ca.exists() {
+            files::create(&self.ca, ca.as_bytes(), 0o644)?;
+        }
+        self.machine_key.as_ref().map(KeySource::create_if_missing).transpose()?;
+        let vault = Vault::open(self)?;
+        files::create(&self.key, &vault.seal(KEY, key.to_pem().as_bytes()), 0o600)?;
+        files::create(&self.trust_file(), &vault.seal_trust(trust), 0o600)?;
+        Ok(files::create(&self.certificate, certificate.as_bytes(), 0o644)?)
+    }
+}
+
+const KEY: &[u8; 8] = b"HAZELKEY";
+const TRUST: &[u8; 8] = b"HAZELTRU";
+
+/// Reads and writes the files that the machine key covers, if there is one.
+#[derive(Debug)]
+pub(super) struct Vault(pub(super) Option<Key>);
+
+impl Vault {
+    /// The key depends on the authority, so that whoever owns the disks cannot put in one of their own.
+    pub(super) fn open(config: &IdentityConfig) -> Result<Self, IdentityError> {
+        let bind = |source: &KeySource| Ok(source.load()?.derive(&[&read(&config.ca)?]));
+        config.machine_key.as_ref().map(bind).transpose().map(Self)
+    }
+
+    fn envelope(&self, magic: &'static [u8; 8]) -> Option<Envelope<'_>> {
+        self.0.as_ref().map(|key| Envelope::new(magic, "machine key or authority", key))
+    }
+
+    fn seal(&self, magic: &'static [u8; 8], contents: &[u8]) -> Zeroizing<Vec<u8>> {
+        self.envelope(magic).map_or_else(|| contents.into(), |envelope| envelope.seal(contents)).into()
+    }
+
+    fn read(&self, magic: &'static [u8; 8], path: &Path) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
+        let stored = read(path)?;
+        let Some(envelope) = self.envelope(magic) else { return Ok(stored) };
+        let opened = envelope.open(&stored, |contents| Some(contents.to_vec().into()));
+        opened.map_err(|error| IdentityError::Sealed(path.into(), error))
+    }
+
+    pub(super) fn read_key(&self, path: &Path) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
+        self.read(KEY, path)
+    }
+
+    pub(super) fn seal_trust(&self, trust: &Trust) -> Zeroizing<Vec<u8>> {
+        self.seal(TRUST, &SecretBuffer::json(&StoredTrust { version: TRUST_VERSION, trust }))
+    }
+
+    pub(super) fn read_trust(&self, path: &Path) -> Result<Trust, IdentityError> {
+        let text = self.read(TRUST, path)?;
+        if let Ok(StoredTrust::<serde::de::IgnoredAny> { version, .. }) = serde_json::from_slice(&text)
+            && version > TRUST_VERSION
+        {
+            return Err(IdentityError::Sealed(path.into(), EnvelopeError::NewerVersion(version)));
+        }
+        match serde_json::from_slice(&text) {
+            Ok(StoredTrust { version: TRUST_VERSION, trust }) => Ok(trust),
+            _ => Err(IdentityError::Malformed(path.into(), "policy of format version 1")),
+        }
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
+    files::read_secret(path, MAX_FILE_LEN).map_err(|error| IdentityError::Read(path.into(), error))
+}

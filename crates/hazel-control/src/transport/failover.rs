@@ -1,0 +1,114 @@
+//! Calls to whichever of several equal servers answers, on a thread of their own.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use hazel_service::{ResolveError, Shutdown};
+use tokio::runtime::{Builder, Handle};
+use tonic::{Code, Response, Status};
+
+use super::Channel;
+
+/// Why a client was not made.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// It has nowhere to connect to.
+    #[error("no address is given")]
+    NoAddress,
+    /// An address can never be reached by this build.
+    #[error(transparent)]
+    Address(#[from] ResolveError),
+    /// The system has no thread or file descriptor left.
+    #[error("cannot start the thread that makes calls")]
+    Thread(#[from] io::Error),
+}
+
+/// Whether a call failed on its way, or at a server that cannot serve now, so that another might take it.
+pub(crate) fn is_unreachable(status: &Status) -> bool {
+    // The last two also stand for a reply that was cut short.
+    status.source().is_some()
+        || matches!(
+            status.code(),
+            Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded | Code::Unknown | Code::Internal
+        )
+}
+
+/// Calls may be awaited on any executor, and do not depend on another runtime making progress.
+pub(crate) struct Failover {
+    servers: Vec<(String, Channel)>,
+    current: AtomicUsize,
+    /// For each server that a call tries.
+    timeout: Duration,
+    runtime: Handle,
+    stop: Shutdown,
+}
+
+impl Failover {
+    pub(crate) fn start(servers: Vec<(String, Channel)>, timeout: Duration) -> Result<Arc<Self>, StartError> {
+        if servers.is_empty() {
+            return Err(StartError::NoAddress);
+        }
+        let stop = Shutdown::new();
+        let stopped = stop.clone();
+        let (started, outcome) = std::sync::mpsc::channel();
+        // Built on its thread, since a runtime must not be dropped inside another, as it could be on failure.
+        std::thread::Builder::new().name("hazel-calls".into()).spawn(move || {
+            match Builder::new_current_thread().enable_all().thread_name("hazel-calls-io").build() {
+                Ok(runtime) => {
+                    drop(started.send(Ok(runtime.handle().clone())));
+                    runtime.block_on(stopped.requested());
+                }
+                Err(error) => drop(started.send(Err(error))),
+            }
+        })?;
+        let runtime = outcome.recv().map_err(io::Error::other)??;
+        Ok(Arc::new(Self { servers, current: 0.into(), timeout, runtime, stop }))
+    }
+
+    /// The server that the next call tries first.
+    pub(crate) fn current(&self) -> &(String, Channel) {
+        &self.servers[self.current.load(Ordering::Relaxed)]
+    }
+
+    /// Tries each server once, so a call may take effect more than once. An error comes with its server's name.
+    pub(crate) async fn call<T, F>(&self, call: impl Fn(Channel) -> F) -> Result<T, (&str, Status)>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<Response<T>, Status>> + Send + 'static,
+    {
+        let (first, count, timeout) =
+            (self.current.load(Ordering::Relaxed), self.servers.len(), self.timeout);
+        let mut tried = 0;
+        loop {
+            let index = (first + tried) % count;
+            let (name, channel) = &self.servers[index];
+            let call = call(channel.clone());
+            let outcome =
+                match self.runtime.spawn(async move { tokio::time::timeout(timeout, call).await }).await {
+                    Ok(Ok(outcome)) => outcome.map(Response::into_inner),
+                    Ok(Err(_)) => Err(Status::unavailable(format!("no answer within {timeout:?}"))),
+                    Err(error) => Err(Status::unavailable(error.to_string())),
+                };
+            tried += 1;
+            let failed = outcome.as_ref().is_err_and(is_unreachable);
+            self.current.store((index + usize::from(failed)) % count, Ordering::Relaxed);
+            if !failed || tried == count {
+                return outcome.map_err(|status| (name.as_str(), status));
+            }
+        }
+    }
+
+    /// Runs a task that nobody waits for.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(task);
+    }
+}
+
+impl Drop for Failover {
+    fn drop(&mut self) {
+        self.stop.request();
+    }
+}

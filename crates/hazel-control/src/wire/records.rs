@@ -1,0 +1,168 @@
+//! Types that travel as messages. Most have the same fields as theirs.
+
+use std::fmt;
+
+use hazel_core::{CounterRange, KeyId, Lease};
+use hazel_nvmf::target::HostRule;
+use zeroize::Zeroize;
+
+use super::{Malformed, Wire, convert, pb};
+use crate::catalog::hosts;
+use crate::{
+    AnchorMark, Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Tenant, Traits, Trust, View,
+    Volume,
+};
+
+/// Lets a type be a field that must be present.
+macro_rules! required {
+    ($type:ident) => {
+        impl Wire<Option<pb::$type>> for $type {
+            fn send(self) -> Option<pb::$type> {
+                Some(Wire::<pb::$type>::send(self))
+            }
+
+            fn receive(message: Option<pb::$type>) -> Result<Self, Malformed> {
+                Wire::<pb::$type>::receive(message.ok_or(Malformed(stringify!($type)))?)
+            }
+        }
+    };
+}
+
+macro_rules! records {
+    ($($type:ident { $($field:ident),* })*) => {$(
+        impl Wire<pb::$type> for $type {
+            fn send(self) -> pb::$type {
+                pb::$type { $($field: self.$field.send()),* }
+            }
+
+            fn receive(message: pb::$type) -> Result<Self, Malformed> {
+                Ok(Self { $($field: Wire::receive(message.$field)?),* })
+            }
+        }
+        required!($type);
+    )*};
+}
+
+records! {
+    View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld }
+    Trust { policy, revoked }
+    Tenant { name, key, revoked, policy, limits, is_first, home }
+    Machine { name, role, key, attestation_key, revoked, address }
+    Device { id, name, server, deleted }
+    Volume { id, name, tenant, devices, size, traits, limits, keys, attachments, hosts }
+    Traits { protection, strict, read_only, small_sectors }
+    Limits { iops, bandwidth }
+    KeyState { revision, generations, current }
+    Attachment { id, machine, shared, servers, keys_held, automatic }
+    AnchorMark { run, epoch, position }
+}
+
+macro_rules! changes {
+    ($($kind:ident { $($field:ident),* })*) => {
+        impl Wire<pb::Change> for Change {
+            fn send(self) -> pb::Change {
+                let kind = match self {
+                    $(Self::$kind { $($field),* } => pb::change::Kind::$kind(pb::$kind { $($field: $field.send()),* }),)*
+                };
+                pb::Change { kind: Some(kind) }
+            }
+
+            fn receive(message: pb::Change) -> Result<Self, Malformed> {
+                Ok(match message.kind.ok_or(Malformed("change"))? {
+                    $(pb::change::Kind::$kind(it) => Self::$kind { $($field: Wire::receive(it.$field)?),* },)*
+                })
+            }
+        }
+    };
+}
+
+changes! {
+    Enrol { machine }
+    RevokeMachine { name }
+    Advertise { address }
+    CreateTenant { name, key, limits, home }
+    RevokeTenant { name }
+    RecoverTenant { name, key }
+    SetPolicy { policy }
+    AddDevice { id, name }
+    RemoveDevice { id }
+    ConfirmFreed { device, volumes }
+    CreateVolume { id, name, size, traits, disks }
+    GrowVolume { volume, size }
+    SetTraits { volume, strict, read_only }
+    SetLimits { volume, limits }
+    DeleteVolume { volume }
+    SetHost { volume, host, rule }
+    Attach { volume, attachment, takeover }
+    Detach { volume, attachment }
+    RotateKey { volume, revision }
+    ConfirmKeys { volume, revision }
+    RetireKeys { volume, revision, attachment }
+}
+
+convert!(
+    Lease as pb::Lease,
+    "lease",
+    |Lease { id, key_id, counters }| pb::Lease {
+        id: id.send(),
+        key_id: key_id.0,
+        start: counters.start(),
+        end: counters.end()
+    },
+    |it| Some(Lease {
+        id: Wire::receive(it.id).ok()?,
+        key_id: KeyId(it.key_id),
+        counters: CounterRange::new(it.start, it.end)?,
+    })
+);
+required!(Lease);
+
+impl Wire<pb::HostRule> for HostRule {
+    fn send(self) -> pb::HostRule {
+        let admission = match self {
+            Self::Denied => pb::Admission::Denied,
+            Self::Named => pb::Admission::Named,
+            Self::Authenticated(_) => pb::Admission::Authenticated,
+        };
+        let secrets = self.credentials().map(|credentials| pb::HostSecrets {
+            host: credentials.host().expose().as_str().into(),
+            controller: credentials.controller().expose().as_str().into(),
+        });
+        pb::HostRule { admission: admission.into(), secrets }
+    }
+
+    fn receive(message: pb::HostRule) -> Result<Self, Malformed> {
+        match (message.admission(), &message.secrets) {
+            (pb::Admission::Denied, None) => Ok(Self::Denied),
+            (pb::Admission::Named, None) => Ok(Self::Named),
+            (pb::Admission::Authenticated, Some(secrets)) => {
+                hosts::authenticated(&secrets.host, &secrets.controller).ok_or(Malformed("host secret"))
+            }
+            _ => Err(Malformed("host rule")),
+        }
+    }
+}
+required!(HostRule);
+
+impl Wire<Vec<pb::Host>> for Hosts {
+    fn send(self) -> Vec<pb::Host> {
+        self.into_iter().map(|(nqn, rule)| pb::Host { nqn: nqn.send(), rule: rule.send() }).collect()
+    }
+
+    fn receive(messages: Vec<pb::Host>) -> Result<Self, Malformed> {
+        messages.into_iter().map(|host| Ok((Wire::receive(host.nqn)?, Wire::receive(host.rule)?))).collect()
+    }
+}
+
+impl Drop for pb::HostSecrets {
+    fn drop(&mut self) {
+        self.host.zeroize();
+        self.controller.zeroize();
+    }
+}
+
+impl fmt::Debug for pb::HostSecrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostSecrets").finish_non_exhaustive()
+    }
+}

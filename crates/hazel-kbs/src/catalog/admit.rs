@@ -1,0 +1,164 @@
+//! Who a caller is to the catalog, and which secrets it gets.
+
+use hazel_control::{Change, Fingerprint, KeyState, Name, Peer, PublicKey, Role, Subject, Trust, Volume};
+use hazel_core::{DeviceId, VolumeId, VolumeKeys};
+use hazel_service::Causes;
+
+use super::{Catalog, Objection};
+
+/// A caller that is enrolled, is not revoked, and passes the deployment's policy.
+pub(crate) struct Member<'a> {
+    pub(crate) name: Name,
+    pub(super) peer: &'a Peer,
+}
+
+impl Member<'_> {
+    pub(crate) fn role(&self) -> Role {
+        self.peer.role()
+    }
+
+    pub(crate) fn key(&self) -> Fingerprint {
+        self.peer.key()
+    }
+
+    pub(crate) fn require(&self, roles: &[Role]) -> Result<(), Objection> {
+        if roles.contains(&self.role()) {
+            Ok(())
+        } else {
+            Err(format!("the {} role may not do that", self.role()))
+        }
+    }
+
+    pub(crate) fn owns(&self, volume: &Volume) -> bool {
+        self.role() == Role::Tenant && volume.tenant == self.name
+    }
+}
+
+impl Catalog {
+    pub(crate) fn trust(&self) -> Trust {
+        let revoked = self.machines.iter().filter(|machine| machine.revoked).map(|machine| machine.key);
+        Trust { policy: self.policy.clone(), revoked: revoked.collect() }
+    }
+
+    /// The name of whoever has this key, revoked or not.
+    pub(crate) fn name_of(&self, key: Fingerprint) -> Option<&Name> {
+        let machine = self.machines.iter().find(|machine| machine.key == key).map(|machine| &machine.name);
+        machine.or_else(|| self.tenants.iter().find(|tenant| tenant.key == key).map(|tenant| &tenant.name))
+    }
+
+    /// A key's name, role and attestation key.
+    fn standing(&self, key: Fingerprint) -> Result<(&Name, Role, Option<Fingerprint>), Objection> {
+        if let Some(tenant) = self.tenants.iter().find(|tenant| tenant.key == key) {
+            let standing = (!tenant.revoked).then_some((&tenant.name, Role::Tenant, None));
+            return standing.ok_or_else(|| format!("tenant {:?} is revoked", tenant.name));
+        }
+        match self.machines.iter().find(|machine| machine.key == key) {
+            None => Err(format!("the key {key:.16} is not enrolled")),
+            Some(machine) if machine.revoked => Err(format!("machine {:?} is revoked", machine.name)),
+            Some(machine) => Ok((&machine.name, machine.role, machine.attestation_key)),
+        }
+    }
+
+    pub(crate) fn admit<'a>(&self, peer: &'a Peer) -> Result<Member<'a>, Objection> {
+        let (name, role, attestation_key) = self.standing(peer.key())?;
+        if role != peer.role() {
+            return Err(format!("{name:?} is enrolled for the {role} role, not for {}", peer.role()));
+        }
+        if peer
+            .claims()
+            .attestation_key()
+            .is_some_and(|quoting| Some(Fingerprint(quoting)) != attestation_key)
+        {
+            return Err(format!("the TPM of machine {name:?} is not the enrolled one"));
+        }
+        // No connection is accepted from this role. It stands for a program that has opened the store itself.
+        if role != Role::Kbs {
+            self.policy.admit(peer).map_err(|cause| format!("machine {name:?}: {}", Causes(&cause)))?;
+        }
+        Ok(Member { name: name.clone(), peer })
+    }
+
+    /// What the certificate of an enrolled key says.
+    pub(crate) fn subject(&self, key: PublicKey) -> Result<Subject, Objection> {
+        let (_, role, attestation_key) = self.standing(key.fingerprint())?;
+        Ok(Subject { key, role, attestation_key })
+    }
+
+    pub(super) fn check_tenants_policy(&self, gateway: &Member, volume: &Volume) -> Result<(), Objection> {
+        let admitted = self.tenant(&volume.tenant)?.policy.admit(gateway.peer);
+        admitted
+            .map_err(|cause| format!("volume {} is withheld by its tenant: {}", volume.id, Causes(&cause)))
+    }
+
+    pub(crate) fn keys_for(
+        &self,
+        gateway: &Member,
+        id: VolumeId,
+    ) -> Result<(KeyState, VolumeKeys), Objection> {
+        gateway.require(&[Role::Local])?;
+        let volume = self.volumes.iter().find(|it| it.id == id && it.attachment_to(gateway.key()).is_some());
+        let volume =
+            volume.ok_or_else(|| format!("no volume {id} is attached to machine {:?}", gateway.name))?;
+        self.check_tenants_policy(gateway, volume)?;
+        self.keys(volume).ok_or_else(|| format!("the catalog has no key for volume {id}"))
+    }
+
+    pub(crate) fn check_server(&self, server: &Member, device: DeviceId) -> Result<(), Objection> {
+        server.require(&[Role::Remote])?;
+        let is_its_own = self.device(device)?.server == server.key();
+        if is_its_own { Ok(()) } else { Err(format!("device {device} belongs to another server")) }
+    }
+
+    /// Makes a change, if its author may. After an objection, this copy must be thrown away.
+    pub(crate) fn apply(&mut self, author: &Member, change: &Change) -> Result<(), Objection> {
+        use Role::{Admin, Kbs, Local, Remote, Tenant};
+        let by = |roles: &[Role]| author.require(roles);
+        match change {
+            Change::Enrol { machine } => by(&[Admin]).and_then(|()| self.enrol(machine)),
+            Change::RevokeMachine { name } => by(&[Admin]).and_then(|()| self.revoke_machine(author, name)),
+            Change::Advertise { address } => by(&[Remote]).map(|()| self.advertise(author, address.as_ref())),
+            Change::CreateTenant { name, key, limits, home } => {
+                by(&[Admin]).and_then(|()| self.create_tenant(name, *key, *limits, *home))
+            }
+            Change::RevokeTenant { name } => by(&[Admin]).and_then(|()| self.revoke_tenant(name)),
+            Change::RecoverTenant { name, key } => by(&[Kbs]).and_then(|()| self.recover_tenant(name, *key)),
+            Change::SetPolicy { policy } => {
+                by(&[Admin, Tenant]).and_then(|()| self.set_policy(author, policy))
+            }
+            Change::AddDevice { id, name } => {
+                by(&[Remote]).and_then(|()| self.add_device(author, *id, name.as_ref()))
+            }
+            Change::RemoveDevice { id } => {
+                by(&[Admin, Remote]).and_then(|()| self.remove_device(author, *id))
+            }
+            Change::ConfirmFreed { device, volumes } => {
+                self.check_server(author, *device).map(|()| self.confirm_freed(*device, volumes))
+            }
+            Change::CreateVolume { id, name, size, traits, disks } => {
+                by(&[Tenant]).and_then(|()| self.create_volume(author, *id, name, *size, *traits, disks))
+            }
+            Change::GrowVolume { volume, size } => self.grow_volume(author, *volume, *size),
+            Change::SetTraits { volume, strict, read_only } => {
+                self.set_traits(author, *volume, *strict, *read_only)
+            }
+            Change::SetLimits { volume, limits } => {
+                by(&[Admin]).and_then(|()| self.volume_mut(*volume, |_| true)).map(|it| it.limits = *limits)
+            }
+            Change::DeleteVolume { volume } => {
+                by(&[Admin, Tenant]).and_then(|()| self.delete_volume(author, *volume))
+            }
+            Change::SetHost { volume, host, rule } => self.set_host(author, *volume, host, rule.as_ref()),
+            Change::Attach { volume, attachment, takeover } => {
+                self.attach(author, *volume, attachment, *takeover)
+            }
+            Change::Detach { volume, attachment } => self.detach(author, *volume, *attachment),
+            Change::RotateKey { volume, revision } => self.rotate_key(author, *volume, *revision),
+            Change::ConfirmKeys { volume, revision } => {
+                by(&[Local]).and_then(|()| self.confirm_keys(author, *volume, *revision))
+            }
+            Change::RetireKeys { volume, revision, attachment } => {
+                self.retire_keys(author, *volume, *revision, *attachment)
+            }
+        }
+    }
+}

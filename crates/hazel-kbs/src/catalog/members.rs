@@ -1,0 +1,159 @@
+//! Changes to machines, tenants, policies and devices.
+
+use std::collections::BTreeSet;
+
+use hazel_control::{Device, Fingerprint, Limits, Machine, Name, Policy, Role, Tenant};
+use hazel_core::{DeviceId, VolumeId};
+use hazel_service::Address;
+
+use super::{Catalog, Member, Objection, Secret};
+
+const MAX_DEVICES: usize = 1 << 16;
+/// As JSON. Policies are in every view, so no tenant may make them huge.
+const MAX_POLICY_LEN: usize = 64 << 10;
+
+impl Catalog {
+    fn check_unused(&self, key: Fingerprint) -> Result<(), Objection> {
+        self.name_of(key).map_or(Ok(()), |name| Err(format!("that key belongs to {name:?} already")))
+    }
+
+    fn tenant_mut(&mut self, name: &Name) -> Result<&mut Tenant, Objection> {
+        self.tenants
+            .iter_mut()
+            .find(|it| it.name == *name)
+            .ok_or_else(|| format!("there is no tenant {name:?}"))
+    }
+
+    pub(super) fn enrol(&mut self, new: &Machine) -> Result<(), Objection> {
+        if new.role == Role::Tenant || new.revoked {
+            return Err("only a service or an admin that is not revoked can be enrolled".into());
+        }
+        if let Some(old) = self.machines.iter_mut().find(|it| it.name == new.name && !it.revoked) {
+            if (old.key, old.role) != (new.key, new.role) {
+                return Err(format!("there is a machine {:?} already", new.name));
+            }
+            old.attestation_key = new.attestation_key;
+            return Ok(());
+        }
+        self.check_unused(new.key)?;
+        if new.role == Role::Remote {
+            let earlier: Vec<_> =
+                self.machines.iter().filter(|it| it.name == new.name).map(|it| it.key).collect();
+            self.devices
+                .iter_mut()
+                .filter(|it| earlier.contains(&it.server))
+                .for_each(|it| it.server = new.key);
+        }
+        self.machines.push(new.clone());
+        Ok(())
+    }
+
+    /// Its attachments stay, so that their successors are takeovers.
+    pub(super) fn revoke_machine(&mut self, author: &Member, name: &Name) -> Result<(), Objection> {
+        if *name == author.name {
+            return Err("an admin cannot revoke itself; enrol another, and use that".into());
+        }
+        let newest = self.machines.iter_mut().rfind(|machine| machine.name == *name);
+        newest.map(|machine| machine.revoked = true).ok_or_else(|| format!("there is no machine {name:?}"))
+    }
+
+    pub(super) fn advertise(&mut self, server: &Member, address: Option<&Address>) {
+        self.machines
+            .iter_mut()
+            .filter(|it| it.key == server.key())
+            .for_each(|it| it.address = address.cloned());
+    }
+
+    pub(super) fn create_tenant(
+        &mut self,
+        name: &Name,
+        key: Fingerprint,
+        limits: Limits,
+        home: Option<Fingerprint>,
+    ) -> Result<(), Objection> {
+        match self.tenant(name) {
+            Ok(tenant) if tenant.key == key && !tenant.revoked => return Ok(()),
+            Ok(_) => return Err(format!("there is a tenant {name:?} already")),
+            Err(_) => self.check_unused(key)?,
+        }
+        let (policy, is_first) = (Policy::default(), self.tenants.is_empty());
+        self.tenants.push(Tenant { name: name.clone(), key, revoked: false, policy, limits, is_first, home });
+        self.tenant_secrets.insert(name.clone(), Secret::random());
+        Ok(())
+    }
+
+    pub(super) fn revoke_tenant(&mut self, name: &Name) -> Result<(), Objection> {
+        self.tenant_mut(name)?.revoked = true;
+        self.volumes
+            .iter_mut()
+            .filter(|volume| volume.tenant == *name)
+            .for_each(|volume| volume.attachments.clear());
+        Ok(())
+    }
+
+    pub(super) fn recover_tenant(&mut self, name: &Name, key: Fingerprint) -> Result<(), Objection> {
+        if self.tenant(name)?.key != key {
+            self.check_unused(key)?;
+        }
+        self.tenant_mut(name).map(|tenant| (tenant.key, tenant.revoked) = (key, false))
+    }
+
+    pub(super) fn set_policy(&mut self, author: &Member, policy: &Policy) -> Result<(), Objection> {
+        if !serde_json::to_vec(policy).is_ok_and(|text| text.len() <= MAX_POLICY_LEN) {
+            return Err("a policy takes at most 64 KiB".into());
+        }
+        let old = if author.role() == Role::Admin {
+            &mut self.policy
+        } else {
+            &mut self.tenant_mut(&author.name)?.policy
+        };
+        old.clone_from(policy);
+        Ok(())
+    }
+
+    pub(super) fn add_device(
+        &mut self,
+        server: &Member,
+        id: DeviceId,
+        name: Option<&Name>,
+    ) -> Result<(), Objection> {
+        if self.devices.iter().any(|device| device.id == id) {
+            return self.check_server(server, id);
+        }
+        let name = name.cloned().unwrap_or_else(|| self.free_device_name());
+        if self.devices.iter().any(|device| device.name == name) {
+            return Err(format!("there is a disk {name:?} already"));
+        }
+        if self.devices.len() >= MAX_DEVICES {
+            return Err(format!("there are {MAX_DEVICES} disks already, which is the limit"));
+        }
+        self.devices.push(Device { id, name, server: server.key(), deleted: Vec::new() });
+        Ok(())
+    }
+
+    fn free_device_name(&self) -> Name {
+        let taken: BTreeSet<_> = self.devices.iter().map(|device| &device.name).collect();
+        let mut names = (0u32..).filter_map(|number| format!("disk{number}").parse().ok());
+        names.find(|name| !taken.contains(name)).expect("there are fewer devices than numbers")
+    }
+
+    pub(super) fn remove_device(&mut self, author: &Member, id: DeviceId) -> Result<(), Objection> {
+        let Ok(device) = self.device(id) else { return Ok(()) };
+        if author.role() != Role::Admin {
+            self.check_server(author, id)?;
+        }
+        match self.volumes.iter().filter(|volume| volume.devices.contains(&id)).count() {
+            0 => self.devices.retain(|device| device.id != id),
+            count => return Err(format!("disk {:?} still holds {count} volume(s)", device.name)),
+        }
+        Ok(())
+    }
+
+    pub(super) fn confirm_freed(&mut self, device: DeviceId, volumes: &[VolumeId]) {
+        let freed: BTreeSet<_> = volumes.iter().collect();
+        self.devices
+            .iter_mut()
+            .filter(|it| it.id == device)
+            .for_each(|it| it.deleted.retain(|id| !freed.contains(id)));
+    }
+}

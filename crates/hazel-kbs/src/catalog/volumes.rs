@@ -1,0 +1,304 @@
+//! Changes to volumes: their life, hosts, attachments and key generations.
+
+use std::collections::BTreeMap;
+
+use hazel_control::{Attachment, Hosts, KeyState, Name, Role, Traits, Volume};
+use hazel_core::{DeviceId, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, VolumeKeys};
+use hazel_nvmf::Nqn;
+use hazel_nvmf::target::HostRule;
+
+use super::{Catalog, Member, Objection, Secret};
+
+/// These two are for each tenant. A disk's own table has as many volumes.
+pub(super) const MAX_VOLUMES: usize = 4096;
+pub(super) const MAX_HOSTS: usize = 8192;
+const MAX_STRIPES: usize = 32;
+const MAX_SERVERS: usize = 32;
+
+fn check_size(size: u64) -> Result<(), Objection> {
+    let sector = SECTOR_SIZE as u64;
+    let fits = (sector..=MAX_SECTORS * sector).contains(&size) && size.is_multiple_of(sector);
+    if fits { Ok(()) } else { Err("a volume has from 4K to 1P, in whole sectors of 4096 bytes".into()) }
+}
+
+fn check_detached(volume: &Volume) -> Result<(), Objection> {
+    if volume.attachments.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("volume {:?} is attached; detach it first", volume.name))
+    }
+}
+
+fn check_revision(volume: &Volume, revision: u64) -> Result<(), Objection> {
+    let is_same = volume.keys.revision == revision;
+    if is_same { Ok(()) } else { Err(format!("the keys of volume {:?} have changed meanwhile", volume.name)) }
+}
+
+/// Nobody may write under a key until everyone who might read that has it.
+fn promote_if_held(volume: &mut Volume) {
+    let keys = &mut volume.keys;
+    if let Some(&newest) = keys.generations.last()
+        && keys.is_rotating()
+        && volume.attachments.iter().all(|it| !it.shared || it.keys_held == keys.revision)
+    {
+        (keys.current, keys.revision) = (newest, keys.revision + 1);
+    }
+}
+
+impl Catalog {
+    /// One that the caller may not change looks like one that does not exist.
+    pub(super) fn volume_mut(
+        &mut self,
+        id: VolumeId,
+        may: impl Fn(&Volume) -> bool,
+    ) -> Result<&mut Volume, Objection> {
+        let found = self.volumes.iter_mut().find(|volume| volume.id == id && may(volume));
+        found.ok_or_else(|| format!("there is no volume {id} that this credential may change"))
+    }
+
+    fn own_volume(&mut self, tenant: &Member, id: VolumeId) -> Result<&mut Volume, Objection> {
+        self.volume_mut(id, |volume| tenant.owns(volume))
+    }
+
+    fn is_deleted(&self, id: VolumeId) -> bool {
+        self.devices.iter().any(|device| device.deleted.contains(&id))
+    }
+
+    pub(super) fn create_volume(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        name: &Name,
+        size: u64,
+        traits: Traits,
+        disks: &[Name],
+    ) -> Result<(), Objection> {
+        let own = || self.volumes.iter().filter(|volume| tenant.owns(volume));
+        if let Some(volume) = own().find(|volume| volume.name == *name) {
+            return if volume.id == id { Ok(()) } else { Err(format!("there is a volume {name:?} already")) };
+        }
+        if self.salts.contains_key(&id) || self.is_deleted(id) || id.to_bytes() == [0; 16] {
+            return Err(format!("the ID {id} is taken"));
+        }
+        if own().count() >= MAX_VOLUMES {
+            return Err(format!("the tenant has {MAX_VOLUMES} volumes already, which is the limit"));
+        }
+        check_size(size)?;
+        self.volumes.push(Volume {
+            id,
+            name: name.clone(),
+            tenant: tenant.name.clone(),
+            devices: self.place(disks)?,
+            size,
+            traits,
+            limits: self.tenant(&tenant.name)?.limits,
+            keys: KeyState { revision: 1, generations: vec![0], current: 0 },
+            attachments: Vec::new(),
+            hosts: Hosts::new(),
+        });
+        self.salts.insert(id, vec![Secret::random()]);
+        Ok(())
+    }
+
+    /// The disks of these names, or else the one with the least promised.
+    fn place(&self, disks: &[Name]) -> Result<Vec<DeviceId>, Objection> {
+        let mut loads = BTreeMap::<DeviceId, (u64, usize)>::new();
+        for (volume, device) in
+            self.volumes.iter().flat_map(|it| it.devices.iter().map(move |device| (it, device)))
+        {
+            let (sectors, count) = loads.entry(*device).or_default();
+            (*sectors, *count) = (*sectors + volume.sectors_per_device(), *count + 1);
+        }
+        let load = |device: DeviceId| loads.get(&device).copied().unwrap_or_default();
+        if disks.is_empty() {
+            let revoked = self.trust().revoked;
+            let usable =
+                self.devices.iter().filter(|it| !revoked.contains(&it.server) && load(it.id).1 < MAX_VOLUMES);
+            let emptiest = usable.map(|device| device.id).min_by_key(|&device| load(device));
+            return Ok(vec![emptiest.ok_or("no disk can take a volume; `hazelctl disk add` adds one")?]);
+        }
+        if disks.len() > MAX_STRIPES {
+            return Err(format!("a volume is striped over at most {MAX_STRIPES} disks"));
+        }
+        let find =
+            |(index, name): (usize, &Name)| match self.devices.iter().find(|device| device.name == *name) {
+                None => Err(format!("there is no disk {name:?}")),
+                Some(_) if disks[..index].contains(name) => Err(format!("the disk {name:?} is given twice")),
+                Some(device) if load(device.id).1 >= MAX_VOLUMES => {
+                    Err(format!("disk {name:?} has all the volumes it can"))
+                }
+                Some(device) => Ok(device.id),
+            };
+        disks.iter().enumerate().map(find).collect()
+    }
+
+    pub(super) fn grow_volume(&mut self, tenant: &Member, id: VolumeId, size: u64) -> Result<(), Objection> {
+        let volume = self.own_volume(tenant, id)?;
+        if size < volume.size {
+            return Err(format!(
+                "volume {:?} has {} bytes, and shrinking it would lose data",
+                volume.name, volume.size
+            ));
+        }
+        check_size(size).map(|()| volume.size = size)
+    }
+
+    pub(super) fn set_traits(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        strict: bool,
+        read_only: bool,
+    ) -> Result<(), Objection> {
+        let volume = self.own_volume(tenant, id)?;
+        check_detached(volume).map(|()| volume.traits = Traits { strict, read_only, ..volume.traits })
+    }
+
+    pub(super) fn delete_volume(&mut self, author: &Member, id: VolumeId) -> Result<(), Objection> {
+        if self.is_deleted(id) {
+            return Ok(());
+        }
+        let orphaning: Vec<_> =
+            self.tenants.iter().filter(|it| it.revoked).map(|it| it.name.clone()).collect();
+        let may =
+            |it: &Volume| author.owns(it) || author.role() == Role::Admin && orphaning.contains(&it.tenant);
+        let volume = self.volume_mut(id, may)?;
+        let devices = check_detached(volume).map(|()| volume.devices.clone())?;
+        self.devices.iter_mut().filter(|it| devices.contains(&it.id)).for_each(|it| it.deleted.push(id));
+        self.volumes.retain(|volume| volume.id != id);
+        self.salts.remove(&id);
+        Ok(())
+    }
+
+    pub(super) fn set_host(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        host: &Nqn,
+        rule: Option<&HostRule>,
+    ) -> Result<(), Objection> {
+        let listed: usize = self.volumes.iter().filter(|it| tenant.owns(it)).map(|it| it.hosts.len()).sum();
+        let has_a_home = self.tenant(&tenant.name).is_ok_and(|it| it.is_first || it.home.is_some());
+        let hosts = &mut self.own_volume(tenant, id)?.hosts;
+        match rule {
+            Some(HostRule::Named) if !has_a_home => {
+                return Err("each host of this tenant must authenticate".into());
+            }
+            Some(_) if listed >= MAX_HOSTS && !hosts.contains_key(host) => {
+                return Err(format!("the tenant lists {MAX_HOSTS} hosts already, which is the limit"));
+            }
+            Some(rule) => hosts.insert(host.clone(), rule.clone()),
+            None => hosts.remove(host),
+        };
+        Ok(())
+    }
+
+    pub(super) fn attach(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        new: &Attachment,
+        takeover: bool,
+    ) -> Result<(), Objection> {
+        let volume = self.own_volume(tenant, id)?;
+        if new.shared && volume.traits.small_sectors && !volume.traits.read_only {
+            return Err("a volume with 512-byte sectors cannot have several writers".into());
+        }
+        if new.servers.len() > MAX_SERVERS {
+            return Err(format!("an attachment names at most {MAX_SERVERS} servers"));
+        }
+        volume
+            .attachments
+            .retain(|old| if old.machine == new.machine { old.shared == new.shared } else { !takeover });
+        let rival =
+            volume.attachments.iter().find(|old| old.machine != new.machine && !(old.shared && new.shared));
+        if let Some(machine) = rival.map(|rival| rival.machine) {
+            return Err(format!(
+                "the volume is attached to machine {:?}; detach it there, or give --takeover if that is dead, or attach it with --shared on both",
+                self.name_of(machine).map_or("?", Name::as_str)
+            ));
+        }
+        match volume.attachments.iter_mut().find(|old| old.machine == new.machine) {
+            Some(old) => (old.servers, old.automatic) = (new.servers.clone(), old.automatic && new.automatic),
+            None => volume.attachments.push(Attachment { keys_held: 0, ..new.clone() }),
+        }
+        promote_if_held(volume);
+        let is_gateway =
+            self.machines.iter().any(|it| it.key == new.machine && it.role == Role::Local && !it.revoked);
+        if is_gateway { Ok(()) } else { Err(format!("{:.16} is no gateway, or is revoked", new.machine)) }
+    }
+
+    pub(super) fn detach(&mut self, tenant: &Member, id: VolumeId, attachment: u64) -> Result<(), Objection> {
+        let volume = self.own_volume(tenant, id)?;
+        volume.attachments.retain(|it| it.id != attachment);
+        promote_if_held(volume);
+        Ok(())
+    }
+
+    pub(super) fn rotate_key(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        revision: u64,
+    ) -> Result<(), Objection> {
+        let volume = self.own_volume(tenant, id)?;
+        check_revision(volume, revision)?;
+        let (name, keys) = (&volume.name, &mut volume.keys);
+        let next = (keys.current + 1) % VolumeKeys::GENERATIONS;
+        if volume.traits.protection == Protection::None {
+            return Err(format!("volume {name:?} has no protection, and so no key"));
+        }
+        if keys.is_rotating() {
+            return Err(format!("a gateway of volume {name:?} has yet to fetch the last new key"));
+        }
+        if keys.generations.contains(&next) {
+            return Err(format!("volume {name:?} has all the key generations it can; re-seal it first"));
+        }
+        keys.generations.push(next);
+        keys.revision += 1;
+        promote_if_held(volume);
+        self.salts.entry(id).or_default().push(Secret::random());
+        Ok(())
+    }
+
+    pub(super) fn confirm_keys(
+        &mut self,
+        gateway: &Member,
+        id: VolumeId,
+        revision: u64,
+    ) -> Result<(), Objection> {
+        let volume = self.volume_mut(id, |volume| volume.attachment_to(gateway.key()).is_some())?;
+        if volume.keys.revision == revision {
+            volume
+                .attachments
+                .iter_mut()
+                .filter(|it| it.machine == gateway.key())
+                .for_each(|it| it.keys_held = revision);
+            promote_if_held(volume);
+        }
+        Ok(())
+    }
+
+    pub(super) fn retire_keys(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        revision: u64,
+        attachment: u64,
+    ) -> Result<(), Objection> {
+        let volume = self.own_volume(tenant, id)?;
+        check_revision(volume, revision)?;
+        if !matches!(&volume.attachments[..], [sole] if sole.id == attachment && !sole.shared)
+            || volume.keys.is_rotating()
+        {
+            return Err(format!(
+                "volume {:?} was attached anew meanwhile, so its old keys stay",
+                volume.name
+            ));
+        }
+        volume.keys =
+            KeyState { revision: revision + 1, generations: vec![volume.keys.current], ..volume.keys };
+        self.salts.entry(id).and_modify(|salts| *salts = salts.pop().into_iter().collect());
+        Ok(())
+    }
+}

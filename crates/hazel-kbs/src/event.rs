@@ -1,0 +1,88 @@
+//! What the audit trail records. No event has room for a secret.
+
+use hazel_control::{Change, Fingerprint, Limits, Name, Policy, Role, Traits};
+use hazel_core::{DeviceId, LeaseId, VolumeId};
+use hazel_nvmf::target::HostRule;
+use hazel_service::Address;
+use serde::Serialize;
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub(crate) enum Event {
+    Created,
+    Started,
+    BackedUp { file: String },
+    Restored,
+    RecordsLost { count: u64 },
+    Refused { action: &'static str, cause: String, suppressed: u64 },
+    Certified { subject: Fingerprint },
+    KeysReleased { volume: VolumeId },
+    AnchorSecretReleased { device: DeviceId },
+    Leased { device: DeviceId, lease: LeaseId, counters: u64 },
+    LeaseReturned { lease: LeaseId, counters: u64 },
+    Salvaged { device: DeviceId },
+    Enrolled { machine: Name, machine_role: Role, subject: Fingerprint, attestation_key: Option<Fingerprint> },
+    MachineRevoked { machine: Name },
+    Advertised { server: Option<Address> },
+    TenantCreated { tenant: Name, subject: Fingerprint },
+    TenantRevoked { tenant: Name },
+    TenantRecovered { tenant: Name, subject: Fingerprint },
+    PolicyChanged { policy: Policy },
+    DiskAdded { device: DeviceId },
+    DiskRemoved { device: DeviceId },
+    SpaceFreed { device: DeviceId, volumes: usize },
+    VolumeCreated { volume: VolumeId, volume_name: Name, size: u64, traits: Traits },
+    VolumeGrown { volume: VolumeId, size: u64 },
+    TraitsChanged { volume: VolumeId, strict: bool, read_only: bool },
+    LimitsChanged { volume: VolumeId, limits: Limits },
+    VolumeDeleted { volume: VolumeId },
+    HostChanged { volume: VolumeId, host: String, rule: &'static str },
+    Attached { volume: VolumeId, gateway: Fingerprint, shared: bool, takeover: bool },
+    Detached { volume: VolumeId },
+    KeyRotated { volume: VolumeId },
+    KeysConfirmed { volume: VolumeId },
+    KeysRetired { volume: VolumeId },
+}
+
+impl From<Change> for Event {
+    fn from(change: Change) -> Self {
+        match change {
+            Change::Enrol { machine } => Self::Enrolled {
+                machine: machine.name,
+                machine_role: machine.role,
+                subject: machine.key,
+                attestation_key: machine.attestation_key,
+            },
+            Change::RevokeMachine { name } => Self::MachineRevoked { machine: name },
+            Change::Advertise { address } => Self::Advertised { server: address },
+            Change::CreateTenant { name, key, .. } => Self::TenantCreated { tenant: name, subject: key },
+            Change::RevokeTenant { name } => Self::TenantRevoked { tenant: name },
+            Change::RecoverTenant { name, key } => Self::TenantRecovered { tenant: name, subject: key },
+            Change::SetPolicy { policy } => Self::PolicyChanged { policy },
+            Change::AddDevice { id, .. } => Self::DiskAdded { device: id },
+            Change::RemoveDevice { id } => Self::DiskRemoved { device: id },
+            Change::ConfirmFreed { device, volumes } => Self::SpaceFreed { device, volumes: volumes.len() },
+            Change::CreateVolume { id, name, size, traits, .. } => {
+                Self::VolumeCreated { volume: id, volume_name: name, size, traits }
+            }
+            Change::GrowVolume { volume, size } => Self::VolumeGrown { volume, size },
+            Change::SetTraits { volume, strict, read_only } => {
+                Self::TraitsChanged { volume, strict, read_only }
+            }
+            Change::SetLimits { volume, limits } => Self::LimitsChanged { volume, limits },
+            Change::DeleteVolume { volume } => Self::VolumeDeleted { volume },
+            Change::SetHost { volume, host, rule } => Self::HostChanged {
+                volume,
+                host: host.to_string(),
+                rule: rule.as_ref().map_or("unlisted", HostRule::name),
+            },
+            Change::Attach { volume, attachment, takeover } => {
+                Self::Attached { volume, gateway: attachment.machine, shared: attachment.shared, takeover }
+            }
+            Change::Detach { volume, .. } => Self::Detached { volume },
+            Change::RotateKey { volume, .. } => Self::KeyRotated { volume },
+            Change::ConfirmKeys { volume, .. } => Self::KeysConfirmed { volume },
+            Change::RetireKeys { volume, .. } => Self::KeysRetired { volume },
+        }
+    }
+}

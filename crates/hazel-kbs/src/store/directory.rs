@@ -1,0 +1,194 @@
+//! The embedded store. Only leases are in `sled`, which cannot open on a full file system.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+
+use hazel_control::{AuditPage, Fingerprint};
+use hazel_core::{DeviceId, random_bytes};
+use hazel_service::files;
+use parking_lot::Mutex;
+
+use super::sled_leases::SledStore;
+use super::{MAX_CATALOG_LEN, Stamp, Store, StoreError};
+use crate::LeaseStore;
+
+const CATALOG: &str = "catalog";
+const AUDIT: &str = "audit";
+const RECEIPTS: &str = "backed-up";
+const WITNESS: &str = "witness";
+const AUDIT_PAGE: u64 = 1 << 20;
+
+pub(super) struct Directory {
+    path: PathBuf,
+    lock: Mutex<Option<File>>,
+    /// Only whoever has the lock changes the catalog, so others keep the one that they read first.
+    stamp: AtomicI64,
+}
+
+impl Directory {
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { path, lock: Mutex::default(), stamp: 1.into() }
+    }
+
+    /// Gives what root has made to the store's owner, whom an operator's `sudo` would otherwise lock out.
+    fn adopt(&self, path: &Path) -> io::Result<()> {
+        let (store, file) = (self.path.metadata()?, File::open(path)?);
+        if file.metadata()?.uid() == 0 && store.uid() != 0 {
+            fchown(file, Some(store.uid()), Some(store.gid()))?;
+        }
+        files::sync_parent(path)
+    }
+
+    fn subdirectory(&self, name: &str) -> io::Result<PathBuf> {
+        let path = self.path.join(name);
+        if !path.exists() {
+            files::ensure_dir(&path, 0o700).map_err(io::Error::other)?;
+            self.adopt(&path)?;
+        }
+        Ok(path)
+    }
+}
+
+fn absent_as_none<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Store for Directory {
+    fn name(&self) -> String {
+        format!("{:?}", self.path)
+    }
+
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    fn claim(&self) -> Result<(), StoreError> {
+        let mut held = self.lock.lock();
+        if held.is_none() {
+            let lock = absent_as_none(File::open(&self.path)).map_err(|error| self.failed(error))?;
+            let lock = lock.ok_or_else(|| StoreError::Missing(self.name()))?;
+            hazel_service::lock(&lock, &self.path)?;
+            *held = Some(lock);
+            self.stamp.fetch_add(1, SeqCst);
+        }
+        Ok(())
+    }
+
+    fn stamp(&self) -> io::Result<Stamp> {
+        Ok(Stamp::numbered(self.stamp.load(SeqCst)))
+    }
+
+    fn load(&self) -> io::Result<Option<(Stamp, Vec<u8>)>> {
+        let (stamp, sealed) = (self.stamp()?, files::read_secret(&self.path.join(CATALOG), MAX_CATALOG_LEN));
+        Ok(absent_as_none(sealed)?.map(|sealed| (stamp, sealed.to_vec())))
+    }
+
+    fn replace(&self, old: Stamp, sealed: &[u8]) -> io::Result<Option<Stamp>> {
+        let path = self.path.join(CATALOG);
+        let written = match old {
+            Stamp::NONE if path.exists() => return Ok(None),
+            Stamp::NONE => files::create(&path, sealed, 0o600),
+            _ => files::replace(&path, sealed),
+        };
+        // Even a write that failed may have replaced it.
+        let stamp = Stamp::numbered(self.stamp.fetch_add(1, SeqCst) + 1);
+        written.map_err(io::Error::other)?;
+        // Made now, so that a backup can be noted on a full file system.
+        self.subdirectory(RECEIPTS).map(|_| Some(stamp))
+    }
+
+    fn set_aside(&self) -> io::Result<String> {
+        let aside = self.path.join(format!("{CATALOG}.old-{:016x}", u64::from_le_bytes(random_bytes())));
+        fs::rename(self.path.join(CATALOG), &aside).map(|()| format!("{aside:?}"))
+    }
+
+    /// Opens the file anew each time, so that it can be rotated.
+    fn append_audit(&self, lines: &str) -> io::Result<()> {
+        let path = self.path.join(AUDIT);
+        let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+        match file.metadata()?.len().checked_sub(1) {
+            None => self.adopt(&path)?,
+            Some(last) => {
+                let mut byte = [0];
+                file.read_exact_at(&mut byte, last)?;
+                // A crash or a full file system has cut the last line short.
+                if byte != *b"\n" {
+                    file.write_all(b"\n")?;
+                }
+            }
+        }
+        file.write_all(lines.as_bytes())?;
+        file.sync_data()
+    }
+
+    fn read_audit(&self, cursor: &[u8]) -> io::Result<AuditPage> {
+        let (offset, mut text) = (cursor.try_into().map_or(0, u64::from_le_bytes), Vec::new());
+        if let Some(mut file) = absent_as_none(File::open(self.path.join(AUDIT)))? {
+            file.seek(SeekFrom::Start(offset))?;
+            file.take(AUDIT_PAGE).read_to_end(&mut text)?;
+        }
+        Ok(AuditPage { cursor: (offset + text.len() as u64).to_le_bytes().into(), text })
+    }
+
+    /// In place, so that it needs no free space. A record is shorter than any disk's sector.
+    fn update_witness(
+        &self,
+        device: DeviceId,
+        next: &mut dyn FnMut(&[u8]) -> io::Result<Vec<u8>>,
+    ) -> io::Result<()> {
+        let path = self.subdirectory(WITNESS)?.join(device.to_string());
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?;
+        file.lock()?;
+        let mut old = Vec::new();
+        (&file).take(512).read_to_end(&mut old)?;
+        let new = next(&old)?;
+        if new != old {
+            file.write_all_at(&new, 0)?;
+            file.sync_data()?;
+        }
+        if old.is_empty() { self.adopt(&path) } else { Ok(()) }
+    }
+
+    fn receipts(&self) -> io::Result<BTreeSet<String>> {
+        let entries = absent_as_none(fs::read_dir(self.path.join(RECEIPTS)))?.into_iter().flatten();
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn add_receipts(&self, fingerprints: &BTreeSet<String>) -> io::Result<()> {
+        let dir = self.subdirectory(RECEIPTS)?;
+        fingerprints.iter().try_for_each(|name| File::create(dir.join(name)).map(drop))?;
+        File::open(dir)?.sync_all()
+    }
+
+    fn leases(&self, _: Fingerprint) -> Box<dyn LeaseStore + Send> {
+        Box::new(SledStore::new(self.path.join("leases")))
+    }
+
+    fn discard(&self) -> io::Result<()> {
+        fs::remove_dir_all(&self.path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_torn_line_spoils_no_other() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(AUDIT), "tor").unwrap();
+        let store = Directory::new(dir.path().into());
+        store.append_audit("whole\n").unwrap();
+        let page = store.read_audit(&[]).unwrap();
+        assert_eq!(page.text, b"tor\nwhole\n");
+        assert_eq!(store.read_audit(&page.cursor).unwrap().text, b"");
+    }
+}

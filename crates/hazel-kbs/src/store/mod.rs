@@ -1,0 +1,137 @@
+//! Where the broker keeps things: a directory of its own, or an etcd cluster that several brokers share.
+
+mod directory;
+mod etcd;
+mod sled_leases;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use hazel_control::{AuditPage, EnvelopeError, Fingerprint, KeySourceError};
+use hazel_core::DeviceId;
+use hazel_service::LockError;
+
+use crate::config::StoreKind;
+use crate::{Config, LeaseStore};
+
+const WAY_BACK: &str = "`hazelctl restore` brings the keys back from a backup";
+pub(crate) const MAX_CATALOG_LEN: usize = 96 << 20;
+
+/// Why the broker's store was not made, opened or changed. Most name the store.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StoreError {
+    /// It has no catalog.
+    #[error("the key store {0} is missing or empty, and new keys cannot read existing data; {WAY_BACK}")]
+    Missing(String),
+    /// It has one, and would have been given another.
+    #[error("the key store {0} holds a deployment already")]
+    Exists(String),
+    /// Another broker has it.
+    #[error(transparent)]
+    Lock(#[from] LockError),
+    /// The system, or the cluster, has failed.
+    #[error("cannot use the key store {0}")]
+    Io(String, #[source] io::Error),
+    /// The store key is not to be had.
+    #[error("cannot get the store key: {}{advice}", hazel_service::Causes(.0), advice = key_advice(.0))]
+    Key(KeySourceError),
+    /// The catalog does not open.
+    #[error("the catalog of the key store {0}: {1}{advice}", advice = advice(.1))]
+    Unreadable(String, EnvelopeError),
+    /// What would have been done could not be recorded.
+    #[error("cannot write to the audit trail of {0}")]
+    Audit(String, #[source] io::Error),
+}
+
+fn advice(error: &EnvelopeError) -> String {
+    if matches!(error, EnvelopeError::NewerVersion(_)) { String::new() } else { format!("; {WAY_BACK}") }
+}
+
+fn key_advice(error: &KeySourceError) -> String {
+    if matches!(error, KeySourceError::Missing(_)) {
+        format!("; if it is lost, {WAY_BACK}")
+    } else {
+        String::new()
+    }
+}
+
+/// Tells one stored catalog from another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    number: i64,
+    /// A cluster that was put back from a copy uses its numbers again, so there each catalog has a random name too.
+    name: u128,
+}
+
+impl Stamp {
+    /// Stands for no catalog.
+    pub(crate) const NONE: Self = Self::numbered(0);
+
+    const fn numbered(number: i64) -> Self {
+        Self { number, name: 0 }
+    }
+}
+
+/// Each method blocks, and each change is durable when it returns.
+pub(crate) trait Store: Send + Sync {
+    /// What errors call it.
+    fn name(&self) -> String;
+
+    /// Whether other brokers may use it too.
+    fn is_shared(&self) -> bool;
+
+    /// Takes the right to change it, if only one can have that.
+    fn claim(&self) -> Result<(), StoreError>;
+
+    /// The stamp of the newest catalog.
+    fn stamp(&self) -> io::Result<Stamp>;
+
+    /// The newest catalog, if there is one.
+    fn load(&self) -> io::Result<Option<(Stamp, Vec<u8>)>>;
+
+    /// Replaces the catalog, unless that no longer has this stamp. It may say so and have replaced it all the same.
+    fn replace(&self, old: Stamp, sealed: &[u8]) -> io::Result<Option<Stamp>>;
+
+    /// Moves the catalog out of the way, and says where it went.
+    fn set_aside(&self) -> io::Result<String>;
+
+    /// Adds whole lines to the audit trail.
+    fn append_audit(&self, lines: &str) -> io::Result<()>;
+
+    fn read_audit(&self, cursor: &[u8]) -> io::Result<AuditPage>;
+
+    /// Replaces a device's witness record, which is empty at first. `next` may be called more than once.
+    fn update_witness(
+        &self,
+        device: DeviceId,
+        next: &mut dyn FnMut(&[u8]) -> io::Result<Vec<u8>>,
+    ) -> io::Result<()>;
+
+    /// The fingerprints of the keys that are in a backup. They are apart from the catalog, so that a backup needs no
+    /// lock and never writes to the only copy of the keys.
+    fn receipts(&self) -> io::Result<BTreeSet<String>>;
+
+    fn add_receipts(&self, fingerprints: &BTreeSet<String>) -> io::Result<()>;
+
+    /// Where the broker with this key records its leases.
+    fn leases(&self, broker: Fingerprint) -> Box<dyn LeaseStore + Send>;
+
+    /// Deletes all of a store that was only just made.
+    fn discard(&self) -> io::Result<()>;
+
+    fn failed(&self, error: io::Error) -> StoreError {
+        StoreError::Io(self.name(), error)
+    }
+}
+
+/// It reads nothing of the store yet.
+pub(crate) fn open(config: &Config) -> Result<Arc<dyn Store>, StoreError> {
+    let unusable = |error| StoreError::Io("in etcd".into(), error);
+    match (config.store, &config.etcd) {
+        (StoreKind::Sled, _) => Ok(Arc::new(directory::Directory::new(config.directory.clone()))),
+        (StoreKind::Etcd, Some(cluster)) => Ok(Arc::new(etcd::Etcd::new(cluster).map_err(unusable)?)),
+        (StoreKind::Etcd, None) => Err(unusable(io::Error::other("kbs.toml has no [etcd] section"))),
+    }
+}

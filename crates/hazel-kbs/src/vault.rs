@@ -1,0 +1,80 @@
+//! The catalog in its store, under the store key.
+
+use std::sync::Arc;
+
+use hazel_control::{Envelope, KeySource};
+use hazel_core::Key;
+use parking_lot::Mutex;
+
+use crate::StoreError;
+use crate::catalog::Catalog;
+use crate::store::{MAX_CATALOG_LEN, Stamp, Store};
+
+pub(crate) struct Vault {
+    store: Arc<dyn Store>,
+    key: Key,
+    newest: Mutex<(Stamp, Arc<Catalog>)>,
+}
+
+fn envelope(key: &Key) -> Envelope<'_> {
+    Envelope::new(b"HAZELKBS", "store key", key)
+}
+
+fn load(store: &dyn Store) -> Result<(Stamp, Vec<u8>), StoreError> {
+    store.load().map_err(|error| store.failed(error))?.ok_or_else(|| StoreError::Missing(store.name()))
+}
+
+fn unseal(
+    store: &dyn Store,
+    key: &Key,
+    (stamp, sealed): (Stamp, Vec<u8>),
+) -> Result<(Stamp, Arc<Catalog>), StoreError> {
+    let catalog = envelope(key).open(&sealed, Catalog::decode);
+    Ok((stamp, catalog.map_err(|error| StoreError::Unreadable(store.name(), error))?.into()))
+}
+
+fn replace(store: &dyn Store, key: &Key, old: Stamp, catalog: &Catalog) -> Result<Option<Stamp>, StoreError> {
+    let (envelope, failed) = (envelope(key), |error| store.failed(error));
+    let sealed = envelope.seal(&catalog.encode());
+    // It may be the only copy of the keys.
+    if sealed.len() > MAX_CATALOG_LEN
+        || !envelope.open(&sealed, Catalog::decode).is_ok_and(|read| read == *catalog)
+    {
+        return Err(failed(std::io::Error::other("the new catalog is too large, or would not open again")));
+    }
+    store.replace(old, &sealed).map_err(failed)
+}
+
+impl Vault {
+    pub(crate) fn open(store: Arc<dyn Store>, source: &KeySource) -> Result<Self, StoreError> {
+        let stored = load(&*store)?;
+        let key = source.load().map_err(StoreError::Key)?;
+        Ok(Self { newest: unseal(&*store, &key, stored)?.into(), store, key })
+    }
+
+    /// Gives a store its first catalog.
+    pub(crate) fn create(store: &dyn Store, key: &Key, catalog: &Catalog) -> Result<(), StoreError> {
+        replace(store, key, Stamp::NONE, catalog)?.map(drop).ok_or_else(|| StoreError::Exists(store.name()))
+    }
+
+    /// The catalog, as new as the store's was when this call began.
+    pub(crate) fn current(&self) -> Result<(Stamp, Arc<Catalog>), StoreError> {
+        let stamp = self.store.stamp().map_err(|error| self.store.failed(error))?;
+        let mut newest = self.newest.lock();
+        if newest.0 != stamp {
+            *newest = unseal(&*self.store, &self.key, load(&*self.store)?)?;
+        }
+        Ok(newest.clone())
+    }
+
+    /// The last one that was read.
+    pub(crate) fn cached(&self) -> Arc<Catalog> {
+        self.newest.lock().1.clone()
+    }
+
+    /// Returns `false` if the store's catalog no longer has the stamp `old`.
+    pub(crate) fn replace(&self, old: Stamp, catalog: Catalog) -> Result<bool, StoreError> {
+        let stamp = replace(&*self.store, &self.key, old, &catalog)?;
+        Ok(stamp.map(|stamp| *self.newest.lock() = (stamp, catalog.into())).is_some())
+    }
+}

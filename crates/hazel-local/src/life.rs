@@ -1,0 +1,287 @@
+//! The life of one attachment: its layers are put together, follow the catalog, and are taken down in order.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::{or, zip};
+use futures_util::future::{join_all, try_join_all};
+use hazel_control::{Change, Volume};
+use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, Query, Usage, VolumeKeys};
+use hazel_link::VolumeFacts;
+use hazel_nvmf::target::{Namespace, Presentation};
+use hazel_service::{Failure, WorkerClock};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use crate::cipher::Ciphers;
+use crate::nvme::NvmeService;
+use crate::per_thread::PerThread;
+use crate::striped::Striped;
+use crate::tenant::{Common, Durability, Tenant};
+use crate::volumes::{Entry, Phase, Served, Stack, Volumes};
+use crate::{Connector, LeasePool, Sealing, Secrets, export};
+
+/// How long a stop waits for each of: commands in flight, the last flush, and the broker.
+pub(crate) const DRAIN_TIME: Duration = Duration::from_secs(1);
+pub(crate) const FLUSH_TIME: Duration = Duration::from_secs(3);
+const RETURN_TIME: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_millis(250);
+
+pub(crate) struct Keeper<'a, C: Connector> {
+    volumes: &'a Volumes<C::Device>,
+    connector: &'a C,
+    ciphers: Ciphers,
+    leases: RefCell<BTreeMap<DeviceId, Arc<LeasePool>>>,
+    /// The broker records each release, so a thousand at once would all run out of time.
+    key_requests: Semaphore,
+    /// Set once the first `ready` was printed. From then on, each volume prints its own.
+    pub(crate) has_announced: Cell<bool>,
+}
+
+impl<'a, C: Connector> Keeper<'a, C> {
+    pub(crate) fn new(volumes: &'a Volumes<C::Device>, connector: &'a C, ciphers: Ciphers) -> Self {
+        Self {
+            volumes,
+            connector,
+            ciphers,
+            leases: RefCell::default(),
+            key_requests: Semaphore::new(8),
+            has_announced: false.into(),
+        }
+    }
+
+    pub(crate) async fn live(&self, entry: Arc<Entry<C::Device>>) {
+        let (volume, mut key_revision) = (entry.volume(), 0);
+        let running = async {
+            match self.start(&entry, &volume, &mut key_revision).await {
+                Ok(served) => {
+                    entry.phase.send_replace(Phase::Online(served.clone()));
+                    if self.has_announced.get() {
+                        hazel_service::announce(self.volumes.ready_message(&entry));
+                    }
+                    self.follow(&entry, &served, volume.size, key_revision).await
+                }
+                Err(failure) => {
+                    tracing::error!(volume = ?volume.name, "cannot serve it: {failure}");
+                    entry.phase.send_replace(Phase::Failed(failure.to_string()));
+                    std::future::pending().await
+                }
+            }
+        };
+        or(entry.stop.requested(), running).await;
+        let flushed = self.take_down(&entry, &volume).await;
+        tracing::info!(volume = ?volume.name, flushed, "stopped serving it, and erased its keys");
+        entry.phase.send_replace(Phase::Gone { flushed });
+        self.volumes.conform();
+        let users = self.volumes.all();
+        let is_used = |device| {
+            users.iter().any(|it| !it.is_gone() && it.volume.borrow().devices.first() == Some(&device))
+        };
+        self.return_leases(|device| !is_used(device)).await;
+    }
+
+    async fn fetch_keys(&self, volume: &Volume) -> Result<(u64, VolumeKeys), hazel_control::BrokerError> {
+        let _turn = self.key_requests.acquire().await;
+        self.volumes.follower.broker().volume_keys(volume.id).await
+    }
+
+    fn leases(&self, device: DeviceId) -> Arc<LeasePool> {
+        let fill = || {
+            let (pool, source) = (Arc::<LeasePool>::default(), self.volumes.follower.broker().leases(device));
+            let filled = pool.clone();
+            drop(
+                self.volumes.workers[0].spawn(async move || filled.keep_filled(&source, &WorkerClock).await),
+            );
+            pool
+        };
+        self.leases.borrow_mut().entry(device).or_insert_with(fill).clone()
+    }
+
+    pub(crate) async fn return_leases(&self, is_done: impl Fn(DeviceId) -> bool) {
+        let pools: Vec<_> = self.leases.borrow_mut().extract_if(.., |device, _| is_done(*device)).collect();
+        let returns = pools
+            .iter()
+            .map(async |(device, pool)| pool.close(&self.volumes.follower.broker().leases(*device)).await);
+        let _ = timeout(RETURN_TIME, join_all(returns)).await;
+    }
+
+    async fn start(
+        &self,
+        entry: &Entry<C::Device>,
+        volume: &Volume,
+        key_revision: &mut u64,
+    ) -> Result<Arc<Served<C::Device>>, Failure> {
+        let waiting = |cause| drop(entry.phase.send_replace(Phase::Waiting(cause)));
+        let (traits, first) =
+            (volume.traits, *volume.devices.first().ok_or_else(|| Failure::new("it has no disk"))?);
+        let mut secrets = None;
+        while traits.protection != Protection::None && secrets.is_none() {
+            match self.fetch_keys(volume).await {
+                Ok((revision, keys)) => {
+                    (*key_revision, secrets) =
+                        (revision, Some(Arc::new(Secrets::new(keys, self.leases(first)))))
+                }
+                Err(error) => {
+                    waiting(format!("waiting for its keys: {error}"));
+                    sleep(RETRY).await;
+                }
+            }
+        }
+        let facts = |device| VolumeFacts {
+            device,
+            sectors: volume.sectors_per_device(),
+            protection: traits.protection,
+        };
+        let links = try_join_all(
+            volume.devices.iter().map(|&device| self.connector.connect(volume, facts(device), &waiting)),
+        )
+        .await?;
+
+        let durability = match (entry.attachment.shared, traits.strict) {
+            (true, _) => Durability::Shared,
+            (_, true) => Durability::Strict,
+            _ => Durability::OnRequest,
+        };
+        let (patience, ciphers) = (self.volumes.config.patience(), self.ciphers.clone());
+        let common = Arc::new(Common::new(volume.name.clone(), durability, patience));
+        common.throttle.set(entry.volume.borrow().limits);
+        let (parts, keys, shared): (Vec<_>, _, _) =
+            (links.iter().map(|link| link.open.clone()).collect(), secrets.clone(), common.clone());
+        let stack: Stack<C::Device> = Arc::new(PerThread::new(move || {
+            let device = Striped::new(parts.iter().map(|open| open()).collect());
+            Tenant::new(
+                Sealing::new(device, ciphers.get(), keys.clone(), WorkerClock, patience),
+                shared.clone(),
+            )
+        }));
+        let namespace = Namespace { uuid: export::uuid(volume), blocks: volume.sectors(), metadata_size: 0 };
+        let presentation = Presentation { read_only: traits.read_only, small_blocks: traits.small_sectors };
+        let served = entry
+            .subsystem
+            .lock()
+            .as_ref()
+            .map(|it| it.serve_blocks_as(namespace, presentation, NvmeService(stack.clone())));
+        served.ok_or_else(|| Failure::new("its NVMe name is taken"))??;
+        // NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
+        let suits_nbd = entry.is_at_home && (!entry.attachment.shared || traits.read_only);
+        let is_on_nbd = suits_nbd
+            && self.volumes.nbd.add(volume, stack.clone(), self.volumes.default.get() == Some(&volume.id));
+        Ok(Arc::new(Served { stack, common, secrets, links: links.into(), is_on_nbd }))
+    }
+
+    async fn follow<T>(
+        &self,
+        entry: &Entry<C::Device>,
+        served: &Served<C::Device>,
+        mut size: u64,
+        mut key_revision: u64,
+    ) -> T {
+        let (mut changes, mut last_cause) = (entry.volume.subscribe(), None);
+        loop {
+            let volume = changes.borrow_and_update().clone();
+            served.common.throttle.set(volume.limits);
+            let (keys, growth) = zip(
+                self.update_keys(&volume, served, &mut key_revision),
+                self.grow(entry, &volume, served, &mut size),
+            )
+            .await;
+            match keys.and(growth) {
+                Ok(()) => drop(changes.changed().await),
+                Err(failure) => {
+                    let cause = failure.to_string();
+                    if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
+                        tracing::info!(volume = ?volume.name, ?cause, "a change has to wait");
+                    }
+                    sleep(RETRY).await;
+                }
+            }
+        }
+    }
+
+    /// Older keys, as from a broker that was restored, never replace newer ones.
+    async fn update_keys(
+        &self,
+        volume: &Volume,
+        served: &Served<C::Device>,
+        held: &mut u64,
+    ) -> Result<(), Failure> {
+        let Some(secrets) = &served.secrets else { return Ok(()) };
+        if volume.keys.revision > *held {
+            let (revision, keys) = self.fetch_keys(volume).await?;
+            if revision > *held {
+                secrets.replace(Some(keys));
+                *held = revision;
+                self.on_each_worker(&served.stack, |stack| drop(stack.get().device.ring())).await;
+            }
+        }
+        let follower = &self.volumes.follower;
+        if volume.keys.is_rotating()
+            && volume.attachment_to(follower.key()).is_some_and(|it| it.keys_held != *held)
+        {
+            follower.broker().apply([Change::ConfirmKeys { volume: volume.id, revision: *held }]).await?;
+        }
+        Ok(())
+    }
+
+    async fn grow(
+        &self,
+        entry: &Entry<C::Device>,
+        volume: &Volume,
+        served: &Served<C::Device>,
+        size: &mut u64,
+    ) -> Result<(), Failure> {
+        if volume.size <= *size {
+            return Ok(());
+        }
+        let stack = served.stack.clone();
+        let usage = self.volumes.workers[0]
+            .spawn(async move || stack.get().device.device.ask::<Usage>(Query::Usage).await);
+        if usage.await??.sectors.get() < volume.sectors_per_device() {
+            return Err(Failure::new("its disks have not made room yet"));
+        }
+        entry.subsystem.lock().as_ref().map(|subsystem| subsystem.grow(volume.sectors())).transpose()?;
+        served.is_on_nbd.then(|| self.volumes.nbd.grow(volume)).transpose()?;
+        *size = volume.size;
+        Ok(())
+    }
+
+    async fn on_each_worker(&self, stack: &Stack<C::Device>, work: fn(&Stack<C::Device>)) {
+        let start = |worker: &hazel_rt::WorkerHandle| {
+            let stack = stack.clone();
+            worker.spawn(async move || work(&stack))
+        };
+        join_all(self.volumes.workers.iter().map(start)).await;
+    }
+
+    /// Returns whether all that it acknowledged is flushed.
+    async fn take_down(&self, entry: &Entry<C::Device>, volume: &Volume) -> bool {
+        let (nvme, served) =
+            (entry.subsystem.lock().take().map(|subsystem| subsystem.remove()), entry.served().ok());
+        let nbd = served.as_ref().filter(|served| served.is_on_nbd).map(|_| self.volumes.nbd.remove(volume));
+        let drained = futures_util::FutureExt::fuse(zip(join_all(nvme), join_all(nbd)));
+        let mut drained = std::pin::pin!(drained);
+        let is_drained = timeout(DRAIN_TIME, &mut drained).await.is_ok();
+        let mut flushed = true;
+        if let Some(served) = served {
+            flushed = timeout(FLUSH_TIME, self.volumes.flush(&served)).await.unwrap_or(false);
+            served.links.lock().clear();
+            served.secrets.as_ref().inspect(|secrets| secrets.replace(None));
+            self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|tenant| tenant.device.ring())))
+                .await;
+        }
+        if !is_drained {
+            drained.await;
+        }
+        flushed
+    }
+}
+
+impl<D: hazel_core::SealedDevice + Inspect + 'static> Volumes<D> {
+    /// Whether a flush has succeeded.
+    pub(crate) async fn flush(&self, served: &Served<D>) -> bool {
+        let stack = served.stack.clone();
+        matches!(self.workers[0].spawn(async move || stack.get().device.flush().await).await, Ok(Ok(())))
+    }
+}

@@ -1,0 +1,58 @@
+//! Seals a volume's sectors again under its current key, a step at a time, while it is in use.
+
+use std::ops::Range;
+
+use hazel_buf::Buf;
+use hazel_control::admin::ResealResponse;
+use hazel_core::{
+    BlockDevice, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealState, SealedDevice, SetReport,
+};
+
+use crate::tenant::Tenant;
+use crate::volumes::Plain;
+
+const SETS_PER_STEP: usize = 8;
+const SECTOR: u64 = SECTOR_SIZE as u64;
+
+impl<D: SealedDevice + Inspect> Tenant<Plain<D>> {
+    /// Once it returns, no sector before the next offset needs an older key, not even after a power cut.
+    pub(crate) async fn reseal(&self, offset: u64) -> Result<ResealResponse, IoError> {
+        if offset == 0 {
+            // A write that took the old key may still be on its way.
+            drop(self.common.locks.exclude(0..MAX_SECTORS).await);
+        }
+        let mut answer = ResealResponse { next_offset: Some(offset), ..ResealResponse::default() };
+        for _ in 0..SETS_PER_STEP {
+            let Some(offset) = answer.next_offset else { break };
+            let set: SetReport = self.device.device.ask(Query::NextSet(offset / SECTOR)).await?;
+            (answer.next_offset, answer.passed) =
+                (set.end().map(|end| end * SECTOR), answer.passed + set.sectors.get() * SECTOR);
+            for run in set.written_runs() {
+                answer.checked += (run.end - run.start) * SECTOR;
+                answer.resealed += self.reseal_run(run).await? * SECTOR;
+            }
+        }
+        // Also if nothing was written here: what replaced an old sector may not be flushed yet.
+        self.device.flush().await.map(|()| answer)
+    }
+
+    /// Fails for a damaged sector, since the old key may be all that can still read it.
+    async fn reseal_run(&self, run: Range<u64>) -> Result<u64, IoError> {
+        let mut seals = vec![Seal::LOST; run.clone().count()];
+        self.admit(seals.len() * SECTOR_SIZE).await?;
+        let _locks = self.common.locks.exclude(run.clone()).await;
+        let data = self.device.read_once(run.start, &mut seals).await?;
+        let current = self.device.ring()?.map(|ring| ring.keys.current());
+        let is_old = |seal: &Seal| matches!(seal.state(), SealState::Sealed(version, _) if Some(version.generation) != current);
+        let (mut index, mut resealed) = (0, 0);
+        for alike in seals.chunk_by(|one, next| is_old(one) == is_old(next)) {
+            if is_old(&alike[0]) {
+                let part = Buf::copy_from(&data[index * SECTOR_SIZE..][..alike.len() * SECTOR_SIZE]);
+                self.device.write(run.start + index as u64, part).await?;
+                resealed += alike.len() as u64;
+            }
+            index += alike.len();
+        }
+        Ok(resealed)
+    }
+}

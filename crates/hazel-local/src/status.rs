@@ -1,0 +1,122 @@
+//! What the gateway says of itself and its volumes, to people and to monitors.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_lite::future::zip;
+use futures_util::future::join_all;
+use hazel_control::admin::{GatewayStatus, Traffic, VolumeStatus};
+use hazel_control::monitor::Report;
+use hazel_core::{Inspect, Layout, Query, SECTOR_SIZE, SealedDevice, Usage};
+use tokio::time::timeout;
+
+use crate::meter::{Meter, Operation};
+use crate::volumes::{Entry, Volumes};
+
+/// How long a status waits for another service before it says that there is no answer.
+const PROBE_TIME: Duration = Duration::from_secs(3);
+
+impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+    /// Unless it is brief, it asks the other services, so that none is called well that does not answer.
+    pub(crate) async fn status(&self, is_brief: bool, is_shown: impl Fn(&Entry<D>) -> bool) -> GatewayStatus {
+        let follower = &self.follower;
+        let broker = async {
+            let is_silent = !is_brief && timeout(PROBE_TIME, follower.refresh()).await.is_err();
+            follower.problem().map(|it| it.to_string()).or(is_silent.then(|| "it does not answer".into()))
+        };
+        let entries: Vec<_> = self.all().into_iter().filter(|entry| is_shown(entry)).collect();
+        let (broker_problem, volumes) =
+            zip(broker, join_all(entries.iter().map(|it| self.volume_status(it, is_brief)))).await;
+        GatewayStatus {
+            broker_problem,
+            volumes,
+            attestation: follower.identity().attestation(),
+            broker_attestation: follower.broker().peer().map(|peer| peer.attestation()),
+            withheld: follower.view().unwrap_or_default().withheld.clone(),
+        }
+    }
+
+    async fn volume_status(&self, entry: &Entry<D>, is_brief: bool) -> VolumeStatus {
+        let volume = entry.volume();
+        let mut status = VolumeStatus {
+            id: volume.id.to_string(),
+            name: volume.name.into(),
+            tenant: volume.tenant.into(),
+            hosts: entry.hosts(),
+            ..VolumeStatus::default()
+        };
+        let served = match entry.served() {
+            Ok(served) => served,
+            Err(cause) => return VolumeStatus { problem: Some(cause), ..status },
+        };
+        let (common, meters) = (&served.common, served.common.meters.lock().clone());
+        let traffic = |operation| Some(Meter::sum(meters.iter().map(|meter| &**meter), operation));
+        [status.reads, status.writes, status.flushes] =
+            [Operation::Read, Operation::Write, Operation::Flush].map(traffic);
+        (status.refused_reads, status.last_refused) = common.refusals.lock().clone();
+        status.failed_requests = common.failures.load(Ordering::Relaxed);
+        status.problem = served.links.lock().iter().find_map(|link| (link.problem)());
+        if is_brief || status.problem.is_some() {
+            return status;
+        }
+        let stack = served.stack.clone();
+        let usage =
+            self.workers[0].spawn(async move || stack.get().device.device.ask::<Usage>(Query::Usage).await);
+        match timeout(PROBE_TIME, usage).await {
+            Ok(Ok(Ok(usage))) => {
+                status.allocated = volume.size.min(usage.allocated.get().saturating_mul(SECTOR_SIZE as u64));
+                (status.salvages, status.last_salvage) = (usage.salvages.get(), usage.salvaged_at.get());
+                (status.fast_reads, status.slow_reads) = (usage.fast_reads.get(), usage.slow_reads.get());
+                status.layout = Layout::from_code(usage.layout).map(|it| it.to_string()).unwrap_or_default();
+            }
+            Ok(Ok(Err(error))) => status.problem = Some(error.to_string()),
+            _ => status.problem = Some("hazel-remote does not answer, or its disk is recovering".into()),
+        }
+        status
+    }
+
+    pub(crate) async fn report(&self) -> Report {
+        let (status, mut report) = (self.status(true, |_| true).await, Report::new(self.follower.identity()));
+        report.broker(status.broker_problem);
+        status.withheld.iter().for_each(|cause| report.problem(cause));
+        for volume in status.volumes {
+            let labels @ [tenant, name] = [("tenant", &*volume.tenant), ("volume", &*volume.name)];
+            report.gauge(
+                "hazel_volume_up",
+                "Whether the volume is served.",
+                &labels,
+                u8::from(volume.problem.is_none()),
+            );
+            report.gauge("hazel_volume_hosts", "Hosts that are connected.", &labels, volume.hosts.len());
+            report.counter(
+                "hazel_volume_refused_reads_total",
+                "Reads that failed a check.",
+                &labels,
+                volume.refused_reads,
+            );
+            report.counter(
+                "hazel_volume_failed_requests_total",
+                "Requests that failed otherwise.",
+                &labels,
+                volume.failed_requests,
+            );
+            for (operation, traffic) in
+                [("read", volume.reads), ("write", volume.writes), ("flush", volume.flushes)]
+            {
+                let (labels, Traffic { requests, bytes, nanoseconds }) =
+                    ([tenant, name, ("operation", operation)], traffic.unwrap_or_default());
+                report.counter("hazel_volume_requests_total", "Requests that succeeded.", &labels, requests);
+                report.counter("hazel_volume_bytes_total", "The data that they moved.", &labels, bytes);
+                let seconds = Duration::from_nanos(nanoseconds).as_secs_f64();
+                report.counter(
+                    "hazel_volume_request_seconds_total",
+                    "The time that they took.",
+                    &labels,
+                    seconds,
+                );
+            }
+            volume.problem.inspect(|cause| report.problem(format_args!("volume {:?}: {cause}", volume.name)));
+        }
+        report
+    }
+}

@@ -1,0 +1,178 @@
+//! The volumes that are attached to this gateway, kept as the broker lists them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use hazel_control::{Attachment, Follower, Volume};
+use hazel_core::{Inspect, SealedDevice, VolumeId};
+use hazel_doca::HybridCipher;
+use hazel_nvmf::Endpoint;
+use hazel_nvmf::target::{Subsystem, Target};
+use hazel_rt::WorkerHandle;
+use hazel_service::{Shutdown, WorkerClock};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+
+use crate::nbd::NbdDoor;
+use crate::per_thread::PerThread;
+use crate::striped::Striped;
+use crate::tenant::{Common, Tenant};
+use crate::{Config, Connected, Sealing, Secrets, export};
+
+pub(crate) type Plain<D> = Sealing<Striped<D>, HybridCipher, WorkerClock>;
+pub(crate) type Stack<D> = Arc<PerThread<Tenant<Plain<D>>>>;
+
+/// The layers of a volume that is served.
+pub(crate) struct Served<D> {
+    pub(crate) stack: Stack<D>,
+    pub(crate) common: Arc<Common>,
+    pub(crate) secrets: Option<Arc<Secrets>>,
+    pub(crate) links: Mutex<Vec<Connected<D>>>,
+    pub(crate) is_on_nbd: bool,
+}
+
+pub(crate) enum Phase<D> {
+    Waiting(String),
+    Online(Arc<Served<D>>),
+    Failed(String),
+    /// Its hosts are cut off, and its keys are erased.
+    Gone {
+        flushed: bool,
+    },
+}
+
+/// One attachment of one volume.
+pub(crate) struct Entry<D> {
+    pub(crate) attachment: Attachment,
+    pub(crate) is_at_home: bool,
+    /// As the broker last listed it.
+    pub(crate) volume: watch::Sender<Volume>,
+    pub(crate) phase: watch::Sender<Phase<D>>,
+    pub(crate) subsystem: Mutex<Option<Subsystem>>,
+    pub(crate) stop: Shutdown,
+}
+
+impl<D> Entry<D> {
+    pub(crate) fn volume(&self) -> Volume {
+        self.volume.borrow().clone()
+    }
+
+    /// Its layers, or why it has none.
+    pub(crate) fn served(&self) -> Result<Arc<Served<D>>, String> {
+        match &*self.phase.borrow() {
+            Phase::Online(served) => Ok(served.clone()),
+            Phase::Waiting(cause) | Phase::Failed(cause) => Err(cause.clone()),
+            Phase::Gone { .. } => Err("it is being detached".into()),
+        }
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Waiting(_))
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Gone { .. })
+    }
+
+    pub(crate) async fn until(&self, reached: impl Fn(&Self) -> bool) {
+        let mut phases = self.phase.subscribe();
+        while !reached(self) {
+            drop(phases.changed().await);
+        }
+    }
+
+    /// The names of the hosts that are connected now.
+    pub(crate) fn hosts(&self) -> Vec<String> {
+        let nvme = self.subsystem.lock().as_ref().map(Subsystem::hosts).unwrap_or_default();
+        let nbd =
+            self.served().map_or(0, |it| it.common.nbd_clients.load(std::sync::atomic::Ordering::SeqCst));
+        nvme.iter().map(ToString::to_string).chain(std::iter::repeat_n("nbd".into(), nbd)).collect()
+    }
+}
+
+pub(crate) struct Volumes<D> {
+    pub(crate) config: Config,
+    pub(crate) follower: Arc<Follower>,
+    pub(crate) target: Target,
+    pub(crate) nbd: NbdDoor<D>,
+    pub(crate) workers: Vec<WorkerHandle>,
+    pub(crate) endpoints: OnceLock<Vec<Endpoint>>,
+    /// The volume that answers to NBD's empty name. No other ever takes its place.
+    pub(crate) default: OnceLock<VolumeId>,
+    pub(crate) entries: Mutex<BTreeMap<VolumeId, Arc<Entry<D>>>>,
+    /// Each new entry, for whoever brings it to life.
+    pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
+}
+
+impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+    /// Oldest first.
+    pub(crate) fn all(&self) -> Vec<Arc<Entry<D>>> {
+        let (view, mut entries) = (self.follower.view().unwrap_or_default(), self.entries.lock().clone());
+        let listed: Vec<_> = view.volumes.iter().filter_map(|volume| entries.remove(&volume.id)).collect();
+        listed.into_iter().chain(entries.into_values()).collect()
+    }
+
+    /// Puts the newest view into force. When this returns, no host is served that it does not allow.
+    pub(crate) fn conform(&self) {
+        let (mut entries, key) = (self.entries.lock(), self.follower.key());
+        let Some(view) = self.follower.view() else { return };
+        let attached =
+            view.volumes.iter().filter_map(|volume| Some((volume.id, (volume, volume.attachment_to(key)?))));
+        let wanted: BTreeMap<_, _> = attached.clone().collect();
+        entries.retain(|id, entry| {
+            let listed = wanted.get(id).filter(|(_, attachment)| attachment.id == entry.attachment.id);
+            let access = match listed {
+                Some((volume, _)) if *entry.volume.borrow() == **volume => return true,
+                Some(&(volume, _)) => {
+                    entry.volume.send_replace(volume.clone());
+                    export::access(&self.config, volume, entry.is_at_home)
+                }
+                None => {
+                    entry.stop.request();
+                    hazel_nvmf::target::Access::only([])
+                }
+            };
+            entry.subsystem.lock().as_ref().inspect(|subsystem| subsystem.set_access(access));
+            listed.is_some() || !entry.is_gone()
+        });
+        for (id, (volume, attachment)) in attached {
+            if entries.contains_key(&id) {
+                continue;
+            }
+            let is_at_home = view.tenant_of(volume).is_some_and(|tenant| tenant.is_at_home_on(key));
+            if is_at_home {
+                self.default.get_or_init(|| id);
+            }
+            // Until it is served, a host is told "busy" and tries again, instead of "unknown", on which it gives up.
+            let subsystem = self
+                .target
+                .add_subsystem(export::nqn(volume), export::access(&self.config, volume, is_at_home));
+            let entry = Arc::new(Entry {
+                attachment: attachment.clone(),
+                is_at_home,
+                volume: watch::Sender::new(volume.clone()),
+                phase: watch::Sender::new(Phase::Waiting("it is being opened".into())),
+                subsystem: subsystem.ok().into(),
+                stop: Shutdown::new(),
+            });
+            entries.insert(id, entry.clone());
+            drop(self.arrivals.send(entry));
+        }
+    }
+
+    /// The commands that reach a volume, and notes on who else can.
+    pub(crate) fn describe(&self, entry: &Entry<D>) -> (Vec<String>, Vec<String>) {
+        let (volume, endpoints) = (entry.volume(), self.endpoints.get().map_or(&[][..], Vec::as_slice));
+        let mut notes =
+            export::notes(&volume, &export::access(&self.config, &volume, entry.is_at_home), endpoints);
+        if entry.served().is_ok_and(|served| served.is_on_nbd) {
+            notes.extend(self.nbd.describe(&volume));
+        }
+        (export::commands(&volume, endpoints), notes)
+    }
+
+    pub(crate) fn ready_message(&self, entry: &Entry<D>) -> String {
+        let (commands, notes) = self.describe(entry);
+        [vec![export::headline(&entry.volume())], commands, notes].concat().join("\n")
+    }
+}

@@ -1,0 +1,117 @@
+//! Answers operators and monitors about the disks.
+
+use hazel_control::admin::{self, DiskStatus, GetStatusRequest, RescanRequest, Server, ServerStatus};
+use hazel_control::monitor::Report;
+use hazel_core::SECTOR_SIZE;
+use tonic::{Request, Response, Status};
+
+use crate::Shelf;
+use crate::bay::{Bay, State};
+
+/// A disk that holds a status up for this long has stopped answering.
+const PROBE_TIME: std::time::Duration = std::time::Duration::from_secs(3);
+
+impl Shelf {
+    async fn status(&self) -> ServerStatus {
+        let follower = &self.around.follower;
+        let mut disks = Vec::new();
+        for bay in self.bays() {
+            disks.push(self.disk_status(&bay).await);
+        }
+        let broker_problem = follower.problem().map(|problem| problem.to_string());
+        ServerStatus { broker_problem, disks, attestation: follower.identity().attestation() }
+    }
+
+    async fn disk_status(&self, bay: &Bay) -> DiskStatus {
+        let (follower, state) = (&self.around.follower, bay.state());
+        let id = if let State::Open(device) = &state {
+            Some(device.id)
+        } else {
+            bay.place.device(follower.identity())
+        };
+        let name = follower.view().zip(id).and_then(|(view, id)| Some(view.device(id)?.name.as_str().into()));
+        let mut status = DiskStatus {
+            id: id.map(|id| id.to_string()).unwrap_or_default(),
+            name: name.unwrap_or_default(),
+            path: bay.place.disk.display().to_string(),
+            ..DiskStatus::default()
+        };
+        match state {
+            State::Opening | State::Closed => status.problem = Some("it is being opened or closed".into()),
+            State::Failed { cause, is_refused } => {
+                (status.problem, status.is_refused) = (Some(cause), is_refused)
+            }
+            State::Open(device) => {
+                let (store, unwitnessed) = (device.keeper.store(), device.unwitnessed.lock().clone());
+                status.is_witnessed = device.is_witnessed();
+                status.capacity =
+                    device.disk.measure().ok().flatten().map(|blocks| blocks * SECTOR_SIZE as u64);
+                let used = device.worker.spawn(async move || Some(store?.used_blocks().await));
+                status.problem = match tokio::time::timeout(PROBE_TIME, used).await {
+                    Ok(Ok(Some(blocks))) => {
+                        status.used = blocks * SECTOR_SIZE as u64;
+                        unwitnessed
+                            .filter(|_| !status.is_witnessed)
+                            .map(|cause| format!("it is not witnessed: {cause}"))
+                    }
+                    Ok(_) => Some("it has failed a write, and is recovering".into()),
+                    Err(_) => Some("it does not answer".into()),
+                };
+            }
+        }
+        status
+    }
+
+    pub(crate) async fn report(&self) -> Report {
+        let (status, mut report) = (self.status().await, Report::new(self.around.follower.identity()));
+        report.broker(status.broker_problem);
+        for DiskStatus { name, path, problem, is_refused, capacity, used, .. } in status.disks {
+            let labels = &[("disk", &*name), ("path", &*path)];
+            report.gauge("hazel_disk_up", "Whether the disk is served.", labels, u8::from(problem.is_none()));
+            report.gauge(
+                "hazel_disk_refused",
+                "Whether it was tampered with or rolled back.",
+                labels,
+                u8::from(is_refused),
+            );
+            report.gauge("hazel_disk_used_bytes", "Space taken by data and metadata.", labels, used);
+            if let Some(capacity) = capacity {
+                report.gauge(
+                    "hazel_disk_capacity_bytes",
+                    "The size of a device. A file has none.",
+                    labels,
+                    capacity,
+                );
+            }
+            problem.inspect(|cause| report.problem(format_args!("disk {path:?}: {cause}")));
+        }
+        report
+    }
+
+    fn check<T>(&self, request: &Request<T>) -> Result<(), Status> {
+        let is_allowed = admin::is_operator(&self.around.follower, admin::caller(request)?);
+        if is_allowed {
+            Ok(())
+        } else {
+            Err(Status::permission_denied("only an admin, or this machine, may ask that"))
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Server for Shelf {
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Result<Response<ServerStatus>, Status> {
+        self.check(&request)?;
+        if !request.get_ref().is_brief {
+            drop(tokio::time::timeout(PROBE_TIME, self.around.follower.refresh()).await);
+        }
+        Ok(Response::new(self.status().await))
+    }
+
+    async fn rescan(&self, request: Request<RescanRequest>) -> Result<Response<ServerStatus>, Status> {
+        self.check(&request)?;
+        drop(self.around.follower.refresh().await);
+        Shelf::rescan(self).await.map_err(|failure| Status::failed_precondition(failure.to_string()))?;
+        Ok(Response::new(self.status().await))
+    }
+}

@@ -1,0 +1,131 @@
+//! Gives a gateway a volume only while the broker says that it is attached there.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use hazel_control::{BrokerError, Follower, Peer, View, Volume};
+use hazel_core::{Key, VolumeId};
+use hazel_link::{Hello, Refusal, Welcome};
+use hazel_nvmf::target::ControllerHandle;
+use hazel_service::{Causes, RateLimit};
+use parking_lot::Mutex;
+
+use crate::anchor_file::AnchorFile;
+use crate::device::Device;
+use crate::disk_file::DiskFile;
+use crate::{Arrival, Session, Sessions};
+
+/// Less than a gateway waits for its answer.
+const BROKER_TIME: Duration = Duration::from_secs(3);
+
+static REFUSALS: RateLimit = RateLimit::new();
+
+/// A gateway with a session.
+pub(crate) struct Guest {
+    pub(crate) session: Session<DiskFile, AnchorFile>,
+    pub(crate) secret: Key,
+    pub(crate) peer: Peer,
+    pub(crate) hello: Hello,
+    pub(crate) controller: ControllerHandle,
+}
+
+pub(crate) struct Guard {
+    pub(crate) follower: Arc<Follower>,
+    pub(crate) sessions: Sessions<DiskFile, AnchorFile>,
+    device: Arc<Device>,
+    guests: Mutex<Vec<Weak<Guest>>>,
+}
+
+impl Guard {
+    pub(crate) fn new(device: Arc<Device>, follower: Arc<Follower>) -> Self {
+        Self { sessions: Sessions::new(device.keeper.clone()), follower, device, guests: Mutex::default() }
+    }
+
+    pub(crate) fn log_refusal(&self, cause: impl std::fmt::Display) {
+        if let Some(suppressed) = REFUSALS.admit() {
+            tracing::warn!(suppressed, "refusing a peer: {cause}");
+        }
+        self.follower.broker().report_refusal(cause);
+    }
+
+    fn check<'a>(&self, view: &'a View, peer: &Peer, hello: Hello) -> Result<&'a Volume, String> {
+        view.trust.admit(peer).map_err(|cause| Causes(&cause).to_string())?;
+        let volume = view.volume(hello.volume).filter(|volume| {
+            volume.devices.contains(&self.device.id)
+                && volume.attachment_to(peer.key()).is_some_and(|it| it.shared == hello.shared)
+        });
+        let (volume, tenant) =
+            volume.and_then(|it| Some((it, view.tenant_of(it)?))).ok_or("that is not attached to it")?;
+        tenant.policy.admit(peer).map_err(|cause| format!("by the tenant's wish, {}", Causes(&cause)))?;
+        Ok(volume)
+    }
+
+    /// A sole writer that comes back needs no broker: the anchor knows it, and it knows how far the volume had come.
+    async fn permit(&self, peer: &Peer, hello: Hello) -> Result<(), Refusal> {
+        let not_allowed = |cause: String| {
+            self.log_refusal(format_args!("{peer} asked for volume {}, but {cause}", hello.volume));
+            Refusal::NotAllowed
+        };
+        let known = self.follower.view();
+        if hello.resume.is_some() && known.as_ref().is_some_and(|view| self.check(view, peer, hello).is_ok())
+        {
+            return Ok(());
+        }
+        let view = match hazel_rt::timeout(BROKER_TIME, self.follower.refresh()).await {
+            Ok(Ok(view)) => view,
+            Ok(Err(BrokerError::Unreachable(_))) | Err(_)
+                if known.is_none() && hello.resume.is_some() && !hello.shared =>
+            {
+                return self
+                    .follower
+                    .identity()
+                    .trust()
+                    .admit(peer)
+                    .map_err(|it| not_allowed(Causes(&it).to_string()));
+            }
+            _ => return Err(Refusal::Unconfirmed),
+        };
+        let volume = self.check(&view, peer, hello).map_err(not_allowed)?;
+        if hello.resume.is_some() {
+            return Ok(());
+        }
+        if !self.device.is_witnessed() {
+            return Err(Refusal::Unconfirmed);
+        }
+        self.enforce(Some(hello.volume)).await;
+        self.device.provide([volume]).await
+    }
+
+    pub(crate) async fn admit(
+        &self,
+        arrival: Arrival,
+        peer: &Peer,
+        hello: Hello,
+    ) -> Result<(Session<DiskFile, AnchorFile>, Welcome), Refusal> {
+        self.permit(peer, hello).await?;
+        let admitted = self.sessions.admit(arrival, peer.key(), hello).await;
+        admitted.inspect_err(|refusal| {
+            self.log_refusal(format_args!("it asked this server for a session, but {refusal}"))
+        })
+    }
+
+    /// The view may have changed while it was being admitted.
+    pub(crate) async fn watch(&self, guest: &Arc<Guest>) {
+        self.guests.lock().push(Arc::downgrade(guest));
+        self.enforce(Some(guest.hello.volume)).await;
+    }
+
+    /// Ends each session, of one volume or of all, that the newest view does not allow.
+    pub(crate) async fn enforce(&self, volume: Option<VolumeId>) {
+        self.guests.lock().retain(|guest| guest.strong_count() > 0);
+        let guests: Vec<_> = self.guests.lock().iter().filter_map(Weak::upgrade).collect();
+        let Some(view) = self.follower.view() else { return };
+        for guest in guests.iter().filter(|guest| volume.is_none_or(|volume| guest.hello.volume == volume)) {
+            if let Err(cause) = self.check(&view, &guest.peer, guest.hello) {
+                tracing::info!(gateway = %guest.peer, volume = %guest.hello.volume, ?cause, "ending a session");
+                guest.controller.end();
+                guest.session.revoke().await;
+            }
+        }
+    }
+}

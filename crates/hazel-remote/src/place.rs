@@ -1,0 +1,133 @@
+//! Where a server's disks and their anchors are.
+//!
+//! The first disk is named in the settings. For each other one, the shelf has a link `ID.disk` and a file `ID.anchor`.
+//! A disk whose anchor has been renamed to end in `.removed` is no longer served.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use hazel_control::Identity;
+use hazel_core::DeviceId;
+use hazel_service::{Failure, files};
+use hazel_store::{AnchorSummary, OpenError};
+
+use crate::Config;
+use crate::anchor_file::AnchorFile;
+use crate::disk_file::DiskFile;
+
+pub(crate) const WAY_BACK: &str = "`hazelctl salvage` shows what can still be recovered";
+
+/// One disk and its anchor.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    /// The untrusted file or device.
+    pub disk: PathBuf,
+    /// The trusted file.
+    pub anchor: PathBuf,
+}
+
+fn failed(what: &'static str, path: &Path) -> impl Fn(io::Error) -> Failure + use<> {
+    let path = path.to_owned();
+    move |error| Failure::new(error).context(format!("cannot {what} {path:?}"))
+}
+
+impl Place {
+    /// All that a server with these settings has.
+    pub fn all(config: &Config) -> Result<Vec<Self>, Failure> {
+        let mut places = Vec::new();
+        if config.shelf.exists() {
+            for entry in fs::read_dir(&config.shelf).map_err(failed("read", &config.shelf))? {
+                let link = entry?.path();
+                if link.extension().is_some_and(|it| it == "disk") {
+                    let disk = config.shelf.join(link.read_link().map_err(failed("read the link", &link))?);
+                    places.push(Self {
+                        disk: disk.canonicalize().unwrap_or(disk),
+                        anchor: link.with_extension("anchor"),
+                    });
+                }
+            }
+        }
+        places.sort();
+        let first = config.disk.clone().map(|disk| Self { disk, anchor: config.anchor.clone() });
+        Ok(first
+            .into_iter()
+            .chain(places)
+            .filter(|place| place.anchor.exists() || !place.removed().exists())
+            .collect())
+    }
+
+    /// Where a device is, or would be, on the shelf.
+    pub fn on_shelf(config: &Config, device: DeviceId, disk: &Path) -> Result<Self, Failure> {
+        files::ensure_dir(&config.shelf, 0o700)?;
+        Ok(Self { disk: disk.into(), anchor: config.shelf.join(format!("{device}.anchor")) })
+    }
+
+    /// Durably lists a place on the shelf. A disk inside `root` is linked so that it moves with that directory.
+    pub fn list(&self, root: &Path) -> Result<(), Failure> {
+        let (link, root) = (self.anchor.with_extension("disk"), root.canonicalize()?);
+        let shelf = link.with_file_name(".").canonicalize()?;
+        // Only the directory is resolved, so that a name such as those in /dev/disk/by-id stays.
+        let whole = std::path::absolute(&self.disk)?;
+        let inside = whole.with_file_name(".").canonicalize()?.join(whole.file_name().unwrap_or_default());
+        let target = match (shelf.strip_prefix(&root), inside.strip_prefix(&root)) {
+            (Ok(shelf), Ok(disk)) => shelf.iter().map(|_| Path::new("..")).chain([disk]).collect(),
+            _ => whole,
+        };
+        std::os::unix::fs::symlink(target, &link)
+            .and_then(|()| files::sync_parent(&link))
+            .map_err(failed("make", &link))
+    }
+
+    /// Durably takes it off the list. The disk and what the anchor holds stay as they are.
+    pub fn unlist(&self) -> Result<(), Failure> {
+        let removed = self.removed();
+        if !self.anchor.exists() {
+            return Ok(files::create(&removed, &[], 0o600)?);
+        }
+        fs::rename(&self.anchor, &removed)
+            .and_then(|()| files::sync_parent(&removed))
+            .map_err(failed("make", &removed))
+    }
+
+    fn removed(&self) -> PathBuf {
+        self.anchor.with_added_extension("removed")
+    }
+
+    /// What its anchor says. It may be in use.
+    pub fn summary(&self, identity: &Identity) -> Result<AnchorSummary, Failure> {
+        let read = fs::File::open(&self.anchor).and_then(|file| AnchorFile::new(file, identity)?.read());
+        read.map_err(OpenError::Anchor)
+            .and_then(|(_, state)| AnchorSummary::of(&state))
+            .map_err(|it| self.explain(it))
+    }
+
+    /// Its device, unless that is known only to an anchor which cannot be read.
+    pub fn device(&self, identity: &Identity) -> Option<DeviceId> {
+        let named = || self.anchor.file_stem()?.to_str()?.parse().ok();
+        named().or_else(|| Some(self.summary(identity).ok()?.device))
+    }
+
+    /// Whether the disk is a file that emulates metadata.
+    pub fn emulates_metadata(&self) -> bool {
+        DiskFile::is_emulated_at(&self.disk)
+    }
+
+    pub(crate) fn explain(&self, error: OpenError) -> Failure {
+        match error {
+            OpenError::Refused(refusal) => self.refuse(refusal),
+            OpenError::Anchor(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Failure::new(format!("cannot use the anchor {:?}: {error}; {WAY_BACK}", self.anchor))
+            }
+            OpenError::Anchor(error) => failed("use the anchor", &self.anchor)(error),
+            OpenError::NotAnAnchor | OpenError::UnknownFormat { .. } => {
+                Failure::new(error).context(format!("cannot use {:?}", self.anchor))
+            }
+            _ => Failure::new(error).context(format!("cannot use the disk {:?}", self.disk)),
+        }
+    }
+
+    pub(crate) fn refuse(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::tampering(format!("{cause}; {WAY_BACK}"))
+            .context(format!("refusing the disk {:?}, which was left as it is", self.disk))
+    }
+}

@@ -1,0 +1,256 @@
+//! `hazelctl machine`: the services and admins that belong to a deployment.
+
+use std::path::Path;
+
+use clap::{Args, Subcommand, ValueEnum};
+use hazel_control::{AttesterConfig, Change, Identity, IdentityConfig, Name, PrivateKey, Role};
+use hazel_service::{Address, Failure, announce, config};
+use serde::Serialize;
+
+use crate::credential::Recipient;
+use crate::deployment::{KBS_CONFIG, SERVICES, TRUSTED, config_name};
+use crate::hardware::{self, Hardware};
+use crate::init::STORE_KEY;
+use crate::made::Made;
+use crate::options::{control_address, daemon_address, dialled, usable_address};
+use crate::report::{self, Format};
+use crate::services;
+use crate::session::{Session, Target};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Add a service, in a new directory that --out names, or an admin; one with a TPM is enrolled on its own machine
+    #[command(alias = "enroll")]
+    Enrol(Box<Enrolment>),
+    /// Tell the broker of this machine's TPM after its settings have changed, and fetch the policy
+    Update,
+    /// Shut a service or an admin out for good
+    Revoke { name: Name },
+    /// Show the services and admins
+    List(Format),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Local,
+    Remote,
+    Kbs,
+    Admin,
+}
+
+#[derive(Args)]
+pub(crate) struct Enrolment {
+    name: Name,
+    #[arg(long)]
+    role: Kind,
+    #[command(flatten)]
+    recipient: Recipient,
+    /// Where the service listens; for hazel-local it may be repeated
+    #[arg(long, value_name = "ADDR", value_parser = usable_address)]
+    listen: Vec<Address>,
+    /// The address that gateways dial to reach a hazel-remote, if it differs
+    #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
+    advertise: Option<Address>,
+    /// Where tenants on other machines reach a hazel-local
+    #[arg(long, value_name = "ADDR", value_parser = control_address)]
+    control: Option<Address>,
+    /// Where the service serves /metrics and /health
+    #[arg(long, value_name = "ADDR", value_parser = control_address)]
+    metrics: Option<Address>,
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
+    hazel_service::harden()?;
+    let mut admin = target.session(&[Role::Admin]).await?;
+    match command {
+        Command::Enrol(enrolment) => enrolment.carry_out(target, &mut admin).await,
+        Command::Update => update(target, &mut admin).await,
+        Command::List(format) => list(&admin, format),
+        Command::Revoke { name } => {
+            admin.apply([Change::RevokeMachine { name: name.clone() }]).await?;
+            announce(format_args!(
+                "machine {name:?} is revoked; services that reach hazel-kbs refuse it within 2 s"
+            ));
+            // The gateway that was asked may be the one that is shut out.
+            drop(services::enforce(target, &admin.identity).await);
+            Ok(())
+        }
+    }
+}
+
+/// Enrols a new key, and writes its files. `undo` gets what would take that back.
+pub(crate) async fn enrol_service(
+    admin: &Session,
+    name: Name,
+    role: Role,
+    files: &IdentityConfig,
+    undo: &mut Vec<Change>,
+) -> Result<Identity, Failure> {
+    if let Some(source) = &files.machine_key {
+        let hint = "cannot seal this machine's keys to a TPM; --no-seal keeps them in plain files";
+        source.create_if_missing().map_err(|error| Failure::new(error).context(hint))?;
+    }
+    let key = PrivateKey::random();
+    let machine = hardware::machine(name.clone(), role, key.public().fingerprint(), &files.attestation)?;
+    admin.broker.apply([Change::Enrol { machine }]).await?;
+    undo.push(Change::RevokeMachine { name });
+    files.create(
+        &key,
+        &admin.broker.certify(&key.public()).await?,
+        &admin.identity.authority()?,
+        &admin.view.trust,
+    )?;
+    Ok(Identity::load(files, role)?)
+}
+
+impl Enrolment {
+    async fn carry_out(&self, target: &Target, admin: &mut Session) -> Result<(), Failure> {
+        let name = &self.name;
+        let role = match self.role {
+            Kind::Local => Role::Local,
+            Kind::Remote => Role::Remote,
+            Kind::Kbs => Role::Kbs,
+            Kind::Admin => {
+                let template = hardware::machine(
+                    name.clone(),
+                    Role::Admin,
+                    admin.identity.public_key().fingerprint(),
+                    &AttesterConfig::default(),
+                )?;
+                let change = |key| Change::Enrol { machine: hazel_control::Machine { key, ..template } };
+                let file = self.recipient.issue(admin, name, change).await?;
+                announce(format_args!("enrolled admin {name:?}; its credential is {file:?}"));
+                return Ok(());
+            }
+        };
+        let (Some(dir), None, [_, ..]) = (&self.recipient.out, &self.recipient.public_key, &self.listen[..])
+        else {
+            return Err(Failure::usage(
+                "a service needs --out DIR and --listen ADDR, and takes no --public-key",
+            ));
+        };
+        let (mut made, mut undo, file) = (Made::default(), Vec::new(), dir.join(config_name(role)));
+        let _lock = made.claim(dir)?;
+        made.trusted(dir)?;
+        let files = self.hardware.identity(role, self.hardware.seal && role != Role::Kbs)?;
+        self.write_settings(target, role, files.clone(), &file, &mut made)?;
+        let enrolled = enrol_service(admin, name.clone(), role, &files.resolve(&file), &mut undo).await;
+        if enrolled.is_err() {
+            admin.broker.apply(undo).await?;
+        }
+        let peer = enrolled?.as_peer()?;
+        made.keep();
+        announce(format_args!(
+            "enrolled machine {name:?}; start it with `hazel-{role} --config` and {file:?}"
+        ));
+        if let Err(cause) = admin.view.trust.admit(&peer) {
+            announce(format_args!("warning: {}; see `hazelctl policy`", hazel_service::Causes(&cause)));
+        }
+        Ok(())
+    }
+
+    fn write_settings(
+        &self,
+        target: &Target,
+        role: Role,
+        identity: IdentityConfig,
+        file: &Path,
+        made: &mut Made,
+    ) -> Result<(), Failure> {
+        let brokers = || match target.broker.is_empty() {
+            false => Ok(target.broker.clone()),
+            true => match (target.deployment()?.brokers()?, target.deployment()?.kbs()?) {
+                (known, Some(kbs)) if known.is_empty() => Ok::<_, Failure>(vec![dialled(&kbs.listen)?]),
+                (known, _) => Ok(known),
+            },
+        };
+        match (role, &self.listen[..]) {
+            (Role::Local, _) => {
+                let mut local = hazel_local::Config::new(self.listen.clone(), brokers()?, identity);
+                (local.control, local.metrics) = (self.control.clone(), self.metrics.clone());
+                local.check_listeners()?;
+                made.config(file.into(), &local)
+            }
+            (Role::Remote, [listen]) => {
+                let mut remote =
+                    hazel_remote::Config::new(listen.clone(), brokers()?, Path::new(TRUSTED), identity);
+                remote.advertise = Some(self.advertise.clone().map_or_else(|| dialled(listen), Ok)?);
+                remote.metrics.clone_from(&self.metrics);
+                made.config(file.into(), &remote)
+            }
+            (_, [listen]) => {
+                let deployment = target.deployment()?;
+                let first = deployment.needed_kbs()?;
+                if !first.is_shared() {
+                    return Err(Failure::usage(
+                        "several brokers need store = \"etcd\", which this deployment does not have",
+                    ));
+                }
+                let mut kbs: hazel_kbs::Config = config::load(&deployment.dir.join(KBS_CONFIG))?;
+                (kbs.listen, kbs.metrics, kbs.identity) = (listen.clone(), self.metrics.clone(), identity);
+                kbs.store_key = self.hardware.key(STORE_KEY, self.hardware.seal)?;
+                kbs.store_key.resolve(file).create(&first.store_key.load()?)?;
+                made.config(file.into(), &kbs)
+            }
+            _ => Err(Failure::usage(format!("hazel-{role} listens on one address"))),
+        }
+    }
+}
+
+async fn update(target: &Target, admin: &mut Session) -> Result<(), Failure> {
+    for role in SERVICES {
+        let Some(files) = target.deployment()?.identity(role)? else { continue };
+        let identity = Identity::load(&files, role)?;
+        let key = identity.public_key().fingerprint();
+        let known = admin
+            .view
+            .machine(key)
+            .ok_or_else(|| Failure::new(format!("this hazel-{role} is not enrolled")))?;
+        let machine = hardware::machine(known.name.clone(), role, key, &files.attestation)?;
+        announce(format_args!("machine {:?}: {}", machine.name, identity.attestation()));
+        admin.apply([Change::Enrol { machine }]).await?;
+        admin.renew(&identity).await?;
+        identity.set_trust(&admin.view.trust)?;
+    }
+    announce("note: restart the services for this to take hold");
+    Ok(())
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    name: &'a Name,
+    role: Role,
+    key: hazel_control::Fingerprint,
+    attestation_key: Option<hazel_control::Fingerprint>,
+    address: Option<&'a Address>,
+    revoked: bool,
+}
+
+fn list(admin: &Session, format: Format) -> Result<(), Failure> {
+    let machines = admin.view.machines.iter().map(|it| Entry {
+        name: &it.name,
+        role: it.role,
+        key: it.key,
+        attestation_key: it.attestation_key,
+        address: it.address.as_ref(),
+        revoked: it.revoked,
+    });
+    report::list(
+        format,
+        "machines",
+        &machines.collect::<Vec<_>>(),
+        ["NAME", "ROLE", "KEY", "TPM", "ADDRESS", "STATE"],
+        |it| {
+            [
+                it.name.as_str().into(),
+                it.role.to_string(),
+                format!("{:.16}", it.key),
+                report::or_dash(it.attestation_key.map(|key| format!("{key:.16}"))),
+                report::or_dash(it.address),
+                if it.revoked { "revoked" } else { "enrolled" }.into(),
+            ]
+        },
+    )
+}

@@ -1,0 +1,89 @@
+//! `hazelctl policy`: the evidence that a deployment, or a tenant, accepts of each service.
+
+use std::path::{Path, PathBuf};
+
+use clap::Subcommand;
+use hazel_control::{Change, Identity, Policy, Role};
+use hazel_service::{Causes, Failure, announce, config};
+
+use crate::deployment::SERVICES;
+use crate::report::{self, Format};
+use crate::session::{ANYONE, Session, Target};
+use crate::{hardware, services};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Print the policy: the deployment's for an admin, and its own for a tenant
+    Show(Format),
+    /// Print a policy that accepts what this machine's services run now
+    Measure(Format),
+    /// Replace the policy
+    Set {
+        file: PathBuf,
+        /// Go on even if it refuses the broker or a service of this machine
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Show(format) => {
+            let session = target.session(ANYONE).await?;
+            print(session.tenant().map_or(&session.view.trust.policy, |tenant| &tenant.policy), format)
+        }
+        Command::Measure(format) => {
+            let mut policy = Policy::default();
+            for role in SERVICES {
+                if let Some(files) = target.deployment()?.identity(role)? {
+                    policy.add(role, hardware::measure(&files.attestation)?.to_rule());
+                }
+            }
+            print(&policy, format)
+        }
+        Command::Set { file, force } => set(target, &file, force).await,
+    }
+}
+
+fn print(policy: &Policy, format: Format) -> Result<(), Failure> {
+    if format.json {
+        return report::print_json(policy);
+    }
+    announce(config::to_text(policy)?.trim_end());
+    Ok(())
+}
+
+async fn set(target: &Target, file: &Path, force: bool) -> Result<(), Failure> {
+    let (policy, mut session) = (config::load::<Policy>(file)?, target.session(ANYONE).await?);
+    if !force && session.identity.role() == Role::Admin {
+        check_nobody_is_locked_out(target, &session, &policy)?;
+    }
+    session.apply([Change::SetPolicy { policy: policy.clone() }]).await?;
+    announce("the policy is stored; services that reach hazel-kbs follow it within 2 s");
+    for role in SERVICES.into_iter().filter(|&role| policy.accepts_unattested(role)) {
+        announce(format_args!("note: it accepts hazel-{role} unattested"));
+    }
+    // The gateway that is asked may be one that is now refused.
+    drop(services::enforce(target, &session.identity).await);
+    Ok(())
+}
+
+/// Services that refuse their broker would never hear of a correction.
+fn check_nobody_is_locked_out(target: &Target, session: &Session, policy: &Policy) -> Result<(), Failure> {
+    let mut peers = Vec::from_iter(session.broker.peer());
+    for role in SERVICES {
+        if let Some(files) = target.optional_deployment()?.map(|it| it.identity(role)).transpose()?.flatten()
+        {
+            peers.push(Identity::load(&files, role)?.as_peer()?);
+        }
+    }
+    peers.iter().try_for_each(|peer| {
+        policy.admit(peer).map_err(|cause| {
+            Failure::new(format!(
+                "that would shut out hazel-{}: {}; give --force if you mean it",
+                peer.role(),
+                Causes(&cause)
+            ))
+        })
+    })
+}

@@ -1,0 +1,205 @@
+//! Reaching the broker: through its socket or port while it runs, and else through its store, if that is here.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Args;
+use hazel_control::{
+    AttesterConfig, Broker, BrokerError, Change, Fingerprint, Identity, IdentityConfig, Name, Policy, Role,
+    Trust, View, Volume,
+};
+use hazel_kbs::Kbs;
+use hazel_service::{Address, Failure, config};
+
+use crate::deployment::Deployment;
+use crate::options::control_address;
+
+/// Whom a command is for, and in whose name.
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Options of all commands")]
+pub(crate) struct Target {
+    /// The deployment to act on, for commands other than init and up
+    #[arg(long = "dir", id = "deployment", env = "HAZEL_DIR", global = true, value_name = "DIR")]
+    pub(crate) dir: Option<PathBuf>,
+    /// An admin's or a tenant's credential [default: the one in DIR/trusted that the command needs]
+    #[arg(long, env = "HAZEL_CREDENTIAL", global = true, value_name = "FILE")]
+    pub(crate) credential: Option<PathBuf>,
+    /// A hazel-kbs on another machine; may be repeated
+    #[arg(long, env = "HAZEL_BROKER", global = true, value_name = "ADDR", value_delimiter = ',', value_parser = control_address)]
+    pub(crate) broker: Vec<Address>,
+    /// The control address of a hazel-local on another machine
+    #[arg(long, env = "HAZEL_GATEWAY", global = true, value_name = "ADDR", value_parser = control_address)]
+    pub(crate) gateway: Option<Address>,
+    /// Talk only to services whose evidence this policy accepts
+    #[arg(long, env = "HAZEL_POLICY", global = true, value_name = "FILE")]
+    pub(crate) policy: Option<PathBuf>,
+}
+
+/// For commands that show an admin all, and a tenant its own.
+pub(crate) const ANYONE: &[Role] = &[Role::Admin, Role::Tenant];
+
+impl Target {
+    pub(crate) fn dir(&self) -> Result<&Path, Failure> {
+        self.dir
+            .as_deref()
+            .ok_or_else(|| Failure::usage("name the deployment with --dir DIR, or set HAZEL_DIR"))
+    }
+
+    pub(crate) fn deployment(&self) -> Result<Deployment<'_>, Failure> {
+        Deployment::at(self.dir()?)
+    }
+
+    /// Absent for a command that works through addresses alone.
+    pub(crate) fn optional_deployment(&self) -> Result<Option<Deployment<'_>>, Failure> {
+        self.dir.as_deref().map(Deployment::at).transpose()
+    }
+
+    /// The credential that was given, or else this machine's for the first of `roles` that it has one for.
+    pub(crate) fn identity(&self, roles: &[Role]) -> Result<Identity, Failure> {
+        let identity = Identity::load_any(&self.identity_files(roles)?)?;
+        if !roles.contains(&identity.role()) {
+            let (needed, found) = (roles[0], identity.role());
+            return Err(Failure::usage(format!(
+                "this needs a credential of the {needed} role, not of {found}"
+            )));
+        }
+        if let Some(file) = self.policy.as_ref().filter(|_| !identity.role().is_service()) {
+            identity.set_trust(&Trust { policy: config::load::<Policy>(file)?, ..Trust::default() })?;
+        }
+        Ok(identity)
+    }
+
+    fn identity_files(&self, roles: &[Role]) -> Result<IdentityConfig, Failure> {
+        if let Some(file) = &self.credential {
+            return Ok(IdentityConfig::credential(file));
+        }
+        if self.dir.is_some() || self.broker.is_empty() {
+            for &role in roles {
+                if let Some(files) = self.deployment()?.identity(role)? {
+                    return Ok(files);
+                }
+            }
+        }
+        Err(Failure::usage(format!(
+            "this needs a credential of the {} role; give one with --credential FILE",
+            roles[0]
+        )))
+    }
+
+    pub(crate) async fn session(&self, roles: &[Role]) -> Result<Session, Failure> {
+        self.session_as(self.identity(roles)?).await
+    }
+
+    pub(crate) async fn session_as(&self, identity: Identity) -> Result<Session, Failure> {
+        let session = self.connect(&identity).await?;
+        let lifetime = Duration::from_secs(session.view.certificate_seconds);
+        if identity.role().is_service() || !identity.is_due(lifetime) {
+            return Ok(session);
+        }
+        if let Err(failure) = session.renew(&identity).await {
+            eprintln!("warning: this credential expires soon, and cannot be renewed: {failure}");
+        }
+        // The broker may have been silent only because the old certificate had expired.
+        if session.silence.is_some() { self.connect(&identity).await } else { Ok(session) }
+    }
+
+    async fn connect(&self, identity: &Identity) -> Result<Session, Failure> {
+        let mut addresses = self.broker.clone();
+        if addresses.is_empty() {
+            if self.dir.is_none() {
+                return Err(Failure::usage(
+                    "name the broker with --broker ADDR, or the deployment with --dir DIR",
+                ));
+            }
+            match self.deployment()?.kbs()? {
+                Some(kbs) => return self.connect_here(&kbs, identity).await,
+                None => addresses = self.deployment()?.brokers()?,
+            }
+        }
+        identity.check_unexpired()?;
+        Ok(Session::over(Broker::remote(&addresses, identity)?, identity).await?)
+    }
+
+    async fn connect_here(&self, kbs: &hazel_kbs::Config, identity: &Identity) -> Result<Session, Failure> {
+        let socket = kbs.admin_socket().ok_or_else(|| Failure::new("cannot tell where hazel-kbs answers"))?;
+        // Anyone can take the socket's name, so a refusal in the handshake does not show that the broker runs.
+        let silence = match Session::over(Broker::on_socket(socket, identity)?, identity).await {
+            Ok(session) => return Ok(session),
+            Err(error @ BrokerError::Denied(_)) => return Err(error.into()),
+            Err(error @ BrokerError::Refused(_)) if self.policy.is_some() => return Err(error.into()),
+            Err(error) => crate::services::explain_silence(&error),
+        };
+        let unopened = |error| Failure::new(error).context(format!("hazel-kbs cannot be asked ({silence})"));
+        let broker =
+            Broker::in_process(Arc::new(Kbs::open_for_tool(kbs).map_err(unopened)?), identity.as_peer()?)?;
+        Ok(Session { silence: Some(silence), ..Session::over(broker, identity).await? })
+    }
+}
+
+/// A way to the broker in one identity's name, and what that saw there.
+pub(crate) struct Session {
+    pub(crate) identity: Identity,
+    pub(crate) broker: Broker,
+    pub(crate) view: View,
+    /// Why the store was opened in the broker's place, if so.
+    pub(crate) silence: Option<String>,
+}
+
+impl Session {
+    pub(crate) async fn over(broker: Broker, identity: &Identity) -> Result<Self, BrokerError> {
+        Ok(Self { view: broker.view().await?, broker, identity: identity.clone(), silence: None })
+    }
+
+    /// In the name of whoever has the store key, which needs no evidence.
+    pub(crate) async fn as_owner(kbs: &hazel_kbs::Config) -> Result<Self, Failure> {
+        let files = IdentityConfig { attestation: AttesterConfig::default(), ..kbs.identity.clone() };
+        let identity = Identity::load(&files, Role::Kbs)?;
+        let broker = Broker::in_process(Arc::new(Kbs::open_for_tool(kbs)?), identity.as_peer()?)?;
+        Ok(Self::over(broker, &identity).await?)
+    }
+
+    pub(crate) async fn apply(&mut self, changes: impl Into<Vec<Change>>) -> Result<(), Failure> {
+        self.broker.apply(changes).await?;
+        self.view = self.broker.view().await?;
+        Ok(())
+    }
+
+    pub(crate) async fn renew(&self, identity: &Identity) -> Result<(), Failure> {
+        Ok(identity.renew(&self.broker.certify(identity.public_key()).await?)?)
+    }
+
+    /// The volume with this name or ID.
+    pub(crate) fn volume(&self, name: &Name) -> Result<Volume, Failure> {
+        let id = name.as_str().parse().ok();
+        let mut found =
+            self.view.volumes.iter().filter(|volume| volume.name == *name || Some(volume.id) == id);
+        match (found.next(), found.next()) {
+            (Some(volume), None) => Ok(volume.clone()),
+            (None, _) => Err(Failure::usage(format!("there is no volume {name:?}"))),
+            _ => Err(Failure::usage(format!(
+                "several volumes are called {name:?}; give an ID from `hazelctl volume list`"
+            ))),
+        }
+    }
+
+    /// The tenant whose credential this is.
+    pub(crate) fn tenant(&self) -> Option<&hazel_control::Tenant> {
+        self.view.tenants.iter().find(|tenant| tenant.key == self.identity.public_key().fingerprint())
+    }
+
+    pub(crate) fn machine_name(&self, key: Fingerprint) -> String {
+        machine_name(&self.view, key)
+    }
+}
+
+pub(crate) fn machine_name(view: &View, key: Fingerprint) -> String {
+    view.machine(key).map_or_else(|| format!("{key:.16}"), |machine| machine.name.as_str().into())
+}
+
+/// The key of one of this machine's services. It reads no secret.
+pub(crate) fn key_here(target: &Target, service: Role) -> Result<Option<Fingerprint>, Failure> {
+    let Some(deployment) = target.optional_deployment()? else { return Ok(None) };
+    let certificate = deployment.identity(service)?.and_then(|files| std::fs::read(files.certificate).ok());
+    Ok(certificate.and_then(|pem| hazel_control::PublicKey::from_pem(&pem)).map(|key| key.fingerprint()))
+}

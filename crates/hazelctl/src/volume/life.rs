@@ -1,0 +1,174 @@
+//! Making, changing and deleting volumes.
+
+use hazel_control::{Attachment, Change, Name, Role, Traits, Volume};
+use hazel_core::{Protection, VolumeId};
+use hazel_service::{Failure, Size, announce};
+
+use super::{LimitOptions, Shape};
+use crate::attach::{self, nqn};
+use crate::report;
+use crate::services::{self, CallError, Gateway, WORK_TIME, answer};
+use crate::session::{Session, Target, key_here};
+
+/// Adds a volume to the catalog, attached to this machine's gateway if the tenant is at home there.
+pub(super) async fn add(
+    target: &Target,
+    session: &mut Session,
+    name: Name,
+    size: Size,
+    traits: Traits,
+    shape: &Shape,
+) -> Result<Volume, Failure> {
+    let (id, mut disks) = (VolumeId::random(), shape.disks.clone());
+    if disks.is_empty() {
+        disks.extend(emptiest_disk_here(target, session)?);
+    }
+    let mut changes =
+        vec![Change::CreateVolume { id, name: name.clone(), size: size.bytes(), traits, disks }];
+    if let Some((gateway, tenant)) = key_here(target, Role::Local)?.zip(session.tenant())
+        && tenant.is_at_home_on(gateway)
+        && !shape.detached
+        && target.gateway.is_none()
+    {
+        let attachment = Attachment { automatic: true, ..Attachment::new(gateway, false, Vec::new()) };
+        changes.push(Change::Attach { volume: id, attachment, takeover: false });
+    }
+    session.apply(changes).await?;
+    session.volume(&name)
+}
+
+/// A machine with a gateway and a server may run them in one process, which reaches no other server's disks.
+fn emptiest_disk_here(target: &Target, session: &Session) -> Result<Option<Name>, Failure> {
+    let (view, server) = (&session.view, key_here(target, Role::Local)?.and(key_here(target, Role::Remote)?));
+    if view.devices.iter().all(|device| Some(device.server) == server) {
+        return Ok(None);
+    }
+    let own = view.devices.iter().filter(|device| Some(device.server) == server);
+    Ok(own.min_by_key(|device| crate::status::promised(view, device.id)).map(|device| device.name.clone()))
+}
+
+pub(super) async fn create(
+    target: &Target,
+    name: Name,
+    size: Size,
+    traits: Traits,
+    shape: &Shape,
+) -> Result<(), Failure> {
+    let mut session = target.session(&[Role::Tenant]).await?;
+    let volume = add(target, &mut session, name, size, traits, shape).await?;
+    announce(format_args!("made volume {:?} of {size}, {}", volume.name, nqn(&volume)));
+    match Gateway::find(target, &session.identity)?.filter(|_| !volume.attachments.is_empty()) {
+        None => announce("note: `hazelctl attach` has a gateway serve it"),
+        Some(gateway) => {
+            let request = hazel_control::admin::OpenRequest { volume_id: volume.id.to_string() };
+            match answer(WORK_TIME, gateway.client().open(request)).await {
+                Ok(opened) => {
+                    opened.commands.iter().chain(&opened.notes).for_each(|line| announce(report::plain(line)))
+                }
+                Err(CallError::NotRunning) => announce("note: it is served once hazel-local runs"),
+                Err(cause) => announce(format_args!("warning: it is not served yet: {cause}")),
+            }
+        }
+    }
+    if traits.protection != Protection::None {
+        announce("note: its key is in no backup; make one with `hazelctl backup`");
+    }
+    Ok(())
+}
+
+pub(super) async fn resize(target: &Target, name: &Name, size: Size) -> Result<(), Failure> {
+    let mut session = target.session(&[Role::Tenant]).await?;
+    session.apply([Change::GrowVolume { volume: session.volume(name)?.id, size: size.bytes() }]).await?;
+    announce(format_args!("volume {name:?} has {size}; connected NVMe hosts see that within seconds"));
+    services::enforce(target, &session.identity).await.map(drop)
+}
+
+pub(super) async fn limit(target: &Target, name: &Name, options: &LimitOptions) -> Result<(), Failure> {
+    let mut admin = target.session(&[Role::Admin]).await?;
+    let volume = admin.volume(name)?;
+    let limits = options.over(volume.limits);
+    admin.apply([Change::SetLimits { volume: volume.id, limits }]).await?;
+    announce(format_args!("limits of volume {name:?}: {}", report::limits(limits)));
+    services::enforce(target, &admin.identity).await.map(drop)
+}
+
+/// An attachment that nobody has asked for and no host uses, with its gateway if that runs.
+struct Idle(Attachment, Option<Gateway>);
+
+/// Refuses a volume that is attached in any other way.
+async fn check_unused(target: &Target, session: &Session, volume: &Volume) -> Result<Option<Idle>, Failure> {
+    let (name, here) = (&volume.name, key_here(target, Role::Local)?.filter(|_| target.gateway.is_none()));
+    if let Some(other) = volume.attachments.iter().find(|it| !it.automatic || Some(it.machine) != here) {
+        let machine = session.machine_name(other.machine);
+        return Err(Failure::new(format!(
+            "volume {name:?} is attached to machine {machine:?}; run `hazelctl detach` first"
+        )));
+    }
+    let Some(attachment) = volume.attachments.first().cloned() else { return Ok(None) };
+    let gateway = Gateway::needed(target, &session.identity)?;
+    match gateway
+        .status_of(volume, true)
+        .await
+        .map(|status| status.and_then(|it| it.hosts.into_iter().next()))
+    {
+        Ok(None) => Ok(Some(Idle(attachment, Some(gateway)))),
+        Ok(Some(host)) => Err(Failure::new(format!(
+            "volume {name:?} is attached, and in use by host {host:?}; disconnect that first"
+        ))),
+        Err(CallError::NotRunning) => Ok(Some(Idle(attachment, None))),
+        Err(cause) => Err(Failure::new(cause)
+            .context(format!("volume {name:?} is attached, and hazel-local cannot be asked about it"))),
+    }
+}
+
+impl Idle {
+    async fn end(&self, session: &mut Session, volume: &Volume, force: bool) -> Result<(), Failure> {
+        match &self.1 {
+            Some(gateway) => attach::end(session, gateway, volume, &self.0, force).await.map(drop),
+            None => session.apply([Change::Detach { volume: volume.id, attachment: self.0.id }]).await,
+        }
+    }
+}
+
+pub(super) async fn set(
+    target: &Target,
+    name: &Name,
+    strict: Option<bool>,
+    read_only: Option<bool>,
+) -> Result<(), Failure> {
+    let mut session = target.session(&[Role::Tenant]).await?;
+    let volume = session.volume(name)?;
+    let (strict, read_only) =
+        (strict.unwrap_or(volume.traits.strict), read_only.unwrap_or(volume.traits.read_only));
+    let mut changes = vec![Change::SetTraits { volume: volume.id, strict, read_only }];
+    if let Some(idle) = check_unused(target, &session, &volume).await? {
+        idle.end(&mut session, &volume, false).await?;
+        let attachment = Attachment { automatic: true, ..Attachment::new(idle.0.machine, false, Vec::new()) };
+        changes.push(Change::Attach { volume: volume.id, attachment, takeover: false });
+    }
+    session.apply(changes).await?;
+    let word = |is_on| if is_on { "on" } else { "off" };
+    announce(format_args!("volume {name:?}: strict {}, read-only {}", word(strict), word(read_only)));
+    services::enforce(target, &session.identity).await.map(drop)
+}
+
+pub(super) async fn delete(target: &Target, name: &Name, yes: bool) -> Result<(), Failure> {
+    let mut session = target.session(&[Role::Tenant, Role::Admin]).await?;
+    let volume = session.volume(name)?;
+    let mut idle = check_unused(target, &session, &volume).await?;
+    if !yes {
+        if !report::confirm(format_args!("destroy volume {:?} and all that it holds", volume.name))? {
+            return Err(Failure::new("nothing was deleted; to confirm without being asked, give --yes"));
+        }
+        idle = check_unused(target, &session, &volume).await?;
+    }
+    if let Some(idle) = idle {
+        idle.end(&mut session, &volume, true).await?;
+    }
+    session.apply([Change::DeleteVolume { volume: volume.id }]).await?;
+    announce(format_args!(
+        "deleted volume {:?}, and destroyed its key; earlier backups of the keys still have that",
+        volume.name
+    ));
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! `hazelctl volume`: a tenant's volumes, from creation to deletion.
+
+mod copy;
+mod keys;
+mod life;
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use hazel_control::{Limits, Name, Traits};
+use hazel_core::Protection;
+use hazel_service::{Failure, Size, announce};
+
+use crate::options::{ParseError, volume_size};
+use crate::report::{self, Format};
+use crate::session::Target;
+use crate::status::Status;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Make a thin volume; one of the deployment's own tenant is served here at once
+    Create {
+        name: Name,
+        /// What hosts see, such as 8G or 1.5T
+        #[arg(long, value_parser = volume_size)]
+        size: Size,
+        /// Let hosts only read it
+        #[arg(long)]
+        read_only: bool,
+        #[command(flatten)]
+        shape: Shape,
+    },
+    /// Show the volumes
+    List(Format),
+    /// Show all that is known of a volume
+    Show {
+        name: Name,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Make a volume larger, also while it is in use
+    Resize {
+        name: Name,
+        /// Its new size
+        #[arg(long, value_parser = volume_size)]
+        size: Size,
+    },
+    /// Change how a volume behaves, while no host uses it
+    #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+    Set {
+        name: Name,
+        /// Whether every write is durable before it is acknowledged
+        #[arg(long, group = "change", value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
+        strict: Option<bool>,
+        /// Whether hosts may only read it
+        #[arg(long, group = "change", value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
+        read_only: Option<bool>,
+    },
+    /// Limit what a volume may take of each gateway; for admins
+    Limit {
+        name: Name,
+        #[command(flatten)]
+        limits: LimitOptions,
+    },
+    /// Destroy a volume's key, and free its space
+    Delete {
+        name: Name,
+        /// Confirm without being asked
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Copy a raw image into a volume, which is made if there is none of that name
+    Import {
+        name: Name,
+        image: PathBuf,
+        /// Replace what an existing volume holds without being asked
+        #[arg(long, short)]
+        yes: bool,
+        #[command(flatten)]
+        shape: Shape,
+    },
+    /// Copy a volume into a new raw image, which is not encrypted
+    Export { name: Name, image: PathBuf },
+    /// Seal a volume's new writes under a new key; what it holds stays readable
+    Rotate {
+        name: Name,
+        /// Then re-seal it
+        #[arg(long)]
+        reseal: bool,
+    },
+    /// Seal all that a volume holds under its newest key while it is in use, and destroy the older ones
+    Reseal { name: Name },
+}
+
+/// What is chosen when a volume is made.
+#[derive(Args, Default, PartialEq)]
+pub(crate) struct Shape {
+    /// freshness, integrity or none [default: freshness]
+    #[arg(long, value_name = "LEVEL")]
+    protection: Option<Protection>,
+    /// Make every write durable before it is acknowledged
+    #[arg(long)]
+    strict: bool,
+    /// The sectors that hosts see: 4096 or 512 [default: 4096]
+    #[arg(long = "sector-size", value_name = "BYTES", value_parser = is_small_sector)]
+    small_sectors: Option<bool>,
+    /// The disk to put it on, or several to stripe it over [default: the one with the least promised]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    disks: Vec<Name>,
+    /// Leave it detached, as for use through another gateway
+    #[arg(long)]
+    detached: bool,
+}
+
+impl Shape {
+    fn traits(&self, read_only: bool) -> Traits {
+        let (protection, small_sectors) =
+            (self.protection.unwrap_or_default(), self.small_sectors == Some(true));
+        Traits { protection, strict: self.strict, read_only, small_sectors }
+    }
+}
+
+fn is_small_sector(text: &str) -> Result<bool, ParseError> {
+    match text.parse::<Size>()?.bytes() {
+        512 => Ok(true),
+        4096 => Ok(false),
+        _ => Err("a sector has 512 or 4096 bytes".into()),
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct LimitOptions {
+    /// The most requests in a second; 0 is no limit
+    #[arg(long, value_name = "COUNT")]
+    iops: Option<u64>,
+    /// The most to read and write in a second, such as 200M; 0 is no limit
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| text.trim_end_matches("/s").parse::<Size>())]
+    bandwidth: Option<Size>,
+}
+
+impl LimitOptions {
+    pub(crate) fn over(&self, old: Limits) -> Limits {
+        Limits {
+            iops: self.iops.unwrap_or(old.iops),
+            bandwidth: self.bandwidth.map_or(old.bandwidth, Size::bytes),
+        }
+    }
+}
+
+pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Create { name, size, read_only, shape } => {
+            life::create(target, name, size, shape.traits(read_only), &shape).await
+        }
+        Command::List(format) => list(target, format).await,
+        Command::Show { name, format } => show(target, &name, format).await,
+        Command::Resize { name, size } => life::resize(target, &name, size).await,
+        Command::Set { name, strict, read_only } => life::set(target, &name, strict, read_only).await,
+        Command::Limit { name, limits } => life::limit(target, &name, &limits).await,
+        Command::Delete { name, yes } => life::delete(target, &name, yes).await,
+        Command::Import { name, image, yes, shape } => copy::import(target, name, &image, yes, &shape).await,
+        Command::Export { name, image } => copy::export(target, &name, &image).await,
+        Command::Rotate { name, reseal } => keys::rotate(target, &name, reseal).await,
+        Command::Reseal { name } => keys::reseal(target, &name).await,
+    }
+}
+
+async fn list(target: &Target, format: Format) -> Result<(), Failure> {
+    let status = Status::of(target, &Status::session(target).await?).await?;
+    let headings = ["NAME", "TENANT", "SIZE", "ALLOCATED", "PROTECTION", "DISKS", "STATE"];
+    report::list(format, "volumes", &status.volumes, headings, |it| {
+        [
+            it.name.clone(),
+            it.tenant.clone(),
+            Size::new(it.size).to_string(),
+            report::or_dash(it.allocated.map(report::bytes)),
+            it.protection.clone(),
+            report::names(&it.disks),
+            it.state.to_string(),
+        ]
+    })
+}
+
+async fn show(target: &Target, name: &Name, format: Format) -> Result<(), Failure> {
+    let mut session = Status::session(target).await?;
+    // An admin means the deployment's own volume, if other tenants use its name too.
+    let volume = match session.volume(name) {
+        Err(failure) => target
+            .session(&[hazel_control::Role::Tenant])
+            .await
+            .and_then(|own| own.volume(name))
+            .map_err(|_| failure)?,
+        Ok(volume) => volume,
+    };
+    session.view.volumes = vec![volume];
+    for volume in Status::of(target, &session).await?.volumes {
+        if format.json { report::print_json(&volume)? } else { announce(volume.details()) }
+    }
+    Ok(())
+}
