@@ -2,22 +2,36 @@
 
 mod access;
 mod admin;
+mod attestation;
 mod audit;
 mod backup;
 mod bounds;
+mod brokers;
+mod bundles;
 mod crashes;
+mod ctl;
 mod data;
+mod disks;
 mod doctor;
+mod gateways;
 mod hosts;
 mod inline;
+mod input;
+mod keys;
 mod lifecycle;
 mod link;
+mod manual;
 mod mistakes;
+mod monitoring;
 mod nbd;
 mod outages;
 mod relay;
 mod space;
+mod stored;
 mod tampering;
+mod tenants;
+mod volumes;
+mod witness;
 mod wrong_disk;
 
 fn contains(bytes: &[u8], wanted: &[u8]) -> bool {

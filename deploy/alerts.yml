@@ -1,0 +1,60 @@
+# Prometheus alerts for Hazel, whose scrape job must be called "hazel". docs/operating.md says what to do about each.
+groups:
+  - name: hazel
+    rules:
+      - alert: HazelDiskRefused
+        expr: hazel_disk_refused == 1
+        labels: {severity: critical}
+        annotations: {summary: "Disk {{ $labels.disk }} was tampered with or rolled back"}
+      - alert: HazelReadRefused
+        expr: increase(hazel_volume_refused_reads_total[1h]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "A sector of volume {{ $labels.volume }} has failed its check"}
+      - alert: HazelServiceDown
+        expr: up{job="hazel"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} does not answer"}
+      - alert: HazelDiskDown
+        expr: hazel_disk_up == 0 unless hazel_disk_refused == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Disk {{ $labels.disk }} is not served"}
+      - alert: HazelVolumeDown
+        expr: hazel_volume_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Volume {{ $labels.volume }} is not served"}
+      - alert: HazelBrokerUnreachable
+        expr: hazel_broker_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.service }} gets no answer from the key broker, or is refused by it"}
+      - alert: HazelUnhealthy
+        expr: hazel_healthy == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.service }} reports a problem at /health"}
+      - alert: HazelRequestsFailing
+        expr: increase(hazel_volume_failed_requests_total[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Requests to volume {{ $labels.volume }} fail"}
+      - alert: HazelDiskFilling
+        expr: hazel_disk_used_bytes / hazel_disk_capacity_bytes > 0.85
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Disk {{ $labels.disk }} is over 85% full"}
+      - alert: HazelKeyNotBackedUp
+        expr: hazel_kbs_unsaved_volumes > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: "A volume has a key that is in no backup"}
+      - alert: HazelCertificateExpiring
+        expr: hazel_certificate_seconds < 14 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: "The certificate of {{ $labels.service }} was not renewed"}
+      - alert: HazelPeersRefused
+        expr: increase(hazel_kbs_refusals_total[10m]) > 10
+        labels: {severity: warning}
+        annotations: {summary: "The key broker keeps recording refusals"}

@@ -1,0 +1,92 @@
+//! A deployment that is split over three machines, each in a network namespace of its own.
+
+use std::process::Command;
+
+use hazel_tests::{Deployment, Mode, Model, Process, binaries, isolated};
+
+use crate::ctl::{connect, ctl, json, ok, open, shell};
+
+const NETWORK: &str = "
+    mount -t tmpfs tmpfs /run
+    ip link add switch up type bridge
+    ip address add 192.0.2.100/24 dev switch
+    number=0
+    for name in kbs remote local; do
+        ip netns add $name
+        ip link add to-$name up master switch type veth peer name wire netns $name
+        ip -n $name address add 192.0.2.$((++number))/24 dev wire
+        ip -n $name link set wire up
+    done";
+
+#[test]
+fn each_machine_gets_only_its_own_secrets_and_together_they_serve() {
+    isolated(|| {
+        let (deployment, model) = (Deployment::init(&["--size", "16M"]), Model::new(1, 2048));
+        ok(&deployment, "disk add hazel/more.img --size 16M");
+        ok(&deployment, "volume create wide --size 16M --disks disk0,disk1");
+        let hazel = deployment.start(Mode::Daemons);
+        model.exercise(&open(&deployment, "wide"), 300);
+        let line = "bundle out --kbs 192.0.2.1:7000 --remote 192.0.2.2:4421 --listen 192.0.2.3:4420";
+        ctl(&deployment, line).failure(1, &["stop the deployment first"]);
+        hazel.stop();
+        ok(&deployment, line);
+        ctl(&deployment, line).failure(1, &["exists"]);
+        let secrets = shell(
+            &deployment,
+            "rm -r hazel; cd out; { grep -rl 'PRIVATE KEY' .; find . -name store.key -o -name catalog -o -name anchor; } | sort",
+        );
+        let expected = [
+            "kbs/trusted/admin.pem",
+            "kbs/trusted/kbs.key",
+            "kbs/trusted/kbs/catalog",
+            "kbs/trusted/store.key",
+        ]
+        .into_iter()
+        .chain([
+            "local/trusted/local.key",
+            "local/trusted/tenant.pem",
+            "remote/trusted/anchor",
+            "remote/trusted/remote.key",
+        ]);
+        assert_eq!(
+            secrets.replace("./", "").lines().collect::<std::collections::BTreeSet<_>>(),
+            expected.collect()
+        );
+
+        shell(&deployment, NETWORK);
+        let on = |machine: &str, program: &str| {
+            let mut command = Command::new("nsenter");
+            command.arg(format!("--net=/run/netns/{machine}")).arg(binaries().join(program));
+            command.current_dir(deployment.root().join("out").join(machine)).env("HAZEL_DIR", ".");
+            command
+        };
+        let start = |role| {
+            Process::spawn(on(role, &format!("hazel-{role}")).args(["--config", &format!("{role}.toml")]))
+        };
+        let mut daemons = ["local", "remote", "kbs"].map(start);
+        daemons.iter_mut().for_each(Process::wait_ready);
+        let attached = hazel_tests::run(on("local", "hazelctl").args([
+            "attach",
+            "wide",
+            "--host",
+            "nqn.2026-01.test:host",
+            "--json",
+        ]));
+        let client = connect(&serde_json::from_str(&attached.success().stdout).unwrap()).unwrap();
+        model.check(&client);
+        model.exercise(&client, 300);
+        for machine in ["kbs", "remote", "local"] {
+            hazel_tests::wait_for("a healthy status", || {
+                hazel_tests::run(on(machine, "hazelctl").arg("status")).status.success()
+            });
+        }
+        let records = json(&deployment, "--dir out/kbs --broker 192.0.2.1:7000 audit")["records"].take();
+        assert!(
+            records
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|it| it["event"] != "keys_released" || it["role"] == "local")
+        );
+    });
+}

@@ -1,0 +1,113 @@
+//! `hazelctl` as a person types it, in the directory around a deployment.
+
+use std::net::SocketAddr;
+use std::process::Command;
+
+use hazel_nvmf::Credentials;
+use hazel_nvmf::host::{Error, Options};
+use hazel_tests::{Client, Deployment, Exit, PATIENCE, Port, Process, command, run};
+use serde_json::Value;
+
+/// The options that make a command the first tenant's, on another machine.
+pub(crate) const AS_TENANT: &str = "--credential hazel/trusted/tenant.pem";
+
+pub(crate) fn typed(deployment: &Deployment, line: &str) -> Command {
+    let mut hazelctl = command("hazelctl");
+    hazelctl.current_dir(deployment.root()).env("HAZEL_DIR", &deployment.dir).args(line.split_whitespace());
+    hazelctl
+}
+
+pub(crate) fn ctl(deployment: &Deployment, line: &str) -> Exit {
+    run(&mut typed(deployment, line))
+}
+
+#[track_caller]
+pub(crate) fn ok(deployment: &Deployment, line: &str) -> String {
+    ctl(deployment, line).success().stdout
+}
+
+/// What a command prints with `--json`, whatever its exit status.
+#[track_caller]
+pub(crate) fn json(deployment: &Deployment, line: &str) -> Value {
+    let exit = ctl(deployment, &format!("{line} --json"));
+    serde_json::from_str(&exit.stdout).unwrap_or_else(|_| panic!("no JSON from {line}: {exit:?}"))
+}
+
+/// One field of each entry of a listing.
+#[track_caller]
+pub(crate) fn column(entries: &Value, field: &str) -> Value {
+    entries.as_array().expect("a list").iter().map(|entry| entry[field].clone()).collect()
+}
+
+/// The audit records of one kind.
+pub(crate) fn events(deployment: &Deployment, event: &str) -> Vec<Value> {
+    let records = json(deployment, "audit")["records"].take();
+    records.as_array().expect("a list").iter().filter(|record| record["event"] == event).cloned().collect()
+}
+
+/// What the first command that `attach --json` printed tells a host.
+pub(crate) fn host_options(attached: &Value) -> (SocketAddr, Options) {
+    let words: Vec<String> = serde_json::from_value(attached["connect"][0].clone()).expect("a command");
+    let after = |flag| words.iter().skip_while(|word| *word != flag).nth(1);
+    let [ip, port, nqn] = ["-a", "-s", "-n"].map(|flag| after(flag).expect("a whole command"));
+    let mut options = Options::new(nqn.parse().expect("an NQN"));
+    (options.io_queues, options.keep_alive_timeout, options.connect_timeout) = (2, PATIENCE, PATIENCE);
+    options.host_nqn = after("--hostnqn").map_or(options.host_nqn, |name| name.parse().expect("an NQN"));
+    let [host, controller] =
+        ["--dhchap-secret", "--dhchap-ctrl-secret"].map(|flag| after(flag)?.parse().ok());
+    options.credentials =
+        host.zip(controller).and_then(|(host, controller)| Credentials::new(host, controller).ok());
+    (SocketAddr::new(ip.parse().expect("an address"), port.parse().expect("a port")), options)
+}
+
+pub(crate) fn connect(attached: &Value) -> Result<Client, Error> {
+    let (address, options) = host_options(attached);
+    Client::connect(address, options)
+}
+
+/// Runs `hazelctl attach` with these arguments, and connects as it says.
+#[track_caller]
+pub(crate) fn attach(deployment: &Deployment, arguments: &str) -> Client {
+    connect(&json(deployment, &format!("attach {arguments}"))).expect("the volume is served")
+}
+
+/// Connects to a volume that came attached, and leaves its attachment as it is.
+#[track_caller]
+pub(crate) fn open(deployment: &Deployment, volume: &str) -> Client {
+    let (mut shown, port) = (Value::Null, deployment.listen.address().port().to_string());
+    hazel_tests::wait_for("the volume", || {
+        shown = json(deployment, &format!("volume show {volume}"));
+        shown["state"] == "online"
+    });
+    connect(&serde_json::json!({"connect": [["-a", "127.0.0.1", "-s", port, "-n", shown["nqn"]]]}))
+        .expect("it is served")
+}
+
+/// Starts `hazel-ROLE` from the directory of that name beside the deployment.
+#[track_caller]
+pub(crate) fn daemon(deployment: &Deployment, dir: &str, role: &str) -> Process {
+    let config = deployment.root().join(dir).join(format!("{role}.toml"));
+    let mut process = Process::spawn(command(&format!("hazel-{role}")).arg("--config").arg(config));
+    process.wait_ready();
+    process
+}
+
+/// Enrols and starts one more service.
+#[track_caller]
+pub(crate) fn another(deployment: &Deployment, name: &str, role: &str) -> (Process, Port) {
+    let port = Port::free();
+    ok(deployment, &format!("machine enrol {name} --role {role} --out {name} --listen {port}"));
+    (daemon(deployment, name, role), port)
+}
+
+#[track_caller]
+pub(crate) fn shell(deployment: &Deployment, script: &str) -> String {
+    run(Command::new("bash").args(["-ec", script]).current_dir(deployment.root())).success().stdout
+}
+
+/// Runs `backup` or `restore` on the file of that name.
+#[track_caller]
+pub(crate) fn with_passphrase(deployment: &Deployment, line: &str) {
+    std::fs::write(deployment.root().join("passphrase"), "a long passphrase").expect("a writable directory");
+    ok(deployment, &format!("{line} --passphrase-file passphrase"));
+}

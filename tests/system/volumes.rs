@@ -1,0 +1,184 @@
+//! `hazelctl volume`.
+
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use hazel_control::{Attachment, Broker, Change, Identity, IdentityConfig, Traits};
+use hazel_core::VolumeId;
+use hazel_tests::{Deployment, Mode, Model, wait_for};
+use serde_json::json;
+
+use crate::ctl::{attach, column, ctl, json, ok, open, shell};
+
+fn with_nbd() -> Deployment {
+    let deployment = Deployment::planned();
+    let socket = format!("unix:{}", deployment.root().join("nbd").display());
+    deployment.try_init(&["--size", "64M", "--nbd", &socket]).success();
+    deployment
+}
+
+#[test]
+fn a_volume_appears_grows_and_gives_its_space_back() {
+    for mode in Mode::ALL {
+        let deployment = with_nbd();
+        let hazel = deployment.start(mode);
+        assert!(ok(&deployment, "volume create data --size 16m").contains("nvme connect"));
+        ok(&deployment, "volume create huge --size 1P --protection integrity --strict");
+        let (client, empty) = (open(&deployment, "data"), deployment.disk().allocated());
+        client.write(0..4096, 1).unwrap();
+        open(&deployment, "huge").write((1 << 38) - 1..1 << 38, 2).unwrap();
+        hazel.connect().assert_holds(0..4096, 0);
+
+        ctl(&deployment, "volume resize data --size 8M").failure(1, &["lose data"]);
+        ok(&deployment, "volume resize data --size 1.5T");
+        wait_for("the new size", || client.write(1 << 28..(1 << 28) + 1, 3).is_ok());
+        wait_for("NBD to see it", || {
+            shell(&deployment, "nbdinfo --size 'nbd+unix:///data?socket=nbd'") == "1649267441664\n"
+        });
+        let listed = json(&deployment, "volume list")["volumes"].take();
+        assert_eq!(column(&listed, "protection"), json!(["freshness", "freshness", "integrity"]));
+        assert_eq!(listed[1]["hosts"].as_array().unwrap().len(), 1);
+
+        ctl(&deployment, "volume create data --size 4M").failure(1, &["already"]);
+        ctl(&deployment, "volume delete data --yes").failure(1, &["is attached", "in use"]);
+        drop(client);
+        wait_for("the host to be gone", || json(&deployment, "volume show data")["hosts"] == json!([]));
+        ctl(&deployment, "volume delete data").failure(1, &["nothing was deleted", "--yes"]);
+        ok(&deployment, "attach data");
+        ctl(&deployment, "volume delete data --yes").failure(1, &["is attached", "hazelctl detach"]);
+        ok(&deployment, "detach data");
+        ok(&deployment, "volume delete data --yes");
+        wait_for("its space", || deployment.disk().allocated() < empty + (4 << 20));
+        ok(&deployment, "volume create data --size 16M");
+        open(&deployment, "data").assert_holds(0..4096, 0);
+        drop(hazel);
+
+        ok(&deployment, "volume delete default --yes");
+        let _hazel = deployment.start(mode);
+        open(&deployment, "huge").assert_holds((1 << 38) - 1..1 << 38, 2);
+    }
+}
+
+#[test]
+fn a_read_only_volume_takes_no_change_by_any_door() {
+    let deployment = with_nbd();
+    let _hazel = deployment.start(Mode::Up);
+    open(&deployment, "default").write(0..8, 1).unwrap();
+    wait_for("the host to be gone", || {
+        ctl(&deployment, "volume set default --read-only on").status.success()
+    });
+    let client = open(&deployment, "default");
+    [client.write(0..1, 2), client.trim(0..1)].into_iter().for_each(|change| drop(change.unwrap_err()));
+    shell(&deployment, "nbdinfo --is read-only 'nbd+unix:///?socket=nbd'; echo x >image");
+    ctl(&deployment, "volume import default image --yes").failure(1, &["read-only"]);
+    ok(&deployment, "volume export default copy");
+    client.assert_holds(0..8, 1);
+}
+
+#[test]
+fn images_go_in_and_out_with_their_holes() {
+    for mode in Mode::ALL {
+        let deployment = with_nbd();
+        let _hazel = deployment.start(mode);
+        let image = std::fs::File::create(deployment.root().join("image")).unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for (offset, len) in [(512, 3 << 20), (900 << 20, 5000), (1 << 30, 777)] {
+            image
+                .write_all_at(
+                    &std::iter::repeat_with(|| random.u8(1..)).take(len).collect::<Vec<_>>(),
+                    offset,
+                )
+                .unwrap();
+        }
+        image.write_all_at(&vec![0; 8 << 20], 100 << 20).unwrap();
+        ok(&deployment, "volume import copy image --detached");
+        assert_eq!(json(&deployment, "volume show copy")["state"], "detached");
+        ok(&deployment, "volume export copy out");
+        shell(&deployment, "qemu-img compare -f raw -F raw image out");
+        let out = deployment.root().join("out").metadata().unwrap();
+        assert!(
+            out.len() == (1 << 30) + 4096 && out.blocks() * 512 < 4 << 20 && out.mode() & 0o077 == 0,
+            "{out:?}"
+        );
+
+        ctl(&deployment, "volume export copy out").failure(1, &["never overwrites"]);
+        ctl(&deployment, "volume import default image").failure(1, &["resize it first"]);
+        ctl(&deployment, "volume import new absent").failure(1, &["absent", "No such file"]);
+        shell(&deployment, "truncate -s 1M blank");
+        ctl(&deployment, "volume import copy blank").failure(1, &["holds data", "--yes"]);
+        let client = attach(&deployment, "copy");
+        ctl(&deployment, "volume export copy busy").failure(1, &["in use by host"]);
+        ctl(&deployment, "volume import copy blank --yes").failure(1, &["in use by host"]);
+        assert_eq!(shell(&deployment, "ls | grep -c -e busy -e part || true"), "0\n");
+        drop(client);
+        wait_for("the host to be gone", || {
+            ctl(&deployment, "volume import copy blank --yes").status.success()
+        });
+        attach(&deployment, "copy").assert_holds(0..1000, 0);
+    }
+}
+
+#[test]
+fn small_sectors_never_harm_their_neighbours_even_in_a_kill() {
+    let deployment = with_nbd();
+    ok(&deployment, "volume create small --size 1M --sector-size 512");
+    let fio = "fio --name=small --ioengine=nbd --uri='nbd+unix:///small?socket=nbd' --iodepth=16 --verify=crc32c --verify_state_save=0";
+    // Every other sector keeps its first content, while those between are written until the kill.
+    let even = format!("{fio} --bs=512 --rw=write:512 --size=1M --io_size=512K");
+    let mut hazel = deployment.start(Mode::Up);
+    shell(&deployment, &even);
+    for _ in 0..3 {
+        let odd = format!(
+            "exec {fio} --bs=512 --rw=write:512 --offset=512 --size=1023K --verify=0 --time_based --runtime=60"
+        );
+        let _writer = hazel_tests::Process::spawn(
+            std::process::Command::new("bash").args(["-c", &odd]).current_dir(deployment.root()),
+        );
+        let writes = || {
+            json(&deployment, "top -n 1 --interval 0.1")["volumes"][0]["writes"]["requests_per_second"]
+                .as_u64()
+        };
+        wait_for("writes", || writes() > Some(0));
+        hazel.kill(hazel_tests::Service::Up);
+        hazel.start(hazel_tests::Service::Up);
+        shell(&deployment, &format!("{even} --verify_only"));
+    }
+}
+
+#[test]
+fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
+    let deployment = Deployment::init(&["--size", "64M"]);
+    let hazel = deployment.start(Mode::Daemons);
+    let tenant =
+        Identity::load_any(&IdentityConfig::credential(&deployment.dir.join("trusted/tenant.pem"))).unwrap();
+    let broker = Broker::remote(&[deployment.kbs.to_string().parse().unwrap()], &tenant).unwrap();
+    futures_lite::future::block_on(async {
+        let gateway = broker.view().await.unwrap().volumes[0].attachments[0].machine;
+        let volume = |number| {
+            let (id, name, traits) =
+                (VolumeId::random(), format!("v{number}").parse().unwrap(), Traits::default());
+            let attach = Change::Attach {
+                volume: id,
+                attachment: Attachment::new(gateway, false, Vec::new()),
+                takeover: false,
+            };
+            [Change::CreateVolume { id, name, size: 1 << 40, traits, disks: Vec::new() }, attach]
+        };
+        broker.apply((2..1000).flat_map(volume).collect::<Vec<_>>()).await.unwrap();
+    });
+    let all_are_online =
+        |count: &str| wait_for("all volumes", || ctl(&deployment, "status").stdout.contains(count));
+    all_are_online("999 online");
+    ok(&deployment, "volume create last --size 16M");
+    let model = Model::new(1, 2048);
+    model.exercise(&open(&deployment, "last"), 200);
+    open(&deployment, "v500").write(0..8, 500).unwrap();
+    assert!(ok(&deployment, "status").lines().count() < 24);
+    drop(hazel);
+    for mode in Mode::ALL {
+        let hazel = deployment.start(mode);
+        all_are_online("1000 online");
+        model.check(&open(&deployment, "last"));
+        open(&deployment, "v500").assert_holds(0..8, 500);
+        hazel.stop();
+    }
+}

@@ -1,0 +1,115 @@
+//! A machine that trusts none of its disks, with its broker elsewhere.
+
+use std::process::Command;
+
+use hazel_tests::{Deployment, Exit, Mode, Process, Service, command, run, wait_for};
+
+use crate::attestation::Swtpm;
+use crate::ctl::{column, ctl, json, ok, open, shell, with_passphrase};
+
+fn broker() -> (Deployment, Process) {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let mut kbs = deployment.spawn(Service::Kbs);
+    kbs.wait_ready();
+    (deployment, kbs)
+}
+
+fn as_admin(hazelctl: &mut Command, broker: &Deployment) -> Exit {
+    run(hazelctl.arg("--credential").arg(broker.dir.join("trusted/admin.pem")))
+}
+
+fn try_join(machine: &Deployment, broker: &Deployment, options: &[&str]) -> Exit {
+    let mut init = command("hazelctl");
+    init.arg("init")
+        .arg(&machine.dir)
+        .args(["--size", "4M", "--broker", &broker.kbs.to_string()])
+        .args(options);
+    as_admin(
+        init.args(["--listen", &machine.listen.to_string(), "--remote-listen", &machine.remote.to_string()]),
+        broker,
+    )
+}
+
+fn write_and_stop(machine: &Deployment, stamp: u64) {
+    let hazel = machine.start(Mode::Up);
+    hazel.connect().write(0..8, stamp).expect("a write");
+    hazel.stop();
+}
+
+#[test]
+fn a_server_that_is_restored_whole_ends_in_exit_3() {
+    let ((broker, _kbs), tpm, machine) = (broker(), Swtpm::start(), Deployment::planned());
+    try_join(&machine, &broker, &["--tpm", &tpm.socket(), "--attestation", "tpm"]).success();
+    assert_eq!(
+        shell(&machine, "grep -rl 'PRIVATE KEY' hazel || true; ls hazel"),
+        "disk.img\nlocal.toml\nremote.toml\ntrusted\n"
+    );
+    write_and_stop(&machine, 1);
+    shell(&machine, "cp -a hazel old");
+    write_and_stop(&machine, 2);
+    shell(&machine, "rm -r hazel; mv old hazel");
+    for service in [Service::Up, Service::Remote] {
+        machine.unchanged_by(|| machine.spawn(service).wait()).failure(3, &["restored to an older copy"]);
+    }
+    assert!(ctl(&machine, "salvage").failure(3, &[]).stdout.contains("together with its anchor"));
+    ctl(&machine, "salvage --yes").failure(2, &["admin role"]);
+    as_admin(&mut crate::ctl::typed(&machine, "salvage --yes"), &broker).success();
+    let hazel = machine.start(Mode::Up);
+    hazel.connect().assert_holds(0..8, 1);
+    assert!(ok(&machine, "status").contains("salvaged 1 time"));
+    hazel.stop();
+
+    tpm.extend(7);
+    machine.spawn(Service::Up).wait().failure(1, &["machine.key", "PCR"]);
+}
+
+#[test]
+fn an_old_copy_that_starts_while_the_broker_is_away_serves_nothing_and_is_then_caught() {
+    let ((broker, kbs), machine) = (broker(), Deployment::planned());
+    try_join(&machine, &broker, &["--no-seal"]).success();
+    shell(&machine, "cp -a hazel old");
+    write_and_stop(&machine, 1);
+    shell(&machine, "rm -r hazel; mv old hazel");
+    drop(kbs);
+    let mut up = machine.spawn(Service::Up);
+    up.wait_log(&["waiting for hazel-kbs"]);
+    let _kbs = broker.spawn(Service::Kbs);
+    let exit = up.wait().failure(3, &["restored to an older copy"]);
+    assert!(!exit.stdout.contains("nvme connect"));
+}
+
+#[test]
+fn io_goes_on_without_the_broker_and_a_restore_of_its_store_brings_all_data_back() {
+    let ((broker, kbs), machine) = (broker(), Deployment::planned());
+    try_join(&machine, &broker, &["--no-seal", "--name", "vm"]).success();
+    let hazel = machine.start(Mode::Up);
+    ok(&machine, "volume create second --size 4M");
+    let clients = [hazel.connect(), open(&machine, "second")];
+    clients[0].write(0..1, 1).unwrap();
+    with_passphrase(&broker, "backup saved");
+    drop(kbs);
+    shell(&broker, "rm -r hazel/trusted/kbs hazel/trusted/store.key");
+    clients.iter().for_each(|client| client.write(0..500, 2).and_then(|()| client.flush()).unwrap());
+    assert!(ctl(&machine, "status").failure(1, &[]).stdout.contains("hazel-kbs: DOWN"));
+    hazel.stop();
+
+    with_passphrase(&broker, "restore saved");
+    let _kbs = broker.spawn(Service::Kbs);
+    let _hazel = machine.start(Mode::Up);
+    ["default", "second"].iter().for_each(|name| open(&machine, name).assert_holds(0..500, 2));
+    wait_for("a healthy status", || ctl(&machine, "status").status.success());
+}
+
+#[test]
+fn an_init_that_fails_leaves_no_file_and_no_standing_at_the_broker() {
+    let ((broker, _kbs), machine) = (broker(), Deployment::planned());
+    machine
+        .unchanged_by(|| try_join(&machine, &broker, &["--tpm", "/nonexistent"]))
+        .failure(1, &["--no-seal"]);
+    machine
+        .unchanged_by(|| try_join(&machine, &broker, &["--no-seal", "--name", "default"]))
+        .failure(1, &["tenant \"default\" already"]);
+    let revoked = column(&json(&broker, "machine list")["machines"], "revoked");
+    assert_eq!(revoked, serde_json::json!([false, false, false, false, true, true]));
+    assert_eq!(column(&json(&broker, "disk list")["disks"], "name"), serde_json::json!(["disk0"]));
+}
