@@ -35,11 +35,17 @@ impl Directory {
     }
 
     /// Gives what root has made to the store's owner, whom an operator's `sudo` would otherwise lock out.
-    fn adopt(&self, path: &Path) -> io::Result<()> {
-        let (store, file) = (self.path.metadata()?, File::open(path)?);
+    fn hand_over(&self, file: &File) -> io::Result<()> {
+        let store = self.path.metadata()?;
         if file.metadata()?.uid() == 0 && store.uid() != 0 {
             fchown(file, Some(store.uid()), Some(store.gid()))?;
         }
+        Ok(())
+    }
+
+    /// Hands over something new, and makes its name durable.
+    fn adopt(&self, path: &Path) -> io::Result<()> {
+        self.hand_over(&File::open(path)?)?;
         files::sync_parent(path)
     }
 
@@ -164,7 +170,12 @@ impl Store for Directory {
 
     fn add_receipts(&self, fingerprints: &BTreeSet<String>) -> io::Result<()> {
         let dir = self.subdirectory(RECEIPTS)?;
-        fingerprints.iter().try_for_each(|name| File::create(dir.join(name)).map(drop))?;
+        for name in fingerprints {
+            match File::create_new(dir.join(name)) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                made => self.hand_over(&made?)?,
+            }
+        }
         File::open(dir)?.sync_all()
     }
 
