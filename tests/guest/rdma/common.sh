@@ -1,7 +1,7 @@
 #!/bin/bash
 # What the RDMA scripts share.
 # shellcheck source=tests/guest/common.sh
-source "$(dirname "$0")/../common.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
 transport=rdma ip=192.0.2.1 tests=$2
 
 # A soft-RoCE device with two addresses, which count as two peers.

@@ -1,0 +1,189 @@
+#!/bin/bash
+# An operator's path from the package to a mounted volume, and what the units do when things go wrong.
+package=$3 readme=$(dirname "$0")/../../README.md
+# Only the installed programs may be found.
+set -- /usr/bin "$2"
+# shellcheck source=tests/guest/rdma/common.sh
+source "$(dirname "$0")/rdma/common.sh"
+
+shopt -s extglob
+daemons=(hazel-kbs hazel-remote hazel-local)
+volume=hazel-volume@web-data.service dev=/dev/hazel/web-data by_hand=/run/by\ hand
+
+report() {
+  echo "failed at $1"
+  tail -n 30 /run/*.log
+  systemctl list-jobs
+  journalctl --no-pager --output short-monotonic --lines 40
+}
+
+# The machine's own database would take half a minute to read each time. So dpkg knows of no dependency.
+dpkg() { command dpkg --admindir /run/dpkg --force-depends,unsafe-io "$@" 2>/run/dpkg.log; }
+property() { systemctl show --value --property "$1" "$2"; }
+is_healthy() { hazelctl status &>/run/status.log; }
+has_size() { (($(blockdev --getsize64 "$dev") == $1)); }
+has_new_process() { [[ $(property MainPID "$1") != @(0|"$2") ]] && systemctl --quiet is-active "$1"; }
+all_is_hazels() { find "$HAZEL_DIR" ! -user hazel -o ! -perm -u+r | refuse grep .; }
+
+# Frequent polls would take the one CPU from what they wait for.
+await_idly() { await or_pause "$@"; }
+or_pause() { "$@" || { sleep 1; return 1; }; }
+
+# drop_in UNIT LINE
+drop_in() {
+  mkdir -p "/etc/systemd/system/$1.service.d"
+  printf '[Service]\n%s\n' "$2" >>"/etc/systemd/system/$1.service.d/override.conf"
+}
+
+# write_more DIRECTORY
+write_more() {
+  mountpoint -q "$1"
+  local file=$1/$SRANDOM
+  dd if=/dev/urandom of="$file" bs=256K count=1 conv=fsync status=none
+  md5sum "$file" >>/run/sums
+}
+
+data_is_intact() {
+  local sum file
+  while read -r sum file; do
+    [[ $(dd if="$file" iflag=direct bs=256K status=none | md5sum) == "$sum  -" ]]
+  done </run/sums
+}
+
+# A file system that lost its disk while mounted would need its journal replayed.
+comes_back_clean() {
+  await_idly mountpoint -q /srv
+  data_is_intact
+  dmesg >/run/kernel
+  refuse grep -E 'I/O error|EXT4-fs error|recovery complete' /run/kernel
+}
+
+mkdir /run/dpkg
+add_device
+
+step install
+# The rule that the manual suggests for a device.
+echo 'KERNEL=="nvme0n1|ng0n1", OWNER="hazel"' >/etc/udev/rules.d/70-hazel-disks.rules
+dpkg --install "$package"
+zgrep -q doctor /usr/share/man/man1/hazelctl.1.gz
+zgrep -q config /usr/share/man/man8/hazel-{kbs,local,remote}.8.gz
+grep -q 'alert:' /usr/share/hazel/alerts.yml
+# shellcheck source=/dev/null
+(source /usr/share/bash-completion/completions/hazelctl && complete -p hazelctl)
+
+step follow the README
+# shellcheck disable=SC2016
+sed -n '/^```bash$/,/^```$/{/^```/!p}' "$readme" >/run/readme
+bash -ex /run/readme
+export HAZEL_DIR=/var/lib/hazel
+
+step mount it as the manual says
+grep -o '/dev/hazel/data /srv .*' /usr/share/doc/hazel/docs/deploying.md >/etc/fstab
+mount /srv
+write_more /srv
+
+step root adds a disk and makes a backup
+udevadm trigger --settle /dev/nvme0n1 /dev/ng0n1 /dev/tpmrm0
+hazelctl disk add /dev/nvme0n1 --name ssd >/run/disk.log
+grep -q '^layout: inline' /run/disk.log
+hazelctl backup /run/backup --passphrase-file <(echo a passphrase for the test)
+all_is_hazels
+
+step doctor judges as the owner
+chown root $HAZEL_DIR/trusted/local.key
+refuse hazelctl doctor >/run/doctor.log
+[[ $(grep -c ^FAILED /run/doctor.log) == 1 ]]
+grep -q "chown -R hazel $HAZEL_DIR/trusted/local.key" /run/doctor.log
+chown hazel $HAZEL_DIR/trusted/local.key
+
+step an upgrade is a pause
+pid=$(property MainPID hazel)
+/run/dpkg/info/hazel.postinst configure 0.0.1
+await_idly has_new_process hazel "$pid"
+write_more /srv
+
+step stopping unmounts first
+systemctl --no-reload disable --now hazel
+refuse grep -F /dev/nvme /proc/mounts
+refuse test -e /dev/hazel/data
+hazelctl volume create while-stopped --size 1G >/run/create.log
+nqn=$(grep -o 'nqn\..*' /run/create.log)
+all_is_hazels
+
+step start the daemons, with the store key as a credential
+install -Dm600 $HAZEL_DIR/trusted/store.key /etc/credstore/hazel-store
+rm $HAZEL_DIR/trusted/store.key
+sed -i 's|^file = "trusted/store.key"|credential = "store"|' $HAZEL_DIR/kbs.toml
+sed -i "s|^listen = .*|listen = ['127.0.0.1:4420', '127.0.0.1:8009', 'rdma://$ip:4420']|" $HAZEL_DIR/local.toml
+for unit in hazel hazel-kbs; do drop_in $unit LoadCredential=store:/etc/credstore/hazel-store; done
+# The sandbox must let the broker open the TPM.
+drop_in hazel-kbs 'ExecStartPre=/bin/sh -c ": <>/dev/tpmrm0"'
+drop_in hazel-kbs WatchdogSec=10
+systemctl enable --now "${daemons[@]}"
+comes_back_clean
+await_idly is_healthy
+
+step they are sandboxed, and answer discovery
+pid=$(property MainPID hazel-local)
+[[ $(stat -c %U "/proc/$pid") == hazel ]]
+grep -Eq '^Max core file size +0 +0 ' "/proc/$pid/limits"
+grep -Eq '^Max locked memory +unlimited ' "/proc/$pid/limits"
+grep -Eq '^Seccomp:\s+2' "/proc/$pid/status"
+nvme discover -t tcp -a 127.0.0.1 | grep -cF "$nqn"
+nvme discover -t rdma -a "$ip" -s 4420 | grep -c 'Discovery Log'
+
+step create and connect a volume
+hazelctl volume create web-data --size 256M --disks ssd
+systemctl start $volume
+[[ $(cat "/sys/block/$(basename "$(realpath $dev)")"/device/nvme*/ctrl_loss_tmo) == off ]]
+mkfs.ext4 -q $dev
+mkdir "$by_hand"
+mount $dev "$by_hand"
+write_more "$by_hand"
+
+step grow it
+hazelctl volume resize web-data --size 512M
+await has_size $((512 << 20))
+resize2fs $dev
+(($(findmnt --bytes --noheadings --output SIZE "$by_hand") > 400 << 20))
+
+mounted_at=$(property ActiveEnterTimestampMonotonic /srv)
+((mounted_at > 0))
+for unit in "${daemons[@]}"; do
+  step kill "$unit"
+  [[ $(property NRestarts "$unit") == 0 ]]
+  pid=$(property MainPID "$unit")
+  kill -KILL "$pid"
+  write_more "$by_hand"
+  await_idly has_new_process "$unit" "$pid"
+  await_idly is_healthy
+  data_is_intact
+done
+[[ $(property ActiveEnterTimestampMonotonic /srv) == "$mounted_at" ]]
+
+step the watchdog ends a daemon that hangs, and a connection that is dropped is made again
+pid=$(property MainPID hazel-kbs)
+kill -STOP "$pid"
+umount /srv
+nvme disconnect --nqn "$(cat "/sys/block/$(basename "$(realpath /dev/hazel/data)")/device/subsysnqn")"
+await_idly has_new_process hazel-kbs "$pid"
+comes_back_clean
+
+step stopping the daemons unmounts first
+systemctl stop "${daemons[@]}"
+refuse grep -F /dev/nvme /proc/mounts
+refuse test -e $dev
+
+step exit 3 is not restarted
+# A server exits only when it has refused all its disks.
+blkdiscard --force /dev/nvme0n1
+dd if=/dev/zero of=$HAZEL_DIR/disk.img bs=1M count=1 conv=notrunc status=none
+refuse systemctl start hazel
+[[ $(property ExecMainStatus hazel) == 3 && $(property SubState hazel) == failed ]]
+
+step purging keeps the data
+find $HAZEL_DIR -type f -printf '%p %s %T@\n' >/run/kept
+dpkg --purge hazel
+refuse test -e /usr/bin/hazelctl
+find $HAZEL_DIR -type f -printf '%p %s %T@\n' | cmp /run/kept
+step passed
