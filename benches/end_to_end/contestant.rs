@@ -29,6 +29,10 @@ pub(crate) enum Kind {
     NbdNone,
     NbdIntegrity,
     NbdFreshness,
+    /// These three are daemons with full protection
+    OneDisk,
+    TwoDisks,
+    FourDisks,
     NbdkitFile,
     NbdkitLuks,
     QemuLuks,
@@ -44,7 +48,17 @@ impl Kind {
 
     /// Whether the rows that follow it are compared with it.
     pub(crate) fn is_baseline(self) -> bool {
-        matches!(self, Self::UpNone | Self::DaemonsNone | Self::NbdNone | Self::SpdkRam)
+        matches!(self, Self::UpNone | Self::DaemonsNone | Self::NbdNone | Self::SpdkRam | Self::OneDisk)
+    }
+
+    /// How many slow disks of its own its volume is striped over, if any.
+    fn stripes(self) -> Option<usize> {
+        match self {
+            Self::OneDisk => Some(1),
+            Self::TwoDisks => Some(2),
+            Self::FourDisks => Some(4),
+            _ => None,
+        }
     }
 
     fn peer(self) -> Option<Peer> {
@@ -60,7 +74,10 @@ impl Kind {
     pub(crate) fn protection(self) -> Option<String> {
         let name = self.name();
         let (door, level) = name.split_once('-')?;
-        ["up", "daemons", "nbd"].contains(&door).then(|| level.into())
+        ["up", "daemons", "nbd"]
+            .contains(&door)
+            .then(|| level.into())
+            .or(self.stripes().map(|_| "freshness".into()))
     }
 
     fn socket(self, site: &Site) -> Option<PathBuf> {
@@ -71,7 +88,7 @@ impl Kind {
     /// The anchor stays on the file system of the build, unless the site has a slow disk.
     pub(crate) fn deploy(
         self,
-        site: &Site,
+        site: &mut Site,
         disk: &Path,
         size: Size,
         options: &Options,
@@ -90,7 +107,10 @@ impl Kind {
         ];
         arguments.extend(self.socket(site).map(|socket| format!("--nbd=unix:{}", socket.display())));
         deployment.try_init(&arguments.iter().map(String::as_str).collect::<Vec<_>>()).success();
-        site.slow_down(&deployment, &self.name());
+        match self.stripes() {
+            Some(count) => site.stripe(&deployment, &self.name(), count, size),
+            None => site.slow_down(&deployment, &self.name()),
+        }
         Some(deployment)
     }
 }
@@ -119,7 +139,11 @@ impl<'a> Contestant<'a> {
         options: &Options,
     ) -> Self {
         eprintln!("filling {size} on {}", kind.name());
-        let mode = if kind.name().starts_with("daemons") { Mode::Daemons } else { Mode::Up };
+        let mode = if kind.name().starts_with("daemons") || kind.stripes().is_some() {
+            Mode::Daemons
+        } else {
+            Mode::Up
+        };
         let hazel = deployment.map(|deployment| deployment.start(mode));
         let (peer, door) = match (kind.socket(site), &hazel) {
             (Some(socket), _) => {

@@ -28,6 +28,8 @@ pub(crate) enum Experiment {
     Large,
     /// On a stand-in for a disk of 500 MB/s; needs FUSE
     Throttled,
+    /// A volume striped over 1, 2 and 4 stand-ins for disks of 100 MB/s; needs FUSE
+    Scaling,
     /// Disk and anchor on a stand-in whose flushes take 1 ms; needs FUSE
     Flushes,
     /// Random overwrites without a pause
@@ -37,6 +39,10 @@ pub(crate) enum Experiment {
     /// RocksDB and PostgreSQL on ext4, over NBD; needs root
     Applications,
 }
+
+/// Deep enough to have work for each of four disks.
+pub(crate) const STRIPED: [Workload; 2] =
+    [Workload { depth: 32, ..LARGE_READ }, Workload { depth: 32, ..LARGE_WRITE }];
 
 impl Experiment {
     pub(crate) fn description(self) -> String {
@@ -53,6 +59,7 @@ impl Experiment {
             Self::Spdk => &[SpdkRam, UpFreshness],
             Self::Connections | Self::Uncached => &[UpNone, UpFreshness],
             Self::Throttled | Self::Flushes => &[UpNone, UpFreshness, DaemonsNone, DaemonsFreshness],
+            Self::Scaling => &[OneDisk, TwoDisks, FourDisks],
             Self::Large | Self::Sustained => &[UpFreshness],
             Self::Idle => &[UpFreshness, DaemonsFreshness],
             Self::Applications => &[NbdNone, NbdFreshness, NbdkitLuks],
@@ -73,6 +80,7 @@ impl Experiment {
             Self::Connections => [1, 2, 4, 8].map(|connections| Workload { connections, ..MIX }).into(),
             Self::Uncached | Self::Large => vec![READ, WRITE],
             Self::Throttled => vec![LARGE_READ, LARGE_WRITE],
+            Self::Scaling => STRIPED.into(),
             Self::Flushes => vec![FLUSHED_WRITE],
             Self::Sustained => vec![WRITE],
             Self::Idle | Self::Applications => Vec::new(),
@@ -82,6 +90,7 @@ impl Experiment {
     pub(crate) fn speed(self) -> Option<Speed> {
         match self {
             Self::Throttled => Some(Speed { bytes_a_second: 500e6, flush: Duration::ZERO }),
+            Self::Scaling => Some(Speed { bytes_a_second: 100e6, flush: Duration::ZERO }),
             Self::Flushes => Some(Speed { bytes_a_second: f64::INFINITY, flush: Duration::from_millis(1) }),
             _ => None,
         }

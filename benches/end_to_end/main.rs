@@ -110,7 +110,7 @@ fn run(
     for kind in kinds {
         let device = kind.protection().and_then(|_| devices.next());
         let disk = device.cloned().unwrap_or_else(|| site.dir().join(kind.name()));
-        let deployment = kind.deploy(&site, &disk, size, options);
+        let deployment = kind.deploy(&mut site, &disk, size, options);
         device.inspect(|device| site.note_formatted(device));
         if let Some((deployment, budget)) = deployment.as_ref().zip(experiment.metadata_budget(options.size))
         {

@@ -5,7 +5,8 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use hazel_tests::{Deployment, Process};
+use hazel_service::Size;
+use hazel_tests::{Deployment, Process, command, run};
 use nix::sys::stat::{major, minor};
 use tempfile::TempDir;
 
@@ -15,7 +16,9 @@ use crate::slow_disk::{SlowDisk, Speed};
 const MARGIN: usize = 16 << 20;
 
 pub(crate) struct Site {
-    slow: Option<SlowDisk>,
+    speed: Option<Speed>,
+    /// All contestants share the first, unless they have others.
+    slow: Vec<SlowDisk>,
     dir: TempDir,
     /// The devices that this experiment has formatted, and will leave blank again.
     formatted: Vec<PathBuf>,
@@ -25,7 +28,7 @@ impl Site {
     pub(crate) fn new(parent: &Path, speed: Option<Speed>) -> io::Result<Self> {
         let dir = TempDir::with_prefix_in("hazel-bench-", std::path::absolute(parent)?)?;
         let slow = speed.map(|speed| SlowDisk::mount(dir.path(), &dir.path().join("slow"), speed));
-        Ok(Self { slow: slow.transpose()?, dir, formatted: Vec::new() })
+        Ok(Self { speed, slow: Vec::from_iter(slow.transpose()?), dir, formatted: Vec::new() })
     }
 
     pub(crate) fn dir(&self) -> &Path {
@@ -38,7 +41,7 @@ impl Site {
 
     /// Puts a new deployment's disk, which is the file `name` here, and its anchor behind the slow disk, if any.
     pub(crate) fn slow_down(&self, deployment: &Deployment, name: &str) {
-        if self.slow.is_some() {
+        if self.speed.is_some() {
             let anchor = format!("{name}.anchor");
             fs::copy(deployment.dir.join("trusted/anchor"), self.dir().join(&anchor)).expect("an anchor");
             for (key, file) in [("disk", name), ("anchor", &anchor)] {
@@ -47,13 +50,44 @@ impl Site {
         }
     }
 
+    /// Replaces a new deployment's volume by one that is striped over `count` further disks, each slow by itself.
+    pub(crate) fn stripe(&mut self, deployment: &Deployment, name: &str, count: usize, size: Size) {
+        let hazelctl =
+            |words: &[&str]| run(command("hazelctl").env("HAZEL_DIR", &deployment.dir).args(words)).success();
+        let (disks, size): (Vec<_>, _) =
+            ((0..count).map(|index| format!("{name}-{index}")).collect(), size.to_string());
+        for disk in &disks {
+            hazelctl(&[
+                "disk",
+                "add",
+                "--name",
+                disk,
+                "--size",
+                &size,
+                &self.dir().join(disk).display().to_string(),
+            ]);
+        }
+        hazelctl(&["volume", "delete", "default", "--yes"]);
+        hazelctl(&["volume", "create", "striped", "--size", &size, "--disks", &disks.join(",")]);
+        let Some(speed) = self.speed else { return };
+        for link in
+            fs::read_dir(deployment.dir.join("trusted/disks")).expect("a shelf").flatten().map(|it| it.path())
+        {
+            let Ok(disk) = link.read_link() else { continue };
+            let view = disk.with_extension("slow");
+            self.slow.push(SlowDisk::mount(self.dir.path(), &view, speed).expect("FUSE works"));
+            let slowed = view.join(disk.file_name().expect("a file"));
+            fs::remove_file(&link).and_then(|()| std::os::unix::fs::symlink(slowed, &link)).expect("a link");
+        }
+    }
+
     /// The reads and writes so far of `disk`, or of the device under it.
     ///
     /// tmpfs has no device, so there it is the servers' read and write system calls. Those include the wake-ups
     /// between their threads, and only root may see them.
     pub(crate) fn ios<'a>(&self, disk: &Path, servers: impl Iterator<Item = &'a Process>) -> Option<u64> {
-        if let Some(slow) = &self.slow {
-            return Some(slow.transfers());
+        if self.speed.is_some() {
+            return Some(self.slow.iter().map(SlowDisk::transfers).sum());
         }
         let metadata = disk.metadata().ok()?;
         let device = if metadata.is_file() { metadata.dev() } else { metadata.rdev() };

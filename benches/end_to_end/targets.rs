@@ -8,7 +8,8 @@ use hazel_buf::Buf;
 use hazel_core::{Cipher, Key, KeyId, SECTOR_SIZE, SoftwareCipher, Version};
 
 use crate::contestant::Kind::{self, *};
-use crate::experiment::Experiment::{self, Flushes, Nbd, Nvme, Spdk, Sustained, Throttled};
+use crate::experiment::Experiment::{self, Flushes, Nbd, Nvme, Scaling, Spdk, Sustained, Throttled};
+use crate::experiment::STRIPED;
 use crate::results::{Results, Row};
 use crate::workload::{FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, READ, WRITE, Workload};
 
@@ -36,6 +37,7 @@ const TARGETS: &[(Experiment, &[Workload], Kind, Kind, Goal)] = &[
     (Nvme, LARGE, DaemonsFreshness, DaemonsNone, Goal::RateOrCipher(0.7)),
     (Throttled, LARGE, UpFreshness, UpNone, Goal::Rate(0.97)),
     (Throttled, LARGE, DaemonsFreshness, DaemonsNone, Goal::Rate(0.97)),
+    (Scaling, &STRIPED, FourDisks, OneDisk, Goal::Rate(3.6)),
     (Nvme, &[READ.alone()], UpFreshness, UpNone, Goal::AddedMicros(3.0)),
     (Nvme, &[READ.alone()], DaemonsFreshness, DaemonsNone, Goal::AddedMicros(3.0)),
     (Flushes, &[FLUSHED_WRITE], UpFreshness, UpNone, Goal::LatencyTimes(3.3)),
@@ -100,6 +102,7 @@ pub(crate) fn print(results: &Results) {
             let rows = results.row(experiment, workload, own).zip(results.row(experiment, workload, other));
             let disk = match experiment {
                 Throttled => ", 500 MB/s",
+                Scaling => ", 100 MB/s each",
                 Flushes => ", 1 ms flushes",
                 _ => "",
             };
