@@ -64,10 +64,8 @@ impl Site {
         for batch in placed.chunks(BATCH) {
             let tenant = issue(Role::Tenant)?;
             let key = tenant.public_key().fingerprint();
-            server.apply(
-                &admin,
-                [Change::CreateTenant { name: name(key), key, limits: Limits::default(), home: None }],
-            )?;
+            server
+                .apply(&admin, [Change::CreateTenant { name: name(key), key, limits: Limits::default() }])?;
             let create = |&(id, disk)| Change::CreateVolume {
                 id,
                 name: name(id),

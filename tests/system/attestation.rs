@@ -7,7 +7,7 @@ use hazel_tests::{Deployment, Mode, Process, Service, run, wait_for};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::ctl::{attach, column, ctl, events, json, ok, with_passphrase};
+use crate::ctl::{AS_TENANT, attach, column, ctl, events, json, ok, with_passphrase};
 
 pub(crate) struct Swtpm {
     _process: Process,
@@ -121,4 +121,28 @@ fn a_store_key_in_the_tpm_opens_only_while_its_pcrs_stand() {
     fs::remove_file(deployment.dir.join("trusted/store.key")).unwrap();
     with_passphrase(&deployment, "restore saved --store-key-lost");
     deployment.start(Mode::Up).connect().assert_holds(0..8, 1);
+}
+
+#[test]
+fn a_tenants_rules_for_the_server_and_the_broker_hold_at_its_gateway() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    deployment.set("local.toml", "patience_seconds", 1);
+    let mut hazel = deployment.start(Mode::Daemons);
+    let demand_a_tpm_of = |role: &str| {
+        let policy =
+            format!("version = 1\n[[{role}]]\nkind = \"tpm\"\npcrs = {{ 7 = \"{}\" }}", "00".repeat(32));
+        fs::write(deployment.root().join("policy.toml"), policy).unwrap();
+        ok(&deployment, &format!("{AS_TENANT} policy set policy.toml"));
+    };
+    let client = hazel.connect();
+    demand_a_tpm_of("remote");
+    wait_for("the session to end", || client.read(0..1).is_err());
+    hazel.gateway().wait_log(&["refusing remote"]);
+
+    demand_a_tpm_of("kbs");
+    wait_for("a new session", || client.read(0..1).is_ok());
+    hazel.kill(Service::Local);
+    let _gateway = deployment.spawn(Service::Local);
+    wait_for("the refusal", || ctl(&deployment, "status").stdout.contains("by the tenant's wish"));
+    assert_eq!(events(&deployment, "keys_released").len(), 1);
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::process::Command;
 
+use hazel_control::{Broker, Identity, IdentityConfig};
 use hazel_nvmf::Credentials;
 use hazel_nvmf::host::{Error, Options};
 use hazel_tests::{Client, Deployment, Exit, PATIENCE, Port, Process, command, run};
@@ -110,4 +111,10 @@ pub(crate) fn shell(deployment: &Deployment, script: &str) -> String {
 pub(crate) fn with_passphrase(deployment: &Deployment, line: &str) {
     std::fs::write(deployment.root().join("passphrase"), "a long passphrase").expect("a writable directory");
     ok(deployment, &format!("{line} --passphrase-file passphrase"));
+}
+
+/// The broker's own API, in the name of a credential.
+pub(crate) fn broker_for(deployment: &Deployment, credential: &str) -> Broker {
+    let identity = Identity::load_any(&IdentityConfig::credential(&deployment.root().join(credential)));
+    Broker::remote(&[deployment.kbs.address().into()], &identity.expect("a credential")).expect("an address")
 }

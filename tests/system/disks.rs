@@ -137,3 +137,59 @@ fn one_gateway_stripes_over_two_servers_and_rides_out_the_loss_of_one() {
     assert_eq!(column(&json(&deployment, "disk list")["disks"], "state"), json!(["online", "elsewhere"]));
     wait_for("the other server's own status", || ctl(&deployment, "--dir second status").status.success());
 }
+
+#[test]
+fn a_file_that_is_deleted_or_truncated_in_use_shows_in_the_status_and_gets_no_new_volume() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    ["a", "b"].iter().for_each(|name| drop(add(&deployment, name)));
+    let _hazel = deployment.start(Mode::Up);
+    shell(&deployment, "rm hazel/a.img; truncate -s 1M hazel/b.img");
+    let shown = ctl(&deployment, "status").failure(1, &[]).stdout;
+    assert!(
+        shown.contains("\"a\": DOWN: it was deleted") && shown.contains("\"b\": DOWN: it was truncated"),
+        "{shown}"
+    );
+    ok(&deployment, "volume create new --size 4M");
+    assert_eq!(json(&deployment, "volume show new")["disks"], json!(["disk0"]));
+}
+
+#[test]
+fn a_volume_that_is_made_while_all_others_are_down_ends_the_wait_for_ready() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    add(&deployment, "a");
+    shell(&deployment, "rm hazel/disk.img");
+    let mut up = deployment.spawn(Service::Up);
+    wait_for("the other disk", || json(&deployment, "status")["disks"][1]["state"] == "online");
+    ok(&deployment, "volume create new --size 4M");
+    up.wait_ready();
+}
+
+#[test]
+fn a_disk_that_fails_in_use_comes_back_as_another_file_or_after_a_refusal() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    deployment.set("local.toml", "patience_seconds", 1);
+    add(&deployment, "a");
+    ok(&deployment, "volume create data --size 4M --disks a");
+    let script = format!("trap '' XFSZ; exec {:?} up hazel", hazel_tests::binaries().join("hazelctl"));
+    let mut up = hazel_tests::Process::spawn(
+        std::process::Command::new("bash").args(["-c", &script]).current_dir(deployment.root()),
+    );
+    up.wait_ready();
+    let client = open(&deployment, "data");
+    let while_writes_fail = |script: &str| {
+        client.write(0..8, 1).and_then(|()| client.flush()).unwrap();
+        shell(&deployment, &format!("prlimit --pid {} --fsize=1048576:", up.id()));
+        client.write(8..16, 2).unwrap_err();
+        shell(&deployment, &format!("{script}; prlimit --pid {} --fsize=unlimited:", up.id()));
+    };
+    while_writes_fail("cp hazel/a.img copy; mv hazel/a.img old; mv copy hazel/a.img; : >old");
+    wait_for("the disk", || client.flush().is_ok());
+    client.assert_holds(0..8, 1);
+
+    while_writes_fail("cp hazel/a.img copy; dd if=/dev/zero of=hazel/a.img bs=1M count=1 conv=notrunc");
+    wait_for("the refusal", || ctl(&deployment, "status").status.code() == Some(3));
+    shell(&deployment, "cp copy hazel/a.img");
+    ok(&deployment, "disk grow a");
+    client.read(0..8).unwrap_err();
+    attach(&deployment, "data").assert_holds(0..8, 1);
+}

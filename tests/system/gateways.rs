@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use hazel_control::admin::{DetachRequest, GatewayClient, Socket};
+use hazel_control::{Identity, IdentityConfig, Role};
 use hazel_tests::{Deployment, Mode, Model, Service, wait_for};
 use nix::sys::signal::Signal;
 
@@ -142,4 +144,32 @@ fn certificates_renew_while_in_use_and_an_expired_one_is_named_with_its_remedy()
     ok(&deployment, "renew");
     hazel.start(Service::Local);
     hazel.connect().assert_holds(0..8, 1);
+}
+
+#[test]
+fn a_detach_claims_no_flush_that_it_has_not_made_and_one_that_is_cut_short_heals() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let mut hazel = deployment.start(Mode::Daemons);
+    hazel.kill(Service::Kbs);
+    let tenant = IdentityConfig::credential(&deployment.dir.join("trusted/tenant.pem"));
+    let volume_id = json(&deployment, "volume show default")["id"].as_str().unwrap().into();
+    let socket = Socket::of(&deployment.dir.join("local.toml")).unwrap();
+    let mut gateway =
+        GatewayClient::new(socket.dial(&Identity::load_any(&tenant).unwrap(), Role::Local).unwrap());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    assert!(
+        runtime
+            .block_on(gateway.detach(DetachRequest { volume_id, force: false }))
+            .unwrap()
+            .into_inner()
+            .flushed
+    );
+    hazel.start(Service::Kbs);
+    crate::ctl::open(&deployment, "default").write(0..8, 1).unwrap();
+
+    hazel.kill(Service::Local);
+    hazel.kill(Service::Remote);
+    let gateway = deployment.spawn(Service::Local);
+    gateway.wait_log(&["waiting for hazel-remote"]);
+    assert!(ok(&deployment, "detach default").contains("may be lost"));
 }

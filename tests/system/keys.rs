@@ -21,7 +21,8 @@ fn new_writes_take_the_new_key_and_a_reseal_leaves_nothing_under_the_old() {
                 false
             }
         });
-        hazel.stop();
+        assert!(hazel.stop().contains("restore a later backup"));
+        assert!(ok(&deployment, "salvage --yes").contains("nothing to salvage"));
         shell(&deployment, "rm -r hazel/trusted/kbs; mv new-store hazel/trusted/kbs");
         readable
     };

@@ -2,12 +2,17 @@
 
 use std::time::{Duration, Instant};
 
+use futures_lite::future::block_on;
+use hazel_control::{Change, Volume};
 use hazel_nvmf::host::{Controller, Options};
 use hazel_nvmf::{Credentials, Secret, Status};
 use hazel_tests::{Client, Deployment, Mode, Service, refusal, wait_for};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::ctl::{attach, column, connect, ctl, events, host_options, json, ok, shell};
+use crate::ctl::{
+    AS_TENANT, attach, broker_for, column, connect, ctl, daemon, events, host_options, json, ok, shell,
+};
 
 const HOST: &str = "nqn.2026-01.test:alice";
 
@@ -164,4 +169,42 @@ fn limits_hold_a_volume_back_and_no_other() {
         assert!(started.elapsed() >= Duration::from_secs(2), "{limits}");
     }
     assert_eq!(json(&deployment, "volume show default")["limits"], json!({"iops": 0, "bandwidth": 0}));
+}
+
+#[test]
+fn a_volume_that_reuses_anothers_ids_does_not_inherit_its_keys() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let mut hazel = deployment.start(Mode::Daemons);
+    ok(&deployment, "tenant create mallory");
+    let [victim, mallory] =
+        ["hazel/trusted/tenant.pem", "mallory.pem"].map(|file| broker_for(&deployment, file));
+    hazel.process(Service::Local).signal(Signal::SIGSTOP);
+    let Volume { id, name, size, traits, mut attachments, .. } =
+        block_on(victim.view()).unwrap().volumes.remove(0);
+    let attachment = attachments.remove(0);
+    let removal =
+        [Change::Detach { volume: id, attachment: attachment.id }, Change::DeleteVolume { volume: id }];
+    block_on(victim.apply(removal)).unwrap();
+    wait_for("the ID to be free", || !events(&deployment, "space_freed").is_empty());
+    let again = Change::CreateVolume { id, name, size, traits, disks: Vec::new() };
+    block_on(mallory.apply([again, Change::Attach { volume: id, attachment, takeover: false }])).unwrap();
+    hazel.process(Service::Local).signal(Signal::SIGCONT);
+    hazel.gateway().wait_log(&["erased its keys"]);
+    wait_for("keys of its own", || events(&deployment, "keys_released").len() == 2);
+}
+
+#[test]
+fn the_first_tenant_is_a_stranger_on_another_tenants_gateway() {
+    let (deployment, port) = (Deployment::init(&["--size", "4M"]), hazel_tests::Port::free());
+    let _hazel = deployment.start(Mode::Daemons);
+    ok(&deployment, "tenant create alice");
+    ok(&deployment, &format!("machine enrol hers --role local --tenant alice --out hers --listen {port}"));
+    let _gateway = daemon(&deployment, "hers", "local");
+    let attached = json(&deployment, &format!("--dir hers {AS_TENANT} attach default --takeover"));
+    let (address, options) = host_options(&attached);
+    assert_eq!(refusal(Client::connect(address, Options::new(options.subsystem))), Status::HOST_NOT_ALLOWED);
+    assert!(
+        ok(&deployment, "--dir hers --credential alice.pem volume create own --size 4M")
+            .contains("any local user")
+    );
 }

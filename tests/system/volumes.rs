@@ -2,12 +2,12 @@
 
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use hazel_control::{Attachment, Broker, Change, Identity, IdentityConfig, Traits};
+use hazel_control::{Attachment, Change, Traits};
 use hazel_core::VolumeId;
 use hazel_tests::{Deployment, Mode, Model, wait_for};
 use serde_json::json;
 
-use crate::ctl::{attach, column, ctl, json, ok, open, shell};
+use crate::ctl::{attach, broker_for, column, ctl, json, ok, open, shell, typed};
 
 fn with_nbd() -> Deployment {
     let deployment = Deployment::planned();
@@ -148,9 +148,7 @@ fn small_sectors_never_harm_their_neighbours_even_in_a_kill() {
 fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
     let deployment = Deployment::init(&["--size", "64M"]);
     let hazel = deployment.start(Mode::Daemons);
-    let tenant =
-        Identity::load_any(&IdentityConfig::credential(&deployment.dir.join("trusted/tenant.pem"))).unwrap();
-    let broker = Broker::remote(&[deployment.kbs.to_string().parse().unwrap()], &tenant).unwrap();
+    let broker = broker_for(&deployment, "hazel/trusted/tenant.pem");
     futures_lite::future::block_on(async {
         let gateway = broker.view().await.unwrap().volumes[0].attachments[0].machine;
         let volume = |number| {
@@ -181,4 +179,38 @@ fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
         open(&deployment, "v500").assert_holds(0..8, 500);
         hazel.stop();
     }
+}
+
+#[test]
+fn nbds_empty_name_never_moves_to_another_volume() {
+    let deployment = with_nbd();
+    ok(&deployment, "volume create other --size 4M");
+    ok(&deployment, "detach default --force");
+    let _hazel = deployment.start(Mode::Up);
+    let size = || shell(&deployment, "nbdinfo --size 'nbd+unix:///?socket=nbd' || true");
+    assert_eq!(size(), "");
+    ok(&deployment, "attach default");
+    assert_eq!(size(), "67108864\n");
+}
+
+#[test]
+fn copies_exclude_each_other_and_one_that_borrows_a_volume_leaves_it_to_whoever_attaches() {
+    let deployment = with_nbd();
+    let _hazel = deployment.start(Mode::Up);
+    ok(&deployment, "volume create slow --size 32M --detached");
+    ok(&deployment, "volume limit slow --bandwidth 1M");
+    shell(&deployment, "head -c 32M /dev/urandom >long; head -c 8K /dev/urandom >short");
+    let start_import = || {
+        let import = hazel_tests::Process::spawn(&mut typed(&deployment, "volume import slow long --yes"));
+        wait_for("its data", || json(&deployment, "volume show slow")["allocated"].as_u64() > Some(1 << 20));
+        import
+    };
+    let mut first = start_import();
+    ctl(&deployment, "volume export slow copy").failure(1, &["import into it is under way"]);
+    ok(&deployment, "attach slow");
+    ok(&deployment, "volume import slow short --yes --sector-size 4096");
+    first.wait().failure(1, &["meanwhile", "only a part"]);
+    assert_eq!(json(&deployment, "volume show slow")["state"], "online");
+    ok(&deployment, "volume export slow copy");
+    shell(&deployment, "qemu-img compare -f raw -F raw short copy");
 }

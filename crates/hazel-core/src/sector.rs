@@ -57,6 +57,9 @@ pub enum Damage {
     /// Nothing is left to check the sector against.
     #[error("the metadata that describes it is damaged")]
     Lost,
+    /// It may be whole.
+    #[error("it is sealed under a key that the broker lacks; restore a later backup of the keys")]
+    NoKey,
 }
 
 /// A sector's version and tag, in the 28 bytes that disks and links carry.

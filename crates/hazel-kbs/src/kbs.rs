@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::audit::{Actor, Audit};
 use crate::catalog::{Catalog, Member};
 use crate::event::Event;
-use crate::store::{self, Store};
+use crate::store::{self, MAX_CATALOG_LEN, Store};
 use crate::vault::Vault;
 use crate::{Config, LeaseStore, Leases, StoreError, witness};
 
@@ -46,6 +46,13 @@ impl From<StoreError> for BrokerError {
     fn from(error: StoreError) -> Self {
         Self::Unreachable(Causes(&error).to_string())
     }
+}
+
+/// Tenants get less than a view can carry, so that none can keep a revocation from being made or heard of.
+fn room_for(author: Role, changes: &[Change]) -> usize {
+    let only_removes =
+        changes.iter().all(|it| matches!(it, Change::DeleteVolume { .. } | Change::Detach { .. }));
+    if author == Role::Tenant && !only_removes { MAX_CATALOG_LEN / 2 } else { MAX_CATALOG_LEN }
 }
 
 impl Kbs {
@@ -150,7 +157,7 @@ impl Kbs {
                 self.audit.require(&actor, changes.iter().cloned().map(Event::from))?;
             }
             new.count_change();
-            if self.vault.replace(stamp, new)? {
+            if self.vault.replace(stamp, new, room_for(author.role(), changes))? {
                 return Ok(());
             }
         }

@@ -33,13 +33,17 @@ fn unseal(
     Ok((stamp, catalog.map_err(|error| StoreError::Unreadable(store.name(), error))?.into()))
 }
 
-fn replace(store: &dyn Store, key: &Key, old: Stamp, catalog: &Catalog) -> Result<Option<Stamp>, StoreError> {
+fn replace(
+    store: &dyn Store,
+    key: &Key,
+    old: Stamp,
+    catalog: &Catalog,
+    max_len: usize,
+) -> Result<Option<Stamp>, StoreError> {
     let (envelope, failed) = (envelope(key), |error| store.failed(error));
     let sealed = envelope.seal(&catalog.encode());
     // It may be the only copy of the keys.
-    if sealed.len() > MAX_CATALOG_LEN
-        || !envelope.open(&sealed, Catalog::decode).is_ok_and(|read| read == *catalog)
-    {
+    if sealed.len() > max_len || !envelope.open(&sealed, Catalog::decode).is_ok_and(|read| read == *catalog) {
         return Err(failed(std::io::Error::other("the new catalog is too large, or would not open again")));
     }
     store.replace(old, &sealed).map_err(failed)
@@ -54,7 +58,9 @@ impl Vault {
 
     /// Gives a store its first catalog.
     pub(crate) fn create(store: &dyn Store, key: &Key, catalog: &Catalog) -> Result<(), StoreError> {
-        replace(store, key, Stamp::NONE, catalog)?.map(drop).ok_or_else(|| StoreError::Exists(store.name()))
+        replace(store, key, Stamp::NONE, catalog, MAX_CATALOG_LEN)?
+            .map(drop)
+            .ok_or_else(|| StoreError::Exists(store.name()))
     }
 
     /// The catalog, as new as the store's was when this call began.
@@ -73,8 +79,8 @@ impl Vault {
     }
 
     /// Returns `false` if the store's catalog no longer has the stamp `old`.
-    pub(crate) fn replace(&self, old: Stamp, catalog: Catalog) -> Result<bool, StoreError> {
-        let stamp = replace(&*self.store, &self.key, old, &catalog)?;
+    pub(crate) fn replace(&self, old: Stamp, catalog: Catalog, max_len: usize) -> Result<bool, StoreError> {
+        let stamp = replace(&*self.store, &self.key, old, &catalog, max_len)?;
         Ok(stamp.map(|stamp| *self.newest.lock() = (stamp, catalog.into())).is_some())
     }
 }

@@ -76,7 +76,7 @@ fn check_undisturbed<D>(entry: &Entry<D>, visit: u64) -> Result<(), Status> {
             "the volume is in use by host {host:?}; disconnect that first"
         ))),
         None if last_visit != visit => {
-            Err(Status::failed_precondition("a host has used the volume meanwhile"))
+            Err(Status::failed_precondition("a host or an import has used the volume meanwhile"))
         }
         None => Ok(()),
     }
@@ -112,6 +112,9 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         let (caller, id) = (admin::caller(&request)?, &request.get_ref().volume_id);
         self.catch_up().await?;
         let mut entry = self.entry(caller, id, false)?;
+        if entry.has_failed() {
+            entry.stop.request();
+        }
         if entry.stop.is_requested() {
             entry.until(Entry::is_gone).await;
             self.entries.lock().retain(|_, other| !Arc::ptr_eq(other, &entry));
@@ -139,6 +142,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
                 "it cannot be flushed now; --force gives up its unflushed writes",
             ));
         }
+        entry.held.store(true, Ordering::SeqCst);
         entry.stop.request();
         entry.until(Entry::is_gone).await;
         let flushed = matches!(*entry.phase.borrow(), Phase::Gone { flushed: true });
@@ -176,8 +180,18 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     async fn export(&self, request: Request<ExportRequest>) -> Reply<ExportResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
         let ExportRequest { visit, offset, .. } = request.into_inner();
-        let answer = self.on_worker(&entry, async move |tenant| tenant.export(offset).await).await?;
-        check_undisturbed(&entry, visit).map(|()| Response::new(answer))
+        let copied = entry.clone();
+        let step = self.on_worker(&entry, async move |tenant| {
+            let import = tenant.common.import.lock().await;
+            if *import == Some(tenant.common.visit.load(Ordering::SeqCst)) {
+                return Ok(Err(Status::failed_precondition(
+                    "an import into it is under way, or was cut short",
+                )));
+            }
+            let answer = tenant.export(offset).await?;
+            Ok(check_undisturbed(&copied, visit).map(|()| answer))
+        });
+        step.await?.map(Response::new)
     }
 
     async fn import(&self, request: Request<ImportRequest>) -> Reply<ImportResponse> {
@@ -186,9 +200,21 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         if volume.traits.read_only {
             return Err(Status::failed_precondition("the volume is read-only"));
         }
-        let (visit, sectors) = (request.visit, volume.sectors());
-        check_undisturbed(&entry, visit)?;
-        self.on_worker(&entry, async move |tenant| tenant.import(request, sectors).await).await?;
-        check_undisturbed(&entry, visit).map(|()| Response::new(ImportResponse {}))
+        let copied = entry.clone();
+        let step = self.on_worker(&entry, async move |tenant| {
+            let (mut import, mut visit, is_last) =
+                (tenant.common.import.lock().await, request.visit, request.flush);
+            if let Err(refusal) = check_undisturbed(&copied, visit) {
+                return Ok(Err(refusal));
+            }
+            if request.erase {
+                tenant.common.note_visit();
+                visit = *import.insert(visit.wrapping_add(1));
+            }
+            tenant.import(request, volume.sectors()).await?;
+            import.take_if(|_| is_last);
+            Ok(check_undisturbed(&copied, visit).map(|()| ImportResponse { visit }))
+        });
+        step.await?.map(Response::new)
     }
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use hazel_control::IdentityConfig;
 use hazel_control::admin::Socket;
+use hazel_control::{IdentityConfig, Name};
 use hazel_nvmf::{Nqn, NqnError};
 use hazel_service::config::{self, ConfigError};
 use hazel_service::{Address, Failure, Size, WorkerCount};
@@ -22,13 +22,16 @@ use crate::cipher::CipherChoice;
 pub struct Config {
     /// Where tenants connect. These links carry plaintext.
     pub listen: Vec<Address>,
+    /// The tenant that is at home here. NBD and the next three settings are only for its volumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<Name>,
     /// The hosts that are served on addresses off loopback.
     #[serde(default)]
     pub allowed_hosts: Vec<HostName>,
     /// Serves every host on those addresses instead.
     #[serde(default)]
     pub allow_any_host: bool,
-    /// Serves every host on loopback. Like the two above, this is only for the deployment's own tenant.
+    /// Serves every host on loopback.
     #[serde(default = "yes")]
     pub open_on_loopback: bool,
     /// Where NBD clients connect, if anywhere. Off loopback, this needs `nbd_tls` or `allow_any_host`.
@@ -81,6 +84,7 @@ impl Config {
     pub fn new(listen: Vec<Address>, kbs: Vec<Address>, identity: IdentityConfig) -> Self {
         Self {
             listen,
+            tenant: None,
             allowed_hosts: Vec::new(),
             allow_any_host: false,
             nbd: None,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hazel_control::Volume;
 use hazel_core::{Inspect, SealedDevice};
 use hazel_link::VolumeFacts;
-use hazel_service::Failure;
+use hazel_service::{Failure, Shutdown};
 
 /// Reaches the parts of volumes.
 pub trait Connector {
@@ -28,6 +28,8 @@ pub struct Connected<D> {
     pub open: Arc<dyn Fn() -> D + Send + Sync>,
     /// Why requests would wait or fail now, if so.
     pub problem: Box<dyn Fn() -> Option<String> + Send + Sync>,
+    /// Tells when it has failed for good.
+    pub failed: Shutdown,
     /// Whether its server is sure to have all that it acknowledged to the gateway before this one.
     pub kept_all: bool,
 }

@@ -80,10 +80,13 @@ impl Connector for Network<'_> {
         let dialer =
             NvmeDialer { follower: self.follower.clone(), configured: config.remote.clone(), device, turns };
         let (maintained, name, guard) = (uplink.clone(), volume.name.clone(), CloseOnDrop(uplink.clone()));
+        let failed = Shutdown::new();
+        let failure_flag = failed.clone();
         drop(self.thread.handle().spawn(async move || {
             let failing = async {
                 let failure = maintained.maintain(&dialer, &WorkerClock).await;
-                tracing::error!(volume = ?name, "the volume has failed, and serves nothing until it is attached anew or hazel-local restarts: {failure}");
+                tracing::error!(volume = ?name, "the volume has failed, and serves nothing until `hazelctl attach` or a restart: {failure}");
+                failure_flag.request();
             };
             or(maintained.closed(), failing).await;
         }));
@@ -94,6 +97,7 @@ impl Connector for Network<'_> {
             }
         }
         Ok(Connected {
+            failed,
             kept_all: uplink.kept_all(),
             problem: Box::new(move || guard.problem()),
             open: Arc::new(move || Resending::new(uplink.clone(), WorkerClock)),

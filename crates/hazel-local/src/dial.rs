@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_control::{Follower, Peer, Role, Side};
+use hazel_control::{Follower, Peer, Role, Side, View};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_link::{ClientTunnel, Hello, SECURITY_CHUNK, SECURITY_PROTOCOL};
 use hazel_nvmf::host::{self, Controller, IoQueue, Options};
 use hazel_nvmf::{Digests, Endpoint};
 use hazel_service::{Address, Causes, WorkerCount};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use crate::ports::transport_of;
 use crate::{DialError, Dialed, Dialer, Ticket};
@@ -27,6 +27,7 @@ impl Default for Turns {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct NvmeDialer {
     pub(crate) follower: Arc<Follower>,
     pub(crate) configured: Option<Address>,
@@ -80,6 +81,22 @@ impl NvmeDialer {
         Err(DialError::Unreachable(if causes.is_empty() { unknown() } else { causes.join("; ") }))
     }
 
+    /// Closes a connection once a view no longer accepts its server. One whose volume is detached stays for its flush.
+    async fn hold_while_trusted(
+        self,
+        _controller: Controller,
+        server: Peer,
+        volume: VolumeId,
+        mut views: watch::Receiver<Option<Arc<View>>>,
+    ) {
+        while views.changed().await.is_ok() {
+            let is_listed = views.borrow().as_ref().is_some_and(|view| view.volume(volume).is_some());
+            if is_listed && self.check(&server, volume).is_err() {
+                break;
+            }
+        }
+    }
+
     /// It must be the disk's own server, and run what both the deployment and the tenant accept.
     fn check(&self, server: &Peer, volume: VolumeId) -> Result<(), DialError> {
         let view = self.follower.view().unwrap_or_default();
@@ -101,7 +118,7 @@ impl NvmeDialer {
 }
 
 impl Dialer for NvmeDialer {
-    type Connection = Controller;
+    type Connection = hazel_rt::Task<()>;
     type Ticket = host::Ticket;
 
     async fn dial(&self, hello: Hello) -> Result<Dialed<Self>, DialError> {
@@ -133,12 +150,14 @@ impl Dialer for NvmeDialer {
                 break answer;
             }
         };
-        self.check(
-            &Peer::verify(tunnel.tls(), Side::Server, Some(&answer.evidence)).map_err(unreachable)?,
-            hello.volume,
-        )?;
-        let (welcome, secret) = (answer.message?, tunnel.secret().map_err(unreachable)?);
-        Ok(Dialed { ticket: controller.ticket(), connection: controller, secret, welcome })
+        let server = Peer::verify(tunnel.tls(), Side::Server, Some(&answer.evidence)).map_err(unreachable)?;
+        let views = self.follower.subscribe();
+        self.check(&server, hello.volume)?;
+        let (welcome, secret, ticket) =
+            (answer.message?, tunnel.secret().map_err(unreachable)?, controller.ticket());
+        let connection =
+            hazel_rt::spawn(self.clone().hold_while_trusted(controller, server, hello.volume, views));
+        Ok(Dialed { ticket, connection, secret, welcome })
     }
 }
 

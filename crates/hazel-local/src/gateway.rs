@@ -42,7 +42,6 @@ pub async fn serve<C: Connector>(
         nbd: NbdDoor::new(nbd, workers.handles())?,
         workers: workers.handles().into(),
         endpoints: Default::default(),
-        default: Default::default(),
         entries: Default::default(),
         arrivals,
     });
@@ -113,10 +112,17 @@ pub async fn serve<C: Connector>(
 
 /// A disk that is down holds up the start only if no volume can do without it.
 async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D>) -> Result<(), Failure> {
-    let entries = volumes.all();
+    let mut entries = volumes.all();
+    while !entries.is_empty() && entries.iter().all(|entry| entry.is_waiting()) {
+        let settled = futures_util::future::select_all(
+            entries.iter().map(|it| Box::pin(it.until(|it| !it.is_waiting()))),
+        );
+        // A volume that is made meanwhile counts too.
+        drop(timeout(STRAGGLER_TIME, settled).await);
+        entries = volumes.all();
+    }
     let mut settling: futures_util::stream::FuturesUnordered<_> =
         entries.iter().map(|it| it.until(|it| !it.is_waiting())).collect();
-    settling.next().await;
     while let Ok(Some(())) = timeout(STRAGGLER_TIME, settling.next()).await {}
     volumes.nbd.open()?;
     let online = volumes.all().into_iter().filter(|entry| entry.served().is_ok());

@@ -45,6 +45,11 @@ impl<C: Cipher> KeyRing<C> {
         })
     }
 
+    /// Whether a seal is of a generation that this ring does not have.
+    pub fn lacks_key_of(&self, seal: &Seal) -> bool {
+        matches!(seal.state(), SealState::Sealed(version, _) if !self.keys.has_generation(version.generation))
+    }
+
     /// Whether `ciphertext` was once written to this sector under this seal. That does not make it fresh.
     pub async fn opens(&self, sector: u64, seal: &Seal, ciphertext: &[u8]) -> bool {
         self.job(sector, seal).is_some()

@@ -43,6 +43,9 @@ pub use ports::Ports;
 pub use sealing::{Sealing, Secrets};
 pub use uplink::{DialError, Dialed, Dialer, Resending, Ticket, Uplink, VolumeFailure};
 
+/// The name of the volume that a deployment starts with. NBD's empty name stands for it, and never for another.
+pub const FIRST_VOLUME: &str = "default";
+
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};

@@ -3,15 +3,16 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_lite::future::{or, zip};
 use futures_util::future::{join_all, try_join_all};
-use hazel_control::{Change, Volume};
+use hazel_control::{BrokerError, Change, Volume};
 use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, Query, Usage, VolumeKeys};
 use hazel_link::VolumeFacts;
 use hazel_nvmf::target::{Namespace, Presentation};
-use hazel_service::{Failure, WorkerClock};
+use hazel_service::{Causes, Failure, WorkerClock};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
@@ -21,12 +22,14 @@ use crate::per_thread::PerThread;
 use crate::striped::Striped;
 use crate::tenant::{Common, Durability, Tenant};
 use crate::volumes::{Entry, Phase, Served, Stack, Volumes};
-use crate::{Connector, LeasePool, Sealing, Secrets, export};
+use crate::{Connector, FIRST_VOLUME, LeasePool, Sealing, Secrets, export};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.
 pub(crate) const DRAIN_TIME: Duration = Duration::from_secs(1);
 pub(crate) const FLUSH_TIME: Duration = Duration::from_secs(3);
 const RETURN_TIME: Duration = Duration::from_millis(500);
+/// A detach that has not reached the broker by then was interrupted, and the volume is served again.
+const HOLD_TIME: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(250);
 
 pub(crate) struct Keeper<'a, C: Connector> {
@@ -80,11 +83,22 @@ impl<'a, C: Connector> Keeper<'a, C> {
             users.iter().any(|it| !it.is_gone() && it.volume.borrow().devices.first() == Some(&device))
         };
         self.return_leases(|device| !is_used(device)).await;
+        if entry.is_held() {
+            sleep(HOLD_TIME).await;
+            entry.held.store(false, Ordering::SeqCst);
+            self.volumes.conform();
+        }
     }
 
-    async fn fetch_keys(&self, volume: &Volume) -> Result<(u64, VolumeKeys), hazel_control::BrokerError> {
+    async fn fetch_keys(&self, volume: &Volume) -> Result<(u64, VolumeKeys), BrokerError> {
         let _turn = self.key_requests.acquire().await;
-        self.volumes.follower.broker().volume_keys(volume.id).await
+        let (broker, view) =
+            (self.volumes.follower.broker(), self.volumes.follower.view().unwrap_or_default());
+        if let Some((tenant, peer)) = view.tenant_of(volume).zip(broker.peer()) {
+            let refusal = |cause| BrokerError::Refused(format!("by the tenant's wish, {}", Causes(&cause)));
+            tenant.policy.admit(&peer).map_err(refusal)?;
+        }
+        broker.volume_keys(volume.id).await
     }
 
     fn leases(&self, device: DeviceId) -> Arc<LeasePool> {
@@ -166,8 +180,8 @@ impl<'a, C: Connector> Keeper<'a, C> {
         served.ok_or_else(|| Failure::new("its NVMe name is taken"))??;
         // NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
         let suits_nbd = entry.is_at_home && (!entry.attachment.shared || traits.read_only);
-        let is_on_nbd = suits_nbd
-            && self.volumes.nbd.add(volume, stack.clone(), self.volumes.default.get() == Some(&volume.id));
+        let is_on_nbd =
+            suits_nbd && self.volumes.nbd.add(volume, stack.clone(), volume.name.as_str() == FIRST_VOLUME);
         Ok(Arc::new(Served { stack, common, secrets, links: links.into(), is_on_nbd }))
     }
 
@@ -263,7 +277,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
         let drained = futures_util::FutureExt::fuse(zip(join_all(nvme), join_all(nbd)));
         let mut drained = std::pin::pin!(drained);
         let is_drained = timeout(DRAIN_TIME, &mut drained).await.is_ok();
-        let mut flushed = true;
+        let mut flushed = false;
         if let Some(served) = served {
             flushed = timeout(FLUSH_TIME, self.volumes.flush(&served)).await.unwrap_or(false);
             served.links.lock().clear();

@@ -72,6 +72,7 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Step<'_, D, C, K> {
                 None => continue,
                 Some(Damage::Unreadable) => Cause::Unreadable,
                 Some(Damage::Lost) => Cause::Lost,
+                Some(Damage::NoKey) => Cause::NoKey,
                 Some(Damage::Mismatch) => {
                     let seal = &mut [Seal::LOST];
                     let ciphertext = self.volume.device.read(sector, seal).await;

@@ -77,13 +77,15 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         // Only now, so that it has the key of whatever was written meanwhile.
         let ring = self.ring()?;
         let damaged = |index: usize, cause| IoError::Damaged { sector: first + index as u64, cause };
-        let is_lost = |seal: &Seal| match (seal.state(), &ring) {
-            (SealState::Lost, _) => true,
-            (SealState::Sealed(version, _), Some(ring)) => !ring.keys.has_generation(version.generation),
-            _ => false,
+        let obstacle = |(index, seal): (usize, &Seal)| match seal.state() {
+            SealState::Lost => Some(damaged(index, Damage::Lost)),
+            _ if ring.as_ref().is_some_and(|ring| ring.lacks_key_of(seal)) => {
+                Some(damaged(index, Damage::NoKey))
+            }
+            _ => None,
         };
-        if let Some(index) = seals.iter().position(is_lost) {
-            return Err(damaged(index, Damage::Lost));
+        if let Some(error) = seals.iter().enumerate().find_map(obstacle) {
+            return Err(error);
         }
         let Some(ring) = ring else { return Ok(data) };
         let job = |index: usize| ring.job(first + index as u64, &seals[index]);

@@ -41,8 +41,10 @@ pub(crate) struct Common {
     /// How many reads were refused, and the last one.
     pub(crate) refusals: Mutex<(u64, Option<RefusedRead>)>,
     pub(crate) failures: AtomicU64,
-    /// Changes whenever a host opens a queue.
+    /// Changes whenever a host opens a queue, or an import starts.
     pub(crate) visit: AtomicU64,
+    /// The visit of an import that has not finished. Each step of a copy holds it.
+    pub(crate) import: tokio::sync::Mutex<Option<u64>>,
     pub(crate) nbd_clients: AtomicUsize,
 }
 
@@ -58,6 +60,7 @@ impl Common {
             refusals: Mutex::default(),
             failures: 0.into(),
             visit: u64::from_le_bytes(random_bytes()).into(),
+            import: Default::default(),
             nbd_clients: 0.into(),
         }
     }

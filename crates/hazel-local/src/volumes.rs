@@ -1,6 +1,7 @@
 //! The volumes that are attached to this gateway, kept as the broker lists them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use hazel_control::{Attachment, Follower, Volume};
@@ -50,11 +51,24 @@ pub(crate) struct Entry<D> {
     pub(crate) phase: watch::Sender<Phase<D>>,
     pub(crate) subsystem: Mutex<Option<Subsystem>>,
     pub(crate) stop: Shutdown,
+    /// Its tenant has stopped it, so it stays down although it is still listed.
+    pub(crate) held: AtomicBool,
 }
 
 impl<D> Entry<D> {
     pub(crate) fn volume(&self) -> Volume {
         self.volume.borrow().clone()
+    }
+
+    /// Clients choose both IDs, so those alone must not hand these keys to whoever lists them again.
+    fn is_for(&self, listed: &Volume, attachment: &Attachment) -> bool {
+        let own = self.volume.borrow();
+        (attachment.id, attachment.shared) == (self.attachment.id, self.attachment.shared)
+            && (&listed.tenant, &listed.devices, listed.traits) == (&own.tenant, &own.devices, own.traits)
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        self.held.load(Ordering::SeqCst)
     }
 
     /// Its layers, or why it has none.
@@ -68,6 +82,13 @@ impl<D> Entry<D> {
 
     pub(crate) fn is_waiting(&self) -> bool {
         matches!(*self.phase.borrow(), Phase::Waiting(_))
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        match &*self.phase.borrow() {
+            Phase::Online(served) => served.links.lock().iter().any(|link| link.failed.is_requested()),
+            phase => matches!(phase, Phase::Failed(_)),
+        }
     }
 
     pub(crate) fn is_gone(&self) -> bool {
@@ -84,8 +105,7 @@ impl<D> Entry<D> {
     /// The names of the hosts that are connected now.
     pub(crate) fn hosts(&self) -> Vec<String> {
         let nvme = self.subsystem.lock().as_ref().map(Subsystem::hosts).unwrap_or_default();
-        let nbd =
-            self.served().map_or(0, |it| it.common.nbd_clients.load(std::sync::atomic::Ordering::SeqCst));
+        let nbd = self.served().map_or(0, |it| it.common.nbd_clients.load(Ordering::SeqCst));
         nvme.iter().map(ToString::to_string).chain(std::iter::repeat_n("nbd".into(), nbd)).collect()
     }
 }
@@ -97,8 +117,6 @@ pub(crate) struct Volumes<D> {
     pub(crate) nbd: NbdDoor<D>,
     pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) endpoints: OnceLock<Vec<Endpoint>>,
-    /// The volume that answers to NBD's empty name. No other ever takes its place.
-    pub(crate) default: OnceLock<VolumeId>,
     pub(crate) entries: Mutex<BTreeMap<VolumeId, Arc<Entry<D>>>>,
     /// Each new entry, for whoever brings it to life.
     pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
@@ -120,9 +138,11 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             view.volumes.iter().filter_map(|volume| Some((volume.id, (volume, volume.attachment_to(key)?))));
         let wanted: BTreeMap<_, _> = attached.clone().collect();
         entries.retain(|id, entry| {
-            let listed = wanted.get(id).filter(|(_, attachment)| attachment.id == entry.attachment.id);
+            let listed = wanted.get(id).filter(|(volume, attachment)| entry.is_for(volume, attachment));
             let access = match listed {
-                Some((volume, _)) if *entry.volume.borrow() == **volume => return true,
+                Some((volume, _)) if *entry.volume.borrow() == **volume => {
+                    return !entry.is_gone() || entry.is_held();
+                }
                 Some(&(volume, _)) => {
                     entry.volume.send_replace(volume.clone());
                     export::access(&self.config, volume, entry.is_at_home)
@@ -133,16 +153,13 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 }
             };
             entry.subsystem.lock().as_ref().inspect(|subsystem| subsystem.set_access(access));
-            listed.is_some() || !entry.is_gone()
+            !entry.is_gone() || listed.is_some() && entry.is_held()
         });
         for (id, (volume, attachment)) in attached {
             if entries.contains_key(&id) {
                 continue;
             }
-            let is_at_home = view.tenant_of(volume).is_some_and(|tenant| tenant.is_at_home_on(key));
-            if is_at_home {
-                self.default.get_or_init(|| id);
-            }
+            let is_at_home = self.config.tenant.as_ref() == Some(&volume.tenant);
             // Until it is served, a host is told "busy" and tries again, instead of "unknown", on which it gives up.
             let subsystem = self
                 .target
@@ -154,6 +171,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 phase: watch::Sender::new(Phase::Waiting("it is being opened".into())),
                 subsystem: subsystem.ok().into(),
                 stop: Shutdown::new(),
+                held: false.into(),
             });
             entries.insert(id, entry.clone());
             drop(self.arrivals.send(entry));

@@ -44,8 +44,11 @@ impl Shelf {
             State::Open(device) => {
                 let (store, unwitnessed) = (device.keeper.store(), device.unwitnessed.lock().clone());
                 status.is_witnessed = device.is_witnessed();
-                status.capacity =
-                    device.disk.measure().ok().flatten().map(|blocks| blocks * SECTOR_SIZE as u64);
+                let (size, misplaced) = {
+                    let (disk, seen) = &mut *device.disk.lock();
+                    (disk.measure(), seen.problem(&bay.place.disk).map(String::from))
+                };
+                status.capacity = size.ok().flatten().map(|blocks| blocks * SECTOR_SIZE as u64);
                 let used = device.worker.spawn(async move || Some(store?.used_blocks().await));
                 status.problem = match tokio::time::timeout(PROBE_TIME, used).await {
                     Ok(Ok(Some(blocks))) => {
@@ -53,6 +56,7 @@ impl Shelf {
                         unwitnessed
                             .filter(|_| !status.is_witnessed)
                             .map(|cause| format!("it is not witnessed: {cause}"))
+                            .or(misplaced)
                     }
                     Ok(_) => Some("it has failed a write, and is recovering".into()),
                     Err(_) => Some("it does not answer".into()),

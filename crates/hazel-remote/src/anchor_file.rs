@@ -65,6 +65,8 @@ struct Standing {
     mark: AnchorMark,
     /// Without a run from the broker the mark stays as it is, so that an old copy cannot catch up by running.
     run: Option<u64>,
+    /// The state of the last write, which may have landed even if it failed.
+    attempted: State,
 }
 
 pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
@@ -133,6 +135,7 @@ impl AnchorFile {
         slot.len.set(u32::try_from(bytes.len()).map_err(io::Error::other)?);
         slot.sequence.set(sequence);
         slot.checksum = slot.expected_checksum();
+        self.standing.lock().attempted = state.to_vec().into();
         // Straight into the page cache, which keeps the secret out of the pool of I/O buffers.
         self.file.as_std().write_all_at(slot.as_bytes(), sequence % 2 * SLOT_SPACING)?;
         self.file.sync_data().await?;
@@ -184,7 +187,14 @@ impl Anchor for AnchorFile {
         // A killed predecessor may have left its last update in the page cache alone.
         self.file.sync_data().await?;
         let ((sequence, mark), state) = self.read()?;
-        (*durable, self.standing.lock().mark) = ((sequence, state.clone()), mark);
+        let mut standing = self.standing.lock();
+        // The broker has witnessed what was read first, so no other copy may take its place.
+        if !durable.1.is_empty()
+            && (mark < standing.mark || state != durable.1 && state != standing.attempted)
+        {
+            return Err(io::Error::other("it was replaced while it was in use"));
+        }
+        (*durable, standing.mark) = ((sequence, state.clone()), mark);
         Ok(state)
     }
 
@@ -215,6 +225,26 @@ mod tests {
             assert_eq!(*open().load().await.unwrap(), b"two");
             file.write_all_at(b"torn", 100).unwrap();
             assert!(open().load().await.unwrap_err().to_string().contains("damaged"));
+        };
+        hazel_rt::block_on(run).unwrap();
+    }
+
+    #[test]
+    fn an_older_copy_cannot_take_the_place_of_the_one_that_was_read() {
+        let file = tempfile::tempfile().unwrap();
+        let open = || AnchorFile::under(file.try_clone().unwrap(), None).unwrap();
+        let run = async {
+            let (writer, reader, mut old) = (open(), open(), [0; 512]);
+            writer.store(b"old").await.unwrap();
+            file.read_exact_at(&mut old, 0).unwrap();
+            writer.store(b"new").await.unwrap();
+            assert_eq!(
+                [reader.load().await.unwrap(), reader.load().await.unwrap()].map(|it| it.to_vec()),
+                [b"new"; 2]
+            );
+            file.write_all_at(&old, 0).unwrap();
+            assert_eq!(*open().load().await.unwrap(), b"old");
+            assert!(reader.load().await.unwrap_err().to_string().contains("replaced"));
         };
         hazel_rt::block_on(run).unwrap();
     }

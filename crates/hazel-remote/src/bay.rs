@@ -14,6 +14,7 @@ use crate::anchor_file::AnchorFile;
 use crate::device::{Device, lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
 use crate::link_service::{Link, LinkDoor};
+use crate::seen::Seen;
 use crate::witness::Witness;
 use crate::{Keeper, Place};
 
@@ -129,16 +130,31 @@ impl Bay {
             .await
             .map_err(|error| place.explain(error))?;
         let (keeper, worker) = (Arc::new(Keeper::new(store)), worker.clone());
-        Ok(Device { id, keeper, disk, anchor, worker, unwitnessed: unwitnessed.into() })
+        let disk = (disk, Seen::at(&place.disk)).into();
+        Ok(Device {
+            id,
+            keeper,
+            disk,
+            anchor,
+            worker,
+            unwitnessed: unwitnessed.into(),
+            ended: Shutdown::new(),
+        })
     }
 
     async fn serve(&self, worker: &WorkerHandle) -> Result<(), Failure> {
         let (device, Surroundings { follower, budgets, link, .. }) =
             (Arc::new(self.open(worker).await?), &*self.around);
-        let (kept, budgets) = (device.clone(), *budgets);
+        let (kept, budgets, place) = (device.clone(), *budgets, self.place.clone());
         let maintained = worker.spawn(async move || {
             let reopen = async |acknowledged: &_| {
-                open_store(&kept.disk, &kept.anchor, budgets, Some(acknowledged)).await
+                open_store(
+                    &kept.disk_at(&place).map_err(OpenError::Disk)?,
+                    &kept.anchor,
+                    budgets,
+                    Some(acknowledged),
+                )
+                .await
             };
             kept.keeper.run(&WorkerClock, reopen).await
         });
@@ -164,6 +180,7 @@ impl Bay {
         };
         let outcome = outcome.await;
         close(&device).await;
+        device.ended.request();
         if outcome.is_ok() && device.is_witnessed() {
             drop(timeout(LAST_REPORT_TIME, witness.report()).await);
         }

@@ -9,13 +9,14 @@ use hazel_control::{Change, Follower, Identity, View, Volume};
 use hazel_core::{DeviceId, Inspect, SealedDevice, VolumeId};
 use hazel_link::{Refusal, VolumeFacts};
 use hazel_rt::WorkerHandle;
-use hazel_service::{Failure, WorkerClock};
+use hazel_service::{Failure, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
 use parking_lot::Mutex;
 
 use crate::anchor_file::{self, AnchorFile};
 use crate::disk_file::{DiskFile, Opened};
 use crate::place::WAY_BACK;
+use crate::seen::Seen;
 use crate::{Direct, Keeper, Place};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -52,12 +53,14 @@ pub(crate) fn lock_disk(place: &Place) -> Result<DiskFile, Failure> {
 pub(crate) struct Device {
     pub(crate) id: DeviceId,
     pub(crate) keeper: Arc<Keeper<DiskFile, AnchorFile>>,
-    pub(crate) disk: DiskFile,
+    pub(crate) disk: Mutex<(DiskFile, Seen)>,
     pub(crate) anchor: AnchorFile,
     /// The disk's own thread. What is spawned there runs to its end, as a checkpoint must.
     pub(crate) worker: WorkerHandle,
     /// Why the broker has not taken note of its anchor, if so.
     pub(crate) unwitnessed: Mutex<Option<String>>,
+    /// Its store will never serve again.
+    pub(crate) ended: Shutdown,
 }
 
 fn spec_of(volume: &Volume) -> VolumeSpec {
@@ -65,6 +68,15 @@ fn spec_of(volume: &Volume) -> VolumeSpec {
 }
 
 impl Device {
+    /// The disk to recover from. A device that has dropped out comes back as another, at the same path.
+    pub(crate) fn disk_at(&self, place: &Place) -> io::Result<DiskFile> {
+        if self.disk.lock().1.is_replaced(&place.disk) {
+            let disk = lock_disk(place).map_err(|failure| io::Error::other(failure.to_string()))?;
+            *self.disk.lock() = (disk, Seen::at(&place.disk));
+        }
+        Ok(self.disk.lock().0.clone())
+    }
+
     pub(crate) fn is_witnessed(&self) -> bool {
         self.anchor.run().is_some()
     }
@@ -123,7 +135,7 @@ impl Device {
             .ok_or(Refusal::UnknownVolume)?
             .spec();
         let facts = VolumeFacts { device: self.id, sectors: spec.sectors, protection: spec.protection };
-        Ok((DeviceVolume { keeper: self.keeper.clone(), id: volume.id }, facts))
+        Ok((DeviceVolume { keeper: self.keeper.clone(), id: volume.id, ended: self.ended.clone() }, facts))
     }
 }
 
@@ -132,12 +144,18 @@ impl Device {
 pub struct DeviceVolume {
     keeper: Arc<Keeper<DiskFile, AnchorFile>>,
     id: VolumeId,
+    ended: Shutdown,
 }
 
 impl DeviceVolume {
     /// A handle for the calling worker thread, whose requests wait up to `patience` for a recovery.
     pub fn attach(&self, patience: Duration) -> impl SealedDevice + Inspect + use<> {
-        Direct::new(self.keeper.clone(), self.id, WorkerClock, patience)
+        Direct::new(self.keeper.clone(), self.id, WorkerClock, patience).until(self.ended())
+    }
+
+    /// Tells when its disk is given up.
+    pub fn ended(&self) -> Shutdown {
+        self.ended.clone()
     }
 
     /// Whether its disk is neither recovering nor closed.

@@ -12,9 +12,12 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice, VolumeId};
+use hazel_service::Shutdown;
 use hazel_store::{Anchor, Disk, Volume};
 
 use crate::Keeper;
+
+type Cached<D, A> = RefCell<Option<Rc<Volume<D, A>>>>;
 
 /// One thread's handle on a volume. A request that meets a recovering store waits for it.
 pub struct Direct<D, A, C> {
@@ -22,13 +25,28 @@ pub struct Direct<D, A, C> {
     id: VolumeId,
     clock: C,
     patience: Duration,
-    volume: RefCell<Option<Rc<Volume<D, A>>>>,
+    volume: Rc<Cached<D, A>>,
+    _release: Option<hazel_rt::Task<()>>,
 }
 
 impl<D: Disk, A: Anchor, C: Clock> Direct<D, A, C> {
     /// A handle whose requests fail with [`IoError::Unavailable`] after waiting for `patience`.
     pub fn new(keeper: Arc<Keeper<D, A>>, id: VolumeId, clock: C, patience: Duration) -> Self {
-        Self { keeper, id, clock, patience, volume: RefCell::default() }
+        Self { keeper, id, clock, patience, volume: Rc::default(), _release: None }
+    }
+
+    /// One that lets go of its disk once that has `ended`, even if it lies idle. It needs a worker thread.
+    pub(crate) fn until(self, ended: Shutdown) -> Self
+    where
+        D: 'static,
+        A: 'static,
+    {
+        let volume = self.volume.clone();
+        let release = async move {
+            ended.requested().await;
+            volume.take();
+        };
+        Self { _release: Some(hazel_rt::spawn(release)), ..self }
     }
 
     async fn retry<T>(

@@ -66,6 +66,10 @@ impl Guard {
             self.log_refusal(format_args!("{peer} asked for volume {}, but {cause}", hello.volume));
             Refusal::NotAllowed
         };
+        // One of several writers cannot tell that what the others wrote is gone.
+        if hello.shared && !self.device.is_witnessed() {
+            return Err(Refusal::Unconfirmed);
+        }
         let known = self.follower.view();
         if hello.resume.is_some() && known.as_ref().is_some_and(|view| self.check(view, peer, hello).is_ok())
         {

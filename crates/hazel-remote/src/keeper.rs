@@ -72,7 +72,10 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
         loop {
             let Some(store) = self.current.lock().clone() else { return Ok(()) };
             match store.maintain(clock).await {
-                Fault::Closed => return Ok(()),
+                Fault::Closed => {
+                    self.current.lock().take();
+                    return Ok(());
+                }
                 Fault::Abandoned => return Err(Fault::Abandoned.into()),
                 fault => tracing::error!("the store has stopped and will recover: {fault}"),
             }

@@ -18,6 +18,7 @@ mod link_service;
 mod place;
 mod provision;
 mod salvage;
+mod seen;
 mod sessions;
 mod shelf;
 mod witness;

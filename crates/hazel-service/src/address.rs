@@ -193,13 +193,16 @@ impl Host {
     fn parse_ipv6(text: &str) -> Option<Self> {
         match text.split_once('%') {
             None => Some(Self::Ip(IpAddr::V6(text.parse().ok()?))),
-            Some((ip, zone)) if zone.split('.').all(is_label) => {
+            Some((ip, zone)) if zone.len() <= MAX_ZONE_LEN && zone.split('.').all(is_label) => {
                 Some(Self::Zoned(ip.parse().ok()?, zone.into()))
             }
             Some(_) => None,
         }
     }
 }
+
+/// The longest name that Linux gives a network interface.
+const MAX_ZONE_LEN: usize = 127;
 
 /// A numeric last label marks a mistyped IPv4 address, which the C library would read in surprising ways.
 fn is_name(text: &str) -> bool {

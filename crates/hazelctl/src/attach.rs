@@ -99,6 +99,17 @@ impl Gate {
         })
     }
 
+    /// Whether somebody has attached or connected to a volume that was only borrowed.
+    async fn is_wanted_by_others(&self, volume: &Volume) -> bool {
+        let view = self.session.broker.view().await.unwrap_or_default();
+        let is_asked_for = view
+            .volume(volume.id)
+            .and_then(|it| it.attachment_to(self.key()))
+            .is_some_and(|it| !it.automatic);
+        is_asked_for
+            || matches!(self.gateway.status_of(volume, true).await, Ok(Some(status)) if !status.hosts.is_empty())
+    }
+
     /// Does some work on a volume that no other gateway may write to, attaching it for that long if need be.
     pub(crate) async fn borrow<T>(
         &mut self,
@@ -130,7 +141,7 @@ impl Gate {
             Ok(opened) => work(self, &attachment, opened).await,
             Err(failure) => Err(failure),
         };
-        if present.is_none() {
+        if present.is_none() && !self.is_wanted_by_others(volume).await {
             let ended = end(&mut self.session, &self.gateway, volume, &attachment, outcome.is_err()).await;
             return outcome.and_then(|value| ended.map(|_| value));
         }
@@ -179,7 +190,10 @@ impl Attach {
             self.check_idle(&gate, &volume).await?;
             end(&mut gate.session, &gate.gateway, &volume, present, false).await?;
         }
-        let (attachment, host) = (Attachment::new(key, shared, servers), self.host_rule(&gate, &volume)?);
+        let (attachment, host) = (
+            Attachment::new(key, shared, servers),
+            self.host_rule(gate.session.home(target)?.is_some(), &volume)?,
+        );
         let mut changes = vec![Change::Attach {
             volume: volume.id,
             attachment: attachment.clone(),
@@ -223,8 +237,7 @@ impl Attach {
         }
     }
 
-    fn host_rule(&self, gate: &Gate, volume: &Volume) -> Result<Option<(Nqn, HostRule)>, Failure> {
-        let is_at_home = gate.session.tenant().is_some_and(|tenant| tenant.is_at_home_on(gate.key()));
+    fn host_rule(&self, is_at_home: bool, volume: &Volume) -> Result<Option<(Nqn, HostRule)>, Failure> {
         let own = || std::fs::read_to_string(OWN_HOST_NAME).ok()?.parse::<HostName>().ok();
         let is_unlisted_or_allowed =
             |host: &HostName| volume.hosts.get(host.nqn()) != Some(&HostRule::Denied);

@@ -125,7 +125,8 @@ pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Resul
                 announce(format_args!("made a new store key in {path:?}, which must outlive a reboot"))
             });
             announce(
-                "restored the keys, and the tenants, machines and hosts as they were then; repeat any later revocation",
+                "restored the keys, and the tenants, machines and hosts as they were then; repeat any later revocation\n\
+                 warning: a volume made since then is missing, one deleted since is back but empty, and one grown since must be resized again",
             );
         }
     }

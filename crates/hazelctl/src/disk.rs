@@ -124,7 +124,15 @@ async fn add(
         return Err(Failure::new(format!("{path:?} is one of this machine's disks already")));
     }
     let disk = NewDisk::claim(path, emulate_metadata)?;
-    owner.session.apply([Change::AddDevice { id, name }]).await?;
+    // An add that was interrupted has left its name behind.
+    let (named, places) = (name.as_ref().and_then(|name| owner.device_named(name.as_str())), owner.places()?);
+    let leftover = named
+        .filter(|named| places.iter().all(|(_, id)| *id != Some(*named)))
+        .map(|id| Change::RemoveDevice { id });
+    owner
+        .session
+        .apply(leftover.into_iter().chain([Change::AddDevice { id, name }]).collect::<Vec<_>>())
+        .await?;
     let Owner { config, session } = &owner;
     let format = async {
         let (place, secret) = (Place::on_shelf(config, id, path)?, session.broker.anchor_secret(id).await?);

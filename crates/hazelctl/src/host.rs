@@ -80,7 +80,7 @@ fn read_secret(path: &Path) -> Result<Secret, Failure> {
 pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
     hazel_service::harden()?;
     let mut session = target.session(&[Role::Tenant]).await?;
-    let home = home_settings(target, &session)?;
+    let home = session.home(target)?;
     let host = match &command {
         Command::List(format) => return list(&session, home.as_ref(), *format),
         Command::Allow { host, .. } | Command::Deny(host) | Command::Forget(host) => host,
@@ -99,6 +99,11 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         _ if old.is_none() => return Err(Failure::new(format!("{subject} is not on the list"))),
         _ => None,
     };
+    if rule == Some(HostRule::Named) && home.is_none() && key_here(target, Role::Local)?.is_some() {
+        return Err(Failure::new(
+            "each host of this tenant must authenticate, since local.toml names another tenant",
+        ));
+    }
     session.apply([Change::SetHost { volume: volume.id, host: nqn.clone(), rule: rule.clone() }]).await?;
 
     match &rule {
@@ -123,14 +128,6 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         announce("warning: any host is allowed, so one that has a rule gets past it by giving another name");
     }
     Ok(())
-}
-
-/// The settings of this machine's gateway, if they count for the tenant.
-fn home_settings(target: &Target, session: &Session) -> Result<Option<hazel_local::Config>, Failure> {
-    match key_here(target, Role::Local)?.zip(session.tenant()) {
-        Some((gateway, tenant)) if tenant.is_at_home_on(gateway) => target.deployment()?.local(),
-        _ => Ok(None),
-    }
 }
 
 pub(crate) fn connect_options(nqn: &Nqn, rule: &HostRule) -> Zeroizing<Vec<String>> {

@@ -54,6 +54,9 @@ pub(crate) struct Enrolment {
     /// Where tenants on other machines reach a hazel-local
     #[arg(long, value_name = "ADDR", value_parser = control_address)]
     control: Option<Address>,
+    /// The tenant whose volumes a hazel-local may serve without secrets, and over NBD [default: the first]
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<Name>,
     /// Where the service serves /metrics and /health
     #[arg(long, value_name = "ADDR", value_parser = control_address)]
     metrics: Option<Address>,
@@ -66,7 +69,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     let mut admin = target.session(&[Role::Admin]).await?;
     match command {
         Command::Enrol(enrolment) => enrolment.carry_out(target, &mut admin).await,
-        Command::Update => update(target, &mut admin).await,
+        Command::Update => update(target).await,
         Command::List(format) => list(&admin, format),
         Command::Revoke { name } => {
             admin.apply([Change::RevokeMachine { name: name.clone() }]).await?;
@@ -135,8 +138,16 @@ impl Enrolment {
         let _lock = made.claim(dir)?;
         made.trusted(dir)?;
         let files = self.hardware.identity(role, self.hardware.seal && role != Role::Kbs)?;
-        self.write_settings(target, role, files.clone(), &file, &mut made)?;
-        let enrolled = enrol_service(admin, name.clone(), role, &files.resolve(&file), &mut undo).await;
+        self.write_settings(target, admin, role, files.clone(), &file, &mut made)?;
+        let owner = owner_if_needed(target, role).await?;
+        let enrolled = enrol_service(
+            owner.as_ref().unwrap_or(admin),
+            name.clone(),
+            role,
+            &files.resolve(&file),
+            &mut undo,
+        )
+        .await;
         if enrolled.is_err() {
             admin.broker.apply(undo).await?;
         }
@@ -154,6 +165,7 @@ impl Enrolment {
     fn write_settings(
         &self,
         target: &Target,
+        admin: &Session,
         role: Role,
         identity: IdentityConfig,
         file: &Path,
@@ -170,6 +182,9 @@ impl Enrolment {
             (Role::Local, _) => {
                 let mut local = hazel_local::Config::new(self.listen.clone(), brokers()?, identity);
                 (local.control, local.metrics) = (self.control.clone(), self.metrics.clone());
+                let mut tenants = admin.view.tenants.iter().map(|tenant| &tenant.name);
+                let found = tenants.find(|name| self.tenant.as_ref().is_none_or(|wanted| wanted == *name));
+                local.tenant = Some(found.cloned().ok_or_else(|| Failure::usage("there is no such tenant"))?);
                 local.check_listeners()?;
                 made.config(file.into(), &local)
             }
@@ -199,10 +214,20 @@ impl Enrolment {
     }
 }
 
-async fn update(target: &Target, admin: &mut Session) -> Result<(), Failure> {
+/// Only the store's owner may enrol a broker.
+async fn owner_if_needed(target: &Target, role: Role) -> Result<Option<Session>, Failure> {
+    if role == Role::Kbs {
+        Session::as_owner(&target.deployment()?.needed_kbs()?).await.map(Some)
+    } else {
+        Ok(None)
+    }
+}
+
+async fn update(target: &Target) -> Result<(), Failure> {
     for role in SERVICES {
         let Some(files) = target.deployment()?.identity(role)? else { continue };
-        let identity = Identity::load(&files, role)?;
+        // A new one for each, since a session on the store holds its lock from its first change on.
+        let (admin, identity) = (&target.session(&[Role::Admin]).await?, Identity::load(&files, role)?);
         let key = identity.public_key().fingerprint();
         let known = admin
             .view
@@ -210,8 +235,13 @@ async fn update(target: &Target, admin: &mut Session) -> Result<(), Failure> {
             .ok_or_else(|| Failure::new(format!("this hazel-{role} is not enrolled")))?;
         let machine = hardware::machine(known.name.clone(), role, key, &files.attestation)?;
         announce(format_args!("machine {:?}: {}", machine.name, identity.attestation()));
-        admin.apply([Change::Enrol { machine }]).await?;
-        admin.renew(&identity).await?;
+        let is_new = machine.attestation_key != known.attestation_key;
+        let owner = if is_new { owner_if_needed(target, role).await? } else { None };
+        let author = owner.as_ref().unwrap_or(admin);
+        if is_new {
+            author.broker.apply([Change::Enrol { machine }]).await?;
+        }
+        author.renew(&identity).await?;
         identity.set_trust(&admin.view.trust)?;
     }
     announce("note: restart the services for this to take hold");

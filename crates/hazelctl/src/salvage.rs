@@ -38,6 +38,8 @@ struct Volume {
     id: String,
     /// Absent for an unprotected volume, which has nothing to check, and where the keys are on another machine.
     authentic: Option<u64>,
+    /// What was left unchecked, since the broker lacks its key.
+    keyless: u64,
     rescued: Vec<Span>,
     lost: Vec<Span>,
 }
@@ -139,16 +141,20 @@ impl Salvage {
         for volume in &session.view.volumes {
             let Some(member) = volume.devices.iter().position(|id| *id == device) else { continue };
             let (stripes, mut found) = (Stripes::over(volume.devices.len()), None);
+            let keyless = std::cell::Cell::new(0);
             let store = store.as_ref().filter(|_| volume.traits.protection != Protection::None);
             if let Some(keys) = store.and_then(|store| store.owners_keys(volume.id)) {
                 let ring = KeyRing::new(SoftwareCipher::default(), keys);
                 let opens = async |sector, seal: &_, data: &_| {
-                    ring.opens(stripes.in_volume(member, sector), seal, data).await
+                    // It may be whole, and a later backup may have its key.
+                    let is_keyless = ring.lacks_key_of(seal);
+                    keyless.set(keyless.get() + u64::from(is_keyless) * SECTOR);
+                    is_keyless || ring.opens(stripes.in_volume(member, sector), seal, data).await
                 };
                 // A disk that is older than a volume has nothing of it.
                 found = Some(examined.salvage.check_volume(volume.id, opens).await.unwrap_or_default());
             }
-            volumes.push(Volume::new(volume, found, member));
+            volumes.push(Volume::new(volume, found, keyless.get(), member));
         }
         let mark = examined.mark();
         let went_back = session.broker.witness(device, Occasion::Progress, mark).await?.newest > mark;
@@ -176,14 +182,15 @@ impl Salvage {
 }
 
 impl Volume {
-    fn new(volume: &hazel_control::Volume, found: Option<Salvaged>, member: usize) -> Self {
+    fn new(volume: &hazel_control::Volume, found: Option<Salvaged>, keyless: u64, member: usize) -> Self {
         let spans = |ranges: Vec<Range<u64>>| in_volume(ranges, Stripes::over(volume.devices.len()), member);
-        let authentic = found.as_ref().map(|found| found.authentic * SECTOR);
+        let authentic = found.as_ref().map(|found| (found.authentic * SECTOR).saturating_sub(keyless));
         let Salvaged { rescued, lost, .. } = found.unwrap_or_default();
         Self {
             name: volume.name.as_str().into(),
             id: volume.id.to_string(),
             authentic,
+            keyless,
             rescued: spans(rescued),
             lost: spans(lost),
         }
@@ -210,7 +217,7 @@ impl Report {
                 "The disk cannot be proved fresh: {problem}.\nAny sector may be older than its last write, or read as zeroes although it was written."
             )),
         }
-        for Volume { name, authentic, rescued, lost, .. } in &self.volumes {
+        for Volume { name, authentic, keyless, rescued, lost, .. } in &self.volumes {
             let Some(authentic) = authentic else {
                 announce(format_args!(
                     "volume {name:?} has no protection, or no key on this machine, so nothing in it is checked"
@@ -218,6 +225,12 @@ impl Report {
                 continue;
             };
             announce(format_args!("volume {name:?}: {} are authentic", report::bytes(*authentic)));
+            if *keyless > 0 {
+                let bytes = report::bytes(*keyless);
+                announce(format_args!(
+                    "  {bytes} are left as they are: their key can only be in a later backup"
+                ));
+            }
             print_spans("are authentic, but may be older than the rest", rescued);
             print_spans("cannot be authenticated, and are lost until rewritten", lost);
         }

@@ -111,6 +111,7 @@ impl Scrubbed {
             Cause::Stale => "stale",
             Cause::Unreadable => "unreadable",
             Cause::Lost => "lost",
+            Cause::NoKey => "keyless",
             Cause::Unspecified => "unknown",
         };
         match self.damaged.last_mut() {

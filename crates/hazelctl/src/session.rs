@@ -188,6 +188,14 @@ impl Session {
         self.view.tenants.iter().find(|tenant| tenant.key == self.identity.public_key().fingerprint())
     }
 
+    /// The settings of this machine's gateway, if that is meant and this tenant is at home there.
+    pub(crate) fn home(&self, target: &Target) -> Result<Option<hazel_local::Config>, Failure> {
+        let here = target.optional_deployment()?.filter(|_| target.gateway.is_none());
+        let local = here.map(|deployment| deployment.local()).transpose()?.flatten();
+        Ok(local
+            .filter(|local| self.tenant().is_some_and(|tenant| local.tenant.as_ref() == Some(&tenant.name))))
+    }
+
     pub(crate) fn machine_name(&self, key: Fingerprint) -> String {
         machine_name(&self.view, key)
     }

@@ -38,7 +38,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     match command {
         Command::Create { name, recipient, limits } => {
             let (mut admin, limits) = (target.session(&[Role::Admin]).await?, limits.over(Limits::default()));
-            let change = |key| Change::CreateTenant { name: name.clone(), key, limits, home: None };
+            let change = |key| Change::CreateTenant { name: name.clone(), key, limits };
             let file = recipient.issue(&mut admin, &name, change).await?;
             announce(format_args!(
                 "made tenant {name:?}; hand it {file:?}, to use with --credential, and keep no copy"

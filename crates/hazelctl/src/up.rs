@@ -15,7 +15,7 @@ use hazel_remote::{DeviceVolume, Place, Shelf};
 use hazel_service::{Address, Failure, Shutdown, Size};
 
 use crate::deployment::{self, Deployment};
-use crate::init::{FIRST_NAME, Plan};
+use crate::init::Plan;
 use crate::options::Options;
 use crate::session::Target;
 
@@ -124,12 +124,15 @@ impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
         if !found.satisfies(expected) {
             return Err(VolumeFailure::Mismatch { expected, found }.into());
         }
-        let (watched, attach, patience) = (part.clone(), self.attach, self.patience);
+        let (watched, failed, attach, patience) = (part.clone(), part.ended(), self.attach, self.patience);
+        let problem = move || match watched.ended().is_requested() {
+            true => Some("its disk was given up; once that is back, run `hazelctl attach`".into()),
+            false => (!watched.is_served()).then(|| "its disk is recovering".into()),
+        };
         Ok(Connected {
             open: Arc::new(move || attach(&part, patience)),
-            problem: Box::new(move || {
-                (!watched.is_served()).then(|| "its disk has failed, or is recovering".into())
-            }),
+            problem: Box::new(problem),
+            failed,
             // No server has stood by while the last gateway died.
             kept_all: false,
         })
@@ -178,7 +181,7 @@ async fn check_first_volume(options: &Options) -> Result<(), Failure> {
     }
     let session =
         Target { dir: Some(options.dir.clone()), ..Target::default() }.session(&[Role::Tenant]).await?;
-    let volume = session.volume(&FIRST_NAME.parse()?).ok();
+    let volume = session.volume(&hazel_local::FIRST_VOLUME.parse()?).ok();
     same("--size", options.size, volume.as_ref().map(|volume| Size::new(volume.size)))?;
     same("--protection", options.protection, volume.as_ref().map(|volume| volume.traits.protection))?;
     same("--strict", options.strict.then_some(true), volume.map(|volume| volume.traits.strict))

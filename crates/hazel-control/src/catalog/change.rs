@@ -15,7 +15,7 @@ pub enum Change {
     Enrol { machine: Machine },
     RevokeMachine { name: Name },
     Advertise { address: Option<Address> },
-    CreateTenant { name: Name, key: Fingerprint, limits: Limits, home: Option<Fingerprint> },
+    CreateTenant { name: Name, key: Fingerprint, limits: Limits },
     RevokeTenant { name: Name },
     RecoverTenant { name: Name, key: Fingerprint },
     SetPolicy { policy: Policy },

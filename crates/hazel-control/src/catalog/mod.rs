@@ -29,17 +29,6 @@ pub struct Tenant {
     pub policy: Policy,
     /// What its new volumes get.
     pub limits: Limits,
-    /// Whether it was made along with the broker.
-    pub is_first: bool,
-    /// The gateway that it was made along with.
-    pub home: Option<Fingerprint>,
-}
-
-impl Tenant {
-    /// Whether a gateway's own settings may let hosts in to its volumes. If not, each host must authenticate.
-    pub fn is_at_home_on(&self, gateway: Fingerprint) -> bool {
-        self.is_first || self.home == Some(gateway)
-    }
 }
 
 /// A service on one machine, or an admin.

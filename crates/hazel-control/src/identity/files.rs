@@ -7,6 +7,8 @@ use hazel_attest::{AttestError, AttesterConfig, Kind};
 use hazel_core::Key;
 use hazel_service::config;
 use hazel_service::files::{self, FileError};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -132,7 +134,7 @@ impl IdentityConfig {
     }
 
     /// Where a service keeps the last policy that it had, by which it judges the broker at its next start.
-    pub fn trust_file(&self) -> PathBuf {
+    pub(super) fn trust_file(&self) -> PathBuf {
         self.certificate.with_extension("trust")
     }
 
@@ -157,9 +159,14 @@ impl IdentityConfig {
             files::create(&self.ca, ca.as_bytes(), 0o644)?;
         }
         self.machine_key.as_ref().map(KeySource::create_if_missing).transpose()?;
-        let vault = Vault::open(self)?;
+        let vault = Vault::open(self, &read(&self.ca)?)?;
         files::create(&self.key, &vault.seal(KEY, key.to_pem().as_bytes()), 0o600)?;
-        files::create(&self.trust_file(), &vault.seal_trust(trust), 0o600)?;
+        // A person's would be empty, and could be put in the place of a service's.
+        let role =
+            CertificateDer::from_pem_slice(certificate.as_bytes()).ok().and_then(|it| Role::named_by(&it));
+        if role.is_some_and(Role::is_service) {
+            files::create(&self.trust_file(), &vault.seal_trust(trust), 0o600)?;
+        }
         Ok(files::create(&self.certificate, certificate.as_bytes(), 0o644)?)
     }
 }
@@ -173,8 +180,8 @@ pub(super) struct Vault(pub(super) Option<Key>);
 
 impl Vault {
     /// The key depends on the authority, so that whoever owns the disks cannot put in one of their own.
-    pub(super) fn open(config: &IdentityConfig) -> Result<Self, IdentityError> {
-        let bind = |source: &KeySource| Ok(source.load()?.derive(&[&read(&config.ca)?]));
+    pub(super) fn open(config: &IdentityConfig, authority: &[u8]) -> Result<Self, IdentityError> {
+        let bind = |source: &KeySource| Ok(source.load()?.derive(&[authority]));
         config.machine_key.as_ref().map(bind).transpose().map(Self)
     }
 

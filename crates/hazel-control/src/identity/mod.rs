@@ -69,13 +69,15 @@ impl Identity {
     /// The same, for whichever role they name.
     pub fn load_any(config: &IdentityConfig) -> Result<Self, IdentityError> {
         let provider = Arc::new(aws_lc_rs::default_provider());
-        let ca = CertificateDer::pem_slice_iter(&read(&config.ca)?).map_while(Result::ok).last();
+        // It is read once, so that the authority which is trusted is the one that the machine key is bound to.
+        let authority = read(&config.ca)?;
+        let ca = CertificateDer::pem_slice_iter(&authority).map_while(Result::ok).last();
         let root = Root::new(ca.ok_or_else(|| no_certificate(&config.ca))?, &provider)
             .map_err(|error| IdentityError::BadAuthority(config.ca.clone(), error))?;
         let (certificate, role) = check_certificate(config, &root, &read(&config.certificate)?)?;
         let public_key =
             PublicKey::in_certificate(&certificate).ok_or_else(|| no_certificate(&config.certificate))?;
-        let vault = Vault::open(config)?;
+        let vault = Vault::open(config, &authority)?;
         let key = PrivateKeyDer::from_pem_slice(&vault.read_key(&config.key)?)
             .map_err(|_| IdentityError::Malformed(config.key.clone(), "private key in PEM form"))?;
         let own = CertifiedKey::from_der(vec![certificate], key, &provider)

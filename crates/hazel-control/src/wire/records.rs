@@ -46,7 +46,7 @@ macro_rules! records {
 records! {
     View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld }
     Trust { policy, revoked }
-    Tenant { name, key, revoked, policy, limits, is_first, home }
+    Tenant { name, key, revoked, policy, limits }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
     Volume { id, name, tenant, devices, size, traits, limits, keys, attachments, hosts }
@@ -80,7 +80,7 @@ changes! {
     Enrol { machine }
     RevokeMachine { name }
     Advertise { address }
-    CreateTenant { name, key, limits, home }
+    CreateTenant { name, key, limits }
     RevokeTenant { name }
     RecoverTenant { name, key }
     SetPolicy { policy }

@@ -14,7 +14,7 @@ use crate::{Key, MAX_TRANSFER, Seal};
 const COUNTER_LIMIT: u64 = 1 << 48;
 const HEADER_LEN: usize = 24;
 /// The longest `body` that a MAC covers: the seals of the largest transfer.
-pub const MAX_BODY: usize = MAX_TRANSFER * size_of::<Seal>();
+const MAX_BODY: usize = MAX_TRANSFER * size_of::<Seal>();
 
 /// What a command asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

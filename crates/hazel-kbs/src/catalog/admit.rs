@@ -114,11 +114,13 @@ impl Catalog {
         use Role::{Admin, Kbs, Local, Remote, Tenant};
         let by = |roles: &[Role]| author.require(roles);
         match change {
+            // Whoever has a broker's certificate can give gateways any view, and any lease.
+            Change::Enrol { machine } if machine.role == Kbs => by(&[Kbs]).and_then(|()| self.enrol(machine)),
             Change::Enrol { machine } => by(&[Admin]).and_then(|()| self.enrol(machine)),
             Change::RevokeMachine { name } => by(&[Admin]).and_then(|()| self.revoke_machine(author, name)),
             Change::Advertise { address } => by(&[Remote]).map(|()| self.advertise(author, address.as_ref())),
-            Change::CreateTenant { name, key, limits, home } => {
-                by(&[Admin]).and_then(|()| self.create_tenant(name, *key, *limits, *home))
+            Change::CreateTenant { name, key, limits } => {
+                by(&[Admin]).and_then(|()| self.create_tenant(name, *key, *limits))
             }
             Change::RevokeTenant { name } => by(&[Admin]).and_then(|()| self.revoke_tenant(name)),
             Change::RecoverTenant { name, key } => by(&[Kbs]).and_then(|()| self.recover_tenant(name, *key)),

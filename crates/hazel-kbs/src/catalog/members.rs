@@ -69,15 +69,14 @@ impl Catalog {
         name: &Name,
         key: Fingerprint,
         limits: Limits,
-        home: Option<Fingerprint>,
     ) -> Result<(), Objection> {
         match self.tenant(name) {
             Ok(tenant) if tenant.key == key && !tenant.revoked => return Ok(()),
             Ok(_) => return Err(format!("there is a tenant {name:?} already")),
             Err(_) => self.check_unused(key)?,
         }
-        let (policy, is_first) = (Policy::default(), self.tenants.is_empty());
-        self.tenants.push(Tenant { name: name.clone(), key, revoked: false, policy, limits, is_first, home });
+        let policy = Policy::default();
+        self.tenants.push(Tenant { name: name.clone(), key, revoked: false, policy, limits });
         self.tenant_secrets.insert(name.clone(), Secret::random());
         Ok(())
     }

@@ -178,12 +178,8 @@ impl Catalog {
         rule: Option<&HostRule>,
     ) -> Result<(), Objection> {
         let listed: usize = self.volumes.iter().filter(|it| tenant.owns(it)).map(|it| it.hosts.len()).sum();
-        let has_a_home = self.tenant(&tenant.name).is_ok_and(|it| it.is_first || it.home.is_some());
         let hosts = &mut self.own_volume(tenant, id)?.hosts;
         match rule {
-            Some(HostRule::Named) if !has_a_home => {
-                return Err("each host of this tenant must authenticate".into());
-            }
             Some(_) if listed >= MAX_HOSTS && !hosts.contains_key(host) => {
                 return Err(format!("the tenant lists {MAX_HOSTS} hosts already, which is the limit"));
             }

@@ -45,7 +45,7 @@ impl Directory {
 
     /// Hands over something new, and makes its name durable.
     fn adopt(&self, path: &Path) -> io::Result<()> {
-        self.hand_over(&File::open(path)?)?;
+        self.hand_over(&options().read(true).open(path)?)?;
         files::sync_parent(path)
     }
 
@@ -57,6 +57,13 @@ impl Directory {
         }
         Ok(path)
     }
+}
+
+/// Root may be the one who opens, so a link that the store's owner has planted must lead nowhere.
+fn options() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.custom_flags(nix::fcntl::OFlag::O_NOFOLLOW.bits());
+    options
 }
 
 fn absent_as_none<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
@@ -118,7 +125,7 @@ impl Store for Directory {
     /// Opens the file anew each time, so that it can be rotated.
     fn append_audit(&self, lines: &str) -> io::Result<()> {
         let path = self.path.join(AUDIT);
-        let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+        let mut file = options().read(true).append(true).create(true).mode(0o600).open(&path)?;
         match file.metadata()?.len().checked_sub(1) {
             None => self.adopt(&path)?,
             Some(last) => {
@@ -150,8 +157,7 @@ impl Store for Directory {
         next: &mut dyn FnMut(&[u8]) -> io::Result<Vec<u8>>,
     ) -> io::Result<()> {
         let path = self.subdirectory(WITNESS)?.join(device.to_string());
-        let file =
-            File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?;
+        let file = options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?;
         file.lock()?;
         let mut old = Vec::new();
         (&file).take(512).read_to_end(&mut old)?;

@@ -91,7 +91,7 @@ impl Deployment {
         let limits = Limits::default();
         this.change_store(
             Role::Admin,
-            &[Change::CreateTenant { name: name("tenant"), key: key(&tenant), limits, home: None }],
+            &[Change::CreateTenant { name: name("tenant"), key: key(&tenant), limits }],
         );
         this.change_store(Role::Remote, &[Change::AddDevice { id: this.device, name: None }]);
         this.change_store(Role::Tenant, &[create_volume(this.volume, "data"), attach(this.volume, &local)]);
@@ -134,7 +134,7 @@ impl Deployment {
         let (mut settings, file) = (self.settings(), format!("{called}.toml"));
         (settings.listen, settings.identity) = (listen, self.new_files(called, Role::Kbs));
         self.change_store(
-            Role::Admin,
+            Role::Kbs,
             &[Change::Enrol { machine: machine(called, &self.issue(&settings.identity, Role::Kbs)) }],
         );
         config::create(&self.path(&file), &settings).unwrap();

@@ -44,10 +44,7 @@ impl Served {
     pub(crate) fn add_tenant(&self, called: &str) -> Broker {
         let identity = self.deployment.issue(&self.deployment.new_files(called, Role::Tenant), Role::Tenant);
         let limits = Limits::default();
-        self.apply(
-            Role::Admin,
-            Change::CreateTenant { name: name(called), key: key(&identity), limits, home: None },
-        );
+        self.apply(Role::Admin, Change::CreateTenant { name: name(called), key: key(&identity), limits });
         self.connect(&identity)
     }
 

@@ -100,7 +100,7 @@ impl Command {
     /// Sets or clears Force Unit Access, which asks for a change to be durable when it completes.
     #[must_use]
     #[inline]
-    pub fn with_fua(self, fua: bool) -> Self {
+    pub(crate) fn with_fua(self, fua: bool) -> Self {
         self.with_dword(12, self.dword(12) & !FUA | if fua { FUA } else { 0 })
     }
 
@@ -154,7 +154,7 @@ impl Command {
 
     /// The number of bytes that the command moves, interleaved metadata included.
     #[inline]
-    pub fn transfer_len(&self) -> usize {
+    pub(crate) fn transfer_len(&self) -> usize {
         self.sgl().data_len()
     }
 

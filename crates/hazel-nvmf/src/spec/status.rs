@@ -99,7 +99,8 @@ impl Status {
 
     /// The same code, with Do Not Retry set.
     #[must_use]
-    pub const fn do_not_retry(self) -> Self {
+    #[cfg(test)]
+    const fn do_not_retry(self) -> Self {
         Self(self.code() | DO_NOT_RETRY)
     }
 

@@ -22,8 +22,7 @@ use crate::options::Options;
 use crate::session::{Session, Target};
 use crate::{credential, hardware, machine};
 
-/// The name of the first tenant, and of its first volume.
-pub(crate) const FIRST_NAME: &str = "default";
+const FIRST_TENANT: &str = "default";
 
 pub(crate) async fn run(options: &Options, target: &Target) -> Result<(), Failure> {
     hazel_service::harden()?;
@@ -141,7 +140,7 @@ impl Plan<'_> {
         let names =
             match self.options.name.clone().map(String::from).or_else(|| self.kbs.is_none().then(host)) {
                 Some(name) => [name.clone(), format!("{name}-local"), format!("{name}-remote")],
-                None => [FIRST_NAME, "local", "remote"].map(String::from),
+                None => [FIRST_TENANT, "local", "remote"].map(String::from),
             };
         let [tenant, local, remote] = names.map(|name| Name::try_from(name).map_err(Failure::usage));
         Ok([tenant?, local?, remote?])
@@ -177,23 +176,17 @@ impl Plan<'_> {
         let gateway = local.public_key().fingerprint();
         let (key, name) = (PrivateKey::random(), tenant_name.clone());
         let limits = Limits::default();
-        admin
-            .broker
-            .apply([Change::CreateTenant {
-                name,
-                key: key.public().fingerprint(),
-                limits,
-                home: Some(gateway),
-            }])
-            .await?;
-        undo.push(Change::RevokeTenant { name: tenant_name });
+        admin.broker.apply([Change::CreateTenant { name, key: key.public().fingerprint(), limits }]).await?;
+        undo.push(Change::RevokeTenant { name: tenant_name.clone() });
         let tenant = self.store_tenant(admin, &key, local_files).await?;
 
         if let Some(kbs) = &self.kbs {
             made.config(dir.join(KBS_CONFIG), kbs)?;
         }
         made.config(dir.join(REMOTE_CONFIG), &self.remote)?;
-        made.config(dir.join(LOCAL_CONFIG), &self.local)?;
+        let mut settings = self.local.clone();
+        settings.tenant = Some(tenant_name);
+        made.config(dir.join(LOCAL_CONFIG), &settings)?;
 
         let (id, attachment) = (
             VolumeId::random(),
@@ -202,7 +195,7 @@ impl Plan<'_> {
         let mut changes = vec![
             Change::CreateVolume {
                 id,
-                name: FIRST_NAME.parse()?,
+                name: hazel_local::FIRST_VOLUME.parse()?,
                 size: self.size.bytes(),
                 traits: self.traits,
                 disks,

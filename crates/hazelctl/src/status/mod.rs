@@ -198,7 +198,12 @@ impl Answers {
                 Some(status) => Disk::served(status),
                 None if is_here => Disk {
                     path: self.places.get(&device.id).map(|(place, _)| place.disk.display().to_string()),
-                    problem: Some("nothing serves it".into()),
+                    problem: Some(match self.server {
+                        Some(Ok(_)) => {
+                            "its server has no path for it; remove it, or salvage it with --path".into()
+                        }
+                        _ => "nothing serves it; if its server has refused it, that log says why".into(),
+                    }),
                     ..Disk::default()
                 },
                 None if sees_all || promised > 0 || self.server_key.is_none() => {

@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
 use hazel_control::Name;
@@ -10,7 +11,8 @@ use hazel_control::admin::{ExportRequest, Extent, ImportRequest};
 use hazel_core::SECTOR_SIZE;
 use hazel_service::{Failure, Size, announce, files};
 use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::unistd::{Whence, linkat, lseek};
 
 use super::{Shape, life};
 use crate::attach::Gate;
@@ -79,14 +81,13 @@ pub(super) async fn import(
     let unreadable = |error| Failure::new(error).context(format!("cannot read the image {path:?}"));
     let (image, mut gate) = (Image::open(path).map_err(unreadable)?, Gate::pass(target).await?);
     let needed = Size::new(image.len.next_multiple_of(SECTOR));
+    let is_new = gate.session.volume(&name).is_err();
     let volume = match gate.session.volume(&name) {
         Err(_) => {
             life::add(target, &mut gate.session, name.clone(), needed, shape.traits(false), shape).await?
         }
-        Ok(_) if *shape != Shape::default() => {
-            return Err(Failure::usage(format!(
-                "volume {name:?} exists, and these options are for a new one"
-            )));
+        Ok(volume) if !shape.fits(&volume, &gate.session.view) => {
+            return Err(Failure::usage(format!("volume {name:?} exists, and these options do not match it")));
         }
         Ok(volume) if volume.size < image.len => {
             let size = Size::new(volume.size);
@@ -118,7 +119,8 @@ pub(super) async fn import(
             )));
         }
         let copy = async {
-            send(ImportRequest { erase: true, ..request.clone() }).await?;
+            let visit = send(ImportRequest { erase: true, ..request.clone() }).await?.visit;
+            let request = ImportRequest { visit, ..request.clone() };
             let (bar, mut next, mut copied) = (report::progress(name.as_str(), image.len)?, 0, 0);
             while let Some((offset, data)) = image.next_data(next).map_err(unreadable)? {
                 let extents: Vec<_> = nonzero_runs(offset, &data)
@@ -138,16 +140,54 @@ pub(super) async fn import(
             failure.context(format!("volume {name:?} holds only a part of the image"))
         })
     });
-    announce(format_args!(
-        "imported {path:?} into volume {name:?}: {} of data",
-        report::bytes(copied.await?)
-    ));
+    let unfilled = |failure: Failure| failure.context(format!("volume {name:?} was made, but not filled"));
+    let copied = copied.await.map_err(|failure| if is_new { unfilled(failure) } else { failure })?;
+    announce(format_args!("imported {path:?} into volume {name:?}: {} of data", report::bytes(copied)));
+    if volume.size > image.len {
+        let padding = Size::new(volume.size - image.len);
+        announce(format_args!(
+            "note: the volume is larger by {padding}; if the image has a GPT, `sgdisk -e` moves its second copy to the end"
+        ));
+    }
     if image.is_qcow() {
         announce(
             "warning: it looks like a qcow2 image, which hosts cannot use as it is; `qemu-img convert -O raw` makes a raw one",
         );
     }
     Ok(())
+}
+
+/// A file that gets its name only once it is whole.
+struct Draft {
+    file: File,
+    /// Only where the file system cannot do without, since a kill leaves such a file, and its plaintext, behind.
+    name: Option<tempfile::TempPath>,
+}
+
+impl Draft {
+    fn beside(path: &Path) -> io::Result<Self> {
+        let dir = std::path::absolute(path)?.with_file_name(".");
+        match File::options().write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(&dir) {
+            Ok(file) => Ok(Self { file, name: None }),
+            Err(_) => {
+                let (file, name) =
+                    tempfile::Builder::new().prefix("hazel-export-").tempfile_in(dir)?.into_parts();
+                Ok(Self { file, name: Some(name) })
+            }
+        }
+    }
+
+    fn publish(self, path: &Path) -> io::Result<()> {
+        self.file.sync_all()?;
+        match self.name {
+            Some(name) => name.persist_noclobber(path)?,
+            None => {
+                let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+                linkat(AT_FDCWD, open.as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?;
+            }
+        }
+        files::sync_parent(path)
+    }
 }
 
 pub(super) async fn export(target: &Target, name: &Name, path: &Path) -> Result<(), Failure> {
@@ -159,13 +199,9 @@ pub(super) async fn export(target: &Target, name: &Name, path: &Path) -> Result<
     let volume = gate.session.volume(name)?;
     let unwritable =
         |error: io::Error| Failure::new(error).context(format!("cannot write the image {path:?}"));
-    // It gets its name only once it is whole.
-    let draft = tempfile::Builder::new()
-        .prefix("hazel-export-")
-        .suffix(".part")
-        .tempfile_in(std::path::absolute(path)?.with_file_name("."));
-    let draft =
-        draft.and_then(|draft| draft.as_file().set_len(volume.size).map(|()| draft)).map_err(unwritable)?;
+    let draft = Draft::beside(path)
+        .and_then(|draft| draft.file.set_len(volume.size).map(|()| draft))
+        .map_err(unwritable)?;
     let copied = gate.borrow(&volume, async |gate, _, opened| {
         let (bar, mut next, mut copied) = (report::progress(name.as_str(), volume.size)?, Some(0), 0);
         while let Some(offset) = next {
@@ -176,7 +212,7 @@ pub(super) async fn export(target: &Target, name: &Name, path: &Path) -> Result<
             for (offset, run) in
                 step.extents.iter().flat_map(|extent| nonzero_runs(extent.offset, &extent.data))
             {
-                draft.as_file().write_all_at(run, offset).map_err(unwritable)?;
+                draft.file.write_all_at(run, offset).map_err(unwritable)?;
                 copied += run.len() as u64;
             }
             next = step.next_offset;
@@ -185,12 +221,7 @@ pub(super) async fn export(target: &Target, name: &Name, path: &Path) -> Result<
         Ok(copied)
     });
     let copied = report::bytes(copied.await?);
-    draft.as_file().sync_all().map_err(unwritable)?;
-    draft
-        .persist_noclobber(path)
-        .map_err(|failed| failed.error)
-        .and_then(|_| files::sync_parent(path))
-        .map_err(unwritable)?;
+    draft.publish(path).map_err(unwritable)?;
     announce(format_args!("exported volume {name:?} to {path:?}, as plaintext: {copied} of data"));
     Ok(())
 }

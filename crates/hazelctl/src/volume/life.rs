@@ -6,9 +6,9 @@ use hazel_service::{Failure, Size, announce};
 
 use super::{LimitOptions, Shape};
 use crate::attach::{self, nqn};
-use crate::report;
-use crate::services::{self, CallError, Gateway, WORK_TIME, answer};
+use crate::services::{self, CallError, Gateway, Server, WORK_TIME, answer};
 use crate::session::{Session, Target, key_here};
+use crate::{report, status};
 
 /// Adds a volume to the catalog, attached to this machine's gateway if the tenant is at home there.
 pub(super) async fn add(
@@ -21,14 +21,13 @@ pub(super) async fn add(
 ) -> Result<Volume, Failure> {
     let (id, mut disks) = (VolumeId::random(), shape.disks.clone());
     if disks.is_empty() {
-        disks.extend(emptiest_disk_here(target, session)?);
+        disks.extend(emptiest_disk_here(target, session).await?);
     }
     let mut changes =
         vec![Change::CreateVolume { id, name: name.clone(), size: size.bytes(), traits, disks }];
-    if let Some((gateway, tenant)) = key_here(target, Role::Local)?.zip(session.tenant())
-        && tenant.is_at_home_on(gateway)
+    if let Some(gateway) = key_here(target, Role::Local)?
+        && session.home(target)?.is_some()
         && !shape.detached
-        && target.gateway.is_none()
     {
         let attachment = Attachment { automatic: true, ..Attachment::new(gateway, false, Vec::new()) };
         changes.push(Change::Attach { volume: id, attachment, takeover: false });
@@ -37,14 +36,22 @@ pub(super) async fn add(
     session.volume(&name)
 }
 
-/// A machine with a gateway and a server may run them in one process, which reaches no other server's disks.
-fn emptiest_disk_here(target: &Target, session: &Session) -> Result<Option<Name>, Failure> {
-    let (view, server) = (&session.view, key_here(target, Role::Local)?.and(key_here(target, Role::Remote)?));
-    if view.devices.iter().all(|device| Some(device.server) == server) {
+/// The broker knows neither which disks are down, nor that `up` reaches only those of its own machine.
+async fn emptiest_disk_here(target: &Target, session: &Session) -> Result<Option<Name>, Failure> {
+    let Some(server) = key_here(target, Role::Local)?.and(key_here(target, Role::Remote)?) else {
         return Ok(None);
-    }
-    let own = view.devices.iter().filter(|device| Some(device.server) == server);
-    Ok(own.min_by_key(|device| crate::status::promised(view, device.id)).map(|device| device.name.clone()))
+    };
+    let (view, config) = (&session.view, target.deployment()?.needed_remote()?);
+    let status = async {
+        Server::here(&config, &status::operator(target, Role::Remote).ok()?).ok()?.status().await.ok()
+    };
+    let disks = status.await.map(|status| status.disks);
+    let is_online = |id: String| {
+        disks.as_ref().is_none_or(|disks| disks.iter().any(|it| it.id == id && it.problem.is_none()))
+    };
+    let own =
+        view.devices.iter().filter(|device| device.server == server && is_online(device.id.to_string()));
+    Ok(own.min_by_key(|device| status::promised(view, device.id)).map(|device| device.name.clone()))
 }
 
 pub(super) async fn create(

@@ -7,7 +7,7 @@ mod life;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use hazel_control::{Limits, Name, Traits};
+use hazel_control::{Limits, Name, Traits, View, Volume};
 use hazel_core::Protection;
 use hazel_service::{Failure, Size, announce};
 
@@ -93,7 +93,7 @@ pub(crate) enum Command {
 }
 
 /// What is chosen when a volume is made.
-#[derive(Args, Default, PartialEq)]
+#[derive(Args)]
 pub(crate) struct Shape {
     /// freshness, integrity or none [default: freshness]
     #[arg(long, value_name = "LEVEL")]
@@ -104,7 +104,7 @@ pub(crate) struct Shape {
     /// The sectors that hosts see: 4096 or 512 [default: 4096]
     #[arg(long = "sector-size", value_name = "BYTES", value_parser = is_small_sector)]
     small_sectors: Option<bool>,
-    /// The disk to put it on, or several to stripe it over [default: the one with the least promised]
+    /// The disk to put it on, or several to stripe it over [default: of those that work, the one with the least promised]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     disks: Vec<Name>,
     /// Leave it detached, as for use through another gateway
@@ -113,6 +113,16 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    /// Whether all that was given is true of a volume.
+    fn fits(&self, volume: &Volume, view: &View) -> bool {
+        let (traits, disks) =
+            (volume.traits, volume.devices.iter().filter_map(|id| Some(&view.device(*id)?.name)));
+        self.protection.is_none_or(|it| it == traits.protection)
+            && self.small_sectors.is_none_or(|it| it == traits.small_sectors)
+            && (!self.strict || traits.strict)
+            && (self.disks.is_empty() || disks.eq(&self.disks))
+    }
+
     fn traits(&self, read_only: bool) -> Traits {
         let (protection, small_sectors) =
             (self.protection.unwrap_or_default(), self.small_sectors == Some(true));

@@ -283,7 +283,7 @@ impl State {
         match (error, kind) {
             (IoError::Damaged { sector, cause }, Event::Read) if request.sectors.contains(&sector) => {
                 match cause {
-                    Damage::Lost => damaged(sector),
+                    Damage::Lost | Damage::NoKey => damaged(sector),
                     Damage::Mismatch => damaged(sector) || glitched,
                     // A disk does not say which block of a transfer it could not read.
                     Damage::Unreadable => is_owed(sector) || (failed_reads > 0 && glitched),

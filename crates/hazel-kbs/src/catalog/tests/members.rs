@@ -70,3 +70,13 @@ fn a_huge_policy_is_refused() {
     let policy = serde_json::from_value(policy).unwrap();
     Catalog::example().must_not("alice", Change::SetPolicy { policy }, "at most 64 KiB");
 }
+
+#[test]
+fn only_the_stores_owner_enrols_a_broker_or_changes_its_tpm() {
+    let mut catalog = Catalog::example();
+    let new = Machine { role: Role::Kbs, ..machine("stranger") };
+    for machine in [new, Machine { attestation_key: Some(key("bob")), ..machine("kbs") }] {
+        catalog.must_not("admin", Change::Enrol { machine: machine.clone() }, "may not");
+        catalog.must("kbs", Change::Enrol { machine });
+    }
+}

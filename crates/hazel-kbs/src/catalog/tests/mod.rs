@@ -74,7 +74,7 @@ fn machine(who: &str) -> Machine {
 }
 
 fn create_tenant(called: &str, key: Fingerprint) -> Change {
-    Change::CreateTenant { name: name(called), key, limits: Limits::default(), home: None }
+    Change::CreateTenant { name: name(called), key, limits: Limits::default() }
 }
 
 fn create_as(id: VolumeId, called: &str, size: u64, traits: Traits, disks: &[&str]) -> Change {

@@ -73,7 +73,7 @@ fn an_admin_deletes_only_what_a_revoked_tenant_left() {
 fn a_new_volume_gets_its_tenants_limits() {
     let (mut catalog, carol) = (Catalog::example(), peer(&PrivateKey::random(), Role::Tenant));
     let limits = Limits { iops: 100, bandwidth: 200 };
-    catalog.must("admin", Change::CreateTenant { name: name("carol"), key: carol.key(), limits, home: None });
+    catalog.must("admin", Change::CreateTenant { name: name("carol"), key: carol.key(), limits });
     catalog.apply(&catalog.admit(&carol).unwrap(), &create(NEW, "new", &[])).unwrap();
     assert_eq!([NEW, ALICES].map(|id| catalog.volume(id).limits), [limits, Limits::default()]);
 }
@@ -89,15 +89,6 @@ fn neither_a_tenant_nor_a_disk_has_too_many_volumes() {
     catalog.must_not("alice", create(NEW, "new", &["disk1"]), "which is the limit");
     catalog.must_not("bob", create(NEW, "new", &["disk0"]), "all the volumes it can");
     catalog.must("bob", create(NEW, "new", &["disk1"]));
-}
-
-#[test]
-fn only_a_tenant_with_a_home_lets_a_host_in_by_name() {
-    let mut catalog = Catalog::example();
-    catalog.must("alice", set_host(ALICES, 1, Some(HostRule::Named)));
-    catalog.must_not("bob", set_host(BOBS, 1, Some(HostRule::Named)), "must authenticate");
-    catalog.tenants[1].home = Some(key("gateway2"));
-    catalog.must("bob", set_host(BOBS, 1, Some(HostRule::Named)));
 }
 
 #[test]
