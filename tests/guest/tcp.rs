@@ -1,6 +1,6 @@
 //! The tenant connects over NVMe/TCP.
 
-use crate::passes;
+use crate::{passes, passes_with};
 
 #[test]
 fn stock_tools_and_ext4_work() {
@@ -25,4 +25,9 @@ fn the_inline_layout_works_on_an_ssd_with_metadata() {
 #[test]
 fn hosts_and_hazel_prove_themselves_with_dh_hmac_chap() {
     passes("hosts.sh", "2G", 1, "");
+}
+
+#[test]
+fn daemons_attest_with_a_tpm_and_volumes_appear_grow_and_have_small_sectors() {
+    passes_with(|guest| guest.arg("--tpm"), &[], "volumes.sh", "2G", 1, "");
 }
