@@ -29,5 +29,5 @@ fn hosts_and_hazel_prove_themselves_with_dh_hmac_chap() {
 
 #[test]
 fn daemons_attest_with_a_tpm_and_volumes_appear_grow_and_have_small_sectors() {
-    passes_with(|guest| guest.arg("--tpm"), &[], "volumes.sh", "2G", 1, "");
+    passes_with(|guest| guest.arg("--tpm").env("GUEST_CPUS", "1"), &[], "volumes.sh", "2G", 1, "");
 }

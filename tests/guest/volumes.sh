@@ -57,6 +57,22 @@ e2fsck -fn "${dev}p1"
 sfdisk --verify "$dev"
 disconnect
 
+step "a device that is full takes writes again once it has grown"
+modprobe loop
+truncate -s 8M /run/small.img
+loop=$(losetup --find --show /run/small.img)
+hazelctl disk add "$loop" --name small
+eval "$(hazelctl volume create tight --size 16M --disks small | grep -m1 '^nvme connect')"
+await find_volume
+fill() { dd if=/dev/zero of="$dev" bs=1M count=8 oflag=direct status=none 2>/run/fill.log; }
+refuse fill
+grep -q 'No space left' /run/fill.log
+truncate -s 64M /run/small.img
+losetup --set-capacity "$loop"
+hazelctl disk grow small | grep 'has 64.00 MiB'
+fill
+disconnect
+
 step "with a PCR changed, no key is released"
 released=$(count_of keys_released)
 stop local

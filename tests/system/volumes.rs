@@ -214,3 +214,15 @@ fn copies_exclude_each_other_and_one_that_borrows_a_volume_leaves_it_to_whoever_
     ok(&deployment, "volume export slow copy");
     shell(&deployment, "qemu-img compare -f raw -F raw short copy");
 }
+
+#[test]
+fn a_person_at_a_terminal_is_asked_before_a_volume_is_deleted() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let hazelctl = hazel_tests::binaries().join("hazelctl");
+    for (answer, left) in [("y", json!(["default"])), ("yes", json!([]))] {
+        let script =
+            format!("echo {answer} | script -qc '{hazelctl:?} --dir hazel volume delete default' /dev/null");
+        assert!(shell(&deployment, &script).contains("Type yes to destroy volume \"default\""));
+        assert_eq!(column(&json(&deployment, "volume list")["volumes"], "name"), left);
+    }
+}

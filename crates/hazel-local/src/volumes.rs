@@ -183,6 +183,11 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         let (volume, endpoints) = (entry.volume(), self.endpoints.get().map_or(&[][..], Vec::as_slice));
         let mut notes =
             export::notes(&volume, &export::access(&self.config, &volume, entry.is_at_home), endpoints);
+        if !entry.is_at_home {
+            notes.push(
+                "note: its hosts must authenticate, since it is not of the `tenant` in local.toml".into(),
+            );
+        }
         if entry.served().is_ok_and(|served| served.is_on_nbd) {
             notes.extend(self.nbd.describe(&volume));
         }

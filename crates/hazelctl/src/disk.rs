@@ -89,7 +89,8 @@ impl Owner {
     }
 }
 
-fn whole(path: &Path) -> PathBuf {
+/// A path in the form in which two that lead to one place are equal.
+pub(crate) fn whole(path: &Path) -> PathBuf {
     path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.into())
 }
 

@@ -177,7 +177,8 @@ fn list(session: &Session, home: Option<&hazel_local::Config>, format: Format) -
     announce(match home {
         Some(local) if local.allow_any_host => "by local.toml, any other host is served on every address",
         Some(local) if local.open_on_loopback => "by local.toml, any other host is served only on loopback",
-        _ => "any other host is refused",
+        Some(_) => "by local.toml, any other host is refused",
+        None => "any other host is refused by each gateway whose local.toml does not name this `tenant`",
     });
     Ok(())
 }

@@ -162,12 +162,7 @@ fn check_settings(
     let sealed_key = kbs.map_or(local.identity.machine_key.as_ref(), |kbs| Some(&kbs.store_key));
     let is_sealed = matches!(sealed_key, Some(hazel_control::KeySource::Tpm { .. }));
     same("--seal", options.hardware.seal.then_some(true), Some(is_sealed))?;
-    let resolved = |path: &Path| {
-        format!(
-            "{:?}",
-            path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.into())
-        )
-    };
+    let resolved = |path: &Path| format!("{:?}", crate::disk::whole(path));
     same("--disk", options.disk.as_deref().map(resolved), remote.disk.as_deref().map(resolved))?;
     if options.emulate_metadata {
         same("--emulate-metadata", Some(true), Place::all(remote)?.first().map(Place::emulates_metadata))?;

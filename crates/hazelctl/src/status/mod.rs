@@ -1,20 +1,16 @@
 //! `hazelctl status`: what the services, disks and volumes answer now.
 
+mod answers;
 mod text;
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use futures_lite::future::zip;
-use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
-use hazel_control::{Fingerprint, Identity, Limits, Role, View};
-use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
-use hazel_remote::Place;
+use answers::Answers;
+use hazel_control::{Identity, Limits, Role, View};
+use hazel_core::{DeviceId, SECTOR_SIZE};
 use hazel_service::Failure;
 use serde::Serialize;
 
 use crate::report::{self, Format};
-use crate::services::{CallError, Gateway, Server};
-use crate::session::{Session, Target, key_here, machine_name};
+use crate::session::{Session, Target};
 
 /// Those who may ask, best first. A machine with no person's credential asks in a service's name.
 const ASKERS: &[Role] = &[Role::Admin, Role::Tenant, Role::Local, Role::Remote];
@@ -112,205 +108,6 @@ pub(crate) fn operator(target: &Target, service: Role) -> Result<Identity, Failu
     match target.credential.is_some() || target.gateway.is_some() {
         true => target.identity(ASKERS),
         false => target.identity(&[Role::Admin, service]),
-    }
-}
-
-/// What the gateway and the server say, where there is one to ask.
-struct Answers {
-    gateway: Option<Result<GatewayStatus, CallError>>,
-    gateway_key: Option<Fingerprint>,
-    server: Option<Result<ServerStatus, CallError>>,
-    server_key: Option<Fingerprint>,
-    /// This machine's disks, by their anchors, which can be read while nothing runs.
-    places: BTreeMap<DeviceId, (Place, Option<hazel_store::Salvages>)>,
-}
-
-impl Answers {
-    async fn gather(target: &Target) -> Result<Self, Failure> {
-        let (mut gateway, mut server, mut places) = (None, None, BTreeMap::new());
-        let deployment = target.optional_deployment()?;
-        if target.gateway.is_some() || deployment.is_some_and(|it| it.has(Role::Local)) {
-            gateway = Gateway::find(target, &operator(target, Role::Local)?)?;
-        }
-        if let Some(config) = deployment.map(|it| it.remote()).transpose()?.flatten() {
-            let identity = operator(target, Role::Remote)?;
-            server =
-                (identity.role() != Role::Tenant).then(|| Server::here(&config, &identity)).transpose()?;
-            if let Ok(own) = Identity::load(&config.identity, Role::Remote) {
-                let known = |place: Place| {
-                    Some((
-                        place.device(&own)?,
-                        (place.clone(), place.summary(&own).ok().map(|it| it.salvages)),
-                    ))
-                };
-                places.extend(Place::all(&config)?.into_iter().filter_map(known));
-            }
-        }
-        let ask_gateway =
-            async { Some(zip(gateway.as_ref()?.status(false), gateway.as_ref()?.attest()).await) };
-        let (asked, server) = zip(ask_gateway, async { Some(server?.status().await) }).await;
-        let (gateway, peer) = asked.unzip();
-        let here = key_here(target, Role::Local)?.filter(|_| target.gateway.is_none());
-        let gateway_key = peer.and_then(Result::ok).map(|peer| peer.key()).or(here);
-        let server_key = key_here(target, Role::Remote)?.filter(|_| server.is_some());
-        Ok(Self { gateway, gateway_key, server, server_key, places })
-    }
-
-    fn services(&self, session: Result<&Session, String>) -> Vec<Service> {
-        let broker = Service {
-            name: "hazel-kbs",
-            problem: session.clone().map_or_else(Some, |session| session.silence.clone()),
-            attestation: session
-                .ok()
-                .and_then(|session| session.broker.peer())
-                .map(|peer| peer.attestation()),
-        };
-        let broker_is_up = broker.problem.is_none();
-        let service = |name, answer: Result<(&String, &Option<String>, &[String]), &CallError>| match answer {
-            Err(cause) => Service { name, problem: Some(cause.to_string()), attestation: None },
-            Ok((attestation, broker_problem, withheld)) => {
-                // Its own trouble with a broker that answers others is its fault, and not the broker's.
-                let problem = broker_problem.clone().filter(|_| broker_is_up).or(withheld.first().cloned());
-                Service { name, problem, attestation: Some(attestation.clone()) }
-            }
-        };
-        let gateway = self
-            .gateway
-            .as_ref()
-            .map(|answer| answer.as_ref().map(|it| (&it.attestation, &it.broker_problem, &it.withheld[..])));
-        let server = self
-            .server
-            .as_ref()
-            .map(|answer| answer.as_ref().map(|it| (&it.attestation, &it.broker_problem, &[][..])));
-        let others =
-            [gateway.map(|it| service("hazel-local", it)), server.map(|it| service("hazel-remote", it))];
-        others.into_iter().flatten().chain([broker]).collect()
-    }
-
-    fn disks(&self, view: &View, sees_all: bool) -> Vec<Disk> {
-        let mut served =
-            self.server.iter().flatten().flat_map(|status| status.disks.clone()).collect::<Vec<_>>();
-        let mut disks = Vec::new();
-        for device in &view.devices {
-            let (id, is_here, promised) =
-                (device.id.to_string(), Some(device.server) == self.server_key, promised(view, device.id));
-            let mut disk = match served.extract_if(.., |disk| disk.id == id).next() {
-                Some(status) => Disk::served(status),
-                None if is_here => Disk {
-                    path: self.places.get(&device.id).map(|(place, _)| place.disk.display().to_string()),
-                    problem: Some(match self.server {
-                        Some(Ok(_)) => {
-                            "its server has no path for it; remove it, or salvage it with --path".into()
-                        }
-                        _ => "nothing serves it; if its server has refused it, that log says why".into(),
-                    }),
-                    ..Disk::default()
-                },
-                None if sees_all || promised > 0 || self.server_key.is_none() => {
-                    Disk { state: State::Elsewhere, ..Disk::default() }
-                }
-                None => continue,
-            };
-            (disk.name, disk.id, disk.promised) = (device.name.as_str().into(), id, promised);
-            disks.push(Disk { machine: machine_name(view, device.server), ..disk });
-        }
-        disks.extend(served.into_iter().map(Disk::served));
-        disks
-    }
-
-    fn volumes(&self, view: &View, unsaved: Option<&BTreeSet<VolumeId>>) -> Vec<Volume> {
-        let served = self.gateway.iter().flatten().flat_map(|status| &status.volumes);
-        let mut served: BTreeMap<_, _> = served.map(|status| (status.id.clone(), status.clone())).collect();
-        let mut volumes = Vec::new();
-        for listed in &view.volumes {
-            let mut volume = Volume {
-                needs_backup: unsaved.map(|it| it.contains(&listed.id)),
-                ..Volume::listed(listed, view)
-            };
-            let is_here = self.gateway_key.is_some_and(|key| listed.attachment_to(key).is_some());
-            match served.remove(&volume.id) {
-                Some(status) if is_here => volume.note(status),
-                _ if is_here => volume.problem = Some("nothing serves it".into()),
-                _ => {
-                    volume.state =
-                        if listed.attachments.is_empty() { State::Detached } else { State::Elsewhere }
-                }
-            }
-            if volume.state != State::Online {
-                let records = listed.devices.iter().filter_map(|device| self.places.get(device)?.1);
-                volume.salvages = records.clone().map(|record| record.count).sum();
-                volume.last_salvage =
-                    records.filter(|it| it.count > 0).map(|it| it.last).max().map(report::time);
-            }
-            volumes.push(volume);
-        }
-        // Without the broker, the gateway is all that knows of them.
-        for status in served.into_values().filter(|_| unsaved.is_none()) {
-            let (name, id, tenant) = (status.name.clone(), status.id.clone(), status.tenant.clone());
-            volumes.push_mut(Volume { name, id, tenant, ..Volume::default() }).note(status);
-        }
-        volumes
-    }
-}
-
-impl Disk {
-    fn served(DiskStatus { id, name, path, problem, is_refused, capacity, used, .. }: DiskStatus) -> Self {
-        let state = match (&problem, is_refused) {
-            (None, _) => State::Online,
-            (_, true) => State::Refused,
-            _ => State::Down,
-        };
-        Self {
-            name,
-            id,
-            state,
-            used: problem.is_none().then_some(used),
-            problem,
-            path: Some(path),
-            capacity,
-            ..Self::default()
-        }
-    }
-}
-
-impl Volume {
-    fn listed(volume: &hazel_control::Volume, view: &View) -> Self {
-        let disk = |id: &DeviceId| {
-            view.device(*id).map_or_else(|| id.to_string(), |device| device.name.as_str().into())
-        };
-        Self {
-            name: volume.name.as_str().into(),
-            id: volume.id.to_string(),
-            nqn: crate::attach::nqn(volume).to_string(),
-            tenant: volume.tenant.as_str().into(),
-            size: volume.size,
-            protection: volume.traits.protection.to_string(),
-            strict: volume.traits.strict,
-            read_only: volume.traits.read_only,
-            sector_size: if volume.traits.small_sectors { 512 } else { SECTOR_SIZE },
-            limits: volume.limits,
-            key_generations: volume.keys.generations.len(),
-            disks: volume.devices.iter().map(disk).collect(),
-            attached_to: volume.attachments.iter().map(|it| machine_name(view, it.machine)).collect(),
-            shared: volume.attachments.iter().any(|it| it.shared),
-            ..Self::default()
-        }
-    }
-
-    fn note(&mut self, status: VolumeStatus) {
-        let refused =
-            |RefusedRead { offset, cause, time }| Refused { offset, cause, time: report::time(time) };
-        (self.refused_reads, self.last_refused) = (status.refused_reads, status.last_refused.map(refused));
-        (self.hosts, self.problem) = (status.hosts, status.problem);
-        if self.problem.is_none() {
-            let is_inline = status.layout == Layout::Inline.to_string();
-            (self.fast_reads, self.slow_reads) =
-                is_inline.then_some((status.fast_reads, status.slow_reads)).unzip();
-            (self.state, self.layout, self.allocated) =
-                (State::Online, Some(status.layout), Some(status.allocated));
-            (self.salvages, self.last_salvage) =
-                (status.salvages, (status.salvages > 0).then(|| report::time(status.last_salvage)));
-        }
     }
 }
 
