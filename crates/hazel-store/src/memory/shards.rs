@@ -44,6 +44,10 @@ impl Shards {
         self.shard(key).pages.lock().insert(key, page);
     }
 
+    pub(crate) fn take(&self, key: PageKey) -> Option<Page> {
+        self.shard(key).pages.lock().remove(&key)
+    }
+
     /// Removes all pages of a volume.
     pub(crate) fn take_volume(&self, volume: u32) -> Vec<Page> {
         let mut taken = Vec::new();

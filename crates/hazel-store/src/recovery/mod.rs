@@ -8,6 +8,7 @@ mod replay;
 mod rescue;
 mod salvage;
 mod scan;
+mod strays;
 
 use std::collections::BTreeSet;
 use std::ops::Range;

@@ -10,15 +10,14 @@ use hazel_hmt::Tree;
 use parking_lot::Mutex;
 use zeroize::Zeroizing;
 
-use super::replay::{self, Certain, Survey};
-use super::{Loaded, check_length, for_each_block, load};
+use super::replay::{self, Certain};
+use super::{Loaded, check_cells, check_length, for_each_block, load};
 use crate::format::Keys;
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
 use crate::format::directory::Chunk;
-use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, Piece, SetKey, Slot, page_sets};
-use crate::format::journal::{AuthenticBlock, Point, Record};
-use crate::format::leaf_page::Place;
-use crate::media::{read_checked, read_or_give_up};
+use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, Slot};
+use crate::format::journal::Point;
+use crate::media::read_checked;
 use crate::memory::Shards;
 use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store};
 
@@ -116,6 +115,7 @@ impl<D: Disk> Salvage<D> {
             }
             None => store.replay_strays(&epochs, start, end).await.map_err(OpenError::Disk)?,
         };
+        check_cells(&store.shards)?;
         store.survey_space(survey.extents);
         Ok(Self { store, verdict, end, changed: false })
     }
@@ -153,60 +153,6 @@ impl<D: Disk> Salvage<D> {
         let end = store.skip_void(end, 0..horizon, Duration::from_secs(now.saturating_add(1)));
         store.start_epoch(end, true).await?;
         store.anchor.load().await.map_err(OpenError::Anchor)
-    }
-}
-
-impl<D: Disk, A: Anchor> Store<D, A> {
-    /// Replays the authentic blocks from `start` on, which no chain vouches for, as far as the data bears them
-    /// out. `epochs` has the epoch of each by its position.
-    async fn replay_strays(&self, epochs: &BTreeMap<u64, u64>, start: u64, end: Point) -> io::Result<Survey> {
-        let (mut survey, mut epoch, mut owners) = (Survey::new(end), 0, BTreeMap::new());
-        for (&position, &written_in) in epochs {
-            // A block from before the last restart, past where that restart found the end, never took effect.
-            epoch = written_in.max(epoch);
-            if position < start || written_in < epoch {
-                continue;
-            }
-            let check = |bytes: &_| {
-                AuthenticBlock::check(&self.keys, self.geometry.layout, bytes)
-                    .filter(|block| block.before.position == position)
-            };
-            let Some(block) =
-                read_or_give_up(&self.disk, self.geometry.journal_run(position).start, check).await?
-            else {
-                continue;
-            };
-            survey.note(&block);
-            self.replay_block(&block, &survey, &Certain::nothing()).await?;
-            for (_, record) in block.records() {
-                if let Record::Write { volume, first, placement, .. } = record {
-                    owners.insert(
-                        placement.extent,
-                        Some(Piece::starting_at(self.geometry.layout, volume, first, 1).set),
-                    );
-                    owners.extend(placement.cell.extent().map(|extent| (extent, None)));
-                }
-            }
-        }
-        self.evict_displaced(&owners);
-        Ok(survey)
-    }
-
-    /// A set whose deallocation is missing from the journal may still name an extent that has a new owner.
-    fn evict_displaced(&self, owners: &BTreeMap<Extent, Option<SetKey>>) {
-        let mut displaced = Vec::new();
-        self.shards.for_each(|key, page| {
-            displaced.extend((0..page_sets(key.layout)).map(|entry| SetKey { page: key, entry }).filter(
-                |set| {
-                    page.placement(set.entry)
-                        .and_then(|at| owners.get(&at.extent))
-                        .is_some_and(|owner| *owner != Some(*set))
-                },
-            ));
-        });
-        for set in displaced {
-            self.shards.with(set.page, |page| page.set_place(set.entry, Place::Lost(None), &self.tree));
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod inline;
 mod rig;
+mod salvage;
 mod table;
 
 use std::collections::BTreeMap;
