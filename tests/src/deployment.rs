@@ -8,6 +8,8 @@ use tempfile::TempDir;
 
 use crate::{Disk, Exit, Hazel, Port, Process, Snapshot, command, run, temp_dir};
 
+const BROKER_RECORDS: [&str; 3] = ["kbs/audit", "kbs/leases", "kbs/witness"];
+
 /// A process that serves a deployment, or a part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
@@ -151,7 +153,13 @@ impl Deployment {
     /// The same for an action that starts or asks the broker, which keeps a record of that.
     #[track_caller]
     pub fn only_recorded<T>(&self, action: impl FnOnce() -> T) -> T {
-        self.unchanged_apart_from(&["audit", "leases", "witness"], action)
+        self.unchanged_apart_from(&BROKER_RECORDS, action)
+    }
+
+    /// The same for a start that finds its first disk unusable, and leaves word of that beside the anchor.
+    #[track_caller]
+    pub fn only_noted<T>(&self, action: impl FnOnce() -> T) -> T {
+        self.unchanged_apart_from(&[&BROKER_RECORDS[..], &["anchor.outage"]].concat(), action)
     }
 
     #[track_caller]
@@ -159,9 +167,8 @@ impl Deployment {
         let before = Snapshot::of(self.root());
         let outcome = action();
         let mut changed = before.differences(&Snapshot::of(self.root()));
-        changed.retain(|path| {
-            !records.iter().any(|name| path.starts_with(self.dir.join("trusted/kbs").join(name)))
-        });
+        changed
+            .retain(|path| !records.iter().any(|name| path.starts_with(self.dir.join("trusted").join(name))));
         assert!(changed.is_empty(), "these have changed: {changed:?}");
         outcome
     }

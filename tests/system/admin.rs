@@ -217,7 +217,7 @@ fn a_disk_that_was_rolled_back_is_salvaged_only_when_confirmed_and_that_is_recor
         "{shown:?}"
     );
     hazelctl(&deployment, &["salvage", "--yes"]).success();
-    assert!(hazelctl(&deployment, &["status"]).stdout.contains("salvaged 1 time"));
+    assert!(hazelctl(&deployment, &["status"]).failure(1, &[]).stdout.contains("salvaged 1 time"));
     for mode in Mode::ALL {
         let hazel = deployment.start(mode);
         let client = hazel.connect();

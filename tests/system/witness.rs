@@ -49,7 +49,8 @@ fn a_server_that_is_restored_whole_ends_in_exit_3() {
     write_and_stop(&machine, 2);
     shell(&machine, "rm -r hazel; mv old hazel");
     for service in [Service::Up, Service::Remote] {
-        machine.unchanged_by(|| machine.spawn(service).wait()).failure(3, &["restored to an older copy"]);
+        machine.only_noted(|| machine.spawn(service).wait()).failure(3, &["restored to an older copy"]);
+        assert!(ctl(&machine, "status").failure(3, &[]).stdout.contains("restored to an older copy"));
     }
     assert!(ctl(&machine, "salvage").failure(3, &[]).stdout.contains("together with its anchor"));
     ctl(&machine, "salvage --yes").failure(2, &["admin role"]);

@@ -4,6 +4,8 @@ use std::fs;
 
 use hazel_tests::{Deployment, Hazel, Mode, Service};
 
+use crate::ctl::ctl;
+
 fn write(deployment: &Deployment, stamp: u64) -> Hazel<'_> {
     let hazel = deployment.start(Mode::Up);
     let client = hazel.connect();
@@ -19,11 +21,15 @@ fn is_refused(deployment: &Deployment, code: i32, cause: &str, swap: impl FnOnce
     swap(disk.path());
     for service in [Service::Up, Service::Remote] {
         let exit =
-            deployment.only_recorded(|| deployment.spawn(service).wait()).failure(code, &["disk.img", cause]);
+            deployment.only_noted(|| deployment.spawn(service).wait()).failure(code, &["disk.img", cause]);
         assert_eq!(exit.stdout, "");
+        let shown = ctl(deployment, "status").failure(code, &[]).stdout;
+        assert!(shown.contains(cause), "{shown}");
     }
     fs::rename(right, disk.path()).expect("a move");
     deployment.start(Mode::Daemons).connect().assert_holds(0..200, 2);
+    let shown = ctl(deployment, "status").failure(1, &[]).stdout;
+    assert!(shown.contains("\"disk0\": DOWN: nothing serves it"), "{shown}");
 }
 
 fn used_deployment() -> Deployment {
@@ -97,4 +103,12 @@ fn a_missing_anchor_or_key_store_is_not_made_again() {
         fs::rename(aside, place).unwrap();
     }
     deployment.start(Mode::Up).connect().assert_holds(0..200, 2);
+}
+
+#[test]
+fn status_names_an_anchor_that_is_gone() {
+    let deployment = used_deployment();
+    fs::remove_file(deployment.dir.join("trusted/anchor")).unwrap();
+    let shown = ctl(&deployment, "status").failure(1, &[]).stdout;
+    assert!(shown.contains("\"disk0\": DOWN: cannot use the anchor"), "{shown}");
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_lite::future::or;
 use hazel_control::Follower;
+use hazel_core::DeviceId;
 use hazel_rt::{WorkerHandle, timeout};
 use hazel_service::{Failure, Shutdown, WorkerClock};
 use hazel_store::{Acknowledged, Anchor, AnchorSummary, Budgets, OpenError, Store};
@@ -95,7 +96,7 @@ impl Bay {
 
     async fn run(&self, worker: &WorkerHandle) {
         let mut last_cause = None;
-        while let Err(failure) = self.serve(worker).await {
+        while let Err(failure) = self.attempt(worker).await {
             let (cause, is_refused) = (failure.to_string(), failure.status() == 3);
             if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
                 tracing::error!("{cause}");
@@ -112,13 +113,18 @@ impl Bay {
         self.enter(State::Closed);
     }
 
-    /// A disk that is refused here has not been written to.
-    async fn open(&self, worker: &WorkerHandle) -> Result<Device, Failure> {
-        let (place, follower) = (&self.place, &self.around.follower);
-        let (anchor, disk) = (lock_anchor(place, follower.identity())?, lock_disk(place)?);
+    async fn attempt(&self, worker: &WorkerHandle) -> Result<(), Failure> {
+        let anchor = lock_anchor(&self.place, self.around.follower.identity())?;
         let summary =
             anchor.load().await.map_err(OpenError::Anchor).and_then(|state| AnchorSummary::of(&state));
-        let id = summary.map_err(|error| place.explain(error))?.device;
+        let id = summary.map_err(|error| self.place.explain(error))?.device;
+        self.serve(id, anchor.clone(), worker).await.inspect_err(|failure| self.place.note_outage(failure))
+    }
+
+    /// A disk that is refused here has not been written to.
+    async fn open(&self, id: DeviceId, anchor: AnchorFile, worker: &WorkerHandle) -> Result<Device, Failure> {
+        let (place, follower) = (&self.place, &self.around.follower);
+        let disk = lock_disk(place)?;
         let witness = Witness { broker: follower.broker(), device: id, anchor: &anchor };
         let silence = async {
             let _ = timeout(WITNESS_TIME, self.stop.requested()).await;
@@ -142,9 +148,10 @@ impl Bay {
         })
     }
 
-    async fn serve(&self, worker: &WorkerHandle) -> Result<(), Failure> {
+    async fn serve(&self, id: DeviceId, anchor: AnchorFile, worker: &WorkerHandle) -> Result<(), Failure> {
         let (device, Surroundings { follower, budgets, link, .. }) =
-            (Arc::new(self.open(worker).await?), &*self.around);
+            (Arc::new(self.open(id, anchor, worker).await?), &*self.around);
+        self.place.end_outage();
         let (kept, budgets, place) = (device.clone(), *budgets, self.place.clone());
         let maintained = worker.spawn(async move || {
             let reopen = async |acknowledged: &_| {

@@ -63,6 +63,8 @@ impl Examined {
         let state = salvage.commit(now).await.map_err(|error| place.explain(error))?;
         let anchor = anchor.map_or_else(|| AnchorFile::create(&place.anchor, &identity), Ok)?;
         anchor.set_run(Some(run));
-        anchor.store(&state).await.map_err(|error| place.explain(OpenError::Anchor(error)))
+        anchor.store(&state).await.map_err(|error| place.explain(OpenError::Anchor(error)))?;
+        place.end_outage();
+        Ok(())
     }
 }

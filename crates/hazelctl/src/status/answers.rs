@@ -6,7 +6,7 @@ use futures_lite::future::zip;
 use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
 use hazel_control::{Fingerprint, Identity, Role, View};
 use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
-use hazel_remote::Place;
+use hazel_remote::{Outage, Place};
 use hazel_service::Failure;
 
 use super::{Disk, Refused, Service, State, Volume, operator, promised};
@@ -21,7 +21,8 @@ pub(super) struct Answers {
     server: Option<Result<ServerStatus, CallError>>,
     server_key: Option<Fingerprint>,
     /// This machine's disks, by their anchors, which can be read while nothing runs.
-    places: BTreeMap<DeviceId, (Place, Option<hazel_store::Salvages>)>,
+    /// An anchor that cannot be read may leave its device unknown.
+    places: BTreeMap<Option<DeviceId>, (Place, Result<hazel_store::Salvages, Failure>)>,
 }
 
 impl Answers {
@@ -37,12 +38,9 @@ impl Answers {
                 (identity.role() != Role::Tenant).then(|| Server::here(&config, &identity)).transpose()?;
             if let Ok(own) = Identity::load(&config.identity, Role::Remote) {
                 let known = |place: Place| {
-                    Some((
-                        place.device(&own)?,
-                        (place.clone(), place.summary(&own).ok().map(|it| it.salvages)),
-                    ))
+                    (place.device(&own), (place.clone(), place.summary(&own).map(|it| it.salvages)))
                 };
-                places.extend(Place::all(&config)?.into_iter().filter_map(known));
+                places.extend(Place::all(&config)?.into_iter().map(known));
             }
         }
         let ask_gateway =
@@ -95,16 +93,7 @@ impl Answers {
                 (device.id.to_string(), Some(device.server) == self.server_key, promised(view, device.id));
             let mut disk = match served.extract_if(.., |disk| disk.id == id).next() {
                 Some(status) => Disk::served(status),
-                None if is_here => Disk {
-                    path: self.places.get(&device.id).map(|(place, _)| place.disk.display().to_string()),
-                    problem: Some(match self.server {
-                        Some(Ok(_)) => {
-                            "its server has no path for it; remove it, or salvage it with --path".into()
-                        }
-                        _ => "nothing serves it; if its server has refused it, that log says why".into(),
-                    }),
-                    ..Disk::default()
-                },
+                None if is_here => self.unserved(device.id),
                 None if sees_all || promised > 0 || self.server_key.is_none() => {
                     Disk { state: State::Elsewhere, ..Disk::default() }
                 }
@@ -115,6 +104,26 @@ impl Answers {
         }
         disks.extend(served.into_iter().map(Disk::served));
         disks
+    }
+
+    /// A disk of this machine that no server has told of.
+    fn unserved(&self, id: DeviceId) -> Disk {
+        let known = self.places.get(&Some(id));
+        let place = known.map(|(place, _)| place);
+        let unreadable = known.or(self.places.get(&None)).and_then(|(_, anchor)| anchor.as_ref().err());
+        let (state, problem) = match (&self.server, unreadable, place.and_then(Place::outage)) {
+            (Some(Ok(_)), ..) => {
+                (State::Down, "its server has no path for it; remove it, or salvage it with --path".into())
+            }
+            (_, Some(failure), _) => (State::Down, failure.to_string()),
+            (.., Some(Outage { cause, is_refused, time })) => (
+                if is_refused { State::Refused } else { State::Down },
+                format!("as of {}: {cause}", report::time(time)),
+            ),
+            _ => (State::Down, "nothing serves it".into()),
+        };
+        let path = place.map(|place| place.disk.display().to_string());
+        Disk { state, problem: Some(problem), path, ..Disk::default() }
     }
 
     pub(super) fn volumes(&self, view: &View, unsaved: Option<&BTreeSet<VolumeId>>) -> Vec<Volume> {
@@ -136,7 +145,10 @@ impl Answers {
                 }
             }
             if volume.state != State::Online {
-                let records = listed.devices.iter().filter_map(|device| self.places.get(device)?.1);
+                let records = listed
+                    .devices
+                    .iter()
+                    .filter_map(|device| self.places.get(&Some(*device))?.1.as_ref().ok());
                 volume.salvages = records.clone().map(|record| record.count).sum();
                 volume.last_salvage =
                     records.filter(|it| it.count > 0).map(|it| it.last).max().map(report::time);
