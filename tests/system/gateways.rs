@@ -108,6 +108,24 @@ fn two_gateways_share_a_volume_with_leases_of_their_own() {
 }
 
 #[test]
+fn a_server_that_starts_without_the_broker_serves_no_shared_volume_until_they_meet() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    deployment.set("local.toml", "patience_seconds", 1);
+    let mut hazel = deployment.start(Mode::Daemons);
+    ok(&deployment, "volume create sole --size 4M");
+    let (sole, shared) = (attach(&deployment, "sole"), attach(&deployment, "default --shared"));
+    [&sole, &shared].iter().for_each(|client| client.write(0..8, 1).unwrap());
+    hazel.kill(Service::Kbs);
+    hazel.kill(Service::Remote);
+    hazel.start(Service::Remote);
+    wait_for("the sole writer to be served", || sole.read(0..8).is_ok());
+    shared.read(0..8).unwrap_err();
+    hazel.start(Service::Kbs);
+    wait_for("the shared volume to be served", || shared.read(0..8).is_ok());
+    shared.assert_holds(0..8, 1);
+}
+
+#[test]
 fn a_revoked_gateway_serves_nothing_and_gets_no_key() {
     let deployment = Deployment::init(&["--size", "4M"]);
     let _hazel = deployment.start(Mode::Daemons);
