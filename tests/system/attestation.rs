@@ -123,26 +123,44 @@ fn a_store_key_in_the_tpm_opens_only_while_its_pcrs_stand() {
     deployment.start(Mode::Up).connect().assert_holds(0..8, 1);
 }
 
+fn demand_a_tpm(deployment: &Deployment, role: &str) {
+    let policy = format!("version = 1\n[[{role}]]\nkind = \"tpm\"\npcrs = {{ 7 = \"{}\" }}", "00".repeat(32));
+    fs::write(deployment.root().join("policy.toml"), policy).expect("a writable directory");
+    ok(deployment, &format!("{AS_TENANT} policy set policy.toml"));
+}
+
 #[test]
 fn a_tenants_rules_for_the_server_and_the_broker_hold_at_its_gateway() {
     let deployment = Deployment::init(&["--size", "4M"]);
     deployment.set("local.toml", "patience_seconds", 1);
     let mut hazel = deployment.start(Mode::Daemons);
-    let demand_a_tpm_of = |role: &str| {
-        let policy =
-            format!("version = 1\n[[{role}]]\nkind = \"tpm\"\npcrs = {{ 7 = \"{}\" }}", "00".repeat(32));
-        fs::write(deployment.root().join("policy.toml"), policy).unwrap();
-        ok(&deployment, &format!("{AS_TENANT} policy set policy.toml"));
-    };
     let client = hazel.connect();
-    demand_a_tpm_of("remote");
+    demand_a_tpm(&deployment, "remote");
     wait_for("the session to end", || client.read(0..1).is_err());
     hazel.gateway().wait_log(&["refusing remote"]);
 
-    demand_a_tpm_of("kbs");
+    demand_a_tpm(&deployment, "kbs");
     wait_for("a new session", || client.read(0..1).is_ok());
     hazel.kill(Service::Local);
     let _gateway = deployment.spawn(Service::Local);
     wait_for("the refusal", || ctl(&deployment, "status").stdout.contains("by the tenant's wish"));
     assert_eq!(events(&deployment, "keys_released").len(), 1);
+}
+
+#[test]
+fn a_tenants_rules_hold_for_the_services_in_one_process() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let hazel = deployment.start(Mode::Up);
+    hazel.connect().write(0..8, 1).unwrap();
+    fs::write(deployment.root().join("lax.toml"), "version = 1").unwrap();
+    for (role, refusal, releases) in [("remote", "refusing remote", 1), ("kbs", "refusing kbs", 2)] {
+        let client = hazel.connect();
+        demand_a_tpm(&deployment, role);
+        wait_for("the refusal", || ctl(&deployment, "status").stdout.contains(refusal));
+        client.read(0..1).unwrap_err();
+        assert_eq!(events(&deployment, "keys_released").len(), releases);
+
+        ok(&deployment, &format!("{AS_TENANT} policy set lax.toml"));
+        attach(&deployment, "default").assert_holds(0..8, 1);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hazel_control::Volume;
+use hazel_control::{Peer, Volume};
 use hazel_core::{Inspect, SealedDevice};
 use hazel_link::VolumeFacts;
 use hazel_service::{Failure, Shutdown};
@@ -20,6 +20,12 @@ pub trait Connector {
         expected: VolumeFacts,
         waiting: &dyn Fn(String),
     ) -> Result<Connected<Self::Device>, Failure>;
+
+    /// The other services in the gateway's process. No session with them could be ended, so a volume is served only
+    /// while the deployment and its tenant accept them all.
+    fn housemates(&self) -> &[Peer] {
+        &[]
+    }
 }
 
 /// A part that is served, until this is dropped.

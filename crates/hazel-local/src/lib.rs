@@ -13,6 +13,7 @@ mod daemon;
 mod dial;
 mod export;
 mod gateway;
+mod housemates;
 mod key_ring;
 mod leases;
 mod life;

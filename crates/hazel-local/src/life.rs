@@ -17,6 +17,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::cipher::Ciphers;
+use crate::housemates::Housemates;
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::striped::Striped;
@@ -57,7 +58,12 @@ impl<'a, C: Connector> Keeper<'a, C> {
 
     pub(crate) async fn live(&self, entry: Arc<Entry<C::Device>>) {
         let (volume, mut key_revision) = (entry.volume(), 0);
-        let running = async {
+        let housemates = Housemates {
+            peers: self.connector.housemates(),
+            follower: &self.volumes.follower,
+            volume: &volume,
+        };
+        let serving = async {
             match self.start(&entry, &volume, &mut key_revision).await {
                 Ok(served) => {
                     entry.phase.send_replace(Phase::Online(served.clone()));
@@ -72,6 +78,10 @@ impl<'a, C: Connector> Keeper<'a, C> {
                     std::future::pending().await
                 }
             }
+        };
+        let running = async {
+            housemates.accepted(|cause| drop(entry.phase.send_replace(Phase::Waiting(cause)))).await;
+            or(housemates.refused(), serving).await;
         };
         or(entry.stop.requested(), running).await;
         let flushed = self.take_down(&entry, &volume).await;

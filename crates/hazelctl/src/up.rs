@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::{Broker, Follower, Identity, IdentityConfig, Role, Volume};
+use hazel_control::{Broker, Follower, Identity, IdentityConfig, Peer, Role, Volume};
 use hazel_core::{Inspect, SealedDevice};
 use hazel_kbs::Running;
 use hazel_link::VolumeFacts;
@@ -38,24 +38,21 @@ pub(crate) async fn run(options: &Options, target: &Target, shutdown: &Shutdown)
     options.set_access(&mut local);
     let ports = ports.map_or_else(|| Ports::open(&local), Ok)?;
 
-    let mut running = None;
+    let (mut running, mut housemates) = (None, Vec::new());
     if let Some(kbs) = &kbs {
-        running = Running::start(kbs, Identity::load(&kbs.identity, Role::Kbs)?, shutdown).await?;
+        let identity = Identity::load(&kbs.identity, Role::Kbs)?;
+        housemates.push(identity.as_peer()?);
+        running = Running::start(kbs, identity, shutdown).await?;
         if running.is_none() {
             return Ok(());
         }
     }
     let server = follower(running.as_ref(), &remote.identity, Role::Remote, &remote.kbs)?;
     let gateway = follower(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
-    let peer = server.identity().as_peer()?;
+    housemates.push(server.identity().as_peer()?);
     let serving = Shelf::serve(&remote, server, shutdown, async |shelf| {
-        let hop = Hop {
-            shelf,
-            gateway: &gateway,
-            server: &peer,
-            patience: local.patience(),
-            attach: DeviceVolume::attach,
-        };
+        let hop =
+            Hop { shelf, housemates: &housemates, patience: local.patience(), attach: DeviceVolume::attach };
         hazel_local::serve(&local, gateway.clone(), ports, &hop, shutdown).await
     });
     match &running {
@@ -84,25 +81,10 @@ fn follower(
 /// From the gateway straight to the disks.
 struct Hop<'a, D> {
     shelf: &'a Shelf,
-    gateway: &'a Follower,
-    server: &'a hazel_control::Peer,
+    housemates: &'a [Peer],
     patience: Duration,
     /// It gives a name to the type of a handle.
     attach: fn(&DeviceVolume, Duration) -> D,
-}
-
-impl<D> Hop<'_, D> {
-    async fn find(
-        &self,
-        volume: &Volume,
-        expected: VolumeFacts,
-    ) -> Result<(DeviceVolume, VolumeFacts), String> {
-        let view = self.gateway.view().unwrap_or_default();
-        let tenant = view.tenant_of(volume).ok_or("it is no longer attached")?;
-        let admitted = view.trust.admit(self.server).and_then(|()| tenant.policy.admit(self.server));
-        admitted.map_err(|cause| format!("refusing {}: {}", self.server, hazel_service::Causes(&cause)))?;
-        self.shelf.volume(volume, expected.device).await
-    }
 }
 
 impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
@@ -115,7 +97,7 @@ impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
         waiting: &dyn Fn(String),
     ) -> Result<Connected<D>, Failure> {
         let (part, found) = loop {
-            match self.find(volume, expected).await {
+            match self.shelf.volume(volume, expected.device).await {
                 Ok(found) => break found,
                 Err(cause) => waiting(cause),
             }
@@ -136,6 +118,10 @@ impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
             // No server has stood by while the last gateway died.
             kept_all: false,
         })
+    }
+
+    fn housemates(&self) -> &[Peer] {
+        self.housemates
     }
 }
 

@@ -1,0 +1,43 @@
+//! Holds the policies against the services in the gateway's own process, which no handshake does.
+
+use hazel_control::{Follower, Peer, Volume};
+use hazel_service::Causes;
+
+/// Those services, as one volume's tenant and the deployment judge them.
+pub(crate) struct Housemates<'a> {
+    pub(crate) peers: &'a [Peer],
+    pub(crate) follower: &'a Follower,
+    pub(crate) volume: &'a Volume,
+}
+
+impl Housemates<'_> {
+    fn refusal(&self) -> Option<String> {
+        let view = self.follower.view()?;
+        let tenant = view.tenant_of(self.volume)?;
+        self.peers.iter().find_map(|peer| {
+            let cause = view.trust.admit(peer).and_then(|()| tenant.policy.admit(peer)).err()?;
+            Some(format!("refusing {peer}: {}", Causes(&cause)))
+        })
+    }
+
+    /// Waits until all are accepted. Meanwhile it tells `waiting` why.
+    pub(crate) async fn accepted(&self, waiting: impl Fn(String)) {
+        let (mut views, mut last_cause) = (self.follower.subscribe(), None);
+        while let Some(cause) = self.refusal() {
+            if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
+                tracing::error!(volume = ?self.volume.name, ?cause, "a volume is not served");
+                self.follower.broker().report_refusal(&cause);
+                waiting(cause);
+            }
+            drop(views.changed().await);
+        }
+    }
+
+    /// Waits until one is refused.
+    pub(crate) async fn refused(&self) {
+        let mut views = self.follower.subscribe();
+        while self.refusal().is_none() {
+            drop(views.changed().await);
+        }
+    }
+}
