@@ -8,6 +8,9 @@
 mod channel;
 mod driver;
 mod export;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod handshake;
 mod latch;
 mod limits;

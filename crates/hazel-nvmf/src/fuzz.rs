@@ -8,7 +8,7 @@ use crate::spec::command::{Direction, Sgl};
 use crate::spec::wire_len;
 use crate::tcp::lab::encode;
 use crate::tcp::pdu::{Extent, Handshake, Pdu, kind};
-use crate::{Command, Digests, host, target};
+use crate::{Command, Digests, dhchap, host, target};
 
 /// Feeds PDUs to either end of a connection, twice. What that end does must depend neither on how the stream is
 /// split nor on what its buffers held before.
@@ -31,6 +31,11 @@ pub fn pdus(input: &[u8]) {
 /// nothing, and the next host must still be served.
 pub fn commands(input: &[u8]) {
     target::fuzz::commands(&mut Unstructured::new(input)).expect("any input is a script");
+}
+
+/// Alters the messages of DH-HMAC-CHAP between two ends that share no secret. Neither may be convinced.
+pub fn authentication(input: &[u8]) {
+    dhchap::fuzz::authentication(&mut Unstructured::new(input)).expect("any input is a script");
 }
 
 /// Circumstances that must make no difference.
@@ -171,6 +176,11 @@ mod tests {
         #[test]
         fn commands(input in vec(any::<u8>(), 0..400)) {
             super::commands(&input);
+        }
+
+        #[test]
+        fn authentication(input in vec(any::<u8>(), 0..100)) {
+            super::authentication(&input);
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod claim;
 mod exchange;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod group;
 mod hash;
 #[cfg(test)]
