@@ -20,9 +20,12 @@ fn target_dir() -> PathBuf {
     test.ancestors().nth(3).expect("the test is in TARGET/PROFILE/deps").into()
 }
 
-/// The directory of the release binaries. The first call builds them.
+/// The directory of the programs: the one in `HAZEL_TEST_BINARIES`, or else a release build that the first call makes.
 pub fn binaries() -> &'static Path {
     static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+        if let Some(given) = env::var_os("HAZEL_TEST_BINARIES") {
+            return given.into();
+        }
         if env::var_os(NESTED).is_none() {
             build();
         }

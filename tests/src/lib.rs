@@ -1,4 +1,4 @@
-//! Runs Hazel's release binaries for tests. Whatever goes wrong here panics, and so fails the test.
+//! Runs Hazel's programs for tests. Whatever goes wrong here panics, and so fails the test.
 //!
 //! ```no_run
 //! use hazel_tests::{Deployment, Mode, Model};
