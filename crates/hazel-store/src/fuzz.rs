@@ -182,6 +182,7 @@ fn replay(layout: Layout, script: &mut Unstructured<'_>) -> Result<()> {
     let levels = [Freshness, Protection::None, Freshness];
     let mut rig = Rig::new(layout, CAPACITY, &levels.map(|level| (2 * page, level)));
     const BYSTANDER: usize = 2;
+    let bystander_at = secrets(&rig).0.flushed.position;
     rig.write(BYSTANDER, 0..1, 1).expect("the disk works");
     rig.write(0, set - 1..set + 1, 2).expect("the disk works");
     if script.arbitrary()? {
@@ -196,7 +197,7 @@ fn replay(layout: Layout, script: &mut Unstructured<'_>) -> Result<()> {
             (any_block(layout, script, end.position)?, geometry.journal_run(end.position).start);
         end = block.seal(&keys, anchored.epoch, end);
         let Some(read) = AuthenticBlock::check(&keys, layout, &whole(block.as_bytes())) else { break };
-        if read.records().any(|(_, record)| concerns(&record, 2)) {
+        if read.records().any(|(_, record)| concerns(&record, 2, bystander_at)) {
             return Ok(());
         }
         rig.media.blocks.borrow_mut().insert(at, block.as_bytes().to_vec());
@@ -224,11 +225,11 @@ fn secrets(rig: &Rig) -> (AnchorState, Keys, Geometry) {
     (anchored, keys, geometry.expect("the header is whole"))
 }
 
-/// Whether a record changes that volume. Its write is in the first block of the journal.
-fn concerns(record: &Record<'_>, number: u32) -> bool {
+/// Whether a record changes that volume, whose only write is at `position`.
+fn concerns(record: &Record<'_>, number: u32, position: u64) -> bool {
     match *record {
         Record::Write { volume, .. } | Record::Deallocate { volume, .. } => volume == number,
-        Record::Cancel { write, .. } => write.position == 0,
+        Record::Cancel { write, .. } => write.position == position,
         Record::Writer { .. } => false,
     }
 }
@@ -343,6 +344,12 @@ mod tests {
         let at = geometry.journal_run(anchored.flushed.position).start;
         rig.media.blocks.borrow_mut().insert(at, block.as_bytes().to_vec());
         assert!(matches!(rig::open(&rig.media), Err(OpenError::Refused(Refusal::SharedPlace))));
+    }
+
+    /// On the `inline` layout the journal does not start at position 0.
+    #[test]
+    fn a_signed_cancel_of_the_bystanders_write_is_no_finding() {
+        super::journal(b"\r\x10\0\r\x05\0\x16\x16\x16\x16\0\x7f\x009\0\xf9\x7f\x16\x16\x16\0\0MMM\n");
     }
 
     proptest! {
