@@ -22,8 +22,8 @@ use crate::format::journal::{AuthenticBlock, Block, Placement, Record, RecordId,
 use crate::format::stamp::{self, Address, Authentic};
 use crate::format::{Keys, header};
 
-/// Small enough to keep the rig quick.
-const CAPACITY: u64 = 1 << 16;
+/// Each start with a damaged leaf page may cost a group of extents, and a script has at most 64 steps.
+const CAPACITY: u64 = 1 << 21;
 
 /// Appends journal blocks that are signed with the store's own key but say anything, and recovers. A volume that
 /// they do not name must stay right or refused. Other inputs go straight to the parsers.

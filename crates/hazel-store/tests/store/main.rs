@@ -145,6 +145,31 @@ fn a_leaf_page_survives_one_bad_mirror_and_loses_only_its_sets_with_two() {
 }
 
 #[test]
+fn a_disk_that_cannot_grow_is_full_until_its_damaged_page_is_back_or_rewritten() {
+    for layout in Layout::ALL {
+        for passes in [true, false] {
+            let (set, page) = spans(layout);
+            let mut rig = Rig::new(layout, 672 + 7 * set / 2, &[(MAX_SECTORS, Freshness)]);
+            rig.write(0, 0..1, 1).unwrap();
+            rig.restart();
+            let mirrors = rig.blocks_starting_with(b"HazelLef");
+            rig.flip(&mirrors);
+            rig.reopen();
+            assert_eq!(rig.write(0, page..page + 1, 2), Err(IoError::NoSpace));
+
+            if passes {
+                rig.flip(&mirrors);
+            } else {
+                rig.run(rig.volume(0).deallocate(0..page)).unwrap();
+            }
+            rig.restart();
+            rig.write(0, page..page + 1, 2).unwrap();
+            assert_eq!(rig.read(0, 0..1), [Value(passes.into())]);
+        }
+    }
+}
+
+#[test]
 fn a_page_that_is_damaged_on_one_side_of_a_crash_never_reads_as_zeroes() {
     for layout in Layout::ALL {
         for damaged_before in [true, false] {
