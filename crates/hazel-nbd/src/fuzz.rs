@@ -104,6 +104,8 @@ fn transmit(terms: Terms, memory_limit: usize, bytes: &[u8], step: usize) -> Res
     Ok(())
 }
 
+/// A `Vec` would join the pieces of a long reply, which the real sink never does, and so break the fuzzer's cap on one
+/// allocation.
 #[derive(Default)]
 struct Discard {
     has_bytes: bool,
