@@ -97,7 +97,7 @@ impl Bay {
     async fn run(&self, worker: &WorkerHandle) {
         let mut last_cause = None;
         while let Err(failure) = self.attempt(worker).await {
-            let (cause, is_refused) = (failure.to_string(), failure.status() == 3);
+            let (cause, is_refused) = (failure.to_string(), failure.is_tampering());
             if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
                 tracing::error!("{cause}");
             }

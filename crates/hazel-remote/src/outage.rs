@@ -44,7 +44,7 @@ impl Place {
     pub(crate) fn note_outage(&self, failure: &Failure) {
         // Another user may own the last one.
         self.end_outage();
-        let kind = if failure.status() == 3 { REFUSED } else { FAILED };
+        let kind = if failure.is_tampering() { REFUSED } else { FAILED };
         if let Err(error) = fs::write(self.outage_file(), format!("{kind}{failure}\n")) {
             tracing::debug!(%error, "cannot write {:?}", self.outage_file());
         }

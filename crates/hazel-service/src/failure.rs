@@ -59,6 +59,11 @@ impl Failure {
         self.status as u8
     }
 
+    /// Whether tampering or a rollback was found.
+    pub fn is_tampering(&self) -> bool {
+        self.status == Status::Tampering
+    }
+
     /// Prints `program: cause: cause` to standard error, and gives what `main` should return.
     pub fn report(&self, program: &str) -> ExitCode {
         // With standard error closed, the status is all that can be said.
