@@ -106,7 +106,7 @@ impl NvmeDialer {
             Some((_, device)) if device.server != server.key() => {
                 format!("device {} is not its own", self.device)
             }
-            Some((tenant, _)) => match view.trust.admit(server).and_then(|()| tenant.policy.admit(server)) {
+            Some((tenant, _)) => match view.admit_for(tenant, server) {
                 Ok(()) => return Ok(()),
                 Err(distrust) => Causes(&distrust).to_string(),
             },

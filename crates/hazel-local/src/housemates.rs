@@ -15,7 +15,7 @@ impl Housemates<'_> {
         let view = self.follower.view()?;
         let tenant = view.tenant_of(self.volume)?;
         self.peers.iter().find_map(|peer| {
-            let cause = view.trust.admit(peer).and_then(|()| tenant.policy.admit(peer)).err()?;
+            let cause = view.admit_for(tenant, peer).err()?;
             Some(format!("refusing {peer}: {}", Causes(&cause)))
         })
     }

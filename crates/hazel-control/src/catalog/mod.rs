@@ -13,7 +13,7 @@ pub use name::{BadName, Name};
 use serde::{Deserialize, Serialize};
 pub use volume::{Attachment, KeyState, Limits, Traits, Volume};
 
-use crate::{Fingerprint, Policy, Role, Trust};
+use crate::{Distrust, Fingerprint, Peer, Policy, Role, Trust};
 
 /// Someone who owns volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,5 +103,10 @@ impl View {
     /// A volume's owner.
     pub fn tenant_of(&self, volume: &Volume) -> Option<&Tenant> {
         self.tenants.iter().find(|tenant| tenant.name == volume.tenant)
+    }
+
+    /// Checks a peer that serves a tenant, by the deployment's rules and then by that tenant's.
+    pub fn admit_for(&self, tenant: &Tenant, peer: &Peer) -> Result<(), Distrust> {
+        self.trust.admit(peer).and_then(|()| tenant.policy.admit(peer))
     }
 }
