@@ -31,3 +31,8 @@ fn hosts_and_hazel_prove_themselves_with_dh_hmac_chap() {
 fn daemons_attest_with_a_tpm_and_volumes_appear_grow_and_have_small_sectors() {
     passes_with(|guest| guest.arg("--tpm").env("GUEST_CPUS", "1"), &[], "volumes.sh", "2G", 1, "");
 }
+
+#[test]
+fn limits_and_outages_are_pauses_even_without_multipath() {
+    passes_with(|guest| guest.env("GUEST_APPEND", "nvme_core.multipath=N"), &[], "pauses.sh", "2G", 1, "");
+}

@@ -56,17 +56,6 @@ pub fn refusal<T: Debug>(outcome: Result<T, Error>) -> Status {
     }
 }
 
-/// Repeats a request for as long as its status invites that, as a host would.
-#[track_caller]
-pub fn retried<T>(mut request: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-    let mut outcome = None;
-    crate::wait_for(
-        "service to resume",
-        || !matches!(outcome.insert(request()), Err(Error::Failed(status)) if status.is_retryable()),
-    );
-    outcome.expect("one attempt was made")
-}
-
 /// A controller and its queues, as the client's thread sees them.
 pub struct Connection {
     /// For admin commands.

@@ -23,7 +23,7 @@ mod running;
 use std::time::{Duration, Instant};
 
 pub use crate::binaries::{binaries, command, repository, temp_dir};
-pub use crate::client::{Client, Connection, MARKER, SECTOR, Stamp, refusal, retried};
+pub use crate::client::{Client, Connection, MARKER, SECTOR, Stamp, refusal};
 pub use crate::deployment::{Deployment, Mode, Service};
 pub use crate::disk::{Block, Disk, Snapshot};
 pub use crate::isolation::{Tmpfs, isolated};

@@ -11,7 +11,7 @@ use hazel_nvmf::Status;
 use hazel_nvmf::host::Error;
 use parking_lot::Mutex;
 
-use crate::{Client, Connection, Stamp, refusal, retried, wait_for};
+use crate::{Client, Connection, Stamp, refusal, wait_for};
 
 /// Requests in flight.
 const LANES: usize = 32;
@@ -162,11 +162,11 @@ impl Model {
     pub fn heal(&self, client: &Client) -> usize {
         let (len, mut refused) = (self.0.lock().allowed.len() as u64, 0);
         for sector in (0..len).map(|sector| sector..sector + 1) {
-            match retried(|| client.read(sector.clone())) {
+            match client.read(sector.clone()) {
                 Ok(stamps) => self.0.lock().observed(&sector, &stamps),
                 error => {
                     assert_eq!(refusal(error), Status::UNRECOVERED_READ_ERROR);
-                    retried(|| client.trim(sector.clone())).expect("a damaged sector can be trimmed");
+                    client.trim(sector.clone()).expect("a damaged sector can be trimmed");
                     self.0.lock().changed(&sector, 0, true);
                     refused += 1;
                 }
@@ -194,12 +194,17 @@ impl Load {
     /// Waits until this many more requests have succeeded.
     #[track_caller]
     pub fn advance(&self, requests: u64) {
+        assert!(self.try_advance(requests), "the load has ended: {:?}", self.errors().last());
+    }
+
+    /// The same, but returns false if the connection is lost first.
+    #[track_caller]
+    pub fn try_advance(&self, requests: u64) -> bool {
         let goal = self.progress.succeeded.load(SeqCst) + requests;
-        wait_for("requests to succeed", || {
-            // The client's thread holds the other reference for as long as any request is in flight.
-            assert!(Arc::strong_count(&self.progress) > 1, "the load has ended: {:?}", self.errors().last());
-            self.progress.succeeded.load(SeqCst) >= goal
-        });
+        let is_reached = || self.progress.succeeded.load(SeqCst) >= goal;
+        // The client's thread holds the other reference for as long as any request is in flight.
+        wait_for("requests to succeed", || is_reached() || Arc::strong_count(&self.progress) == 1);
+        is_reached()
     }
 
     /// The errors so far.

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use hazel_nvmf::host::Options;
+use hazel_nvmf::host::{Error, Options};
 use hazel_nvmf::{Endpoint, Nqn, Transport};
 use nix::sys::signal::Signal;
 
@@ -71,6 +71,28 @@ impl<'a> Hazel<'a> {
     /// Connects as that line says.
     #[track_caller]
     pub fn connect(&self) -> Client {
+        self.try_connect().expect("the gateway serves its volume")
+    }
+
+    /// Repeats a request on new controllers until it is answered, as Linux would. The answer must be no error.
+    #[track_caller]
+    pub fn persist<T>(&self, mut request: impl FnMut(&Client) -> Result<T, Error>) -> T {
+        let mut answer = None;
+        crate::wait_for("service to resume", || {
+            match self.try_connect().and_then(|client| request(&client)) {
+                Ok(value) => answer = Some(value),
+                Err(Error::Failed(status)) => panic!("a command has failed: {status}"),
+                Err(Error::Refused(status)) => assert!(status.is_retryable(), "{status}"),
+                Err(_) => {}
+            }
+            answer.is_some()
+        });
+        answer.expect("it was just there")
+    }
+
+    /// As [`connect`](Self::connect), for a test that expects a refusal.
+    #[track_caller]
+    pub fn try_connect(&self) -> Result<Client, Error> {
         let (address, subsystem) = self.export();
         let options = Options {
             io_queues: 2,
@@ -78,7 +100,7 @@ impl<'a> Hazel<'a> {
             connect_timeout: crate::PATIENCE,
             ..Options::new(subsystem)
         };
-        Client::connect(address, options).expect("the gateway serves its volume")
+        Client::connect(address, options)
     }
 
     /// Ends a service with SIGKILL.

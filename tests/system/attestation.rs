@@ -140,7 +140,7 @@ fn a_tenants_rules_for_the_server_and_the_broker_hold_at_its_gateway() {
     hazel.gateway().wait_log(&["refusing remote"]);
 
     demand_a_tpm(&deployment, "kbs");
-    wait_for("a new session", || client.read(0..1).is_ok());
+    hazel.persist(|client| client.read(0..1));
     hazel.kill(Service::Local);
     let _gateway = deployment.spawn(Service::Local);
     wait_for("the refusal", || ctl(&deployment, "status").stdout.contains("by the tenant's wish"));

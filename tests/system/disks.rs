@@ -175,21 +175,23 @@ fn a_disk_that_fails_in_use_comes_back_as_another_file_or_after_a_refusal() {
         std::process::Command::new("bash").args(["-c", &script]).current_dir(deployment.root()),
     );
     up.wait_ready();
-    let client = open(&deployment, "data");
+    let attached = json(&deployment, "attach data");
+    let connect = || crate::ctl::connect(&attached);
     let while_writes_fail = |script: &str| {
+        let client = connect().unwrap();
         client.write(0..8, 1).and_then(|()| client.flush()).unwrap();
         shell(&deployment, &format!("prlimit --pid {} --fsize=1048576:", up.id()));
         client.write(8..16, 2).unwrap_err();
         shell(&deployment, &format!("{script}; prlimit --pid {} --fsize=unlimited:", up.id()));
     };
     while_writes_fail("cp hazel/a.img copy; mv hazel/a.img old; mv copy hazel/a.img; : >old");
-    wait_for("the disk", || client.flush().is_ok());
-    client.assert_holds(0..8, 1);
+    wait_for("the disk", || connect().and_then(|client| client.flush()).is_ok());
+    connect().unwrap().assert_holds(0..8, 1);
 
     while_writes_fail("cp hazel/a.img copy; dd if=/dev/zero of=hazel/a.img bs=1M count=1 conv=notrunc");
     wait_for("the refusal", || ctl(&deployment, "status").status.code() == Some(3));
     shell(&deployment, "cp copy hazel/a.img");
     ok(&deployment, "disk grow a");
-    client.read(0..8).unwrap_err();
+    connect().and_then(|client| client.read(0..8)).unwrap_err();
     attach(&deployment, "data").assert_holds(0..8, 1);
 }

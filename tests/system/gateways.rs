@@ -20,7 +20,9 @@ fn a_detached_volume_stays_out_of_reach_until_it_is_attached_again() {
         assert_eq!(attached["attestation"], "unattested");
         let client = connect(&attached).unwrap();
         client.write(0..8, 1).unwrap();
-        assert!(ok(&deployment, "detach default").contains("keys are erased"));
+        ctl(&deployment, "detach default").failure(1, &["in use by host", "--force"]);
+        client.write(0..8, 1).unwrap();
+        assert!(ok(&deployment, "detach default --force").contains("keys are erased"));
         client.read(0..8).unwrap_err();
         assert!(hazel.log().contains("erased its keys"));
         drop(hazel);
@@ -113,16 +115,18 @@ fn a_server_that_starts_without_the_broker_serves_no_shared_volume_until_they_me
     deployment.set("local.toml", "patience_seconds", 1);
     let mut hazel = deployment.start(Mode::Daemons);
     ok(&deployment, "volume create sole --size 4M");
-    let (sole, shared) = (attach(&deployment, "sole"), attach(&deployment, "default --shared"));
+    let volumes = ["sole", "default --shared"].map(|it| json(&deployment, &format!("attach {it}")));
+    let [sole, shared] = volumes.each_ref().map(|it| connect(it).unwrap());
+    let is_served =
+        |volume| connect(volume).and_then(|client| client.read(0..8)).is_ok_and(|it| it == [1; 8]);
     [&sole, &shared].iter().for_each(|client| client.write(0..8, 1).unwrap());
     hazel.kill(Service::Kbs);
     hazel.kill(Service::Remote);
     hazel.start(Service::Remote);
-    wait_for("the sole writer to be served", || sole.read(0..8).is_ok());
+    wait_for("the sole writer to be served", || is_served(&volumes[0]));
     shared.read(0..8).unwrap_err();
     hazel.start(Service::Kbs);
-    wait_for("the shared volume to be served", || shared.read(0..8).is_ok());
-    shared.assert_holds(0..8, 1);
+    wait_for("the shared volume to be served", || is_served(&volumes[1]));
 }
 
 #[test]

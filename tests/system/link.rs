@@ -2,7 +2,7 @@
 
 use hazel_nvmf::Status;
 use hazel_nvmf::host::Error;
-use hazel_tests::{Deployment, Mix, Mode, Model, wait_for};
+use hazel_tests::{Client, Deployment, Mix, Mode, Model, wait_for};
 
 use crate::outages::assert_answers_keep_alives;
 use crate::relay::{Fault, Link, Relay, Towards};
@@ -53,8 +53,15 @@ fn altered_traffic_leaves_reads_right_or_refused_and_service_resumes() {
     // Only this ends the wait for a PDU that was dropped.
     deployment.set("local.toml", "patience_seconds", 3);
     let hazel = deployment.start(Mode::Daemons);
-    let client = hazel.connect();
-    let load = model.load(&client, Mix::Everything);
+    let mut client = hazel.connect();
+    let (mut load, mut errors) = (model.load(&client, Mix::Everything), Vec::new());
+    let mut advance = |requests| {
+        while !load.try_advance(requests) {
+            hazel.persist(Client::flush);
+            client = hazel.connect();
+            errors.extend(std::mem::replace(&mut load, model.load(&client, Mix::Everything)).finish());
+        }
+    };
     for (fault, times) in [
         (FlipHeader, 12),
         (FlipData, 4),
@@ -66,15 +73,19 @@ fn altered_traffic_leaves_reads_right_or_refused_and_service_resumes() {
         (Cut, 1),
     ] {
         for towards in [Towards::Remote, Towards::Local].repeat(times) {
-            load.advance(100);
+            advance(100);
             relay.inject(fault, towards);
         }
     }
-    load.advance(300);
-    for error in load.finish() {
-        let is_refusal = |status: Status| status == Status::UNRECOVERED_READ_ERROR || status.is_retryable();
-        assert!(matches!(error, Error::Failed(status) if is_refusal(status)), "{error}");
+    advance(300);
+    for error in errors.into_iter().chain(load.finish()) {
+        assert!(
+            !matches!(error, Error::Failed(status) if status != Status::UNRECOVERED_READ_ERROR),
+            "{error}"
+        );
     }
+    hazel.persist(Client::flush);
+    let client = hazel.connect();
     // The storage server has no key, so it stores the ciphertext that was altered on its way there.
     assert!(model.heal(&client) <= 4);
     model.check(&client);

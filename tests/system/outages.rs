@@ -1,11 +1,12 @@
-//! While a service is away the tenant sees a pause, and no error until its patience ends.
+//! While a service is away the tenant sees a pause, and no error however long that lasts.
 
 use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use hazel_nvmf::Command as NvmeCommand;
-use hazel_tests::{Client, Deployment, Mix, Mode, Model, Port, Service, isolated, refusal, retried, run};
+use hazel_nvmf::host::Error;
+use hazel_nvmf::{Command as NvmeCommand, Status};
+use hazel_tests::{Client, Deployment, Mix, Mode, Model, Port, Service, isolated, refusal, run};
 
 const KEEP_ALIVE: u8 = 0x18;
 
@@ -18,6 +19,11 @@ pub(crate) fn assert_answers_keep_alives(client: &Client) {
         assert!(answer.expect("a live controller").is_success());
         std::thread::sleep(Duration::from_millis(50));
     }
+}
+
+#[track_caller]
+pub(crate) fn assert_unanswered<T: std::fmt::Debug>(outcome: Result<T, Error>) {
+    assert!(!matches!(outcome, Ok(_) | Err(Error::Failed(_))), "the host was told {outcome:?}");
 }
 
 #[test]
@@ -39,12 +45,12 @@ fn restarts_of_the_other_daemons_are_a_pause() {
 }
 
 #[test]
-fn past_its_patience_a_request_fails_and_may_be_retried() {
+fn past_its_patience_a_host_is_dropped_and_told_busy_until_the_server_is_back() {
     let deployment = Deployment::init(&["--size", "4M"]);
     deployment.set("local.toml", "patience_seconds", 2);
     let mut hazel = deployment.start(Mode::Daemons);
     let client = hazel.connect();
-    retried(|| client.write(0..8, 1)).unwrap();
+    client.write(0..8, 1).unwrap();
     hazel.kill(Service::Remote);
 
     let start = Instant::now();
@@ -55,12 +61,16 @@ fn past_its_patience_a_request_fails_and_may_be_retried() {
         Box::new(client.spawn(async |connection| connection.queue().flush().await)),
     ];
     for request in requests {
-        assert!(refusal(request()).is_retryable());
+        assert_unanswered(request());
         assert!(start.elapsed() >= Duration::from_millis(1900), "it gave up after {:?}", start.elapsed());
     }
+    for _ in 0..3 {
+        assert_eq!(refusal(hazel.try_connect()), Status::CONTROLLER_BUSY);
+        std::thread::sleep(Duration::from_secs(1));
+    }
     hazel.start(Service::Remote);
-    assert_eq!(retried(|| client.read(0..8)).unwrap(), [1; 8]);
-    retried(|| client.write(8..16, 2)).unwrap();
+    assert_eq!(hazel.persist(|client| client.read(0..16)), [[1; 8], [0; 8]].concat());
+    hazel.persist(|client| client.write(8..16, 2));
 }
 
 #[test]
@@ -70,14 +80,15 @@ fn without_the_broker_only_writes_stop_once_the_leases_are_used() {
     deployment.set("local.toml", "patience_seconds", 2);
     let mut hazel = deployment.start(Mode::Daemons);
     let client = hazel.connect();
-    retried(|| client.write(0..8, 1)).unwrap();
+    client.write(0..8, 1).unwrap();
     hazel.kill(Service::Kbs);
 
-    assert!(refusal(client.write(100..1000, 2)).is_retryable());
-    retried(|| client.trim(4..8).and_then(|()| client.flush())).unwrap();
-    assert_eq!(retried(|| client.read(2..6)).unwrap(), [1, 1, 0, 0]);
+    assert_unanswered(hazel.connect().write(100..1000, 2));
+    assert_eq!(refusal(hazel.try_connect()), Status::CONTROLLER_BUSY);
+    client.trim(4..8).and_then(|()| client.flush()).unwrap();
+    assert_eq!(client.read(2..6).unwrap(), [1, 1, 0, 0]);
     hazel.start(Service::Kbs);
-    retried(|| client.write(100..1000, 2)).unwrap();
+    hazel.persist(|client| client.write(100..1000, 2));
 }
 
 #[test]

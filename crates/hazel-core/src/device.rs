@@ -37,6 +37,27 @@ pub enum IoError {
     OutOfRange,
 }
 
+/// Whoever has made a request.
+pub trait Asker {
+    /// Whether it has given up, and so may have asked for a newer change elsewhere. Once true, it stays so.
+    fn has_left(&self) -> bool;
+
+    /// Whether its request is tried again for as long as the volume is [unavailable](IoError::Unavailable).
+    fn outwaits_outages(&self) -> bool {
+        false
+    }
+}
+
+/// An asker that waits for the answer, and takes an error if the volume stays unavailable.
+#[derive(Clone, Copy, Debug)]
+pub struct Impatient;
+
+impl Asker for Impatient {
+    fn has_left(&self) -> bool {
+        false
+    }
+}
+
 /// A volume as its tenant sees it.
 pub trait BlockDevice {
     /// Reads up to [`MAX_TRANSFER`](crate::MAX_TRANSFER) sectors.
@@ -70,4 +91,25 @@ pub trait SealedDevice {
 
     /// Makes every change that was acknowledged before this call survive a power cut.
     async fn flush(&self) -> Result<FlushMark, IoError>;
+
+    /// As [`write`](Self::write). A device that holds changes back, or sends them again, fails with
+    /// [`IoError::Unavailable`] instead once `asker` has left. One that wraps another must pass `asker` on.
+    fn write_for(
+        &self,
+        _asker: &impl Asker,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> impl Future<Output = Result<(), IoError>> {
+        self.write(first, data, seals)
+    }
+
+    /// The same for [`deallocate`](Self::deallocate).
+    fn deallocate_for(
+        &self,
+        _asker: &impl Asker,
+        sectors: Range<u64>,
+    ) -> impl Future<Output = Result<(), IoError>> {
+        self.deallocate(sectors)
+    }
 }

@@ -13,7 +13,7 @@ use hazel_control::admin::{
 };
 use hazel_control::{Caller, Role};
 use hazel_core::{Inspect, IoError, SealedDevice};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
 use crate::life::FLUSH_TIME;
@@ -21,6 +21,8 @@ use crate::tenant::Tenant;
 use crate::volumes::{Entry, Phase, Plain, Volumes};
 
 const OPEN_TIME: Duration = Duration::from_secs(10);
+/// How long a detach waits for the connections of a host that has just closed them to end here too.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -66,6 +68,20 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             .unwrap_or(Err(IoError::Unavailable))
             .map_err(|error| Status::failed_precondition(error.to_string()))
     }
+}
+
+/// A host that is cut off loses what it has cached.
+async fn check_unconnected<D>(entry: &Entry<D>) -> Result<(), Status> {
+    let deadline = Instant::now() + CLOSING_TIME;
+    while let Some(host) = entry.hosts().first() {
+        if Instant::now() >= deadline {
+            return Err(Status::failed_precondition(format!(
+                "it is in use by host {host:?}; unmount and disconnect it there first, or cut the host off with --force"
+            )));
+        }
+        sleep(CLOSING_TIME / 50).await;
+    }
+    Ok(())
 }
 
 fn check_undisturbed<D>(entry: &Entry<D>, visit: u64) -> Result<(), Status> {
@@ -123,7 +139,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         }
         let _ = timeout(OPEN_TIME, entry.until(|entry| !entry.is_waiting())).await;
         let served = entry.served().map_err(Status::failed_precondition)?;
-        let ((commands, notes), links) = (self.describe(&entry), served.links.lock());
+        let ((commands, notes), links) = (self.describe(&entry, caller.address), served.links.lock());
         if let Some(problem) = links.iter().find_map(|link| (link.problem)()) {
             return Err(Status::failed_precondition(problem));
         }
@@ -141,6 +157,9 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
             return Err(Status::failed_precondition(
                 "it cannot be flushed now; --force gives up its unflushed writes",
             ));
+        }
+        if !force {
+            check_unconnected(&entry).await?;
         }
         entry.held.store(true, Ordering::SeqCst);
         entry.stop.request();

@@ -40,6 +40,9 @@ pub struct Config {
     /// A directory of certificates. With it, NBD clients must use TLS, and have a certificate from its authority.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nbd_tls: Option<PathBuf>,
+    /// Whether several NBD connections may write to a volume side by side. If not set, those from this machine may.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nbd_multi_conn: Option<bool>,
     /// Where `hazel-kbs` is.
     pub kbs: Vec<Address>,
     /// Where to look for a disk, before the address that its server gives.
@@ -89,6 +92,7 @@ impl Config {
             allow_any_host: false,
             nbd: None,
             nbd_tls: None,
+            nbd_multi_conn: None,
             kbs,
             remote: None,
             control: None,
@@ -151,7 +155,7 @@ impl Config {
         }
     }
 
-    /// How long a request waits for another service before it fails with a retryable error.
+    /// How long a request waits for another service before its NVMe host has to reconnect, or a command fails.
     pub fn patience(&self) -> Duration {
         Duration::from_secs(self.patience_seconds.get().into())
     }

@@ -5,6 +5,7 @@ use hazel_core::Protection;
 use hazel_nvmf::target::{Access, HostRule, Others};
 use hazel_nvmf::{Endpoint, Nqn, Transport, Uuid};
 use hazel_service::Size;
+use std::net::SocketAddr;
 
 use crate::Config;
 
@@ -36,12 +37,17 @@ pub(crate) fn headline(volume: &Volume) -> String {
     format!("ready: volume {name:?}, {size}, protection {protection}. Connect to it, as root, with")
 }
 
-/// A command to paste for each address.
-pub(crate) fn commands(volume: &Volume, endpoints: &[Endpoint]) -> Vec<String> {
-    let command = |Endpoint { transport, address }| {
-        format!("nvme connect -t {transport} -a {} -s {} -n {}", address.ip(), address.port(), nqn(volume))
+/// With these, Linux holds a volume's I/O for as long as it is away, and is back soon after it.
+const RECONNECT_OPTIONS: &str = "--ctrl-loss-tmo=-1 --reconnect-delay=2";
+
+/// A command to paste for each address, on this machine or else on the `reader`'s.
+pub(crate) fn commands(volume: &Volume, endpoints: &[Endpoint], reader: Option<SocketAddr>) -> Vec<String> {
+    let command = |&endpoint: &Endpoint| {
+        let (transport, host, port) =
+            (endpoint.transport, crate::reach::host(endpoint, reader), endpoint.address.port());
+        format!("nvme connect -t {transport} -a {host} -s {port} {RECONNECT_OPTIONS} -n {}", nqn(volume))
     };
-    endpoints.iter().map(|endpoint| command(endpoint.dialable())).collect()
+    endpoints.iter().map(command).collect()
 }
 
 /// Who else can use the volume.

@@ -39,7 +39,7 @@ pub async fn serve<C: Connector>(
         config: config.clone(),
         follower: follower.clone(),
         target: Target::new(Limits { connections: MAX_CONNECTIONS, ..Limits::default() }, workers.handles())?,
-        nbd: NbdDoor::new(nbd, workers.handles())?,
+        nbd: NbdDoor::new(nbd, config.nbd_multi_conn, workers.handles())?,
         workers: workers.handles().into(),
         endpoints: Default::default(),
         entries: Default::default(),

@@ -72,6 +72,13 @@ impl LeasePool {
         key_id
     }
 
+    /// Whether the largest write would have to wait for the broker.
+    pub(crate) fn is_short(&self) -> bool {
+        let state = self.state.lock();
+        let at_hand: u64 = state.leases.iter().map(|lease| lease.counters.len()).sum();
+        !state.broker_full && at_hand < MAX_TRANSFER as u64
+    }
+
     /// Waits for counters, unless the broker has no room to record a lease.
     pub(crate) async fn take(&self, counters: &mut [u64]) -> Result<KeyId, IoError> {
         loop {

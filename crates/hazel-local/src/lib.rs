@@ -5,6 +5,7 @@
 //! [`Sealing`], [`LeasePool`] and [`Uplink`] do no I/O of their own, so that a simulator can run them.
 
 mod admin;
+mod asked;
 mod cipher;
 mod config;
 mod connector;
@@ -23,13 +24,13 @@ mod nvme;
 mod patch;
 mod per_thread;
 mod ports;
+mod reach;
 mod reseal;
 mod scrub;
 mod sealing;
 mod status;
 mod striped;
 mod tenant;
-mod throttle;
 mod uplink;
 mod volumes;
 

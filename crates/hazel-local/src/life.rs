@@ -169,8 +169,8 @@ impl<'a, C: Connector> Keeper<'a, C> {
             _ => Durability::OnRequest,
         };
         let (patience, ciphers) = (self.volumes.config.patience(), self.ciphers.clone());
-        let common = Arc::new(Common::new(volume.name.clone(), durability, patience));
-        common.throttle.set(entry.volume.borrow().limits);
+        let common = Arc::new(Common::new(volume.name.clone(), durability));
+        common.set_limits(entry.volume.borrow().limits);
         let (parts, keys, shared): (Vec<_>, _, _) =
             (links.iter().map(|link| link.open.clone()).collect(), secrets.clone(), common.clone());
         let stack: Stack<C::Device> = Arc::new(PerThread::new(move || {
@@ -182,16 +182,19 @@ impl<'a, C: Connector> Keeper<'a, C> {
         }));
         let namespace = Namespace { uuid: export::uuid(volume), blocks: volume.sectors(), metadata_size: 0 };
         let presentation = Presentation { read_only: traits.read_only, small_blocks: traits.small_sectors };
-        let served = entry
-            .subsystem
-            .lock()
-            .as_ref()
-            .map(|it| it.serve_blocks_as(namespace, presentation, NvmeService(stack.clone())));
+        let served = entry.subsystem.lock().as_ref().map(|it| {
+            it.serve_blocks_as(namespace, presentation, NvmeService(stack.clone(), common.clone()))
+        });
         served.ok_or_else(|| Failure::new("its NVMe name is taken"))??;
         // NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
         let suits_nbd = entry.is_at_home && (!entry.attachment.shared || traits.read_only);
-        let is_on_nbd =
-            suits_nbd && self.volumes.nbd.add(volume, stack.clone(), volume.name.as_str() == FIRST_VOLUME);
+        let is_on_nbd = suits_nbd
+            && self.volumes.nbd.add(
+                volume,
+                stack.clone(),
+                common.throttle.clone(),
+                volume.name.as_str() == FIRST_VOLUME,
+            );
         Ok(Arc::new(Served { stack, common, secrets, links: links.into(), is_on_nbd }))
     }
 
@@ -205,7 +208,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
         let (mut changes, mut last_cause) = (entry.volume.subscribe(), None);
         loop {
             let volume = changes.borrow_and_update().clone();
-            served.common.throttle.set(volume.limits);
+            served.common.set_limits(volume.limits);
             let (keys, growth) = zip(
                 self.update_keys(&volume, served, &mut key_revision),
                 self.grow(entry, &volume, served, &mut size),
@@ -290,6 +293,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
         let mut flushed = false;
         if let Some(served) = served {
             flushed = timeout(FLUSH_TIME, self.volumes.flush(&served)).await.unwrap_or(false);
+            served.common.closed.request();
             served.links.lock().clear();
             served.secrets.as_ref().inspect(|secrets| secrets.replace(None));
             self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|tenant| tenant.device.ring())))

@@ -1,15 +1,14 @@
-//! Writes to a part of a sector, which read it, change it and write it back.
+//! Keeps changes to the same sectors apart, and writes to a part of a sector.
 //!
-//! Another change that landed between that read and that write would be undone, so every change to a volume takes
-//! a lock here. Whole-sector changes share theirs, and so never wait for each other. A write takes a single lock,
-//! in the shard of its first sector, so that threads seldom meet; a patch pays for that by locking every place
-//! where a change to its sector could be.
+//! A change that its host has given up must be over before a newer one starts. And a write to a part of a sector
+//! reads it, changes it and writes it back, which would undo a change in between. So every change to a volume locks
+//! its sectors here, in the shard of each stripe that it touches. Writes touch one or two, so threads seldom meet.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use hazel_buf::Buf;
-use hazel_core::Access::{Exclusive, Shared};
+use hazel_core::Access::Exclusive;
 use hazel_core::{BlockDevice, IoError, MAX_TRANSFER, RangeGuard, RangeLocks, SECTOR_SIZE};
 
 const SHARDS: usize = 32;
@@ -24,8 +23,8 @@ struct Shard(RangeLocks);
 /// The locks of one volume, for all threads and all front doors.
 #[derive(Default)]
 pub(crate) struct ChangeLocks {
-    writes: [Shard; SHARDS],
-    deallocations: RangeLocks,
+    /// Everyone locks them in rising order, so nobody waits for another in a circle.
+    shards: [Shard; SHARDS],
 }
 
 fn shard_of(sector: u64) -> usize {
@@ -40,7 +39,10 @@ impl ChangeLocks {
         data: Buf,
     ) -> Result<(), IoError> {
         let sectors = first..first + (data.len() / SECTOR_SIZE) as u64;
-        let _lock = self.writes[shard_of(first)].0.lock(sectors, Shared).await;
+        let (one, other) = (shard_of(first), shard_of(sectors.end.saturating_sub(1)));
+        let lock = |shard: usize| self.shards[shard].0.lock(sectors.clone(), Exclusive);
+        let _locks =
+            (lock(one.min(other)).await, if one == other { None } else { Some(lock(one.max(other)).await) });
         device.write(first, data).await
     }
 
@@ -49,19 +51,17 @@ impl ChangeLocks {
         device: &impl BlockDevice,
         sectors: Range<u64>,
     ) -> Result<(), IoError> {
-        let _lock = self.deallocations.lock(sectors.clone(), Shared).await;
+        let _locks = self.exclude(sectors.clone()).await;
         device.deallocate(sectors).await
     }
 
     /// Keeps every other change away from these sectors.
     pub(crate) async fn exclude(&self, sectors: Range<u64>) -> Vec<RangeGuard<'_>> {
-        let stripes = sectors.start.saturating_sub(STRIPE)..sectors.end;
-        let nearby = stripes.step_by(MAX_TRANSFER).take(SHARDS).chain([sectors.end.saturating_sub(1)]);
-        let shards: BTreeSet<_> = nearby.map(shard_of).collect();
-        // Everyone locks in the same order, so they cannot wait for each other in a circle.
-        let mut guards = vec![self.deallocations.lock(sectors.clone(), Exclusive).await];
-        for shard in shards {
-            guards.push(self.writes[shard].0.lock(sectors.clone(), Exclusive).await);
+        let touched =
+            sectors.clone().step_by(MAX_TRANSFER).take(SHARDS).chain([sectors.end.saturating_sub(1)]);
+        let mut guards = Vec::new();
+        for shard in touched.map(shard_of).collect::<BTreeSet<_>>() {
+            guards.push(self.shards[shard].0.lock(sectors.clone(), Exclusive).await);
         }
         guards
     }
@@ -132,13 +132,22 @@ mod tests {
     }
 
     #[test]
-    fn whole_sector_changes_do_not_wait_for_each_other() {
+    fn a_change_waits_for_earlier_ones_to_its_sectors_and_for_no_other() {
         let (locks, device) = (ChangeLocks::default(), Slow::default());
-        let mut stalled = Box::pin(locks.write(&device, 0, marked(0..8)));
-        assert!(block_on(poll_once(&mut stalled)).is_none());
-        block_on(locks.write(&device, 4, marked(4..8))).unwrap();
-        block_on(locks.deallocate(&device, 0..8)).unwrap();
-        block_on(locks.patch(&device, 8, 1, &[1])).unwrap();
+        for edge in [STRIPE, STRIPE * SHARDS as u64] {
+            let mut stalled = Box::pin(locks.write(&device, edge - 1, marked(0..2)));
+            assert!(block_on(poll_once(&mut stalled)).is_none());
+            for sector in [edge - 1, edge] {
+                let mut write = Box::pin(locks.write(&device, sector, marked(0..1)));
+                let mut trim = Box::pin(locks.deallocate(&device, sector..sector + 1));
+                assert!((0..5).all(|_| block_on(poll_once(&mut write)).is_none()));
+                drop(write);
+                assert!((0..5).all(|_| block_on(poll_once(&mut trim)).is_none()));
+            }
+            block_on(locks.write(&device, edge + 1, marked(0..4))).unwrap();
+            block_on(locks.deallocate(&device, edge - 8..edge - 1)).unwrap();
+            block_on(locks.patch(&device, edge + 1, 1, &[1])).unwrap();
+        }
     }
 
     #[test]

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use hazel_buf::Buf;
+use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    BlockDevice, Cipher, Clock, Damage, IoError, MAX_SECTORS, MAX_TRANSFER, SECTOR_SIZE, Seal, SealState,
-    SealedDevice, Tag, Version, VolumeKeys,
+    Asker, BlockDevice, Cipher, Clock, Damage, Impatient, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
+    SECTOR_SIZE, Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
 };
 use parking_lot::Mutex;
 use zerocopy::FromZeros;
@@ -49,7 +49,7 @@ pub struct Sealing<D, C: Cipher, K> {
     secrets: Option<Arc<Secrets>>,
     /// With the edition that it was made from.
     ring: RefCell<(u64, Option<Rc<KeyRing<C>>>)>,
-    clock: K,
+    pub(crate) clock: K,
     patience: Duration,
 }
 
@@ -92,20 +92,45 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         ring.cipher.open(job, data).await.map_err(|index| damaged(index, Damage::Mismatch))
     }
 
-    /// Every write takes new counters, even one that repeats an earlier one: its bytes may differ.
-    async fn seal(
+    /// Whether a write might have to wait for a lease.
+    pub(crate) fn lacks_counters(&self) -> bool {
+        self.secrets.as_ref().is_some_and(|secrets| secrets.leases.is_short())
+    }
+
+    async fn await_counters(
         &self,
+        asker: &impl Asker,
         leases: &LeasePool,
+        counters: &mut [u64],
+    ) -> Result<KeyId, IoError> {
+        loop {
+            match self.clock.timeout(self.patience, leases.take(counters)).await {
+                Ok(outcome) => return outcome,
+                Err(_) if asker.outwaits_outages() && !asker.has_left() => {}
+                Err(_) => return Err(IoError::Unavailable),
+            }
+        }
+    }
+
+    /// Returns what to store, and the part of `seals` that it has filled in.
+    ///
+    /// Every write takes new counters, even one that repeats an earlier one: its bytes may differ.
+    pub(crate) async fn seal<'a>(
+        &self,
+        asker: &impl Asker,
         first: u64,
         data: Buf,
-        seals: &mut [Seal],
-    ) -> Result<Buf, IoError> {
+        seals: &'a mut [Seal; MAX_TRANSFER],
+    ) -> Result<(SharedBuf, &'a [Seal]), IoError> {
+        if !data.len().is_multiple_of(SECTOR_SIZE) {
+            return Err(IoError::OutOfRange);
+        }
+        let seals = &mut seals[..check_range(first, data.len() / SECTOR_SIZE)?];
+        let Some(Secrets { leases, .. }) = self.secrets.as_deref() else { return Ok((data.freeze(), seals)) };
         let counters = &mut [0; MAX_TRANSFER][..seals.len()];
         let key_id = match leases.try_take(counters) {
             Some(key_id) => key_id,
-            None => Box::pin(self.clock.timeout(self.patience, leases.take(counters)))
-                .await
-                .map_err(|_| IoError::Unavailable)??,
+            None => Box::pin(self.await_counters(asker, leases, counters)).await?,
         };
         let ring = self.ring()?.ok_or(IoError::VolumeFailed)?;
         let generation = ring.keys.current();
@@ -117,7 +142,7 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         for (index, (seal, tag)) in seals.iter_mut().zip(tags).enumerate() {
             *seal = Seal::new(version(index), *tag);
         }
-        Ok(data)
+        Ok((data.freeze(), seals))
     }
 }
 
@@ -140,15 +165,10 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> BlockDevice for Sealing<D, C,
         }
     }
 
-    async fn write(&self, first: u64, mut data: Buf) -> Result<(), IoError> {
-        if !data.len().is_multiple_of(SECTOR_SIZE) {
-            return Err(IoError::OutOfRange);
-        }
-        let seals = &mut [Seal::new_zeroed(); MAX_TRANSFER][..check_range(first, data.len() / SECTOR_SIZE)?];
-        if let Some(secrets) = &self.secrets {
-            data = self.seal(&secrets.leases, first, data, seals).await?;
-        }
-        self.device.write(first, data.freeze(), seals).await
+    async fn write(&self, first: u64, data: Buf) -> Result<(), IoError> {
+        let seals = &mut [Seal::new_zeroed(); MAX_TRANSFER];
+        let (data, seals) = self.seal(&Impatient, first, data, seals).await?;
+        self.device.write(first, data, seals).await
     }
 
     fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {

@@ -6,7 +6,8 @@ use futures_lite::future::zip;
 use futures_util::future::join_all;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    FlushMark, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealedDevice, SetReport, Stripes, Usage,
+    Asker, FlushMark, Impatient, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealedDevice, SetReport,
+    Stripes, Usage,
 };
 use zerocopy::little_endian::U64;
 use zerocopy::{FromZeros, IntoBytes};
@@ -44,12 +45,13 @@ impl<D: SealedDevice> Striped<D> {
 
     fn write_run(
         &self,
+        asker: &impl Asker,
         first: u64,
         data: SharedBuf,
         seals: &[Seal],
     ) -> impl Future<Output = Result<(), IoError>> {
         let (member, there) = self.place(first);
-        self.members[member].write(there, data, seals)
+        self.members[member].write_for(asker, there, data, seals)
     }
 }
 
@@ -67,25 +69,45 @@ impl<D: SealedDevice> SealedDevice for Striped<D> {
         Ok(data)
     }
 
-    async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
+    fn write(
+        &self,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> impl Future<Output = Result<(), IoError>> {
+        self.write_for(&Impatient, first, data, seals)
+    }
+
+    fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {
+        self.deallocate_for(&Impatient, sectors)
+    }
+
+    async fn write_for(
+        &self,
+        asker: &impl Asker,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> Result<(), IoError> {
         let Some(head) = self.split(first, seals.len()) else {
-            return self.write_run(first, data, seals).await;
+            return self.write_run(asker, first, data, seals).await;
         };
         let part = |part: Range<usize>| {
             let bytes = data.slice(part.start * SECTOR_SIZE..part.end * SECTOR_SIZE);
-            Box::pin(self.write_run(first + part.start as u64, bytes, &seals[part]))
+            Box::pin(self.write_run(asker, first + part.start as u64, bytes, &seals[part]))
         };
         let (before, after) = zip(part(0..head), part(head..seals.len())).await;
         before.and(after)
     }
 
-    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
+    async fn deallocate_for(&self, asker: &impl Asker, sectors: Range<u64>) -> Result<(), IoError> {
         let share = |member| {
             self.stripes.on_member(member, sectors.start)..self.stripes.on_member(member, sectors.end)
         };
         let shares = self.members.iter().enumerate().map(|(member, device)| (device, share(member)));
-        let requests =
-            shares.filter(|(_, share)| !share.is_empty()).map(|(device, share)| device.deallocate(share));
+        let requests = shares
+            .filter(|(_, share)| !share.is_empty())
+            .map(|(device, share)| device.deallocate_for(asker, share));
         join_all(requests).await.into_iter().collect()
     }
 

@@ -1,20 +1,22 @@
-//! What every front door does alike: limits, counters, forced unit access, and the report of a refused sector.
+//! What every front door does alike: locks, counters, forced unit access, and the report of a refused sector.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::{Instant, SystemTime};
 
 use hazel_buf::Buf;
-use hazel_control::Name;
 use hazel_control::admin::RefusedRead;
-use hazel_core::{BlockDevice, IoError, SECTOR_SIZE, random_bytes};
-use hazel_service::RateLimit;
+use hazel_control::{Limits, Name};
+use hazel_core::{Asker, BlockDevice, Impatient, IoError, SECTOR_SIZE, SealedDevice, random_bytes};
+use hazel_rt::serve::{Rates, Throttle, Turn};
+use hazel_service::{RateLimit, Shutdown};
 use parking_lot::Mutex;
 
+use crate::asked::Asked;
 use crate::meter::{Meter, Operation};
 use crate::patch::ChangeLocks;
-use crate::throttle::Throttle;
+use crate::volumes::Plain;
 
 static DAMAGE: RateLimit = RateLimit::new();
 static FAILURES: RateLimit = RateLimit::new();
@@ -32,11 +34,15 @@ pub(crate) enum Durability {
 
 /// What all threads share of a volume.
 pub(crate) struct Common {
-    name: Name,
+    pub(crate) name: Name,
     durability: Durability,
-    patience: Duration,
     pub(crate) locks: ChangeLocks,
-    pub(crate) throttle: Throttle,
+    /// The front doors wait for it before they take memory for a request.
+    pub(crate) throttle: Arc<Throttle>,
+    /// Set from when an NVMe host is dropped for lack of an answer until the volume gives answers again.
+    pub(crate) is_stalled: AtomicBool,
+    /// Tells when the volume is taken down.
+    pub(crate) closed: Shutdown,
     pub(crate) meters: Mutex<Vec<Arc<Meter>>>,
     /// How many reads were refused, and the last one.
     pub(crate) refusals: Mutex<(u64, Option<RefusedRead>)>,
@@ -49,13 +55,14 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    pub(crate) fn new(name: Name, durability: Durability, patience: Duration) -> Self {
+    pub(crate) fn new(name: Name, durability: Durability) -> Self {
         Self {
             name,
             durability,
-            patience,
             locks: ChangeLocks::default(),
-            throttle: Throttle::default(),
+            throttle: Arc::default(),
+            is_stalled: false.into(),
+            closed: Shutdown::new(),
             meters: Mutex::default(),
             refusals: Mutex::default(),
             failures: 0.into(),
@@ -63,6 +70,10 @@ impl Common {
             import: Default::default(),
             nbd_clients: 0.into(),
         }
+    }
+
+    pub(crate) fn set_limits(&self, limits: Limits) {
+        self.throttle.set(Rates { requests: limits.iops, bytes: limits.bandwidth });
     }
 
     pub(crate) fn note_visit(&self) {
@@ -77,59 +88,114 @@ pub(crate) struct Tenant<D> {
     meter: Arc<Meter>,
 }
 
-impl<D: BlockDevice> Tenant<D> {
-    pub(crate) fn new(device: D, common: Arc<Common>) -> Self {
+/// The requests of an operator's command. They wait for the volume's limits here, and fail if it stays unavailable.
+impl<D: SealedDevice> Tenant<Plain<D>> {
+    pub(crate) async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError> {
+        self.admit(count * SECTOR_SIZE).await?;
+        self.read_for(&Impatient, first, count).await
+    }
+
+    pub(crate) async fn write(&self, first: u64, data: Buf, fua: bool) -> Result<(), IoError> {
+        self.admit(data.len()).await?;
+        self.write_for(&Impatient, first, data, fua).await
+    }
+
+    pub(crate) async fn deallocate(&self, sectors: Range<u64>, fua: bool) -> Result<(), IoError> {
+        self.admit(0).await?;
+        self.deallocate_for(&Impatient, sectors, fua).await
+    }
+
+    pub(crate) async fn flush(&self) -> Result<(), IoError> {
+        self.admit(0).await?;
+        self.flush_for(&Impatient).await
+    }
+
+    /// Waits for the volume's limits. It fails only if the volume is taken down.
+    pub(crate) async fn admit(&self, bytes: usize) -> Result<(), IoError> {
+        let mut turn = Turn::default();
+        while !self.common.closed.is_requested() {
+            let now = hazel_rt::now();
+            if self.common.throttle.lets_pass(&mut turn, now, bytes) {
+                return Ok(());
+            }
+            hazel_rt::sleep_until(turn.retry_time(now).unwrap_or(now)).await;
+        }
+        Err(IoError::VolumeFailed)
+    }
+}
+
+/// Requests that have had their turn under the volume's limits.
+///
+/// A change asks whether its asker has left only once it holds its lock. So it either lands before a newer change
+/// to the same sectors, or not at all.
+impl<D: SealedDevice> Tenant<Plain<D>> {
+    pub(crate) fn new(device: Plain<D>, common: Arc<Common>) -> Self {
         let meter = common.meters.lock().push_mut(Arc::default()).clone();
         Self { device, common, meter }
     }
 
-    pub(crate) async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError> {
-        let started = self.admit(count * SECTOR_SIZE).await?;
-        let read = self.device.read(first, count).await.inspect_err(|error| self.report(error));
+    fn on_behalf_of<'a>(&'a self, asker: &'a impl Asker) -> impl BlockDevice {
+        Asked { volume: &self.device, asker }
+    }
+
+    pub(crate) async fn read_for(
+        &self,
+        asker: &impl Asker,
+        first: u64,
+        count: usize,
+    ) -> Result<Buf, IoError> {
+        let started = Instant::now();
+        let read =
+            self.on_behalf_of(asker).read(first, count).await.inspect_err(|error| self.report(asker, error));
         read.inspect(|data| self.meter.count(Operation::Read, data.len(), started))
     }
 
-    pub(crate) async fn write(&self, first: u64, data: Buf, fua: bool) -> Result<(), IoError> {
-        let bytes = data.len();
-        let started = self.admit(bytes).await?;
-        let written = self.common.locks.write(&self.device, first, data).await;
-        self.finish_change(written, fua, bytes, started).await
+    pub(crate) async fn write_for(
+        &self,
+        asker: &impl Asker,
+        first: u64,
+        data: Buf,
+        fua: bool,
+    ) -> Result<(), IoError> {
+        let (started, bytes) = (Instant::now(), data.len());
+        let written = self.common.locks.write(&self.on_behalf_of(asker), first, data).await;
+        self.finish_change(asker, written, fua, bytes, started).await
     }
 
     /// Writes `bytes` into one sector, from its byte `at` on.
-    pub(crate) async fn patch(&self, sector: u64, at: usize, bytes: &[u8], fua: bool) -> Result<(), IoError> {
-        let started = self.admit(SECTOR_SIZE).await?;
-        let patched = self.common.locks.patch(&self.device, sector, at, bytes).await;
-        self.finish_change(patched, fua, bytes.len(), started).await
+    pub(crate) async fn patch_for(
+        &self,
+        asker: &impl Asker,
+        sector: u64,
+        at: usize,
+        bytes: &[u8],
+        fua: bool,
+    ) -> Result<(), IoError> {
+        let started = Instant::now();
+        let patched = self.common.locks.patch(&self.on_behalf_of(asker), sector, at, bytes).await;
+        self.finish_change(asker, patched, fua, bytes.len(), started).await
     }
 
-    pub(crate) async fn deallocate(&self, sectors: Range<u64>, fua: bool) -> Result<(), IoError> {
-        let started = self.admit(0).await?;
-        let deallocated = self.common.locks.deallocate(&self.device, sectors).await;
-        self.finish_change(deallocated, fua, 0, started).await
+    pub(crate) async fn deallocate_for(
+        &self,
+        asker: &impl Asker,
+        sectors: Range<u64>,
+        fua: bool,
+    ) -> Result<(), IoError> {
+        let started = Instant::now();
+        let deallocated = self.common.locks.deallocate(&self.on_behalf_of(asker), sectors).await;
+        self.finish_change(asker, deallocated, fua, 0, started).await
     }
 
-    pub(crate) async fn flush(&self) -> Result<(), IoError> {
-        let started = self.admit(0).await?;
-        let flushed = self.device.flush().await.inspect_err(|error| self.report(error));
+    pub(crate) async fn flush_for(&self, asker: &impl Asker) -> Result<(), IoError> {
+        let started = Instant::now();
+        let flushed = self.on_behalf_of(asker).flush().await.inspect_err(|error| self.report(asker, error));
         flushed.map(|()| self.meter.count(Operation::Flush, 0, started))
-    }
-
-    /// Waits for the volume's limits, and returns when the request arrived.
-    pub(crate) async fn admit(&self, bytes: usize) -> Result<Instant, IoError> {
-        let (now, Common { throttle, patience, .. }) = (Instant::now(), &*self.common);
-        if throttle.is_limited() {
-            // Half, so that the rest of the request has time too before its host gives up.
-            let wait = throttle.admit(now, bytes, *patience / 2).ok_or(IoError::Unavailable)?;
-            if !wait.is_zero() {
-                hazel_rt::sleep(wait).await;
-            }
-        }
-        Ok(now)
     }
 
     async fn finish_change(
         &self,
+        asker: &impl Asker,
         mut outcome: Result<(), IoError>,
         fua: bool,
         bytes: usize,
@@ -138,14 +204,14 @@ impl<D: BlockDevice> Tenant<D> {
         let durability = self.common.durability;
         if outcome.is_ok() && (durability == Durability::Strict || fua && durability == Durability::OnRequest)
         {
-            outcome = self.device.flush().await;
+            outcome = self.on_behalf_of(asker).flush().await;
         }
         outcome
-            .inspect_err(|error| self.report(error))
+            .inspect_err(|error| self.report(asker, error))
             .map(|()| self.meter.count(Operation::Write, bytes, started))
     }
 
-    fn report(&self, error: &IoError) {
+    fn report(&self, asker: &impl Asker, error: &IoError) {
         let volume = &self.common.name;
         if let IoError::Damaged { sector, cause } = error {
             let offset = sector * SECTOR_SIZE as u64;
@@ -156,7 +222,7 @@ impl<D: BlockDevice> Tenant<D> {
             if let Some(suppressed) = DAMAGE.admit() {
                 tracing::error!(?volume, byte_offset = offset, suppressed, "{error}");
             }
-        } else {
+        } else if *error != IoError::Unavailable || !asker.has_left() {
             self.common.failures.fetch_add(1, Ordering::Relaxed);
             if let Some(suppressed) = FAILURES.admit() {
                 tracing::warn!(?volume, suppressed, "a request failed: {error}");

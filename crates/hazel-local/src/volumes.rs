@@ -1,6 +1,7 @@
 //! The volumes that are attached to this gateway, kept as the broker lists them.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -178,8 +179,12 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         }
     }
 
-    /// The commands that reach a volume, and notes on who else can.
-    pub(crate) fn describe(&self, entry: &Entry<D>) -> (Vec<String>, Vec<String>) {
+    /// The commands that reach a volume from here or from a `reader` elsewhere, and notes on who else can.
+    pub(crate) fn describe(
+        &self,
+        entry: &Entry<D>,
+        reader: Option<SocketAddr>,
+    ) -> (Vec<String>, Vec<String>) {
         let (volume, endpoints) = (entry.volume(), self.endpoints.get().map_or(&[][..], Vec::as_slice));
         let mut notes =
             export::notes(&volume, &export::access(&self.config, &volume, entry.is_at_home), endpoints);
@@ -189,13 +194,13 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             );
         }
         if entry.served().is_ok_and(|served| served.is_on_nbd) {
-            notes.extend(self.nbd.describe(&volume));
+            notes.extend(self.nbd.describe(&volume, reader));
         }
-        (export::commands(&volume, endpoints), notes)
+        (export::commands(&volume, endpoints, reader), notes)
     }
 
     pub(crate) fn ready_message(&self, entry: &Entry<D>) -> String {
-        let (commands, notes) = self.describe(entry);
+        let (commands, notes) = self.describe(entry, None);
         [vec![export::headline(&entry.volume())], commands, notes].concat().join("\n")
     }
 }

@@ -15,8 +15,8 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 use hazel_buf::Buf;
 use hazel_rt::net::{SendBatch, Stream};
-use hazel_rt::serve::{self, BURST_LEN, Budget, Signal, Slots};
-use hazel_rt::{before_sleep, sleep, spawn, timeout};
+use hazel_rt::serve::{self, BURST_LEN, Budget, Signal, Slots, Turn};
+use hazel_rt::{before_sleep, now, sleep, spawn, timeout};
 
 use crate::channel::Channel;
 use crate::handshake::{Conclusion, Handshake, Terms, Tls};
@@ -24,7 +24,8 @@ use crate::offered::Offered;
 use crate::server::{Peer, Shared};
 use crate::transmission::{Done, Job, Ticket, Transmission};
 use crate::wire::Violation;
-use crate::{BLOCK_SIZE, Error, Export};
+use crate::witness::Witness;
+use crate::{BLOCK_SIZE, Client, Error, Export, Writers};
 
 /// How often a busy connection is reviewed. Time is counted in these steps, so that a client is not blamed for a
 /// pause of this process.
@@ -32,6 +33,8 @@ const PATROL: Duration = Duration::from_millis(50);
 /// How long a closing connection waits for the client to close too. Closing a socket with unread bytes resets
 /// it, which could destroy the last replies.
 const LINGER: Duration = Duration::from_millis(500);
+
+const REPLACED: &str = "closed an NBD connection that makes changes, since a newer one does too";
 
 /// Why a connection ends early.
 #[derive(Debug, thiserror::Error)]
@@ -54,10 +57,18 @@ impl Loss {
 }
 
 /// Returns once the socket is closed and the last job has finished.
-pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, peer: Peer) {
+pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, peer: Peer, number: u64) {
+    let witness = Witness::of(&stream, peer, server.diagnostics.get());
+    let is_replaceable = match server.limits.writers {
+        Writers::One => true,
+        Writers::ManyIfLocal => witness.is_none(),
+        Writers::Many => false,
+    };
+    let client = Client::new(number, is_replaceable, witness);
     let mut channel = Channel::new(stream);
     let negotiated = async {
-        let limited = timeout(server.limits.handshake_time, negotiate(&server, &mut channel)).await;
+        let limited =
+            timeout(server.limits.handshake_time, negotiate(&server, &mut channel, is_replaceable)).await;
         limited.unwrap_or(Err(Violation::SlowHandshake.into()))
     };
     let stopped = async {
@@ -68,12 +79,13 @@ pub(crate) async fn serve<E: Export>(server: Arc<Shared<E>>, stream: Stream, pee
     match outcome {
         Ok(Some(Choice { export, terms, early_bytes })) => {
             let Some(export) = export.upgrade().filter(|export| !export.removed.is_set()) else { return };
-            let opened = Rc::new(export.open());
+            let (_enrolment, opened) =
+                (export.roster.enrol(client.clone()), Rc::new(export.open(client.clone())));
             let run = move |job: Job| {
                 let opened = opened.clone();
                 async move { job.run(&opened.blocks).await }
             };
-            transmit(server, export, channel, peer, terms, early_bytes, run).await;
+            transmit(server, export.clone(), (channel, peer, client), terms, early_bytes, run).await;
         }
         Ok(None) => {}
         Err(loss) => loss.report(&server, peer),
@@ -88,7 +100,11 @@ struct Choice<E> {
     early_bytes: Vec<u8>,
 }
 
-async fn negotiate<E>(server: &Shared<E>, channel: &mut Channel) -> Result<Option<Choice<E>>, Loss> {
+async fn negotiate<E>(
+    server: &Shared<E>,
+    channel: &mut Channel,
+    is_replaceable: bool,
+) -> Result<Option<Choice<E>>, Loss> {
     let send = async |channel: &Channel, output: &mut Vec<u8>| {
         let mut batch = SendBatch::new();
         batch.push_bytes(&std::mem::take(output));
@@ -97,6 +113,9 @@ async fn negotiate<E>(server: &Shared<E>, channel: &mut Channel) -> Result<Optio
     let (mut output, mut buf) = (Vec::new(), Buf::recycled(BLOCK_SIZE));
     let mut handshake =
         Handshake::new(if server.tls.is_some() { Tls::Due } else { Tls::Unavailable }, &mut output);
+    if is_replaceable {
+        handshake.forbid_multi_conn();
+    }
     send(channel, &mut output).await?;
     loop {
         let received;
@@ -144,12 +163,12 @@ struct Driver<E, R, F> {
     export: Arc<Offered<E>>,
     channel: Channel,
     peer: Peer,
+    client: Arc<Client>,
     run: R,
     slots: RefCell<Slots<Ticket, F>>,
     transmission: RefCell<Transmission<SendBatch>>,
     /// Once this is set, no job starts and nothing more is sent.
     is_closed: Cell<bool>,
-    closed: Signal,
     has_output: Signal,
     may_have_room: Signal,
     active: Signal,
@@ -158,24 +177,32 @@ struct Driver<E, R, F> {
 async fn transmit<E: 'static, F: Future<Output = Result<Done, Error>> + 'static>(
     server: Arc<Shared<E>>,
     export: Arc<Offered<E>>,
-    channel: Channel,
-    peer: Peer,
+    (channel, peer, client): (Channel, Peer, Arc<Client>),
     terms: Terms,
     early_bytes: Vec<u8>,
     run: impl Fn(Job) -> F + 'static,
 ) {
     let slots = Slots::new(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
-    let budget = Budget::new(server.pool.clone(), server.limits.connection_buffered_bytes);
+    let budget = Budget::new(export.memory.clone(), server.limits.connection_buffered_bytes);
+    // The patrol asks again for a job that waits. The throttle makes up for a start that is late by so little.
+    let (throttle, mut turn) = (export.throttle.clone(), Turn::default());
+    let gate = move |bytes| {
+        let has_passed = throttle.lets_pass(&mut turn, now(), bytes);
+        if has_passed {
+            turn = Turn::default();
+        }
+        has_passed
+    };
     let driver = Rc::new(Driver {
         server,
         export,
         channel,
         peer,
+        client,
         run,
-        transmission: RefCell::new(Transmission::new(terms, budget, slots.slot_size())),
+        transmission: RefCell::new(Transmission::new(terms, budget, slots.slot_size()).behind(gate)),
         slots: RefCell::new(slots),
         is_closed: Cell::new(false),
-        closed: Signal::default(),
         has_output: Signal::default(),
         may_have_room: Signal::default(),
         active: Signal::default(),
@@ -200,12 +227,18 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
     /// Starts every job that can start, and wakes the tasks that this concerns.
     fn advance(&self, input: &mut &[u8]) {
         let (mut transmission, mut slots) = (self.transmission.borrow_mut(), self.slots.borrow_mut());
-        if self.export.removed.is_set() {
+        if self.export.removed.is_set() || self.client.left.is_set() {
             self.close();
         }
         while !self.is_closed.get() {
             match transmission.next_job(input) {
                 Ok(Some((ticket, job))) => {
+                    if job.is_change() && self.export.roster.note_change(&self.client) > 0 {
+                        self.server.warn(self.peer, REPLACED);
+                    }
+                    if self.client.left.is_set() {
+                        return self.close();
+                    }
                     if let Some(outcome) = slots.start(&ticket, || (self.run)(job)) {
                         transmission.complete(&ticket, outcome);
                     }
@@ -234,8 +267,9 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
     }
 
     fn close(&self) {
-        self.is_closed.set(true);
-        self.closed.raise();
+        if !self.is_closed.replace(true) {
+            self.client.left.set();
+        }
     }
 
     fn end_of_input(&self) {
@@ -259,7 +293,7 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
             self.resume();
             pending().await
         };
-        self.closed.wait().or(self.export.removed.wait()).or(stop).or(self.patrol()).await;
+        self.client.left.wait().or(self.export.removed.wait()).or(stop).or(self.patrol()).await;
         self.close();
         sender.cancel().await;
         self.may_have_room.raise();
@@ -285,6 +319,10 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
                     self.lose(violation);
                 }
                 self.slots.borrow_mut().trim();
+                // A connection that reads no further would not see its end.
+                if self.client.has_left() {
+                    self.close();
+                }
                 // Other connections may have given memory back.
                 self.resume();
                 quiet_rounds = if self.transmission.borrow().is_idle() { quiet_rounds + 1 } else { 0 };
@@ -301,6 +339,7 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
             }
             self.may_have_room.wait().await;
         };
+        self.export.roster.drained().or(self.client.left.wait()).await;
         consume(&early_bytes).await;
         drop(early_bytes);
         let open = async |mut arrived: &[u8]| {
@@ -314,7 +353,10 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
                 self.end_of_input();
             }
         };
-        match serve::receive(&self.channel.stream, || self.server.pool.borrow(BURST_LEN), open).await {
+        // A limited connection would hold the loan while it waits.
+        let borrow =
+            || (!self.export.throttle.is_limited()).then(|| self.export.memory.borrow(BURST_LEN)).flatten();
+        match serve::receive(&self.channel.stream, borrow, open).await {
             Ok(()) => self.end_of_input(),
             Err(error) => self.lose(error),
         }
@@ -326,6 +368,10 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
                 self.has_output.wait().await;
             }
             before_sleep().await;
+            // Its jobs fail once it has left, which it must not take for the export's answer.
+            if self.client.left.is_set() {
+                return;
+            }
             let full = self.transmission.borrow_mut().take_output();
             match self.channel.send(full).await {
                 Ok(emptied) => self.transmission.borrow_mut().sent(emptied),

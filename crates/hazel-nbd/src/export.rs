@@ -1,8 +1,12 @@
 //! What an application provides.
 
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 use hazel_buf::Buf;
+use hazel_rt::serve::Throttle;
+
+use crate::Client;
 
 /// The bytes in each block of every export.
 pub const BLOCK_SIZE: usize = 4096;
@@ -36,7 +40,14 @@ pub trait Export: Send + Sync + 'static {
     type Blocks: Blocks;
 
     /// Called for each connection that chooses the export, on its worker.
-    fn open(&self) -> Self::Blocks;
+    ///
+    /// No change may land on top of a later one, and none may start once `client` [has left](Client::has_left).
+    fn open(&self, client: Arc<Client>) -> Self::Blocks;
+
+    /// What each call waits for before it gets any memory. It is asked for once.
+    fn throttle(&self) -> Arc<Throttle> {
+        Arc::default()
+    }
 }
 
 /// The blocks of an export, as one connection reaches them.

@@ -15,12 +15,15 @@ mod handshake;
 mod latch;
 mod limits;
 mod offered;
+mod roster;
 mod server;
 mod transmission;
 mod wire;
+mod witness;
 
 pub use crate::export::{Allocation, BLOCK_SIZE, Blocks, Error, Export, MAX_TRANSFER};
-pub use crate::limits::Limits;
+pub use crate::limits::{Limits, Writers};
+pub use crate::roster::Client;
 pub use crate::server::{Server, ServerError};
 
 #[cfg(test)]

@@ -27,6 +27,20 @@ pub struct Limits {
     /// time, so a few stalled clients cannot starve the rest. A connection may always hold 16 KiB, even past
     /// this. Default 128 MiB.
     pub buffered_bytes: usize,
+    /// Who may change an export side by side. Default [`Writers::ManyIfLocal`].
+    pub writers: Writers,
+}
+
+/// Which connections may change one export side by side. Any other is closed, rather than make a change after a
+/// newer connection has made one, since it may be one that its client has given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writers {
+    /// None.
+    One,
+    /// Those over loopback or a Unix socket, of which the kernel says when their clients have closed them.
+    ManyIfLocal,
+    /// All. The changes of a half-dead connection can then land on top of newer ones.
+    Many,
 }
 
 impl Default for Limits {
@@ -38,6 +52,7 @@ impl Default for Limits {
             send_time: Duration::from_secs(20),
             connection_buffered_bytes: 8 << 20,
             buffered_bytes: 128 << 20,
+            writers: Writers::ManyIfLocal,
         }
     }
 }

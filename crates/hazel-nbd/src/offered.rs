@@ -4,12 +4,19 @@
 
 use std::sync::Arc;
 
-use crate::Export;
+use hazel_rt::serve::{Pool, Throttle};
+
 use crate::latch::Latch;
+use crate::roster::Roster;
+use crate::{Client, Export};
 
 pub(crate) struct Offered<E> {
     export: E,
     pub(crate) removed: Latch,
+    pub(crate) roster: Roster,
+    pub(crate) throttle: Arc<Throttle>,
+    /// The share of the server's memory that its connections draw through.
+    pub(crate) memory: Arc<Pool>,
     gone: SetOnDrop,
 }
 
@@ -28,12 +35,19 @@ impl Drop for SetOnDrop {
 }
 
 impl<E: Export> Offered<E> {
-    pub(crate) fn new(export: E) -> Arc<Self> {
-        Arc::new(Self { export, removed: Latch::default(), gone: SetOnDrop(Arc::default()) })
+    pub(crate) fn new(export: E, memory: Arc<Pool>) -> Arc<Self> {
+        Arc::new(Self {
+            throttle: export.throttle(),
+            memory,
+            roster: Roster::default(),
+            export,
+            removed: Latch::default(),
+            gone: SetOnDrop(Arc::default()),
+        })
     }
 
-    pub(crate) fn open(self: &Arc<Self>) -> Opened<E> {
-        Opened { blocks: self.export.open(), _offered: self.clone() }
+    pub(crate) fn open(self: &Arc<Self>, client: Arc<Client>) -> Opened<E> {
+        Opened { blocks: self.export.open(client), _offered: self.clone() }
     }
 
     /// Ends its connections, and returns what is set once it has been dropped.

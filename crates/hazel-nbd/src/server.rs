@@ -4,7 +4,8 @@ use std::fmt::{self, Display};
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use hazel_rt::net::{self, Stream};
 use hazel_rt::serve::{Acceptor, Pool, Refusals, Seat};
@@ -15,6 +16,7 @@ use rustls::ServerConfig;
 use crate::handshake::Listing;
 use crate::offered::Offered;
 use crate::wire::MAX_STRING;
+use crate::witness::Diagnostics;
 use crate::{BLOCK_SIZE, Export, Limits, driver};
 
 /// Why a server refused a change to its configuration.
@@ -50,7 +52,10 @@ pub(crate) struct Shared<E> {
     pub(crate) limits: Limits,
     pub(crate) tls: Option<Arc<ServerConfig>>,
     pub(crate) exports: RwLock<Vec<Listing<Arc<Offered<E>>>>>,
-    pub(crate) pool: Arc<Pool>,
+    pool: Arc<Pool>,
+    /// Only once it listens on TCP.
+    pub(crate) diagnostics: OnceLock<Arc<Diagnostics>>,
+    accepted: AtomicU64,
     pub(crate) acceptor: Arc<Acceptor>,
     refusals: Refusals,
 }
@@ -89,6 +94,8 @@ impl<E: Export> Server<E> {
         Ok(Self(Arc::new(Shared {
             acceptor: Acceptor::new(workers, limits.connections).ok_or(ServerError::NoWorkers)?,
             pool: Pool::new(limits.buffered_bytes),
+            diagnostics: OnceLock::new(),
+            accepted: 0.into(),
             exports: RwLock::default(),
             refusals: Refusals::default(),
             limits,
@@ -120,7 +127,7 @@ impl<E: Export> Server<E> {
             size,
             is_read_only,
             is_default: false,
-            export: Offered::new(export),
+            export: Offered::new(export, self.0.pool.share()),
         });
         Ok(())
     }
@@ -163,6 +170,12 @@ impl<E: Export> Server<E> {
 
     /// Serves all exports on `listener`. May be called repeatedly.
     pub fn listen_tcp(&self, listener: TcpListener) -> io::Result<()> {
+        match Diagnostics::open() {
+            Ok(diagnostics) => drop(self.0.diagnostics.set(diagnostics)),
+            Err(error) => {
+                tracing::warn!(%error, "cannot use sock_diag, so NBD clients on loopback count as remote")
+            }
+        }
         let (listener, server) = (net::TcpListener::from_std(listener)?, self.0.clone());
         self.0.acceptor.listen(
             async move || listener.accept().await,
@@ -223,10 +236,10 @@ fn deal<E: Export>(
         let limit = server.limits.connections;
         return server.warn(peer, format_args!("refused an NBD connection: {limit} are open already"));
     };
-    let server = server.clone();
+    let (server, number) = (server.clone(), server.accepted.fetch_add(1, Ordering::SeqCst));
     seat.spawn(move || async move {
         if let Ok(stream) = adopt() {
-            driver::serve(server, stream, peer).await;
+            driver::serve(server, stream, peer, number).await;
         }
     });
 }

@@ -60,7 +60,7 @@ struct Gated {
 impl Export for Gated {
     type Blocks = Self;
 
-    fn open(&self) -> Self {
+    fn open(&self, _: Arc<hazel_nbd::Client>) -> Self {
         self.clone()
     }
 }

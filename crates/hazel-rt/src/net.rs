@@ -106,6 +106,11 @@ impl Stream {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
+    /// The socket, for questions about it from any thread. It stays open for as long as this is kept.
+    pub fn descriptor(&self) -> Arc<dyn AsFd + Send + Sync> {
+        self.socket.clone()
+    }
+
     /// Makes [`send_all`](Self::send_all) fail with [`io::ErrorKind::TimedOut`] once the socket has taken no
     /// byte for `limit`. Without this, it waits for ever.
     pub fn set_stall_timeout(&self, limit: Duration) {

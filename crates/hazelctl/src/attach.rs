@@ -39,7 +39,7 @@ pub(crate) struct Attach {
 #[derive(Args)]
 pub(crate) struct Detach {
     volume: Name,
-    /// Go on even if the gateway cannot be reached or cannot flush, which may lose unflushed writes
+    /// Go on even if a host is connected, or the gateway cannot be reached or cannot flush, which may lose unflushed writes
     #[arg(long)]
     force: bool,
     /// With --force, the gateway to detach it from, if several have it

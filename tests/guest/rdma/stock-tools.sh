@@ -82,7 +82,7 @@ says "RDMA has no loopback address" hazelctl up "$dir" --listen rdma://127.0.0.1
 step "discovery and access, on a wildcard beside TCP"
 friend=nqn.2026-01.test:friend
 start up --listen rdma://0.0.0.0:4420 --listen "$ip:4420" --listen 127.0.0.1:4420 --allow-host $friend
-nqn=$(sed -n "s/^nvme connect -t rdma -a $ip -s 4420 -n //p" /run/up.out)
+nqn=$(sed -n "s/^nvme connect -t rdma -a $ip -s 4420 .* -n //p" /run/up.out)
 [[ -z $(listed rdma "$ip") && $(listed tcp 127.0.0.1) == "tcp 127.0.0.1" ]]
 refuse nvme connect -t rdma -a "$ip" -s 4420 -n "$nqn"
 grep -q 'is not allowed' /run/up.log

@@ -4,6 +4,7 @@ mod clients;
 mod faults;
 mod kernel;
 mod options;
+mod reconnects;
 mod tls;
 
 use std::process::Command;

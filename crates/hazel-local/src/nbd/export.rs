@@ -2,12 +2,15 @@
 
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use hazel_buf::Buf;
-use hazel_core::{Inspect, IoError, Query, SealedDevice, SetReport};
-use hazel_nbd::{Allocation, Blocks, Error, Export};
+use hazel_core::{Asker, Inspect, IoError, Query, SealedDevice, SetReport};
+use hazel_nbd::{Allocation, Blocks, Client, Error, Export};
+use hazel_rt::serve::Throttle;
 
+use crate::asked::RETRY;
 use crate::tenant::Tenant;
 use crate::volumes::{Plain, Stack};
 
@@ -17,51 +20,79 @@ const MAX_MAPPED_SETS: usize = 64;
 const _: () = assert!(hazel_nbd::BLOCK_SIZE == hazel_core::SECTOR_SIZE);
 const _: () = assert!(hazel_nbd::MAX_TRANSFER <= hazel_core::MAX_TRANSFER);
 
-pub(super) struct NbdExport<D>(pub(super) Stack<D>);
+pub(super) struct NbdExport<D>(pub(super) Stack<D>, pub(super) Arc<Throttle>);
 
-pub(super) struct NbdBlocks<D>(Rc<Tenant<Plain<D>>>);
+pub(super) struct NbdBlocks<D> {
+    tenant: Rc<Tenant<Plain<D>>>,
+    client: Arc<Client>,
+}
+
+/// NBD has no error that asks for a retry, so a client waits for as long as it likes.
+impl<D> Asker for NbdBlocks<D> {
+    fn has_left(&self) -> bool {
+        self.client.has_left()
+    }
+
+    fn outwaits_outages(&self) -> bool {
+        true
+    }
+}
 
 impl<D> Drop for NbdBlocks<D> {
     fn drop(&mut self) {
-        self.0.common.nbd_clients.fetch_sub(1, Ordering::SeqCst);
+        self.tenant.common.nbd_clients.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
 impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
     type Blocks = NbdBlocks<D>;
 
-    fn open(&self) -> Self::Blocks {
+    fn open(&self, client: Arc<Client>) -> Self::Blocks {
         let tenant = self.0.get();
         tenant.common.nbd_clients.fetch_add(1, Ordering::SeqCst);
         tenant.common.note_visit();
-        NbdBlocks(tenant)
+        NbdBlocks { tenant, client }
+    }
+
+    fn throttle(&self) -> Arc<Throttle> {
+        self.1.clone()
     }
 }
 
-/// NBD has no error that asks for a retry.
+impl<D: SealedDevice + Inspect> NbdBlocks<D> {
+    async fn next_set(&self, from: u64) -> Result<SetReport, IoError> {
+        loop {
+            match self.tenant.device.device.ask(Query::NextSet(from)).await {
+                Err(IoError::Unavailable) if !self.has_left() => hazel_rt::sleep(RETRY).await,
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
 fn error(error: IoError) -> Error {
     if error == IoError::NoSpace { Error::NoSpace } else { Error::Io }
 }
 
 impl<D: SealedDevice + Inspect + 'static> Blocks for NbdBlocks<D> {
     async fn read(&self, first: u64, count: usize) -> Result<Buf, Error> {
-        self.0.read(first, count).await.map_err(error)
+        self.tenant.read_for(self, first, count).await.map_err(error)
     }
 
     async fn write(&self, first: u64, data: Buf) -> Result<(), Error> {
-        self.0.write(first, data, false).await.map_err(error)
+        self.tenant.write_for(self, first, data, false).await.map_err(error)
     }
 
     async fn patch(&self, block: u64, at: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.0.patch(block, at, bytes, false).await.map_err(error)
+        self.tenant.patch_for(self, block, at, bytes, false).await.map_err(error)
     }
 
     async fn deallocate(&self, blocks: Range<u64>) -> Result<(), Error> {
-        self.0.deallocate(blocks, false).await.map_err(error)
+        self.tenant.deallocate_for(self, blocks, false).await.map_err(error)
     }
 
     async fn flush(&self) -> Result<(), Error> {
-        self.0.flush().await.map_err(error)
+        self.tenant.flush_for(self).await.map_err(error)
     }
 
     async fn map(
@@ -72,7 +103,7 @@ impl<D: SealedDevice + Inspect + 'static> Blocks for NbdBlocks<D> {
         let mut next = blocks.start;
         for _ in 0..MAX_MAPPED_SETS {
             // Boxed, or every read and write would run in a slot with room for this.
-            let set = Box::pin(self.0.device.device.ask(Query::NextSet(next))).await.map_err(error)?;
+            let set = Box::pin(self.next_set(next)).await.map_err(error)?;
             match describe(&set, next..blocks.end, &mut note) {
                 ControlFlow::Continue(end) if end < blocks.end => next = end,
                 _ => break,

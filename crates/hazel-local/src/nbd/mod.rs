@@ -4,7 +4,7 @@ mod address;
 mod export;
 mod tls;
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -12,9 +12,9 @@ use std::sync::Arc;
 
 use hazel_control::Volume;
 use hazel_core::{Inspect, SealedDevice};
-use hazel_nbd::{Limits, Server};
-use hazel_nvmf::Endpoint;
+use hazel_nbd::{Limits, Server, Writers};
 use hazel_rt::WorkerHandle;
+use hazel_rt::serve::Throttle;
 use hazel_service::{Failure, SocketFile};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
@@ -61,7 +61,9 @@ pub(crate) struct NbdDoor<D> {
 
 /// How clients get there.
 struct Directions {
-    before_name: String,
+    scheme: &'static str,
+    /// `None` for a Unix socket.
+    address: Option<SocketAddr>,
     after_name: String,
     note: String,
 }
@@ -69,7 +71,7 @@ struct Directions {
 impl Directions {
     fn to(NbdPort { listener, tls, .. }: &NbdPort) -> std::io::Result<Self> {
         let scheme = if tls.is_some() { "nbds" } else { "nbd" };
-        let (before_name, mut after_name, note) = match listener {
+        let (address, mut after_name, note) = match listener {
             Listener::Tcp(listener) => {
                 let address = listener.local_addr()?;
                 let who = if tls.is_some() {
@@ -79,33 +81,37 @@ impl Directions {
                 } else {
                     "any host can read and write the volume, and the link carries plaintext"
                 };
-                let dialled = Endpoint::from(address).dialable().address;
-                (format!("{scheme}://{dialled}/"), String::new(), format!("on {address}, {who}"))
+                (Some(address), String::new(), format!("on {address}, {who}"))
             }
             Listener::Unix(_, path) => {
                 let query = format!("?socket={}", escape(path.as_os_str().as_bytes()));
-                (
-                    format!("{scheme}+unix:///"),
-                    query,
-                    format!("only this user and root can connect to {path:?}"),
-                )
+                (None, query, format!("only this user and root can connect to {path:?}"))
             }
         };
         if tls.is_some() {
             after_name.push(if after_name.is_empty() { '?' } else { '&' });
             after_name.push_str("tls-certificates=CLIENT_DIR");
         }
-        Ok(Self { before_name, after_name, note })
+        Ok(Self { scheme, address, after_name, note })
     }
 }
 
 impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
-    pub(crate) fn new(port: Option<NbdPort>, workers: &[WorkerHandle]) -> Result<Self, Failure> {
+    pub(crate) fn new(
+        port: Option<NbdPort>,
+        multi_conn: Option<bool>,
+        workers: &[WorkerHandle],
+    ) -> Result<Self, Failure> {
+        let writers = match multi_conn {
+            None => Writers::ManyIfLocal,
+            Some(true) => Writers::Many,
+            Some(false) => Writers::One,
+        };
         let (tls, directions) =
             (port.as_ref().and_then(|it| it.tls.clone()), port.as_ref().map(Directions::to).transpose()?);
         let (listener, file) = port.map(|port| (port.listener, port.file)).unzip();
         Ok(Self {
-            server: Server::new(Limits::default(), tls, workers)?,
+            server: Server::new(Limits { writers, ..Limits::default() }, tls, workers)?,
             listener: listener.into(),
             directions,
             _file: file.flatten(),
@@ -113,11 +119,17 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
     }
 
     /// Returns whether the volume is offered now. The default one also answers to the empty name.
-    pub(crate) fn add(&self, volume: &Volume, stack: Stack<D>, is_default: bool) -> bool {
+    pub(crate) fn add(
+        &self,
+        volume: &Volume,
+        stack: Stack<D>,
+        throttle: Arc<Throttle>,
+        is_default: bool,
+    ) -> bool {
         let (name, add) =
             (volume.name.as_str(), if volume.traits.read_only { Server::add_read_only } else { Server::add });
         let added = || {
-            add(&self.server, name, volume.sectors(), NbdExport(stack))?;
+            add(&self.server, name, volume.sectors(), NbdExport(stack, throttle))?;
             if is_default { self.server.set_default(name) } else { Ok(()) }
         };
         self.directions.is_some()
@@ -142,8 +154,18 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
     }
 
     /// What people are told about a volume that is offered.
-    pub(crate) fn describe(&self, volume: &Volume) -> Vec<String> {
-        let Some(Directions { before_name, after_name, note }) = &self.directions else { return Vec::new() };
+    pub(crate) fn describe(&self, volume: &Volume, reader: Option<SocketAddr>) -> Vec<String> {
+        let Some(Directions { scheme, address, after_name, note }) = &self.directions else {
+            return Vec::new();
+        };
+        let before_name =
+            match address.map(|address| (crate::reach::host(address.into(), reader), address.port())) {
+                Some((host, port)) if host.contains(':') => {
+                    format!("{scheme}://[{}]:{port}/", host.replace('%', "%25"))
+                }
+                Some((host, port)) => format!("{scheme}://{host}:{port}/"),
+                None => format!("{scheme}+unix:///"),
+            };
         vec![
             "NBD needs no root. Give its URI to QEMU, nbdcopy or fio, or try it with".into(),
             format!("nbdinfo '{before_name}{}{after_name}'", escape(volume.name.as_str().as_bytes())),

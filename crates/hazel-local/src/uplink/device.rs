@@ -7,7 +7,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::{Access, Clock, Damage, FlushMark, Inspect, IoError, Query, Seal, SealedDevice};
+use hazel_core::{
+    Access, Asker, Clock, Damage, FlushMark, Impatient, Inspect, IoError, Query, Seal, SealedDevice,
+};
 
 use super::{Queue, Ticket, Uplink};
 
@@ -60,20 +62,29 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
         }
     }
 
-    async fn change(&self, sectors: Range<u64>, write: Option<(&SharedBuf, &[Seal])>) -> Result<(), IoError> {
+    async fn change(
+        &self,
+        asker: &impl Asker,
+        sectors: Range<u64>,
+        write: Option<(&SharedBuf, &[Seal])>,
+    ) -> Result<(), IoError> {
         let uplink = &*self.uplink;
         // A deallocation costs next to nothing, and may be what lets a full disk take a resend.
         let limit = uplink.budget.saturating_add(if write.is_none() { DEALLOCATION_ROOM } else { 0 });
         uplink.until(|state| (state.log.kept_bytes() < limit || state.failure.is_some()).then_some(())).await;
         let _lock = uplink.locks.lock(sectors.clone(), Access::Exclusive).await;
-        self.retry(async |queue| {
+        let sent = self.retry(async |queue| {
+            if asker.has_left() {
+                // An error here would end the session.
+                return Ok(false);
+            }
             match write {
                 Some((data, seals)) => queue.client.write(sectors.start, data.clone(), seals).await?,
                 None => queue.client.deallocate(sectors.clone()).await?,
             }
             if uplink.is_shared {
                 // In the same session, or a crash of the server in between could drop it.
-                return Box::pin(uplink.flush(queue)).await.map(drop);
+                return Box::pin(uplink.flush(queue)).await.map(|_| true);
             }
             let mut state = uplink.state.lock();
             // Once the session has ended, the log may have been resent without this change.
@@ -89,9 +100,9 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
             if queue.session.owed_in(&sectors).is_some() {
                 uplink.end(&queue.session, || "a change that the disk had refused is overwritten".into());
             }
-            Ok(())
-        })
-        .await
+            Ok(true)
+        });
+        sent.await?.then_some(()).ok_or(IoError::Unavailable)
     }
 }
 
@@ -106,13 +117,32 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
         self.uplink.patiently(&self.clock, read).await
     }
 
-    async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
-        let sectors = first..first.saturating_add(seals.len() as u64);
-        self.uplink.patiently(&self.clock, pin!(self.change(sectors, Some((&data, seals))))).await
+    fn write(
+        &self,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> impl Future<Output = Result<(), IoError>> {
+        self.write_for(&Impatient, first, data, seals)
     }
 
-    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
-        self.uplink.patiently(&self.clock, pin!(self.change(sectors, None))).await
+    fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {
+        self.deallocate_for(&Impatient, sectors)
+    }
+
+    async fn write_for(
+        &self,
+        asker: &impl Asker,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> Result<(), IoError> {
+        let sectors = first..first.saturating_add(seals.len() as u64);
+        self.uplink.patiently(&self.clock, pin!(self.change(asker, sectors, Some((&data, seals))))).await
+    }
+
+    async fn deallocate_for(&self, asker: &impl Asker, sectors: Range<u64>) -> Result<(), IoError> {
+        self.uplink.patiently(&self.clock, pin!(self.change(asker, sectors, None))).await
     }
 
     async fn flush(&self) -> Result<FlushMark, IoError> {

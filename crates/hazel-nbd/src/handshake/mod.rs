@@ -77,6 +77,11 @@ impl Handshake {
         Self { stage: Stage::Flags(Partial::new()), haggling: Haggling::new(tls) }
     }
 
+    /// Does not invite the client to make changes over several connections.
+    pub(crate) fn forbid_multi_conn(&mut self) {
+        self.haggling.is_replaceable = true;
+    }
+
     /// Takes bytes up to the end of one option, so that a client which never reads cannot pile up replies.
     /// `exports` may change from call to call.
     pub(crate) fn receive<E>(

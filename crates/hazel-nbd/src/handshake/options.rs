@@ -13,8 +13,7 @@ const EXPORT_FLAGS: u16 = export_flag::HAS_FLAGS
     | export_flag::SEND_FLUSH
     | export_flag::SEND_FUA
     | export_flag::SEND_TRIM
-    | export_flag::SEND_WRITE_ZEROES
-    | export_flag::CAN_MULTI_CONN;
+    | export_flag::SEND_WRITE_ZEROES;
 
 /// Why an option is refused. The client may go on with another.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +50,8 @@ impl Refusal {
 #[derive(Default)]
 pub(super) struct Haggling {
     pub(super) no_zeroes: bool,
+    /// Whether a newer connection's first change would end this one's right to make any.
+    pub(super) is_replaceable: bool,
     tls: Tls,
     structured: bool,
     /// The name of the export for which `base:allocation` is selected.
@@ -76,7 +77,7 @@ impl Haggling {
             }
             let index = data.and_then(|name| find(exports, name).ok()).ok_or(Violation::UnknownExport)?;
             output.extend(exports[index].size.to_be_bytes());
-            output.extend(flags_of(&exports[index]).to_be_bytes());
+            output.extend(self.flags_of(&exports[index]).to_be_bytes());
             output.extend(std::iter::repeat_n(0, if self.no_zeroes { 0 } else { 124 }));
             return Ok(Some(self.choose(index, exports)));
         }
@@ -104,8 +105,8 @@ impl Haggling {
                 return Ok(Some(Conclusion::StartTls));
             }
             _ if self.tls == Tls::Due => return Err(Refusal::TlsRequired),
-            option::GO => return Ok(Some(self.choose(describe(data?, exports, replies)?, exports))),
-            option::INFO => _ = describe(data?, exports, replies)?,
+            option::GO => return Ok(Some(self.choose(self.describe(data?, exports, replies)?, exports))),
+            option::INFO => _ = self.describe(data?, exports, replies)?,
             option::LIST => {
                 data?.end()?;
                 for Listing { name, .. } in exports {
@@ -147,10 +148,43 @@ impl Haggling {
         let block_status = self.mapped_export.as_ref() == Some(&exports[index].name);
         Conclusion::Chose(index, Terms { size, is_read_only, structured: self.structured, block_status })
     }
-}
 
-fn flags_of<E>(listing: &Listing<E>) -> u16 {
-    EXPORT_FLAGS | if listing.is_read_only { export_flag::READ_ONLY } else { 0 }
+    fn flags_of<E>(&self, listing: &Listing<E>) -> u16 {
+        EXPORT_FLAGS
+            | match (listing.is_read_only, self.is_replaceable) {
+                (true, _) => export_flag::READ_ONLY | export_flag::CAN_MULTI_CONN,
+                (false, false) => export_flag::CAN_MULTI_CONN,
+                (false, true) => 0,
+            }
+    }
+
+    /// Answers INFO or GO, and returns the index of the export.
+    fn describe<E>(
+        &self,
+        mut data: Fields<'_>,
+        exports: &[Listing<E>],
+        replies: &mut Replies<'_>,
+    ) -> Result<usize, Refusal> {
+        let name = data.string()?;
+        let count = u16::from_be_bytes(data.array()?);
+        let wanted =
+            (0..count).map(|_| data.array().map(u16::from_be_bytes)).collect::<Result<Vec<_>, _>>()?;
+        data.end()?;
+        let index = find(exports, name)?;
+        let Listing { name, size, .. } = &exports[index];
+        let mut put = |kind: u16, data: &[&[u8]]| {
+            replies.put(option_reply::INFO, &[&kind.to_be_bytes(), &data.concat()])
+        };
+        put(info::EXPORT, &[&size.to_be_bytes(), &self.flags_of(&exports[index]).to_be_bytes()]);
+        put(
+            info::BLOCK_SIZE,
+            &[&1u32.to_be_bytes(), wire_len(BLOCK_SIZE).as_bytes(), &MAX_PAYLOAD.to_be_bytes()],
+        );
+        if wanted.contains(&info::NAME) {
+            put(info::NAME, &[name.as_bytes()]);
+        }
+        Ok(index)
+    }
 }
 
 fn find<E>(exports: &[Listing<E>], name: &[u8]) -> Result<usize, Refusal> {
@@ -158,31 +192,6 @@ fn find<E>(exports: &[Listing<E>], name: &[u8]) -> Result<usize, Refusal> {
         .iter()
         .position(|listing| name.is_empty() && listing.is_default || listing.name.as_bytes() == name);
     found.ok_or(Refusal::UnknownExport)
-}
-
-/// Answers INFO or GO, and returns the index of the export.
-fn describe<E>(
-    mut data: Fields<'_>,
-    exports: &[Listing<E>],
-    replies: &mut Replies<'_>,
-) -> Result<usize, Refusal> {
-    let name = data.string()?;
-    let count = u16::from_be_bytes(data.array()?);
-    let wanted = (0..count).map(|_| data.array().map(u16::from_be_bytes)).collect::<Result<Vec<_>, _>>()?;
-    data.end()?;
-    let index = find(exports, name)?;
-    let Listing { name, size, .. } = &exports[index];
-    let mut put =
-        |kind: u16, data: &[&[u8]]| replies.put(option_reply::INFO, &[&kind.to_be_bytes(), &data.concat()]);
-    put(info::EXPORT, &[&size.to_be_bytes(), &flags_of(&exports[index]).to_be_bytes()]);
-    put(
-        info::BLOCK_SIZE,
-        &[&1u32.to_be_bytes(), wire_len(BLOCK_SIZE).as_bytes(), &MAX_PAYLOAD.to_be_bytes()],
-    );
-    if wanted.contains(&info::NAME) {
-        put(info::NAME, &[name.as_bytes()]);
-    }
-    Ok(index)
 }
 
 /// What remains of an option's data.

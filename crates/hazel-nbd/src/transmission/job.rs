@@ -28,6 +28,18 @@ pub(crate) enum Done {
 }
 
 impl Job {
+    pub(crate) fn is_change(&self) -> bool {
+        matches!(self.action, Action::Write | Action::WriteZeroes | Action::Deallocate)
+    }
+
+    /// What such a job counts for under a limit on bytes. A part of a block is as much work as all of it.
+    pub(super) fn moved_len(action: Action, bytes: &Range<u64>) -> usize {
+        match action {
+            Action::Read | Action::Write | Action::WriteZeroes => len_of(&blocks_of(bytes)) * BLOCK_SIZE,
+            Action::Deallocate | Action::Flush | Action::Map { .. } => 0,
+        }
+    }
+
     /// The most memory that such a job and its result take.
     pub(super) fn buffer_len(action: Action, bytes: &Range<u64>) -> usize {
         match action {

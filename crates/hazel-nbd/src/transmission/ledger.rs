@@ -70,16 +70,20 @@ impl<S: Sink + Default> Ledger<S> {
         }
     }
 
-    /// Enters a request, if there is room.
-    pub(super) fn admit(&mut self, request: &Request) -> Option<usize> {
+    /// How many jobs of a request get their memory when it is entered.
+    pub(super) fn prepaid_jobs(&self, request: &Request) -> Option<usize> {
         // Held reads that took their memory piece by piece could all get stuck half-way.
-        let prepaid = match &request.work {
+        match &request.work {
             Ok(Some(Work { action: Action::Read, bytes })) if !self.structured => {
-                let transfers = len_of(&blocks_of(bytes)).div_ceil(MAX_TRANSFER);
-                (transfers > 1).then(|| transfers * (TRANSFER_LEN + self.slot_size))
+                Some(len_of(&blocks_of(bytes)).div_ceil(MAX_TRANSFER)).filter(|&transfers| transfers > 1)
             }
             _ => None,
-        };
+        }
+    }
+
+    /// Enters a request, if there is room.
+    pub(super) fn admit(&mut self, request: &Request) -> Option<usize> {
+        let prepaid = self.prepaid_jobs(request).map(|jobs| jobs * (TRANSFER_LEN + self.slot_size));
         let (is_prepaid, cost) = (prepaid.is_some(), REQUEST_COST + prepaid.unwrap_or(0));
         let granted = if is_prepaid { self.budget.take_large(cost) } else { self.budget.take(cost) };
         granted.then(|| {

@@ -1,7 +1,7 @@
 //! The transmission phase: bytes become jobs, and the outcomes of jobs become bytes.
 //!
-//! Requests are cut into jobs strictly in their order of arrival, each as soon as there is memory for it. While
-//! there is none, the input waits. Jobs finish, and requests are answered, in any order.
+//! Requests are cut into jobs strictly in their order of arrival, each as soon as the throttle and the memory
+//! allow. Until then, the input waits. Jobs finish, and requests are answered, in any order.
 
 mod job;
 mod ledger;
@@ -30,6 +30,10 @@ pub(crate) struct Transmission<S> {
     intake: Intake,
     ledger: Ledger<S>,
     is_stopping: bool,
+    /// Says whether the next job, which moves that many bytes, has had its turn at the throttle.
+    gate: Box<dyn FnMut(usize) -> bool>,
+    /// The jobs that have had their turn, and no memory yet.
+    passed_jobs: usize,
     /// How long the client has owed the bytes that are expected next.
     receiving_for: Duration,
     sending_for: Option<Duration>,
@@ -75,13 +79,27 @@ impl<S: Sink + Default> Transmission<S> {
             intake: Intake::Header,
             ledger: Ledger::new(terms.structured, budget, slot_size),
             is_stopping: false,
+            gate: Box::new(|_| true),
+            passed_jobs: 0,
             receiving_for: Duration::ZERO,
             sending_for: None,
         }
     }
 
+    /// Makes each job wait, before it takes any memory, until `gate` lets its bytes pass.
+    pub(crate) fn behind(self, gate: impl FnMut(usize) -> bool + 'static) -> Self {
+        Self { gate: Box::new(gate), ..self }
+    }
+
+    fn pass_gate(&mut self, jobs: usize, bytes_each: usize) -> bool {
+        while self.passed_jobs < jobs && (self.gate)(bytes_each) {
+            self.passed_jobs += 1;
+        }
+        self.passed_jobs >= jobs
+    }
+
     /// Takes bytes until a job can start. Call it until it has none, and again after every other change, even
-    /// with no input. Bytes that it leaves are waiting for memory.
+    /// with no input. Bytes that it leaves are waiting for memory or the throttle.
     pub(crate) fn next_job(&mut self, input: &mut &[u8]) -> Result<Option<(Ticket, Job)>, Violation> {
         if let Some(ticket) = self.ledger.next_flush() {
             return Ok(Some((ticket, Job { action: Action::Flush, bytes: 0..0, payload: Buf::default() })));
@@ -122,7 +140,8 @@ impl<S: Sink + Default> Transmission<S> {
     }
 
     fn admit(&mut self, arrived: Request) -> (Intake, Step) {
-        let Some(request) = self.ledger.admit(&arrived) else {
+        let has_passed = self.pass_gate(self.ledger.prepaid_jobs(&arrived).unwrap_or(0), TRANSFER_LEN);
+        let Some(request) = has_passed.then(|| self.ledger.admit(&arrived)).flatten() else {
             return (Intake::Admitting(arrived), Step::Wait);
         };
         match arrived.work {
@@ -137,9 +156,12 @@ impl<S: Sink + Default> Transmission<S> {
             return (Intake::Skipping { request, missing: payload_len(&work.bytes) }, Step::Continue);
         }
         let bytes = work.next_piece();
-        let Some(ticket) = self.ledger.reserve(request, work.action, &bytes) else {
+        let has_passed = self.pass_gate(1, Job::moved_len(work.action, &bytes));
+        let Some(ticket) = has_passed.then(|| self.ledger.reserve(request, work.action, &bytes)).flatten()
+        else {
             return (Intake::Cutting { request, work }, Step::Wait);
         };
+        self.passed_jobs -= 1;
         let payload = Buf::recycled(payload_len(&bytes));
         work.bytes.start = bytes.end;
         let job = Job { action: work.action, bytes, payload };

@@ -89,6 +89,7 @@ impl Admin {
         } else if self.keep_alive_ms == 0 && self.controller.busy.swap(false, SeqCst) {
             self.renew(now);
         }
+        self.renew_lease(now);
     }
 
     fn renew(&mut self, now: Instant) {
@@ -97,9 +98,18 @@ impl Admin {
         }
     }
 
+    fn renew_lease(&self, now: Instant) {
+        if self.controller.lease.as_ref().is_some_and(|lease| !lease.renew(now, self.expiry()))
+            && !self.controller.has_ended()
+        {
+            self.registry.advance(&self.controller, Stage::Ended);
+        }
+    }
+
     /// Notes the arrival of any command.
     pub(super) fn heard(&mut self, now: Instant) {
         self.renew(now);
+        self.renew_lease(now);
         self.registry.heard_from(&self.controller);
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hazel_buf::Buf;
+use hazel_rt::serve::Throttle;
 use zerocopy::FromBytes;
 
 use super::controller::ControllerHandle;
@@ -46,6 +47,16 @@ pub trait BlockService: Send + Sync + 'static {
 
     /// Called for each I/O Connect, on the queue's worker. An error refuses it.
     fn open_queue(&self, controller: &ControllerHandle) -> Result<Self::Queue, Status>;
+
+    /// Called for each admin Connect. While it is true, hosts are told to try again.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    /// What every I/O command waits for before it gets any memory. It is asked for once.
+    fn throttle(&self) -> Arc<Throttle> {
+        Arc::default()
+    }
 }
 
 /// The blocks of a namespace, as one I/O queue reaches them.
@@ -94,6 +105,9 @@ impl<S: BlockService> Service for BlockAdapter<S> {
     type Session = BlockSession<S>;
 
     fn open_session(&self, controller: ControllerHandle) -> Result<Self::Session, Status> {
+        if self.0.is_busy() {
+            return Err(Status::CONTROLLER_BUSY);
+        }
         Ok(BlockSession { service: self.0.clone(), presentation: self.1, controller })
     }
 }

@@ -31,6 +31,10 @@ pub(super) enum ConnectError {
     HostNotAllowed { host: Nqn, subsystem: Nqn },
     #[error("subsystem {0:?} is not ready")]
     NotReady(Nqn),
+    #[error("the host's last controller is still finishing its commands")]
+    Draining,
+    #[error("the host has run ahead of the subsystem's limits")]
+    Overdrawn,
     #[error("all controller IDs are in use")]
     NoControllerId,
     #[error("the application answered {0}")]
@@ -51,7 +55,9 @@ impl ConnectError {
             Self::SubsystemName(_) | Self::UnknownSubsystem(_) => invalid(IN_DATA | 256),
             Self::HostName(_) => invalid(IN_DATA | 512),
             Self::HostNotAllowed { .. } => Status::HOST_NOT_ALLOWED.into(),
-            Self::NotReady(_) | Self::NoControllerId => Status::CONTROLLER_BUSY.into(),
+            Self::NotReady(_) | Self::Draining | Self::Overdrawn | Self::NoControllerId => {
+                Status::CONTROLLER_BUSY.into()
+            }
             Self::Refused(status) if status.is_success() => Status::INTERNAL_ERROR.into(),
             Self::Refused(status) => (*status).into(),
         }

@@ -2,11 +2,14 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use tokio::sync::Notify;
 use uuid::Uuid;
 
+use super::lease::Lease;
+use super::pacing::Start;
 use super::registry::Registry;
 use super::subsystem::Served;
 use crate::{Credentials, Nqn};
@@ -45,6 +48,12 @@ pub(super) struct Controller {
     pub(super) doubted: AtomicBool,
     /// Set now and then by I/O queues that have had commands.
     pub(super) busy: AtomicBool,
+    /// Whether a change of the subsystem's access has ended it.
+    pub(super) shut_out: AtomicBool,
+    pub(super) start: Start,
+    /// Only if other targets serve the namespace too.
+    pub(super) lease: Option<Lease>,
+    pub(super) fenced_at: OnceLock<Instant>,
     stage: AtomicU8,
     /// Notified after any change that a queue has to act on.
     pub(super) changed: Notify,
@@ -56,6 +65,8 @@ impl Controller {
         association: Association,
         proof: Option<Credentials>,
         served: Option<Arc<Served>>,
+        start: Start,
+        lease: Option<Lease>,
     ) -> Arc<Self> {
         Arc::new(Self {
             id,
@@ -66,12 +77,17 @@ impl Controller {
             paused: false.into(),
             doubted: false.into(),
             busy: false.into(),
+            shut_out: false.into(),
+            start,
+            lease,
+            fenced_at: OnceLock::new(),
             stage: 0.into(),
             changed: Notify::new(),
         })
     }
 
     pub(super) fn advance(&self, stage: Stage) {
+        self.fenced_at.get_or_init(hazel_rt::now);
         self.stage.fetch_max(stage as u8, SeqCst);
         self.changed.notify_waiters();
     }
@@ -129,6 +145,17 @@ impl ControllerHandle {
         if let Some(registry) = self.registry.upgrade() {
             registry.advance(&self.controller, Stage::Ended);
         }
+    }
+
+    /// Whether its host may have given up on its commands, and sent them again elsewhere. Once true, it stays so, and
+    /// a command that fails with a retryable status gets no reply: the host finds its connection closed instead.
+    pub fn is_given_up(&self) -> bool {
+        // The time of this tick may be from before a standstill.
+        if self.controller.lease.as_ref().is_some_and(|lease| !lease.holds(Instant::now())) {
+            self.end();
+            return true;
+        }
+        self.controller.is_fenced()
     }
 
     /// Resolves once the controller has ended, for any reason. Its last commands may still be running.

@@ -17,7 +17,7 @@ use hazel_rt::serve::Signal;
 use hazel_rt::{before_sleep, now, sleep, sleep_until, spawn};
 
 use super::port::Port;
-use super::queue::Queue;
+use super::queue::{Job, Queue};
 use super::registry::Registry;
 
 /// How long a closing connection waits for the host to take its last replies.
@@ -34,8 +34,8 @@ pub(super) trait Carrier {
     /// Polls the commands that have been woken.
     fn poll_commands(&mut self);
     fn has_output(&self) -> bool;
-    /// Whether a command waits for memory, or for another controller.
-    fn is_waiting(&self) -> bool;
+    /// The commands that are next, and wait for memory, for the throttle or for another controller.
+    fn waiting(&self) -> impl Iterator<Item = &Job>;
     /// Whether the connection has failed or been told to close.
     fn is_closed(&self) -> bool;
     /// Whether no more output will come.
@@ -54,8 +54,8 @@ pub(super) trait Carrier {
     }
 
     fn next_review(&self, now: Instant) -> Instant {
-        let tidying = self.queue().next_tidying;
-        let next = if self.is_waiting() { tidying.min(now + RETRY_INTERVAL) } else { tidying };
+        let retries = self.waiting().map(|job| job.turn.retry_time(now).unwrap_or(now + RETRY_INTERVAL));
+        let next = retries.fold(self.queue().next_tidying, Instant::min);
         self.deadline().map_or(next, |(deadline, _)| deadline.min(next))
     }
 

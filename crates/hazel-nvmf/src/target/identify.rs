@@ -88,6 +88,10 @@ fn controller_page(controller: &Controller, limits: &Limits, transport: Transpor
 fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, transport: Transport) {
     page.sn = text_field(&served.uuid.simple().to_string(), b' ');
     page.cntrltype = 1;
+    // Linux keeps its deeper queues when it reconnects. Over RDMA they would overflow a smaller queue pair.
+    if transport == Transport::Tcp {
+        page.maxcmd = served.pacing.advised_depth(limits).into();
+    }
     // Several ports and several controllers, so that a host may connect twice.
     page.cmic = 0b11;
     // Host IDs have 128 bits.

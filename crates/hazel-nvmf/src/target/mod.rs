@@ -10,6 +10,10 @@
 //! waits until each older one of its host with I/O queues has either ended or shown that it lives, by sending an
 //! admin command. A host's second connection therefore starts its I/O after the next keep-alive on the first.
 //! A controller whose keep-alive timeout is over 15 s, or off, is not waited for until its loss is noticed.
+//! While an older controller has been finishing its commands for seconds, a Connect is answered "busy" instead.
+//!
+//! That covers one target. For a namespace that [others serve too](Subsystem::share), the application must ask
+//! [`ControllerHandle::is_given_up`] before a change takes effect.
 
 mod access;
 mod admin;
@@ -22,8 +26,10 @@ mod executor;
 mod handler;
 mod health;
 mod identify;
+mod lease;
 mod limits;
 mod logs;
+mod pacing;
 mod port;
 mod queue;
 mod ration;

@@ -8,23 +8,25 @@ use std::task::Waker;
 use std::time::Instant;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_rt::serve::Budget;
+use hazel_rt::serve::{Budget, Loan, Turn};
 
-use super::Reply;
 use super::admin::Admin;
 use super::authentication::Authentication;
 use super::connect::{ConnectError, ConnectRequest};
 use super::controller::{Association, Controller, Stage};
 use super::executor::Executor;
 use super::health::Tally;
+use super::lease::RENEWAL_INTERVAL;
+use super::pacing::Pace;
 use super::port::Port;
 use super::registry::{Membership, Registry};
 use super::subsystem::Served;
+use super::{BLOCK_SIZE, Reply};
 use crate::payload::Layout;
 use crate::spec::command::{CompletionEntry, Direction};
 use crate::spec::fabrics::{CONNECT, MUST_AUTHENTICATE};
 use crate::spec::{ADMIN_CAPSULE_DATA, admin_opcode};
-use crate::{Command, Credentials, Payload, ProtocolError, Status};
+use crate::{Command, Credentials, Payload, ProtocolError, Status, Transport};
 
 /// The memory of a command's bookkeeping and of its reply's headers.
 const COMMAND_OVERHEAD: usize = 256;
@@ -40,6 +42,7 @@ pub(super) struct Job {
     pub(super) charge: usize,
     /// The answer to a command that must not be executed.
     pub(super) refusal: Option<Status>,
+    pub(super) turn: Turn,
 }
 
 /// Where a transport takes completions.
@@ -70,6 +73,8 @@ struct Ring {
     unsent: u16,
     /// Only on an I/O queue.
     served: Option<Arc<Served>>,
+    /// Likewise.
+    controller: Option<Arc<Controller>>,
     tally: Tally,
 }
 
@@ -84,6 +89,8 @@ pub(super) struct Queue {
     accepted: Instant,
     ring: Ring,
     had_commands: bool,
+    /// Only on an I/O queue.
+    pace: Option<Pace>,
     authentication: Option<Box<Authentication>>,
     admin: Option<Box<Admin>>,
     executor: Option<Box<dyn Executor>>,
@@ -110,6 +117,7 @@ impl Queue {
             accepted: now,
             ring: Ring { depth: u16::MAX, ..Ring::default() },
             had_commands: false,
+            pace: None,
             authentication: None,
             admin: None,
             executor: None,
@@ -153,7 +161,11 @@ impl Queue {
 
     /// Takes a command off the submission queue, and works out its transfer.
     pub(super) fn accept(&mut self, command: Command) -> Result<Job, ProtocolError> {
-        if self.ring.outstanding >= self.ring.depth {
+        // Linux fills its queues to their first depth, even if it was advised a smaller one when it reconnected.
+        let is_lenient = self.is_io() && self.port.transport == Transport::Tcp;
+        if self.ring.outstanding
+            >= if is_lenient { self.registry.limits.queue_depth } else { self.ring.depth }
+        {
             return Err(ProtocolError::QueueOverflow);
         }
         if self.awaits_connect() && self.ring.head >= CONNECT_ATTEMPTS {
@@ -168,7 +180,7 @@ impl Queue {
         let slot_size = self.executor.as_ref().map_or(0, |executor| executor.slot_size());
         let charge =
             COMMAND_OVERHEAD + slot_size + footprint(layout.data_len()) + footprint(layout.metadata_len());
-        Ok(Job { command, layout, charge, refusal: planned.err() })
+        Ok(Job { command, layout, charge, refusal: planned.err(), turn: Turn::default() })
     }
 
     fn plan(&self, command: &Command) -> Result<Layout, Status> {
@@ -209,7 +221,27 @@ impl Queue {
 
     /// Whether commands must wait, because another controller of the same host may still be writing.
     pub(super) fn is_paused(&self) -> bool {
-        self.is_io() && self.controller().is_some_and(|controller| controller.paused.load(SeqCst))
+        self.ring.controller.as_ref().is_some_and(|controller| controller.paused.load(SeqCst))
+    }
+
+    /// Whether a command may take its memory. It must wait out a pause, and then for its turn at the throttle.
+    pub(super) fn may_start(&mut self, job: &mut Job, now: Instant) -> bool {
+        if self.is_paused() {
+            return false;
+        }
+        let Some((served, pace)) = self.ring.served.as_ref().zip(self.pace.as_mut()) else {
+            return true;
+        };
+        // A part of a block is as much work as all of it.
+        let bytes =
+            if job.command.moves_blocks() { job.layout.data_len().next_multiple_of(BLOCK_SIZE) } else { 0 };
+        pace.lets_pass(&served.pacing, &mut job.turn, now, bytes)
+    }
+
+    /// Memory for receiving faster. A limited queue gets none, as it would hold that while it waits.
+    pub(super) fn borrow(&self, bytes: usize) -> Option<Loan> {
+        let is_limited = self.ring.served.as_ref().is_some_and(|served| served.pacing.throttle.is_limited());
+        if is_limited { None } else { self.budget.borrow(bytes) }
     }
 
     /// Executes a command that has its share of the budget and all its data.
@@ -318,7 +350,8 @@ impl Queue {
     ) -> Result<(), ConnectError> {
         let waker = self.waker.clone();
         self.membership = Some(if request.queue_id == 0 {
-            let (membership, session) = self.registry.connect_admin(request, self.port, proof)?;
+            let (membership, session) = self.registry.connect_admin(request, self.port, proof, now)?;
+            self.next_tidying = now;
             self.executor = session.map(|session| session.admin_executor(waker));
             self.admin = Some(Box::new(Admin::new(&membership, self.port, request.keep_alive_ms, now)));
             membership
@@ -327,6 +360,11 @@ impl Queue {
             self.executor =
                 Some(session.io_executor(request.queue_id, waker).map_err(ConnectError::Refused)?);
             self.ring.served.clone_from(&membership.controller.served);
+            self.ring.controller = Some(membership.controller.clone());
+            self.pace = Some(Pace::new(membership.controller.start, &self.registry.limits, now));
+            if let Some(served) = &self.ring.served {
+                self.budget.move_to(served.memory.clone());
+            }
             membership
         });
         Ok(())
@@ -391,6 +429,9 @@ impl Queue {
         // No deadline can be set and pass between two reviews.
         let limits = &self.registry.limits;
         self.next_tidying = now + limits.receive_time.min(limits.send_time).min(limits.idle_time / 4);
+        if self.admin.is_some() && self.controller().is_some_and(|controller| controller.lease.is_some()) {
+            self.next_tidying = self.next_tidying.min(now + RENEWAL_INTERVAL);
+        }
         if let Some(executor) = &mut self.executor {
             executor.trim();
         }
@@ -413,6 +454,9 @@ impl Queue {
     /// Tells the controller that this queue's connection is lost, before its commands have drained.
     pub(super) fn report_lost(&self) {
         if let Some(membership) = &self.membership {
+            if let Some((served, pace)) = self.ring.served.as_ref().zip(self.pace.as_ref()) {
+                pace.report_lost(&served.pacing, &membership.controller.association.host, hazel_rt::now());
+            }
             membership.report_lost();
         } else if let Some(pending) = self.authentication.as_ref().filter(|it| it.exchange.fault().is_none())
         {
@@ -433,6 +477,11 @@ fn footprint(len: usize) -> usize {
 impl Ring {
     fn complete(&mut self, job: &Job, reply: Reply, replies: &mut impl Replies) {
         let Reply { mut status, result, mut payload } = reply;
+        // An error would use up one of the host's few retries, at once. The connection is about to close instead.
+        if status.is_retryable() && self.controller.as_ref().is_some_and(|controller| controller.is_fenced())
+        {
+            return;
+        }
         let mut has_data = status.is_success() && job.command.direction() == Direction::ToHost;
         if has_data && !job.layout.describes(&payload) && !self.pad(job, &mut payload) {
             tracing::error!(command = ?job.command, ?payload, "a handler's reply does not fit its command");

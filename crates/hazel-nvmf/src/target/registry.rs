@@ -3,9 +3,11 @@
 //! Only connecting, disconnecting and admin commands take the lock here. No application code runs under it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use hazel_rt::serve::{Pool, Refusals};
 use parking_lot::Mutex;
@@ -14,6 +16,8 @@ use tokio::sync::Notify;
 use super::connect::{ConnectError, ConnectRequest};
 use super::controller::{Association, Controller, ControllerHandle, Stage};
 use super::handler::{AnyService, AnySession};
+use super::lease::Lease;
+use super::pacing::Start;
 use super::port::Port;
 use super::ration::Ration;
 use super::subsystem::Served;
@@ -25,6 +29,11 @@ const MAX_CONTROLLER_ID: u16 = 0xffef;
 /// A controller with a longer keep-alive timeout, or none, may stay silent until its successor's commands have
 /// timed out too, so it is not waited for.
 const MAX_AWAITED_KEEP_ALIVE_MS: u32 = 15_000;
+/// A controller that has been finishing its commands for longer may take much longer still. Its successor's commands
+/// would use up their retries meanwhile, whereas a host that is reconnecting counts none.
+const MAX_AWAITED_DRAIN: Duration = Duration::from_secs(5);
+/// Targets that share a namespace give out IDs with different remainders under this.
+const ID_CLASSES: u16 = 16;
 
 pub(super) struct Registry {
     pub(super) limits: Limits,
@@ -53,6 +62,8 @@ struct Tables {
 struct SubsystemEntry {
     access: Access,
     ready: Option<(Arc<Served>, Arc<dyn AnyService>)>,
+    /// Its place among the targets that share the namespace, if there are others.
+    position: Option<usize>,
 }
 
 struct ControllerEntry {
@@ -128,7 +139,7 @@ impl Registry {
         if nqn.is_discovery() || tables.subsystems.contains_key(nqn) {
             return Err(TargetError::NameTaken(nqn.clone()));
         }
-        tables.subsystems.insert(nqn.clone(), SubsystemEntry { access, ready: None });
+        tables.subsystems.insert(nqn.clone(), SubsystemEntry { access, ready: None, position: None });
         tables.announce_change();
         Ok(())
     }
@@ -155,6 +166,7 @@ impl Registry {
                     .is_met_by(proof.as_ref().filter(|_| entry.is_proved_alike))
         };
         for ControllerEntry { controller, .. } in tables.controllers.values().filter(is_shut_out) {
+            controller.shut_out.store(true, SeqCst);
             controller.advance(Stage::Ended);
             tables.review_siblings(controller);
         }
@@ -173,8 +185,14 @@ impl Registry {
             .collect()
     }
 
-    pub(super) fn ended_controllers(&self, nqn: &Nqn) -> Vec<Arc<Controller>> {
-        self.tables.lock().controllers_of(nqn).filter(|controller| controller.has_ended()).cloned().collect()
+    pub(super) fn share(&self, nqn: &Nqn, position: usize) {
+        if let Some(subsystem) = self.tables.lock().subsystems.get_mut(nqn) {
+            subsystem.position = Some(position);
+        }
+    }
+
+    pub(super) fn shut_out_controllers(&self, nqn: &Nqn) -> Vec<Arc<Controller>> {
+        self.tables.lock().controllers_of(nqn).filter(|it| it.shut_out.load(SeqCst)).cloned().collect()
     }
 
     pub(super) fn grow(&self, nqn: &Nqn, blocks: u64) -> Result<(), TargetError> {
@@ -236,7 +254,10 @@ impl Registry {
         let credentials = rule.and_then(HostRule::credentials).cloned();
         if request.queue_id == 0 {
             tables.find(association, port, credentials.as_ref())?;
-            request.controller_id = tables.next_id().ok_or(ConnectError::NoControllerId)?;
+            let shared_id =
+                tables.position(&association.subsystem).and_then(|position| tables.shared_id(position));
+            request.controller_id =
+                shared_id.or_else(|| tables.next_id()).ok_or(ConnectError::NoControllerId)?;
         }
         Ok(credentials)
     }
@@ -247,13 +268,22 @@ impl Registry {
         request: &ConnectRequest,
         port: Port,
         proof: Option<&Credentials>,
+        now: Instant,
     ) -> Result<(Membership, Option<Arc<dyn AnySession>>), ConnectError> {
         let (mut tables, id) = (self.tables.lock(), request.controller_id);
         if tables.controllers.contains_key(&id) {
             return Err(ConnectError::NoControllerId);
         }
         let (served, service) = tables.find(&request.association, port, proof)?.unzip();
-        let controller = Controller::new(id, request.association.clone(), proof.cloned(), served);
+        let Association { host, subsystem, .. } = &request.association;
+        if tables.is_slow_to_drain(&request.association, now) {
+            return Err(ConnectError::Draining);
+        }
+        let start = served.as_ref().map_or(Some(Start::Paced), |served| served.pacing.start(host, now));
+        let (start, lease) =
+            (start.ok_or(ConnectError::Overdrawn)?, tables.position(subsystem).map(|_| Lease::new(now)));
+        let controller =
+            Controller::new(id, request.association.clone(), proof.cloned(), served, start, lease);
         tables.insert(
             controller.clone(),
             port,
@@ -346,6 +376,29 @@ impl Tables {
             return Err(ConnectError::HostNotAllowed { host: host.clone(), subsystem: nqn.clone() });
         }
         subsystem.ready.clone().map(Some).ok_or_else(|| ConnectError::NotReady(nqn.clone()))
+    }
+
+    fn position(&self, subsystem: &Nqn) -> Option<usize> {
+        self.subsystems.get(subsystem)?.position
+    }
+
+    fn is_slow_to_drain(&self, Association { host, subsystem, .. }: &Association, now: Instant) -> bool {
+        self.controllers.values().any(|ControllerEntry { controller, open_queues, .. }| {
+            *open_queues > 0
+                && controller.fenced_at.get().is_some_and(|&time| now >= time + MAX_AWAITED_DRAIN)
+                && (&controller.association.host, &controller.association.subsystem) == (host, subsystem)
+        })
+    }
+
+    /// Linux refuses a second controller with the ID of its first. The search starts at random, since positions
+    /// shift when a target leaves, and the controllers from before that keep their IDs.
+    fn shared_id(&self, position: usize) -> Option<u16> {
+        let class = u16::try_from(position % usize::from(ID_CLASSES)).ok()?;
+        let ids = (1 + class..=MAX_CONTROLLER_ID).step_by(ID_CLASSES.into());
+        let skipped =
+            usize::try_from(RandomState::new().hash_one(()) % u64::from(MAX_CONTROLLER_ID / ID_CLASSES))
+                .ok()?;
+        ids.clone().skip(skipped).chain(ids).find(|id| !self.controllers.contains_key(id))
     }
 
     /// IDs go round, so that a host does not meet one that it still holds for a lost controller.

@@ -4,6 +4,8 @@
 
 use futures_lite::future::zip;
 use hazel_buf::Buf;
+use hazel_rt::serve::Throttle;
+use std::sync::Arc;
 
 use super::BLOCK_SIZE;
 use super::block::{BlockQueue, BlockService};
@@ -66,6 +68,14 @@ impl<S: BlockService> BlockService for Sectors<S> {
 
     fn open_queue(&self, controller: &ControllerHandle) -> Result<Self::Queue, Status> {
         Ok(Sectors { blocks: self.blocks.open_queue(controller)?, transfer_blocks: self.transfer_blocks })
+    }
+
+    fn is_busy(&self) -> bool {
+        self.blocks.is_busy()
+    }
+
+    fn throttle(&self) -> Arc<Throttle> {
+        self.blocks.throttle()
     }
 }
 

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use hazel_rt::serve::{Pool, Throttle};
 use uuid::Uuid;
 
 use super::block::{BlockAdapter, BlockService, Presentation};
 use super::controller::Controller;
 use super::handler::Service;
 use super::health::Health;
+use super::pacing::Pacing;
 use super::registry::Registry;
 use super::sectors::Sectors;
 use super::{Access, BLOCK_SIZE, TargetError};
@@ -35,6 +37,9 @@ pub(super) struct Served {
     pub(super) presentation: Presentation,
     blocks: AtomicU64,
     pub(super) health: Health,
+    pub(super) pacing: Pacing,
+    /// The share of the target's memory that its I/O queues draw through.
+    pub(super) memory: Arc<Pool>,
 }
 
 impl Served {
@@ -71,13 +76,14 @@ impl Subsystem {
 
     /// Makes the subsystem ready, with `service` seeing whole commands.
     pub fn serve(&self, namespace: Namespace, service: impl Service) -> Result<(), TargetError> {
-        self.present(namespace, Presentation::default(), service)
+        self.present(namespace, Presentation::default(), Arc::default(), service)
     }
 
     fn present(
         &self,
         namespace: Namespace,
         presentation: Presentation,
+        throttle: Arc<Throttle>,
         service: impl Service,
     ) -> Result<(), TargetError> {
         let Namespace { uuid, blocks, metadata_size } = namespace;
@@ -87,8 +93,15 @@ impl Subsystem {
         if metadata_size > 128 || !metadata_size.is_multiple_of(4) {
             return Err(TargetError::InvalidNamespace("metadata must be a multiple of 4 bytes, up to 128"));
         }
-        let served =
-            Served { uuid, metadata_size, presentation, blocks: blocks.into(), health: Health::default() };
+        let served = Served {
+            uuid,
+            metadata_size,
+            presentation,
+            blocks: blocks.into(),
+            health: Health::default(),
+            pacing: Pacing::new(throttle),
+            memory: self.registry.pool.share(),
+        };
         self.registry.serve(&self.nqn, Arc::new(served), Arc::new(service))
     }
 
@@ -107,12 +120,18 @@ impl Subsystem {
         if namespace.metadata_size != 0 {
             return Err(TargetError::InvalidNamespace("the block level has no metadata"));
         }
+        let throttle = service.throttle();
         if presentation.small_blocks {
             let transfer_blocks = wire_len(self.registry.limits.transfer_bytes / BLOCK_SIZE);
             let sectors = Sectors { blocks: service, transfer_blocks };
-            return self.present(namespace, presentation, BlockAdapter(Arc::new(sectors), presentation));
+            return self.present(
+                namespace,
+                presentation,
+                throttle,
+                BlockAdapter(Arc::new(sectors), presentation),
+            );
         }
-        self.present(namespace, presentation, BlockAdapter(Arc::new(service), presentation))
+        self.present(namespace, presentation, throttle, BlockAdapter(Arc::new(service), presentation))
     }
 
     /// Changes who is served, and ends each controller that could not connect now as it did then.
@@ -120,14 +139,20 @@ impl Subsystem {
         self.registry.set_access(&self.nqn, access);
     }
 
+    /// Says that other targets serve the namespace too, and which of them this is, counting from 0. New controllers
+    /// then get IDs that the first 16 targets never share, and end as soon as their host may have given them up.
+    pub fn share(&self, position: usize) {
+        self.registry.share(&self.nqn, position);
+    }
+
     /// The host of each controller that has not ended.
     pub fn hosts(&self) -> Vec<Nqn> {
         self.registry.hosts(&self.nqn)
     }
 
-    /// Resolves once each controller that has ended by now has finished its last command.
+    /// Resolves once each controller that [`set_access`](Self::set_access) has shut out has finished its last command.
     pub fn drained(&self) -> impl Future<Output = ()> + Send + use<> {
-        all_gone(self.registry.ended_controllers(&self.nqn))
+        all_gone(self.registry.shut_out_controllers(&self.nqn))
     }
 
     /// Makes the namespace `blocks` long, unless it is longer already, and tells its hosts.

@@ -8,6 +8,9 @@
 //! - A write whose data has yet to be asked for may depend on bytes behind a command that is waiting. So such
 //!   writes never count against that command, and they leave the last quarter of the pool alone.
 //! - A small amount is always granted, which is enough for admin queues.
+//!
+//! The queues of one disk draw through a [share](Pool::share), for which those fractions are of what is still free.
+//! So a disk whose commands all wait holds at most half of the pool, the next such disk half of the rest, and so on.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -23,38 +26,80 @@ const STEP: usize = 256 << 10;
 pub struct Pool {
     limit: usize,
     taken: AtomicUsize,
+    /// The pool that this is a share of.
+    whole: Option<Arc<Pool>>,
 }
 
 impl Pool {
     /// A pool of `limit` bytes.
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, taken: AtomicUsize::new(0) })
+        Arc::new(Self { limit, taken: AtomicUsize::new(0), whole: None })
+    }
+
+    /// A share of this pool, which always leaves room for the others.
+    pub fn share(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { limit: self.limit, taken: AtomicUsize::new(0), whole: Some(self.clone()) })
     }
 
     /// Takes memory that is nice to have, if there is plenty.
-    pub fn borrow(&self, bytes: usize) -> Option<Loan<'_>> {
-        self.take(bytes, self.limit / 2).then(|| Loan { pool: self, bytes })
+    pub fn borrow(self: &Arc<Self>, bytes: usize) -> Option<Loan> {
+        self.take(bytes, Reach::Half).then(|| Loan { pool: self.clone(), bytes })
     }
 
-    fn take(&self, bytes: usize, ceiling: usize) -> bool {
-        let add = |taken: usize| Some(taken + bytes).filter(|&total| total <= ceiling);
-        self.taken.fetch_update(Relaxed, Relaxed, add).is_ok()
+    fn take(&self, bytes: usize, reach: Reach) -> bool {
+        let Some(whole) = &self.whole else {
+            let add = |taken: usize| Some(taken + bytes).filter(|&total| total <= reach.of(self.limit));
+            return self.taken.fetch_update(Relaxed, Relaxed, add).is_ok();
+        };
+        let wanted = self.taken.load(Relaxed) + bytes;
+        let add =
+            |taken: usize| (wanted <= reach.of(self.limit.saturating_sub(taken))).then_some(taken + bytes);
+        let is_granted = whole.taken.fetch_update(Relaxed, Relaxed, add).is_ok();
+        if is_granted {
+            self.taken.fetch_add(bytes, Relaxed);
+        }
+        is_granted
+    }
+
+    fn release(&self, bytes: usize) {
+        self.taken.fetch_sub(bytes, Relaxed);
+        self.whole.as_ref().inspect(|whole| whole.release(bytes));
+    }
+}
+
+/// How much of a pool a request may use up.
+#[derive(Clone, Copy)]
+enum Reach {
+    Half,
+    ThreeQuarters,
+    All,
+    Unbounded,
+}
+
+impl Reach {
+    fn of(self, bytes: usize) -> usize {
+        match self {
+            Self::Half => bytes / 2,
+            Self::ThreeQuarters => bytes / 4 * 3,
+            Self::All => bytes,
+            Self::Unbounded => usize::MAX,
+        }
     }
 }
 
 /// Memory that returns to its pool when this is dropped.
-pub struct Loan<'a> {
-    pool: &'a Pool,
+pub struct Loan {
+    pool: Arc<Pool>,
     bytes: usize,
 }
 
-impl Drop for Loan<'_> {
+impl Drop for Loan {
     fn drop(&mut self) {
-        self.pool.taken.fetch_sub(self.bytes, Relaxed);
+        self.pool.release(self.bytes);
     }
 }
 
-/// One queue's share of the pool.
+/// What one queue holds of the pool.
 pub struct Budget {
     pool: Arc<Pool>,
     limit: usize,
@@ -65,25 +110,36 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// A share that holds nothing yet. It passes `limit` only for a single command.
+    /// A budget that holds nothing yet. It passes `limit` only for a single command.
     pub fn new(pool: Arc<Pool>, limit: usize) -> Self {
         Self { pool, limit, drawn: 0, used: 0, solicited: 0 }
     }
 
+    /// Draws through `share` from now on, and counts what it holds there.
+    pub fn move_to(&mut self, share: Arc<Pool>) {
+        share.take(self.drawn, Reach::Unbounded);
+        std::mem::replace(&mut self.pool, share).release(self.drawn);
+    }
+
+    /// [Borrows](Pool::borrow) from where it draws.
+    pub fn borrow(&self, bytes: usize) -> Option<Loan> {
+        self.pool.borrow(bytes)
+    }
+
     /// Takes room for a command that needs nothing from later PDUs.
     pub fn take(&mut self, bytes: usize) -> bool {
-        self.grant(bytes, self.used - self.solicited, self.pool.limit)
+        self.grant(bytes, self.used - self.solicited, Reach::All)
     }
 
     /// As [`take`](Self::take), for a command so large that a few of them could empty the pool. It leaves the
     /// last quarter alone.
     pub fn take_large(&mut self, bytes: usize) -> bool {
-        self.grant(bytes, self.used - self.solicited, self.pool.limit / 4 * 3)
+        self.grant(bytes, self.used - self.solicited, Reach::ThreeQuarters)
     }
 
     /// Takes room for a write whose data is about to be asked for.
     pub fn take_solicited(&mut self, bytes: usize) -> bool {
-        let granted = self.grant(bytes, self.used, self.pool.limit / 4 * 3);
+        let granted = self.grant(bytes, self.used, Reach::ThreeQuarters);
         self.solicited += if granted { bytes } else { 0 };
         granted
     }
@@ -98,18 +154,18 @@ impl Budget {
         self.used -= bytes;
         let spare = self.drawn - self.used;
         if self.used == self.solicited || spare > 2 * STEP {
-            self.pool.taken.fetch_sub(spare, Relaxed);
+            self.pool.release(spare);
             self.drawn = self.used;
         }
     }
 
-    fn grant(&mut self, bytes: usize, held: usize, last_resort: usize) -> bool {
+    fn grant(&mut self, bytes: usize, held: usize, last_resort: Reach) -> bool {
         let wanted = self.used + bytes;
         let missing = wanted.saturating_sub(self.drawn);
         // A queue with a single command draws no more than it needs, in case it stalls.
         let ample = if self.used == 0 { missing } else { missing.max(STEP) };
-        let granted = wanted <= self.limit && (missing == 0 || self.draw(ample, self.pool.limit / 2))
-            || held + bytes <= ALWAYS_GRANTED && self.draw(missing, usize::MAX)
+        let granted = wanted <= self.limit && (missing == 0 || self.draw(ample, Reach::Half))
+            || held + bytes <= ALWAYS_GRANTED && self.draw(missing, Reach::Unbounded)
             || held <= NEXT_TO_NOTHING && self.draw(missing, last_resort);
         if granted {
             self.used = wanted;
@@ -117,8 +173,8 @@ impl Budget {
         granted
     }
 
-    fn draw(&mut self, bytes: usize, ceiling: usize) -> bool {
-        let drawn = self.pool.take(bytes, ceiling);
+    fn draw(&mut self, bytes: usize, reach: Reach) -> bool {
+        let drawn = self.pool.take(bytes, reach);
         self.drawn += if drawn { bytes } else { 0 };
         drawn
     }
@@ -126,13 +182,29 @@ impl Budget {
 
 impl Drop for Budget {
     fn drop(&mut self) {
-        self.pool.taken.fetch_sub(self.drawn, Relaxed);
+        self.pool.release(self.drawn);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn disks_whose_commands_all_wait_leave_a_deep_queue_to_another() {
+        let (pool, command) = (Pool::new(128 << 20), 128 << 10);
+        let filled = |share: &Arc<Pool>| {
+            let mut budget = Budget::new(pool.clone(), 8 << 20);
+            budget.move_to(share.clone());
+            while budget.take(command) {}
+            budget
+        };
+        let shares = [pool.share(), pool.share()];
+        let stalled: Vec<_> = shares.iter().flat_map(|share| (0..2000).map(|_| filled(share))).collect();
+        assert_eq!(filled(&pool.share()).used, 8 << 20);
+        drop(stalled);
+        assert_eq!([&pool, &shares[0], &shares[1]].map(|it| it.taken.load(Relaxed)), [0; 3]);
+    }
 
     const LARGE: usize = 128 << 10;
 

@@ -6,9 +6,11 @@ mod budget;
 mod refusals;
 mod slots;
 mod socket;
+mod throttle;
 
 pub use self::accept::{Acceptor, Seat};
 pub use self::budget::{Budget, Loan, Pool};
 pub use self::refusals::Refusals;
 pub use self::slots::Slots;
 pub use self::socket::{BURST_LEN, Signal, Sink, finish_sending, receive};
+pub use self::throttle::{Rates, Throttle, Turn};

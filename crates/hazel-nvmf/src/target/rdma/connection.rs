@@ -93,7 +93,7 @@ impl Connection {
     /// Starts the commands that need wait no longer.
     fn admit(&mut self, now: Instant) {
         while let Some((job, payload)) = self.waiting.pop_front_if(|(job, payload)| match payload {
-            _ if self.queue.is_paused() => false,
+            _ if !self.queue.may_start(job, now) => false,
             Some(_) => self.queue.budget.take(job.charge),
             None => self.queue.budget.take_solicited(job.charge),
         }) {
@@ -168,8 +168,8 @@ impl Carrier for Connection {
         !self.output.work.is_empty()
     }
 
-    fn is_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+    fn waiting(&self) -> impl Iterator<Item = &Job> {
+        self.waiting.front().map(|(job, _)| job).into_iter()
     }
 
     fn is_closed(&self) -> bool {

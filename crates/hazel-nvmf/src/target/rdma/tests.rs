@@ -172,7 +172,7 @@ fn commands_past_the_budget_wait_until_replies_have_arrived() {
         assert!(io.work().is_some() && io.work().is_none());
         io.connection.sent(io.now);
     }
-    assert!(!io.connection.is_waiting());
+    assert!(io.connection.waiting().next().is_none());
 }
 
 #[test]

@@ -165,15 +165,15 @@ impl<S: Sink> Connection<S> {
         if sends_data && data_len < job.layout.wire_len() {
             self.unsolicited.push_back(job);
             self.solicit(now);
-        } else if !self.admit(&job, now) {
+        } else if !self.admit(&mut job, now) {
             self.intake = Intake::Blocked { job, since: now };
         }
         Ok(())
     }
 
     /// Starts a command, or prepares for the data in its capsule, if it need not wait.
-    fn admit(&mut self, job: &Job, now: Instant) -> bool {
-        if self.queue.is_paused() || !self.queue.budget.take(job.charge) {
+    fn admit(&mut self, job: &mut Job, now: Instant) -> bool {
+        if !self.queue.may_start(job, now) || !self.queue.budget.take(job.charge) {
             return false;
         }
         self.intake = Intake::NextPdu;
@@ -189,9 +189,10 @@ impl<S: Sink> Connection<S> {
     }
 
     fn unblock(&mut self, now: Instant) {
-        if let Intake::Blocked { job, since } = self.intake
-            && self.admit(&job, now)
-        {
+        let Intake::Blocked { mut job, since } = self.intake else { return };
+        if !self.admit(&mut job, now) {
+            self.intake = Intake::Blocked { job, since };
+        } else {
             // The host is not to blame for the time in which nothing was read.
             let waited = now - since;
             self.transfers.iter_mut().for_each(|transfer| transfer.deadline += waited);
@@ -200,11 +201,9 @@ impl<S: Sink> Connection<S> {
     }
 
     fn solicit(&mut self, now: Instant) {
-        while let Some(&job) = self.unsolicited.front()
-            && !self.queue.is_paused()
-            && self.queue.budget.take_solicited(job.charge)
-        {
-            self.unsolicited.pop_front();
+        while let Some(job) = self.unsolicited.pop_front_if(|job| {
+            self.queue.may_start(job, now) && self.queue.budget.take_solicited(job.charge)
+        }) {
             let tag = self.next_tag;
             self.next_tag = tag.wrapping_add(1);
             let extent = Extent::new(job.command.id(), tag, 0, job.layout.wire_len());
@@ -306,8 +305,9 @@ impl<S: Sink> Carrier for Connection<S> {
         !self.output.bytes.is_empty()
     }
 
-    fn is_waiting(&self) -> bool {
-        self.is_blocked() || !self.unsolicited.is_empty()
+    fn waiting(&self) -> impl Iterator<Item = &Job> {
+        let blocked = if let Intake::Blocked { job, .. } = &self.intake { Some(job) } else { None };
+        blocked.into_iter().chain(self.unsolicited.front())
     }
 
     fn is_closed(&self) -> bool {

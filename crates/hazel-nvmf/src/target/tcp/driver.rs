@@ -44,7 +44,9 @@ async fn receive(driver: Rc<Driver>, stream: Rc<Stream>) {
             driver.may_have_room.wait().await;
         }
     };
-    if let Err(error) = serve::receive(&stream, || driver.registry.pool.borrow(BURST_LEN), consume).await {
+    if let Err(error) =
+        serve::receive(&stream, || driver.connection.borrow().queue.borrow(BURST_LEN), consume).await
+    {
         tracing::debug!(peer = %driver.connection.borrow().queue.peer, %error, "lost a connection");
     }
     driver.update(Connection::close);

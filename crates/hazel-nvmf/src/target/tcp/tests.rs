@@ -187,21 +187,24 @@ fn unread_replies_stop_the_intake_until_they_are_sent() {
     assert_eq!((io.read().len(), input.len()), (4, 0));
 }
 
+/// More than the host asks for, as Linux may send that many after it has reconnected.
+const DEEPEST: u16 = 12;
+
 #[test]
-fn commands_start_together_and_may_not_outnumber_the_queue() {
-    let lab = Lab::new(Limits::default());
+fn commands_start_together_and_may_not_outnumber_the_deepest_queue() {
+    let lab = Lab::new(Limits { queue_depth: DEEPEST, ..Limits::default() });
     let (_admin, mut io) = lab.controller();
-    io.feed(&flush().repeat(DEPTH as usize + 1));
+    io.feed(&flush().repeat(usize::from(DEEPEST) + 1));
     assert_eq!((lab.changes.load(SeqCst), io.termination()), (0, fatal::LIMIT_EXCEEDED));
     io.connection.poll_commands();
-    assert_eq!((lab.changes.load(SeqCst), io.read().len()), (DEPTH as usize, 0));
+    assert_eq!((lab.changes.load(SeqCst), io.read().len()), (usize::from(DEEPEST), 0));
 }
 
 #[test]
 fn replies_that_have_not_left_still_fill_the_queue() {
-    let lab = Lab::new(Limits::default());
+    let lab = Lab::new(Limits { queue_depth: DEEPEST, ..Limits::default() });
     let (_admin, mut io) = lab.controller();
-    io.feed(&capsule(Command::new(0x80, 1), &[]).repeat(DEPTH as usize + 1));
+    io.feed(&capsule(Command::new(0x80, 1), &[]).repeat(usize::from(DEEPEST) + 1));
     assert_eq!(io.termination(), fatal::LIMIT_EXCEEDED);
 }
 
