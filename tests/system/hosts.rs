@@ -112,6 +112,8 @@ fn a_denial_returns_only_once_its_hosts_last_write_has_landed() {
     let deployment = Deployment::init(&["--size", "4M"]);
     let mut hazel = deployment.start(Mode::Daemons);
     let [friend, other] = [FRIEND, OTHER].map(|name| connect(&hazel, name).unwrap());
+    // Each queue's way to the server must be open, or the write would be dropped before it was sent.
+    (0..40).for_each(|_| friend.write(1..2, 1).unwrap());
     hazel.process(Service::Remote).signal(Signal::SIGSTOP);
     // A queue's commands start in order, so once the second is refused, the write is under way.
     let beyond = 1 << 30..(1 << 30) + 1;

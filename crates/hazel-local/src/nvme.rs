@@ -7,22 +7,21 @@
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures_lite::future::or;
+use futures_lite::future::{or, pending};
 use hazel_buf::Buf;
 use hazel_core::{Asker, Inspect, IoError, Query, SealedDevice, Usage};
 use hazel_nvmf::Status;
 use hazel_nvmf::target::{BlockQueue, BlockService, ControllerHandle};
-use hazel_rt::now;
 use hazel_rt::serve::Throttle;
 
 use crate::asked::RETRY;
 use crate::tenant::{Common, Tenant};
 use crate::volumes::{Plain, Stack};
 
-/// A command that fails sooner than this has only found that its host has left.
-const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a volume may take to show that it is available, after a host has given up on it.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
 
 pub(crate) struct NvmeService<D>(pub(crate) Stack<D>, pub(crate) Arc<Common>);
 
@@ -55,7 +54,7 @@ impl<D> Asker for NvmeQueue<D> {
 }
 
 impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
-    fn status(&self, error: IoError, asked: Instant) -> Status {
+    fn status(&self, error: IoError) -> Status {
         match error {
             IoError::Damaged { .. } => Status::UNRECOVERED_READ_ERROR,
             IoError::NoSpace => Status::CAPACITY_EXCEEDED,
@@ -63,9 +62,7 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
             IoError::VolumeFailed => Status::INTERNAL_ERROR,
             IoError::OutOfRange => Status::LBA_OUT_OF_RANGE,
             IoError::Unavailable => {
-                if !self.has_left() || now() - asked >= SHORTEST_PATIENCE {
-                    self.stall();
-                }
+                self.stall();
                 self.controller.end();
                 Status::NOT_READY
             }
@@ -75,14 +72,26 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
     /// Keeps hosts from connecting until the volume is available.
     fn stall(&self) {
         let tenant = self.tenant.clone();
-        if !tenant.common.is_stalled.swap(true, SeqCst) {
-            tracing::warn!(volume = ?tenant.common.name, "it is unavailable, so its hosts are told to connect again later");
-            hazel_rt::spawn(async move {
-                or(tenant.common.closed.requested(), until_available(&tenant.device)).await;
-                tenant.common.is_stalled.store(false, SeqCst);
-            })
-            .detach();
+        if !self.has_left() {
+            tenant.common.is_stalled.store(true, SeqCst);
         }
+        if tenant.common.is_probed.swap(true, SeqCst) {
+            return;
+        }
+        hazel_rt::spawn(async move {
+            let common = &tenant.common;
+            let stall = async {
+                hazel_rt::sleep(BENEFIT_OF_DOUBT).await;
+                tracing::warn!(volume = ?common.name, "it is unavailable, so hosts are told to connect again later");
+                common.is_stalled.store(true, SeqCst);
+                pending().await
+            };
+            or(common.closed.requested(), or(until_available(&tenant.device), stall)).await;
+            // In this order, or a stall that began in between would have nobody to end it.
+            common.is_probed.store(false, SeqCst);
+            common.is_stalled.store(false, SeqCst);
+        })
+        .detach();
     }
 }
 
@@ -97,30 +106,24 @@ async fn until_available<D: SealedDevice + Inspect>(volume: &Plain<D>) {
 
 impl<D: SealedDevice + Inspect + 'static> BlockQueue for NvmeQueue<D> {
     async fn read(&self, lba: u64, count: u32) -> Result<Buf, Status> {
-        let asked = now();
-        self.tenant.read_for(self, lba, count as usize).await.map_err(|error| self.status(error, asked))
+        self.tenant.read_for(self, lba, count as usize).await.map_err(|error| self.status(error))
     }
 
     async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status> {
-        let asked = now();
-        self.tenant.write_for(self, lba, data, fua).await.map_err(|error| self.status(error, asked))
+        self.tenant.write_for(self, lba, data, fua).await.map_err(|error| self.status(error))
     }
 
     async fn patch(&self, lba: u64, at: usize, bytes: &[u8], fua: bool) -> Result<(), Status> {
-        let asked = now();
         // Boxed, or every write would run in a slot with room for a read too.
-        Box::pin(self.tenant.patch_for(self, lba, at, bytes, fua))
-            .await
-            .map_err(|error| self.status(error, asked))
+        Box::pin(self.tenant.patch_for(self, lba, at, bytes, fua)).await.map_err(|error| self.status(error))
     }
 
     async fn flush(&self) -> Result<(), Status> {
-        let asked = now();
-        self.tenant.flush_for(self).await.map_err(|error| self.status(error, asked))
+        self.tenant.flush_for(self).await.map_err(|error| self.status(error))
     }
 
     async fn deallocate(&self, lba: u64, count: u32) -> Result<(), Status> {
-        let (asked, sectors) = (now(), lba..lba + u64::from(count));
-        self.tenant.deallocate_for(self, sectors, false).await.map_err(|error| self.status(error, asked))
+        let sectors = lba..lba + u64::from(count);
+        self.tenant.deallocate_for(self, sectors, false).await.map_err(|error| self.status(error))
     }
 }

@@ -41,6 +41,8 @@ pub(crate) struct Common {
     pub(crate) throttle: Arc<Throttle>,
     /// Set from when an NVMe host is dropped for lack of an answer until the volume gives answers again.
     pub(crate) is_stalled: AtomicBool,
+    /// Whether a task is waiting to see it do so.
+    pub(crate) is_probed: AtomicBool,
     /// Tells when the volume is taken down.
     pub(crate) closed: Shutdown,
     pub(crate) meters: Mutex<Vec<Arc<Meter>>>,
@@ -62,6 +64,7 @@ impl Common {
             locks: ChangeLocks::default(),
             throttle: Arc::default(),
             is_stalled: false.into(),
+            is_probed: false.into(),
             closed: Shutdown::new(),
             meters: Mutex::default(),
             refusals: Mutex::default(),
