@@ -27,6 +27,7 @@ mod monitoring;
 mod nbd;
 mod outages;
 mod printed;
+mod process;
 mod relay;
 mod space;
 mod stored;

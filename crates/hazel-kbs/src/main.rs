@@ -19,6 +19,8 @@ fn main() -> ExitCode {
     hazel_service::run_main("hazel-kbs", async |shutdown| {
         let arguments = Arguments::parse();
         hazel_service::harden()?;
-        hazel_kbs::run(&Config::load(&arguments.config)?, &shutdown).await
+        let config = Config::load(&arguments.config)?;
+        hazel_service::create_files_for_owner_of(&config.identity.key)?;
+        hazel_kbs::run(&config, &shutdown).await
     })
 }

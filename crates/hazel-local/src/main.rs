@@ -19,6 +19,7 @@ fn main() -> ExitCode {
     hazel_service::run_main("hazel-local", async |shutdown| {
         let config = Config::load(&Arguments::parse().config)?;
         hazel_service::harden()?;
+        hazel_service::create_files_for_owner_of(&config.identity.key)?;
         hazel_local::run(&config, &shutdown).await
     })
 }

@@ -23,6 +23,7 @@ static START_ABANDONED: AtomicBool = AtomicBool::new(false);
 /// Call it before any thread starts. It logs to standard error at the level in `HAZEL_LOG`, and makes
 /// a panic on any thread abort the process. SIGINT and SIGTERM trigger the [`Shutdown`], even while
 /// the runtime's thread is blocked, and a service that still runs 9 s later is ended with status 0.
+/// SIGHUP, SIGUSR1 and SIGUSR2 are only logged.
 /// The service may open as many files as the hard limit allows. Under systemd, its runtime feeds the watchdog.
 pub fn run_main(program: &str, service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> ExitCode {
     match run(service) {
@@ -86,10 +87,17 @@ fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failu
 
 /// Later threads inherit the blocked signals, so they never see EINTR, and this thread gets them all.
 fn watch_signals(shutdown: Shutdown) -> io::Result<()> {
-    let signals = Signal::SIGINT | Signal::SIGTERM;
+    let stopping = Signal::SIGINT | Signal::SIGTERM;
+    // A reload, a log rotation or a closed terminal sends these, and by default they kill.
+    let signals = stopping | Signal::SIGHUP | Signal::SIGUSR1 | Signal::SIGUSR2;
     SigSet::thread_block(&signals)?;
     std::thread::Builder::new().name("hazel-signals".into()).spawn(move || {
-        let signal = signals.wait().expect("sigwait fails only on an invalid signal");
+        let signal = loop {
+            match signals.wait().expect("sigwait fails only on an invalid signal") {
+                signal if stopping.contains(signal) => break signal,
+                signal => tracing::info!(%signal, "still serving; settings are read only at the start"),
+            }
+        };
         SIGNALLED.store(true, Ordering::Relaxed);
         systemd::stopping();
         shutdown.request();

@@ -40,7 +40,9 @@ impl<'a> Deployment<'a> {
             (_, Err(error)) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(Failure::new(
                 format!("this user may not look into {dir:?}; run this as its owner or as root"),
             )),
-            _ => Err(Failure::usage(format!("{dir:?} holds no deployment; `hazelctl init` makes one"))),
+            _ => Err(Failure::usage(format!(
+                "{dir:?} holds no deployment; if it should, mount its file system, and else `hazelctl init` makes one"
+            ))),
         }
     }
 

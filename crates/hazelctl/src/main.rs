@@ -54,7 +54,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a deployment from one process until interrupted, making it first if need be
-    Up(Box<Options>),
+    Up(Box<up::Up>),
     #[command(flatten)]
     Task(Task),
 }

@@ -21,10 +21,24 @@ use crate::session::Target;
 
 const RETRY: Duration = Duration::from_millis(250);
 
-pub(crate) async fn run(options: &Options, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub(crate) struct Up {
+    /// Fail if DIR holds no deployment, instead of making one
+    #[arg(long)]
+    no_init: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub(crate) async fn run(
+    Up { no_init, options }: &Up,
+    target: &Target,
+    shutdown: &Shutdown,
+) -> Result<(), Failure> {
     hazel_service::harden()?;
     // The ports are opened before anything is written, so that a start which cannot serve changes nothing.
-    let (_lock, ports) = if Deployment::find_part(&options.dir).is_some() {
+    let (_lock, ports) = if *no_init || Deployment::find_part(&options.dir).is_some() {
+        Deployment::at(&options.dir)?;
         (deployment::lock(&options.dir)?, None)
     } else {
         let (lock, ports) = Plan::new(options, target)?.carry_out(Ports::open).await?;
@@ -33,6 +47,7 @@ pub(crate) async fn run(options: &Options, target: &Target, shutdown: &Shutdown)
     let deployment = Deployment::at(&options.dir)?;
     let (kbs, remote, mut local) =
         (deployment.kbs()?, deployment.needed_remote()?, deployment.needed_local()?);
+    hazel_service::create_files_for_owner_of(&remote.identity.key)?;
     check_settings(options, target, kbs.as_ref(), &remote, &local)?;
     check_first_volume(options).await?;
     options.set_access(&mut local);
@@ -136,6 +151,8 @@ fn check_settings(
     same("--kbs-listen", options.kbs_listen.as_ref(), kbs.map(|kbs| &kbs.listen))?;
     same("--remote-listen", options.remote_listen.as_ref(), Some(&remote.listen))?;
     same("--remote-advertise", options.remote_advertise.as_ref(), remote.advertise.as_ref())?;
+    let quoted = |name: &hazel_control::Name| format!("{name:?}");
+    same("--name", options.name.as_ref().map(quoted), local.tenant.as_ref().map(quoted))?;
     same("--control", options.control.as_ref(), local.control.as_ref())?;
     same("--metrics", options.metrics_addresses()?[0].as_ref(), local.metrics.as_ref())?;
     same("--broker", target.broker.first(), local.kbs.first().filter(|_| kbs.is_none()))?;

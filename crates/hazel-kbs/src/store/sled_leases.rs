@@ -46,8 +46,21 @@ impl SledStore {
         file.sync_data()
     }
 
-    fn create(&self) -> io::Result<Database> {
+    /// A database that another user made cannot be emptied, but whoever owns the store can move it aside.
+    fn delete_files(&self) -> io::Result<()> {
         match fs::remove_dir_all(&self.dir) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let aside = self.dir.with_extension(format!("old-{}", LeaseId::random()));
+                fs::rename(&self.dir, &aside).map_err(|_| error)?;
+                tracing::warn!(?aside, "moved another user's lease records aside; they can be deleted");
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn create(&self) -> io::Result<Database> {
+        match self.delete_files() {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => files::create_dir(&self.dir, 0o700).map_err(io::Error::other)?,
         }

@@ -1,0 +1,39 @@
+//! A service's process when it gets stray signals, is started by the wrong user, or finds no deployment.
+
+use std::fs;
+use std::process::Command;
+
+use hazel_tests::{Deployment, Mode, binaries, repository, run};
+use nix::sys::signal::{SIGHUP, SIGUSR1, SIGUSR2};
+
+#[test]
+fn a_reload_or_a_closed_terminal_stops_no_service() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    for mode in Mode::ALL {
+        let mut hazel = deployment.start(mode);
+        let client = hazel.connect();
+        for &service in mode.services() {
+            for signal in [SIGHUP, SIGUSR1, SIGUSR2] {
+                hazel.process(service).signal(signal);
+                client.write(0..1, 1).unwrap();
+                hazel.process(service).wait_log(&["still serving", signal.as_str()]);
+            }
+        }
+        hazel.stop();
+    }
+}
+
+#[test]
+fn no_unit_makes_a_deployment_in_an_empty_directory() {
+    let deployment = Deployment::planned();
+    fs::create_dir(&deployment.dir).unwrap();
+    for unit in ["hazel", "hazel-kbs", "hazel-remote", "hazel-local"] {
+        let text = fs::read_to_string(repository().join(format!("deploy/{unit}.service"))).unwrap();
+        let line = text.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/bin/")).unwrap();
+        let mut words = line.split(' ').map(|word| word.replace("/var/lib/", ""));
+        let mut start = Command::new(binaries().join(words.next().unwrap()));
+        start.args(words).current_dir(deployment.root());
+        let cause = if unit == "hazel" { "holds no deployment" } else { "No such file" };
+        deployment.unchanged_by(|| run(&mut start)).failure(2, &[cause]);
+    }
+}
