@@ -29,6 +29,7 @@ mod outages;
 mod printed;
 mod process;
 mod relay;
+mod room;
 mod space;
 mod stored;
 mod tampering;

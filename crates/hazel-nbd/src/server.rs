@@ -234,7 +234,10 @@ fn deal<E: Export>(
 ) {
     let Some(seat) = seat else {
         let limit = server.limits.connections;
-        return server.warn(peer, format_args!("refused an NBD connection: {limit} are open already"));
+        return server.warn(
+            peer,
+            format_args!("refused an NBD connection: {limit} are open already, or descriptors are short"),
+        );
     };
     let (server, number) = (server.clone(), server.accepted.fetch_add(1, Ordering::SeqCst));
     seat.spawn(move || async move {

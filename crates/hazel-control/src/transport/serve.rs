@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hazel_rt::serve::Claimant;
 use hazel_service::{Causes, RateLimit, Shutdown};
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
@@ -28,6 +29,8 @@ use crate::{Caller, Fingerprint, Identity, Refusal, Role};
 const MAX_HANDSHAKES: usize = 256;
 /// Counted by key, so that nobody can lock another out.
 const MAX_CONNECTIONS_PER_KEY: usize = 256;
+/// Takes the place of both while file descriptors are short, except for admins and services.
+const FEW_CONNECTIONS: usize = 4;
 const MAX_CALLS_PER_CONNECTION: u32 = 64;
 const MAX_HEADER_BYTES: u32 = 8 << 10;
 /// Frees the place of a client whose machine vanished.
@@ -83,7 +86,7 @@ where
         tokio::select! {
             () = shutdown.requested() => return Ok(()),
             accepted = listener.accept() => match accepted {
-                Ok((stream, peer)) => handshakes.start(stream, peer, observer.clone()),
+                Ok((stream, peer)) => handshakes.start(stream, peer, observer.clone()).await,
                 Err(error) => {
                     refuse(&observer, None, None, &error);
                     sleep(ACCEPT_PAUSE).await;
@@ -119,12 +122,15 @@ impl Handshakes {
         Self { identity, tls, tasks: JoinSet::new(), oldest_first: VecDeque::new() }
     }
 
-    fn start(&mut self, stream: Stream, peer: Option<SocketAddr>, observer: Observer) {
+    async fn start(&mut self, stream: Stream, peer: Option<SocketAddr>, observer: Observer) {
         self.oldest_first.retain(|task| !task.is_finished());
-        if self.oldest_first.len() >= MAX_HANDSHAKES
+        let most = if Claimant::Control.has_room() { MAX_HANDSHAKES } else { FEW_CONNECTIONS };
+        if self.oldest_first.len() >= most
             && let Some(oldest) = self.oldest_first.pop_front()
         {
             oldest.abort();
+            // Its descriptor is closed only when its task runs, which a flood of connections must not put off.
+            tokio::task::yield_now().await;
         }
         let (tls, identity) = (self.tls.clone(), self.identity.clone());
         let handshake = async move {
@@ -147,7 +153,8 @@ where
     let Client { stream, caller } = client;
     let (peer, role) = (caller.address, caller.peer.role());
     while connections.try_join_next().is_some() {}
-    if connections.len() >= MAX_CONNECTIONS_PER_KEY {
+    let is_short = role == Role::Tenant && !Claimant::Control.has_room();
+    if connections.len() >= if is_short { FEW_CONNECTIONS } else { MAX_CONNECTIONS_PER_KEY } {
         return refuse(observer, Some(caller), peer, &io::Error::other("it has too many connections"));
     }
     let calls = service_fn(move |mut request: Request<Incoming>| {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 use tokio::sync::Notify;
 
-use super::Refusals;
+use super::{Claimant, Refusals};
 use crate::{WorkerHandle, now, sleep};
 
 /// An error such as running out of descriptors lasts a while.
@@ -51,7 +51,7 @@ impl Acceptor {
     }
 
     /// Until [`stop`](Self::stop), gives `deal` each connection that `accept` returns, and a seat unless the
-    /// limit is reached.
+    /// limit is reached or descriptors are short.
     pub fn listen<S>(
         self: &Arc<Self>,
         accept: impl AsyncFn() -> io::Result<S> + Send + 'static,
@@ -88,6 +88,14 @@ impl Acceptor {
     }
 
     fn seat(&self) -> Option<Seat<'_>> {
+        if !Claimant::Data.has_room() {
+            if self.failures.permit(now()).is_some() {
+                tracing::warn!(
+                    "too few file descriptors are left for a connection; raise `ulimit -n` or LimitNOFILE="
+                );
+            }
+            return None;
+        }
         let counted = self.connections.enter(self.connection_limit)?;
         let worker = &self.workers[self.next_worker.fetch_add(1, SeqCst) % self.workers.len()];
         Some(Seat { worker, counted })

@@ -3,6 +3,7 @@
 
 mod accept;
 mod budget;
+mod descriptors;
 mod refusals;
 mod slots;
 mod socket;
@@ -10,6 +11,7 @@ mod throttle;
 
 pub use self::accept::{Acceptor, Seat};
 pub use self::budget::{Budget, Loan, Pool};
+pub use self::descriptors::Claimant;
 pub use self::refusals::Refusals;
 pub use self::slots::Slots;
 pub use self::socket::{BURST_LEN, Signal, Sink, finish_sending, receive};

@@ -34,7 +34,11 @@ fn deal(registry: Arc<Registry>, stream: TcpStream, seat: Option<Seat<'_>>, port
     let peer = stream.peer_addr()?;
     let Some(seat) = seat else {
         let limit = registry.limits.connections;
-        registry.refusals.log(now(), peer, format_args!("refused a connection: {limit} are open already"));
+        registry.refusals.log(
+            now(),
+            peer,
+            format_args!("refused a connection: {limit} are open already, or descriptors are short"),
+        );
         let mut refusal = Vec::new();
         Encoder::INITIAL.put(&mut refusal, &Pdu::TargetTerminate(fatal::LIMIT_EXCEEDED.into()));
         socket::send(stream.as_raw_fd(), &refusal, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
