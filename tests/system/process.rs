@@ -3,8 +3,37 @@
 use std::fs;
 use std::process::Command;
 
-use hazel_tests::{Deployment, Mode, binaries, repository, run};
-use nix::sys::signal::{SIGHUP, SIGUSR1, SIGUSR2};
+use hazel_tests::{Deployment, Mode, Process, Service, binaries, repository, run, wait_for};
+use nix::sys::signal::{SIGCONT, SIGHUP, SIGSTOP, SIGUSR1, SIGUSR2};
+
+use crate::ctl::{events, typed};
+
+#[test]
+fn a_starting_broker_waits_for_a_command_that_has_its_store() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let store = fs::File::open(deployment.dir.join("trusted/kbs")).unwrap();
+    store.lock().unwrap();
+    let mut broker = deployment.spawn(Service::Kbs);
+    wait_for("it to wait", || !broker.is_running() || broker.log().contains("waiting"));
+    drop(store);
+    broker.wait_ready();
+}
+
+#[test]
+fn a_command_that_began_on_the_store_goes_on_with_the_broker() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let store = fs::File::open(deployment.dir.join("trusted/kbs")).unwrap();
+    store.lock().unwrap();
+    let mut create = Process::spawn(&mut typed(&deployment, "tenant create alice"));
+    wait_for("its first step", || deployment.root().join("alice.pem").exists());
+    create.signal(SIGSTOP);
+    drop(store);
+    let mut broker = deployment.spawn(Service::Kbs);
+    broker.wait_ready();
+    create.signal(SIGCONT);
+    create.wait().success();
+    assert_eq!(events(&deployment, "tenant_created").len(), 2);
+}
 
 #[test]
 fn a_reload_or_a_closed_terminal_stops_no_service() {

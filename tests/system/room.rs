@@ -4,9 +4,71 @@ use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
 
-use hazel_tests::{Deployment, Hazel, PATIENCE, Port, Process, Service};
+use std::fs;
 
-use crate::ctl::ok;
+use hazel_tests::{Deployment, Hazel, Mode, PATIENCE, Port, Process, Service, Tmpfs, isolated, wait_for};
+use serde_json::json;
+
+use crate::ctl::{attach, column, ctl, events, json, ok};
+
+#[test]
+fn rights_are_taken_away_and_volumes_deleted_on_a_file_system_that_stays_full() {
+    isolated(|| {
+        for mode in [Some(Mode::Up), Some(Mode::Daemons), None] {
+            let (tmpfs, mut deployment) = (Tmpfs::mount("32M"), Deployment::planned());
+            deployment.dir = tmpfs.path().join("hazel");
+            deployment.try_init(&["--size", "4M"]).success();
+            let admin = format!("--credential {}/trusted/admin.pem", deployment.dir.display());
+            ok(&deployment, "tenant create alice");
+            for name in ["a", "b"] {
+                ok(&deployment, &format!("--credential alice.pem volume create {name} --size 4M"));
+            }
+            let hazel = mode.map(|mode| deployment.start(mode));
+            if hazel.is_some() {
+                attach(&deployment, "--credential alice.pem b --host nqn.2026-01.test:b")
+                    .write(0..64, 1)
+                    .unwrap();
+            }
+
+            let mut fillers = Vec::new();
+            let mut when_full = |line: &str| {
+                fillers.push(tmpfs.fill(&fillers.len().to_string()));
+                ctl(&deployment, line)
+            };
+            when_full("--credential alice.pem volume create c --size 4M").failure(1, &["No space left"]);
+            when_full("--credential alice.pem volume delete a --yes").success();
+            when_full("host deny nqn.2026-01.test:host").success();
+            when_full("tenant revoke alice").success();
+            when_full(&format!("{admin} volume delete b --yes")).success();
+            let spare = fs::read(deployment.dir.join("trusted/kbs/catalog.spare")).unwrap();
+            assert!(spare.iter().all(|&byte| byte == 0), "the destroyed keys are still there");
+
+            // A copy that is made of links shares the catalog, which must then stay as it is.
+            let copy = tmpfs.path().join("copy");
+            fs::hard_link(deployment.dir.join("trusted/kbs/catalog"), &copy).unwrap();
+            let copied = fs::read(&copy).unwrap();
+            when_full("volume limit default --iops 9").success();
+            assert!(fs::read(copy).unwrap() == copied);
+
+            drop(hazel);
+            assert_eq!(column(&json(&deployment, "volume list")["volumes"], "name"), json!(["default"]));
+            assert_eq!(events(&deployment, "volume_deleted").len(), 2);
+            assert_eq!(events(&deployment, "tenant_revoked").len(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_broker_that_cannot_record_leases_is_not_healthy_until_it_can() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let leases = deployment.dir.join("trusted/kbs/leases");
+    fs::write(&leases, "in the way").unwrap();
+    let hazel = deployment.start(Mode::Up);
+    assert!(ctl(&deployment, "status").failure(1, &[]).stdout.contains("leases cannot be recorded"));
+    fs::remove_file(leases).unwrap();
+    wait_for("health", || ctl(&deployment, "status").status.success());
+    wait_for("a write", || hazel.connect().write(0..1, 1).is_ok());
+}
 
 #[test]
 fn hosts_and_strangers_leave_descriptors_for_the_operator() {

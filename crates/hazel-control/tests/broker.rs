@@ -122,6 +122,10 @@ impl BrokerBackend for Fixed {
         Ok(AuditPage { text: cursor.into(), cursor: b"next".into() })
     }
 
+    fn problems(&self, _: &Caller) -> Result<Vec<String>, BrokerError> {
+        Ok(Vec::new())
+    }
+
     fn note_refusal(&self, _: Refusal, _: u64) {}
 }
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::StoreError;
 use crate::event::Event;
-use crate::store::Store;
+use crate::store::{self, Store, Urgency};
 
 const VERSION: u32 = 1;
 const MAX_BACKLOG: usize = 4096;
@@ -71,9 +71,17 @@ impl Audit {
         &self,
         actor: &Actor,
         events: impl IntoIterator<Item = Event>,
+        urgency: Urgency,
     ) -> Result<(), StoreError> {
         let lines: String = events.into_iter().map(|event| line(actor, event)).collect();
-        self.append(&mut self.backlog.lock(), &lines)
+        let mut backlog = self.backlog.lock();
+        self.append(&mut backlog, &lines)
+            // The backlog goes on waiting, so that the reserve lasts.
+            .or_else(|error| match urgency {
+                Urgency::Ordinary => Err(error),
+                _ if !store::is_lack_of_space(&error) => Err(error),
+                _ => self.store.append_audit(&lines, urgency),
+            })
             .map_err(|error| StoreError::Audit(self.store.name(), error))
     }
 
@@ -90,22 +98,27 @@ impl Audit {
         self.backlog.lock().lines.len()
     }
 
-    fn append(&self, backlog: &mut Backlog, newest: &str) -> io::Result<()> {
-        let mut lines = backlog.lines.concat();
-        if backlog.lost > 0 {
-            lines += &line(&Actor::owner(), Event::RecordsLost { count: backlog.lost });
-        }
-        self.store.append_audit(&(lines + newest)).map(|()| *backlog = Backlog::default())
-    }
-}
-
-impl Drop for Audit {
-    fn drop(&mut self) {
+    /// Tries again to write those.
+    pub(crate) fn catch_up(&self) {
         let mut backlog = self.backlog.lock();
         if !backlog.lines.is_empty() {
             // They are in the log already.
             let _ = self.append(&mut backlog, "");
         }
+    }
+
+    fn append(&self, backlog: &mut Backlog, newest: &str) -> io::Result<()> {
+        let mut lines = backlog.lines.concat();
+        if backlog.lost > 0 {
+            lines += &line(&Actor::owner(), Event::RecordsLost { count: backlog.lost });
+        }
+        self.store.append_audit(&(lines + newest), Urgency::Ordinary).map(|()| *backlog = Backlog::default())
+    }
+}
+
+impl Drop for Audit {
+    fn drop(&mut self) {
+        self.catch_up();
     }
 }
 
@@ -141,7 +154,9 @@ mod tests {
     fn a_record_has_its_fixed_form() {
         let dir = tempfile::tempdir().unwrap();
         let actor = Actor { address: Some("[::1]:9".parse().unwrap()), ..Actor::owner() };
-        audit_in(dir.path()).require(&actor, [Event::BackedUp { file: "a\n\"b".into() }]).unwrap();
+        audit_in(dir.path())
+            .require(&actor, [Event::BackedUp { file: "a\n\"b".into() }], Urgency::Ordinary)
+            .unwrap();
         let mut found = records(dir.path());
         assert!(found[0]["time"].take().is_u64());
         let record = json!({
@@ -158,7 +173,7 @@ mod tests {
         let (audit, lease, actor) = (audit_in(&dir), LeaseId::random(), Actor::owner());
         (0..MAX_BACKLOG as u64 + 3)
             .for_each(|counters| audit.note(&actor, Event::LeaseReturned { lease, counters }));
-        audit.require(&actor, [Event::Started]).unwrap_err();
+        audit.require(&actor, [Event::Started], Urgency::Ordinary).unwrap_err();
         fs::create_dir(&dir).unwrap();
         drop(audit);
         let mut found = records(&dir);

@@ -56,7 +56,9 @@ impl Backup {
         files::create(path, &envelope(passphrase).seal(&SecretBuffer::json(&backup)), 0o600)?;
         let file = std::path::absolute(path)?.display().to_string();
         Audit::new(store.clone()).note(&Actor::owner(), Event::BackedUp { file });
-        if Self::read(path, passphrase)? != backup {
+        if !Self::read(path, passphrase).is_ok_and(|read| read == backup) {
+            // It must not be taken for a backup, or stand in the way of the next try.
+            std::fs::remove_file(path)?;
             return Err(Failure::new(format!("{path:?} does not read back as it was written")));
         }
         backup.note_saved(&*store).map_err(|error| {
@@ -86,7 +88,7 @@ impl Backup {
         if !config.is_shared() {
             files::ensure_dir(&config.directory, 0o700)?;
         }
-        store.claim()?;
+        let _claim = store.claim_for_tool()?;
         let name = store.name();
         let has_catalog = match Vault::open(store.clone(), &config.store_key).map(|vault| vault.cached()) {
             Ok(present) if self.adds_keys_to(&present) => {
@@ -112,7 +114,7 @@ impl Backup {
         };
         let new_key = config.store_key.create_if_missing().map_err(StoreError::Key)?.map(Path::to_owned);
         let key = config.store_key.load().map_err(StoreError::Key)?;
-        Audit::new(store.clone()).require(&Actor::owner(), [Event::Restored])?;
+        Audit::new(store.clone()).require(&Actor::owner(), [Event::Restored], store::Urgency::Admin)?;
         let old_catalog =
             has_catalog.then(|| store.set_aside()).transpose().map_err(|error| store.failed(error))?;
         Vault::create(&*store, &key, &self.catalog)?;

@@ -16,7 +16,7 @@ use crate::event::Event;
 use crate::{Config, Kbs, StoreError};
 
 const RENEWAL_CHECK: Duration = Duration::from_secs(1);
-const CLUSTER_RETRY: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_millis(500);
 
 /// Opens the port and the store, prints `ready`, and serves on the current tokio runtime until `shutdown`.
 pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
@@ -43,7 +43,8 @@ pub struct Running {
 }
 
 impl Running {
-    /// Opens the store. It waits for a cluster that does not answer, and returns `None` if `shutdown` comes first.
+    /// Opens the store. It waits for a tool that has it and for a cluster that does not answer, and returns `None` if
+    /// `shutdown` comes first.
     pub async fn start(
         config: &Config,
         identity: Identity,
@@ -54,17 +55,18 @@ impl Running {
         let key = identity.as_peer()?.key();
         let kbs = loop {
             match Kbs::open(config, key) {
+                Err(error @ StoreError::Busy(_)) => tracing::warn!("waiting: {error}"),
                 Err(StoreError::Io(_, error))
                     if config.is_shared() && error.kind() == std::io::ErrorKind::NotConnected =>
                 {
                     if !std::mem::replace(&mut has_waited, true) {
                         tracing::warn!(%error, "waiting for etcd");
                     }
-                    if tokio::time::timeout(CLUSTER_RETRY, shutdown.requested()).await.is_ok() {
-                        return Ok(None);
-                    }
                 }
                 outcome => break Arc::new(outcome?),
+            }
+            if tokio::time::timeout(RETRY, shutdown.requested()).await.is_ok() {
+                return Ok(None);
             }
         };
         let catalog = kbs.vault.cached();
@@ -101,6 +103,7 @@ impl Running {
             let mut has_warned = false;
             loop {
                 tokio::time::sleep(RENEWAL_CHECK).await;
+                self.off_thread(|kbs, _| kbs.catch_up()).await;
                 let renewed = self.off_thread(renew_if_due).await;
                 if let (Err(failure), false) = (&renewed, has_warned) {
                     tracing::warn!(%failure, "cannot renew the broker's certificate");
@@ -154,8 +157,6 @@ fn report(kbs: &Kbs, identity: &Identity) -> Report {
         &[],
         kbs.refused.load(Ordering::Relaxed),
     );
-    if kbs.audit.waiting() > 0 {
-        report.problem("the audit trail cannot be written");
-    }
+    kbs.own_problems().iter().for_each(|cause| report.problem(cause));
     report
 }

@@ -10,13 +10,14 @@ use hazel_control::{
     PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
 };
 use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
+use hazel_nvmf::target::HostRule;
 use hazel_service::{Causes, RateLimit};
 use parking_lot::Mutex;
 
 use crate::audit::{Actor, Audit};
 use crate::catalog::{Catalog, Member};
 use crate::event::Event;
-use crate::store::{self, MAX_CATALOG_LEN, Store};
+use crate::store::{self, Claim, Claimant, MAX_CATALOG_LEN, Store, Urgency};
 use crate::vault::Vault;
 use crate::{Config, LeaseStore, Leases, StoreError, witness};
 
@@ -40,6 +41,8 @@ pub struct Kbs {
     pub(crate) refused: AtomicU64,
     refusals: RefusalLimit,
     changing: Mutex<()>,
+    /// A broker keeps its store, while a tool claims it for each change.
+    claim: Option<Claim>,
 }
 
 impl From<StoreError> for BrokerError {
@@ -55,8 +58,26 @@ fn room_for(author: Role, changes: &[Change]) -> usize {
     if author == Role::Tenant && !only_removes { MAX_CATALOG_LEN / 2 } else { MAX_CATALOG_LEN }
 }
 
+fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
+    let takes_away = |change: &Change| {
+        matches!(
+            change,
+            Change::DeleteVolume { .. }
+                | Change::Detach { .. }
+                | Change::SetHost { rule: None | Some(HostRule::Denied), .. }
+        )
+    };
+    match author {
+        Role::Admin | Role::Kbs => Urgency::Admin,
+        // A server only adds disks, removes them, and reports the space that it has freed.
+        Role::Remote => Urgency::Removal,
+        _ if changes.iter().all(takes_away) => Urgency::Removal,
+        _ => Urgency::Ordinary,
+    }
+}
+
 impl Kbs {
-    /// Opens a store for a tool. It gives no leases, and takes the store's lock only to change the catalog.
+    /// Opens a store for a tool. It gives no leases, and holds the store's lock only while it changes the catalog.
     pub fn open_for_tool(config: &Config) -> Result<Self, StoreError> {
         Self::over(store::open(config)?, config)
     }
@@ -65,8 +86,9 @@ impl Kbs {
     /// space: without any, volumes and keys are served, and leases follow once there is room.
     pub(crate) fn open(config: &Config, key: Fingerprint) -> Result<Self, StoreError> {
         let store = store::open(config)?;
-        store.claim()?;
+        let claim = store.claim(Claimant::Broker)?;
         let mut kbs = Self::over(store, config)?;
+        kbs.claim = Some(claim);
         let random: fn() -> [u8; 16] = random_bytes;
         kbs.leases = Some(Leases::start(kbs.store.leases(key), random, config.lease_size).into());
         kbs.audit.note(&Actor { key: Some(key), ..Actor::owner() }, Event::Started);
@@ -83,6 +105,7 @@ impl Kbs {
             refused: 0.into(),
             refusals: RefusalLimit::default(),
             changing: Mutex::default(),
+            claim: None,
         })
     }
 
@@ -143,7 +166,8 @@ impl Kbs {
     /// The records come first, so that no crash can leave a change without one.
     fn change(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
         let _alone = self.changing.lock();
-        self.store.claim()?;
+        let _claim = self.claim.is_none().then(|| self.store.claim_for_tool()).transpose()?;
+        let urgency = urgency_of(caller.peer.role(), changes);
         for attempt in 0..ATTEMPTS {
             let (stamp, old) = self.vault.current()?;
             let (author, mut new) =
@@ -154,10 +178,10 @@ impl Kbs {
             }
             if attempt == 0 {
                 let actor = self.actor(Some(&caller.peer), caller.address);
-                self.audit.require(&actor, changes.iter().cloned().map(Event::from))?;
+                self.audit.require(&actor, changes.iter().cloned().map(Event::from), urgency)?;
             }
             new.count_change();
-            if self.vault.replace(stamp, new, room_for(author.role(), changes))? {
+            if self.vault.replace(stamp, new, room_for(author.role(), changes), urgency)? {
                 return Ok(());
             }
         }
@@ -173,6 +197,22 @@ impl Kbs {
     fn leases(&self, gateway: &Member) -> Result<&Mutex<SystemLeases>, BrokerError> {
         gateway.require(&[Role::Local]).map_err(BrokerError::Refused)?;
         self.leases.as_ref().ok_or_else(|| BrokerError::Unreachable("it is not running".into()))
+    }
+
+    /// What keeps it from doing all of its work.
+    pub(crate) fn own_problems(&self) -> Vec<String> {
+        let leases = self.leases.as_ref().and_then(|leases| leases.lock().problem().map(String::from));
+        let problems = [
+            leases.map(|cause| format!("leases cannot be recorded, so writes will stop: {cause}")),
+            (self.audit.waiting() > 0).then(|| "the audit trail cannot be written".into()),
+        ];
+        problems.into_iter().flatten().collect()
+    }
+
+    /// Tries again to write what the store has refused, so that a problem ends with its cause.
+    pub(crate) fn catch_up(&self) {
+        self.audit.catch_up();
+        self.leases.iter().for_each(|leases| leases.lock().catch_up());
     }
 
     pub(crate) fn receipts(&self) -> Result<BTreeSet<String>, StoreError> {
@@ -285,8 +325,11 @@ impl BrokerBackend for Kbs {
                     .require(&[Role::Admin])
                     .and_then(|()| catalog.device(device))
                     .map_err(BrokerError::Refused)?;
-                self.audit
-                    .require(&self.actor(Some(&caller.peer), caller.address), [Event::Salvaged { device }])?;
+                self.audit.require(
+                    &self.actor(Some(&caller.peer), caller.address),
+                    [Event::Salvaged { device }],
+                    Urgency::Admin,
+                )?;
             } else {
                 catalog.check_server(member, device).map_err(BrokerError::Refused)?;
             }
@@ -320,6 +363,10 @@ impl BrokerBackend for Kbs {
             member.require(&[Role::Admin, Role::Kbs]).map_err(BrokerError::Refused)?;
             Ok(self.store.read_audit(cursor).map_err(|error| self.store.failed(error))?)
         })
+    }
+
+    fn problems(&self, caller: &Caller) -> Result<Vec<String>, BrokerError> {
+        self.answer(caller, "ask for the broker's health", |_, _| Ok(self.own_problems()))
     }
 
     fn note_refusal(&self, refusal: Refusal, suppressed: u64) {

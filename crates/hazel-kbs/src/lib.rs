@@ -6,6 +6,7 @@
 //! | Part | Holds | If it is lost |
 //! |---|---|---|
 //! | `catalog` | Every secret, machine, tenant and volume, under the store key. A change replaces it whole | Without a [`Backup`], all data is lost |
+//! | `catalog.spare` | Space for the next catalog, should the file system be full | It is made again |
 //! | `witness/` | How far each device's anchor has come | Each server is believed once |
 //! | `audit` | What was given out, changed and refused. It is only appended to | A new one starts |
 //! | `backed-up/` | Which keys are in a backup | Hazel asks for another |

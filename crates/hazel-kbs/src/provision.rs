@@ -31,7 +31,7 @@ impl Provisioned {
             &Catalog::new(authority, machines),
         )?;
         let provisioned = Self(Some(store.clone()));
-        Audit::new(store).require(&Actor::owner(), [Event::Created])?;
+        Audit::new(store).require(&Actor::owner(), [Event::Created], store::Urgency::Ordinary)?;
         Ok(provisioned)
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::StoreError;
 use crate::catalog::Catalog;
-use crate::store::{MAX_CATALOG_LEN, Stamp, Store};
+use crate::store::{MAX_CATALOG_LEN, Stamp, Store, Urgency};
 
 pub(crate) struct Vault {
     store: Arc<dyn Store>,
@@ -39,6 +39,7 @@ fn replace(
     old: Stamp,
     catalog: &Catalog,
     max_len: usize,
+    urgency: Urgency,
 ) -> Result<Option<Stamp>, StoreError> {
     let (envelope, failed) = (envelope(key), |error| store.failed(error));
     let sealed = envelope.seal(&catalog.encode());
@@ -46,7 +47,7 @@ fn replace(
     if sealed.len() > max_len || !envelope.open(&sealed, Catalog::decode).is_ok_and(|read| read == *catalog) {
         return Err(failed(std::io::Error::other("the new catalog is too large, or would not open again")));
     }
-    store.replace(old, &sealed).map_err(failed)
+    store.replace(old, &sealed, urgency).map_err(failed)
 }
 
 impl Vault {
@@ -58,7 +59,7 @@ impl Vault {
 
     /// Gives a store its first catalog.
     pub(crate) fn create(store: &dyn Store, key: &Key, catalog: &Catalog) -> Result<(), StoreError> {
-        replace(store, key, Stamp::NONE, catalog, MAX_CATALOG_LEN)?
+        replace(store, key, Stamp::NONE, catalog, MAX_CATALOG_LEN, Urgency::Admin)?
             .map(drop)
             .ok_or_else(|| StoreError::Exists(store.name()))
     }
@@ -79,8 +80,14 @@ impl Vault {
     }
 
     /// Returns `false` if the store's catalog no longer has the stamp `old`.
-    pub(crate) fn replace(&self, old: Stamp, catalog: Catalog, max_len: usize) -> Result<bool, StoreError> {
-        let stamp = replace(&*self.store, &self.key, old, &catalog, max_len)?;
+    pub(crate) fn replace(
+        &self,
+        old: Stamp,
+        catalog: Catalog,
+        max_len: usize,
+        urgency: Urgency,
+    ) -> Result<bool, StoreError> {
+        let stamp = replace(&*self.store, &self.key, old, &catalog, max_len, urgency)?;
         Ok(stamp.map(|stamp| *self.newest.lock() = (stamp, catalog.into())).is_some())
     }
 }

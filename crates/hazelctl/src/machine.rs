@@ -226,7 +226,7 @@ async fn owner_if_needed(target: &Target, role: Role) -> Result<Option<Session>,
 async fn update(target: &Target) -> Result<(), Failure> {
     for role in SERVICES {
         let Some(files) = target.deployment()?.identity(role)? else { continue };
-        // A new one for each, since a session on the store holds its lock from its first change on.
+
         let (admin, identity) = (&target.session(&[Role::Admin]).await?, Identity::load(&files, role)?);
         let key = identity.public_key().fingerprint();
         let known = admin

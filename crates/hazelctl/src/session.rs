@@ -131,8 +131,8 @@ impl Target {
             Err(error) => crate::services::explain_silence(&error),
         };
         let unopened = |error| Failure::new(error).context(format!("hazel-kbs cannot be asked ({silence})"));
-        let broker =
-            Broker::in_process(Arc::new(Kbs::open_for_tool(kbs).map_err(unopened)?), identity.as_peer()?)?;
+        let store = Arc::new(Kbs::open_for_tool(kbs).map_err(unopened)?);
+        let broker = Broker::in_process_or_on_socket(store, identity.as_peer()?, socket, identity)?;
         Ok(Session { silence: Some(silence), ..Session::over(broker, identity).await? })
     }
 }

@@ -139,6 +139,9 @@ pub trait BrokerBackend: Send + Sync + 'static {
     /// The audit trail from `cursor` on, which is empty at first.
     fn audit(&self, caller: &Caller, cursor: &[u8]) -> Result<AuditPage, BrokerError>;
 
+    /// What keeps it from doing all of its work.
+    fn problems(&self, caller: &Caller) -> Result<Vec<String>, BrokerError>;
+
     /// Hears of a connection that was turned away, as far as a [`RefusalLimit`](crate::RefusalLimit) lets it.
     fn note_refusal(&self, refusal: Refusal, suppressed: u64);
 }

@@ -57,13 +57,22 @@ impl Broker {
 
     /// The broker on this machine that answers on `socket`.
     pub fn on_socket(socket: &Socket, identity: &Identity) -> Result<Self, StartError> {
-        Self::over(vec![("its socket".into(), Channel::attested(socket.place()?, identity, Role::Kbs))])
+        Self::over(vec![socket_channel(socket, identity)?])
     }
 
     /// A broker in this process, which takes each call to come from `peer`.
     pub fn in_process(backend: Arc<dyn BrokerBackend>, peer: Peer) -> Result<Self, StartError> {
-        let channel = Channel::in_process(server::service(backend), Caller::new(peer, None));
-        Self::over(vec![("this process".into(), channel)])
+        Self::over(vec![own_channel(backend, peer)])
+    }
+
+    /// The same for a store that a tool has opened, and then the broker on `socket`, which may take it over.
+    pub fn in_process_or_on_socket(
+        backend: Arc<dyn BrokerBackend>,
+        peer: Peer,
+        socket: &Socket,
+        identity: &Identity,
+    ) -> Result<Self, StartError> {
+        Self::over(vec![own_channel(backend, peer), socket_channel(socket, identity)?])
     }
 
     fn over(servers: Vec<(String, Channel)>) -> Result<Self, StartError> {
@@ -157,10 +166,23 @@ impl Broker {
         Ok(AuditPage { text, cursor })
     }
 
+    /// What keeps the broker from doing all of its work.
+    pub async fn problems(&self) -> Result<Vec<String>, BrokerError> {
+        Ok(call!(self, list_problems, pb::ListProblemsRequest {})?.problems)
+    }
+
     /// This broker as the [`LeaseSource`] of one device.
     pub fn leases(&self, device: DeviceId) -> DeviceLeases {
         DeviceLeases { broker: self.clone(), device }
     }
+}
+
+fn own_channel(backend: Arc<dyn BrokerBackend>, peer: Peer) -> (String, Channel) {
+    ("this process".into(), Channel::in_process(server::service(backend), Caller::new(peer, None)))
+}
+
+fn socket_channel(socket: &Socket, identity: &Identity) -> io::Result<(String, Channel)> {
+    Ok(("its socket".into(), Channel::attested(socket.place()?, identity, Role::Kbs)))
 }
 
 fn explain(server: &str, status: &Status) -> BrokerError {

@@ -158,6 +158,16 @@ impl Broker for Face {
         .await
     }
 
+    async fn list_problems(
+        &self,
+        request: Request<pb::ListProblemsRequest>,
+    ) -> Reply<pb::ListProblemsResponse> {
+        self.answer(request, |backend, caller, _| {
+            Ok(pb::ListProblemsResponse { problems: backend.problems(caller)? })
+        })
+        .await
+    }
+
     async fn read_audit(&self, request: Request<pb::ReadAuditRequest>) -> Reply<pb::ReadAuditResponse> {
         self.answer(request, |backend, caller, request| {
             let AuditPage { text, cursor } = backend.audit(caller, &request.cursor)?;

@@ -81,7 +81,7 @@ impl Failover {
     {
         let (first, count, timeout) =
             (self.current.load(Ordering::Relaxed), self.servers.len(), self.timeout);
-        let mut tried = 0;
+        let (mut tried, mut explained) = (0, None);
         loop {
             let index = (first + tried) % count;
             let (name, channel) = &self.servers[index];
@@ -95,8 +95,13 @@ impl Failover {
             tried += 1;
             let failed = outcome.as_ref().is_err_and(is_unreachable);
             self.current.store((index + usize::from(failed)) % count, Ordering::Relaxed);
-            if !failed || tried == count {
-                return outcome.map_err(|status| (name.as_str(), status));
+            match outcome.map_err(|status| (name.as_str(), status)) {
+                outcome if !failed => return outcome,
+                outcome if tried == count => return explained.map_or(outcome, Err),
+                // A server that says why it has failed tells more than a later one that cannot be reached.
+                outcome => {
+                    explained = explained.or(outcome.err().filter(|(_, status)| status.source().is_none()))
+                }
             }
         }
     }

@@ -112,6 +112,8 @@ pub struct Leases<S, R> {
     store: S,
     /// Whether the store holds exactly the leases in `open`.
     in_step: bool,
+    /// Why the last write to it failed, if it did.
+    problem: Option<String>,
     random: R,
     size: LeaseSize,
     devices: BTreeMap<DeviceId, Device>,
@@ -141,8 +143,15 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
     /// Starts a run and retires the records of earlier ones, now or as soon as the store can be written.
     /// `random` must never replay what it gave to an earlier run.
     pub fn start(store: S, random: R, size: LeaseSize) -> Self {
-        let mut leases =
-            Self { store, in_step: false, random, size, devices: BTreeMap::new(), open: BTreeMap::new() };
+        let mut leases = Self {
+            store,
+            in_step: false,
+            problem: None,
+            random,
+            size,
+            devices: BTreeMap::new(),
+            open: BTreeMap::new(),
+        };
         if let Err(error) = leases.record(|_| Ok(())) {
             tracing::warn!(cause = %Causes(&error), "cannot record leases; writes will fail until that is mended");
         }
@@ -188,6 +197,18 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
         Ok(true)
     }
 
+    pub(crate) fn problem(&self) -> Option<&str> {
+        self.problem.as_deref()
+    }
+
+    /// Brings the store into step, if it has failed and works again.
+    pub(crate) fn catch_up(&mut self) {
+        if self.problem.is_some() {
+            // The failure is kept as the problem.
+            let _ = self.record(|_| Ok(()));
+        }
+    }
+
     pub(crate) fn open_count(&self) -> usize {
         self.open.len()
     }
@@ -204,11 +225,11 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
     }
 
     fn record(&mut self, change: impl FnOnce(&mut S) -> io::Result<()>) -> io::Result<()> {
-        if !self.in_step {
-            self.store.replace_all(&self.open.values().copied().collect::<Vec<_>>())?;
-        }
-        let outcome = change(&mut self.store);
+        let records = || self.open.values().copied().collect::<Vec<_>>();
+        let caught_up = if self.in_step { Ok(()) } else { self.store.replace_all(&records()) };
+        let outcome = caught_up.and_then(|()| change(&mut self.store));
         self.in_step = outcome.is_ok();
+        self.problem = outcome.as_ref().err().map(|error| Causes(error).to_string());
         outcome
     }
 }

@@ -10,10 +10,11 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use hazel_control::{AuditPage, Fingerprint};
 use hazel_core::{DeviceId, random_bytes};
 use hazel_service::files;
-use parking_lot::Mutex;
 
+use super::catalog_file::CatalogFile;
+use super::room::{self, RESERVE};
 use super::sled_leases::SledStore;
-use super::{MAX_CATALOG_LEN, Stamp, Store, StoreError};
+use super::{Claim, Claimant, Stamp, Store, StoreError, Urgency};
 use crate::LeaseStore;
 
 const CATALOG: &str = "catalog";
@@ -24,28 +25,19 @@ const AUDIT_PAGE: u64 = 1 << 20;
 
 pub(super) struct Directory {
     path: PathBuf,
-    lock: Mutex<Option<File>>,
+    catalog: CatalogFile,
     /// Only whoever has the lock changes the catalog, so others keep the one that they read first.
     stamp: AtomicI64,
 }
 
 impl Directory {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, lock: Mutex::default(), stamp: 1.into() }
-    }
-
-    /// Gives what root has made to the store's owner, whom an operator's `sudo` would otherwise lock out.
-    fn hand_over(&self, file: &File) -> io::Result<()> {
-        let store = self.path.metadata()?;
-        if file.metadata()?.uid() == 0 && store.uid() != 0 {
-            fchown(file, Some(store.uid()), Some(store.gid()))?;
-        }
-        Ok(())
+        Self { catalog: CatalogFile(path.join(CATALOG)), path, stamp: 1.into() }
     }
 
     /// Hands over something new, and makes its name durable.
     fn adopt(&self, path: &Path) -> io::Result<()> {
-        self.hand_over(&options().read(true).open(path)?)?;
+        hand_over(&options().read(true).open(path)?, &self.path)?;
         files::sync_parent(path)
     }
 
@@ -59,14 +51,23 @@ impl Directory {
     }
 }
 
+/// Gives what root has made to the owner of `model`, whom an operator's `sudo` would otherwise lock out.
+pub(super) fn hand_over(file: &File, model: &Path) -> io::Result<()> {
+    let model = model.metadata()?;
+    if file.metadata()?.uid() == 0 && model.uid() != 0 {
+        fchown(file, Some(model.uid()), Some(model.gid()))?;
+    }
+    Ok(())
+}
+
 /// Root may be the one who opens, so a link that the store's owner has planted must lead nowhere.
-fn options() -> fs::OpenOptions {
+pub(super) fn options() -> fs::OpenOptions {
     let mut options = File::options();
     options.custom_flags(nix::fcntl::OFlag::O_NOFOLLOW.bits());
     options
 }
 
-fn absent_as_none<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn absent_as_none<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
@@ -82,16 +83,16 @@ impl Store for Directory {
         false
     }
 
-    fn claim(&self) -> Result<(), StoreError> {
-        let mut held = self.lock.lock();
-        if held.is_none() {
-            let lock = absent_as_none(File::open(&self.path)).map_err(|error| self.failed(error))?;
-            let lock = lock.ok_or_else(|| StoreError::Missing(self.name()))?;
-            hazel_service::lock(&lock, &self.path)?;
-            *held = Some(lock);
-            self.stamp.fetch_add(1, SeqCst);
+    fn claim(&self, claimant: Claimant) -> Result<Claim, StoreError> {
+        let directory = absent_as_none(File::open(&self.path)).map_err(|error| self.failed(error))?;
+        let claim =
+            Claim::take(directory.ok_or_else(|| StoreError::Missing(self.name()))?, &self.path, claimant)?;
+        self.stamp.fetch_add(1, SeqCst);
+        if claimant == Claimant::Broker {
+            // No copy of a store has the space that was set aside in it.
+            self.catalog.keep_room();
         }
-        Ok(())
+        Ok(claim)
     }
 
     fn stamp(&self) -> io::Result<Stamp> {
@@ -99,34 +100,37 @@ impl Store for Directory {
     }
 
     fn load(&self) -> io::Result<Option<(Stamp, Vec<u8>)>> {
-        let (stamp, sealed) = (self.stamp()?, files::read_secret(&self.path.join(CATALOG), MAX_CATALOG_LEN));
-        Ok(absent_as_none(sealed)?.map(|sealed| (stamp, sealed.to_vec())))
+        let stamp = self.stamp()?;
+        Ok(self.catalog.read()?.map(|sealed| (stamp, sealed)))
     }
 
-    fn replace(&self, old: Stamp, sealed: &[u8]) -> io::Result<Option<Stamp>> {
-        let path = self.path.join(CATALOG);
+    fn replace(&self, old: Stamp, sealed: &[u8], urgency: Urgency) -> io::Result<Option<Stamp>> {
+        let path = &self.catalog.0;
         let written = match old {
             Stamp::NONE if path.exists() => return Ok(None),
-            Stamp::NONE => files::create(&path, sealed, 0o600),
-            _ => files::replace(&path, sealed),
+            Stamp::NONE => files::create(path, sealed, 0o600)
+                .map(|()| self.catalog.keep_room())
+                .map_err(io::Error::other),
+            _ => self.catalog.replace(sealed, urgency),
         };
         // Even a write that failed may have replaced it.
         let stamp = Stamp::numbered(self.stamp.fetch_add(1, SeqCst) + 1);
-        written.map_err(io::Error::other)?;
+        written?;
         // Made now, so that a backup can be noted on a full file system.
         self.subdirectory(RECEIPTS).map(|_| Some(stamp))
     }
 
     fn set_aside(&self) -> io::Result<String> {
         let aside = self.path.join(format!("{CATALOG}.old-{:016x}", u64::from_le_bytes(random_bytes())));
-        fs::rename(self.path.join(CATALOG), &aside).map(|()| format!("{aside:?}"))
+        fs::rename(&self.catalog.0, &aside).map(|()| format!("{aside:?}"))
     }
 
     /// Opens the file anew each time, so that it can be rotated.
-    fn append_audit(&self, lines: &str) -> io::Result<()> {
+    fn append_audit(&self, lines: &str, urgency: Urgency) -> io::Result<()> {
         let path = self.path.join(AUDIT);
         let mut file = options().read(true).append(true).create(true).mode(0o600).open(&path)?;
-        match file.metadata()?.len().checked_sub(1) {
+        let len = file.metadata()?.len();
+        match len.checked_sub(1) {
             None => self.adopt(&path)?,
             Some(last) => {
                 let mut byte = [0];
@@ -137,6 +141,9 @@ impl Store for Directory {
                 }
             }
         }
+        let end = len + 1 + lines.len() as u64;
+        room::set_aside(&file, end + RESERVE)
+            .or_else(|_| room::set_aside(&file, end + urgency.must_leave()))?;
         file.write_all(lines.as_bytes())?;
         file.sync_data()
     }
@@ -179,7 +186,7 @@ impl Store for Directory {
         for name in fingerprints {
             match File::create_new(dir.join(name)) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                made => self.hand_over(&made?)?,
+                made => hand_over(&made?, &self.path)?,
             }
         }
         File::open(dir)?.sync_all()
@@ -203,7 +210,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(AUDIT), "tor").unwrap();
         let store = Directory::new(dir.path().into());
-        store.append_audit("whole\n").unwrap();
+        store.append_audit("whole\n", Urgency::Ordinary).unwrap();
         let page = store.read_audit(&[]).unwrap();
         assert_eq!(page.text, b"tor\nwhole\n");
         assert_eq!(store.read_audit(&page.cursor).unwrap().text, b"");

@@ -13,7 +13,7 @@ use hazel_control::etcd::{self, Client, Operation};
 use hazel_control::{AuditPage, Fingerprint};
 use hazel_core::{DeviceId, LeaseId, random_bytes};
 
-use super::{Stamp, Store, StoreError};
+use super::{Claim, Claimant, Stamp, Store, StoreError, Urgency};
 use crate::{LeaseRecord, LeaseStore};
 
 const HEAD: &str = "head";
@@ -102,8 +102,8 @@ impl Store for Etcd {
         true
     }
 
-    fn claim(&self) -> Result<(), StoreError> {
-        Ok(())
+    fn claim(&self, _: Claimant) -> Result<Claim, StoreError> {
+        Ok(Claim::default())
     }
 
     fn stamp(&self) -> io::Result<Stamp> {
@@ -130,7 +130,7 @@ impl Store for Etcd {
         Err(contended())
     }
 
-    fn replace(&self, old: Stamp, sealed: &[u8]) -> io::Result<Option<Stamp>> {
+    fn replace(&self, old: Stamp, sealed: &[u8], _: Urgency) -> io::Result<Option<Stamp>> {
         let name = u128::from_le_bytes(random_bytes());
         self.write_pieces(&pieces_of(name), sealed)?;
         let ([first, last], [start, end]) = (under("catalog"), under(&pieces_of(name)));
@@ -160,7 +160,7 @@ impl Store for Etcd {
         Ok(format!("{:?} in etcd", [&*self.prefix, &aside].concat()))
     }
 
-    fn append_audit(&self, lines: &str) -> io::Result<()> {
+    fn append_audit(&self, lines: &str, _: Urgency) -> io::Result<()> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         self.write_pieces(&format!("audit/{now:020}-{}", random_name()), lines.as_bytes())
     }

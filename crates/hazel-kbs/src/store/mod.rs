@@ -1,7 +1,10 @@
 //! Where the broker keeps things: a directory of its own, or an etcd cluster that several brokers share.
 
+mod catalog_file;
+mod claim;
 mod directory;
 mod etcd;
+mod room;
 mod sled_leases;
 
 use std::collections::BTreeSet;
@@ -12,6 +15,8 @@ use hazel_control::{AuditPage, EnvelopeError, Fingerprint, KeySourceError};
 use hazel_core::DeviceId;
 use hazel_service::LockError;
 
+pub(crate) use self::claim::{Claim, Claimant};
+pub(crate) use self::room::{Urgency, is_lack_of_space};
 use crate::config::StoreKind;
 use crate::{Config, LeaseStore};
 
@@ -28,7 +33,13 @@ pub enum StoreError {
     /// It has one, and would have been given another.
     #[error("the key store {0} holds a deployment already")]
     Exists(String),
-    /// Another broker has it.
+    /// A broker has it.
+    #[error("a broker runs on the key store, and has to be stopped first")]
+    Served(#[source] LockError),
+    /// A tool has it, and will give it back.
+    #[error("a command is changing the key store")]
+    Busy(#[source] LockError),
+    /// The system refuses to lock it.
     #[error(transparent)]
     Lock(#[from] LockError),
     /// The system, or the cluster, has failed.
@@ -83,7 +94,17 @@ pub(crate) trait Store: Send + Sync {
     fn is_shared(&self) -> bool;
 
     /// Takes the right to change it, if only one can have that.
-    fn claim(&self) -> Result<(), StoreError>;
+    fn claim(&self, claimant: Claimant) -> Result<Claim, StoreError>;
+
+    /// The same for a tool, which waits for as long as other tools have it.
+    fn claim_for_tool(&self) -> Result<Claim, StoreError> {
+        loop {
+            match self.claim(Claimant::Tool) {
+                Err(error @ StoreError::Busy(_)) => tracing::warn!("waiting: {error}"),
+                outcome => return outcome,
+            }
+        }
+    }
 
     /// The stamp of the newest catalog.
     fn stamp(&self) -> io::Result<Stamp>;
@@ -92,13 +113,13 @@ pub(crate) trait Store: Send + Sync {
     fn load(&self) -> io::Result<Option<(Stamp, Vec<u8>)>>;
 
     /// Replaces the catalog, unless that no longer has this stamp. It may say so and have replaced it all the same.
-    fn replace(&self, old: Stamp, sealed: &[u8]) -> io::Result<Option<Stamp>>;
+    fn replace(&self, old: Stamp, sealed: &[u8], urgency: Urgency) -> io::Result<Option<Stamp>>;
 
     /// Moves the catalog out of the way, and says where it went.
     fn set_aside(&self) -> io::Result<String>;
 
     /// Adds whole lines to the audit trail.
-    fn append_audit(&self, lines: &str) -> io::Result<()>;
+    fn append_audit(&self, lines: &str, urgency: Urgency) -> io::Result<()>;
 
     fn read_audit(&self, cursor: &[u8]) -> io::Result<AuditPage>;
 

@@ -53,8 +53,12 @@ impl Answers {
         Ok(Self { gateway, gateway_key, server, server_key, places })
     }
 
-    pub(super) fn services(&self, session: Result<&Session, String>) -> Vec<Service> {
-        let broker = Service {
+    pub(super) fn services(
+        &self,
+        session: Result<&Session, String>,
+        broker_problems: &[String],
+    ) -> Vec<Service> {
+        let mut broker = Service {
             name: "hazel-kbs",
             problem: session.clone().map_or_else(Some, |session| session.silence.clone()),
             attestation: session
@@ -63,6 +67,8 @@ impl Answers {
                 .map(|peer| peer.attestation()),
         };
         let broker_is_up = broker.problem.is_none();
+        broker.problem =
+            broker.problem.or_else(|| (!broker_problems.is_empty()).then(|| broker_problems.join("; ")));
         let service = |name, answer: Result<(&String, &Option<String>, &[String]), &CallError>| match answer {
             Err(cause) => Service { name, problem: Some(cause.to_string()), attestation: None },
             Ok((attestation, broker_problem, withheld)) => {

@@ -130,8 +130,12 @@ impl Status {
             ),
             Err(_) => (&empty, None, false),
         };
+        let broker_problems = match &session {
+            Ok(session) => session.broker.problems().await?,
+            Err(_) => Vec::new(),
+        };
         let (services, disks, volumes) = (
-            answers.services(session),
+            answers.services(session, &broker_problems),
             answers.disks(view, sees_all),
             answers.volumes(view, unsaved.as_ref()),
         );
