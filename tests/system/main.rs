@@ -9,6 +9,7 @@ mod bounds;
 mod brokers;
 mod bundles;
 mod crashes;
+mod credentials;
 mod ctl;
 mod data;
 mod disks;

@@ -69,6 +69,16 @@ pub fn ensure_dir(path: &Path, mode: u32) -> Result<(), FileError> {
     if path.is_dir() { Ok(()) } else { create_dir(path, mode) }
 }
 
+/// Durably adds to the end of a file.
+pub fn append(path: &Path, contents: &[u8]) -> Result<(), FileError> {
+    let append = |mut file: File| file.write_all(contents).and_then(|()| file.sync_all());
+    File::options()
+        .append(true)
+        .open(path)
+        .and_then(append)
+        .map_err(|source| FileError { path: path.into(), source })
+}
+
 /// Makes the creation, renaming or removal of `path` durable.
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());

@@ -1,15 +1,24 @@
 //! A person's credential: one file with a certificate, the authority's, and a private key.
 
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use hazel_control::{Change, Fingerprint, Identity, IdentityConfig, Name, PrivateKey, PublicKey, Role};
+use hazel_control::{
+    BrokerError, Change, Fingerprint, Identity, IdentityConfig, Name, PrivateKey, PublicKey, Role,
+};
 use hazel_service::{Failure, announce, files};
+use nix::unistd::geteuid;
 use zeroize::Zeroizing;
 
 use crate::deployment::SERVICES;
 use crate::session::{ANYONE, Session, Target};
 
-const MAX_PUBLIC_KEY_LEN: usize = 64 << 10;
+const MAX_KEY_FILE_LEN: usize = 64 << 10;
+/// The first line of a credential. It tells an unfinished one from a key that belongs to something else.
+const HEADING: &str = "A credential for Hazel.\n";
+/// Leaves room for `.pem`, and for the `.new` of a renewal, in the 255 bytes of a file's name.
+const MAX_STEM_LEN: usize = 240;
 
 pub(crate) fn text(certificate: &str, authority: &str, key: Option<&PrivateKey>) -> Zeroizing<String> {
     [certificate, authority, &key.map(PrivateKey::to_pem).unwrap_or_default()].concat().into()
@@ -27,41 +36,97 @@ pub(crate) struct Recipient {
 
 impl Recipient {
     /// Has the broker take a key by `change`, and writes its credential. Returns where.
+    ///
+    /// If the broker does not take the key, no file is left. If it goes away half-way, or this is killed, the key
+    /// stays in the file, and the same command goes on with it.
     pub(crate) async fn issue(
         &self,
         session: &mut Session,
         name: &Name,
         change: impl FnOnce(Fingerprint) -> Change,
     ) -> Result<PathBuf, Failure> {
-        let path =
-            self.out.clone().unwrap_or_else(|| format!("{}.pem", name.as_str().replace('/', "_")).into());
-        let (public, private) = match &self.public_key {
-            Some(file) => (read_public_key(file)?, None),
-            None => {
-                let key = PrivateKey::random();
-                (key.public(), Some(key))
-            }
+        let (path, authority) =
+            (self.out.clone().unwrap_or_else(|| default_path(name)), session.identity.authority()?);
+        let (public, is_resumed) = self.begin(&path)?;
+        let unfinished = |error: BrokerError| {
+            Failure::new(error).context(format!("{path:?} is unfinished; run this again to finish it"))
         };
-        // The key is stored first, so that the broker never knows one that nobody has.
-        files::create(&path, text("", "", private.as_ref()).as_bytes(), 0o600)?;
         if let Err(error) = session.broker.apply([change(public.fingerprint())]).await {
-            if !matches!(error, hazel_control::BrokerError::Unreachable(_)) || private.is_none() {
-                std::fs::remove_file(&path)?;
+            match has_taken(session, public.fingerprint(), &error).await {
+                Some(true) if matches!(error, BrokerError::Unreachable(_)) => {}
+                None => return Err(unfinished(error)),
+                Some(is_taken) => {
+                    // A key that the broker has from an earlier try must stay, whatever this one asked for.
+                    if !(is_taken && is_resumed) {
+                        std::fs::remove_file(&path)?;
+                    }
+                    return Err(error.into());
+                }
             }
-            return Err(error.into());
         }
-        let (certificate, authority) =
-            (session.broker.certify(&public).await?, session.identity.authority()?);
-        files::replace(&path, text(&certificate, &authority, private.as_ref()).as_bytes())?;
-        if private.is_none() {
+        let certificate = session.broker.certify(&public).await.map_err(unfinished)?;
+        // All of it fits the block that the file has already, so a full file system cannot stop it now.
+        files::append(&path, text(&certificate, &authority, None).as_bytes())?;
+        if self.public_key.is_some() {
             announce(format_args!("note: its holder must append the private key to {path:?}"));
         }
         Ok(path)
     }
+
+    /// Stores a new key, so that the broker never knows one that nobody has. Also says whether it found an
+    /// unfinished credential instead.
+    fn begin(&self, path: &Path) -> Result<(PublicKey, bool), Failure> {
+        let given = self.public_key.as_deref().map(read_public_key).transpose()?;
+        match (given, unfinished_key(path).as_deref()) {
+            (Some(public), Some(key)) if key.is_empty() => Ok((public, true)),
+            (None, Some(key)) if let Some(key) = PrivateKey::from_pem(key) => Ok((key.public(), true)),
+            (Some(public), _) => {
+                Ok(files::create(path, HEADING.as_bytes(), 0o600).map(|()| (public, false))?)
+            }
+            (None, _) => {
+                let key = PrivateKey::random();
+                files::create(path, Zeroizing::new([HEADING, &key.to_pem()].concat()).as_bytes(), 0o600)?;
+                Ok((key.public(), false))
+            }
+        }
+    }
+}
+
+/// `NAME.pem`, as far as that can be a file's name and an option's value.
+fn default_path(name: &Name) -> PathBuf {
+    let stem = name.as_str().replace('/', "_");
+    let directory = if stem.starts_with('-') { "./" } else { "" };
+    format!("{directory}{}.pem", &stem[..stem.floor_char_boundary(MAX_STEM_LEN)]).into()
+}
+
+/// What follows the heading of a credential that has no certificate yet. A file that another user could have
+/// put there, or read, does not count.
+fn unfinished_key(path: &Path) -> Option<Zeroizing<String>> {
+    let is_private =
+        |found: &Metadata| found.is_file() && found.uid() == geteuid().as_raw() && found.mode() & 0o077 == 0;
+    path.symlink_metadata().ok().filter(is_private)?;
+    let text = files::read_secret(path, MAX_KEY_FILE_LEN).ok()?;
+    let key = str::from_utf8(&text).ok()?.strip_prefix(HEADING)?;
+    (!key.contains("-----BEGIN CERTIFICATE")).then(|| String::from(key).into())
+}
+
+/// Whether the broker knows a key after a change has failed, if that can be told.
+async fn has_taken(session: &Session, key: Fingerprint, error: &BrokerError) -> Option<bool> {
+    let mut view = session.view.clone();
+    if matches!(error, BrokerError::Unreachable(_)) {
+        if session.broker.peer().is_some() {
+            // The change may still be under way there, and an empty one waits its turn behind it.
+            session.broker.apply([]).await.ok()?;
+        }
+        view = session.broker.view().await.ok()?;
+    }
+    Some(
+        view.machine(key).is_some() || view.tenants.iter().any(|tenant| tenant.key == key && !tenant.revoked),
+    )
 }
 
 fn read_public_key(file: &Path) -> Result<PublicKey, Failure> {
-    let text = files::read_secret(file, MAX_PUBLIC_KEY_LEN);
+    let text = files::read_secret(file, MAX_KEY_FILE_LEN);
     let text = text.map_err(|error| Failure::usage(error).context(format!("cannot read {file:?}")))?;
     PublicKey::from_pem(&text)
         .ok_or_else(|| Failure::usage(format!("{file:?} holds no P-256 public key in PEM form")))

@@ -91,6 +91,12 @@ impl PrivateKey {
         Self(Zeroizing::new(pair.expect("there are random numbers")))
     }
 
+    /// The P-256 key in a `PRIVATE KEY` section.
+    pub fn from_pem(text: &str) -> Option<Self> {
+        let pair = Zeroizing::new(KeyPair::from_pem(text).ok()?);
+        pair.is_compatible(&rcgen::PKCS_ECDSA_P256_SHA256).then_some(Self(pair))
+    }
+
     /// Its public half.
     pub fn public(&self) -> PublicKey {
         PublicKey(self.0.public_key_raw().try_into().expect("it is a P-256 key"))

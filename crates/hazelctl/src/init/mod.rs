@@ -173,20 +173,21 @@ impl Plan<'_> {
         let disk = disk.provision(&anchor, &remote, device, secret, self.size.bytes())?;
         let disks = server.view().await?.devices.into_iter().map(|device| device.name).collect();
 
-        let gateway = local.public_key().fingerprint();
-        let (key, name) = (PrivateKey::random(), tenant_name.clone());
-        let limits = Limits::default();
-        admin.broker.apply([Change::CreateTenant { name, key: key.public().fingerprint(), limits }]).await?;
-        undo.push(Change::RevokeTenant { name: tenant_name.clone() });
-        let tenant = self.store_tenant(admin, &key, local_files).await?;
-
         if let Some(kbs) = &self.kbs {
             made.config(dir.join(KBS_CONFIG), kbs)?;
         }
         made.config(dir.join(REMOTE_CONFIG), &self.remote)?;
         let mut settings = self.local.clone();
-        settings.tenant = Some(tenant_name);
+        settings.tenant = Some(tenant_name.clone());
         made.config(dir.join(LOCAL_CONFIG), &settings)?;
+
+        // The tenant comes as late as it can, since its name is taken for good.
+        let gateway = local.public_key().fingerprint();
+        let (key, name) = (PrivateKey::random(), tenant_name.clone());
+        let limits = Limits::default();
+        admin.broker.apply([Change::CreateTenant { name, key: key.public().fingerprint(), limits }]).await?;
+        undo.push(Change::RevokeTenant { name: tenant_name });
+        let tenant = self.store_tenant(admin, &key, local_files).await?;
 
         let (id, attachment) = (
             VolumeId::random(),
