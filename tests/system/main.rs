@@ -8,6 +8,7 @@ mod backup;
 mod bounds;
 mod brokers;
 mod bundles;
+mod clocks;
 mod crashes;
 mod credentials;
 mod ctl;

@@ -24,6 +24,8 @@ use crate::{Config, LeaseStore, Leases, StoreError, witness};
 /// How often a change is tried while other brokers get in its way.
 const ATTEMPTS: usize = 32;
 const MAX_REPORT_LEN: usize = 1024;
+/// The start of 2025. A clock that is earlier has not been set.
+const EARLIEST_TIME: Duration = Duration::from_secs(1_735_689_600);
 
 static FAILED_LEASES: RateLimit = RateLimit::new();
 static REFUSALS: RateLimit = RateLimit::new();
@@ -56,6 +58,13 @@ fn room_for(author: Role, changes: &[Change]) -> usize {
     let only_removes =
         changes.iter().all(|it| matches!(it, Change::DeleteVolume { .. } | Change::Detach { .. }));
     if author == Role::Tenant && !only_removes { MAX_CATALOG_LEN / 2 } else { MAX_CATALOG_LEN }
+}
+
+/// The time, if a certificate can be dated by it.
+fn time_now() -> Result<SystemTime, String> {
+    Some(SystemTime::now())
+        .filter(|&now| now >= SystemTime::UNIX_EPOCH + EARLIEST_TIME)
+        .ok_or_else(|| "the broker's clock is not set, so it issues no certificates".into())
 }
 
 fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
@@ -190,7 +199,8 @@ impl Kbs {
 
     pub(crate) fn sign(&self, catalog: &Catalog, key: PublicKey) -> Result<String, BrokerError> {
         let subject = catalog.subject(key).map_err(BrokerError::Refused)?;
-        let certificate = catalog.authority.certify(&subject, SystemTime::now() + self.certificate_life);
+        let until = time_now().map_err(BrokerError::Refused)? + self.certificate_life;
+        let certificate = catalog.authority.certify(&subject, until);
         certificate.map_err(|error| BrokerError::Refused(error.to_string()))
     }
 
@@ -205,6 +215,7 @@ impl Kbs {
         let problems = [
             leases.map(|cause| format!("leases cannot be recorded, so writes will stop: {cause}")),
             (self.audit.waiting() > 0).then(|| "the audit trail cannot be written".into()),
+            time_now().err(),
         ];
         problems.into_iter().flatten().collect()
     }

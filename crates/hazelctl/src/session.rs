@@ -166,7 +166,7 @@ impl Session {
     }
 
     pub(crate) async fn renew(&self, identity: &Identity) -> Result<(), Failure> {
-        Ok(identity.renew(&self.broker.certify(identity.public_key()).await?)?)
+        self.broker.renew(identity, Duration::from_secs(self.view.certificate_seconds)).await
     }
 
     /// The volume with this name or ID.

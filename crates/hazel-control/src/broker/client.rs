@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, io, iter};
 
 use hazel_core::{DeviceId, Key, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
-use hazel_service::{Address, Causes, RateLimit};
+use hazel_service::{Address, Causes, Failure, RateLimit};
 use tonic::{Code, Status};
 
 use super::server;
@@ -101,6 +101,14 @@ impl Broker {
     /// A new certificate for an enrolled key, in PEM form.
     pub async fn certify(&self, key: &PublicKey) -> Result<String, BrokerError> {
         Ok(call!(self, certify, pb::CertifyRequest { public_key: key.clone().send() })?.certificate)
+    }
+
+    /// Gives an identity a new certificate, which should last for `lifetime`. It keeps the old one if the broker's
+    /// clock would make that a loss.
+    pub async fn renew(&self, identity: &Identity, lifetime: Duration) -> Result<(), Failure> {
+        let certificate = self.certify(identity.public_key()).await?;
+        identity.check_renewal(&certificate, lifetime)?;
+        Ok(identity.renew(&certificate)?)
     }
 
     /// The volumes that need a key which is in no backup.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hazel_service::Causes;
 use tokio::sync::{Mutex, watch};
@@ -10,6 +10,8 @@ use tokio::sync::{Mutex, watch};
 use crate::{Broker, BrokerError, Fingerprint, Identity, View};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// A wrong clock keeps a certificate due, and each try leaves a record in the audit trail.
+const LONGEST_RENEWAL_PAUSE: Duration = Duration::from_secs(600);
 const FIRST_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A service's standing with the broker.
@@ -119,7 +121,7 @@ impl Follower {
 
     /// Asks every second, for ever. It needs a tokio runtime.
     pub async fn follow<T>(&self) -> T {
-        let (mut last_problem, mut last_peer, mut was_renewable) = (None, None, true);
+        let (mut last_problem, mut last_peer, mut next_renewal) = (None, None, Instant::now());
         loop {
             let outcome = self.refresh().await;
             let problem = outcome.as_ref().err().map(std::mem::discriminant);
@@ -137,25 +139,18 @@ impl Follower {
                 tracing::info!(%peer, attestation = %peer.attestation(), "connected to hazel-kbs");
                 last_peer = Some(peer);
             }
-            if let Ok(view) = outcome {
-                let renewed = self.renew_if_due(&view).await;
-                if let (Err(cause), true) = (&renewed, was_renewable) {
-                    tracing::warn!(?cause, "cannot renew this machine's certificate");
+            if let Ok(lifetime) = outcome.map(|view| Duration::from_secs(view.certificate_seconds))
+                && self.identity.is_due(lifetime)
+                && Instant::now() >= next_renewal
+            {
+                match self.broker.renew(&self.identity, lifetime).await {
+                    Ok(()) => tracing::info!("renewed this machine's certificate"),
+                    Err(cause) => tracing::warn!(%cause, "cannot renew this machine's certificate"),
                 }
-                was_renewable = renewed.is_ok();
+                next_renewal = Instant::now() + LONGEST_RENEWAL_PAUSE.min(self.identity.time_left() / 16);
             }
             last_problem = problem;
             tokio::time::sleep(INTERVAL).await;
         }
-    }
-
-    async fn renew_if_due(&self, view: &View) -> Result<(), String> {
-        if self.identity.is_due(Duration::from_secs(view.certificate_seconds)) {
-            let certificate = self.broker.certify(self.identity.public_key()).await;
-            let renewed = self.identity.renew(&certificate.map_err(|error| error.to_string())?);
-            renewed.map_err(|error| Causes(&error).to_string())?;
-            tracing::info!("renewed this machine's certificate");
-        }
-        Ok(())
     }
 }

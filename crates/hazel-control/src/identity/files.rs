@@ -45,6 +45,9 @@ pub enum IdentityError {
     /// The certificate was not renewed in time.
     #[error("certificate {0:?} has expired; `hazelctl renew` renews it")]
     Expired(PathBuf),
+    /// A new certificate is worth less than the old one.
+    #[error("the broker's clock is far behind this machine's, so the certificate {0:?} is kept as it is")]
+    BrokerClock(PathBuf),
     /// The key is unusable or belongs to another certificate.
     #[error("{0:?} is not the key of certificate {1:?}")]
     BadKey(PathBuf, PathBuf, #[source] rustls::Error),

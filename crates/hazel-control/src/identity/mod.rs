@@ -33,6 +33,8 @@ pub use trust::{Distrust, Policy, Trust};
 use verify::Root;
 use zeroize::Zeroizing;
 
+/// How far apart the clocks of two machines may be without either being wrong.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(60);
 const PEM_END: &str = "-----END CERTIFICATE-----";
 const PEM_BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 
@@ -128,7 +130,11 @@ impl Identity {
 
     /// How long its certificate still holds.
     pub fn time_left(&self) -> Duration {
-        let end = Duration::from_secs(self.0.root.expiry_of(&self.0.own.read().cert[0]));
+        self.time_left_of(&self.0.own.read().cert[0])
+    }
+
+    fn time_left_of(&self, certificate: &CertificateDer<'_>) -> Duration {
+        let end = Duration::from_secs(self.0.root.expiry_of(certificate));
         end.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
     }
 
@@ -144,6 +150,16 @@ impl Identity {
         } else {
             Ok(())
         }
+    }
+
+    /// Fails if a certificate that was just issued for `lifetime` has far less left, and also less than its own.
+    pub(crate) fn check_renewal(&self, certificate: &str, lifetime: Duration) -> Result<(), IdentityError> {
+        let (new, _) = check_certificate(&self.0.config, &self.0.root, certificate.as_bytes())?;
+        let left = self.time_left_of(&new);
+        if left + CLOCK_TOLERANCE < lifetime / 2 && left <= self.time_left() {
+            return Err(IdentityError::BrokerClock(self.0.config.certificate.clone()));
+        }
+        Ok(())
     }
 
     /// Uses a new certificate for its key from now on, even if that then cannot be stored.
