@@ -1,6 +1,7 @@
 //! `hazelctl audit`.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use futures_lite::future::block_on;
 use hazel_control::{Broker, Identity, IdentityConfig, Role};
@@ -48,6 +49,17 @@ fn keys_leases_and_changes_are_recorded_and_outlive_a_kill() {
         assert!(records(&deployment).starts_with(&earlier));
         assert_eq!(hazelctl(&deployment, &["audit"]).success().stdout.matches(" started key=").count(), 2);
     }
+}
+
+#[test]
+fn a_trail_of_hundreds_of_pages_is_shown_to_its_end() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let (path, before) = (deployment.dir.join("trusted/kbs/audit"), records(&deployment).len());
+    let trail = fs::read(&path).unwrap();
+    // A hole reads as one long line, which costs neither space nor parsing.
+    let file = fs::File::create(path).unwrap();
+    file.write_all_at(&[b"\n", &trail[..]].concat(), 200 << 20).unwrap();
+    assert_eq!(records(&deployment).len(), 1 + before);
 }
 
 #[test]

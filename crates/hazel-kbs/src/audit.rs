@@ -98,7 +98,16 @@ impl Audit {
         self.backlog.lock().lines.len()
     }
 
-    /// Tries again to write those.
+    /// Keeps the trail within its budget, and records what that has cost. It may take long.
+    pub(crate) fn trim(&self) {
+        match self.store.trim_audit() {
+            Ok(0) => {}
+            Ok(count) => self.note(&Actor::owner(), Event::RecordsDropped { count }),
+            Err(error) => tracing::debug!(%error, "cannot trim the audit trail now"),
+        }
+    }
+
+    /// Tries again to write the records that wait.
     pub(crate) fn catch_up(&self) {
         let mut backlog = self.backlog.lock();
         if !backlog.lines.is_empty() {

@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use hazel_control::admin::Socket;
 use hazel_control::{IdentityConfig, KeySource, etcd};
-use hazel_service::Address;
 use hazel_service::config::{self, ConfigError};
+use hazel_service::{Address, Size};
 use serde::{Deserialize, Serialize};
 
 use crate::LeaseSize;
 
 const YEAR: NonZero<u32> = NonZero::new(365 * 86_400).expect("it is not zero");
+
+const AUDIT_BUDGET: u64 = 128 << 20;
+const LEAST_AUDIT_BUDGET: u64 = 64 << 10;
 
 /// The broker's settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +36,9 @@ pub struct Config {
     pub(crate) lease_size: LeaseSize,
     #[serde(default = "a_year")]
     certificate_seconds: NonZero<u32>,
+    /// How much of etcd the audit trail may take.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    audit_budget: Option<Size>,
     /// What the store's secrets are encrypted under.
     pub store_key: KeySource,
     /// What the broker proves itself with.
@@ -71,6 +77,7 @@ impl Config {
             directory,
             lease_size: LeaseSize::default(),
             certificate_seconds: YEAR,
+            audit_budget: None,
             store_key,
             identity,
             etcd,
@@ -104,6 +111,10 @@ impl Config {
     /// Whether several brokers can share its store.
     pub fn is_shared(&self) -> bool {
         self.store == StoreKind::Etcd
+    }
+
+    pub(crate) fn audit_budget(&self) -> u64 {
+        self.audit_budget.map_or(AUDIT_BUDGET, Size::bytes).max(LEAST_AUDIT_BUDGET)
     }
 
     /// How long a new certificate lasts.

@@ -15,7 +15,7 @@ use crate::audit::Actor;
 use crate::event::Event;
 use crate::{Config, Kbs, StoreError};
 
-const RENEWAL_CHECK: Duration = Duration::from_secs(1);
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Opens the port and the store, prints `ready`, and serves on the current tokio runtime until `shutdown`.
@@ -86,8 +86,8 @@ impl Running {
         self.kbs.clone()
     }
 
-    /// Answers this machine's tools and its monitor, and renews its certificate. It needs a tokio runtime, and never
-    /// returns, so that it can run beside a service without ending it.
+    /// Answers this machine's tools and its monitor, renews its certificate and trims its trail. It needs a tokio
+    /// runtime, and never returns, so that it can run beside a service without ending it.
     pub async fn attend<T>(&self, shutdown: &Shutdown) -> T {
         let tools = async {
             // Whoever took the socket's name must not be able to keep the volumes down.
@@ -102,7 +102,7 @@ impl Running {
         let renewals = async {
             let mut has_warned = false;
             loop {
-                tokio::time::sleep(RENEWAL_CHECK).await;
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
                 self.off_thread(|kbs, _| kbs.catch_up()).await;
                 let renewed = self.off_thread(renew_if_due).await;
                 if let (Err(failure), false) = (&renewed, has_warned) {
@@ -111,8 +111,17 @@ impl Running {
                 has_warned = renewed.is_err();
             }
         };
-        or(or(tools, renewals), monitor::serve(self.metrics.as_ref(), async || self.off_thread(report).await))
-            .await
+        let trimming = async {
+            loop {
+                self.off_thread(|kbs, _| kbs.audit.trim()).await;
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
+            }
+        };
+        or(
+            or(tools, or(renewals, trimming)),
+            monitor::serve(self.metrics.as_ref(), async || self.off_thread(report).await),
+        )
+        .await
     }
 
     async fn off_thread<T: Send + 'static>(&self, work: fn(&Kbs, &Identity) -> T) -> T {

@@ -14,6 +14,7 @@ pub(crate) enum Event {
     BackedUp { file: String },
     Restored,
     RecordsLost { count: u64 },
+    RecordsDropped { count: u64 },
     Refused { action: &'static str, cause: String, suppressed: u64 },
     Certified { subject: Fingerprint },
     KeysReleased { volume: VolumeId },

@@ -35,7 +35,9 @@ pub fn run_main(program: &str, service: impl AsyncFnOnce(Shutdown) -> Result<(),
 
 /// Runs a command that ends by itself. Signals keep their usual effect, so an interrupted one is no success.
 pub fn run_command(program: &str, command: impl AsyncFnOnce() -> Result<(), Failure>) -> ExitCode {
-    block_on(command()).map_or_else(|failure| failure.report(program), |()| ExitCode::SUCCESS)
+    // A command may block on another executor, where it could never yield to have tokio's budget renewed.
+    block_on(tokio::task::coop::unconstrained(command()))
+        .map_or_else(|failure| failure.report(program), |()| ExitCode::SUCCESS)
 }
 
 /// Prints a line such as `ready ...` to standard output. A reader that went away is no reason to stop.

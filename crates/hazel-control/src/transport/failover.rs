@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use hazel_service::{ResolveError, Shutdown};
 use tokio::runtime::{Builder, Handle};
+use tokio::task::coop::unconstrained;
 use tonic::{Code, Response, Status};
 
 use super::Channel;
@@ -86,12 +87,16 @@ impl Failover {
             let index = (first + tried) % count;
             let (name, channel) = &self.servers[index];
             let call = call(channel.clone());
-            let outcome =
-                match self.runtime.spawn(async move { tokio::time::timeout(timeout, call).await }).await {
-                    Ok(Ok(outcome)) => outcome.map(Response::into_inner),
-                    Ok(Err(_)) => Err(Status::unavailable(format!("no answer within {timeout:?}"))),
-                    Err(error) => Err(Status::unavailable(error.to_string())),
-                };
+            // Tokio makes a task yield after 128 steps. One that blocks on this call cannot, and would wait for ever.
+            let outcome = match unconstrained(
+                self.runtime.spawn(async move { tokio::time::timeout(timeout, call).await }),
+            )
+            .await
+            {
+                Ok(Ok(outcome)) => outcome.map(Response::into_inner),
+                Ok(Err(_)) => Err(Status::unavailable(format!("no answer within {timeout:?}"))),
+                Err(error) => Err(Status::unavailable(error.to_string())),
+            };
             tried += 1;
             let failed = outcome.as_ref().is_err_and(is_unreachable);
             self.current.store((index + usize::from(failed)) % count, Ordering::Relaxed);

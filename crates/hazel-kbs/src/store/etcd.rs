@@ -13,6 +13,7 @@ use hazel_control::etcd::{self, Client, Operation};
 use hazel_control::{AuditPage, Fingerprint};
 use hazel_core::{DeviceId, LeaseId, random_bytes};
 
+use super::etcd_trail::{self, KEY_OVERHEAD, SHARES};
 use super::{Claim, Claimant, Stamp, Store, StoreError, Urgency};
 use crate::{LeaseRecord, LeaseStore};
 
@@ -29,6 +30,9 @@ pub(super) struct Etcd {
     client: Client,
     prefix: String,
     writes: Arc<AtomicU64>,
+    audit_budget: u64,
+    /// What this broker has added to the trail since it last measured that.
+    unmeasured: Arc<AtomicU64>,
 }
 
 /// The bounds of the keys under a name. `0` follows `/`.
@@ -54,8 +58,14 @@ fn contended() -> io::Error {
 }
 
 impl Etcd {
-    pub(super) fn new(config: &etcd::Config) -> io::Result<Self> {
-        Ok(Self { client: Client::new(config)?, prefix: config.prefix.clone(), writes: Arc::default() })
+    pub(super) fn new(config: &etcd::Config, audit_budget: u64) -> io::Result<Self> {
+        Ok(Self {
+            client: Client::new(config)?,
+            prefix: config.prefix.clone(),
+            writes: Arc::default(),
+            audit_budget,
+            unmeasured: Arc::new((audit_budget / SHARES).into()),
+        })
     }
 
     fn list(&self, name: &str) -> io::Result<Vec<etcd::Entry>> {
@@ -162,7 +172,18 @@ impl Store for Etcd {
 
     fn append_audit(&self, lines: &str, _: Urgency) -> io::Result<()> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        self.unmeasured.fetch_add(lines.len() as u64 + KEY_OVERHEAD, Ordering::Relaxed);
         self.write_pieces(&format!("audit/{now:020}-{}", random_name()), lines.as_bytes())
+    }
+
+    fn trim_audit(&self) -> io::Result<u64> {
+        let unmeasured = self.unmeasured.load(Ordering::Relaxed);
+        if unmeasured < self.audit_budget / SHARES {
+            return Ok(0);
+        }
+        let trimmed = etcd_trail::trim(&self.client, under("audit"), self.audit_budget)?;
+        self.unmeasured.fetch_sub(unmeasured, Ordering::Relaxed);
+        Ok(trimmed.inspect(|&(_, revision)| self.compact(revision)).map_or(0, |(count, _)| count))
     }
 
     fn read_audit(&self, cursor: &[u8]) -> io::Result<AuditPage> {

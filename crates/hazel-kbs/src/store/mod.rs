@@ -4,6 +4,7 @@ mod catalog_file;
 mod claim;
 mod directory;
 mod etcd;
+mod etcd_trail;
 mod room;
 mod sled_leases;
 
@@ -123,6 +124,11 @@ pub(crate) trait Store: Send + Sync {
 
     fn read_audit(&self, cursor: &[u8]) -> io::Result<AuditPage>;
 
+    /// Drops the oldest records, if the trail has a budget and has outgrown it. Returns how many.
+    fn trim_audit(&self) -> io::Result<u64> {
+        Ok(0)
+    }
+
     /// Replaces a device's witness record, which is empty at first. `next` may be called more than once.
     fn update_witness(
         &self,
@@ -152,7 +158,9 @@ pub(crate) fn open(config: &Config) -> Result<Arc<dyn Store>, StoreError> {
     let unusable = |error| StoreError::Io("in etcd".into(), error);
     match (config.store, &config.etcd) {
         (StoreKind::Sled, _) => Ok(Arc::new(directory::Directory::new(config.directory.clone()))),
-        (StoreKind::Etcd, Some(cluster)) => Ok(Arc::new(etcd::Etcd::new(cluster).map_err(unusable)?)),
+        (StoreKind::Etcd, Some(cluster)) => {
+            Ok(Arc::new(etcd::Etcd::new(cluster, config.audit_budget()).map_err(unusable)?))
+        }
         (StoreKind::Etcd, None) => Err(unusable(io::Error::other("kbs.toml has no [etcd] section"))),
     }
 }
