@@ -90,6 +90,26 @@ fn services_fail_over_between_brokers_and_a_lost_cluster_is_restored() {
 }
 
 #[test]
+fn a_slow_link_to_etcd_is_no_outage() {
+    let (deployment, ports) = (Deployment::planned(), [Port::free(), Port::free()]);
+    let _cluster = etcd(&deployment, &ports, "data");
+    deployment.try_init(&["--size", "4M", "--etcd", &ports[0].to_string()]).success();
+    // One page of the trail, which takes ten seconds to arrive.
+    let endpoint = ports[0].to_string();
+    for key in 0..5 {
+        let put = ["--endpoints", &endpoint, "put", &format!("hazel/audit/0-{key}"), &"x".repeat(100_000)];
+        run(Command::new("etcdctl").args(put)).success();
+    }
+    let (settings, slow) = (deployment.dir.join("kbs.toml"), crate::slow::slow_link_to(ports[0].address()));
+    std::fs::write(
+        &settings,
+        std::fs::read_to_string(&settings).unwrap().replace(&endpoint, &slow.to_string()),
+    )
+    .unwrap();
+    assert_eq!(events(&deployment, "volume_created").len(), 1);
+}
+
+#[test]
 fn a_second_broker_is_refused_on_the_embedded_store() {
     let deployment = Deployment::init(&["--size", "4M"]);
     let enrol = || ctl(&deployment, "machine enrol second --role kbs --out second --listen 127.0.0.1:9");

@@ -32,6 +32,7 @@ mod printed;
 mod process;
 mod relay;
 mod room;
+mod slow;
 mod space;
 mod stored;
 mod tampering;

@@ -14,15 +14,15 @@ use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsConnector;
 
 use self::pb::kv_client::KvClient;
-use crate::transport::{ALPN_HTTP2, Channel, Failover, Place, Stream};
+use crate::transport::{ALPN_HTTP2, Channel, Failover, Place, Progress, Stream};
 
 #[allow(unreachable_pub, reason = "generated code")]
 mod pb {
     tonic::include_proto!("etcdserverpb");
 }
 
-/// Longer than an election, and short enough for a broker to try three members within one call of its own.
-const CALL_TIMEOUT: Duration = Duration::from_secs(4);
+/// Longer than an election, and short enough for a broker to try three members before a host's request fails.
+const PATIENCE: Duration = Duration::from_secs(4);
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
 
 /// Where a cluster is, as a section of a configuration file.
@@ -145,10 +145,10 @@ impl Client {
             }
             let name = ServerName::try_from(address.host()).map_err(io::Error::other)?;
             let (place, tls) = (Place::Tcp(address.clone()), tls.clone());
-            let dial = move || {
+            let dial = move |progress: Progress| {
                 let (place, tls, name) = (place.clone(), tls.clone(), name.clone());
                 async move {
-                    let stream = place.connect().await?;
+                    let stream = progress.watch(place.connect().await?);
                     Ok(match tls {
                         Some(tls) => (Box::new(tls.connect(name, stream).await?) as Stream, None),
                         None => (stream, None),
@@ -159,7 +159,7 @@ impl Client {
         };
         let members = config.endpoints.iter().map(member).collect::<io::Result<_>>()?;
         Ok(Self {
-            members: Failover::start(members, CALL_TIMEOUT).map_err(io::Error::other)?,
+            members: Failover::start(members, PATIENCE).map_err(io::Error::other)?,
             prefix: config.prefix.clone(),
         })
     }

@@ -23,4 +23,4 @@ pub use identity::{
     PublicKey, Role, Side, Subject, Trust,
 };
 pub use secrets::{Envelope, EnvelopeError, KeySource, KeySourceError, SecretBuffer, stored_key};
-pub use transport::StartError;
+pub use transport::{Stalled, StartError, while_progressing};

@@ -16,8 +16,8 @@ use crate::session::Target;
 const STATUS_TIME: Duration = Duration::from_secs(15);
 /// Longer than any request of a host waits by default.
 pub(crate) const WORK_TIME: Duration = Duration::from_secs(60);
-/// A disk's recovery is part of a rescan.
-const RESCAN_TIME: Duration = Duration::from_secs(600);
+/// For work that takes as long as a disk or a rate limit makes it. The service must still answer pings.
+pub(crate) const WHILE_ALIVE: Duration = Duration::MAX;
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,15 +42,16 @@ pub(crate) fn explain_silence(error: &BrokerError) -> String {
     if is_refused_connection(&cause) { CallError::NotRunning.to_string() } else { cause }
 }
 
-/// What a call returns in time, or why it does not.
+/// What a call returns, or why it does not. `patience` is for a service that is alive, but sends and takes nothing.
 pub(crate) async fn answer<T>(
-    time: Duration,
+    patience: Duration,
     call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
 ) -> Result<T, CallError> {
-    let status = match tokio::time::timeout(time, call).await.map_err(|_| CallError::Silent)? {
-        Ok(answer) => return Ok(answer.into_inner()),
-        Err(status) => status,
-    };
+    let status =
+        match hazel_control::while_progressing(patience, call).await.map_err(|_| CallError::Silent)? {
+            Ok(answer) => return Ok(answer.into_inner()),
+            Err(status) => status,
+        };
     Err(match status.source().map(|cause| Causes(cause).to_string()) {
         Some(cause) if is_refused_connection(&cause) => CallError::NotRunning,
         Some(cause) => CallError::Failed(cause),
@@ -137,7 +138,7 @@ impl Server {
 
     /// Absent if it is not running, and so will look at its disks when it starts.
     pub(crate) async fn rescan(mut self) -> Result<Option<ServerStatus>, Failure> {
-        match answer(RESCAN_TIME, self.0.rescan(RescanRequest {})).await {
+        match answer(WHILE_ALIVE, self.0.rescan(RescanRequest {})).await {
             Err(CallError::NotRunning) => Ok(None),
             outcome => outcome
                 .map(Some)

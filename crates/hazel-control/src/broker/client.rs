@@ -21,16 +21,16 @@ use crate::{
     PublicKey, Role, StartError, View, Witnessed,
 };
 
-/// Long enough for a dead connection to be found out and dropped within one call.
-const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// For a broker that answers pings, and so may only be waiting for a slow store. A silent one is given up far sooner.
+const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 static REPORTS: RateLimit = RateLimit::new();
 
 /// A handle to the key broker. Clones share one connection.
 ///
-/// Calls may be awaited on any executor. Each tries every address once, for up to 15 s. A call that is dropped
-/// may still take effect, which at worst burns a lease.
+/// Calls may be awaited on any executor. Each tries every address once, for as long as it makes progress. A call
+/// that is dropped may still take effect, which at worst burns a lease.
 #[derive(Clone)]
 pub struct Broker(Arc<Failover>);
 
@@ -76,7 +76,7 @@ impl Broker {
     }
 
     fn over(servers: Vec<(String, Channel)>) -> Result<Self, StartError> {
-        Failover::start(servers, CALL_TIMEOUT).map(Self)
+        Failover::start(servers, PATIENCE).map(Self)
     }
 
     /// The broker that was called last, unless it is in this process.

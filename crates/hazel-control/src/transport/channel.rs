@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -13,11 +14,13 @@ use parking_lot::Mutex;
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service, StdError};
 
-use super::{CONNECTION_LIFE, DialError, Place, Stream, dial_attested};
+use super::{CONNECTION_LIFE, DialError, Place, Progress, Stream, dial_attested};
 use crate::{Caller, Identity, Peer, Role};
 
-/// While a call is open, this much silence earns a ping, and as much again ends the connection.
-const SILENCE: Duration = Duration::from_secs(4);
+/// One of Hazel's services gets a ping after this much silence.
+const PING_INTERVAL: Duration = Duration::from_secs(4);
+/// After this much, its connection has ended. Any byte counts, since the answer to a ping may wait behind others.
+const SILENCE: Duration = Duration::from_secs(8);
 
 type Call = dyn Fn(Request<Body>) -> BoxFuture<Response<Body>, StdError> + Send + Sync;
 
@@ -26,6 +29,8 @@ type Call = dyn Fn(Request<Body>) -> BoxFuture<Response<Body>, StdError> + Send 
 pub struct Channel {
     call: Arc<Call>,
     peer: Arc<Mutex<Option<Peer>>>,
+    /// Has the next call make a new connection.
+    is_suspect: Arc<AtomicBool>,
 }
 
 #[derive(Clone)]
@@ -39,30 +44,39 @@ impl Channel {
     /// To a program of the `expected` role, which each call checks against what `identity` trusts by then.
     pub(crate) fn attested(place: Place, identity: &Identity, expected: Role) -> Self {
         let own = identity.clone();
-        let dial = move || {
-            let dialling = dial_attested(place.clone(), own.clone(), expected);
+        let dial = move |progress| {
+            let dialling = dial_attested(place.clone(), own.clone(), expected, progress);
             async { dialling.await.map(|(stream, peer)| (stream, Some(peer))) }
         };
         Self::dialling(dial, Some(identity.clone()))
     }
 
-    pub(crate) fn dialling<F>(dial: impl Fn() -> F + Send + Sync + 'static, judge: Option<Identity>) -> Self
+    /// `dial` must have its connections watched by the [`Progress`] that it gets.
+    pub(crate) fn dialling<F>(
+        dial: impl Fn(Progress) -> F + Send + Sync + 'static,
+        judge: Option<Identity>,
+    ) -> Self
     where
         F: Future<Output = Result<(Stream, Option<Peer>), DialError>> + Send,
     {
         let peer = Arc::<Mutex<Option<Peer>>>::default();
-        let shared = Arc::new((dial, judge, peer.clone(), tokio::sync::Mutex::new(None::<Connection>)));
+        let (is_suspect, current) =
+            (Arc::<AtomicBool>::default(), tokio::sync::Mutex::new(None::<Connection>));
+        let shared = Arc::new((dial, judge, peer.clone(), is_suspect.clone(), current, Progress::default()));
         let call = move |mut request: Request<Body>| -> BoxFuture<_, _> {
             let shared = shared.clone();
             Box::pin(async move {
-                let (dial, judge, last_peer, current) = &*shared;
+                let (dial, judge, last_peer, is_suspect, current, progress) = &*shared;
+                progress.register();
                 let mut current = current.lock().await;
+                let is_suspect = is_suspect.swap(false, Ordering::Relaxed);
                 let usable = current
                     .take()
+                    .filter(|_| !is_suspect)
                     .filter(|it| !it.sender.is_closed() && it.opened.elapsed() < CONNECTION_LIFE);
                 let mut connection = match usable {
                     Some(connection) => connection,
-                    None => Connection::over(dial().await?).await?,
+                    None => Connection::over(dial(progress.clone()).await?, progress.clone()).await?,
                 };
                 last_peer.lock().clone_from(&connection.peer);
                 if let Some((judge, peer)) = judge.as_ref().zip(connection.peer.as_ref()) {
@@ -77,7 +91,7 @@ impl Channel {
                 Ok(connection.sender.send_request(request).await.map_err(DialError::from)?.map(Body::new))
             })
         };
-        Self { call: Arc::new(call), peer }
+        Self { call: Arc::new(call), peer, is_suspect }
     }
 
     /// Straight to a service in this process.
@@ -95,7 +109,12 @@ impl Channel {
             let answer = service.clone().call(request);
             Box::pin(async { Ok(answer.await?) })
         };
-        Self { call: Arc::new(call), peer: Arc::default() }
+        Self { call: Arc::new(call), peer: Arc::default(), is_suspect: Arc::default() }
+    }
+
+    /// Sends no more calls on the present connection.
+    pub(crate) fn hang_up(&self) {
+        self.is_suspect.store(true, Ordering::Relaxed);
     }
 
     /// Who was at the other end in the last call, trusted or not.
@@ -105,13 +124,23 @@ impl Channel {
 }
 
 impl Connection {
-    async fn over((stream, peer): (Stream, Option<Peer>)) -> Result<Self, DialError> {
-        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .keep_alive_interval(SILENCE)
-            .keep_alive_timeout(SILENCE)
-            .handshake(TokioIo::new(stream))
-            .await?;
+    async fn over((stream, peer): (Stream, Option<Peer>), progress: Progress) -> Result<Self, DialError> {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        // etcd hangs up on a client that pings.
+        let patience = if peer.is_some() {
+            builder
+                .timer(TokioTimer::new())
+                .adaptive_window(true)
+                .keep_alive_while_idle(true)
+                .keep_alive_interval(PING_INTERVAL)
+                .keep_alive_timeout(CONNECTION_LIFE);
+            SILENCE
+        } else {
+            CONNECTION_LIFE
+        };
+        // hyper runs the connection on a task of its own, which only a failure of the stream would end.
+        let (sender, connection) =
+            builder.handshake(TokioIo::new(progress.failing_after(patience, stream))).await?;
         tokio::spawn(connection);
         Ok(Self { sender, peer, opened: Instant::now() })
     }

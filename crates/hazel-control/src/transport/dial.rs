@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::{ALPN_ATTESTED, HANDSHAKE_TIMEOUT, Stream, attest};
+use super::{ALPN_ATTESTED, HANDSHAKE_PATIENCE, Progress, Stream, attest};
 use crate::{Distrust, Identity, IdentityError, Peer, Role};
 
 /// For each of a name's addresses, so that a silent one leaves time for the next.
@@ -85,16 +85,17 @@ pub(crate) async fn dial_attested(
     place: Place,
     identity: Identity,
     expected: Role,
+    progress: Progress,
 ) -> Result<(Stream, Peer), DialError> {
     let mut tls = ClientConfig::clone(&identity.client_config(expected));
     tls.alpn_protocols = vec![ALPN_ATTESTED.to_vec()];
-    let stream = place.connect().await?;
+    let stream = progress.watch(place.connect().await?);
     let handshake = async {
         let mut stream = TlsConnector::from(Arc::new(tls)).connect(expected.server_name(), stream).await?;
         let peer = attest::as_client(&mut stream, &identity).await?;
         Ok((Box::new(stream) as Stream, peer))
     };
-    timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(io::Error::from)?
+    progress.while_heard(HANDSHAKE_PATIENCE, handshake).await.map_err(io::Error::from)?
 }
 
 async fn connect_tcp(address: SocketAddr) -> io::Result<Stream> {

@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::coop::unconstrained;
 use tonic::{Code, Response, Status};
 
-use super::Channel;
+use super::{Channel, while_progressing};
 
 /// Why a client was not made.
 #[derive(Debug, thiserror::Error)]
@@ -41,14 +41,17 @@ pub(crate) fn is_unreachable(status: &Status) -> bool {
 pub(crate) struct Failover {
     servers: Vec<(String, Channel)>,
     current: AtomicUsize,
-    /// For each server that a call tries.
-    timeout: Duration,
+    /// How long a server may make no progress. The last one that a call tries gets twice as long.
+    patience: Duration,
     runtime: Handle,
     stop: Shutdown,
 }
 
 impl Failover {
-    pub(crate) fn start(servers: Vec<(String, Channel)>, timeout: Duration) -> Result<Arc<Self>, StartError> {
+    pub(crate) fn start(
+        servers: Vec<(String, Channel)>,
+        patience: Duration,
+    ) -> Result<Arc<Self>, StartError> {
         if servers.is_empty() {
             return Err(StartError::NoAddress);
         }
@@ -66,7 +69,7 @@ impl Failover {
             }
         })?;
         let runtime = outcome.recv().map_err(io::Error::other)??;
-        Ok(Arc::new(Self { servers, current: 0.into(), timeout, runtime, stop }))
+        Ok(Arc::new(Self { servers, current: 0.into(), patience, runtime, stop }))
     }
 
     /// The server that the next call tries first.
@@ -80,21 +83,20 @@ impl Failover {
         T: Send + 'static,
         F: Future<Output = Result<Response<T>, Status>> + Send + 'static,
     {
-        let (first, count, timeout) =
-            (self.current.load(Ordering::Relaxed), self.servers.len(), self.timeout);
+        let (first, count) = (self.current.load(Ordering::Relaxed), self.servers.len());
         let (mut tried, mut explained) = (0, None);
         loop {
             let index = (first + tried) % count;
             let (name, channel) = &self.servers[index];
-            let call = call(channel.clone());
+            let patience = if tried + 1 == count { 2 * self.patience } else { self.patience };
+            let call = while_progressing(patience, call(channel.clone()));
             // Tokio makes a task yield after 128 steps. One that blocks on this call cannot, and would wait for ever.
-            let outcome = match unconstrained(
-                self.runtime.spawn(async move { tokio::time::timeout(timeout, call).await }),
-            )
-            .await
-            {
+            let outcome = match unconstrained(self.runtime.spawn(call)).await {
                 Ok(Ok(outcome)) => outcome.map(Response::into_inner),
-                Ok(Err(_)) => Err(Status::unavailable(format!("no answer within {timeout:?}"))),
+                Ok(Err(stalled)) => {
+                    channel.hang_up();
+                    Err(Status::unavailable(stalled.to_string()))
+                }
                 Err(error) => Err(Status::unavailable(error.to_string())),
             };
             tried += 1;

@@ -4,6 +4,7 @@ mod attest;
 mod channel;
 mod dial;
 mod failover;
+mod progress;
 mod serve;
 
 use std::time::Duration;
@@ -12,13 +13,16 @@ pub use channel::Channel;
 pub(crate) use dial::{DialError, Place, dial_attested};
 pub use failover::StartError;
 pub(crate) use failover::{Failover, is_unreachable};
+pub(crate) use progress::Progress;
+pub use progress::{Stalled, while_progressing};
 pub(crate) use serve::{Listener, serve};
 
 /// For a client that has no evidence and asks for none, such as any stock gRPC client.
 pub(crate) const ALPN_HTTP2: &[u8] = b"h2";
 /// HTTP/2 after an exchange of evidence.
 const ALPN_ATTESTED: &[u8] = b"hazel-attested/1";
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the other end of a handshake may be silent.
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 /// A client makes a new connection after this long, and so attests anew. A server waits twice as long for that.
 const CONNECTION_LIFE: Duration = Duration::from_secs(300);
 

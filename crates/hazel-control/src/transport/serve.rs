@@ -22,7 +22,7 @@ use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
-use super::{ALPN_ATTESTED, ALPN_HTTP2, CONNECTION_LIFE, HANDSHAKE_TIMEOUT, Stream, attest};
+use super::{ALPN_ATTESTED, ALPN_HTTP2, CONNECTION_LIFE, HANDSHAKE_PATIENCE, Progress, Stream, attest};
 use crate::{Caller, Fingerprint, Identity, Refusal, Role};
 
 /// Anyone can start a handshake, so the oldest makes way: silent strangers cannot lock others out.
@@ -133,13 +133,18 @@ impl Handshakes {
             tokio::task::yield_now().await;
         }
         let (tls, identity) = (self.tls.clone(), self.identity.clone());
+        let progress = Progress::default();
+        let stream = progress.watch(stream);
         let handshake = async move {
             let mut stream = tls.accept(stream).await?;
             let caller = Caller::new(attest::as_server(&mut stream, &identity).await?, peer);
             Ok(Client { stream, caller })
         };
         self.oldest_first.push_back(self.tasks.spawn(async move {
-            let outcome = timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(|late| Err(late.into()));
+            let outcome = progress
+                .while_heard(HANDSHAKE_PATIENCE, handshake)
+                .await
+                .unwrap_or_else(|late| Err(late.into()));
             outcome.inspect_err(|error| refuse(&observer, None, peer, error)).ok()
         }));
     }
@@ -168,6 +173,9 @@ where
     let connection = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEP_ALIVE)
+        .keep_alive_timeout(KEEP_ALIVE)
+        // A window that fits the link keeps pings from queueing, and its updates show a sender that it gets through.
+        .adaptive_window(true)
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .max_header_list_size(MAX_HEADER_BYTES)
         .serve_connection(TokioIo::new(stream), calls);

@@ -17,7 +17,7 @@ use nix::unistd::{Whence, linkat, lseek};
 use super::{Shape, life};
 use crate::attach::Gate;
 use crate::report;
-use crate::services::{WORK_TIME, answer};
+use crate::services::{WHILE_ALIVE, answer};
 use crate::session::Target;
 
 const STEP: u64 = 1 << 20;
@@ -103,7 +103,7 @@ pub(super) async fn import(
             visit: opened.visit,
             ..ImportRequest::default()
         };
-        let send = async |request| answer(WORK_TIME, gate.gateway.client().import(request)).await;
+        let send = async |request| answer(WHILE_ALIVE, gate.gateway.client().import(request)).await;
         // An empty step is refused for all the reasons that a full one would be.
         send(request.clone())
             .await
@@ -206,7 +206,7 @@ pub(super) async fn export(target: &Target, name: &Name, path: &Path) -> Result<
         let (bar, mut next, mut copied) = (report::progress(name.as_str(), volume.size)?, Some(0), 0);
         while let Some(offset) = next {
             let request = ExportRequest { volume_id: volume.id.to_string(), visit: opened.visit, offset };
-            let step = answer(WORK_TIME, gate.gateway.client().export(request)).await;
+            let step = answer(WHILE_ALIVE, gate.gateway.client().export(request)).await;
             let step =
                 step.map_err(|cause| Failure::new(cause).context(format!("cannot export volume {name:?}")))?;
             for (offset, run) in

@@ -8,7 +8,7 @@ use hazel_service::{Failure, announce};
 
 use crate::attach::Gate;
 use crate::report;
-use crate::services::{self, CallError, WORK_TIME, answer};
+use crate::services::{self, CallError, WHILE_ALIVE, answer};
 use crate::session::Target;
 
 /// A gateway fetches new keys in the background, and says that it is busy until it has them.
@@ -59,7 +59,7 @@ async fn reseal_all(gate: &Gate, volume: &Volume, attachment: &Attachment) -> Re
     while let Some(offset) = next {
         let (volume_id, key_revision) = (volume.id.to_string(), volume.keys.revision);
         let request = ResealRequest { volume_id, offset, key_revision, attachment: attachment.id };
-        match answer(WORK_TIME, gate.gateway.client().reseal(request)).await {
+        match answer(WHILE_ALIVE, gate.gateway.client().reseal(request)).await {
             Err(CallError::Busy(_)) if attempts < ATTEMPTS => {
                 attempts += 1;
                 tokio::time::sleep(RETRY).await;
