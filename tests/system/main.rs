@@ -26,6 +26,7 @@ mod link;
 mod manual;
 mod mistakes;
 mod monitoring;
+mod names;
 mod nbd;
 mod outages;
 mod printed;

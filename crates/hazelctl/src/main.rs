@@ -32,7 +32,7 @@ mod volume;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use hazel_control::Name;
 use hazel_service::{Failure, Size, run_command, run_main};
 use options::Options;
@@ -166,7 +166,9 @@ impl Task {
 }
 
 fn main() -> ExitCode {
-    let Arguments { command, target } = Arguments::parse();
+    let matches = options::with_any_names(Arguments::command()).get_matches();
+    let Arguments { command, target } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     match command {
         Command::Up(options) => {
             run_main(PROGRAM, async |shutdown| up::run(&options, &target, &shutdown).await)

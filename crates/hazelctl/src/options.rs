@@ -115,6 +115,19 @@ pub(crate) fn dialled(listen: &Address) -> Result<Address, Failure> {
     }
 }
 
+/// Lets the options that refer to something by its name take one that starts with a dash. Those that give a new name
+/// do not, since they would take the next option for it when their value is forgotten.
+pub(crate) fn with_any_names(command: clap::Command) -> clap::Command {
+    const REFERENCES: [&str; 5] = ["disk", "disks", "machine", "tenant", "volume"];
+    let refers = |option: &clap::Arg| {
+        let is_path = option.get_value_parser().type_id() == std::any::TypeId::of::<PathBuf>();
+        !is_path && option.get_long().is_some_and(|long| REFERENCES.contains(&long))
+    };
+    command
+        .mut_args(|option| if refers(&option) { option.allow_hyphen_values(true) } else { option })
+        .mut_subcommands(with_any_names)
+}
+
 pub(crate) type ParseError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) fn volume_size(text: &str) -> Result<Size, ParseError> {

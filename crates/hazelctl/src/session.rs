@@ -169,18 +169,36 @@ impl Session {
         self.broker.renew(identity, Duration::from_secs(self.view.certificate_seconds)).await
     }
 
-    /// The volume with this name or ID.
+    /// The volume with this name or ID. A tenant's own names come first. For others an ID does, so that no tenant
+    /// can stand in for another's volume by taking its ID as a name.
     pub(crate) fn volume(&self, name: &Name) -> Result<Volume, Failure> {
         let id = name.as_str().parse().ok();
-        let mut found =
-            self.view.volumes.iter().filter(|volume| volume.name == *name || Some(volume.id) == id);
-        match (found.next(), found.next()) {
-            (Some(volume), None) => Ok(volume.clone()),
-            (None, _) => Err(Failure::usage(format!("there is no volume {name:?}"))),
+        let by_id = id.and_then(|id| self.view.volume(id));
+        let mut named = self.view.volumes.iter().filter(|volume| volume.name == *name);
+        match (by_id, named.next(), named.next()) {
+            (Some(_), Some(own), _) if self.identity.role() == Role::Tenant => Ok(own.clone()),
+            (Some(volume), ..) | (None, Some(volume), None) => Ok(volume.clone()),
+            (None, None, _) => Err(Failure::usage(format!("there is no volume {name:?}"))),
             _ => Err(Failure::usage(format!(
                 "several volumes are called {name:?}; give an ID from `hazelctl volume list`"
             ))),
         }
+    }
+
+    /// The disks in some lists with commas. What is the name of one disk is that disk, even if it has commas.
+    pub(crate) fn disks(&self, lists: &[String]) -> Result<Vec<Name>, Failure> {
+        let is_disk = |text: &str| self.view.devices.iter().any(|device| device.name.as_str() == text);
+        let mut disks = Vec::new();
+        for list in lists {
+            let mut rest = Some(list.as_str());
+            while let Some(text) = rest {
+                let ends = text.match_indices(',').map(|(at, _)| at).chain([text.len()]);
+                let end = ends.clone().rfind(|&end| is_disk(&text[..end])).or(ends.min()).unwrap_or_default();
+                disks.push(text[..end].parse().map_err(Failure::usage)?);
+                rest = text.get(end + 1..);
+            }
+        }
+        Ok(disks)
     }
 
     /// The tenant whose credential this is.

@@ -86,7 +86,7 @@ pub(super) async fn import(
         Err(_) => {
             life::add(target, &mut gate.session, name.clone(), needed, shape.traits(false), shape).await?
         }
-        Ok(volume) if !shape.fits(&volume, &gate.session.view) => {
+        Ok(volume) if !shape.fits(&volume, &gate.session) => {
             return Err(Failure::usage(format!("volume {name:?} exists, and these options do not match it")));
         }
         Ok(volume) if volume.size < image.len => {

@@ -19,7 +19,7 @@ pub(super) async fn add(
     traits: Traits,
     shape: &Shape,
 ) -> Result<Volume, Failure> {
-    let (id, mut disks) = (VolumeId::random(), shape.disks.clone());
+    let (id, mut disks) = (VolumeId::random(), session.disks(&shape.disks)?);
     if disks.is_empty() {
         disks.extend(emptiest_disk_here(target, session).await?);
     }

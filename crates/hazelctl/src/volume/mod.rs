@@ -7,13 +7,13 @@ mod life;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use hazel_control::{Limits, Name, Traits, View, Volume};
+use hazel_control::{Limits, Name, Traits, Volume};
 use hazel_core::Protection;
 use hazel_service::{Failure, Size, announce};
 
 use crate::options::{ParseError, volume_size};
 use crate::report::{self, Format};
-use crate::session::Target;
+use crate::session::{Session, Target};
 use crate::status::Status;
 
 #[derive(Subcommand)]
@@ -105,8 +105,8 @@ pub(crate) struct Shape {
     #[arg(long = "sector-size", value_name = "BYTES", value_parser = is_small_sector)]
     small_sectors: Option<bool>,
     /// The disk to put it on, or several to stripe it over [default: of those that work, the one with the least promised]
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    disks: Vec<Name>,
+    #[arg(long, value_name = "NAME,...")]
+    disks: Vec<String>,
     /// Leave it detached, as for use through another gateway
     #[arg(long)]
     detached: bool,
@@ -114,13 +114,13 @@ pub(crate) struct Shape {
 
 impl Shape {
     /// Whether all that was given is true of a volume.
-    fn fits(&self, volume: &Volume, view: &View) -> bool {
+    fn fits(&self, volume: &Volume, session: &Session) -> bool {
         let (traits, disks) =
-            (volume.traits, volume.devices.iter().filter_map(|id| Some(&view.device(*id)?.name)));
+            (volume.traits, volume.devices.iter().filter_map(|id| Some(&session.view.device(*id)?.name)));
         self.protection.is_none_or(|it| it == traits.protection)
             && self.small_sectors.is_none_or(|it| it == traits.small_sectors)
             && (!self.strict || traits.strict)
-            && (self.disks.is_empty() || disks.eq(&self.disks))
+            && (self.disks.is_empty() || session.disks(&self.disks).is_ok_and(|given| disks.eq(&given)))
     }
 
     fn traits(&self, read_only: bool) -> Traits {
