@@ -1,6 +1,8 @@
-//! Any name that is accepted works wherever a name is given.
+//! Any name that is accepted works wherever a name is given, and a setting that names nothing is pointed out.
 
-use hazel_tests::{Deployment, Mode, run};
+use std::fs;
+
+use hazel_tests::{Deployment, Mode, Service, run};
 use serde_json::{Value, json};
 
 use crate::ctl::{json, ok, typed};
@@ -36,6 +38,43 @@ fn odd_names_work_in_every_command() {
         with_name("machine revoke -- NAME");
         with_name("tenant revoke -- NAME");
     }
+}
+
+#[test]
+fn a_setting_that_names_nothing_is_reported_with_its_key_and_line() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    for (service, file, key, value, status) in [
+        (Service::Local, "local.toml", "tenant", "'defualt'", 2),
+        (Service::Local, "local.toml", "listen", "[]", 2),
+        (Service::Local, "local.toml", "identity.key", "''", 2),
+        (Service::Local, "local.toml", "identity.certificate", "'trusted/lokal.pem'", 1),
+        (Service::Remote, "remote.toml", "kbs", "[]", 2),
+        (Service::Remote, "remote.toml", "disk", "''", 2),
+        (Service::Remote, "remote.toml", "shelf", "''", 2),
+        (Service::Remote, "remote.toml", "disk", "'dsik.img'", 1),
+        (Service::Remote, "remote.toml", "anchor", "'trusted/ankor'", 1),
+        (Service::Kbs, "kbs.toml", "directory", "''", 2),
+        (Service::Kbs, "kbs.toml", "directory", "'trusted/kbz'", 1),
+        (Service::Kbs, "kbs.toml", "store", "'etcd'", 2),
+        (Service::Kbs, "kbs.toml", "store_key.file", "'trusted/stor.key'", 1),
+    ] {
+        let path = deployment.dir.join(file);
+        let (good, name) = (fs::read_to_string(&path).unwrap(), key.rsplit('.').next().unwrap());
+        let mut lines: Vec<_> = good.lines().map(String::from).collect();
+        let index = lines.iter().position(|line| line.starts_with(&format!("{name} = "))).unwrap();
+        lines[index] = format!("{name} = {value}");
+        fs::write(&path, lines.join("\n")).unwrap();
+        let words = [file, &format!("line {}: `{key}`", index + 1)];
+        // Under `up`, the broker is in the same process.
+        if key != "kbs" {
+            deployment.spawn(Service::Up).wait().failure(status, &words);
+        }
+        let mut broker = (service != Service::Kbs).then(|| deployment.spawn(Service::Kbs));
+        broker.iter_mut().for_each(|broker| broker.wait_ready());
+        deployment.spawn(service).wait().failure(status, &words);
+        fs::write(&path, good).unwrap();
+    }
+    deployment.start(Mode::Up).stop();
 }
 
 #[test]

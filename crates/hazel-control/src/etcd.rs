@@ -159,7 +159,7 @@ impl Client {
         };
         let members = config.endpoints.iter().map(member).collect::<io::Result<_>>()?;
         Ok(Self {
-            members: Failover::start(members, PATIENCE).map_err(io::Error::other)?,
+            members: Failover::start("etcd.endpoints", members, PATIENCE).map_err(io::Error::other)?,
             prefix: config.prefix.clone(),
         })
     }

@@ -122,6 +122,10 @@ impl BrokerBackend for Fixed {
         Ok(AuditPage { text: cursor.into(), cursor: b"next".into() })
     }
 
+    fn has_tenant(&self, _: &Caller, name: &hazel_control::Name) -> Result<bool, BrokerError> {
+        Ok(name.as_str() == "tenant")
+    }
+
     fn problems(&self, _: &Caller) -> Result<Vec<String>, BrokerError> {
         Ok(Vec::new())
     }

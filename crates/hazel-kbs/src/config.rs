@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hazel_control::admin::Socket;
 use hazel_control::{IdentityConfig, KeySource, etcd};
-use hazel_service::config::{self, ConfigError};
+use hazel_service::config::{self, BadSetting, ConfigError};
 use hazel_service::{Address, Size};
 use serde::{Deserialize, Serialize};
 
@@ -87,7 +87,15 @@ impl Config {
 
     /// Reads a configuration file. Relative paths in it start at the file's directory.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        Ok(config::load::<Self>(path)?.resolve(path))
+        let settings = config::load::<Self>(path)?;
+        let (key, problem) = match (settings.store, &settings.etcd) {
+            (StoreKind::Etcd, None) => ("store", "is etcd, but there is no [etcd] section"),
+            (StoreKind::Etcd, Some(etcd)) if etcd.endpoints.is_empty() => {
+                ("etcd.endpoints", "has no address")
+            }
+            _ => return Ok(settings.resolve(path)),
+        };
+        Err(BadSetting { key, problem: problem.into() }.in_file(path))
     }
 
     /// Where these settings point, given that they were written in `config_file`.

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use hazel_control::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Fingerprint, KeyState, Occasion, Peer,
-    PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Fingerprint, KeyState, Name, Occasion,
+    Peer, PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
 };
 use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_nvmf::target::HostRule;
@@ -373,6 +373,13 @@ impl BrokerBackend for Kbs {
         self.answer(caller, "read the audit trail", |_, member| {
             member.require(&[Role::Admin, Role::Kbs]).map_err(BrokerError::Refused)?;
             Ok(self.store.read_audit(cursor).map_err(|error| self.store.failed(error))?)
+        })
+    }
+
+    fn has_tenant(&self, caller: &Caller, name: &Name) -> Result<bool, BrokerError> {
+        self.answer(caller, "look for a tenant", |catalog, member| {
+            member.require(&[Role::Local]).map_err(BrokerError::Refused)?;
+            Ok(catalog.tenants.iter().any(|tenant| tenant.name == *name))
         })
     }
 

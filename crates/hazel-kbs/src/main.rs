@@ -21,6 +21,8 @@ fn main() -> ExitCode {
         hazel_service::harden()?;
         let config = Config::load(&arguments.config)?;
         hazel_service::create_files_for_owner_of(&config.identity.key)?;
-        hazel_kbs::run(&config, &shutdown).await
+        hazel_kbs::run(&config, &shutdown)
+            .await
+            .map_err(|failure| hazel_service::config::trace(failure, &[arguments.config]))
     })
 }

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use hazel_control::admin::Socket;
-use hazel_control::{IdentityConfig, Name};
+use hazel_control::{Broker, IdentityConfig, Name};
 use hazel_nvmf::{Nqn, NqnError};
-use hazel_service::config::{self, ConfigError};
+use hazel_service::config::{self, BadSetting, ConfigError};
 use hazel_service::{Address, Failure, Size, WorkerCount};
 use serde::{Deserialize, Serialize};
 
@@ -129,10 +129,27 @@ impl Config {
         self.admin_socket.as_ref()
     }
 
+    /// Refuses a `tenant` that the broker does not have: its volumes would get neither NBD nor the hosts listed here.
+    /// A broker that cannot be asked is no reason to stay down.
+    pub(crate) async fn check_tenant(&self, broker: &Broker) -> Result<(), Failure> {
+        match &self.tenant {
+            Some(name) if broker.has_tenant(name).await == Ok(false) => Err(Failure::usage(BadSetting {
+                key: "tenant",
+                problem: format!(
+                    "is {name:?}, but there is no such tenant; `hazelctl tenant list` shows them"
+                ),
+            })),
+            _ => Ok(()),
+        }
+    }
+
     /// Refuses addresses that can never be opened together, or that would serve more hosts than were allowed.
     pub fn check_listeners(&self) -> Result<(), Failure> {
         if self.listen.is_empty() {
-            return Err(Failure::usage("there is no address to listen on"));
+            return Err(Failure::usage(BadSetting {
+                key: "listen",
+                problem: "has no address to listen on".into(),
+            }));
         }
         for (index, address) in self.listen.iter().enumerate() {
             address.check_transport().map_err(Failure::usage)?;

@@ -52,6 +52,7 @@ pub async fn serve<C: Connector>(
     let serving = async {
         let mut views = follower.subscribe();
         follower.first_view().await?;
+        config.check_tenant(follower.broker()).await?;
         volumes.conform();
         let listen = |(listener, address)| {
             Ok(Endpoint { transport: transport_of(address), address: volumes.target.listen(listener)? })

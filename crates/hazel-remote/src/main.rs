@@ -17,9 +17,12 @@ struct Arguments {
 
 fn main() -> ExitCode {
     hazel_service::run_main("hazel-remote", async |shutdown| {
-        let config = Config::load(&Arguments::parse().config)?;
+        let file = Arguments::parse().config;
+        let config = Config::load(&file)?;
         hazel_service::harden()?;
         hazel_service::create_files_for_owner_of(&config.identity.key)?;
-        hazel_remote::run(&config, &shutdown).await
+        hazel_remote::run(&config, &shutdown)
+            .await
+            .map_err(|failure| hazel_service::config::trace(failure, &[file]))
     })
 }

@@ -71,6 +71,11 @@ impl Failure {
         ExitCode::from(self.status())
     }
 
+    /// The first of its causes that has this type.
+    pub(crate) fn cause<E: Error + 'static>(&self) -> Option<&E> {
+        chain(self.error.as_ref()).find_map(|cause| cause.downcast_ref())
+    }
+
     pub(crate) fn is_plain(&self) -> bool {
         self.status == Status::Failure
     }

@@ -12,9 +12,9 @@ use hazel_kbs::Running;
 use hazel_link::VolumeFacts;
 use hazel_local::{Connected, Connector, Ports, VolumeFailure};
 use hazel_remote::{DeviceVolume, Place, Shelf};
-use hazel_service::{Address, Failure, Shutdown, Size};
+use hazel_service::{Address, Failure, Shutdown, Size, config};
 
-use crate::deployment::{self, Deployment};
+use crate::deployment::{self, Deployment, config_name};
 use crate::init::Plan;
 use crate::options::Options;
 use crate::session::Target;
@@ -30,11 +30,12 @@ pub(crate) struct Up {
     options: Options,
 }
 
-pub(crate) async fn run(
-    Up { no_init, options }: &Up,
-    target: &Target,
-    shutdown: &Shutdown,
-) -> Result<(), Failure> {
+pub(crate) async fn run(up: &Up, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
+    let files = [Role::Local, Role::Remote, Role::Kbs].map(|role| up.options.dir.join(config_name(role)));
+    serve(up, target, shutdown).await.map_err(|failure| config::trace(failure, &files))
+}
+
+async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
     hazel_service::harden()?;
     // The ports are opened before anything is written, so that a start which cannot serve changes nothing.
     let (_lock, ports) = if *no_init || Deployment::find_part(&options.dir).is_some() {
@@ -62,7 +63,9 @@ pub(crate) async fn run(
             return Ok(());
         }
     }
-    let server = follower(running.as_ref(), &remote.identity, Role::Remote, &remote.kbs)?;
+    let server = follower(running.as_ref(), &remote.identity, Role::Remote, &remote.kbs)
+        // Both files have a `kbs`.
+        .map_err(|failure| config::trace(failure, &[options.dir.join(config_name(Role::Remote))]))?;
     let gateway = follower(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
     housemates.push(server.identity().as_peer()?);
     let serving = Shelf::serve(&remote, server, shutdown, async |shelf| {

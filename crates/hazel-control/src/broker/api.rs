@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use hazel_core::{DeviceId, Key, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
 
-use crate::{Change, KeyState, Peer, PublicKey, Refusal, View};
+use crate::{Change, KeyState, Name, Peer, PublicKey, Refusal, View};
 
 /// Who makes a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -138,6 +138,9 @@ pub trait BrokerBackend: Send + Sync + 'static {
 
     /// The audit trail from `cursor` on, which is empty at first.
     fn audit(&self, caller: &Caller, cursor: &[u8]) -> Result<AuditPage, BrokerError>;
+
+    /// Whether there is a tenant of this name.
+    fn has_tenant(&self, caller: &Caller, name: &Name) -> Result<bool, BrokerError>;
 
     /// What keeps it from doing all of its work.
     fn problems(&self, caller: &Caller) -> Result<Vec<String>, BrokerError>;

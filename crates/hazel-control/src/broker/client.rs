@@ -17,8 +17,8 @@ use crate::transport::{Channel, DialError, Failover, Place, is_unreachable};
 use crate::wire::pb::broker_client::BrokerClient;
 use crate::wire::{Malformed, Wire, pb};
 use crate::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Occasion, Peer,
-    PublicKey, Role, StartError, View, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Name, Occasion,
+    Peer, PublicKey, Role, StartError, View, Witnessed,
 };
 
 /// For a broker that answers pings, and so may only be waiting for a slow store. A silent one is given up far sooner.
@@ -76,7 +76,7 @@ impl Broker {
     }
 
     fn over(servers: Vec<(String, Channel)>) -> Result<Self, StartError> {
-        Failover::start(servers, PATIENCE).map(Self)
+        Failover::start("kbs", servers, PATIENCE).map(Self)
     }
 
     /// The broker that was called last, unless it is in this process.
@@ -172,6 +172,11 @@ impl Broker {
         let pb::ReadAuditResponse { text, cursor } =
             call!(self, read_audit, pb::ReadAuditRequest { cursor })?;
         Ok(AuditPage { text, cursor })
+    }
+
+    /// Whether the deployment has a tenant of this name, revoked or not.
+    pub async fn has_tenant(&self, name: &Name) -> Result<bool, BrokerError> {
+        Ok(call!(self, has_tenant, pb::HasTenantRequest { name: name.clone().send() })?.exists)
     }
 
     /// What keeps the broker from doing all of its work.

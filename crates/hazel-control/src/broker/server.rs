@@ -158,6 +158,13 @@ impl Broker for Face {
         .await
     }
 
+    async fn has_tenant(&self, request: Request<pb::HasTenantRequest>) -> Reply<pb::HasTenantResponse> {
+        self.answer(request, |backend, caller, request| {
+            Ok(pb::HasTenantResponse { exists: backend.has_tenant(caller, &Wire::receive(request.name)?)? })
+        })
+        .await
+    }
+
     async fn list_problems(
         &self,
         request: Request<pb::ListProblemsRequest>,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use hazel_service::config::BadSetting;
 use hazel_service::{ResolveError, Shutdown};
 use tokio::runtime::{Builder, Handle};
 use tokio::task::coop::unconstrained;
@@ -17,8 +18,8 @@ use super::{Channel, while_progressing};
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     /// It has nowhere to connect to.
-    #[error("no address is given")]
-    NoAddress,
+    #[error("{0}")]
+    NoAddress(#[source] BadSetting),
     /// An address can never be reached by this build.
     #[error(transparent)]
     Address(#[from] ResolveError),
@@ -48,12 +49,14 @@ pub(crate) struct Failover {
 }
 
 impl Failover {
+    /// `key` is the setting that lists the servers.
     pub(crate) fn start(
+        key: &'static str,
         servers: Vec<(String, Channel)>,
         patience: Duration,
     ) -> Result<Arc<Self>, StartError> {
         if servers.is_empty() {
-            return Err(StartError::NoAddress);
+            return Err(StartError::NoAddress(BadSetting { key, problem: "has no address".into() }));
         }
         let stop = Shutdown::new();
         let stopped = stop.clone();

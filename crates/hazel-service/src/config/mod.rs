@@ -3,6 +3,8 @@
 //! This module reads and writes the `version` key, so a configuration type has no field for it. The
 //! type should carry `#[serde(deny_unknown_fields)]`, so that a misspelt key is named.
 
+mod settings;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -11,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, Deserializer};
 
+pub use self::settings::{BadSetting, trace};
 use crate::files::{self, FileError};
 
 const VERSION: u64 = 1;
@@ -111,7 +114,8 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
         (_, Some(error)) => Err(invalid(text, error)),
         (None, None) => Err(Fault::NoVersion),
         (Some((Some(VERSION), _)), None) => {
-            T::deserialize(Deserializer::from(table)).map_err(|error| invalid(text, error))
+            let config = T::deserialize(Deserializer::from(table)).map_err(|error| invalid(text, error))?;
+            settings::refuse_empty(text).map(|()| config)
         }
         (Some((_, line)), None) => Err(Fault::BadVersion(line)),
     }
