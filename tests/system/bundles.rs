@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use hazel_tests::{Deployment, Mode, Model, Process, binaries, isolated};
+use hazel_tests::{Deployment, Mode, Model, Process, Service, binaries, isolated};
 
-use crate::ctl::{connect, ctl, json, ok, open, shell};
+use crate::ctl::{connect, ctl, json, ok, open, shell, with_passphrase};
 
 const NETWORK: &str = "
     mount -t tmpfs tmpfs /run
@@ -19,6 +19,36 @@ const NETWORK: &str = "
     done";
 
 #[test]
+fn the_original_starts_only_if_no_bundle_of_it_can() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    deployment.start(Mode::Up).connect().write(0..8, 1).unwrap();
+    with_passphrase(&deployment, "backup saved");
+    shell(&deployment, "mkdir taken hazel/local.toml.bundled");
+    deployment.unchanged_by(|| ctl(&deployment, "bundle taken")).failure(1, &["exists"]);
+    // This one fails at the last of the original's files.
+    deployment.unchanged_by(|| ctl(&deployment, "bundle out")).failure(1, &["cannot rename"]);
+    shell(&deployment, "rmdir hazel/local.toml.bundled");
+
+    ok(&deployment, "bundle out");
+    let words = ["`hazelctl bundle` has split", ".bundled"];
+    for service in [Service::Up, Service::Kbs, Service::Remote, Service::Local] {
+        deployment.unchanged_by(|| deployment.spawn(service).wait()).failure(2, &words);
+    }
+    for line in [
+        "status",
+        "salvage --yes",
+        "volume delete default --yes",
+        "restore saved --passphrase-file passphrase",
+    ] {
+        deployment.unchanged_by(|| ctl(&deployment, line)).failure(2, &words);
+    }
+    assert!(ctl(&deployment, "doctor").failure(1, &[]).stdout.contains(words[0]));
+
+    shell(&deployment, r#"rm -r out; for file in hazel/*.bundled; do mv "$file" "${file%.bundled}"; done"#);
+    deployment.start(Mode::Up).connect().assert_holds(0..8, 1);
+}
+
+#[test]
 fn each_machine_gets_only_its_own_secrets_and_together_they_serve() {
     isolated(|| {
         let (deployment, model) = (Deployment::init(&["--size", "16M"]), Model::new(1, 2048));
@@ -30,7 +60,7 @@ fn each_machine_gets_only_its_own_secrets_and_together_they_serve() {
         ctl(&deployment, line).failure(1, &["stop the deployment first"]);
         hazel.stop();
         ok(&deployment, line);
-        ctl(&deployment, line).failure(1, &["exists"]);
+        ctl(&deployment, line).failure(2, &["has split this deployment"]);
         let secrets = shell(
             &deployment,
             "rm -r hazel; cd out; { grep -rl 'PRIVATE KEY' .; find . -name store.key -o -name catalog -o -name anchor; } | sort",

@@ -104,6 +104,8 @@ pub(crate) fn create(dir: &Path, options: &Options) -> Result<(), Failure> {
 
 pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Result<(), Failure> {
     hazel_service::harden()?;
+    // The settings that it would bring back were taken away on purpose.
+    deployment::refuse_bundled(dir)?;
     let file = &options.file;
     file.metadata()
         .map_err(|error| Failure::new(error).context(format!("cannot use the backup {file:?}")))?;

@@ -9,10 +9,15 @@ use hazel_control::{IdentityConfig, KeySource, Role};
 use hazel_remote::Place;
 use hazel_service::{Address, Failure, announce, config, files};
 
-use crate::deployment::{self, Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED, config_name};
+use crate::deployment::{
+    self, Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, SERVICES, TRUSTED, config_name,
+};
 use crate::made::Made;
 use crate::options::{control_address, daemon_address, usable_address};
 use crate::session::Target;
+
+/// Ends the name of a config file until the bundle is whole.
+const DRAFT: &str = "unfinished";
 
 #[derive(Args)]
 pub(crate) struct Bundle {
@@ -81,6 +86,13 @@ impl Bundle {
             .iter()
             .try_for_each(|path| part.copy(path))?;
         Place::all(&deployment.needed_remote()?)?.iter().try_for_each(|place| part.link(&place.disk))?;
+        // The original loses its settings before the bundle gains them, so wherever this is killed, only one can start.
+        for file in SERVICES.map(|role| dir.join(config_name(role))) {
+            made.rename(file.clone(), config::bundled(&file))?;
+        }
+        for file in SERVICES.map(|role| self.out.join(role.to_string()).join(config_name(role))) {
+            made.rename(file.with_added_extension(DRAFT), file)?;
+        }
         made.keep();
 
         announce(format_args!(
@@ -101,7 +113,7 @@ impl Bundle {
             );
         }
         announce(format_args!(
-            "warning: {dir:?} still has every secret; once the machines run, delete it, and never start it again"
+            "warning: {dir:?} no longer starts, but still has every secret; once the machines run, delete it"
         ));
         Ok(())
     }
@@ -116,7 +128,7 @@ impl Bundle {
         let part = Part { from, to: self.out.join(role.to_string()) };
         files::create_dir(&part.to, 0o755)?;
         files::create_dir(&part.to.join(TRUSTED), 0o700)?;
-        config::create(&part.to.join(config_name(role)), settings)?;
+        config::create(&part.to.join(config_name(role)).with_added_extension(DRAFT), settings)?;
         identity.files().iter().try_for_each(|path| part.copy(path))?;
         Ok(part)
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use hazel_control::{IdentityConfig, Role};
 use hazel_service::Failure;
-use hazel_service::config::ConfigError;
+use hazel_service::config::{self, ConfigError};
 use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setgid, setgroups, setuid};
 
 pub(crate) const KBS_CONFIG: &str = "kbs.toml";
@@ -22,6 +22,11 @@ pub(crate) fn config_name(service: Role) -> String {
     format!("{service}.toml")
 }
 
+/// Fails for what `hazelctl bundle` has left behind, even if it was stopped half-way.
+pub(crate) fn refuse_bundled(dir: &Path) -> Result<(), ConfigError> {
+    SERVICES.into_iter().try_for_each(|role| config::refuse_bundled(&dir.join(config_name(role))))
+}
+
 /// Each config file is read only when it is needed, so that a broken one stops few commands.
 #[derive(Clone, Copy)]
 pub(crate) struct Deployment<'a> {
@@ -31,10 +36,16 @@ pub(crate) struct Deployment<'a> {
 impl<'a> Deployment<'a> {
     /// Some part of a deployment in `dir`. A directory with even one is never set up afresh.
     pub(crate) fn find_part(dir: &Path) -> Option<PathBuf> {
-        PARTS.map(|name| dir.join(name)).into_iter().find(|path| path.symlink_metadata().is_ok())
+        let bundled = SERVICES.map(|role| config::bundled(&dir.join(config_name(role))));
+        PARTS
+            .map(|name| dir.join(name))
+            .into_iter()
+            .chain(bundled)
+            .find(|path| path.symlink_metadata().is_ok())
     }
 
     pub(crate) fn at(dir: &'a Path) -> Result<Self, Failure> {
+        refuse_bundled(dir)?;
         match (Self::find_part(dir), dir.join(TRUSTED).symlink_metadata()) {
             (Some(_), _) => Ok(Self { dir }),
             (_, Err(error)) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(Failure::new(

@@ -14,6 +14,8 @@ pub(crate) struct Made {
     directories: Vec<PathBuf>,
     trees: Vec<PathBuf>,
     files: Vec<PathBuf>,
+    /// From where, and to where, oldest first.
+    renamed: Vec<(PathBuf, PathBuf)>,
 }
 
 pub(crate) fn refuse_existing(dir: &Path) -> Result<(), Failure> {
@@ -65,6 +67,15 @@ impl Made {
         Ok(())
     }
 
+    /// Durably renames a file within its directory.
+    pub(crate) fn rename(&mut self, from: PathBuf, to: PathBuf) -> Result<(), Failure> {
+        let failed = |error| Failure::new(error).context(format!("cannot rename {from:?}"));
+        std::fs::rename(&from, &to).map_err(failed)?;
+        let synced = files::sync_parent(&to).map_err(failed);
+        self.renamed.push((from, to));
+        synced
+    }
+
     pub(crate) fn keep(self) {
         std::mem::forget(self);
     }
@@ -73,6 +84,9 @@ impl Made {
 impl Drop for Made {
     /// The error that led here is the one to report, so others are ignored.
     fn drop(&mut self) {
+        for (from, to) in self.renamed.iter().rev() {
+            drop(std::fs::rename(to, from).and_then(|()| files::sync_parent(from)));
+        }
         self.files.iter().for_each(|path| drop(std::fs::remove_file(path)));
         self.trees.iter().for_each(|path| drop(std::fs::remove_dir_all(path)));
         self.directories.iter().rev().for_each(|path| drop(std::fs::remove_dir(path)));

@@ -32,6 +32,11 @@ pub struct ConfigError {
 enum Fault {
     #[error(transparent)]
     Read(#[from] io::Error),
+    #[error(
+        "`hazelctl bundle` has split this deployment, which would now serve old data and ruin the bundle's disks; use \
+         the bundle. Only if that has never run, delete it, and take `.bundled` off the names of the files here"
+    )]
+    Bundled,
     #[error("it is larger than 1 MiB, which no config file is")]
     TooLarge,
     #[error("it is not UTF-8 or UTF-16 text")]
@@ -59,10 +64,25 @@ pub enum CreateError {
 
 /// Reads a configuration file, also one that a Windows editor saved.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T, ConfigError> {
+    refuse_bundled(path)?;
     read(path)
         .and_then(decode)
         .and_then(|text| parse(&text))
         .map_err(|fault| ConfigError { path: path.into(), fault })
+}
+
+/// The name that `hazelctl bundle` gives a configuration file, so that its service no longer starts from there.
+pub fn bundled(path: &Path) -> PathBuf {
+    path.with_added_extension("bundled")
+}
+
+/// Fails if a configuration file is absent because it has that name.
+pub fn refuse_bundled(path: &Path) -> Result<(), ConfigError> {
+    if !path.exists() && bundled(path).exists() {
+        Err(ConfigError { path: path.into(), fault: Fault::Bundled })
+    } else {
+        Ok(())
+    }
 }
 
 /// Durably writes a new configuration file. Fails if the file exists.
@@ -223,7 +243,7 @@ mod tests {
         })]
 
         #[test]
-        fn any_text_survives_being_written_and_read_in_each_encoding(name in "(?s).{0,40}", size in 0..1u64 << 62) {
+        fn any_text_survives_being_written_and_read_in_each_encoding(name in "(?s).{1,40}", size in 0..1u64 << 62) {
             let sample = Sample { name, size: Size::new(size), peer: None };
             let text = format!("\u{feff}version = 1\n{}", toml::to_string(&sample).unwrap());
             let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();

@@ -87,6 +87,10 @@ impl Site {
 }
 
 fn load<T>(path: &Path, load: fn(&Path) -> Result<T, ConfigError>, findings: &mut Vec<Finding>) -> Option<T> {
+    if let Err(error) = hazel_service::config::refuse_bundled(path) {
+        findings.push(CONFIG.failed(Causes(&error).to_string(), "name a directory of the bundle instead"));
+        return None;
+    }
     if path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound) {
         return None;
     }
