@@ -5,7 +5,7 @@ use std::hint::black_box;
 use criterion::{Criterion, Throughput};
 use futures_lite::future::block_on;
 use hazel_buf::Buf;
-use hazel_core::link::{Receiver, Request, Sender};
+use hazel_core::link::{Body, Receiver, Request, Sender};
 use hazel_core::{
     Cipher, Key, KeyId, Layout, MAX_TRANSFER, OpenJob, SECTOR_SIZE, Seal, SetSector, SoftwareCipher, Tag,
     Version,
@@ -39,11 +39,13 @@ fn link(criterion: &mut Criterion) {
     for count in [1, 32] {
         let (request, seals) =
             (Request { opcode: 1, flags: 0, first: 0, count }, vec![0; count as usize * size_of::<Seal>()]);
+        let sectors = vec![1; count as usize * SECTOR_SIZE];
+        let (body, empty) = (Body { fields: &seals, sectors: &sectors }, Body::default());
         criterion.bench_function(&format!("link/all four MACs of a write of {count}"), |bencher| {
             bencher.iter(|| {
-                let signature = sender.sign(request, &seals)?;
-                let admitted = receiver.admit(request, &seals, signature)?;
-                sender.check_reply(&signature, 0, &[], receiver.sign_reply(admitted, 0, &[])?)
+                let signature = sender.sign(request, body)?;
+                let admitted = receiver.admit(request, body, signature)?;
+                sender.check_reply(&signature, 0, empty, receiver.sign_reply(admitted, 0, empty)?)
             });
         });
     }

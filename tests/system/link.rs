@@ -1,6 +1,5 @@
 //! A hostile network between `hazel-local` and `hazel-remote`.
 
-use hazel_nvmf::Status;
 use hazel_nvmf::host::Error;
 use hazel_tests::{Client, Deployment, Mix, Mode, Model, wait_for};
 
@@ -47,7 +46,7 @@ fn a_broken_or_silent_link_is_a_pause() {
 }
 
 #[test]
-fn altered_traffic_leaves_reads_right_or_refused_and_service_resumes() {
+fn altered_traffic_costs_no_data_and_service_resumes() {
     use Fault::{Cut, Drop, FlipData, FlipHeader, FlipMetadata, Repeat, Replay, Shorten};
     let ((deployment, relay), model) = (relayed("freshness"), Model::new(3, 4096));
     // Only this ends the wait for a PDU that was dropped.
@@ -79,15 +78,10 @@ fn altered_traffic_leaves_reads_right_or_refused_and_service_resumes() {
     }
     advance(300);
     for error in errors.into_iter().chain(load.finish()) {
-        assert!(
-            !matches!(error, Error::Failed(status) if status != Status::UNRECOVERED_READ_ERROR),
-            "{error}"
-        );
+        assert!(!matches!(error, Error::Failed(_)), "{error}");
     }
     hazel.persist(Client::flush);
     let client = hazel.connect();
-    // The storage server has no key, so it stores the ciphertext that was altered on its way there.
-    assert!(model.heal(&client) <= 4);
     model.check(&client);
     assert!(!relay.saw_plaintext());
 }

@@ -1,4 +1,4 @@
-//! An adversary on the link between the daemons. It knows NVMe/TCP's framing, so it can repair the digests.
+//! An adversary on the link between the daemons. It knows NVMe/TCP's framing, so it can repair the header's digest.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -152,7 +152,7 @@ fn fits(fault: Fault, pdu: &[u8]) -> bool {
 }
 
 fn alter(mut pdu: Vec<u8>, fault: Fault, rng: &mut Rng) -> Vec<u8> {
-    let (header_len, data_start, data_end) = (usize::from(pdu[2]), usize::from(pdu[3]), pdu.len() - DIGEST);
+    let (header_len, data_start, data_end) = (usize::from(pdu[2]), usize::from(pdu[3]), pdu.len());
     match fault {
         Fault::FlipHeader => pdu[rng.usize(COMMON_HEADER..header_len)] ^= 1 << rng.u8(..8),
         Fault::FlipData => pdu[rng.usize(data_start..data_end)] ^= 1 << rng.u8(..8),
@@ -161,13 +161,7 @@ fn alter(mut pdu: Vec<u8>, fault: Fault, rng: &mut Rng) -> Vec<u8> {
     }
     let len = pdu.len();
     pdu[4..COMMON_HEADER].copy_from_slice(&u32::try_from(len).expect("it did not grow").to_le_bytes());
-    let mut repair = |covered: std::ops::Range<usize>| {
-        let digest = crc_fast::crc32_iscsi(&pdu[covered.clone()]);
-        pdu[covered.end..][..DIGEST].copy_from_slice(&digest.to_le_bytes());
-    };
-    repair(0..header_len);
-    if data_start != 0 {
-        repair(data_start..len - DIGEST);
-    }
+    let digest = crc_fast::crc32_iscsi(&pdu[..header_len]);
+    pdu[header_len..][..DIGEST].copy_from_slice(&digest.to_le_bytes());
     pdu
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::link::{AuthError, Request, Sender, Signature};
+use hazel_core::link::{AuthError, Body, Request, Sender, Signature};
 use hazel_core::{FlushMark, Inspect, IoError, Key, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealedDevice};
 use hazel_nvmf::host::{self, Completion, IoQueue};
 use hazel_nvmf::{Command, Payload};
@@ -74,10 +74,11 @@ impl<T: Transport> Client<T> {
     async fn call(
         &self,
         request: Request,
-        body: &[u8],
+        fields: &[u8],
         payload: Payload<SharedBuf>,
         expected_len: usize,
     ) -> Result<Unchecked, IoError> {
+        let body = Body { fields, sectors: &payload.data };
         let command = self.sender.borrow_mut().sign(request, body).map_err(|error| self.break_with(error))?;
         let completion = self.transport.submit(wire::encode(request, command), payload, expected_len).await;
         Ok(Unchecked {
@@ -88,9 +89,9 @@ impl<T: Transport> Client<T> {
     }
 
     /// Checks a reply whose MAC covers `body` if it reports success, and nothing if it reports an error.
-    fn check(&self, reply: &Unchecked, body: &[u8]) -> Result<(), IoError> {
+    fn check(&self, reply: &Unchecked, body: Body<'_>) -> Result<(), IoError> {
         let Completion { status, result, .. } = reply.completion;
-        let body = if status.is_success() { body } else { &[] };
+        let body = if status.is_success() { body } else { Body::default() };
         let checked = self.sender.borrow().check_reply(&reply.command, status.bits(), body, result);
         checked.map_err(|error| self.break_with(error))?;
         if status.is_success() { Ok(()) } else { Err(wire::error_of(status, reply.first)) }
@@ -115,14 +116,17 @@ impl<T: Transport> SealedDevice for Client<T> {
         let Payload { data, metadata } = &reply.completion.payload;
         let whole = wire::unpack_seals(metadata, seals).is_some() && data.len() == len;
         // No authentic success has an empty body, so a short one fails its MAC.
-        self.check(&reply, if whole { seals.as_bytes() } else { &[] })?;
+        self.check(
+            &reply,
+            if whole { Body { fields: seals.as_bytes(), sectors: data } } else { Body::default() },
+        )?;
         Ok(reply.completion.payload.data)
     }
 
     async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
         let request = transfer(wire::WRITE, first, seals)?;
         let payload = Payload { data, metadata: wire::pack_seals(seals).freeze() };
-        self.check(&self.call(request, seals.as_bytes(), payload, 0).await?, &[])
+        self.check(&self.call(request, seals.as_bytes(), payload, 0).await?, Body::default())
     }
 
     async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
@@ -130,7 +134,7 @@ impl<T: Transport> SealedDevice for Client<T> {
         while first < sectors.end {
             let count = u32::try_from(sectors.end - first).unwrap_or(u32::MAX);
             let request = Request { opcode: wire::DEALLOCATE, flags: 0, first, count };
-            self.check(&self.call(request, &[], Payload::default(), 0).await?, &[])?;
+            self.check(&self.call(request, &[], Payload::default(), 0).await?, Body::default())?;
             first += u64::from(count);
         }
         Ok(())
@@ -140,7 +144,7 @@ impl<T: Transport> SealedDevice for Client<T> {
         let request = Request { opcode: wire::FLUSH, flags: 0, first: 0, count: 0 };
         let reply = self.call(request, &[], Payload::default(), size_of::<u64>()).await?;
         let mark = reply.completion.payload.data.first_chunk().copied().unwrap_or_default();
-        self.check(&reply, &mark)?;
+        self.check(&reply, Body::of_fields(&mark))?;
         Ok(FlushMark(u64::from_le_bytes(mark)))
     }
 }
@@ -148,7 +152,7 @@ impl<T: Transport> SealedDevice for Client<T> {
 impl<T: Transport> Inspect for Client<T> {
     async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
         let reply = self.call(wire::request_of(query), &[], Payload::default(), query.answer_len()).await?;
-        self.check(&reply, &reply.completion.payload.data)?;
+        self.check(&reply, Body::of_fields(&reply.completion.payload.data))?;
         Ok(reply.completion.payload.data)
     }
 }

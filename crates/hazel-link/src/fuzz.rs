@@ -7,7 +7,7 @@ use std::ops::Range;
 use arbitrary::{Result, Unstructured};
 use futures_lite::future::block_on;
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::link::{Request, Sender};
+use hazel_core::link::{Body, Request, Sender};
 use hazel_core::{
     Damage, FlushMark, Inspect, IoError, Key, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealedDevice,
 };
@@ -19,7 +19,7 @@ use crate::greeting::{decode_answer, encode_answer};
 use crate::{Client, Hello, Server, Transport, wire};
 
 /// The device must see only what the client sent, and that once. The client must hear what the device answered,
-/// or that the link is broken. Ciphertext is left to its tag, so only its length is checked.
+/// or that the link is broken.
 pub fn link(input: &[u8]) {
     let script = &mut Unstructured::new(input);
     let secret = Key::from_bytes(&[9; 32]);
@@ -34,13 +34,13 @@ pub fn link(input: &[u8]) {
 #[derive(Clone, Debug, PartialEq)]
 enum Call {
     Read(u64, usize),
-    Write(u64, Vec<Seal>),
+    Write(u64, Vec<Seal>, Vec<u8>),
     Deallocate(Range<u64>),
     Flush,
     Inspect(Query),
 }
 
-/// The seals of a read, the mark of a flush, or the answer to a query.
+/// The seals and then the data of a read, the mark of a flush, or the answer to a query.
 type Answer = Result<Vec<u8>, IoError>;
 
 /// Keeps each call with its answer, which is never the same as an earlier one.
@@ -62,12 +62,15 @@ impl Recorder {
 
 impl SealedDevice for Recorder {
     async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
-        self.answer(Call::Read(first, seals.len()), seals.as_mut_bytes())?;
-        Ok(Buf::recycled(seals.len() * SECTOR_SIZE))
+        let mut answer = vec![0; size_of_val(seals) + seals.len() * SECTOR_SIZE];
+        self.answer(Call::Read(first, seals.len()), &mut answer)?;
+        let (seal_bytes, data) = answer.split_at(size_of_val(seals));
+        seals.as_mut_bytes().copy_from_slice(seal_bytes);
+        Ok(Buf::copy_from(data))
     }
 
-    async fn write(&self, first: u64, _: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
-        self.answer(Call::Write(first, seals.to_vec()), &mut [])
+    async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
+        self.answer(Call::Write(first, seals.to_vec(), data.to_vec()), &mut [])
     }
 
     async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
@@ -216,7 +219,7 @@ fn any_call(script: &mut Unstructured<'_>) -> Result<(Call, Option<IoError>)> {
         1 => {
             let mut seals = vec![Seal::new_zeroed(); count];
             seals.as_mut_bytes().fill(script.arbitrary()?);
-            Call::Write(first, seals)
+            Call::Write(first, seals, vec![script.arbitrary()?; count * SECTOR_SIZE])
         }
         2 => Call::Deallocate(first..first + script.int_in_range(1..=u64::from(u32::MAX))?),
         3 => Call::Inspect(Query::NextSet(first)),
@@ -232,11 +235,11 @@ async fn make(client: &(impl SealedDevice + Inspect), call: &Call) -> Answer {
     match call {
         &Call::Read(first, count) => {
             let mut seals = vec![Seal::LOST; count];
-            assert_eq!(client.read(first, &mut seals).await?.len(), count * SECTOR_SIZE);
-            Ok(seals.as_bytes().to_vec())
+            let data = client.read(first, &mut seals).await?;
+            Ok([seals.as_bytes(), &data].concat())
         }
-        Call::Write(first, seals) => {
-            let data = Buf::zeroed(seals.len() * SECTOR_SIZE).freeze();
+        Call::Write(first, seals, data) => {
+            let data = Buf::copy_from(data).freeze();
             client.write(*first, data, seals).await.map(|()| Vec::new())
         }
         Call::Deallocate(sectors) => client.deallocate(sectors.clone()).await.map(|()| Vec::new()),
@@ -258,7 +261,8 @@ fn signed_nonsense(script: &mut Unstructured<'_>, secret: &Key) -> Result<()> {
     let Request { opcode, flags, count, .. } = request;
     let seals = vec![Seal::LOST; if opcode == wire::WRITE { count.min(32) as usize } else { 0 }];
     let mut sender = Sender::new(secret, 1);
-    let signature = sender.sign(request, seals.as_bytes()).expect("the body is short enough");
+    let signature =
+        sender.sign(request, Body::of_fields(seals.as_bytes())).expect("the body is short enough");
     let signed = wire::encode(request, signature);
     let signed = signed.with_dword(12, signed.dword(12) | u32::from(flags) << 16);
 
@@ -272,8 +276,11 @@ fn signed_nonsense(script: &mut Unstructured<'_>, secret: &Key) -> Result<()> {
                 body.is_none() || flags == 0 || opcode == wire::INSPECT,
                 "a flag that means nothing was accepted"
             );
+            let body = body.unwrap_or_default();
+            let (fields, sectors) =
+                body.split_at(body.len() - if opcode == wire::READ { reply.payload.data.len() } else { 0 });
             let checked =
-                sender.check_reply(&signature, reply.status.bits(), &body.unwrap_or_default(), reply.result);
+                sender.check_reply(&signature, reply.status.bits(), Body { fields, sectors }, reply.result);
             assert_eq!(checked, Ok(()));
         }
         Err(_) => assert!(count as usize > MAX_TRANSFER),

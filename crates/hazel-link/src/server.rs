@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use hazel_buf::Buf;
-use hazel_core::link::{AuthError, Receiver, Request};
+use hazel_core::link::{AuthError, Body, Receiver, Request};
 use hazel_core::{Inspect, IoError, Key, MAX_TRANSFER, Seal, SealedDevice};
 use hazel_nvmf::target::Reply;
 use hazel_nvmf::{Command, Payload, Status};
@@ -43,10 +43,10 @@ impl Server {
         let count =
             if matches!(request.opcode, wire::READ | wire::WRITE) { request.count as usize } else { 0 };
         let seals = seals.get_mut(..count).ok_or(Violation::Malformed)?;
-        let mut body: &[u8] = &[];
+        let mut body = Body::default();
         if request.opcode == wire::WRITE {
             wire::unpack_seals(&payload.metadata, seals).ok_or(Violation::Malformed)?;
-            body = seals.as_bytes();
+            body = Body { fields: seals.as_bytes(), sectors: &payload.data };
         }
         let admitted = self.0.borrow_mut().admit(request, body, signature)?;
 
@@ -55,9 +55,9 @@ impl Server {
             Err(error) => (wire::status_of(error), Payload::default()),
         };
         let body = if request.opcode == wire::READ && status.is_success() {
-            seals.as_bytes()
+            Body { fields: seals.as_bytes(), sectors: &payload.data }
         } else {
-            &payload.data
+            Body::of_fields(&payload.data)
         };
         let result = self.0.borrow().sign_reply(admitted, status.bits(), body)?;
         Ok(Reply { status, result, payload: payload.into() })

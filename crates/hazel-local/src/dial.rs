@@ -57,7 +57,8 @@ impl NvmeDialer {
     async fn connect(&self, volume: VolumeId) -> Result<Controller, DialError> {
         // A new host name each time: sessions do the fencing, so the target need not wait for the last host.
         let options = Options {
-            digests: Digests::ALL,
+            // The link's own MACs cover the data.
+            digests: Digests { data: false, ..Digests::ALL },
             keep_alive_timeout: SILENCE,
             connect_timeout: SILENCE,
             io_queues: u16::try_from(WorkerCount::MAX + 1).map_err(unreachable)?,

@@ -67,21 +67,28 @@ impl Drop for Expanded {
 }
 
 impl SoftwareKey {
-    fn seal_in_place(&self, nonce: Nonce, data: &mut [u8]) -> Tag {
+    /// The tag of `data`, which stays as it is. Each nonce may be used once.
+    pub(crate) fn gmac(&self, nonce: Nonce, data: &[u8]) -> Tag {
+        self.seal_in_place(nonce, data, &mut [])
+    }
+
+    fn seal_in_place(&self, nonce: Nonce, associated: &[u8], data: &mut [u8]) -> Tag {
         const SHORT: &str = "GCM refuses only messages of many gigabytes";
         match &*self.0 {
             Expanded::AwsLc(key) => {
                 let nonce = aead::Nonce::assume_unique_for_key(nonce.0);
-                let tag = key.seal_in_place_separate_tag(nonce, Aad::empty(), data).expect(SHORT);
+                let tag = key.seal_in_place_separate_tag(nonce, Aad::from(associated), data).expect(SHORT);
                 tag.as_ref().try_into().expect("a GCM tag has 16 bytes")
             }
             Expanded::Ring(key) => {
                 let nonce = ring::aead::Nonce::assume_unique_for_key(nonce.0);
-                let tag = key.seal_in_place_separate_tag(nonce, ring::aead::Aad::empty(), data).expect(SHORT);
+                let tag = key
+                    .seal_in_place_separate_tag(nonce, ring::aead::Aad::from(associated), data)
+                    .expect(SHORT);
                 tag.as_ref().try_into().expect("a GCM tag has 16 bytes")
             }
             Expanded::AesGcm(key) => {
-                key.encrypt_inout_detached(&nonce.0.into(), &[], data.into()).expect(SHORT).into()
+                key.encrypt_inout_detached(&nonce.0.into(), associated, data.into()).expect(SHORT).into()
             }
         }
     }
@@ -128,7 +135,7 @@ impl Cipher for SoftwareCipher {
     ) -> Buf {
         assert_eq!(data.len(), tags.len() * SECTOR_SIZE, "a sector would be left as plaintext");
         for (index, (sector, tag)) in data.chunks_mut(SECTOR_SIZE).zip(tags).enumerate() {
-            *tag = key.seal_in_place(nonce(index), sector);
+            *tag = key.seal_in_place(nonce(index), &[], sector);
         }
         data
     }
@@ -188,7 +195,7 @@ mod tests {
             let key = cipher.load_key(&Key::from_bytes(&key.try_into().unwrap()));
             let nonce = Nonce(nonce.try_into().unwrap());
             let mut data = plaintext.clone();
-            let sealed_tag = key.seal_in_place(nonce, &mut data);
+            let sealed_tag = key.seal_in_place(nonce, &[], &mut data);
             assert_eq!((&data, &sealed_tag[..]), (&ciphertext, &tag[..]), "{cipher:?}");
             assert!(key.open_in_place(nonce, &sealed_tag, &mut data));
             assert_eq!(data, plaintext);

@@ -112,11 +112,6 @@ impl Checker {
         }
     }
 
-    /// The ciphertext of a write was altered on its way, which only a later read can notice.
-    pub(crate) fn write_was_garbled(&self, volume: usize, sector: u64) {
-        self.state.borrow_mut().damage_described(Role::Data(volume, sector), self.sim.tick());
-    }
-
     pub(crate) fn resend_was_refused(&self, volume: usize, sectors: Range<u64>) {
         self.state.borrow_mut().volumes[volume].refused_resends.push((self.sim.tick(), sectors));
     }

@@ -16,7 +16,7 @@ pub(crate) use harm::Role;
 use hazel_buf::Buf;
 use hazel_core::{Damage, IoError, Layout, Protection, SECTOR_SIZE};
 use plaintext::{Content, Serial, Stamp};
-pub(crate) use secrecy::{FINGERPRINT, RecordingCipher, Secrecy};
+pub(crate) use secrecy::{RecordingCipher, Secrecy};
 use sector::{Sector, Tick, Value};
 
 use crate::executor::{Sim, note};
@@ -58,7 +58,6 @@ struct Volume {
 pub(crate) struct Glitches {
     pub(crate) failed_reads: u64,
     pub(crate) failed_writes: u64,
-    pub(crate) garbled_replies: u64,
 }
 
 /// A request in flight.
@@ -215,13 +214,13 @@ impl Checker {
 
     fn judge_content(&self, request: &Request, number: u64, content: Content) {
         let state = &mut *self.state.borrow_mut();
-        let garbled = state.glitches.garbled_replies > request.glitches.garbled_replies;
+
         let volume = &mut state.volumes[request.volume];
         let (damaged, protection) = (volume.is_damaged(number, request.began), volume.protection);
         let excused = match protection {
             Protection::Freshness => false,
             Protection::Integrity => damaged && matches!(content, Content::Zeroes | Content::Written(_)),
-            Protection::None => damaged || garbled,
+            Protection::None => damaged,
         };
         let sector = volume.sectors.get_mut(&number).expect("tenants stay in their windows");
         if excused {
@@ -274,12 +273,12 @@ impl State {
     fn excuses(&self, request: &Request, error: IoError, kind: Event) -> bool {
         let (volume, then, now) = (&self.volumes[request.volume], request.glitches, self.glitches);
         let failed_reads = now.failed_reads - then.failed_reads;
-        let glitches = failed_reads + now.garbled_replies - then.garbled_replies;
+
         let damaged = |sector| volume.is_damaged(sector, request.began);
         let is_owed = |sector| volume.refused_resends.iter().any(|(_, sectors)| sectors.contains(&sector));
         // A read is tried twice, so one glitch must not show, unless the other try failed anyway.
         let glitched =
-            glitches + u64::from(request.sectors.clone().any(|it| damaged(it) || is_owed(it))) >= 2;
+            failed_reads + u64::from(request.sectors.clone().any(|it| damaged(it) || is_owed(it))) >= 2;
         match (error, kind) {
             (IoError::Damaged { sector, cause }, Event::Read) if request.sectors.contains(&sector) => {
                 match cause {

@@ -14,7 +14,7 @@ use crate::executor::Sim;
 use crate::totals::Event;
 
 /// The bytes by which a sector is known again on its way to the disk. The network leaves them alone.
-pub(crate) const FINGERPRINT: Range<usize> = 8..16;
+const FINGERPRINT: Range<usize> = 8..16;
 
 pub(crate) struct Secrecy {
     sim: Rc<Sim>,

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::Capsule;
 use super::controller::copy_of;
-use crate::checker::FINGERPRINT;
+
 use crate::executor::note;
 use crate::totals::Event;
 use crate::world::World;
@@ -70,11 +70,7 @@ impl World {
         self.sim.count(Event::Forged);
         let recorded = self.network.recorded.borrow().replies.get(&kind_of(&capsule.command)).cloned();
         let (result, payload) = recorded.unwrap_or_default();
-        self.send_reply(
-            capsule,
-            Completion { status: Status::SUCCESS, result, payload: copy_of(&payload) },
-            false,
-        );
+        self.send_reply(capsule, Completion { status: Status::SUCCESS, result, payload: copy_of(&payload) });
     }
 
     fn alter(&self, capsule: &mut Capsule) {
@@ -88,10 +84,7 @@ impl World {
             _ => {
                 let start = random.index(payload.data.len() / SECTOR_SIZE) * SECTOR_SIZE;
                 let sector = &mut payload.data[start..start + SECTOR_SIZE];
-                capsule.garbled = self.checker.secrecy.origin(sector);
-                random.flip_bit(
-                    &mut sector[random.pick(&[0..FINGERPRINT.start, FINGERPRINT.end..SECTOR_SIZE])],
-                );
+                random.flip_bit(sector);
             }
         }
         capsule.payload = payload.freeze();
@@ -105,7 +98,7 @@ impl World {
             let replies = &mut self.network.recorded.borrow_mut().replies;
             replies.entry(kind_of(&capsule.command)).or_insert((reply.result, reply.payload));
         }
-        let mut garbled = false;
+
         if self.network.attacks.strikes(&self.sim) {
             note!(self.sim, "network: alters the reply to {:?}", kind_of(&capsule.command));
             self.sim.count(Event::Altered);
@@ -115,10 +108,10 @@ impl World {
                 1 => completion.result ^= 1 << random.within(0..64),
                 2 => random.flip_bit(metadata),
                 3 => data.truncate(data.len() / 2),
-                4 => (*data, garbled) = (Buf::zeroed(data.len()), true),
-                _ => (_, garbled) = (random.flip_bit(data), true),
+                4 => *data = Buf::zeroed(data.len()),
+                _ => random.flip_bit(data),
             }
         }
-        self.send_reply(capsule, completion, garbled);
+        self.send_reply(capsule, completion);
     }
 }

@@ -81,9 +81,7 @@ impl World {
         let (id, command) = (capsule.connection.id, &capsule.command);
         let open = || Rc::new(hazel_link::Server::new(secret, capsule.queue));
         let queue = controller.queues.borrow_mut().entry(capsule.queue).or_insert_with(open).clone();
-        if let Some((volume, sector)) = capsule.garbled {
-            self.checker.write_was_garbled(volume, sector);
-        }
+
         let what = (id, capsule.queue, command.opcode(), command.lba());
         note!(self.sim, "server: receives (connection, queue, opcode, sector) {what:?}");
         match session.execute(&queue, command, copy_of(&capsule.payload)).await {

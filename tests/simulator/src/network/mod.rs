@@ -82,8 +82,7 @@ struct Capsule {
     queue: u16,
     command: Command,
     payload: Payload<SharedBuf>,
-    /// The volume and sector whose data was altered.
-    garbled: Option<(usize, u64)>,
+
     replies: mpsc::UnboundedSender<Completion>,
 }
 
@@ -147,10 +146,9 @@ impl World {
         self.carry(&capsule.connection.clone(), |world| world.receive(capsule));
     }
 
-    fn send_reply(self: &Rc<Self>, capsule: &Capsule, completion: Completion, garbled: bool) {
+    fn send_reply(self: &Rc<Self>, capsule: &Capsule, completion: Completion) {
         let replies = capsule.replies.clone();
-        self.carry(&capsule.connection, move |world| {
-            world.checker.glitch(|glitches| glitches.garbled_replies += u64::from(garbled));
+        self.carry(&capsule.connection, move |_| {
             // The host may have its answer already, or have given up.
             let _ = replies.send(completion);
         });
@@ -259,14 +257,7 @@ impl Transport for SimQueue {
         }
         let (replies, mut received) = mpsc::unbounded_channel();
         let queue = self.queue;
-        world.intercept(Capsule {
-            connection: connection.clone(),
-            queue,
-            command,
-            payload,
-            garbled: None,
-            replies,
-        });
+        world.intercept(Capsule { connection: connection.clone(), queue, command, payload, replies });
         connection.answer(received.recv()).await
     }
 }
