@@ -63,7 +63,9 @@ impl Media {
 
     #[expect(clippy::arc_with_non_send_sync, reason = "volumes share their store through an Arc")]
     pub(crate) async fn open(&self, budgets: Budgets) -> Outcome<Open> {
-        let store = Arc::new(Store::open(self.clone(), self.clone(), budgets, None, Duration::ZERO).await?);
+        let store = Arc::new(
+            Store::open(self.clone(), self.clone(), budgets, Default::default(), Duration::ZERO).await?,
+        );
         let (volume, maintained) = (store.volume(VOLUME).ok_or("the volume is missing")?, store.clone());
         let maintenance = hazel_rt::spawn(async move { maintained.maintain(&WorkerClock).await });
         Ok(Open { media: self.clone(), store, volume, maintenance })

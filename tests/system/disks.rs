@@ -191,7 +191,6 @@ fn a_disk_that_fails_in_use_comes_back_as_another_file_or_after_a_refusal() {
     while_writes_fail("cp hazel/a.img copy; dd if=/dev/zero of=hazel/a.img bs=1M count=1 conv=notrunc");
     wait_for("the refusal", || ctl(&deployment, "status").status.code() == Some(3));
     shell(&deployment, "cp copy hazel/a.img");
-    ok(&deployment, "disk grow a");
-    connect().and_then(|client| client.read(0..8)).unwrap_err();
-    attach(&deployment, "data").assert_holds(0..8, 1);
+    ok(&deployment, "disk online a");
+    open(&deployment, "data").assert_holds(0..8, 1);
 }

@@ -100,7 +100,7 @@ fn each_stored_deployment_and_its_backup_open_whole() {
 
 /// Gives a record version 2 at `version`, and mends the checksum that covers the other bytes.
 fn make_newer(record: &mut [u8], version: usize, checksum: std::ops::Range<usize>) {
-    record[version] = 2;
+    record[version] += 1;
     let sum = blake3::hash(&[&record[..checksum.start], &record[checksum.end..]].concat());
     record[checksum].copy_from_slice(sum.as_bytes());
 }
@@ -136,7 +136,7 @@ fn a_newer_version_of_any_file_is_refused_by_name_and_left_alone() {
         let file = name.rsplit('/').next().unwrap();
         deployment
             .only_recorded(|| deployment.spawn(Service::Up).wait())
-            .failure(status, &[file, "version 2", "newer"]);
+            .failure(status, &[file, if file == "anchor" { "version 3" } else { "version 2" }, "newer"]);
         fs::write(&path, good).unwrap();
     }
     let mut backup = fs::read(deployment.root().join("saved")).unwrap();

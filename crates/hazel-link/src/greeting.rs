@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use hazel_core::{DeviceId, FlushMark, Protection, SECTOR_SIZE, VolumeId, WriterId};
+use hazel_core::{DeviceId, FlushMark, Protection, SECTOR_SIZE, VolumeId};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
@@ -16,12 +16,41 @@ pub struct Hello {
     /// The volume that the session is for.
     pub volume: VolumeId,
     /// Who asks.
-    pub writer: WriterId,
-    /// Absent in a writer's first session, which takes the volume over. A later one gives the mark of the
-    /// writer's last flush, and is refused unless the volume is still that writer's and has come that far.
-    pub resume: Option<FlushMark>,
+    pub writer: WriterName,
+    /// Absent in a writer's first session, which takes the volume over.
+    pub resume: Option<Resume>,
     /// Whether other gateways may write too. Such a writer flushes each change, and so has nothing to resend.
     pub shared: bool,
+    /// Whom it serves.
+    pub hosts: Hosts,
+}
+
+/// A random name, under which a gateway writes to a volume for a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WriterName(pub u64);
+
+/// Where a writer left off. It is refused unless the volume is still its own, and has come that far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resume {
+    /// Its name then. With another in its hello, it says that it has nothing left to resend under this one.
+    pub writer: WriterName,
+    /// The mark of its last flush.
+    pub mark: FlushMark,
+    /// As in its first [`Welcome`].
+    pub salvaged_at: u64,
+}
+
+/// What decides whether a new writer may have a volume that lacks some of the last one's writes.
+///
+/// A host that has lived through such a loss believes in those writes, and its next flush would confirm them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hosts {
+    /// Changes whenever the gateway's machine starts.
+    pub boot: u32,
+    /// Whether only that machine can reach the volume, so that no host outlives this boot.
+    pub are_local: bool,
+    /// Whether the tenant has accepted the loss, or no host can have been promised anything.
+    pub accept_loss: bool,
 }
 
 /// What both ends must agree that a volume is.
@@ -58,6 +87,10 @@ pub struct Welcome {
     pub mark: FlushMark,
     /// In a writer's first session, whether the server is sure to have all that it acknowledged to the one before.
     pub kept_all: bool,
+    /// Whether the disk may lack what it acknowledged to this writer. It remembers that until the writer takes a new name.
+    pub may_lack_writes: bool,
+    /// When the disk was last salvaged, or zero.
+    pub salvaged_at: u64,
 }
 
 /// Why `hazel-remote` started no session.
@@ -73,7 +106,7 @@ pub enum Refusal {
     #[error("another hazel-local has taken the volume over")]
     OtherWriter = 3,
     /// The server was restored to an older state, anchor and all.
-    #[error("the volume is older than its last flush")]
+    #[error("the volume is older than its last flush, so its disk was rolled back")]
     WentBack = 4,
     /// One end is a release that the other does not know.
     #[error("it speaks another version of the link protocol")]
@@ -87,6 +120,12 @@ pub enum Refusal {
     /// Trying again later may work.
     #[error("it cannot ask hazel-kbs about this gateway, or about its own disk")]
     Unconfirmed = 8,
+    /// The history that the writer knew has been given up. It may start afresh.
+    #[error("its disk has been salvaged")]
+    Salvaged = 9,
+    /// See [`Hosts`].
+    #[error("writes that were acknowledged but not flushed may have been lost")]
+    LostWrites = 10,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -95,11 +134,15 @@ struct WireHello {
     version: U32,
     resumes: u8,
     shared: u8,
-    padding: [u8; 2],
+    hosts_are_local: u8,
+    accepts_loss: u8,
     volume: [u8; 16],
-    writer: [u8; 16],
+    writer: U64,
+    resumed_writer: U64,
     mark: U64,
-    reserved: [u8; 16],
+    salvaged_at: U64,
+    boot: U32,
+    reserved: [u8; 4],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -109,11 +152,12 @@ struct WireWelcome {
     refusal: u8,
     protection: u8,
     kept_all: u8,
-    padding: u8,
+    may_lack_writes: u8,
     device: [u8; 16],
     sectors: U64,
     mark: U64,
-    reserved: [u8; 24],
+    salvaged_at: U64,
+    reserved: [u8; 16],
 }
 
 impl Hello {
@@ -123,8 +167,13 @@ impl Hello {
             resumes: self.resume.is_some().into(),
             shared: self.shared.into(),
             volume: self.volume.to_bytes(),
-            writer: self.writer.to_bytes(),
-            mark: self.resume.unwrap_or_default().0.into(),
+            writer: self.writer.0.into(),
+            resumed_writer: self.resume.map_or(0, |it| it.writer.0).into(),
+            mark: self.resume.map_or(0, |it| it.mark.0).into(),
+            salvaged_at: self.resume.map_or(0, |it| it.salvaged_at).into(),
+            boot: self.hosts.boot.into(),
+            hosts_are_local: self.hosts.are_local.into(),
+            accepts_loss: self.hosts.accept_loss.into(),
             ..WireHello::new_zeroed()
         })
     }
@@ -136,9 +185,18 @@ impl Hello {
         }
         Ok(Self {
             volume: VolumeId::from_bytes(wire.volume),
-            writer: WriterId::from_bytes(wire.writer),
-            resume: (wire.resumes != 0).then_some(FlushMark(wire.mark.get())),
+            writer: WriterName(wire.writer.get()),
+            resume: (wire.resumes != 0).then_some(Resume {
+                writer: WriterName(wire.resumed_writer.get()),
+                mark: FlushMark(wire.mark.get()),
+                salvaged_at: wire.salvaged_at.get(),
+            }),
             shared: wire.shared != 0,
+            hosts: Hosts {
+                boot: wire.boot.get(),
+                are_local: wire.hosts_are_local != 0,
+                accept_loss: wire.accepts_loss != 0,
+            },
         })
     }
 }
@@ -146,7 +204,9 @@ impl Hello {
 pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LEN] {
     let empty = WireWelcome { version: VERSION.into(), ..WireWelcome::new_zeroed() };
     zerocopy::transmute!(match answer {
-        Ok(Welcome { facts, mark, kept_all }) => WireWelcome {
+        Ok(Welcome { facts, mark, kept_all, may_lack_writes, salvaged_at }) => WireWelcome {
+            may_lack_writes: may_lack_writes.into(),
+            salvaged_at: salvaged_at.into(),
             kept_all: kept_all.into(),
             protection: facts.protection.code(),
             device: facts.device.to_bytes(),
@@ -160,22 +220,38 @@ pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LE
 
 pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Refusal> {
     use Refusal::{
-        NotAllowed, OtherWriter, Overtaken, Recovering, Unconfirmed, UnknownVolume, Version, WentBack,
+        LostWrites, NotAllowed, OtherWriter, Overtaken, Recovering, Salvaged, Unconfirmed, UnknownVolume,
+        Version, WentBack,
     };
     let wire: WireWelcome = zerocopy::transmute!(bytes);
     if wire.version != VERSION {
         return Err(Version);
     }
     if wire.refusal != 0 {
-        let mut known =
-            [Recovering, UnknownVolume, OtherWriter, WentBack, Overtaken, NotAllowed, Unconfirmed]
-                .into_iter();
+        let mut known = [
+            Recovering,
+            UnknownVolume,
+            OtherWriter,
+            WentBack,
+            Overtaken,
+            NotAllowed,
+            Unconfirmed,
+            Salvaged,
+            LostWrites,
+        ]
+        .into_iter();
         return Err(known.find(|&refusal| refusal as u8 == wire.refusal).unwrap_or(Version));
     }
     let protection = Protection::from_code(wire.protection).ok_or(Version)?;
     let facts =
         VolumeFacts { device: DeviceId::from_bytes(wire.device), sectors: wire.sectors.get(), protection };
-    Ok(Welcome { facts, mark: FlushMark(wire.mark.get()), kept_all: wire.kept_all != 0 })
+    Ok(Welcome {
+        facts,
+        mark: FlushMark(wire.mark.get()),
+        kept_all: wire.kept_all != 0,
+        may_lack_writes: wire.may_lack_writes != 0,
+        salvaged_at: wire.salvaged_at.get(),
+    })
 }
 
 #[cfg(test)]
@@ -188,16 +264,19 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64, flag: bool) {
-            let resume = mark.map(FlushMark);
-            let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterId::from_bytes(ids[1]), resume, shared: flag };
+        fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64, numbers: [u64; 3], boot: u32, flags: [bool; 3]) {
+            let [writer, earlier, salvaged_at] = numbers;
+            let resume = mark.map(|mark| Resume { writer: WriterName(earlier), mark: FlushMark(mark), salvaged_at });
+            let hosts = Hosts { boot, are_local: flags[1], accept_loss: flags[2] };
+            let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterName(writer), resume, shared: flags[0], hosts };
             let mut bytes = hello.encode();
             prop_assert_eq!(Hello::decode(bytes), Ok(hello));
             bytes[0] += 1;
             prop_assert_eq!(Hello::decode(bytes), Err(Refusal::Version));
 
             let facts = VolumeFacts { device: DeviceId::from_bytes(ids[0]), sectors, protection: Protection::Integrity };
-            let answer = resume.map(|mark| Welcome { facts, mark, kept_all: flag }).ok_or(Refusal::Unconfirmed);
+            let welcome = |Resume { mark, .. }| Welcome { facts, mark, kept_all: flags[0], may_lack_writes: flags[1], salvaged_at };
+            let answer = resume.map(welcome).ok_or(Refusal::Unconfirmed);
             prop_assert_eq!(decode_answer(encode_answer(answer)), answer);
         }
     }

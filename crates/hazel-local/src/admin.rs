@@ -16,6 +16,7 @@ use hazel_core::{Inspect, IoError, SealedDevice};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
+use crate::Problem;
 use crate::life::FLUSH_TIME;
 use crate::tenant::Tenant;
 use crate::volumes::{Entry, Phase, Plain, Volumes};
@@ -23,6 +24,9 @@ use crate::volumes::{Entry, Phase, Plain, Volumes};
 const OPEN_TIME: Duration = Duration::from_secs(10);
 /// How long a detach waits for the connections of a host that has just closed them to end here too.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
+/// Longer than a link takes to dial again, and so to learn that its disk was salvaged.
+const REDIAL_TIME: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -84,6 +88,26 @@ async fn check_unconnected<D>(entry: &Entry<D>) -> Result<(), Status> {
     Ok(())
 }
 
+/// Gives a volume the time that its problem may take to pass.
+async fn until_served<D>(entry: &Entry<D>) -> Result<(), Status> {
+    let started = Instant::now();
+    while let Some(problem) = entry.problem() {
+        let time = match problem {
+            Problem::Waiting(_) => OPEN_TIME,
+            Problem::LostWrites if entry.accepts_loss.load(Ordering::SeqCst) => OPEN_TIME,
+            Problem::WentBack | Problem::LostWrites => REDIAL_TIME,
+            Problem::Failed(_) => Duration::ZERO,
+        };
+        if started.elapsed() >= time {
+            let refusal =
+                if problem == Problem::WentBack { Status::data_loss } else { Status::failed_precondition };
+            return Err(refusal(problem.to_string()));
+        }
+        let _ = timeout(POLL_INTERVAL, entry.until(|entry| entry.problem().as_ref() != Some(&problem))).await;
+    }
+    Ok(())
+}
+
 fn check_undisturbed<D>(entry: &Entry<D>, visit: u64) -> Result<(), Status> {
     let last_visit = entry.served().map_err(Status::failed_precondition)?.common.visit.load(Ordering::SeqCst);
     match entry.hosts().first() {
@@ -128,8 +152,11 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         let (caller, id) = (admin::caller(&request)?, &request.get_ref().volume_id);
         self.catch_up().await?;
         let mut entry = self.entry(caller, id, false)?;
-        if entry.has_failed() {
-            entry.stop.request();
+        let accept_loss = request.get_ref().accept_loss;
+        match entry.problem() {
+            Some(Problem::Failed(_)) => entry.stop.request(),
+            Some(Problem::LostWrites) if accept_loss && entry.served().is_ok() => entry.stop.request(),
+            _ => {}
         }
         if entry.stop.is_requested() {
             entry.until(Entry::is_gone).await;
@@ -137,12 +164,10 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
             self.conform();
             entry = self.entry(caller, id, false)?;
         }
-        let _ = timeout(OPEN_TIME, entry.until(|entry| !entry.is_waiting())).await;
+        entry.accepts_loss.fetch_or(accept_loss, Ordering::SeqCst);
+        until_served(&entry).await?;
         let served = entry.served().map_err(Status::failed_precondition)?;
         let ((commands, notes), links) = (self.describe(&entry, caller.address), served.links.lock());
-        if let Some(problem) = links.iter().find_map(|link| (link.problem)()) {
-            return Err(Status::failed_precondition(problem));
-        }
         let (kept_all, visit) =
             (links.iter().all(|link| link.kept_all), served.common.visit.load(Ordering::SeqCst));
         Ok(Response::new(OpenResponse { commands, notes, kept_all, visit }))

@@ -57,7 +57,10 @@ pub struct Config {
     /// Linux gives a command 30 s, and then resets the connection.
     #[serde(default = "default_patience")]
     patience_seconds: NonZero<u16>,
-    /// For each volume on each disk, memory for writes that were acknowledged but not yet flushed.
+    /// Where writes that were acknowledged but not yet flushed are saved while their server is away.
+    #[serde(default = "default_resend_dir")]
+    pub resend_dir: PathBuf,
+    /// For all volumes together, memory for writes that were acknowledged but not yet flushed.
     #[serde(default = "default_resend_budget")]
     pub(crate) resend_budget: Size,
     #[serde(default)]
@@ -79,7 +82,11 @@ fn default_patience() -> NonZero<u16> {
 }
 
 fn default_resend_budget() -> Size {
-    Size::new(64 << 20)
+    Size::new(128 << 20)
+}
+
+fn default_resend_dir() -> PathBuf {
+    "trusted/unflushed".into()
 }
 
 impl Config {
@@ -100,6 +107,7 @@ impl Config {
             open_on_loopback: true,
             patience_seconds: default_patience(),
             resend_budget: default_resend_budget(),
+            resend_dir: default_resend_dir(),
             cipher: CipherChoice::default(),
             workers: None,
             identity,
@@ -118,6 +126,7 @@ impl Config {
         Self {
             nbd: self.nbd.clone().map(|address| address.resolve(config_file)),
             nbd_tls: self.nbd_tls.as_ref().map(|dir| config::resolve(config_file, dir)),
+            resend_dir: config::resolve(config_file, &self.resend_dir),
             identity: self.identity.resolve(config_file),
             admin_socket: Socket::of(config_file).ok(),
             ..self.clone()
@@ -170,6 +179,11 @@ impl Config {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether only this machine's own hosts can reach its volumes.
+    pub(crate) fn serves_only_this_machine(&self) -> bool {
+        self.listen.iter().all(Address::is_loopback) && self.nbd.as_ref().is_none_or(NbdAddress::is_local)
     }
 
     /// How long a request waits for another service before its NVMe host has to reconnect, or a command fails.

@@ -4,8 +4,41 @@ use std::sync::Arc;
 
 use hazel_control::{Peer, Volume};
 use hazel_core::{Inspect, SealedDevice};
-use hazel_link::VolumeFacts;
+use hazel_link::{Hosts, Refusal, VolumeFacts};
 use hazel_service::{Failure, Shutdown};
+
+use crate::VolumeFailure;
+
+/// Why a volume's requests would wait or fail now, from the mildest to the gravest.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum Problem {
+    /// It passes by itself.
+    #[error("{0}")]
+    Waiting(String),
+    /// It lasts until the volume is opened anew.
+    #[error("{0}")]
+    Failed(String),
+    /// It lasts until the tenant accepts that.
+    #[error(
+        "its disk may have lost writes that were acknowledged but not flushed; disconnect its hosts, run `hazelctl attach VOLUME --accept-loss`, and check its file systems"
+    )]
+    LostWrites,
+    /// It lasts until the right disk is back, or this one is salvaged.
+    #[error(
+        "it is older than its last flush, so its disk was rolled back; put the latest disk and anchor back, or accept this state with `hazelctl salvage` on the disk's machine"
+    )]
+    WentBack,
+}
+
+impl From<VolumeFailure> for Problem {
+    fn from(failure: VolumeFailure) -> Self {
+        match failure {
+            VolumeFailure::Refused(Refusal::WentBack) => Self::WentBack,
+            VolumeFailure::Refused(Refusal::LostWrites) => Self::LostWrites,
+            other => Self::Failed(format!("it has failed, since {other}")),
+        }
+    }
+}
 
 /// Reaches the parts of volumes.
 pub trait Connector {
@@ -13,12 +46,13 @@ pub trait Connector {
     type Device: SealedDevice + Inspect + 'static;
 
     /// Waits until a volume's part on one disk is served and [satisfies](VolumeFacts::satisfies) the `expected` facts.
-    /// Meanwhile it tells `waiting` why.
+    /// Meanwhile it tells `waiting` why, and asks `hosts` whether a loss has been accepted.
     async fn connect(
         &self,
         volume: &Volume,
         expected: VolumeFacts,
-        waiting: &dyn Fn(String),
+        hosts: &dyn Fn() -> Hosts,
+        waiting: &dyn Fn(Problem),
     ) -> Result<Connected<Self::Device>, Failure>;
 
     /// The other services in the gateway's process. No session with them could be ended, so a volume is served only
@@ -33,9 +67,9 @@ pub struct Connected<D> {
     /// Makes a handle for the calling worker thread.
     pub open: Arc<dyn Fn() -> D + Send + Sync>,
     /// Why requests would wait or fail now, if so.
-    pub problem: Box<dyn Fn() -> Option<String> + Send + Sync>,
-    /// Tells when it has failed for good.
-    pub failed: Shutdown,
+    pub problem: Box<dyn Fn() -> Option<Problem> + Send + Sync>,
+    /// Tells, once this is dropped, when all that a successor needs has been saved.
+    pub released: Shutdown,
     /// Whether its server is sure to have all that it acknowledged to the gateway before this one.
     pub kept_all: bool,
 }

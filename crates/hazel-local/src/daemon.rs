@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_control::{Broker, Follower, Identity, Role, Volume};
-use hazel_core::{DeviceId, WriterId};
-use hazel_link::VolumeFacts;
+use hazel_core::{DeviceId, random_bytes};
+use hazel_link::{Hosts, VolumeFacts, WriterName};
 use hazel_nvmf::host;
 use hazel_rt::Worker;
 use hazel_service::{Failure, Shutdown, WorkerClock};
 
 use crate::dial::{NvmeDialer, Turns};
+use crate::log_files::LogFiles;
 use crate::ports::transport_of;
-use crate::{Config, Connected, Connector, Ports, Resending, Uplink};
+use crate::{Config, Connected, Connector, Ports, Problem, ResendBudget, Resending, Uplink, VolumeFailure};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -36,8 +37,12 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         follower: follower.clone(),
         thread: Worker::start("hazel-link")?,
         turns: RefCell::default(),
+        budget: Arc::new(ResendBudget::new(
+            usize::try_from(config.resend_budget.bytes()).unwrap_or(usize::MAX),
+        )),
+        files: LogFiles::new(&config.resend_dir, follower.identity().machine_key()),
     };
-    crate::serve(config, follower, ports, &network, shutdown).await
+    or(network.files.tidy(&follower), crate::serve(config, follower.clone(), ports, &network, shutdown)).await
 }
 
 struct Network<'a> {
@@ -46,12 +51,14 @@ struct Network<'a> {
     /// Handshakes and resends run here, so that they never hold up a tenant's keep-alives.
     thread: Worker,
     turns: RefCell<BTreeMap<DeviceId, Turns>>,
+    budget: Arc<ResendBudget>,
+    files: LogFiles,
 }
 
 struct CloseOnDrop(Arc<Uplink<host::Ticket>>);
 
 impl CloseOnDrop {
-    fn problem(&self) -> Option<String> {
+    fn problem(&self) -> Option<Problem> {
         self.0.problem()
     }
 }
@@ -69,35 +76,47 @@ impl Connector for Network<'_> {
         &self,
         volume: &Volume,
         expected: VolumeFacts,
-        waiting: &dyn Fn(String),
+        hosts: &dyn Fn() -> Hosts,
+        waiting: &dyn Fn(Problem),
     ) -> Result<Connected<Self::Device>, Failure> {
         let (config, device) = (self.config, expected.device);
-        let budget = usize::try_from(config.resend_budget.bytes()).unwrap_or(usize::MAX);
-        let uplink = Uplink::new(volume.id, expected, WriterId::random(), budget, config.patience());
+        let (file, writer) =
+            (self.files.of(volume.id, device), WriterName(u64::from_le_bytes(random_bytes())));
+        let mut uplink =
+            Uplink::new(volume.id, expected, writer, hosts(), self.budget.clone(), config.patience());
+        if let Some(saved) = file.load().await? {
+            uplink = uplink.restored(saved);
+        }
         let is_shared = volume.attachment_to(self.follower.key()).is_some_and(|attachment| attachment.shared);
         let uplink = Arc::new(if is_shared { uplink.shared() } else { uplink });
         let turns = self.turns.borrow_mut().entry(device).or_default().clone();
         let dialer =
             NvmeDialer { follower: self.follower.clone(), configured: config.remote.clone(), device, turns };
         let (maintained, name, guard) = (uplink.clone(), volume.name.clone(), CloseOnDrop(uplink.clone()));
-        let failed = Shutdown::new();
-        let failure_flag = failed.clone();
+        let released = Shutdown::new();
+        let release = released.clone();
         drop(self.thread.handle().spawn(async move || {
-            let failing = async {
-                let failure = maintained.maintain(&dialer, &WorkerClock).await;
-                tracing::error!(volume = ?name, "the volume has failed, and serves nothing until `hazelctl attach` or a restart: {failure}");
-                failure_flag.request();
-            };
-            or(maintained.closed(), failing).await;
-        }));
+let failure = maintained.maintain(&dialer, &file, &WorkerClock).await;
+if failure != VolumeFailure::Closed { tracing::error!(volume = ?name, "the volume has failed, and serves nothing until `hazelctl attach` or a restart: {failure}"); }
+release.request(); }));
         loop {
-            match tokio::time::timeout(PROGRESS_INTERVAL, uplink.connected()).await {
-                Ok(outcome) => break outcome?,
-                Err(_) => uplink.problem().into_iter().for_each(waiting),
+            let failure = match tokio::time::timeout(PROGRESS_INTERVAL, uplink.connected()).await {
+                Ok(Ok(())) => break,
+                Ok(Err(failure)) => Some(failure),
+                Err(_) => None,
+            };
+            match failure.map(|failure| (Problem::from(failure), failure)) {
+                Some((Problem::Failed(_), failure)) => return Err(failure.into()),
+                Some((problem, _)) => {
+                    waiting(problem);
+                    tokio::time::sleep(PROGRESS_INTERVAL).await;
+                }
+                None => uplink.problem().into_iter().for_each(waiting),
             }
+            uplink.set_hosts(hosts());
         }
         Ok(Connected {
-            failed,
+            released,
             kept_all: uplink.kept_all(),
             problem: Box::new(move || guard.problem()),
             open: Arc::new(move || Resending::new(uplink.clone(), WorkerClock)),

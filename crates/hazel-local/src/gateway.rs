@@ -15,7 +15,7 @@ use hazel_service::{Failure, Shutdown, announce};
 use tokio::time::timeout;
 
 use crate::cipher::Ciphers;
-use crate::life::{DRAIN_TIME, FLUSH_TIME, Keeper};
+use crate::life::{DRAIN_TIME, FLUSH_TIME, Keeper, SAVE_TIME};
 use crate::nbd::NbdDoor;
 use crate::ports::transport_of;
 use crate::volumes::Volumes;
@@ -104,8 +104,9 @@ pub async fn serve<C: Connector>(
     let flushed = timeout(FLUSH_TIME, join_all(served.iter().map(|served| volumes.flush(served)))).await;
     if !flushed.is_ok_and(|outcomes| outcomes.into_iter().all(|flushed| flushed)) {
         tracing::warn!(
-            "stopping without a last flush: writes that no host flushed would not survive a power cut"
+            "stopping without a last flush: start this gateway again before any other gets its volumes"
         );
+        let _ = timeout(SAVE_TIME, join_all(served.iter().map(|served| served.disconnect()))).await;
     }
     keeper.return_leases(|_| true).await;
     outcome

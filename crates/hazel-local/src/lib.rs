@@ -18,6 +18,7 @@ mod housemates;
 mod key_ring;
 mod leases;
 mod life;
+mod log_files;
 mod meter;
 mod nbd;
 mod nvme;
@@ -35,7 +36,7 @@ mod uplink;
 mod volumes;
 
 pub use config::{Config, HostName};
-pub use connector::{Connected, Connector};
+pub use connector::{Connected, Connector, Problem};
 pub use daemon::run;
 pub use gateway::serve;
 pub use key_ring::KeyRing;
@@ -43,7 +44,9 @@ pub use leases::LeasePool;
 pub use nbd::{NbdAddress, NbdAddressError};
 pub use ports::Ports;
 pub use sealing::{Sealing, Secrets};
-pub use uplink::{DialError, Dialed, Dialer, Resending, Ticket, Uplink, VolumeFailure};
+pub use uplink::{
+    DialError, Dialed, Dialer, LogStorage, ResendBudget, Resending, Saved, Ticket, Uplink, VolumeFailure,
+};
 
 /// The name of the volume that a deployment starts with. NBD's empty name stands for it, and never for another.
 pub const FIRST_VOLUME: &str = "default";

@@ -10,9 +10,9 @@ use futures_lite::future::{or, zip};
 use futures_util::future::{join_all, try_join_all};
 use hazel_control::{BrokerError, Change, Volume};
 use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, Query, Usage, VolumeKeys};
-use hazel_link::VolumeFacts;
+use hazel_link::{Hosts, VolumeFacts};
 use hazel_nvmf::target::{Namespace, Presentation};
-use hazel_service::{Causes, Failure, WorkerClock};
+use hazel_service::{BootId, Causes, Failure, WorkerClock};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
@@ -23,11 +23,13 @@ use crate::per_thread::PerThread;
 use crate::striped::Striped;
 use crate::tenant::{Common, Durability, Tenant};
 use crate::volumes::{Entry, Phase, Served, Stack, Volumes};
-use crate::{Connector, FIRST_VOLUME, LeasePool, Sealing, Secrets, export};
+use crate::{Connector, FIRST_VOLUME, LeasePool, Problem, Sealing, Secrets, export};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.
 pub(crate) const DRAIN_TIME: Duration = Duration::from_secs(1);
 pub(crate) const FLUSH_TIME: Duration = Duration::from_secs(3);
+/// How long it waits for the writes that could not be flushed to be saved.
+pub(crate) const SAVE_TIME: Duration = Duration::from_secs(4);
 const RETURN_TIME: Duration = Duration::from_millis(500);
 /// A detach that has not reached the broker by then was interrupted, and the volume is served again.
 const HOLD_TIME: Duration = Duration::from_secs(10);
@@ -80,7 +82,9 @@ impl<'a, C: Connector> Keeper<'a, C> {
             }
         };
         let running = async {
-            housemates.accepted(|cause| drop(entry.phase.send_replace(Phase::Waiting(cause)))).await;
+            housemates
+                .accepted(|cause| drop(entry.phase.send_replace(Phase::Waiting(Problem::Waiting(cause)))))
+                .await;
             or(housemates.refused(), serving).await;
         };
         or(entry.stop.requested(), running).await;
@@ -148,7 +152,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
                         (revision, Some(Arc::new(Secrets::new(keys, self.leases(first)))))
                 }
                 Err(error) => {
-                    waiting(format!("waiting for its keys: {error}"));
+                    waiting(Problem::Waiting(format!("waiting for its keys: {error}")));
                     sleep(RETRY).await;
                 }
             }
@@ -158,10 +162,23 @@ impl<'a, C: Connector> Keeper<'a, C> {
             sectors: volume.sectors_per_device(),
             protection: traits.protection,
         };
-        let links = try_join_all(
-            volume.devices.iter().map(|&device| self.connector.connect(volume, facts(device), &waiting)),
-        )
-        .await?;
+        let [a, b, c, d, ..] = BootId::current()?.0;
+        let hosts = || Hosts {
+            boot: u32::from_le_bytes([a, b, c, d]),
+            are_local: self.volumes.config.serves_only_this_machine(),
+            accept_loss: traits.strict || traits.read_only || entry.accepts_loss.load(Ordering::SeqCst),
+        };
+        let problems = RefCell::new(BTreeMap::new());
+        let connect = async |&device| {
+            let waiting = |problem| {
+                problems.borrow_mut().insert(device, problem);
+                problems.borrow().values().max().cloned().into_iter().for_each(waiting);
+            };
+            let link = self.connector.connect(volume, facts(device), &hosts, &waiting).await;
+            problems.borrow_mut().remove(&device);
+            link
+        };
+        let links = try_join_all(volume.devices.iter().map(connect)).await?;
 
         let durability = match (entry.attachment.shared, traits.strict) {
             (true, _) => Durability::Shared,
@@ -294,7 +311,8 @@ impl<'a, C: Connector> Keeper<'a, C> {
         if let Some(served) = served {
             flushed = timeout(FLUSH_TIME, self.volumes.flush(&served)).await.unwrap_or(false);
             served.common.closed.request();
-            served.links.lock().clear();
+
+            served.disconnect().await;
             served.secrets.as_ref().inspect(|secrets| secrets.replace(None));
             self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|tenant| tenant.device.ring())))
                 .await;

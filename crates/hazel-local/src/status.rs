@@ -10,6 +10,7 @@ use hazel_control::monitor::Report;
 use hazel_core::{Inspect, Layout, Query, SECTOR_SIZE, SealedDevice, Usage};
 use tokio::time::timeout;
 
+use crate::Problem;
 use crate::meter::{Meter, Operation};
 use crate::volumes::{Entry, Volumes};
 
@@ -43,6 +44,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             name: volume.name.into(),
             tenant: volume.tenant.into(),
             hosts: entry.hosts(),
+            is_refused: entry.problem() == Some(Problem::WentBack),
             ..VolumeStatus::default()
         };
         let served = match entry.served() {
@@ -55,7 +57,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             [Operation::Read, Operation::Write, Operation::Flush].map(traffic);
         (status.refused_reads, status.last_refused) = common.refusals.lock().clone();
         status.failed_requests = common.failures.load(Ordering::Relaxed);
-        status.problem = served.links.lock().iter().find_map(|link| (link.problem)());
+        status.problem = served.problem().map(|problem| problem.to_string());
         if is_brief || status.problem.is_some() {
             return status;
         }

@@ -19,7 +19,7 @@ use crate::nbd::NbdDoor;
 use crate::per_thread::PerThread;
 use crate::striped::Striped;
 use crate::tenant::{Common, Tenant};
-use crate::{Config, Connected, Sealing, Secrets, export};
+use crate::{Config, Connected, Problem, Sealing, Secrets, export};
 
 pub(crate) type Plain<D> = Sealing<Striped<D>, HybridCipher, WorkerClock>;
 pub(crate) type Stack<D> = Arc<PerThread<Tenant<Plain<D>>>>;
@@ -33,8 +33,23 @@ pub(crate) struct Served<D> {
     pub(crate) is_on_nbd: bool,
 }
 
+impl<D> Served<D> {
+    /// The gravest of its parts' problems.
+    pub(crate) fn problem(&self) -> Option<Problem> {
+        self.links.lock().iter().filter_map(|link| (link.problem)()).max()
+    }
+
+    /// Lets go of its disks. It returns once the writes that could not be flushed are saved.
+    pub(crate) async fn disconnect(&self) {
+        let releases: Vec<_> = self.links.lock().drain(..).map(|link| link.released).collect();
+        for released in releases {
+            released.requested().await;
+        }
+    }
+}
+
 pub(crate) enum Phase<D> {
-    Waiting(String),
+    Waiting(Problem),
     Online(Arc<Served<D>>),
     Failed(String),
     /// Its hosts are cut off, and its keys are erased.
@@ -54,6 +69,8 @@ pub(crate) struct Entry<D> {
     pub(crate) stop: Shutdown,
     /// Its tenant has stopped it, so it stays down although it is still listed.
     pub(crate) held: AtomicBool,
+    /// Its tenant wants it served even if it may lack acknowledged writes.
+    pub(crate) accepts_loss: AtomicBool,
 }
 
 impl<D> Entry<D> {
@@ -76,19 +93,24 @@ impl<D> Entry<D> {
     pub(crate) fn served(&self) -> Result<Arc<Served<D>>, String> {
         match &*self.phase.borrow() {
             Phase::Online(served) => Ok(served.clone()),
-            Phase::Waiting(cause) | Phase::Failed(cause) => Err(cause.clone()),
+            Phase::Waiting(problem) => Err(problem.to_string()),
+            Phase::Failed(cause) => Err(cause.clone()),
             Phase::Gone { .. } => Err("it is being detached".into()),
         }
     }
 
+    /// Whether it is not served yet, and needs nobody's help.
     pub(crate) fn is_waiting(&self) -> bool {
-        matches!(*self.phase.borrow(), Phase::Waiting(_))
+        matches!(*self.phase.borrow(), Phase::Waiting(Problem::Waiting(_)))
     }
 
-    pub(crate) fn has_failed(&self) -> bool {
+    /// Why its requests would wait or fail now, if so.
+    pub(crate) fn problem(&self) -> Option<Problem> {
         match &*self.phase.borrow() {
-            Phase::Online(served) => served.links.lock().iter().any(|link| link.failed.is_requested()),
-            phase => matches!(phase, Phase::Failed(_)),
+            Phase::Online(served) => served.problem(),
+            Phase::Waiting(problem) => Some(problem.clone()),
+            Phase::Failed(cause) => Some(Problem::Failed(cause.clone())),
+            Phase::Gone { .. } => Some(Problem::Failed("it is being detached".into())),
         }
     }
 
@@ -169,10 +191,11 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 attachment: attachment.clone(),
                 is_at_home,
                 volume: watch::Sender::new(volume.clone()),
-                phase: watch::Sender::new(Phase::Waiting("it is being opened".into())),
+                phase: watch::Sender::new(Phase::Waiting(Problem::Waiting("it is being opened".into()))),
                 subsystem: subsystem.ok().into(),
                 stop: Shutdown::new(),
                 held: false.into(),
+                accepts_loss: false.into(),
             });
             entries.insert(id, entry.clone());
             drop(self.arrivals.send(entry));

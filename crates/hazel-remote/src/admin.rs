@@ -1,5 +1,6 @@
 //! Answers operators and monitors about the disks.
 
+use futures_util::future::join_all;
 use hazel_control::admin::{self, DiskStatus, GetStatusRequest, RescanRequest, Server, ServerStatus};
 use hazel_control::monitor::Report;
 use hazel_core::SECTOR_SIZE;
@@ -14,26 +15,20 @@ const PROBE_TIME: std::time::Duration = std::time::Duration::from_secs(3);
 impl Shelf {
     async fn status(&self) -> ServerStatus {
         let follower = &self.around.follower;
-        let mut disks = Vec::new();
-        for bay in self.bays() {
-            disks.push(self.disk_status(&bay).await);
-        }
+        let disks = join_all(self.bays().iter().map(|bay| self.disk_status(bay))).await;
         let broker_problem = follower.problem().map(|problem| problem.to_string());
         ServerStatus { broker_problem, disks, attestation: follower.identity().attestation() }
     }
 
     async fn disk_status(&self, bay: &Bay) -> DiskStatus {
         let (follower, state) = (&self.around.follower, bay.state());
-        let id = if let State::Open(device) = &state {
-            Some(device.id)
-        } else {
-            bay.place.device(follower.identity())
-        };
+        let id = bay.device();
         let name = follower.view().zip(id).and_then(|(view, id)| Some(view.device(id)?.name.as_str().into()));
         let mut status = DiskStatus {
             id: id.map(|id| id.to_string()).unwrap_or_default(),
             name: name.unwrap_or_default(),
-            path: bay.place.disk.display().to_string(),
+            path: bay.place().disk.display().to_string(),
+            is_opening: matches!(state, State::Opening),
             ..DiskStatus::default()
         };
         match state {
@@ -44,23 +39,31 @@ impl Shelf {
             State::Open(device) => {
                 let (store, unwitnessed) = (device.keeper.store(), device.unwitnessed.lock().clone());
                 status.is_witnessed = device.is_witnessed();
-                let (size, misplaced) = {
-                    let (disk, seen) = &mut *device.disk.lock();
-                    (disk.measure(), seen.problem(&bay.place.disk).map(String::from))
+                let probed = device.clone();
+                let probe = device.worker.spawn(async move || {
+                    let (size, misplaced, path) = {
+                        let (disk, seen) = &mut *probed.disk.lock();
+                        (disk.measure(), seen.problem(), seen.path.clone())
+                    };
+                    let used = match store {
+                        Some(store) => Some(store.used_blocks().await),
+                        None => None,
+                    };
+                    (size, misplaced, path, used)
+                });
+                let Ok(Ok((size, misplaced, path, used))) = tokio::time::timeout(PROBE_TIME, probe).await
+                else {
+                    return DiskStatus { problem: Some("it does not answer".into()), ..status };
                 };
-                status.capacity = size.ok().flatten().map(|blocks| blocks * SECTOR_SIZE as u64);
-                let used = device.worker.spawn(async move || Some(store?.used_blocks().await));
-                status.problem = match tokio::time::timeout(PROBE_TIME, used).await {
-                    Ok(Ok(Some(blocks))) => {
-                        status.used = blocks * SECTOR_SIZE as u64;
-                        unwitnessed
-                            .filter(|_| !status.is_witnessed)
-                            .map(|cause| format!("it is not witnessed: {cause}"))
-                            .or(misplaced)
-                    }
-                    Ok(_) => Some("it has failed a write, and is recovering".into()),
-                    Err(_) => Some("it does not answer".into()),
-                };
+                status.path = path.display().to_string();
+                status.used = used.unwrap_or(0) * SECTOR_SIZE as u64;
+                status.capacity = size.as_ref().ok().and_then(|blocks| Some((*blocks)? * SECTOR_SIZE as u64));
+                status.problem = unwitnessed
+                    .filter(|_| !status.is_witnessed)
+                    .map(|cause| format!("it is not witnessed: {cause}"))
+                    .or(misplaced.map(String::from))
+                    .or(size.err().map(|error| error.to_string()))
+                    .or(used.is_none().then(|| "it has failed, and is recovering".into()));
             }
         }
         status

@@ -1,7 +1,8 @@
 //! An anchor in a file: two preallocated, checksummed slots, written in turn with one `fdatasync` each.
 //!
-//! A slot holds the mark that the broker is shown, as three little-endian `u64`, and then the store's state. On a
-//! machine that trusts none of its disks, both are in an envelope under the machine key.
+//! A slot holds the mark that the broker is shown, as three little-endian `u64`, then from version 2 on the
+//! disk's [`Condition`], and then the store's state. On a machine that trusts none of its disks, all that is in an
+//! envelope under the machine key.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -11,9 +12,10 @@ use std::sync::Arc;
 use hazel_control::{AnchorMark, Envelope, Identity};
 use hazel_core::Key;
 use hazel_rt::fs::File;
-use hazel_service::{Failure, files};
+use hazel_service::{BootId, Failure, files};
 use hazel_store::{Anchor, AnchorSummary};
 use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
@@ -23,7 +25,7 @@ use crate::disk_file::mode_for;
 /// Each slot has a block to itself, so that writing one cannot tear the other.
 const SLOT_SPACING: u64 = 4096;
 const FILE_LEN: usize = 8192;
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// As small as the smallest hardware sector, so that it is written whole.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -51,6 +53,54 @@ impl Drop for Slot {
 
 type State = Zeroizing<Vec<u8>>;
 
+/// What a server must know of a disk at its next start, beside the store's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Condition {
+    pub(crate) cache: Cache,
+    /// A gateway has shown that the disk and this anchor were rolled back together.
+    pub(crate) went_back: bool,
+}
+
+/// What became of the writes that the disk had taken and not flushed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Cache {
+    /// There are none.
+    #[default]
+    Flushed,
+    /// They are safe while the machine stays in this boot, whatever happens to the process.
+    HeldDuring(BootId),
+    /// The disk has failed or gone away.
+    MayBeLost,
+}
+
+impl Condition {
+    fn encode(self) -> [u8; 18] {
+        let (code, boot) = match self.cache {
+            Cache::Flushed => (0, [0; 16]),
+            Cache::HeldDuring(boot) => (1, boot.0),
+            Cache::MayBeLost => (2, [0; 16]),
+        };
+        let mut bytes = [code; 18];
+        bytes[1] = self.went_back.into();
+        bytes[2..].copy_from_slice(&boot);
+        bytes
+    }
+
+    fn decode([code, went_back, boot @ ..]: [u8; 18]) -> Option<Self> {
+        let cache =
+            *[Cache::Flushed, Cache::HeldDuring(BootId(boot)), Cache::MayBeLost].get(usize::from(code))?;
+        Some(Self { cache, went_back: went_back != 0 })
+    }
+}
+
+/// What the newest slot holds.
+pub(crate) struct Contents {
+    sequence: u64,
+    mark: AnchorMark,
+    condition: Condition,
+    pub(crate) state: State,
+}
+
 #[derive(Clone)]
 pub(crate) struct AnchorFile {
     file: File,
@@ -65,6 +115,8 @@ struct Standing {
     mark: AnchorMark,
     /// Without a run from the broker the mark stays as it is, so that an old copy cannot catch up by running.
     run: Option<u64>,
+    /// As the next write is to have it.
+    condition: Condition,
     /// The state of the last write, which may have landed even if it failed.
     attempted: State,
 }
@@ -107,26 +159,43 @@ impl AnchorFile {
         self.standing.lock().run = run;
     }
 
-    /// Writes the last state again.
-    pub(crate) async fn rewrite(&self) -> io::Result<()> {
-        let mut durable = self.durable.lock().await;
-        let state = durable.1.clone();
-        self.write(&mut durable, &state).await
+    pub(crate) fn condition(&self) -> Condition {
+        self.standing.lock().condition
     }
 
-    async fn write(&self, durable: &mut (u64, State), state: &[u8]) -> io::Result<()> {
+    /// It counts from the next write on.
+    pub(crate) fn set_condition(&self, change: impl FnOnce(&mut Condition)) {
+        change(&mut self.standing.lock().condition);
+    }
+
+    /// Changes the condition durably.
+    pub(crate) async fn note(&self, change: impl FnOnce(&mut Condition)) -> io::Result<()> {
+        self.set_condition(change);
+        self.rewrite().await
+    }
+
+    /// Writes the last state again.
+    pub(crate) async fn rewrite(&self) -> io::Result<()> {
+        let durable = self.durable.clone().lock_owned().await;
+        // A write that failed may have landed, and must not be undone.
+        let state = self.standing.lock().attempted.clone();
+
+        self.write(durable, state).await
+    }
+
+    async fn write(&self, mut durable: OwnedMutexGuard<(u64, State)>, state: State) -> io::Result<()> {
         let mut mark = self.mark();
         if let Some(run) = self.run() {
-            let AnchorSummary { epoch, position, .. } = AnchorSummary::of(state).map_err(io::Error::other)?;
+            let AnchorSummary { epoch, position, .. } =
+                AnchorSummary::of(&state).map_err(io::Error::other)?;
             mark = AnchorMark { run, epoch, position };
         }
-        let mut bytes = Zeroizing::new(
-            [[mark.run, mark.epoch, mark.position].map(u64::to_le_bytes).as_flattened(), state].concat(),
-        );
+        let numbers = [mark.run, mark.epoch, mark.position].map(u64::to_le_bytes);
+        let mut bytes = Zeroizing::new([numbers.as_flattened(), &self.condition().encode(), &state].concat());
         if let Some(envelope) = self.envelope() {
             bytes = envelope.seal(&bytes).into();
         }
-        let (sequence, mut slot) = (durable.0.wrapping_add(1), Slot::new_zeroed());
+        let (sequence, mut slot) = (durable.0.wrapping_add(1), Box::new(Slot::new_zeroed()));
         slot.bytes
             .get_mut(..bytes.len())
             .ok_or_else(|| invalid("the state does not fit"))?
@@ -135,21 +204,26 @@ impl AnchorFile {
         slot.len.set(u32::try_from(bytes.len()).map_err(io::Error::other)?);
         slot.sequence.set(sequence);
         slot.checksum = slot.expected_checksum();
-        self.standing.lock().attempted = state.to_vec().into();
-        // Straight into the page cache, which keeps the secret out of the pool of I/O buffers.
-        self.file.as_std().write_all_at(slot.as_bytes(), sequence % 2 * SLOT_SPACING)?;
-        self.file.sync_data().await?;
-        (*durable, self.standing.lock().mark) = ((sequence, state.to_vec().into()), mark);
-        Ok(())
+        self.standing.lock().attempted = state.clone();
+        // Straight into the page cache, which keeps the secret out of the pool of I/O buffers. The lock goes along, so
+        // that no later write can overtake this one.
+        let standing = self.standing.clone();
+        let write = move |file: &std::fs::File| {
+            file.write_all_at(slot.as_bytes(), sequence % 2 * SLOT_SPACING)?;
+            file.sync_data()?;
+            (*durable, standing.lock().mark) = ((sequence, state), mark);
+            Ok(())
+        };
+        self.file.blocking(write).await
     }
 
-    /// The newest sequence number, mark and state. An error of kind `InvalidData` means that there is none.
-    pub(crate) fn read(&self) -> io::Result<((u64, AnchorMark), State)> {
+    /// An error of kind `InvalidData` means that there is none.
+    pub(crate) fn read(&self) -> io::Result<Contents> {
         let slots = [self.read_slot(0)?, self.read_slot(1)?];
         let newest = slots.iter().flatten().max_by_key(|slot| slot.sequence.get());
         let newest =
             newest.ok_or_else(|| invalid("it is empty or damaged: neither slot passes its checksum"))?;
-        if newest.version != VERSION {
+        if !(1..=VERSION).contains(&newest.version.get()) {
             return Err(io::Error::new(
                 io::ErrorKind::Unsupported,
                 format!("it has format version {}, which needs a newer release", newest.version),
@@ -158,7 +232,13 @@ impl AnchorFile {
         let split = |bytes: &[u8]| {
             let ([run, epoch, position], state) = <[U64; 3]>::read_from_prefix(bytes).ok()?;
             let mark = AnchorMark { run: run.get(), epoch: epoch.get(), position: position.get() };
-            Some(((newest.sequence.get(), mark), state.to_vec().into()))
+            let (condition, state) = match newest.version.get() {
+                1 => (Condition::default(), state),
+                _ => state
+                    .split_first_chunk()
+                    .and_then(|(bytes, rest)| Some((Condition::decode(*bytes)?, rest)))?,
+            };
+            Some(Contents { sequence: newest.sequence.get(), mark, condition, state: state.to_vec().into() })
         };
         let wrong_length = || invalid("its length is wrong");
         let bytes = newest.bytes.get(..newest.len.get() as usize).ok_or_else(wrong_length)?;
@@ -186,7 +266,7 @@ impl Anchor for AnchorFile {
         let mut durable = self.durable.lock().await;
         // A killed predecessor may have left its last update in the page cache alone.
         self.file.sync_data().await?;
-        let ((sequence, mark), state) = self.read()?;
+        let Contents { sequence, mark, condition, state } = self.read()?;
         let mut standing = self.standing.lock();
         // The broker has witnessed what was read first, so no other copy may take its place.
         if !durable.1.is_empty()
@@ -194,12 +274,15 @@ impl Anchor for AnchorFile {
         {
             return Err(io::Error::other("it was replaced while it was in use"));
         }
-        (*durable, standing.mark) = ((sequence, state.clone()), mark);
+        if durable.1.is_empty() {
+            standing.condition = condition;
+        }
+        (*durable, standing.mark, standing.attempted) = ((sequence, state.clone()), mark, state.clone());
         Ok(state)
     }
 
     async fn store(&self, state: &[u8]) -> io::Result<()> {
-        self.write(&mut *self.durable.lock().await, state).await
+        self.write(self.durable.clone().lock_owned().await, state.to_vec().into()).await
     }
 }
 
@@ -270,7 +353,7 @@ mod tests {
 
         #[test]
         fn one_changed_byte_leaves_one_of_the_last_two_states(
-            states in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..=440), 2..5),
+            states in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..=422), 2..5),
             slot in 0..2u64, at in 0..size_of::<Slot>() as u64, flip in 1..=255u8,
         ) {
             let file = tempfile::tempfile().unwrap();

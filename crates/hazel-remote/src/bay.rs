@@ -7,17 +7,18 @@ use futures_lite::future::or;
 use hazel_control::Follower;
 use hazel_core::DeviceId;
 use hazel_rt::{WorkerHandle, timeout};
-use hazel_service::{Failure, Shutdown, WorkerClock};
-use hazel_store::{Acknowledged, Anchor, AnchorSummary, Budgets, OpenError, Store};
+use hazel_service::{BootId, Failure, Shutdown, WorkerClock};
+use hazel_store::{Anchor, AnchorSummary, Budgets, LastRun, OpenError, Store};
 use tokio::sync::{Notify, watch};
 
-use crate::anchor_file::AnchorFile;
+use crate::anchor_file::{AnchorFile, Cache};
 use crate::device::{Device, lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
 use crate::link_service::{Link, LinkDoor};
+use crate::search::{Search, WAY_ONLINE};
 use crate::seen::Seen;
 use crate::witness::Witness;
-use crate::{Keeper, Place};
+use crate::{Keeper, Place, Sessions};
 
 /// How long a start waits for the broker. After that, the disk serves only gateways that it served before.
 const WITNESS_TIME: Duration = Duration::from_secs(5);
@@ -26,6 +27,11 @@ const CLOSE_TIME: Duration = Duration::from_secs(4);
 const LAST_REPORT_TIME: Duration = Duration::from_secs(1);
 /// For a disk that has failed, but was not refused.
 const RETRY: Duration = Duration::from_secs(5);
+
+/// For the answer to reach the gateway that has shown a rollback, before its connection is closed.
+const ANSWER_TIME: Duration = Duration::from_millis(500);
+const WENT_BACK: &str =
+    "it was rolled back together with its anchor: a gateway has flushed later writes to it";
 
 #[derive(Clone)]
 pub(crate) enum State {
@@ -39,14 +45,19 @@ pub(crate) enum State {
 pub(crate) struct Surroundings {
     pub(crate) follower: Arc<Follower>,
     pub(crate) budgets: Budgets,
+    pub(crate) boot: BootId,
+    /// Where the disks are said to be.
+    pub(crate) places: parking_lot::Mutex<Vec<Place>>,
     pub(crate) link: Option<Arc<Link>>,
     /// Tells of any bay's new state.
     pub(crate) changed: watch::Sender<()>,
 }
 
 pub(crate) struct Bay {
-    pub(crate) place: Place,
+    pub(crate) place: parking_lot::Mutex<Place>,
     pub(crate) stop: Shutdown,
+    keeper: Arc<Keeper<DiskFile, AnchorFile>>,
+    sessions: Arc<Sessions<DiskFile, AnchorFile>>,
     retry: Notify,
     state: parking_lot::Mutex<State>,
     around: Arc<Surroundings>,
@@ -56,17 +67,29 @@ async fn open_store(
     disk: &DiskFile,
     anchor: &AnchorFile,
     budgets: Budgets,
-    acknowledged: Option<&Acknowledged>,
+    last_run: LastRun<'_>,
 ) -> Result<Store<DiskFile, AnchorFile>, OpenError> {
     disk.forget_cache().await.map_err(OpenError::Disk)?;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    Store::open(disk.clone(), anchor.clone(), budgets, acknowledged, now).await
+    Store::open(disk.clone(), anchor.clone(), budgets, last_run, now).await
+}
+
+/// Notes that the disk may have dropped writes, unless it had none that were not flushed.
+async fn note_lost_cache(anchor: &AnchorFile) {
+    if matches!(anchor.condition().cache, Cache::HeldDuring(_))
+        && let Err(error) = anchor.note(|condition| condition.cache = Cache::MayBeLost).await
+    {
+        tracing::error!(%error, "cannot record in the anchor that the disk has failed");
+    }
 }
 
 impl Bay {
     pub(crate) fn start(place: Place, around: Arc<Surroundings>, worker: WorkerHandle) -> Arc<Self> {
+        let keeper = Arc::<Keeper<_, _>>::default();
         let bay = Arc::new(Self {
-            place,
+            place: place.into(),
+            sessions: Arc::new(Sessions::new(keeper.clone())),
+            keeper,
             stop: Shutdown::new(),
             retry: Notify::new(),
             state: State::Opening.into(),
@@ -75,6 +98,19 @@ impl Bay {
         let running = bay.clone();
         drop(worker.clone().spawn(async move || running.run(&worker).await));
         bay
+    }
+
+    /// Where the disk is said to be.
+    pub(crate) fn place(&self) -> Place {
+        self.place.lock().clone()
+    }
+
+    /// Its device, unless that is known only to an anchor which cannot be read.
+    pub(crate) fn device(&self) -> Option<DeviceId> {
+        match self.state() {
+            State::Open(device) => Some(device.id),
+            _ => self.place().device(self.around.follower.identity()),
+        }
     }
 
     pub(crate) fn state(&self) -> State {
@@ -94,7 +130,7 @@ impl Bay {
         }
     }
 
-    async fn run(&self, worker: &WorkerHandle) {
+    async fn run(self: &Arc<Self>, worker: &WorkerHandle) {
         let mut last_cause = None;
         while let Err(failure) = self.attempt(worker).await {
             let (cause, is_refused) = (failure.to_string(), failure.is_tampering());
@@ -113,18 +149,51 @@ impl Bay {
         self.enter(State::Closed);
     }
 
-    async fn attempt(&self, worker: &WorkerHandle) -> Result<(), Failure> {
-        let anchor = lock_anchor(&self.place, self.around.follower.identity())?;
+    async fn attempt(self: &Arc<Self>, worker: &WorkerHandle) -> Result<(), Failure> {
+        let place = self.place();
+        let anchor = lock_anchor(&place, self.around.follower.identity())?;
         let summary =
             anchor.load().await.map_err(OpenError::Anchor).and_then(|state| AnchorSummary::of(&state));
-        let id = summary.map_err(|error| self.place.explain(error))?.device;
-        self.serve(id, anchor.clone(), worker).await.inspect_err(|failure| self.place.note_outage(failure))
+        let id = summary.map_err(|error| place.explain(error))?.device;
+        let outcome = self.serve(id, anchor.clone(), worker).await;
+        if let Err(failure) = &outcome {
+            place.note_outage(failure);
+        }
+        outcome
+    }
+
+    async fn locate(&self, id: DeviceId) -> Result<Place, Failure> {
+        let places = self.around.places.lock().clone();
+        Search { places: &places, identity: self.around.follower.identity(), all_devices: true }
+            .locate(&self.place(), id)
+            .await
+    }
+
+    /// A device that only a search has turned up may be somebody's old copy of the disk, which is no tampering.
+    fn explain(&self, found: &Place, error: OpenError) -> Failure {
+        let is_listed = self.around.places.lock().iter().any(|place| place.disk == found.disk);
+        match error {
+            OpenError::Refused(refusal) if !is_listed => Failure::new(format!(
+                "the disk {:?} is missing, and {:?} carries its ID, but {refusal}; {WAY_ONLINE}",
+                self.place().disk,
+                found.disk
+            )),
+            error => found.explain(error),
+        }
     }
 
     /// A disk that is refused here has not been written to.
     async fn open(&self, id: DeviceId, anchor: AnchorFile, worker: &WorkerHandle) -> Result<Device, Failure> {
-        let (place, follower) = (&self.place, &self.around.follower);
-        let disk = lock_disk(place)?;
+        let Surroundings { follower, budgets, boot, .. } = &*self.around;
+        let condition = anchor.condition();
+        if condition.went_back {
+            return Err(self.place().refuse(WENT_BACK));
+        }
+        let locked = self.locate(id).await.and_then(|place| Ok((lock_disk(&place)?, place)));
+        if locked.is_err() {
+            note_lost_cache(&anchor).await;
+        }
+        let (disk, place) = locked?;
         let witness = Witness { broker: follower.broker(), device: id, anchor: &anchor };
         let silence = async {
             let _ = timeout(WITNESS_TIME, self.stop.requested()).await;
@@ -132,47 +201,83 @@ impl Bay {
         };
         let unwitnessed =
             or(witness.start(), silence).await.map_err(|went_back| place.refuse(went_back))?.err();
-        let store = open_store(&disk, &anchor, self.around.budgets, None)
+        let may_have_lost_cache = ![Cache::Flushed, Cache::HeldDuring(*boot)].contains(&condition.cache);
+        let opened =
+            open_store(&disk, &anchor, *budgets, LastRun { acknowledged: None, may_have_lost_cache }).await;
+        if matches!(opened, Err(OpenError::Disk(_) | OpenError::Stopped(_))) {
+            note_lost_cache(&anchor).await;
+        }
+        let store = opened.map_err(|error| self.explain(&place, error))?;
+        anchor
+            .note(|it| it.cache = Cache::HeldDuring(*boot))
             .await
-            .map_err(|error| place.explain(error))?;
-        let (keeper, worker) = (Arc::new(Keeper::new(store)), worker.clone());
-        let disk = (disk, Seen::at(&place.disk)).into();
+            .map_err(|error| place.explain(OpenError::Anchor(error)))?;
+        if place != self.place() {
+            tracing::warn!(
+                "the disk that was at {:?} is now at {:?}; `hazelctl disk online NAME --path PATH` records that",
+                self.place().disk,
+                place.disk
+            );
+        }
+        self.keeper.replace(Some(store));
         Ok(Device {
             id,
-            keeper,
-            disk,
+            keeper: self.keeper.clone(),
+            sessions: self.sessions.clone(),
+            disk: (disk, Seen::at(&place.disk)).into(),
             anchor,
-            worker,
+            worker: worker.clone(),
             unwitnessed: unwitnessed.into(),
-            ended: Shutdown::new(),
+            went_back: Shutdown::new(),
         })
     }
 
-    async fn serve(&self, id: DeviceId, anchor: AnchorFile, worker: &WorkerHandle) -> Result<(), Failure> {
-        let (device, Surroundings { follower, budgets, link, .. }) =
+    /// Opens a store that has stopped again.
+    async fn recover(
+        &self,
+        device: &Device,
+        last_run: LastRun<'_>,
+    ) -> Result<Store<DiskFile, AnchorFile>, OpenError> {
+        let disk = self.locate(device.id).await.and_then(|place| device.disk_at(&place));
+        let disk = disk.map_err(|failure| OpenError::Disk(std::io::Error::other(failure.to_string())))?;
+        let store = open_store(&disk, &device.anchor, self.around.budgets, last_run).await?;
+        device
+            .anchor
+            .note(|it| it.cache = Cache::HeldDuring(self.around.boot))
+            .await
+            .map_err(OpenError::Anchor)?;
+        device.disk.lock().1.recovered();
+        Ok(store)
+    }
+
+    async fn serve(
+        self: &Arc<Self>,
+        id: DeviceId,
+        anchor: AnchorFile,
+        worker: &WorkerHandle,
+    ) -> Result<(), Failure> {
+        let (device, Surroundings { follower, link, .. }) =
             (Arc::new(self.open(id, anchor, worker).await?), &*self.around);
-        self.place.end_outage();
-        let (kept, budgets, place) = (device.clone(), *budgets, self.place.clone());
+        self.place().end_outage();
+        let (kept, bay) = (device.clone(), self.clone());
         let maintained = worker.spawn(async move || {
-            let reopen = async |acknowledged: &_| {
-                open_store(
-                    &kept.disk_at(&place).map_err(OpenError::Disk)?,
-                    &kept.anchor,
-                    budgets,
-                    Some(acknowledged),
-                )
-                .await
-            };
-            kept.keeper.run(&WorkerClock, reopen).await
+            let recover = async |last_run: LastRun<'_>| bay.recover(&kept, last_run).await;
+            kept.keeper.run(&WorkerClock, async || note_lost_cache(&kept.anchor).await, recover).await
         });
+        let found = || Place { disk: device.disk.lock().1.path.clone(), ..self.place() };
         let witness = Witness { broker: follower.broker(), device: device.id, anchor: &device.anchor };
         let outcome = async {
             let door = link.as_ref().map(|link| link.open(&device)).transpose()?;
             self.enter(State::Open(device.clone()));
-            let refused = async { maintained.await?.map_err(|error| self.place.explain(error)) };
+            let refused = async { maintained.await?.map_err(|error| self.explain(&found(), error)) };
+            let shown_old = async {
+                device.went_back.requested().await;
+                hazel_rt::sleep(ANSWER_TIME).await;
+                Err(found().refuse(WENT_BACK))
+            };
             let reporting = async {
                 let went_back = witness.keep_reporting(|cause| *device.unwitnessed.lock() = cause).await;
-                Err(Failure::tampering(went_back).context(format!("refusing the disk {:?}", self.place.disk)))
+                Err(Failure::tampering(went_back).context(format!("refusing the disk {:?}", found().disk)))
             };
             let stopped = async {
                 self.stop.requested().await;
@@ -181,13 +286,15 @@ impl Bay {
             let guarding = async {
                 if let Some(door) = &door { door.guard().await } else { std::future::pending().await }
             };
-            let outcome = or(or(stopped, refused), or(reporting, or(guarding, device.tend(follower)))).await;
+            let outcome =
+                or(or(stopped, or(refused, shown_old)), or(reporting, or(guarding, device.tend(follower))))
+                    .await;
             door.into_iter().for_each(LinkDoor::close);
             outcome
         };
         let outcome = outcome.await;
         close(&device).await;
-        device.ended.request();
+        self.keeper.replace(None);
         if outcome.is_ok() && device.is_witnessed() {
             drop(timeout(LAST_REPORT_TIME, witness.report()).await);
         }
@@ -198,7 +305,11 @@ impl Bay {
 async fn close(device: &Device) {
     let Some(store) = device.keeper.store() else { return };
     match timeout(CLOSE_TIME, store.close()).await {
-        Ok(Ok(())) => {}
+        Ok(Ok(())) => {
+            if let Err(error) = device.anchor.note(|condition| condition.cache = Cache::Flushed).await {
+                tracing::error!(%error, "cannot record in the anchor that the disk was closed");
+            }
+        }
         Ok(Err(fault)) => tracing::error!("the store did not close cleanly: {fault}"),
         Err(_) => {
             tracing::warn!("stopping before the last checkpoint is done: the next start will finish it")

@@ -47,6 +47,8 @@ pub struct Config {
     pub identity: IdentityConfig,
     #[serde(skip)]
     admin_socket: Option<Socket>,
+    #[serde(skip)]
+    file: Option<PathBuf>,
 }
 
 fn default_cache() -> Size {
@@ -73,6 +75,7 @@ impl Config {
             anchor: trusted.join("anchor"),
             shelf: trusted.join("disks"),
             admin_socket: None,
+            file: None,
             cache_budget: default_cache(),
             pending_budget: default_pending(),
             refresh_rate: default_refresh_rate(),
@@ -95,6 +98,7 @@ impl Config {
             shelf: config::resolve(config_file, &self.shelf),
             identity: self.identity.resolve(config_file),
             admin_socket: Socket::of(config_file).ok(),
+            file: Some(config_file.into()),
             ..self.clone()
         }
     }
@@ -102,6 +106,12 @@ impl Config {
     /// Where this machine reaches the server. It follows from the file that these settings were loaded from.
     pub fn admin_socket(&self) -> Option<&Socket> {
         self.admin_socket.as_ref()
+    }
+
+    /// These settings, with the first disk where their file has it now. `hazelctl disk online` changes that.
+    pub(crate) fn with_current_disk(&self) -> Result<Self, ConfigError> {
+        let current = self.file.as_deref().filter(|file| file.exists()).map(Self::load).transpose()?;
+        Ok(Self { disk: current.map_or_else(|| self.disk.clone(), |it| it.disk), ..self.clone() })
     }
 
     pub(crate) fn budgets(&self) -> Budgets {

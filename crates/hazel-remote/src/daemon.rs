@@ -35,7 +35,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         workers.handles(),
     )?;
     let link = Arc::new(Link { target, follower: follower.clone() });
-    let serve = async |shelf: &Shelf| {
+    let serve = async |shelf: &Arc<Shelf>| {
         let address = Endpoint { transport, address: link.target.listen(listener)? };
         let (count, attestation) = (shelf.bays().len(), follower.identity().attestation());
         hazel_service::announce(format_args!(

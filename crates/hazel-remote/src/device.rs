@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_control::{Change, Follower, Identity, View, Volume};
-use hazel_core::{DeviceId, Inspect, SealedDevice, VolumeId};
-use hazel_link::{Refusal, VolumeFacts};
+use hazel_control::{Change, Fingerprint, Follower, Identity, View, Volume};
+use hazel_core::{DeviceId, Inspect, SealedDevice};
+use hazel_link::{Hello, Refusal, Welcome};
 use hazel_rt::WorkerHandle;
 use hazel_service::{Failure, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
@@ -16,8 +16,9 @@ use parking_lot::Mutex;
 use crate::anchor_file::{self, AnchorFile};
 use crate::disk_file::{DiskFile, Opened};
 use crate::place::WAY_BACK;
+use crate::search::WAY_ONLINE;
 use crate::seen::Seen;
-use crate::{Direct, Keeper, Place};
+use crate::{Direct, DirectSession, Keeper, Place, Sessions};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -31,9 +32,9 @@ fn open_locked<T>(
 ) -> Result<T, Failure> {
     let file = open(path).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => {
-            let way_back = if what == "anchor" { format!("; {WAY_BACK}") } else { String::new() };
+            let way_back = if what == "anchor" { WAY_BACK } else { WAY_ONLINE };
             Failure::new(format!(
-                "the {what} {path:?} is missing, and a new one would not hold its data{way_back}"
+                "the {what} {path:?} is missing, and a new one would not hold its data; {way_back}"
             ))
         }
         _ => Failure::new(error).context(format!("cannot open the {what} {path:?}")),
@@ -47,20 +48,23 @@ pub(crate) fn lock_anchor(place: &Place, identity: &Identity) -> Result<AnchorFi
 }
 
 pub(crate) fn lock_disk(place: &Place) -> Result<DiskFile, Failure> {
-    Ok(open_locked("disk", &place.disk, Opened::at, |opened| &opened.file)?.disk()?)
+    let disk = open_locked("disk", &place.disk, Opened::at, |opened| &opened.file)?.disk();
+    disk.map_err(|error| Failure::new(error).context(format!("cannot open the disk {:?}", place.disk)))
 }
 
 pub(crate) struct Device {
     pub(crate) id: DeviceId,
     pub(crate) keeper: Arc<Keeper<DiskFile, AnchorFile>>,
+    pub(crate) sessions: Arc<Sessions<DiskFile, AnchorFile>>,
+    /// Only the disk's own thread takes it, since looking at a disk may block.
     pub(crate) disk: Mutex<(DiskFile, Seen)>,
     pub(crate) anchor: AnchorFile,
     /// The disk's own thread. What is spawned there runs to its end, as a checkpoint must.
     pub(crate) worker: WorkerHandle,
     /// Why the broker has not taken note of its anchor, if so.
     pub(crate) unwitnessed: Mutex<Option<String>>,
-    /// Its store will never serve again.
-    pub(crate) ended: Shutdown,
+    /// A gateway has shown that it was rolled back, and the anchor says so by now.
+    pub(crate) went_back: Shutdown,
 }
 
 fn spec_of(volume: &Volume) -> VolumeSpec {
@@ -68,11 +72,10 @@ fn spec_of(volume: &Volume) -> VolumeSpec {
 }
 
 impl Device {
-    /// The disk to recover from. A device that has dropped out comes back as another, at the same path.
-    pub(crate) fn disk_at(&self, place: &Place) -> io::Result<DiskFile> {
+    /// The disk to recover from. A device that has dropped out comes back as another.
+    pub(crate) fn disk_at(&self, place: &Place) -> Result<DiskFile, Failure> {
         if self.disk.lock().1.is_replaced(&place.disk) {
-            let disk = lock_disk(place).map_err(|failure| io::Error::other(failure.to_string()))?;
-            *self.disk.lock() = (disk, Seen::at(&place.disk));
+            *self.disk.lock() = (lock_disk(place)?, Seen::at(&place.disk));
         }
         Ok(self.disk.lock().0.clone())
     }
@@ -125,41 +128,39 @@ impl Device {
         self.provide(view.volumes.iter().filter(|volume| volume.devices.contains(&self.id))).await.ok()
     }
 
-    pub(crate) async fn volume(&self, volume: &Volume) -> Result<(DeviceVolume, VolumeFacts), Refusal> {
+    /// Gives a volume to the gateway in this process.
+    pub(crate) async fn take(
+        &self,
+        volume: &Volume,
+        machine: Fingerprint,
+        hello: Hello,
+    ) -> Result<(DeviceVolume, Welcome), Refusal> {
         self.provide([volume]).await?;
-        let spec = self
-            .keeper
-            .store()
-            .ok_or(Refusal::Recovering)?
-            .volume(volume.id)
-            .ok_or(Refusal::UnknownVolume)?
-            .spec();
-        let facts = VolumeFacts { device: self.id, sectors: spec.sectors, protection: spec.protection };
-        Ok((DeviceVolume { keeper: self.keeper.clone(), id: volume.id, ended: self.ended.clone() }, facts))
+        let sessions = self.sessions.clone();
+        let started =
+            self.worker.spawn(async move || DirectSession::start(&sessions, machine, hello).await).await;
+        let (session, welcome) = started.map_err(|_| Refusal::Recovering)??;
+        Ok((DeviceVolume(Arc::new(session)), welcome))
     }
 }
 
 /// A volume's part on one disk of a [`Shelf`](crate::Shelf), for any thread.
 #[derive(Clone)]
-pub struct DeviceVolume {
-    keeper: Arc<Keeper<DiskFile, AnchorFile>>,
-    id: VolumeId,
-    ended: Shutdown,
-}
+pub struct DeviceVolume(Arc<DirectSession<DiskFile, AnchorFile>>);
 
 impl DeviceVolume {
     /// A handle for the calling worker thread, whose requests wait up to `patience` for a recovery.
     pub fn attach(&self, patience: Duration) -> impl SealedDevice + Inspect + use<> {
-        Direct::new(self.keeper.clone(), self.id, WorkerClock, patience).until(self.ended())
+        Direct::new(self.0.clone(), WorkerClock, patience).releasing()
     }
 
-    /// Tells when its disk is given up.
-    pub fn ended(&self) -> Shutdown {
-        self.ended.clone()
+    /// Fails every request that has not reached the store yet.
+    pub fn end(&self) {
+        self.0.end();
     }
 
-    /// Whether its disk is neither recovering nor closed.
-    pub fn is_served(&self) -> bool {
-        self.keeper.store().is_some()
+    /// Why requests would wait or fail now, if so.
+    pub fn problem(&self) -> Option<Refusal> {
+        self.0.problem()
     }
 }

@@ -1,28 +1,102 @@
 //! A volume for a `hazel-local` in the same process.
 //!
 //! Nothing is resent on this hop. The two services die together, and a store that recovers in place keeps all
-//! that it acknowledged. If the disk failed a flush, the writes that it dropped fail their reads, and the
-//! tenant's next flush fails too, as it would on that disk.
+//! that it acknowledged. If the disk has dropped some of that, those reads fail, and so does every flush until
+//! the volume has a new writer.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
+use hazel_control::Fingerprint;
 use hazel_core::{Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice, VolumeId};
-use hazel_service::Shutdown;
-use hazel_store::{Anchor, Disk, Volume};
+use hazel_link::{Hello, Refusal, Welcome};
+use hazel_store::{Anchor, Disk, Store, Volume};
 
-use crate::Keeper;
+use crate::sessions::Ticket;
+use crate::writer::Writer;
+use crate::{Keeper, Sessions};
+
+/// The right to one volume, for all the threads of a gateway. Unlike a session, it outlives the store.
+pub struct DirectSession<D, A> {
+    keeper: Arc<Keeper<D, A>>,
+    id: VolumeId,
+    ticket: Ticket<D, A>,
+    writer: Writer,
+    /// The mark of its last flush.
+    flushed: AtomicU64,
+    salvaged_at: AtomicU64,
+    is_ended: AtomicBool,
+}
+
+impl<D: Disk, A: Anchor> DirectSession<D, A> {
+    /// Takes the volume over, as a gateway's first hello on the link does.
+    pub async fn start(
+        sessions: &Sessions<D, A>,
+        machine: Fingerprint,
+        hello: Hello,
+    ) -> Result<(Self, Welcome), Refusal> {
+        let (session, welcome) = sessions.admit(sessions.arrival(), machine, hello).await?;
+        let session = Self {
+            keeper: sessions.keeper.clone(),
+            id: hello.volume,
+            ticket: session.ticket,
+            writer: Writer::of(machine, hello, hello.writer),
+            flushed: welcome.mark.0.into(),
+            salvaged_at: welcome.salvaged_at.into(),
+            is_ended: false.into(),
+        };
+        Ok((session, welcome))
+    }
+
+    /// Fails every request that has not reached the store yet.
+    pub fn end(&self) {
+        self.is_ended.store(true, Ordering::SeqCst);
+    }
+
+    /// Why requests would wait or fail now, if so.
+    pub fn problem(&self) -> Option<Refusal> {
+        let Some(store) = self.keeper.store() else { return Some(Refusal::Recovering) };
+        match self.check(&store) {
+            Ok(volume) => volume.may_lack_writes().then_some(Refusal::LostWrites),
+            Err(Refusal::Salvaged) => None,
+            Err(refusal) => Some(refusal),
+        }
+    }
+
+    /// The volume, if a store that may be new continues the history that this writer knows.
+    fn check(&self, store: &Arc<Store<D, A>>) -> Result<Volume<D, A>, Refusal> {
+        let volume = store.volume(self.id).ok_or(Refusal::UnknownVolume)?;
+        let flushed = FlushMark(self.flushed.load(Ordering::SeqCst));
+        let known = (self.salvaged_at.load(Ordering::SeqCst), flushed);
+        crate::sessions::check_history(store, &volume, known, |last| last.is(self.writer)).map(|()| volume)
+    }
+
+    async fn volume(&self, store: &Arc<Store<D, A>>) -> Result<Volume<D, A>, IoError> {
+        match self.check(store) {
+            // The operator has accepted this state, and no writer has used it yet.
+            Err(Refusal::Salvaged) => {
+                let _running = self.ticket.enter().await.ok_or(IoError::VolumeFailed)?;
+                let volume = store.volume(self.id).ok_or(IoError::VolumeFailed)?;
+                volume.claim(self.writer.into()).await?;
+                self.flushed.store(0, Ordering::SeqCst);
+                self.salvaged_at.store(store.salvaged_at(), Ordering::SeqCst);
+                Ok(volume)
+            }
+            checked => checked.map_err(|_| IoError::VolumeFailed),
+        }
+    }
+}
 
 type Cached<D, A> = RefCell<Option<Rc<Volume<D, A>>>>;
 
 /// One thread's handle on a volume. A request that meets a recovering store waits for it.
 pub struct Direct<D, A, C> {
-    keeper: Arc<Keeper<D, A>>,
-    id: VolumeId,
+    session: Arc<DirectSession<D, A>>,
     clock: C,
     patience: Duration,
     volume: Rc<Cached<D, A>>,
@@ -31,20 +105,23 @@ pub struct Direct<D, A, C> {
 
 impl<D: Disk, A: Anchor, C: Clock> Direct<D, A, C> {
     /// A handle whose requests fail with [`IoError::Unavailable`] after waiting for `patience`.
-    pub fn new(keeper: Arc<Keeper<D, A>>, id: VolumeId, clock: C, patience: Duration) -> Self {
-        Self { keeper, id, clock, patience, volume: Rc::default(), _release: None }
+    pub fn new(session: Arc<DirectSession<D, A>>, clock: C, patience: Duration) -> Self {
+        Self { session, clock, patience, volume: Rc::default(), _release: None }
     }
 
-    /// One that lets go of its disk once that has `ended`, even if it lies idle. It needs a worker thread.
-    pub(crate) fn until(self, ended: Shutdown) -> Self
+    /// One that lets go of a store as soon as its keeper does, even if it lies idle. It needs a worker thread.
+    pub(crate) fn releasing(self) -> Self
     where
         D: 'static,
         A: 'static,
     {
-        let volume = self.volume.clone();
+        let (volume, keeper) = (self.volume.clone(), self.session.keeper.clone());
         let release = async move {
-            ended.requested().await;
-            volume.take();
+            loop {
+                let changed = keeper.changed();
+                volume.take();
+                changed.await;
+            }
         };
         Self { _release: Some(hazel_rt::spawn(release)), ..self }
     }
@@ -53,10 +130,14 @@ impl<D: Disk, A: Anchor, C: Clock> Direct<D, A, C> {
         &self,
         mut request: impl AsyncFnMut(&Volume<D, A>) -> Result<T, IoError>,
     ) -> Result<T, IoError> {
-        let mut deadline = None;
+        let (session, mut deadline) = (&*self.session, None);
         loop {
+            if session.is_ended.load(Ordering::SeqCst) {
+                return Err(IoError::VolumeFailed);
+            }
             let current = self.volume.borrow().clone();
             if let Some(volume) = current {
+                let _running = session.ticket.enter().await.ok_or(IoError::VolumeFailed)?;
                 match request(&volume).await {
                     Err(IoError::Unavailable) => drop(self.volume.take()),
                     outcome => return outcome,
@@ -65,10 +146,11 @@ impl<D: Disk, A: Anchor, C: Clock> Direct<D, A, C> {
             let now = self.clock.now();
             let left =
                 deadline.get_or_insert(now + self.patience).checked_sub(now).ok_or(IoError::Unavailable)?;
-            let store = Box::pin(self.clock.timeout(left, self.keeper.opened())).await;
-            let volume =
-                store.map_err(|_| IoError::Unavailable)?.volume(self.id).ok_or(IoError::VolumeFailed)?;
-            self.volume.replace(Some(Rc::new(volume)));
+            let store = Box::pin(self.clock.timeout(left, session.keeper.opened())).await;
+            match Box::pin(session.volume(&store.map_err(|_| IoError::Unavailable)?)).await {
+                Err(IoError::Unavailable) => {}
+                volume => drop(self.volume.replace(Some(Rc::new(volume?)))),
+            }
         }
     }
 }
@@ -92,7 +174,11 @@ impl<D: Disk, A: Anchor, C: Clock> SealedDevice for Direct<D, A, C> {
     }
 
     fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
-        self.keeper.flush(self.id, self.retry(async |volume| volume.flush().await))
+        self.retry(async |volume| {
+            let mark = volume.flush().await?;
+            self.session.flushed.fetch_max(mark.0, Ordering::SeqCst);
+            if volume.may_lack_writes() { Err(IoError::WriteFailed) } else { Ok(mark) }
+        })
     }
 }
 

@@ -31,14 +31,14 @@ pub(crate) struct Guest {
 
 pub(crate) struct Guard {
     pub(crate) follower: Arc<Follower>,
-    pub(crate) sessions: Sessions<DiskFile, AnchorFile>,
+    pub(crate) sessions: Arc<Sessions<DiskFile, AnchorFile>>,
     device: Arc<Device>,
     guests: Mutex<Vec<Weak<Guest>>>,
 }
 
 impl Guard {
     pub(crate) fn new(device: Arc<Device>, follower: Arc<Follower>) -> Self {
-        Self { sessions: Sessions::new(device.keeper.clone()), follower, device, guests: Mutex::default() }
+        Self { sessions: device.sessions.clone(), follower, device, guests: Mutex::default() }
     }
 
     pub(crate) fn log_refusal(&self, cause: impl std::fmt::Display) {
@@ -107,10 +107,24 @@ impl Guard {
         hello: Hello,
     ) -> Result<(Session<DiskFile, AnchorFile>, Welcome), Refusal> {
         self.permit(peer, hello).await?;
-        let admitted = self.sessions.admit(arrival, peer.key(), hello).await;
+        let admitted = match self.device.anchor.condition().went_back {
+            true => Err(Refusal::WentBack),
+            false => self.sessions.admit(arrival, peer.key(), hello).await,
+        };
+        if matches!(admitted, Err(Refusal::WentBack)) {
+            self.note_rollback().await;
+        }
         admitted.inspect_err(|refusal| {
             self.log_refusal(format_args!("it asked this server for a session, but {refusal}"))
         })
+    }
+
+    /// Has the disk refused until it is salvaged. Its other volumes are as old, and their gateways may not know.
+    async fn note_rollback(&self) {
+        if let Err(error) = self.device.anchor.note(|condition| condition.went_back = true).await {
+            tracing::error!(%error, "cannot record in the anchor that the disk was rolled back");
+        }
+        self.device.went_back.request();
     }
 
     /// The view may have changed while it was being admitted.

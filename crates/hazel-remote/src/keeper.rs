@@ -1,37 +1,36 @@
 //! Keeps a store open: runs its maintenance, and recovers it in place when the disk fails a vital write.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_core::{Clock, IoError, VolumeId};
-use hazel_store::{Acknowledged, Anchor, Disk, Fault, OpenError, Store};
+use hazel_core::Clock;
+use hazel_store::{Anchor, Disk, Fault, LastRun, OpenError, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
 
-/// Holds the store that currently serves a disk.
+/// Holds the store that currently serves a disk. It outlives them all, so that requests can wait for the next.
 pub struct Keeper<D, A> {
     /// Empty during recovery, so that the stopped store's memory can go.
     current: Mutex<Option<Arc<Store<D, A>>>>,
-    reopened: Notify,
-    losses: Mutex<Losses>,
+    changed: Notify,
 }
 
-/// The times that the disk may have dropped acknowledged writes.
-#[derive(Default)]
-struct Losses {
-    count: u64,
-    /// The volumes that have heard of the last one.
-    told: BTreeSet<VolumeId>,
+impl<D, A> Default for Keeper<D, A> {
+    fn default() -> Self {
+        Self { current: Mutex::default(), changed: Notify::new() }
+    }
 }
 
 impl<D: Disk, A: Anchor> Keeper<D, A> {
-    /// Takes over an open store. [`run`](Self::run) must follow.
-    pub fn new(store: Store<D, A>) -> Self {
-        Self { current: Mutex::new(Some(Arc::new(store))), reopened: Notify::new(), losses: Mutex::default() }
+    /// Takes over an open store, after which [`run`](Self::run) must follow, or lets go of the one it has.
+    pub fn replace(&self, store: Option<Store<D, A>>) {
+        let old = std::mem::replace(&mut *self.current.lock(), store.map(Arc::new));
+        drop(old);
+        self.changed.notify_waiters();
     }
 
     /// The store, unless it is stopped.
@@ -39,57 +38,60 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
         self.current.lock().clone().filter(|store| !store.is_stopped())
     }
 
+    /// Resolves at the first replacement after this call.
+    pub(crate) fn changed(&self) -> Notified<'_> {
+        self.changed.notified()
+    }
+
     /// Waits until there is a store.
     pub(crate) async fn opened(&self) -> Arc<Store<D, A>> {
         loop {
-            let reopened = self.reopened.notified();
+            let changed = self.changed();
             match self.store() {
                 Some(store) => return store,
-                None => reopened.await,
+                None => changed.await,
             }
         }
     }
 
-    /// Runs a volume's flush. It fails if it is the first since writes may have been lost, or was under way then.
-    pub(crate) async fn flush<T>(
-        &self,
-        volume: VolumeId,
-        flush: impl Future<Output = Result<T, IoError>>,
-    ) -> Result<T, IoError> {
-        let before = self.losses.lock().count;
-        let flushed = flush.await?;
-        let mut losses = self.losses.lock();
-        let is_news = losses.count > 0 && losses.told.insert(volume);
-        if is_news || losses.count != before { Err(IoError::WriteFailed) } else { Ok(flushed) }
-    }
-
     /// Returns when the store was closed, or with the reason why it will never open again.
+    ///
+    /// It calls `note_lost_cache` as soon as the disk may have dropped writes, since this process may not live to
+    /// see it back.
     pub async fn run(
         &self,
         clock: &impl Clock,
-        reopen: impl AsyncFn(&Acknowledged) -> Result<Store<D, A>, OpenError>,
+        note_lost_cache: impl AsyncFn(),
+        reopen: impl AsyncFn(LastRun<'_>) -> Result<Store<D, A>, OpenError>,
     ) -> Result<(), OpenError> {
         loop {
             let Some(store) = self.current.lock().clone() else { return Ok(()) };
             match store.maintain(clock).await {
-                Fault::Closed => {
-                    self.current.lock().take();
-                    return Ok(());
-                }
+                Fault::Closed => return Ok(()),
                 Fault::Abandoned => return Err(Fault::Abandoned.into()),
                 fault => tracing::error!("the store has stopped and will recover: {fault}"),
             }
+            let mut may_have_lost_cache = false;
+            let mut note = async |is_lost: bool| {
+                if is_lost && !std::mem::replace(&mut may_have_lost_cache, true) {
+                    note_lost_cache().await;
+                }
+                may_have_lost_cache
+            };
+            note(store.may_have_lost_cache()).await;
             let acknowledged = store.drained().await;
-            let mut lossy = store.has_failed_a_flush();
-            drop((store, self.current.lock().take()));
+            let mut is_lost = store.may_have_lost_cache();
+            drop(store);
+            self.replace(None);
 
             let mut pause = FIRST_RETRY;
             let store = loop {
+                let may_have_lost_cache = note(is_lost).await;
                 clock.sleep(pause).await;
-                match reopen(&acknowledged).await {
+                match reopen(LastRun { acknowledged: Some(&acknowledged), may_have_lost_cache }).await {
                     Ok(store) => break store,
                     Err(error @ (OpenError::Disk(_) | OpenError::Anchor(_) | OpenError::Stopped(_))) => {
-                        lossy |= !matches!(error, OpenError::Anchor(_));
+                        is_lost = !matches!(error, OpenError::Anchor(_));
                         if pause < LAST_RETRY {
                             tracing::error!("cannot recover yet, and will keep trying: {error}");
                         }
@@ -98,12 +100,7 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
                 }
                 pause = LAST_RETRY.min(pause * 2);
             };
-            if lossy {
-                let mut losses = self.losses.lock();
-                *losses = Losses { count: losses.count + 1, told: BTreeSet::new() };
-            }
-            *self.current.lock() = Some(Arc::new(store));
-            self.reopened.notify_waiters();
+            self.replace(Some(store));
             tracing::info!("the store has recovered");
         }
     }

@@ -3,7 +3,7 @@
 //! The first disk is named in the settings. For each other one, the shelf has a link `ID.disk` and a file `ID.anchor`.
 //! A disk whose anchor has been renamed to end in `.removed` is no longer served.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use hazel_control::Identity;
@@ -39,11 +39,17 @@ impl Place {
             for entry in fs::read_dir(&config.shelf).map_err(failed("read", &config.shelf))? {
                 let link = entry?.path();
                 if link.extension().is_some_and(|it| it == "disk") {
-                    let disk = config.shelf.join(link.read_link().map_err(failed("read the link", &link))?);
-                    places.push(Self {
-                        disk: disk.canonicalize().unwrap_or(disk),
-                        anchor: link.with_extension("anchor"),
-                    });
+                    let target = link.read_link().map_err(failed("read the link", &link))?;
+                    // The disk itself is not touched, as it may hang, and a name that is a link is followed at each use.
+                    let mut disk = config.shelf.canonicalize().map_err(failed("read", &config.shelf))?;
+                    for part in target.components() {
+                        if part == Component::ParentDir && target.is_relative() {
+                            disk.pop();
+                        } else {
+                            disk.push(part);
+                        }
+                    }
+                    places.push(Self { disk, anchor: link.with_extension("anchor") });
                 }
             }
         }
@@ -62,7 +68,8 @@ impl Place {
         Ok(Self { disk: disk.into(), anchor: config.shelf.join(format!("{device}.anchor")) })
     }
 
-    /// Durably lists a place on the shelf. A disk inside `root` is linked so that it moves with that directory.
+    /// Durably lists a place on the shelf, in place of any other path for its anchor. A disk inside `root` is linked
+    /// so that it moves with that directory.
     pub fn list(&self, root: &Path) -> Result<(), Failure> {
         let (link, root) = (self.anchor.with_extension("disk"), root.canonicalize()?);
         let shelf = link.with_file_name(".").canonicalize()?;
@@ -71,9 +78,13 @@ impl Place {
         let inside = whole.with_file_name(".").canonicalize()?.join(whole.file_name().unwrap_or_default());
         let target = match (shelf.strip_prefix(&root), inside.strip_prefix(&root)) {
             (Ok(shelf), Ok(disk)) => shelf.iter().map(|_| Path::new("..")).chain([disk]).collect(),
-            _ => whole,
+            _ => crate::stable_name(&whole),
         };
-        std::os::unix::fs::symlink(target, &link)
+        let draft = link.with_added_extension("new");
+        // A crash may have left one, and if that fails, so does the next step.
+        let _ = fs::remove_file(&draft);
+        std::os::unix::fs::symlink(target, &draft)
+            .and_then(|()| fs::rename(&draft, &link))
             .and_then(|()| files::sync_parent(&link))
             .map_err(failed("make", &link))
     }
@@ -97,7 +108,7 @@ impl Place {
     pub fn summary(&self, identity: &Identity) -> Result<AnchorSummary, Failure> {
         let read = fs::File::open(&self.anchor).and_then(|file| AnchorFile::new(file, identity)?.read());
         read.map_err(OpenError::Anchor)
-            .and_then(|(_, state)| AnchorSummary::of(&state))
+            .and_then(|read| AnchorSummary::of(&read.state))
             .map_err(|it| self.explain(it))
     }
 

@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
 use crate::anchor_file::AnchorFile;
-use crate::disk_file::Opened;
+use crate::disk_file::{DiskFile, Opened};
 
 const CHUNK: usize = 1 << 20;
 /// How much of each end of a block device must be zeroes. Partition tables and the signatures of file
@@ -46,6 +46,12 @@ impl NewDisk {
         let cannot = |error: io::Error| Failure::new(error).context(format!("cannot use {path:?} as a disk"));
         if emulate_metadata && path.metadata().is_ok_and(|found| !found.is_file()) {
             return Err(Failure::usage(format!("only a file can emulate metadata, and {path:?} is not one")));
+        }
+        if let Ok(Some(device)) = wait(DiskFile::device_at(path)) {
+            return Err(Failure::new(format!(
+                "{path:?} already holds data: it is Hazel's device {device}, and may have the only copy of its volumes; if this \
+         machine misses that disk, run `hazelctl disk online NAME --path PATH`, and otherwise choose another"
+            )));
         }
         let opened = match Opened::at(path) {
             Ok(opened) => opened,

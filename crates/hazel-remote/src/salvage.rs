@@ -7,9 +7,10 @@ use hazel_core::{DeviceId, Key};
 use hazel_service::Failure;
 use hazel_store::{Anchor, OpenError, Salvage};
 
-use crate::anchor_file::AnchorFile;
+use crate::anchor_file::{AnchorFile, Condition};
 use crate::device::{lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
+use crate::search::Search;
 use crate::{Config, Place};
 
 /// A locked disk that has been examined, and not changed.
@@ -30,6 +31,9 @@ impl Examined {
         device: DeviceId,
         secret: Key,
     ) -> Result<Self, Failure> {
+        // Other devices are left out: one of them may be an old copy, which nobody meant to salvage.
+        let search = Search { places: &Place::all(config)?, identity: &identity, all_devices: false };
+        let place = search.locate(&place, device).await?;
         let disk = lock_disk(&place)?;
         let (mut anchor, mut state) = (None, None);
         if place.anchor.try_exists()? {
@@ -51,6 +55,11 @@ impl Examined {
         Ok(Self { salvage, anchor, place, identity })
     }
 
+    /// Whether a gateway has shown that it was rolled back together with its anchor.
+    pub fn went_back(&self) -> bool {
+        self.anchor.as_ref().is_some_and(|anchor| anchor.condition().went_back)
+    }
+
     /// What its anchor would show the broker.
     pub fn mark(&self) -> AnchorMark {
         self.anchor.as_ref().map(AnchorFile::mark).unwrap_or_default()
@@ -63,6 +72,7 @@ impl Examined {
         let state = salvage.commit(now).await.map_err(|error| place.explain(error))?;
         let anchor = anchor.map_or_else(|| AnchorFile::create(&place.anchor, &identity), Ok)?;
         anchor.set_run(Some(run));
+        anchor.set_condition(|condition| *condition = Condition::default());
         anchor.store(&state).await.map_err(|error| place.explain(OpenError::Anchor(error)))?;
         place.end_outage();
         Ok(())

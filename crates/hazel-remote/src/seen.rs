@@ -2,10 +2,11 @@
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// What was at a path.
 pub(crate) struct Seen {
+    pub(crate) path: PathBuf,
     identity: Option<(u64, u64)>,
     /// The greatest so far. Hazel never shortens a file.
     len: u64,
@@ -20,6 +21,7 @@ impl Seen {
     pub(crate) fn at(path: &Path) -> Self {
         let found = path.metadata().ok();
         Self {
+            path: path.into(),
             identity: found.as_ref().map(identity),
             len: found.map_or(0, |it| it.len()),
             has_shrunk: false,
@@ -30,9 +32,15 @@ impl Seen {
         path.metadata().is_ok_and(|found| Some(identity(&found)) != self.identity)
     }
 
+    /// Notes that the disk has passed a recovery.
+    pub(crate) fn recovered(&mut self) {
+        self.has_shrunk = false;
+    }
+
     /// Why the next start would not find what is being served, if so.
-    pub(crate) fn problem(&mut self, path: &Path) -> Option<&'static str> {
-        let Some(found) = path.metadata().ok().filter(|found| Some(identity(found)) == self.identity) else {
+    pub(crate) fn problem(&mut self) -> Option<&'static str> {
+        let Some(found) = self.path.metadata().ok().filter(|found| Some(identity(found)) == self.identity)
+        else {
             return Some(
                 "it was deleted, moved or replaced while in use; export its volumes before you stop",
             );

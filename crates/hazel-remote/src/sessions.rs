@@ -6,23 +6,21 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use hazel_control::Fingerprint;
-use hazel_core::{VolumeId, WriterId};
+use hazel_core::{FlushMark, VolumeId};
 use hazel_link::{Hello, Refusal, Server, Violation, VolumeFacts, Welcome};
 use hazel_nvmf::target::Reply;
 use hazel_nvmf::{Command, Payload, Status};
 use hazel_store::{Anchor, Disk, Store, Volume};
 use parking_lot::Mutex;
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, RwLockReadGuard};
 
 use crate::Keeper;
-
-/// The writer that a volume with several has.
-const SEVERAL: WriterId = WriterId::from_bytes([0xff; 16]);
+use crate::writer::Writer;
 
 /// Each command holds it for reading while it runs.
 type Gate<D, A> = Arc<RwLock<Seats<D, A>>>;
 
-struct Seats<D, A> {
+pub(crate) struct Seats<D, A> {
     /// One, or one for each gateway that shares the volume.
     taken: Vec<Seat>,
     /// The store that the volume's writer began with. While that runs, it has all that it acknowledged.
@@ -40,7 +38,7 @@ struct Seat {
 
 /// The sessions of one disk.
 pub struct Sessions<D, A> {
-    keeper: Arc<Keeper<D, A>>,
+    pub(crate) keeper: Arc<Keeper<D, A>>,
     gates: Mutex<BTreeMap<VolumeId, Gate<D, A>>>,
     arrivals: AtomicU64,
 }
@@ -55,15 +53,44 @@ pub struct Arrival(u64);
 /// The right to use one volume, until its successor starts, it is revoked, or its store stops.
 pub struct Session<D, A> {
     volume: Volume<D, A>,
+    pub(crate) ticket: Ticket<D, A>,
+}
+
+/// Names one seat.
+pub(crate) struct Ticket<D, A> {
     gate: Gate<D, A>,
     number: u64,
 }
 
-/// No gateway can go on under another's name.
-fn writer_of(machine: Fingerprint, hello: Hello) -> WriterId {
-    let mut name = [0; 16];
-    blake3::Hasher::new().update(&machine.0).update(&hello.writer.to_bytes()).finalize_xof().fill(&mut name);
-    if hello.shared { SEVERAL } else { WriterId::from_bytes(name) }
+impl<D, A> Ticket<D, A> {
+    /// Keeps a successor from starting for as long as the result is held, unless there is one already.
+    pub(crate) async fn enter(&self) -> Option<RwLockReadGuard<'_, Seats<D, A>>> {
+        let seats = self.gate.read().await;
+        let is_seated = seats.taken.iter().any(|seat| seat.number == self.number && !seat.is_revoked);
+        is_seated.then_some(seats)
+    }
+}
+
+/// Checks that a volume continues the history that a writer knows: that since one salvage, up to one flush.
+///
+/// A rollback also brings back an earlier writer, so that is asked last.
+pub(crate) fn check_history<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    volume: &Volume<D, A>,
+    (salvaged_at, flushed): (u64, FlushMark),
+    is_own: impl Fn(Writer) -> bool,
+) -> Result<(), Refusal> {
+    let (writer, mark) = volume.history();
+    let is_other = writer.map(|writer| !is_own(writer.into()));
+    if store.salvaged_at() > salvaged_at {
+        Err(if is_other == Some(true) { Refusal::OtherWriter } else { Refusal::Salvaged })
+    } else if store.salvaged_at() < salvaged_at || mark < flushed {
+        Err(Refusal::WentBack)
+    } else if is_other != Some(false) {
+        Err(Refusal::OtherWriter)
+    } else {
+        Ok(())
+    }
 }
 
 impl<D: Disk, A: Anchor> Sessions<D, A> {
@@ -90,34 +117,54 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
             || Arc::new(Seats { taken: Vec::new(), claimed_in: Weak::new(), kept_all: false }.into());
         let gate = Arc::clone(self.gates.lock().entry(hello.volume).or_insert_with(vacant));
         let mut seats = gate.write().await;
-        let ((last_writer, mark), writer) = (volume.history(), writer_of(machine, hello));
+        let (last_writer, writer) =
+            (volume.history().0.map(Writer::from), Writer::of(machine, hello, hello.writer));
         let is_rival = |seat: &Seat| seat.machine == machine || !(seat.shared && hello.shared);
         match hello.resume {
             _ if seats.taken.iter().any(|seat| is_rival(seat) && number <= seat.number) => {
                 return Err(Refusal::Overtaken);
             }
             // The current session goes on: a writer that was replaced must not disturb its successor.
-            Some(_) if last_writer != Some(writer) => return Err(Refusal::OtherWriter),
-            Some(flushed) if mark < flushed => return Err(Refusal::WentBack),
-            _ => seats.taken.retain(|seat| !is_rival(seat)),
+            Some(resume) => {
+                let before = Writer::of(machine, hello, resume.writer);
+                check_history(&store, &volume, (resume.salvaged_at, resume.mark), |last| {
+                    last.is(before) || last.is(writer)
+                })?;
+            }
+            None if volume.may_lack_writes()
+                && !hello.hosts.accept_loss
+                && last_writer.is_none_or(|last| last.may_share_hosts(hello.hosts)) =>
+            {
+                return Err(Refusal::LostWrites);
+            }
+            None => {}
         }
+        seats.taken.retain(|seat| !is_rival(seat));
         seats.taken.push(Seat { machine, shared: hello.shared, number, is_revoked: false });
+        let is_new = last_writer.is_none_or(|last| !last.is(writer));
         if hello.resume.is_none() {
-            if last_writer != Some(writer) {
+            if is_new {
                 let is_unbroken = seats.claimed_in.ptr_eq(&Arc::downgrade(&store));
-                seats.kept_all = is_unbroken || last_writer.is_none_or(|it| it == SEVERAL);
+                seats.kept_all = is_unbroken || last_writer.is_none_or(|it| it == Writer::SEVERAL);
             }
             seats.claimed_in = Arc::downgrade(&store);
-            volume.claim(writer).await.map_err(|_| Refusal::Recovering)?;
+        }
+        if hello.resume.is_none() || is_new {
+            volume.claim(writer.into()).await.map_err(|_| Refusal::Recovering)?;
         }
         let spec = volume.spec();
         let facts =
             VolumeFacts { device: store.device(), sectors: spec.sectors, protection: spec.protection };
         // Only an anchored mark is sure to outlive a crash, and a claim is anchored.
-        let welcome =
-            Welcome { facts, mark: hello.resume.unwrap_or(volume.history().1), kept_all: seats.kept_all };
+        let welcome = Welcome {
+            facts,
+            mark: hello.resume.map_or(volume.history().1, |resume| resume.mark),
+            kept_all: seats.kept_all,
+            may_lack_writes: volume.may_lack_writes() && !hello.shared,
+            salvaged_at: store.salvaged_at(),
+        };
         drop(seats);
-        Ok((Session { volume, gate, number }, welcome))
+        Ok((Session { volume, ticket: Ticket { gate, number } }, welcome))
     }
 }
 
@@ -129,21 +176,20 @@ impl<D: Disk, A: Anchor> Session<D, A> {
         command: &Command,
         payload: Payload,
     ) -> Result<Reply, Violation> {
-        let seats = self.gate.read().await;
-        if !seats.taken.iter().any(|seat| seat.number == self.number && !seat.is_revoked) {
+        let Some(_running) = self.ticket.enter().await else {
             // Unsigned, so the other end gives this session up too.
             return Ok(Status::COMMAND_SEQUENCE_ERROR.into());
-        }
+        };
         queue.execute(&self.volume, command, payload).await
     }
 
     /// Returns once its last command has finished.
     pub(crate) async fn revoke(&self) {
-        let mut seats = self.gate.write().await;
+        let mut seats = self.ticket.gate.write().await;
         seats
             .taken
             .iter_mut()
-            .filter(|seat| seat.number == self.number)
+            .filter(|seat| seat.number == self.ticket.number)
             .for_each(|seat| seat.is_revoked = true);
     }
 }

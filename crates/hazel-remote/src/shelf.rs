@@ -3,19 +3,34 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_control::admin::Door;
-use hazel_control::{Change, Follower, Volume, monitor};
+use hazel_control::{Change, Fingerprint, Follower, Volume, monitor};
 use hazel_core::DeviceId;
-use hazel_link::VolumeFacts;
+use hazel_link::{Hello, Refusal, Welcome};
 use hazel_rt::Worker;
-use hazel_service::{Failure, Shutdown};
+use hazel_service::{BootId, Failure, Shutdown};
 use parking_lot::Mutex;
 
 use crate::bay::{Bay, State, Surroundings};
 use crate::link_service::Link;
 use crate::{Config, DeviceVolume, Place};
+
+/// Once one disk is open, how long the rest are waited for. They are served whenever they are ready.
+const STRAGGLER_TIME: Duration = Duration::from_secs(1);
+/// Longer than a disk that answers takes to close.
+const CLOSE_TIME: Duration = Duration::from_secs(6);
+
+/// Why a volume's part cannot be had now.
+#[derive(Debug)]
+pub enum Unserved {
+    /// Its disk is not in service.
+    Disk(String),
+    /// Its disk's answer.
+    Refused(Refusal),
+}
 
 /// The disks of a server, each on a thread of its own.
 pub struct Shelf {
@@ -33,7 +48,7 @@ impl Shelf {
         config: &Config,
         follower: Arc<Follower>,
         shutdown: &Shutdown,
-        service: impl AsyncFnOnce(&Self) -> Result<(), Failure>,
+        service: impl AsyncFnOnce(&Arc<Self>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         Self::serve_over(config, follower, None, shutdown, service).await
     }
@@ -43,12 +58,14 @@ impl Shelf {
         follower: Arc<Follower>,
         link: Option<Arc<Link>>,
         shutdown: &Shutdown,
-        service: impl AsyncFnOnce(&Self) -> Result<(), Failure>,
+        service: impl AsyncFnOnce(&Arc<Self>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let metrics = hazel_service::bind_optional(config.metrics.as_ref())?;
         let around = Surroundings {
             follower: follower.clone(),
             budgets: config.budgets(),
+            boot: BootId::current()?,
+            places: Mutex::default(),
             link,
             changed: Default::default(),
         };
@@ -105,14 +122,18 @@ impl Shelf {
         Some(if is_refused { Failure::tampering(cause) } else { Failure::new(cause) })
     }
 
-    /// Returns once each listed disk is open or has failed, and each other one is closed.
+    /// Opens each listed disk and closes each other one. It does not wait for a disk that is slow, unless there is no other.
     pub(crate) async fn rescan(&self) -> Result<(), Failure> {
-        let places = Place::all(&self.config)?;
-        self.close(|bay| places.iter().all(|place| place.anchor != bay.place.anchor)).await;
+        let places = Place::all(&self.config.with_current_disk()?)?;
+        self.around.places.lock().clone_from(&places);
+        self.close(|bay| places.iter().all(|place| place.anchor != bay.place().anchor)).await;
         for place in places {
             let mut bays = self.bays.lock();
             match bays.get(&place.anchor) {
-                Some((bay, _)) => bay.retry(),
+                Some((bay, _)) => {
+                    *bay.place.lock() = place;
+                    bay.retry();
+                }
                 None => {
                     let worker = Worker::start("hazel-disk")?;
                     bays.insert(
@@ -122,18 +143,32 @@ impl Shelf {
                 }
             }
         }
-        self.until(|shelf| {
-            shelf.bays().iter().all(|bay| !matches!(bay.state(), State::Opening)).then_some(())
-        })
-        .await;
+        let has = |wanted: fn(State) -> bool| self.bays().iter().any(|bay| wanted(bay.state()));
+        let settled = self.until(|_| (!has(|state| matches!(state, State::Opening))).then_some(()));
+        let impatient = async {
+            self.until(|_| has(|state| matches!(state, State::Open(_))).then_some(())).await;
+            tokio::time::sleep(STRAGGLER_TIME).await;
+        };
+        or(settled, impatient).await;
         Ok(())
     }
 
     async fn close(&self, is_doomed: impl Fn(&Bay) -> bool) {
         let doomed: Vec<_> = self.bays().into_iter().filter(|bay| is_doomed(bay)).collect();
         doomed.iter().for_each(|bay| bay.stop.request());
-        self.until(|_| doomed.iter().all(|bay| matches!(bay.state(), State::Closed)).then_some(())).await;
-        self.bays.lock().retain(|_, (bay, _)| !matches!(bay.state(), State::Closed));
+        let is_closed = |bay: &Bay| matches!(bay.state(), State::Closed);
+        let closed = self.until(|_| doomed.iter().all(|bay| is_closed(bay)).then_some(()));
+        let _ = tokio::time::timeout(CLOSE_TIME, closed).await;
+        let removed: Vec<_> =
+            self.bays.lock().extract_if(.., |_, (bay, _)| bay.stop.is_requested()).collect();
+        for (_, (bay, worker)) in removed.into_iter().filter(|(_, (bay, _))| !is_closed(bay)) {
+            tracing::warn!(
+                "not waiting any longer for the disk {:?}, which does not answer",
+                bay.place().disk
+            );
+            // Dropping a worker waits for its thread.
+            std::mem::forget(worker);
+        }
     }
 
     async fn advertise<T>(&self) -> T {
@@ -151,28 +186,38 @@ impl Shelf {
         }
     }
 
-    /// A volume's part on one device and what that is, or else why it cannot be had now.
-    pub async fn volume(&self, volume: &Volume, id: DeviceId) -> Result<(DeviceVolume, VolumeFacts), String> {
-        for bay in self.bays() {
-            match bay.state() {
-                State::Open(device) if device.id != id => {}
-                State::Open(device) if device.is_witnessed() => {
-                    return device.volume(volume).await.map_err(|it| it.to_string());
-                }
-                State::Open(device) => {
-                    return Err(format!(
-                        "its disk is not witnessed: {}",
-                        device.unwitnessed.lock().clone().unwrap_or_default()
-                    ));
-                }
-                State::Failed { cause, .. }
-                    if bay.place.device(self.around.follower.identity()) == Some(id) =>
-                {
-                    return Err(cause);
-                }
-                _ => {}
+    /// Gives a volume's part on one device to the gateway in this process, whose key is `machine`.
+    pub async fn take(
+        &self,
+        volume: &Volume,
+        id: DeviceId,
+        machine: Fingerprint,
+        hello: Hello,
+    ) -> Result<(DeviceVolume, Welcome), Unserved> {
+        match self.state_of(id) {
+            Some(State::Open(device)) if device.is_witnessed() => {
+                device.take(volume, machine, hello).await.map_err(Unserved::Refused)
             }
+            _ => Err(Unserved::Disk(self.outage(id))),
         }
-        Err(format!("this machine does not serve device {id}"))
+    }
+
+    /// Why a device is not in service, given that it is not.
+    pub fn outage(&self, id: DeviceId) -> String {
+        match self.state_of(id) {
+            Some(State::Open(device)) if device.is_witnessed() => "its disk is recovering".into(),
+            Some(State::Open(device)) => format!(
+                "its disk is not witnessed: {}",
+                device.unwitnessed.lock().clone().unwrap_or_default()
+            ),
+            Some(State::Failed { cause, .. }) => cause,
+            Some(State::Opening | State::Closed) => "its disk is being opened or closed".into(),
+            None => format!("this machine does not serve device {id}"),
+        }
+    }
+
+    fn state_of(&self, id: DeviceId) -> Option<State> {
+        let mut bays = self.bays().into_iter();
+        bays.find(|bay| bay.device() == Some(id)).map(|bay| bay.state())
     }
 }

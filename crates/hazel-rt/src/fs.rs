@@ -1,5 +1,6 @@
 //! Positioned I/O on files and block devices.
 
+mod discard;
 pub mod nvme;
 
 use std::io;
@@ -40,6 +41,28 @@ impl File {
     /// The file itself, for calls that may block.
     pub fn as_std(&self) -> &std::fs::File {
         &self.file
+    }
+
+    /// Makes a call that io_uring lacks and that may block, on a thread that serves nobody else meanwhile. It runs
+    /// to its end even if the future is dropped.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&std::fs::File) -> T + Send + 'static,
+    ) -> T {
+        let file = self.file.clone();
+        match self.mode {
+            Mode::Ring => {
+                let (result, outcome) = tokio::sync::oneshot::channel();
+                blocking::unblock(move || drop(result.send(call(&file)))).detach();
+                outcome.await.expect("the call has panicked")
+            }
+            Mode::Inline => call(&file),
+        }
+    }
+
+    /// Tells a block device that it need not keep these bytes.
+    pub async fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.blocking(move |device| discard::discard(device, offset, len)).await
     }
 
     /// Fills `buf[part]` from `offset` and returns the number of bytes, which is short only at the end of the

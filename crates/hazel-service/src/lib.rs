@@ -2,6 +2,7 @@
 //! files, durable files, signals, exit statuses, hardening, and waiting for ports and locks.
 
 mod address;
+mod boot;
 pub mod config;
 mod failure;
 pub mod files;
@@ -17,6 +18,7 @@ mod systemd;
 mod wait;
 
 pub use address::{Address, AddressError, ResolveError};
+pub use boot::BootId;
 pub use failure::{Causes, Failure};
 pub use harden::harden;
 pub use log::RateLimit;

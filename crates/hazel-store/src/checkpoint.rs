@@ -14,7 +14,6 @@ use hazel_core::{Layout, Seal, SetSector};
 use tokio::sync::MutexGuard;
 use zerocopy::IntoBytes;
 
-use crate::format::anchor::Checkpoint;
 use crate::format::directory::{self, Directory, PageEntry};
 use crate::format::geometry::{Extent, Geometry, PageKey, SetKey, Slot};
 use crate::format::journal::Point;
@@ -60,7 +59,11 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         self.reclaimable.store(false, Ordering::SeqCst);
         let replay_from = self.journal.settle().await?;
         let Written { root, slot, released } = self.write_checkpoint(replay_from, repair).await?;
-        self.run_round(&mut *self.rounds.lock().await, Checkpoint { root, slot, replay_from }).await?;
+        let mut rounds = self.rounds.lock().await;
+        let checkpoint = rounds.anchored.checkpoint.next(root, slot, replay_from);
+        self.run_round(&mut rounds, checkpoint).await?;
+        self.record_progress(&mut rounds).await?;
+        drop(rounds);
         self.journal.free_until(replay_from.position);
         self.space.lock().await.release(released);
         std::mem::forget(unfinished);

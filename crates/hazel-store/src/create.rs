@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use hazel_core::{DeviceId, FlushMark, Key, Layout, MAX_SECTORS, SECTOR_SIZE};
+use hazel_core::{DeviceId, Key, Layout, MAX_SECTORS, SECTOR_SIZE};
 use hazel_hmt::Hash;
 
 use crate::checkpoint::write_directory;
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
 use crate::format::directory::{self, Directory, MAX_VOLUMES, VolumeEntry};
-use crate::format::geometry::{Geometry, HEADER_BLOCKS, Slot};
+use crate::format::geometry::{Geometry, HEADER_BLOCKS, PROGRESS_BLOCKS, Slot};
 use crate::format::journal::Point;
+use crate::format::progress::Progress;
 use crate::format::voids::Voids;
 use crate::format::{Keys, header};
 use crate::media::{check_layout, write_mirrored};
@@ -61,7 +62,7 @@ pub async fn create(disk: &impl Disk, anchor: &impl Anchor, blueprint: Blueprint
         return Err(OpenError::TooSmall { found, needed });
     }
 
-    let entry = |(number, &spec)| VolumeEntry { number, spec, writer: None, mark: FlushMark::default() };
+    let entry = |(number, &spec)| VolumeEntry::blank(number, spec);
     let volumes: Vec<_> = (0..).zip(&blueprint.volumes).map(entry).collect();
     let next_volume = volumes.last().map_or(0, |last| last.number + 1);
     let directory = Directory {
@@ -74,24 +75,23 @@ pub async fn create(disk: &impl Disk, anchor: &impl Anchor, blueprint: Blueprint
     };
     let keys = Keys::derive(&blueprint.secret);
     let (root, slot) = (directory::root(&keys, Hash::EMPTY, &directory.encode()), Slot::A);
-    let write = async {
-        disk.grow(geometry.end_of(0)).await?;
-        disk.reserve(0..geometry.end_of(0)).await?;
-        write_directory(disk, &keys, geometry, &directory, root, slot).await?;
-        write_mirrored(disk, HEADER_BLOCKS, &header::encode(&keys, blueprint.device, geometry)).await?;
-        disk.flush().await
-    };
-    write.await.map_err(OpenError::Disk)?;
-
     let start = Point::restart(&keys, 0, root, 0);
-    let checkpoint = Checkpoint { root, slot, replay_from: start };
     let state = AnchorState {
         device: blueprint.device,
         secret: blueprint.secret,
         epoch: 0,
-        checkpoint,
+        checkpoint: Checkpoint { root, slot, replay_from: start, repeats: 0 },
         flushed: start,
         salvages: Salvages::default(),
     };
+    let write = async {
+        disk.grow(geometry.end_of(0)).await?;
+        disk.reserve(0..geometry.end_of(0)).await?;
+        write_directory(disk, &keys, geometry, &directory, root, slot).await?;
+        write_mirrored(disk, PROGRESS_BLOCKS, &Progress::of(&state).encode(&keys)).await?;
+        write_mirrored(disk, HEADER_BLOCKS, &header::encode(&keys, blueprint.device, geometry)).await?;
+        disk.flush().await
+    };
+    write.await.map_err(OpenError::Disk)?;
     anchor.store(&state.encode()).await.map_err(OpenError::Anchor)
 }

@@ -93,6 +93,9 @@ pub enum Refusal {
         /// Where it has to reach.
         anchored: u64,
     },
+    /// It has been used since the anchor was written.
+    #[error("it is newer than its anchor, which must be an old copy; put the latest one back if you have it")]
+    Ahead,
     /// Not even an older state of it is authentic.
     #[error("no copy of its directory is authentic, so nothing says where its data is")]
     NoCheckpoint,

@@ -3,6 +3,9 @@
 use std::sync::atomic::Ordering;
 
 use crate::format::anchor::{AnchorState, Checkpoint};
+use crate::format::geometry::PROGRESS_BLOCKS;
+use crate::format::progress::Progress;
+use crate::media::write_mirrored;
 use crate::{Anchor, Disk, Fault, Store};
 
 /// Owned by whoever runs a round. Flushes never overlap, since Linux reports a lost write to only one of them.
@@ -45,7 +48,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     pub(crate) async fn run_flush(&self, rounds: &mut Rounds) -> Result<(), Fault> {
         self.journal.check()?;
         let number = self.rounds_started.fetch_add(1, Ordering::SeqCst) + 1;
-        self.journal.vital_flush("flushing the disk", self.disk.flush().await)?;
+        self.journal.vital_to_cache("flushing the disk", self.disk.flush().await)?;
         rounds.finished = number;
         self.journal.check()
     }
@@ -54,5 +57,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         self.journal.vital("writing the anchor", self.anchor.store(&state.encode()).await)?;
         rounds.anchored = state;
         Ok(())
+    }
+
+    /// Tells the disk which checkpoint is anchored. Nothing that the one before needs may be reused until then, or
+    /// an old copy of the anchor would find that one damaged, and not know why.
+    pub(crate) async fn record_progress(&self, rounds: &mut Rounds) -> Result<(), Fault> {
+        let block = Progress::of(&rounds.anchored).encode(&self.keys);
+        self.journal
+            .vital("writing the progress block", write_mirrored(&self.disk, PROGRESS_BLOCKS, &block).await)?;
+        self.run_flush(rounds).await
     }
 }

@@ -16,6 +16,7 @@ extern crate self as hazel_store;
 mod checkpoint;
 mod create;
 mod error;
+mod failures;
 mod flush;
 mod format;
 #[cfg(any(test, fuzzing))]
@@ -37,7 +38,7 @@ pub use error::{Fault, OpenError, Refusal};
 pub use format::anchor::{AnchorSummary, Salvages};
 pub use journal::Acknowledged;
 pub use media::{Anchor, Disk, Metadata};
-pub use recovery::{Salvage, Salvaged, Verdict};
+pub use recovery::{LastRun, Salvage, Salvaged, Verdict, device_of};
 pub use refresher::Refresh;
 pub use store::{Budgets, Store};
 pub use volume::{Volume, VolumeSpec};

@@ -24,7 +24,8 @@ pub trait Disk {
     /// How many blocks there can be. A file grows; a block device is as large as it is.
     fn capacity(&self) -> io::Result<u64>;
 
-    /// Fills `buf[part]` from `block` on. Blocks past the end read as zeroes.
+    /// Fills `buf[part]` from `block` on. Blocks past the end read as zeroes. If the disk has shrunk, those
+    /// that it had fail with [`io::ErrorKind::UnexpectedEof`] instead.
     async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf);
 
     /// Writes whole blocks.
@@ -86,6 +87,14 @@ pub(crate) fn is_out_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
 }
 
+/// Tells a disk that has shrunk or gone away from one that has merely failed a request with this `error`.
+pub(crate) async fn check_presence(disk: &impl Disk, error: &io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        return Err(io::Error::new(error.kind(), error.to_string()));
+    }
+    read_mirrored(disk, HEADER_BLOCKS, |_| Some(())).await.map(drop)
+}
+
 pub(crate) async fn read_blocks(disk: &impl Disk, block: u64, count: usize) -> io::Result<Buf> {
     let len = count * SECTOR_SIZE;
     let (result, buf) = disk.read(block, Buf::recycled(len), 0..len).await;
@@ -129,10 +138,9 @@ pub(crate) async fn confirm_unreadable<T>(
     disk: &impl Disk,
     retry: impl Future<Output = io::Result<Option<T>>>,
 ) -> io::Result<Option<T>> {
-    let answers = async || read_mirrored(disk, HEADER_BLOCKS, |_| Some(())).await;
-    answers().await?;
+    read_mirrored(disk, HEADER_BLOCKS, |_| Some(())).await?;
     match retry.await {
-        Err(_) => answers().await.map(|_| None),
+        Err(error) => check_presence(disk, &error).await.map(|()| None),
         found => found,
     }
 }

@@ -4,14 +4,13 @@
 //! but never a checkpoint or a recovery.
 
 use std::collections::BTreeSet;
-use std::io;
 
 use hazel_core::{IoError, Protection};
 
 use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, SetKey};
 use crate::format::journal::Placement;
 use crate::format::leaf_page::Place;
-use crate::media::is_out_of_space;
+
 use crate::memory::{Page, Shards};
 use crate::volume::VolumeState;
 use crate::{Anchor, Disk, Store};
@@ -60,10 +59,6 @@ impl Space {
     }
 }
 
-pub(crate) fn write_error(error: &io::Error) -> IoError {
-    if is_out_of_space(error) { IoError::NoSpace } else { IoError::WriteFailed }
-}
-
 impl<D: Disk, A: Anchor> Store<D, A> {
     /// How many of the disk's blocks are taken, by the journal and metadata too.
     pub async fn used_blocks(&self) -> u64 {
@@ -95,7 +90,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 Protection::Integrity if was_lost => self.mark_lost(blocks).await,
                 _ => self.disk.zero(blocks).await,
             };
-            filled.map_err(|error| write_error(&error))?;
+            self.check_change(filled).await?;
             self.flush_disk().await?;
         }
         space.free_cells.remove(&cell);
@@ -119,7 +114,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 return Ok(cell);
             }
             let extent = self.spare_extent(space).await?;
-            self.disk.reserve(self.geometry.data(extent)).await.map_err(|error| write_error(&error))?;
+            self.check_change(self.disk.reserve(self.geometry.data(extent)).await).await?;
             self.flush_disk().await?;
             space.free.remove(&extent);
             space.free_cells.extend(extent.page_cells());
@@ -138,17 +133,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     /// Adds the rest of a group, or as much of it as the disk can hold.
     async fn grow(&self, space: &mut Space) -> Result<(), IoError> {
-        let capacity = self.disk.capacity().map_err(|error| write_error(&error))?;
+        let capacity = self.check_change(self.disk.capacity()).await?;
         let old = space.extents;
         let group_end = (old / GROUP_EXTENTS + 1).saturating_mul(GROUP_EXTENTS);
         let last = (old..group_end)
             .rfind(|&last| self.geometry.end_of(last + 1) <= capacity)
             .ok_or(IoError::NoSpace)?;
-        self.disk.grow(self.geometry.end_of(last + 1)).await.map_err(|error| write_error(&error))?;
-        self.disk
-            .reserve(self.geometry.group_slots(Extent(last)))
-            .await
-            .map_err(|error| write_error(&error))?;
+        self.check_change(self.disk.grow(self.geometry.end_of(last + 1)).await).await?;
+        self.check_change(self.disk.reserve(self.geometry.group_slots(Extent(last))).await).await?;
         // A record must never name an extent that a power cut could take away again.
         self.flush_disk().await?;
         space.extents = last + 1;

@@ -39,6 +39,7 @@ pub struct Store<D, A> {
     pub(crate) disk: D,
     pub(crate) anchor: A,
     pub(crate) device: DeviceId,
+    pub(crate) salvaged_at: u64,
     pub(crate) keys: Keys,
     pub(crate) geometry: Geometry,
     /// In order of their numbers.
@@ -70,9 +71,14 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         self.journal.check().is_err()
     }
 
-    /// Whether the disk has failed a flush, and so may have dropped writes that it had taken.
-    pub fn has_failed_a_flush(&self) -> bool {
-        self.journal.has_failed_a_flush()
+    /// Whether the disk has failed a flush or gone away, and so may have dropped writes that it had taken.
+    pub fn may_have_lost_cache(&self) -> bool {
+        self.journal.may_have_lost_cache()
+    }
+
+    /// When it was last salvaged, in seconds since 1970, or zero. Each salvage has a later time than the one before.
+    pub fn salvaged_at(&self) -> u64 {
+        self.salvaged_at
     }
 
     /// A handle on one volume.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use hazel_core::{FlushMark, MAX_SECTORS, VolumeId};
+use hazel_core::{MAX_SECTORS, VolumeId};
 
 use crate::format::directory::{MAX_VOLUMES, VolumeEntry};
 use crate::volume::VolumeState;
@@ -44,7 +44,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             return None;
         }
         let number = self.next_volume.fetch_update(SeqCst, SeqCst, |number| number.checked_add(1)).ok()?;
-        let entry = VolumeEntry { number, spec: *spec, writer: None, mark: FlushMark::default() };
+        let entry = VolumeEntry::blank(number, *spec);
         let volume = VolumeState::new(self.geometry.layout, &entry);
         volume.close();
         Some(volumes.push_mut(volume).clone())

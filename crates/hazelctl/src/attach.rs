@@ -32,6 +32,9 @@ pub(crate) struct Attach {
     /// Replace the gateways that have it now, and fence them off
     #[arg(long)]
     takeover: bool,
+    /// Serve it although its disk may have lost writes that were acknowledged but not flushed
+    #[arg(long)]
+    accept_loss: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -91,11 +94,11 @@ impl Gate {
         self.peer.key()
     }
 
-    pub(crate) async fn open(&self, volume: &Volume) -> Result<OpenResponse, Failure> {
-        let request = OpenRequest { volume_id: volume.id.to_string() };
+    pub(crate) async fn open(&self, volume: &Volume, accept_loss: bool) -> Result<OpenResponse, Failure> {
+        let request = OpenRequest { volume_id: volume.id.to_string(), accept_loss };
         let opened = answer(WORK_TIME, self.gateway.client().open(request)).await;
         opened.map_err(|cause| {
-            Failure::new(cause).context(format!("hazel-local cannot serve volume {:?}", volume.name))
+            cause.into_failure().context(format!("hazel-local cannot serve volume {:?}", volume.name))
         })
     }
 
@@ -137,7 +140,7 @@ impl Gate {
                 }])
                 .await?;
         }
-        let outcome = match self.open(volume).await {
+        let outcome = match self.open(volume, false).await {
             Ok(opened) => work(self, &attachment, opened).await,
             Err(failure) => Err(failure),
         };
@@ -207,7 +210,7 @@ impl Attach {
         gate.session.apply(changes).await?;
 
         let took_over = self.takeover && volume.attachments.iter().any(|it| it.machine != key);
-        let opened = gate.open(&volume).await;
+        let opened = gate.open(&volume, self.accept_loss).await;
         if opened.is_err() && present.is_none() && !took_over {
             end(&mut gate.session, &gate.gateway, &volume, &attachment, true).await?;
         }

@@ -157,7 +157,8 @@ impl Salvage {
             volumes.push(Volume::new(volume, found, keyless.get(), member));
         }
         let mark = examined.mark();
-        let went_back = session.broker.witness(device, Occasion::Progress, mark).await?.newest > mark;
+        let went_back = examined.went_back()
+            || session.broker.witness(device, Occasion::Progress, mark).await?.newest > mark;
         let problem = match examined.salvage.verdict() {
             Verdict::Fresh => went_back.then(|| "it was restored together with its anchor".into()),
             Verdict::Refused(refusal) => Some(refusal.to_string()),

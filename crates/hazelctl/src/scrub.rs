@@ -22,6 +22,15 @@ const STEP_TIME: Duration = Duration::from_secs(3600);
 struct Report {
     clean: bool,
     volumes: Vec<Scrubbed>,
+    skipped: Vec<Skipped>,
+}
+
+/// A volume that could not be checked to its end.
+#[derive(Serialize)]
+struct Skipped {
+    name: String,
+    id: String,
+    problem: String,
 }
 
 #[derive(Default, Serialize)]
@@ -55,44 +64,38 @@ pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: Size, json: 
             "hazel-local has no volume{which} to scrub; only attached ones can be"
         )));
     }
-    let mut volumes = Vec::new();
+    let (mut volumes, mut skipped) = (Vec::new(), Vec::new());
+    let is_refused = status.volumes.iter().any(|volume| volume.is_refused);
     for volume in status.volumes {
-        let context = format!("cannot scrub volume {:?}", volume.name);
-        let scrubbed = scrub(&gateway, volume, rate).await.map_err(|failure| failure.context(context))?;
-        if !json {
-            scrubbed.print();
+        let mut scrubbed =
+            Scrubbed { name: volume.name.clone(), id: volume.id.clone(), ..Scrubbed::default() };
+        let outcome = scrubbed.scrub(&gateway, volume, rate).await;
+        if let Err(failure) = &outcome {
+            skipped.push(Skipped {
+                name: scrubbed.name.clone(),
+                id: scrubbed.id.clone(),
+                problem: failure.to_string(),
+            });
         }
-        volumes.push(scrubbed);
+        if outcome.is_ok() || scrubbed.is_damaged() {
+            if !json {
+                scrubbed.print();
+            }
+            volumes.push(scrubbed);
+        }
     }
-    let clean = volumes.iter().all(|volume| volume.damaged.is_empty() && volume.damaged_metadata == 0);
+    let is_damaged = volumes.iter().any(Scrubbed::is_damaged);
+    let skips = skipped.iter().map(|it| format!("cannot scrub volume {:?}: {}", it.name, it.problem));
+    let findings: Vec<_> =
+        is_damaged.then(|| "the scrub found damage".into()).into_iter().chain(skips).collect();
     if json {
-        report::print_json(&Report { clean, volumes })?;
+        report::print_json(&Report { clean: findings.is_empty(), volumes, skipped })?;
     }
-    if clean { Ok(()) } else { Err(Failure::tampering("the scrub found damage")) }
-}
-
-async fn scrub(gateway: &Gateway, volume: VolumeStatus, rate: Size) -> Result<Scrubbed, Failure> {
-    if let Some(problem) = volume.problem {
-        return Err(Failure::new(problem));
+    match findings.join("; ") {
+        findings if findings.is_empty() => Ok(()),
+        findings if is_damaged || is_refused => Err(Failure::tampering(findings)),
+        findings => Err(Failure::new(findings)),
     }
-    let bar = report::progress(&volume.name, volume.allocated)?;
-    let mut scrubbed = Scrubbed { name: volume.name, id: volume.id, ..Scrubbed::default() };
-    let (mut next, mut journal_searches) = (Some(0), JOURNAL_SEARCHES);
-    while let Some(offset) = next {
-        let started = Instant::now();
-        let request = ScrubRequest { volume_id: scrubbed.id.clone(), offset, journal_searches };
-        let step = answer(STEP_TIME, gateway.client().scrub(request)).await?;
-        (next, journal_searches) = (step.next_offset, step.journal_searches_left);
-        scrubbed.checked += step.checked;
-        scrubbed.damaged_metadata += step.damaged_metadata;
-        step.damaged.iter().for_each(|range| scrubbed.add(range));
-        bar.inc(step.passed);
-        tokio::time::sleep_until(
-            started + Duration::from_secs_f64(step.checked as f64 / rate.bytes() as f64),
-        )
-        .await;
-    }
-    Ok(scrubbed)
 }
 
 pub(crate) fn parse_rate(text: &str) -> Result<Size, Box<dyn std::error::Error + Send + Sync>> {
@@ -105,6 +108,32 @@ pub(crate) fn parse_rate(text: &str) -> Result<Size, Box<dyn std::error::Error +
 }
 
 impl Scrubbed {
+    async fn scrub(&mut self, gateway: &Gateway, volume: VolumeStatus, rate: Size) -> Result<(), Failure> {
+        if let Some(problem) = volume.problem {
+            return Err(Failure::new(problem));
+        }
+        let bar = report::progress(&volume.name, volume.allocated)?;
+        let (mut next, mut journal_searches) = (Some(0), JOURNAL_SEARCHES);
+        while let Some(offset) = next {
+            let started = Instant::now();
+            let request = ScrubRequest { volume_id: self.id.clone(), offset, journal_searches };
+            let step = answer(STEP_TIME, gateway.client().scrub(request)).await?;
+            (next, journal_searches) = (step.next_offset, step.journal_searches_left);
+            self.checked += step.checked;
+            self.damaged_metadata += step.damaged_metadata;
+            step.damaged.iter().for_each(|range| self.add(range));
+            bar.inc(step.passed);
+            tokio::time::sleep_until(
+                started + Duration::from_secs_f64(step.checked as f64 / rate.bytes() as f64),
+            )
+            .await;
+        }
+        Ok(())
+    }
+
+    fn is_damaged(&self) -> bool {
+        !self.damaged.is_empty() || self.damaged_metadata > 0
+    }
     fn add(&mut self, range: &DamagedRange) {
         let cause = match range.cause() {
             Cause::Forged => "forged",

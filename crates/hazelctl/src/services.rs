@@ -31,6 +31,15 @@ pub(crate) enum CallError {
     Busy(String),
     #[error("{0}")]
     Failed(String),
+    /// Tampering or a rollback was found.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl CallError {
+    pub(crate) fn into_failure(self) -> Failure {
+        if matches!(self, Self::Refused(_)) { Failure::tampering(self) } else { Failure::new(self) }
+    }
 }
 
 fn is_refused_connection(cause: &str) -> bool {
@@ -56,6 +65,7 @@ pub(crate) async fn answer<T>(
         Some(cause) if is_refused_connection(&cause) => CallError::NotRunning,
         Some(cause) => CallError::Failed(cause),
         None if status.code() == Code::Unavailable => CallError::Busy(status.message().into()),
+        None if status.code() == Code::DataLoss => CallError::Refused(status.message().into()),
         None => CallError::Failed(status.message().into()),
     })
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::{Broker, Follower, Identity, IdentityConfig, Peer, Role, Volume};
-use hazel_core::{Inspect, SealedDevice};
+use hazel_control::{Broker, Fingerprint, Follower, Identity, IdentityConfig, Peer, Role, Volume};
+use hazel_core::{DeviceId, Inspect, SealedDevice, random_bytes};
 use hazel_kbs::Running;
-use hazel_link::VolumeFacts;
-use hazel_local::{Connected, Connector, Ports, VolumeFailure};
-use hazel_remote::{DeviceVolume, Place, Shelf};
+use hazel_link::{Hello, Hosts, Refusal, VolumeFacts, WriterName};
+use hazel_local::{Connected, Connector, Ports, Problem, VolumeFailure};
+use hazel_remote::{DeviceVolume, Place, Shelf, Unserved};
 use hazel_service::{Address, Failure, Shutdown, Size, config};
 
 use crate::deployment::{self, Deployment, config_name};
@@ -69,8 +69,13 @@ async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdow
     let gateway = follower(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
     housemates.push(server.identity().as_peer()?);
     let serving = Shelf::serve(&remote, server, shutdown, async |shelf| {
-        let hop =
-            Hop { shelf, housemates: &housemates, patience: local.patience(), attach: DeviceVolume::attach };
+        let hop = Hop {
+            shelf,
+            machine: gateway.key(),
+            housemates: &housemates,
+            patience: local.patience(),
+            attach: DeviceVolume::attach,
+        };
         hazel_local::serve(&local, gateway.clone(), ports, &hop, shutdown).await
     });
     match &running {
@@ -98,11 +103,35 @@ fn follower(
 
 /// From the gateway straight to the disks.
 struct Hop<'a, D> {
-    shelf: &'a Shelf,
+    shelf: &'a Arc<Shelf>,
+    /// The gateway's key.
+    machine: Fingerprint,
     housemates: &'a [Peer],
     patience: Duration,
     /// It gives a name to the type of a handle.
     attach: fn(&DeviceVolume, Duration) -> D,
+}
+
+/// A part of a volume, whose requests fail once this is dropped.
+struct Part {
+    volume: DeviceVolume,
+    shelf: Arc<Shelf>,
+    device: DeviceId,
+}
+
+impl Part {
+    fn problem(&self) -> Option<Problem> {
+        self.volume.problem().map(|refusal| match refusal {
+            Refusal::Recovering => Problem::Waiting(self.shelf.outage(self.device)),
+            other => VolumeFailure::Refused(other).into(),
+        })
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        self.volume.end();
+    }
 }
 
 impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
@@ -112,29 +141,33 @@ impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
         &self,
         volume: &Volume,
         expected: VolumeFacts,
-        waiting: &dyn Fn(String),
+        hosts: &dyn Fn() -> Hosts,
+        waiting: &dyn Fn(Problem),
     ) -> Result<Connected<D>, Failure> {
-        let (part, found) = loop {
-            match self.shelf.volume(volume, expected.device).await {
-                Ok(found) => break found,
-                Err(cause) => waiting(cause),
+        let writer = WriterName(u64::from_le_bytes(random_bytes()));
+        let shared = volume.attachment_to(self.machine).is_some_and(|attachment| attachment.shared);
+        let (taken, welcome) = loop {
+            let hello = Hello { volume: volume.id, writer, resume: None, shared, hosts: hosts() };
+            match self.shelf.take(volume, expected.device, self.machine, hello).await {
+                Ok(taken) => break taken,
+                Err(Unserved::Refused(Refusal::LostWrites)) => waiting(Problem::LostWrites),
+                Err(Unserved::Refused(refusal)) => waiting(Problem::Waiting(refusal.to_string())),
+                Err(Unserved::Disk(cause)) => waiting(Problem::Waiting(cause)),
             }
             tokio::time::sleep(RETRY).await;
         };
-        if !found.satisfies(expected) {
-            return Err(VolumeFailure::Mismatch { expected, found }.into());
+        let part = Part { volume: taken.clone(), shelf: self.shelf.clone(), device: expected.device };
+        if !welcome.facts.satisfies(expected) {
+            return Err(VolumeFailure::Mismatch { expected, found: welcome.facts }.into());
         }
-        let (watched, failed, attach, patience) = (part.clone(), part.ended(), self.attach, self.patience);
-        let problem = move || match watched.ended().is_requested() {
-            true => Some("its disk was given up; once that is back, run `hazelctl attach`".into()),
-            false => (!watched.is_served()).then(|| "its disk is recovering".into()),
-        };
+        // Nothing is resent on this hop, so nothing has to be saved.
+        let (released, attach, patience) = (Shutdown::new(), self.attach, self.patience);
+        released.request();
         Ok(Connected {
-            open: Arc::new(move || attach(&part, patience)),
-            problem: Box::new(problem),
-            failed,
-            // No server has stood by while the last gateway died.
-            kept_all: false,
+            open: Arc::new(move || attach(&taken, patience)),
+            problem: Box::new(move || part.problem()),
+            released,
+            kept_all: welcome.kept_all,
         })
     }
 

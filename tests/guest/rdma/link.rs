@@ -4,8 +4,10 @@ use std::path::Path;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::{Identity, IdentityConfig, Role, Side};
-use hazel_core::{IoError, Key, KeyId, Seal, SealedDevice, Version, WriterId};
-use hazel_link::{Client, ClientTunnel, Hello, SECURITY_CHUNK, SECURITY_PROTOCOL, Transport};
+use hazel_core::{IoError, Key, KeyId, Seal, SealedDevice, Version, random_bytes};
+use hazel_link::{
+    Client, ClientTunnel, Hello, Hosts, SECURITY_CHUNK, SECURITY_PROTOCOL, Transport, WriterName,
+};
 use hazel_nvmf::host::{Completion, Controller, Error, IoQueue};
 use hazel_nvmf::{Command, Nqn, Payload};
 use hazel_tests::SECTOR;
@@ -61,8 +63,11 @@ pub(super) async fn session() -> Result<(Controller, Key), Box<dyn std::error::E
     let identity =
         Identity::load(&IdentityConfig::in_dir(Path::new("/run/hazel/trusted"), Role::Local), Role::Local)?;
     let controller = Controller::connect(endpoint(IPS[0], 4421), options(subsystem())).await?;
-    let mut unsaid =
-        Some(Hello { volume: variable("VOLUME"), writer: WriterId::random(), resume: None, shared: false });
+    let (writer, hosts) = (
+        WriterName(u64::from_le_bytes(random_bytes())),
+        Hosts { boot: 1, are_local: true, accept_loss: false },
+    );
+    let mut unsaid = Some(Hello { volume: variable("VOLUME"), writer, hosts, resume: None, shared: false });
     let mut tunnel = ClientTunnel::new(identity.client_config(Role::Remote), Role::Remote.server_name())?;
     loop {
         if let Some(hello) = unsaid.take_if(|_| !tunnel.tls().is_handshaking()) {

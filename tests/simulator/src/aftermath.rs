@@ -9,6 +9,7 @@ use crate::disk::LONGEST_STALL;
 use crate::executor::note;
 use crate::network::LONGEST_DELAY;
 use crate::plan::is_untracked;
+use crate::storage::SimStorage;
 use crate::tenant::Tenant;
 use crate::world::World;
 
@@ -49,6 +50,8 @@ impl World {
         self.sim.sleep(settling).await;
         if self.gateway.borrow().as_ref().is_some_and(|gateway| gateway.needs_restart.get()) {
             self.end_gateway();
+            // Once it has shown a rollback, only a salvage would let a saved log go.
+            self.saved_logs.iter().for_each(SimStorage::forget_rollback);
             self.start_gateway();
             self.sim.sleep(settling).await;
         }

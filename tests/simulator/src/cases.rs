@@ -3,12 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use hazel_core::{IoError, Layout, Protection, SECTOR_SIZE, VolumeId, WriterId};
-use hazel_link::{Hello, Refusal};
+use hazel_core::{IoError, Layout, Protection, SECTOR_SIZE, VolumeId};
+use hazel_link::{Hello, Refusal, Resume, WriterName};
 use hazel_store::{Budgets, VolumeSpec};
 
 use crate::executor::{Owner, Sim};
-use crate::gateway::MACHINE;
+use crate::gateway::{HOSTS, MACHINE};
 use crate::plan::{Faults, Plan, VolumePlan, set_span};
 use crate::tenant::Tenant;
 use crate::world::World;
@@ -78,14 +78,24 @@ fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
         let sessions = &server.serving.get().unwrap().sessions;
         let hello = |id, resume| Hello {
             volume: VOLUME,
-            writer: WriterId::from_bytes([id; 16]),
+            writer: WriterName(id),
             resume,
+            hosts: HOSTS,
             shared: false,
         };
         let dead = sessions.arrival();
         let (_, welcome) = sessions.admit(sessions.arrival(), MACHINE, hello(2, None)).await.unwrap();
         assert_eq!(sessions.admit(dead, MACHINE, hello(1, None)).await.err(), Some(Refusal::Overtaken));
-        assert!(sessions.admit(sessions.arrival(), MACHINE, hello(2, Some(welcome.mark))).await.is_ok());
+        assert!(
+            sessions
+                .admit(
+                    sessions.arrival(),
+                    MACHINE,
+                    hello(2, Some(Resume { writer: WriterName(2), mark: welcome.mark, salvaged_at: 0 }))
+                )
+                .await
+                .is_ok()
+        );
         Ok(())
     });
 }

@@ -1,6 +1,6 @@
 //! `hazel-local` as a process: for each volume and worker, the stack that tenants use.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::Fingerprint;
-use hazel_core::{Clock, FlushMark, IoError, Key, Protection, Seal, SealedDevice, VolumeKeys, WriterId};
-use hazel_link::{Refusal, VolumeFacts};
-use hazel_local::{LeasePool, Resending, Sealing, Secrets, Uplink, VolumeFailure};
-use hazel_remote::Direct;
+use hazel_core::{Clock, FlushMark, IoError, Key, Protection, Seal, SealedDevice, VolumeKeys};
+use hazel_link::{Hello, Hosts, Refusal, VolumeFacts, WriterName};
+use hazel_local::{LeasePool, Problem, ResendBudget, Resending, Sealing, Secrets, Uplink, VolumeFailure};
+use hazel_remote::{Direct, DirectSession};
 
 use crate::anchor::SimAnchor;
 use crate::checker::RecordingCipher;
@@ -19,7 +19,9 @@ use crate::disk::SimDisk;
 use crate::executor::{Owner, VirtualClock, note};
 use crate::network::{SimDialer, SimTicket};
 use crate::plan::DEVICE;
+use crate::storage::LONGEST_SAVE;
 use crate::tenant::Tenant;
+use crate::totals::Event;
 use crate::world::World;
 
 /// The key of the one machine that gateways run on.
@@ -27,11 +29,17 @@ pub(crate) const MACHINE: Fingerprint = Fingerprint([1; 32]);
 
 const STOP_STEP: Duration = Duration::from_secs(3);
 
+const RETRY: Duration = Duration::from_millis(250);
+
+/// Hosts elsewhere, which live through whatever happens here.
+pub(crate) const HOSTS: Hosts = Hosts { boot: 1, are_local: false, accept_loss: false };
+
 pub(crate) type Stack = Sealing<Hop, RecordingCipher, VirtualClock>;
 
 pub(crate) struct Gateway {
-    writer: WriterId,
     leases: Arc<LeasePool>,
+    budget: Arc<ResendBudget>,
+    uplinks: RefCell<Vec<Arc<Uplink<SimTicket>>>>,
     /// For each volume that is being served, a stack for each worker.
     volumes: Vec<OnceCell<Vec<Rc<Stack>>>>,
     /// Whether it has given a volume up, as it was allowed to.
@@ -58,7 +66,8 @@ impl World {
             self.broker.start();
         }
         let gateway = Rc::new(Gateway {
-            writer: WriterId::from_bytes(self.sim.random.bytes()),
+            budget: ResendBudget::new(self.plan.resend_budget.saturating_mul(2)).into(),
+            uplinks: RefCell::default(),
             leases: Arc::default(),
             volumes: self.plan.volumes.iter().map(|_| OnceCell::new()).collect(),
             needs_restart: Cell::default(),
@@ -85,24 +94,103 @@ impl World {
     #[expect(clippy::arc_with_non_send_sync, reason = "workers share their uplink through an Arc")]
     async fn connect(self: &Rc<Self>, gateway: &Rc<Gateway>, volume: usize) -> Option<Vec<Hop>> {
         let (plan, spec) = (&self.plan, self.plan.volumes[volume].spec);
+        let writer = WriterName(u64::from_le_bytes(self.sim.random.bytes()));
         if plan.one_process {
-            let keeper = self.server.borrow().as_ref()?.serving.get()?.keeper.clone();
-            let hop = |_| Hop::Direct(Direct::new(keeper.clone(), spec.id, self.clock(), plan.patience));
+            let session = Arc::new(self.take_over(volume, writer).await?);
+            let (watched, gateway) = (session.clone(), gateway.clone());
+            self.watch(gateway, volume, move || {
+                watched
+                    .problem()
+                    .filter(|&it| it != Refusal::Recovering)
+                    .map(|it| VolumeFailure::Refused(it).into())
+            });
+            let hop = |_| Hop::Direct(Direct::new(session.clone(), self.clock(), plan.patience));
             return Some((0..plan.workers).map(hop).collect());
         }
         let facts = VolumeFacts { device: DEVICE, sectors: spec.sectors, protection: spec.protection };
-        let uplink = Arc::new(Uplink::new(spec.id, facts, gateway.writer, plan.resend_budget, plan.patience));
-        let (maintained, gateway) = (uplink.clone(), gateway.clone());
+        let mut uplink = Uplink::new(spec.id, facts, writer, HOSTS, gateway.budget.clone(), plan.patience);
+        if let Some(saved) = self.saved_logs[volume].load() {
+            self.sim.count(Event::SavedLogLoaded);
+            uplink = uplink.restored(saved);
+        }
+        let uplink = gateway.uplinks.borrow_mut().push_mut(Arc::new(uplink)).clone();
+        let maintained = uplink.clone();
         self.spawn(Owner::Gateway, async move |world| {
-            let failure = maintained.maintain(&SimDialer(world.clone()), &world.clock()).await;
-            if failure != VolumeFailure::Refused(Refusal::WentBack) || !world.checker.may_fail_volume(volume)
-            {
+            let failure = maintained
+                .maintain(&SimDialer(world.clone()), &world.saved_logs[volume], &world.clock())
+                .await;
+            if failure != VolumeFailure::Closed {
                 world.sim.fail(format!("a false alarm: volume {volume} was given up: {failure}"));
+            }
+        });
+        let (watched, mut has_accepted) = (uplink.clone(), false);
+        self.watch(gateway.clone(), volume, move || watched.problem().filter(|it| *it == Problem::WentBack));
+        while uplink.connected().await.is_err() {
+            if uplink.problem() == Some(Problem::LostWrites) && !std::mem::replace(&mut has_accepted, true) {
+                self.accept_loss(volume);
+                uplink.set_hosts(Hosts { accept_loss: true, ..HOSTS });
+            }
+            self.sim.sleep(RETRY).await;
+        }
+        Some((0..plan.workers).map(|_| Hop::Link(Resending::new(uplink.clone(), self.clock()))).collect())
+    }
+
+    fn accept_loss(&self, volume: usize) {
+        note!(self.sim, "operator: accepts a loss on volume {volume}");
+        self.sim.count(Event::LossReported);
+        self.checker.loss_accepted(volume);
+    }
+
+    async fn take_over(
+        &self,
+        volume: usize,
+        writer: WriterName,
+    ) -> Option<DirectSession<SimDisk, SimAnchor>> {
+        let (server, id) = (self.server.borrow().clone()?, self.plan.volumes[volume].spec.id);
+        let mut hello = Hello { volume: id, writer, resume: None, shared: false, hosts: HOSTS };
+        loop {
+            match DirectSession::start(&server.serving.get()?.sessions, MACHINE, hello).await {
+                Ok((session, _)) => return Some(session),
+                Err(Refusal::LostWrites) => {
+                    self.accept_loss(volume);
+                    hello.hosts.accept_loss = true;
+                }
+                Err(_) => self.sim.sleep(RETRY).await,
+            }
+        }
+    }
+
+    /// Judges the first problem that lasts, and has the gateway restarted for it in the end.
+    fn watch(
+        self: &Rc<Self>,
+        gateway: Rc<Gateway>,
+        volume: usize,
+        problem: impl Fn() -> Option<Problem> + 'static,
+    ) {
+        self.spawn(Owner::Gateway, async move |world| {
+            let problem = loop {
+                world.sim.sleep(4 * RETRY).await;
+                if let Some(problem) = problem() {
+                    break problem;
+                }
+            };
+            if problem != Problem::LostWrites
+                && !(problem == Problem::WentBack && world.checker.may_fail_volume(volume))
+            {
+                world.sim.fail(format!("a false alarm: volume {volume} was given up: {problem}"));
             }
             gateway.needs_restart.set(true);
         });
-        uplink.connected().await.ok()?;
-        Some((0..plan.workers).map(|_| Hop::Link(Resending::new(uplink.clone(), self.clock()))).collect())
+    }
+
+    /// The last step of a stop, in which each uplink saves what it could not flush.
+    pub(crate) async fn close_uplinks(&self) {
+        let uplinks = self.gateway.borrow().as_ref().map(|it| it.uplinks.take()).unwrap_or_default();
+        if !uplinks.is_empty() {
+            self.checker.gateway_is_closing();
+            uplinks.iter().for_each(|uplink| uplink.close());
+            self.sim.sleep(self.sim.random.duration(2 * LONGEST_SAVE)).await;
+        }
     }
 
     fn stack(&self, gateway: &Gateway, volume: usize, hop: Hop) -> Stack {

@@ -18,6 +18,7 @@ mod network;
 mod plan;
 mod random;
 mod server;
+mod storage;
 mod tenant;
 mod totals;
 mod world;

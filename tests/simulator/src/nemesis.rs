@@ -6,6 +6,7 @@ use std::time::Duration;
 use hazel_core::{Clock, Layout};
 
 use crate::executor::{Moment, Owner, note};
+use crate::storage::SimStorage;
 use crate::totals::Event;
 use crate::world::World;
 
@@ -22,6 +23,8 @@ enum Fault {
     StopGateway,
     StopServer,
     KillBroker,
+    /// An operator puts back what the gateway had saved during some earlier outage.
+    RestoreSavedLog,
     Stall,
     LoseMessages,
     CutConnection,
@@ -48,7 +51,7 @@ impl World {
         let groups: [(bool, u64, &[Fault]); 10] = [
             (true, 6, &[KillServer, CutServerPower]),
             (true, 3, &[KillGateway, KillBoth, CutAllPower]),
-            (true, 2, &[StopGateway, StopServer, KillBroker, Stall, Look]),
+            (true, 2, &[RestoreSavedLog, StopGateway, StopServer, KillBroker, Stall, Look]),
             (faults.lossy_network, 6, &[LoseMessages]),
             (faults.lossy_network, 2, &[CutConnection]),
             (faults.hostile_network, 12, &[AttackMessages]),
@@ -110,6 +113,7 @@ impl World {
             Fault::StopGateway => self.stop(self.plan.one_process).await,
             Fault::StopServer => self.stop(true).await,
             Fault::KillBroker => self.kill_broker(),
+            Fault::RestoreSavedLog => self.saved_logs.iter().for_each(SimStorage::restore_any),
             Fault::Stall => disk.stalls.arm(sim, 3),
             Fault::LoseMessages => self.network.losses.arm(sim, 8),
             Fault::CutConnection => self.cut_any_connection(),
@@ -145,6 +149,7 @@ impl World {
             self.disk.cut_power();
             self.anchor.cut_power();
             self.checker.power_was_cut();
+            self.may_have_lost_cache.set(true);
         }
         self.restart_later();
     }
@@ -154,6 +159,7 @@ impl World {
         if !server || self.plan.one_process {
             self.wind_down_gateway().await;
             self.sim.sleep(self.sim.random.duration(4 * self.plan.disk_latency)).await;
+            self.close_uplinks().await;
         }
         if server {
             self.wind_down_server().await;

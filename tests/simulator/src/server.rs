@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hazel_core::{Clock, Key};
 use hazel_remote::{Keeper, Sessions};
-use hazel_store::{Acknowledged, Blueprint, Disk, OpenError, Store};
+use hazel_store::{Blueprint, Disk, LastRun, OpenError, Store};
 
 use crate::anchor::SimAnchor;
 use crate::disk::SimDisk;
@@ -63,7 +63,11 @@ impl World {
 
     #[expect(clippy::arc_with_non_send_sync, reason = "the services share their keeper through an Arc")]
     async fn serve(self: &Rc<Self>, server: &Server) -> Result<(), OpenError> {
-        let keeper = Arc::new(Keeper::new(self.open(server, None).await?));
+        let keeper = Arc::new(Keeper::default());
+        let opened = self
+            .open(server, LastRun { acknowledged: None, may_have_lost_cache: self.may_have_lost_cache.get() })
+            .await;
+        keeper.replace(Some(opened?));
         let sessions = Sessions::new(keeper.clone());
         server.serving.get_or_init(|| Serving {
             keeper: keeper.clone(),
@@ -73,14 +77,16 @@ impl World {
         if self.plan.one_process {
             self.start_gateway();
         }
-        keeper.run(&self.clock(), async |acknowledged| self.open(server, Some(acknowledged)).await).await
+        let note_lost_cache = async || self.may_have_lost_cache.set(true);
+        keeper.run(&self.clock(), note_lost_cache, async |last_run| self.open(server, last_run).await).await
     }
 
     async fn open(
         &self,
         server: &Server,
-        acknowledged: Option<&Acknowledged>,
+        last_run: LastRun<'_>,
     ) -> Result<Store<SimDisk, SimAnchor>, OpenError> {
+        let is_in_place = last_run.acknowledged.is_some();
         let (began, changes) = (self.sim.tick(), self.disk.changes.get());
         server.recovering.set(true);
         let opening = async {
@@ -88,22 +94,20 @@ impl World {
             if self.sim.random.one_in(3) {
                 self.disk.flush().await.map_err(OpenError::Disk)?;
             }
-            Store::open(
-                self.disk.clone(),
-                self.anchor.clone(),
-                self.plan.budgets,
-                acknowledged,
-                self.sim.now(),
-            )
-            .await
+            Store::open(self.disk.clone(), self.anchor.clone(), self.plan.budgets, last_run, self.sim.now())
+                .await
         };
         let opened = opening.await;
         server.recovering.set(false);
         note!(self.sim, "server: recovery ends with {:?}", opened.as_ref().map(drop));
+        if matches!(opened, Err(OpenError::Disk(_) | OpenError::Stopped(_))) {
+            self.may_have_lost_cache.set(true);
+        }
         match &opened {
             Ok(_) => {
-                self.sim.count(if acknowledged.is_some() { Event::RecoveryInPlace } else { Event::Recovery });
-                self.checker.recovered(began, acknowledged.is_some());
+                self.may_have_lost_cache.set(false);
+                self.sim.count(if is_in_place { Event::RecoveryInPlace } else { Event::Recovery });
+                self.checker.recovered(began, is_in_place);
             }
             Err(OpenError::Refused(_)) if self.disk.changes.get() != changes => {
                 self.sim.fail("a refused disk was modified".into());

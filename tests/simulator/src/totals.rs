@@ -39,6 +39,8 @@ events! {
     LeaseNotRecorded: "leases that could not be recorded",
     Session: "sessions",
     Resend: "changes resent",
+    SavedLogLoaded: "saved logs loaded by a new hazel-local",
+    LossReported: "losses reported to a new writer",
     Recovery: "recoveries",
     RecoveryInPlace: "recoveries without a restart",
     JournalWrite: "journal writes",

@@ -12,6 +12,7 @@ use crate::gateway::Gateway;
 use crate::network::Network;
 use crate::plan::Plan;
 use crate::server::Server;
+use crate::storage::SimStorage;
 
 pub(crate) struct World {
     pub(crate) sim: Rc<Sim>,
@@ -24,6 +25,10 @@ pub(crate) struct World {
     pub(crate) broker: Broker,
     /// Whether the faults have stopped.
     pub(crate) calm: Cell<bool>,
+    /// What the server's anchor file would say at its next start.
+    pub(crate) may_have_lost_cache: Cell<bool>,
+    /// What the gateway has saved for each volume.
+    pub(crate) saved_logs: Vec<SimStorage>,
     /// The processes that are running.
     pub(crate) server: RefCell<Option<Rc<Server>>>,
     pub(crate) gateway: RefCell<Option<Rc<Gateway>>>,
@@ -39,6 +44,8 @@ impl World {
             network: Network::default(),
             broker: Broker::new(sim.clone(), &plan),
             calm: Cell::default(),
+            may_have_lost_cache: Cell::default(),
+            saved_logs: plan.volumes.iter().map(|_| SimStorage::new(sim.clone())).collect(),
             server: RefCell::default(),
             gateway: RefCell::default(),
             sim,

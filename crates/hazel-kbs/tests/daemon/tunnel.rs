@@ -3,11 +3,13 @@
 use futures_lite::future::block_on;
 use hazel_attest::EvidenceError;
 use hazel_control::{Distrust, Identity, Peer, Role, Side};
-use hazel_core::{Key, VolumeId, WriterId};
-use hazel_link::{ClientTunnel, Hello, Refusal, ServerTunnel, TunnelError};
+use hazel_core::{Key, VolumeId};
+use hazel_link::{ClientTunnel, Hello, Hosts, Refusal, ServerTunnel, TunnelError, WriterName};
 
 use crate::deployment::Deployment;
 use crate::swtpm::Swtpm;
+
+const HOSTS: Hosts = Hosts { boot: 1, are_local: true, accept_loss: false };
 
 struct Link {
     client: ClientTunnel,
@@ -40,8 +42,13 @@ impl Link {
     /// Returns what the other end makes of the client and of the server, and the server's secret.
     fn greet(&mut self, [clients, servers]: &[Vec<u8>; 2]) -> ([Result<Peer, Distrust>; 2], Key) {
         let Self { client, server } = self;
-        let hello =
-            Hello { volume: VolumeId::random(), writer: WriterId::random(), resume: None, shared: true };
+        let hello = Hello {
+            volume: VolumeId::random(),
+            writer: WriterName(1),
+            hosts: HOSTS,
+            resume: None,
+            shared: true,
+        };
         client.greet(hello, clients).unwrap();
         let heard = (0..1000).find_map(|_| server.receive(&client.take_output().unwrap()).unwrap()).unwrap();
         let secret = server.answer(Err(Refusal::Recovering), servers).unwrap();
@@ -109,7 +116,13 @@ fn the_longest_evidence_gets_through_and_an_endless_greeting_does_not() {
     assert!(Link::handshake(&local, &remote).unwrap().greet(&longest).0.iter().all(Result::is_err));
 
     let Link { mut client, mut server } = Link::handshake(&local, &remote).unwrap();
-    let hello = Hello { volume: VolumeId::random(), writer: WriterId::random(), resume: None, shared: false };
+    let hello = Hello {
+        volume: VolumeId::random(),
+        writer: WriterName(1),
+        hosts: HOSTS,
+        resume: None,
+        shared: false,
+    };
     client.greet(hello, &vec![0; 1 << 20]).unwrap();
     let end = (0..1000).find_map(|_| server.receive(&client.take_output().unwrap()).transpose());
     assert!(matches!(end, Some(Err(TunnelError::TooLong))));

@@ -70,8 +70,7 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
     ) -> Result<(), IoError> {
         let uplink = &*self.uplink;
         // A deallocation costs next to nothing, and may be what lets a full disk take a resend.
-        let limit = uplink.budget.saturating_add(if write.is_none() { DEALLOCATION_ROOM } else { 0 });
-        uplink.until(|state| (state.log.kept_bytes() < limit || state.failure.is_some()).then_some(())).await;
+        let has_room = uplink.room_in_log(if write.is_none() { DEALLOCATION_ROOM } else { 0 }).await;
         let _lock = uplink.locks.lock(sectors.clone(), Access::Exclusive).await;
         let sent = self.retry(async |queue| {
             if asker.has_left() {
@@ -82,7 +81,7 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
                 Some((data, seals)) => queue.client.write(sectors.start, data.clone(), seals).await?,
                 None => queue.client.deallocate(sectors.clone()).await?,
             }
-            if uplink.is_shared {
+            if uplink.is_shared || !has_room && queue.session.owed().is_empty() {
                 // In the same session, or a crash of the server in between could drop it.
                 return Box::pin(uplink.flush(queue)).await.map(|_| true);
             }
@@ -91,10 +90,9 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
             if !queue.session.is_live() {
                 return Err(IoError::Unavailable);
             }
-            let (was_idle, was_below_half) =
-                (!state.log.holds_memory(), state.log.kept_bytes() < uplink.budget / 2);
+            let (was_idle, was_due) = (!state.log.holds_memory(), state.log.is_due());
             state.log.push(sectors.clone(), write);
-            if was_idle || (was_below_half && state.log.kept_bytes() >= uplink.budget / 2) {
+            if was_idle || !was_due && state.log.is_due() {
                 uplink.changed.notify_waiters();
             }
             if queue.session.owed_in(&sectors).is_some() {

@@ -2,9 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hazel_buf::SharedBuf;
 use hazel_core::{SECTOR_SIZE, Seal};
+
+use super::ResendBudget;
 
 /// Counts the changes ever kept.
 pub(super) type Index = u64;
@@ -32,8 +36,8 @@ pub(super) struct Resend {
     pub(super) write: Option<(SharedBuf, Vec<Seal>)>,
 }
 
-#[derive(Default)]
 pub(super) struct Log {
+    budget: Arc<ResendBudget>,
     /// The first few may be released already. Writers drop those, one for one, so that the buffers return to
     /// the pools of the threads that need them.
     changes: VecDeque<Change>,
@@ -43,7 +47,39 @@ pub(super) struct Log {
     kept_bytes: usize,
 }
 
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
 impl Log {
+    pub(super) fn new(budget: Arc<ResendBudget>) -> Self {
+        Self {
+            budget,
+            changes: VecDeque::new(),
+            seals: VecDeque::new(),
+            first: 0,
+            released: 0,
+            kept_bytes: 0,
+        }
+    }
+
+    /// Gives up every change.
+    pub(super) fn clear(&mut self) {
+        self.release(self.end());
+        self.sweep(usize::MAX);
+    }
+
+    /// Whether it may take another change, if it may go `extra` bytes past its share.
+    pub(super) fn has_room(&self, extra: usize) -> bool {
+        self.kept_bytes < self.budget.free().saturating_add(extra)
+    }
+
+    /// Whether it has half of its share, so that a flush should start.
+    pub(super) fn is_due(&self) -> bool {
+        self.kept_bytes > 0 && self.kept_bytes >= self.budget.free() / 2
+    }
     /// The index that the next change will get.
     pub(super) fn end(&self) -> Index {
         self.first + self.changes.len() as u64
@@ -61,15 +97,22 @@ impl Log {
         let change = Change { sectors, data: write.map(|(data, _)| data.clone()) };
         self.sweep(change.cost());
         self.kept_bytes += change.cost();
+        self.budget.kept.fetch_add(change.cost(), Relaxed);
+        self.budget.held.fetch_add(change.cost(), Relaxed);
         self.changes.push_back(change);
         self.seals.extend(write.map_or(&[][..], |(_, seals)| seals));
     }
 
     /// Notes that the changes before `end` are flushed.
     pub(super) fn release(&mut self, end: Index) {
+        let before = self.kept_bytes;
         while self.first + (self.released as u64) < end {
             self.kept_bytes -= self.changes[self.released].cost();
             self.released += 1;
+        }
+        self.budget.kept.fetch_sub(before - self.kept_bytes, Relaxed);
+        if self.budget.is_overdrawn() {
+            self.sweep(usize::MAX);
         }
     }
 
@@ -81,6 +124,7 @@ impl Log {
             self.seals.drain(..change.seal_count());
             (self.first, self.released) = (self.first + 1, self.released - 1);
             bytes = bytes.saturating_sub(change.cost());
+            self.budget.held.fetch_sub(change.cost(), Relaxed);
         }
     }
 
@@ -148,7 +192,7 @@ mod tests {
         fn each_sector_is_resent_once_with_its_newest_unflushed_change(
             steps in prop::collection::vec((0..8u8, 0..30u8, 1..9u8), 0..40),
         ) {
-            let (mut log, mut newest) = (Log::default(), BTreeMap::new());
+            let (mut log, mut newest) = (Log::new(Arc::new(ResendBudget::new(usize::MAX))), BTreeMap::new());
             for (value, (kind, first, count)) in (0..).zip(steps) {
                 if kind == 0 {
                     let end = log.end().saturating_sub(count.into());

@@ -1,11 +1,14 @@
 //! A volume's link to `hazel-remote`, which outlives any one session.
 //!
 //! Hosts assume that a write cache survives a reconnect, so this makes it true. It keeps each acknowledged
-//! change until a flush covers it, and sends them all again before a new session serves anything else.
+//! change until a flush covers it, and sends them all again before a new session serves anything else. While the server is
+//! away it also saves them, for its own successor to send.
 
+mod budget;
 mod device;
 mod log;
 mod maintain;
+mod saved;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,13 +16,17 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
+pub use budget::ResendBudget;
 pub use device::Resending;
-use hazel_core::{Clock, FlushMark, IoError, Key, RangeLocks, SealedDevice, VolumeId, WriterId};
-use hazel_link::{Client, Hello, Refusal, Transport, VolumeFacts, Welcome};
+use hazel_core::{Clock, FlushMark, IoError, Key, RangeLocks, SealedDevice, VolumeId};
+use hazel_link::{Client, Hello, Hosts, Refusal, Resume, Transport, VolumeFacts, Welcome, WriterName};
 use hazel_nvmf::host;
 use log::{Index, Log};
 use parking_lot::Mutex;
+pub use saved::{LogStorage, Saved};
 use tokio::sync::Notify;
+
+use crate::Problem;
 
 /// Starts sessions.
 pub trait Dialer {
@@ -70,7 +77,7 @@ pub enum DialError {
 /// Why a volume is given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum VolumeFailure {
-    /// The server will never take this writer.
+    /// The server does not take this writer. An operator can put a rollback or a loss right.
     #[error("hazel-remote refuses it: {0}")]
     Refused(Refusal),
     /// Its owner has closed the link.
@@ -90,10 +97,8 @@ pub enum VolumeFailure {
 pub struct Uplink<T> {
     volume: VolumeId,
     facts: VolumeFacts,
-    writer: WriterId,
     /// Another writer's later change must never be undone, so each is flushed and none is kept.
     is_shared: bool,
-    budget: usize,
     patience: Duration,
     /// Allows one change in flight for each sector, so that the log's order is the server's.
     locks: RangeLocks,
@@ -106,13 +111,34 @@ struct State<T> {
     /// Set only once everything was resent.
     session: Option<Arc<Session<T>>>,
     failure: Option<VolumeFailure>,
-    /// The latest mark that the server has anchored for us. Absent until the first session.
-    mark: Option<FlushMark>,
+    writer: WriterName,
+    /// One that no run of any gateway has had.
+    next_writer: WriterName,
+    /// With the latest mark that the server has anchored for us. Absent until the first session.
+    resume: Option<Resume>,
+    hosts: Hosts,
     log: Log,
+    /// Whether a change waits for room in the log.
+    is_flush_wanted: bool,
+    stored: Stored,
+    /// Set while the server or some copy of the storage still ties changes to this writer's name.
+    needs_new_name: bool,
     /// What the server said in the first session.
     kept_all: bool,
     /// Why the last session ended, or did not start.
     last_cause: Option<String>,
+}
+
+/// What the [`LogStorage`] holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stored {
+    Nothing,
+    /// All of the log, and this much of a rollback.
+    Log {
+        went_back: bool,
+    },
+    /// What must be gone before the next session serves anything.
+    Obsolete,
 }
 
 struct Session<T> {
@@ -152,33 +178,54 @@ struct Queue<T: Ticket> {
 }
 
 impl<T: Ticket> Uplink<T> {
-    /// A link that keeps about `budget` bytes of changes, and whose requests wait up to `patience`.
+    /// A link whose requests wait up to `patience`. Its `writer` must be random.
     pub fn new(
         volume: VolumeId,
         facts: VolumeFacts,
-        writer: WriterId,
-        budget: usize,
+        writer: WriterName,
+        hosts: Hosts,
+        budget: Arc<ResendBudget>,
         patience: Duration,
     ) -> Self {
         let state = Mutex::new(State {
             session: None,
             failure: None,
-            mark: None,
-            log: Log::default(),
+            writer,
+            next_writer: WriterName(writer.0.wrapping_add(1)),
+            resume: None,
+            hosts,
+            log: Log::new(budget),
+            is_flush_wanted: false,
+            stored: Stored::Nothing,
+            needs_new_name: false,
             kept_all: false,
             last_cause: None,
         });
         Self {
             volume,
             facts,
-            writer,
             is_shared: false,
-            budget: budget.max(2),
             patience,
             locks: RangeLocks::default(),
             state,
             changed: Notify::new(),
         }
+    }
+
+    /// Makes it go on where an earlier run left off.
+    #[must_use]
+    pub fn restored(mut self, saved: Saved) -> Self {
+        let state = self.state.get_mut();
+        (state.writer, state.resume) = (saved.writer, Some(saved.resume));
+        (state.stored, state.needs_new_name) = (Stored::Log { went_back: saved.went_back }, true);
+        state.failure = saved.went_back.then_some(VolumeFailure::Refused(Refusal::WentBack));
+        saved.fill(&mut state.log);
+        self
+    }
+
+    /// It counts from the next hello on.
+    pub fn set_hosts(&self, hosts: Hosts) {
+        self.state.lock().hosts = hosts;
     }
 
     /// Makes it a link to a volume that other gateways write to as well.
@@ -192,20 +239,20 @@ impl<T: Ticket> Uplink<T> {
     }
 
     /// Why requests would wait or fail now, if so.
-    pub(crate) fn problem(&self) -> Option<String> {
+    pub fn problem(&self) -> Option<Problem> {
         let state = self.state.lock();
         match (state.failure, &state.session) {
-            (Some(failure), _) => Some(format!("it has failed, since {failure}")),
+            (Some(failure), _) => Some(failure.into()),
             (_, Some(session)) if session.is_live() => None,
-            _ => Some(format!(
+            _ => Some(Problem::Waiting(format!(
                 "waiting for hazel-remote: {}",
                 state.last_cause.as_deref().unwrap_or("it does not answer")
-            )),
+            ))),
         }
     }
 
     /// Fails every request from now on.
-    pub(crate) fn close(&self) {
+    pub fn close(&self) {
         let session = {
             let mut state = self.state.lock();
             state.failure = Some(VolumeFailure::Closed);
@@ -215,7 +262,7 @@ impl<T: Ticket> Uplink<T> {
         self.changed.notify_waiters();
     }
 
-    pub(crate) async fn closed(&self) {
+    async fn closed(&self) {
         self.until(|state| (state.failure == Some(VolumeFailure::Closed)).then_some(())).await;
     }
 
@@ -288,14 +335,30 @@ impl<T: Ticket> Uplink<T> {
         outcome
     }
 
+    /// Waits until the log may take a change, given `extra` bytes. Returns `false` if other logs have all the room,
+    /// since those may be waiting for a server that never comes back.
+    async fn room_in_log(&self, extra: usize) -> bool {
+        loop {
+            let changed = self.changed.notified();
+            let was_wanted = {
+                let mut state = self.state.lock();
+                let has_room = state.log.has_room(extra) || state.failure.is_some();
+                if has_room || state.log.kept_bytes() == 0 {
+                    return has_room;
+                }
+                std::mem::replace(&mut state.is_flush_wanted, true)
+            };
+            if was_wanted { changed.await } else { self.changed.notify_waiters() }
+        }
+    }
+
     /// Flushes, and releases the changes before `end`. This session must have acknowledged them all by now.
     async fn flush_until(&self, queue: &Queue<T>, end: Index) -> Result<FlushMark, IoError> {
         let mark = queue.client.flush().await?;
         let mut state = self.state.lock();
-        state.mark = state.mark.max(Some(mark));
-        let was_full = state.log.kept_bytes() >= self.budget;
+        state.resume.iter_mut().for_each(|resume| resume.mark = resume.mark.max(mark));
         state.log.release(end);
-        if was_full {
+        if std::mem::take(&mut state.is_flush_wanted) {
             self.changed.notify_waiters();
         }
         Ok(mark)

@@ -5,6 +5,8 @@ use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use hazel_buf::{Buf, SharedBuf};
@@ -24,11 +26,23 @@ pub(crate) fn mode_for(file: &std::fs::File) -> io::Result<Mode> {
     Ok(if in_memory { Mode::Inline } else { Mode::Ring })
 }
 
-/// Opens an existing file or block device. A block device is claimed, so a mounted one is refused.
-pub(super) fn open(path: &Path) -> io::Result<std::fs::File> {
+/// What a disk is opened for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// A block device is claimed, so a mounted one is refused.
+    Use,
+    /// Only to read it, whoever else uses it.
+    Look,
+}
+
+/// Opens an existing file or block device.
+pub(super) fn open(path: &Path, purpose: Purpose) -> io::Result<std::fs::File> {
     let kind = path.metadata()?.file_type();
     if !kind.is_file() && !kind.is_block_device() {
         return Err(io::Error::other("it is neither a file nor a block device, nor an NVMe namespace"));
+    }
+    if purpose == Purpose::Look {
+        return std::fs::File::open(path);
     }
     let mut options = OpenOptions::new();
     options.read(true).write(true).custom_flags(if kind.is_file() { 0 } else { OFlag::O_EXCL.bits() });
@@ -51,6 +65,20 @@ pub(super) fn open(path: &Path) -> io::Result<std::fs::File> {
 pub(super) struct Blocks {
     file: File,
     is_device: bool,
+    /// The most bytes that it has had. Hazel never shortens a disk.
+    longest: Arc<AtomicU64>,
+}
+
+fn shrunk() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "it has shrunk, or reads short")
+}
+
+/// The length of a file or device, unless that is less than it has been.
+fn measure(mut file: &std::fs::File, longest: &AtomicU64) -> io::Result<u64> {
+    let known = longest.load(Ordering::SeqCst);
+    let len = file.seek(SeekFrom::End(0))?;
+    longest.fetch_max(len, Ordering::SeqCst);
+    if len < known { Err(shrunk()) } else { Ok(len) }
 }
 
 impl Blocks {
@@ -69,10 +97,11 @@ impl Blocks {
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(Self {
-            is_device: file.metadata()?.file_type().is_block_device(),
-            file: File::from_std(file, mode),
-        })
+        let (is_device, longest) = (file.metadata()?.file_type().is_block_device(), Arc::default());
+        if measure(&file, &longest)? == 0 && is_device {
+            return Err(io::Error::other("the device has no size, as when it is offline or has no medium"));
+        }
+        Ok(Self { is_device, longest, file: File::from_std(file, mode) })
     }
 
     pub(super) fn is_device(&self) -> bool {
@@ -94,8 +123,14 @@ impl Blocks {
         }
     }
 
+    /// It may wait for a file's file system, but never for a device.
     pub(super) fn blocks(&self) -> io::Result<u64> {
-        Ok(self.file.as_std().seek(SeekFrom::End(0))? / BLOCK)
+        Ok(measure(self.file.as_std(), &self.longest)? / BLOCK)
+    }
+
+    /// A device that has shrunk fails a write as if it were full.
+    fn explain(&self, error: io::Error) -> io::Error {
+        self.capacity().err().unwrap_or(error)
     }
 
     pub(super) fn capacity(&self) -> io::Result<u64> {
@@ -103,12 +138,17 @@ impl Blocks {
     }
 
     pub(super) async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
-        let (result, mut buf) = self.file.read_at(buf, part.clone(), block * BLOCK).await;
-        (result.map(|len| buf[part][len..].fill(0)), buf)
+        let (offset, known) = (block * BLOCK, self.longest.load(Ordering::SeqCst));
+        let (result, mut buf) = self.file.read_at(buf, part.clone(), offset).await;
+        let result = match result {
+            Ok(len) if len < part.len() && offset + (len as u64) < known => Err(shrunk()),
+            result => result.map(|len| buf[part][len..].fill(0)),
+        };
+        (result, buf)
     }
 
-    pub(super) fn write(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
-        self.file.write_at(data, block * BLOCK)
+    pub(super) async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        self.file.write_at(data, block * BLOCK).await.map_err(|error| self.explain(error))
     }
 
     pub(super) fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
@@ -120,7 +160,15 @@ impl Blocks {
     }
 
     pub(super) async fn grow(&self, blocks: u64) -> io::Result<()> {
-        if self.blocks()? < blocks { self.file.as_std().set_len(blocks * BLOCK) } else { Ok(()) }
+        let longest = self.longest.clone();
+        let grow = move |file: &std::fs::File| {
+            if measure(file, &longest)? < blocks * BLOCK {
+                file.set_len(blocks * BLOCK)?;
+                longest.fetch_max(blocks * BLOCK, Ordering::SeqCst);
+            }
+            Ok(())
+        };
+        self.file.blocking(grow).await
     }
 
     /// A file system that cannot reserve space may fail a checkpoint when full, which stops the store until
@@ -143,7 +191,11 @@ impl Blocks {
     }
 
     pub(super) async fn discard(&self, blocks: Range<u64>) {
-        if let Err(error) = self.fallocate(FallocateFlags::FALLOC_FL_PUNCH_HOLE, &blocks).await {
+        let released = match self.is_device {
+            true => self.file.discard(blocks.start * BLOCK, (blocks.end - blocks.start) * BLOCK).await,
+            false => self.fallocate(FallocateFlags::FALLOC_FL_PUNCH_HOLE, &blocks).await.map(drop),
+        };
+        if let Err(error) = released {
             tracing::debug!(%error, "cannot release the space of deallocated sectors");
         }
     }

@@ -14,7 +14,6 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::SECTOR_SIZE;
@@ -22,7 +21,7 @@ use hazel_store::Metadata;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, mode_for};
 
 const MARK: &[u8] = b"Hazel: this file emulates an SSD with sectors of 4096+64 bytes, version 1\n";
 const MARK_BLOCKS: u64 = 16;
@@ -102,7 +101,7 @@ pub(super) fn mark(file: &File) -> io::Result<()> {
 pub(super) struct Emulated {
     pub(super) file: Blocks,
     /// The same file, without direct I/O.
-    records: Arc<File>,
+    records: hazel_rt::fs::File,
 }
 
 impl Emulated {
@@ -110,7 +109,8 @@ impl Emulated {
         let records =
             File::options().read(true).write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
         posix_fadvise(&records, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
-        Ok(Self { file: Blocks::new(file)?, records: Arc::new(records) })
+        let mode = mode_for(&records)?;
+        Ok(Self { file: Blocks::new(file)?, records: hazel_rt::fs::File::from_std(records, mode) })
     }
 
     /// How many blocks a file of this many holds.
@@ -119,12 +119,17 @@ impl Emulated {
         groups / size * GROUP_DATA + (groups % size).saturating_sub(GROUP_RECORDS)
     }
 
-    fn load(&self, run: &Run) -> io::Result<Vec<Record>> {
+    async fn load(&self, run: &Run) -> io::Result<Vec<Record>> {
         let mut records = vec![Record::new_zeroed(); run.within.len()];
-        match self.records.read_exact_at(records.as_mut_bytes(), run.records) {
-            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
-            _ => Ok(records),
-        }
+        let len = records.as_bytes().len();
+        let (read, bytes) = self.records.read_at(Buf::recycled(len), 0..len, run.records).await;
+        let read = read?;
+        records.as_mut_bytes()[..read].copy_from_slice(&bytes[..read]);
+        Ok(records)
+    }
+
+    async fn save(&self, run: &Run, records: &[Record]) -> io::Result<()> {
+        self.records.write_at(Buf::copy_from(records.as_bytes()).freeze(), run.records).await
     }
 
     pub(super) async fn read(
@@ -138,7 +143,7 @@ impl Emulated {
             let mut result;
             (result, buf) = self.file.read(run.data.start, buf, run.bytes(part.start)).await;
             if let (Ok(()), Some(metadata)) = (&result, metadata.get_mut(run.within.clone())) {
-                result = self.load(&run).map(|records| {
+                result = self.load(&run).await.map(|records| {
                     let found = records.iter().zip(buf[run.bytes(part.start)].chunks(SECTOR_SIZE));
                     metadata
                         .iter_mut()
@@ -195,7 +200,7 @@ impl Emulated {
         new: impl Fn(usize) -> (Metadata, [u8; 16]),
         change_data: impl Future<Output = io::Result<()>>,
     ) -> io::Result<()> {
-        let mut records = self.load(run)?;
+        let mut records = self.load(run).await?;
         for ((index, record), block) in records.iter_mut().enumerate().zip(run.data.clone()) {
             if record.writing != 0 {
                 let (result, data) = self.file.read(block, Buf::recycled(SECTOR_SIZE), 0..SECTOR_SIZE).await;
@@ -203,10 +208,10 @@ impl Emulated {
             }
             ((record.next, record.prefix), record.writing) = (new(index), 1);
         }
-        self.records.write_all_at(records.as_bytes(), run.records)?;
+        self.save(run, &records).await?;
         change_data.await?;
         records.iter_mut().for_each(|record| *record = Record::settled(record.next));
-        self.records.write_all_at(records.as_bytes(), run.records)
+        self.save(run, &records).await
     }
 
     pub(super) async fn grow(&self, blocks: u64) -> io::Result<()> {

@@ -12,10 +12,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use blocks::Blocks;
 pub(crate) use blocks::mode_for;
+use blocks::{Blocks, Purpose};
 use emulated::Emulated;
 use hazel_buf::{Buf, SharedBuf};
+use hazel_core::DeviceId;
 use hazel_rt::fs::nvme::Namespace;
 use hazel_store::{Disk, Metadata};
 
@@ -34,8 +35,12 @@ pub(crate) struct Opened {
 impl Opened {
     /// Opens an existing disk. A device that is mounted or in use is refused.
     pub(crate) fn at(path: &Path) -> io::Result<Self> {
+        Self::open(path, Purpose::Use)
+    }
+
+    fn open(path: &Path, purpose: Purpose) -> io::Result<Self> {
         let Some(names) = ssd::Names::of(path) else {
-            let file = blocks::open(path)?;
+            let file = blocks::open(path, purpose)?;
             let kind = if file.metadata()?.is_file() {
                 "a file"
             } else {
@@ -48,7 +53,10 @@ impl Opened {
             });
         };
         // Commands on the generic device pass by the kernel's claims, so the claim is taken on the other one.
-        let claim = names.has_block_device().then(|| blocks::open(&names.block_device(path)?)).transpose()?;
+        let claim = names
+            .has_block_device()
+            .then(|| blocks::open(&names.block_device(path)?, purpose))
+            .transpose()?;
         let identified = names.identify(path);
         let description = match &identified {
             Ok((_, identity)) => names.describe(identity),
@@ -122,6 +130,11 @@ impl DiskFile {
             opened.emulate_metadata()?;
         }
         opened.disk()
+    }
+
+    /// The ID that the disk at `path` carries, if it is one of Hazel's. It may be in use.
+    pub async fn device_at(path: &Path) -> io::Result<Option<DeviceId>> {
+        hazel_store::device_of(&Opened::open(path, Purpose::Look)?.disk()?).await
     }
 
     pub(crate) fn is_device(&self) -> bool {

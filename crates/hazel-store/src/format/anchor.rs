@@ -1,7 +1,7 @@
 //! What the anchor holds: the little that is needed to tell whether the disk is the latest one.
 
 use hazel_core::{DeviceId, Key};
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use zeroize::Zeroizing;
 
@@ -61,6 +61,19 @@ pub(crate) struct Checkpoint {
     pub(crate) slot: Slot,
     /// It holds every record before this point, and perhaps some after it.
     pub(crate) replay_from: Point,
+    /// How many different checkpoints came before it at that point, as changes to the table of volumes do.
+    pub(crate) repeats: u16,
+}
+
+impl Checkpoint {
+    /// The one after this.
+    pub(crate) fn next(self, root: Mac, slot: Slot, replay_from: Point) -> Self {
+        let repeats = match replay_from.position == self.replay_from.position {
+            true => self.repeats.saturating_add((root != self.root).into()),
+            false => 0,
+        };
+        Self { root, slot, replay_from, repeats }
+    }
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -75,7 +88,8 @@ struct Preamble {
 #[repr(C)]
 struct Fields {
     slot: u8,
-    reserved: [u8; 3],
+    repeats: U16,
+    reserved: u8,
     device: [u8; 16],
     epoch: U64,
     root: Mac,
@@ -92,7 +106,8 @@ impl AnchorState {
         let preamble = Preamble { magic: MAGIC, version: VERSION.into() };
         let fields = Fields {
             slot: self.checkpoint.slot as u8,
-            reserved: [0; 3],
+            repeats: self.checkpoint.repeats.into(),
+            reserved: 0,
             device: self.device.to_bytes(),
             epoch: self.epoch.into(),
             root: self.checkpoint.root,
@@ -125,6 +140,7 @@ impl AnchorState {
             epoch: fields.epoch.get(),
             checkpoint: Checkpoint {
                 root: fields.root,
+                repeats: fields.repeats.get(),
                 slot: Slot::from_code(fields.slot)?,
                 replay_from: Point { position: fields.replay_position.get(), chain: fields.replay_chain },
             },
@@ -151,7 +167,7 @@ mod tests {
                 epoch: numbers[0],
                 checkpoint: Checkpoint {
                     root: macs[1],
-                    slot: Slot::B,
+                    slot: Slot::B, repeats: 7,
                     replay_from: Point { position: numbers[1], chain: macs[2] },
                 },
                 flushed: Point { position: numbers[2], chain: macs[3] },

@@ -44,6 +44,14 @@ pub(crate) struct VolumeEntry {
     pub(crate) spec: VolumeSpec,
     pub(crate) writer: Option<WriterId>,
     pub(crate) mark: FlushMark,
+    /// Whether the disk may have lost writes that were acknowledged to that writer.
+    pub(crate) may_lack_writes: bool,
+}
+
+impl VolumeEntry {
+    pub(crate) fn blank(number: u32, spec: VolumeSpec) -> Self {
+        Self { number, spec, writer: None, mark: FlushMark::default(), may_lack_writes: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +86,8 @@ struct StoredVolume {
     number: U32,
     protection: u8,
     has_writer: u8,
-    reserved: [u8; 10],
+    may_lack_writes: u8,
+    reserved: [u8; 9],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -111,6 +120,7 @@ impl Directory {
                 number: volume.number.into(),
                 protection: volume.spec.protection.code(),
                 has_writer: volume.writer.is_some().into(),
+                may_lack_writes: volume.may_lack_writes.into(),
                 reserved: [0; _],
             };
             bytes.extend_from_slice(stored.as_bytes());
@@ -150,6 +160,7 @@ impl Directory {
                 spec,
                 writer,
                 mark: FlushMark(stored.mark.get()),
+                may_lack_writes: stored.may_lack_writes != 0,
             })
         };
         let page = |stored: &StoredPage| {
@@ -245,6 +256,7 @@ mod tests {
 
     fn directory(volumes: u32, pages: usize) -> Directory {
         let volume = |number: u32| VolumeEntry {
+            may_lack_writes: number.is_multiple_of(3),
             number,
             spec: VolumeSpec {
                 id: VolumeId::from_bytes([1; 16]),

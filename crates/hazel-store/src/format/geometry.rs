@@ -1,7 +1,7 @@
 //! Where things are, on the disk and in a volume.
 //!
 //! ```text
-//! | header x2 | first directory cells | journal | group 0 | group 1 | ...
+//! | header x2 | first directory cells | progress x2 | journal | group 0 | group 1 | ...
 //! group:  | two set-sector slots for each of 64 extents | 64 extents of one set each |
 //! ```
 //!
@@ -17,6 +17,7 @@ use super::stamp::Address;
 
 pub(crate) const HEADER_BLOCKS: [u64; 2] = [0, 8];
 const FIXED_CELLS_START: u64 = 16;
+pub(crate) const PROGRESS_BLOCKS: [u64; 2] = [384, 448];
 const JOURNAL_START: u64 = 512;
 /// Journals are a multiple of this, which keeps extents aligned to 64 KiB.
 const JOURNAL_UNIT: u64 = 16;

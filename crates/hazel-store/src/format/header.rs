@@ -36,12 +36,18 @@ pub(crate) fn encode(keys: &Keys, device: DeviceId, geometry: Geometry) -> [u8; 
     block
 }
 
+/// Whose header a block claims to be. Only that disk's secret could prove it.
+pub(crate) fn claimed_device(block: &[u8; SECTOR_SIZE]) -> Option<DeviceId> {
+    let header: &Header = zerocopy::transmute_ref!(block);
+    (header.magic == MAGIC).then(|| DeviceId::from_bytes(header.device))
+}
+
 pub(crate) fn decode(keys: &Keys, device: DeviceId, block: &[u8; SECTOR_SIZE]) -> Result<Geometry, Refusal> {
     let header: &Header = zerocopy::transmute_ref!(block);
-    let found = DeviceId::from_bytes(header.device);
+
     if block.iter().all(|&byte| byte == 0) {
         Err(Refusal::Blank)
-    } else if header.magic == MAGIC && found != device {
+    } else if let Some(found) = claimed_device(block).filter(|&found| found != device) {
         Err(Refusal::Foreign { found, expected: device })
     } else if keys.header.verify(block) && header.version == VERSION {
         let layout = u8::try_from(header.layout.get()).ok().and_then(Layout::from_code);

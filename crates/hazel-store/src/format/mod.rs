@@ -6,6 +6,7 @@ pub(crate) mod geometry;
 pub(crate) mod header;
 pub(crate) mod journal;
 pub(crate) mod leaf_page;
+pub(crate) mod progress;
 pub(crate) mod stamp;
 pub(crate) mod voids;
 
@@ -26,6 +27,7 @@ pub(crate) struct Keys {
     pub(crate) directory: MacKey,
     pub(crate) root: MacKey,
     pub(crate) stamp: MacKey,
+    pub(crate) progress: MacKey,
     pub(crate) tree: Key,
 }
 
@@ -39,6 +41,7 @@ impl Keys {
             directory: MacKey(key("directory")),
             root: MacKey(key("root")),
             stamp: MacKey(key("stamp")),
+            progress: MacKey(key("progress")),
             tree: key("tree"),
         }
     }

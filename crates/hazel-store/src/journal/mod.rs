@@ -26,7 +26,7 @@ pub(crate) struct Journal {
     shared: Mutex<Shared>,
     /// Mirrors `Shared::fault`, so that reads need not take the lock.
     stopped: AtomicBool,
-    flush_failed: AtomicBool,
+    may_have_lost_cache: AtomicBool,
 }
 
 struct Shared {
@@ -98,7 +98,7 @@ impl Journal {
         let state = State::new(geometry, at, pending_budget);
         let shared =
             Mutex::new(Shared { state, committing: false, fault: None, waiters: Default::default() });
-        Self { geometry, epoch, shared, stopped: false.into(), flush_failed: false.into() }
+        Self { geometry, epoch, shared, stopped: false.into(), may_have_lost_cache: false.into() }
     }
 
     async fn wait<T>(&self, event: Event, mut ready: impl FnMut(&mut Shared) -> Option<T>) -> T {
@@ -166,7 +166,7 @@ impl Journal {
         };
         let (blocks, chains) = batch.seal(keys, self.epoch, at);
         let written = disk.write_durably(self.geometry.journal_run(at.position).start, blocks.freeze()).await;
-        self.vital_flush("writing the journal", written)?;
+        self.vital_to_cache("writing the journal", written)?;
         let mut shared = self.shared.lock();
         shared.state.committed(&chains);
         shared.committing = false;
@@ -238,13 +238,13 @@ impl Journal {
         result.map_err(|error| self.stop(Fault::Io { action, error: Arc::new(error) }))
     }
 
-    /// The same for a flush or a durable write, whose error may be that of any earlier write.
-    pub(crate) fn vital_flush(&self, action: &'static str, result: io::Result<()>) -> Result<(), Fault> {
-        self.vital(action, result.inspect_err(|_| self.flush_failed.store(true, Ordering::SeqCst)))
+    /// The same for an error that may have cost earlier writes: of a flush, a durable write, or a disk that is away.
+    pub(crate) fn vital_to_cache<T>(&self, action: &'static str, result: io::Result<T>) -> Result<T, Fault> {
+        self.vital(action, result.inspect_err(|_| self.may_have_lost_cache.store(true, Ordering::SeqCst)))
     }
 
-    pub(crate) fn has_failed_a_flush(&self) -> bool {
-        self.flush_failed.load(Ordering::SeqCst)
+    pub(crate) fn may_have_lost_cache(&self) -> bool {
+        self.may_have_lost_cache.load(Ordering::SeqCst)
     }
 
     /// Fails all waiting and later requests. The first fault is the one that is kept.

@@ -17,6 +17,11 @@ use crate::{Disk, OpenError, Refusal};
 
 const PAGES_AT_ONCE: usize = 32;
 
+/// The ID that a disk carries, if it is one of Hazel's. Nothing vouches for it until the disk is opened.
+pub async fn device_of(disk: &impl Disk) -> std::io::Result<Option<DeviceId>> {
+    Ok(read_mirrored(disk, HEADER_BLOCKS, header::claimed_device).await?.map(|found| found.value))
+}
+
 pub(super) async fn header(disk: &impl Disk, keys: &Keys, device: DeviceId) -> Result<Geometry, OpenError> {
     let refusal = RefCell::new(Refusal::Blank);
     let check = |block: &_| match header::decode(keys, device, block) {

@@ -3,7 +3,9 @@
 //! Nothing is written until every check has passed, so a refused disk is left as it was found. A crash during
 //! recovery is just another crash: the last step is one anchor update.
 
+mod ahead;
 mod load;
+mod losses;
 mod replay;
 mod rescue;
 mod salvage;
@@ -16,7 +18,9 @@ use std::time::Duration;
 
 use hazel_core::{Layout, SECTOR_SIZE};
 use hazel_hmt::Tree;
+pub use load::device_of;
 pub(crate) use load::read_directory;
+use losses::Losses;
 pub(crate) use replay::missing_sectors;
 pub use rescue::Salvaged;
 pub use salvage::{Salvage, Verdict};
@@ -37,6 +41,15 @@ use crate::refresher::Refresher;
 use crate::space::Space;
 use crate::volume::VolumeState;
 use crate::{Acknowledged, Anchor, Budgets, Disk, OpenError, Refusal, Store};
+
+/// What the caller knows of how a disk's last use ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LastRun<'a> {
+    /// What the store had acknowledged, if it stopped in this very process.
+    pub acknowledged: Option<&'a Acknowledged>,
+    /// Whether the disk may have dropped writes that it had taken: it lost power, failed a flush or went away.
+    pub may_have_lost_cache: bool,
+}
 
 /// A checkpoint whose directory matches its root.
 struct Loaded {
@@ -63,20 +76,22 @@ impl Loaded {
 impl<D: Disk, A: Anchor> Store<D, A> {
     /// Checks and recovers a disk. The caller has made sure that nothing else writes to it.
     ///
-    /// It reads the leaf pages and the journal, and only the data of writes that were never flushed. When a
-    /// store that stopped is opened again by the same process, pass what it had `acknowledged`. `now` is the time
-    /// since 1970.
+    /// It reads the leaf pages and the journal, and only the data of writes that were never flushed. `now` is the
+    /// time since 1970.
     pub async fn open(
         disk: D,
         anchor: A,
         budgets: Budgets,
-        acknowledged: Option<&Acknowledged>,
+        LastRun { acknowledged, may_have_lost_cache }: LastRun<'_>,
         now: Duration,
     ) -> Result<Self, OpenError> {
         let anchored = AnchorState::decode(&anchor.load().await.map_err(OpenError::Anchor)?)?;
         let keys = Keys::derive(&anchored.secret);
         let geometry = load::header(&disk, &keys, anchored.device).await?;
         check_length(&disk, geometry, 0)?;
+        if ahead::is_ahead(&disk, &keys, geometry, &anchored).await {
+            return Err(Refusal::Ahead.into());
+        }
         let loaded = Loaded::read(&disk, keys, geometry, anchored.checkpoint, budgets).await?;
         let (certain, degraded) = (replay::Certain::new(&anchored, acknowledged), loaded.directory.degraded);
         let survey =
@@ -85,8 +100,17 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
         // The journal is a ring, so the last run cannot have come further than this.
         let horizon = anchored.checkpoint.replay_from.position + geometry.journal_blocks();
+        let mut losses = may_have_lost_cache.then(|| Losses::since(anchored.flushed.position));
         let mut store = Self::assemble(disk, anchor, anchored, loaded, survey.end, budgets).await?;
-        store.replay(&survey, &certain).await?;
+        store.replay(&survey, &certain, losses.as_mut()).await?;
+        for volume in store
+            .volumes
+            .get_mut()
+            .iter()
+            .filter(|it| losses.as_ref().is_some_and(|losses| losses.affect(it)))
+        {
+            volume.note_loss();
+        }
         check_cells(&store.shards)?;
         store.survey_space(survey.extents);
         let end = store.skip_void(survey.end, survey.end.position..horizon, now);
@@ -111,6 +135,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             directory.volumes.iter().map(|entry| VolumeState::new(geometry.layout, entry)).collect();
         Ok(Self {
             device: anchored.device,
+            salvaged_at: anchored.salvages.last,
             journal: Journal::new(geometry, anchored.epoch, end, budgets.pending),
             space: Mutex::new(Space::survey(&shards, directory.extents)),
             rounds: Mutex::new(Rounds { anchored, finished: 0 }),
@@ -162,10 +187,11 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
         let epoch = old.epoch + 1;
         let start = Point::restart(&self.keys, epoch, root, end.position);
-        let checkpoint = Checkpoint { root, slot, replay_from: start };
+        let checkpoint = Checkpoint { root, slot, replay_from: start, repeats: 0 };
         let mut rounds = self.rounds.lock().await;
         self.run_flush(&mut rounds).await?;
         self.store_anchor(&mut rounds, AnchorState { epoch, checkpoint, flushed: start, ..old }).await?;
+        self.record_progress(&mut rounds).await?;
         drop(rounds);
         self.space.lock().await.release(released);
         Ok((epoch, start))

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use hazel_core::{Protection, SECTOR_SIZE};
 
+use super::losses::Losses;
 use super::scan::Scan;
 use crate::format::Keys;
 use crate::format::anchor::AnchorState;
@@ -25,18 +26,20 @@ use crate::{Acknowledged, Anchor, Disk, OpenError, Refusal, Store};
 pub(super) struct Certain {
     until: Point,
     except: BTreeSet<RecordId>,
+    /// Whether no other record's change was acknowledged.
+    is_complete: bool,
 }
 
 impl Certain {
     pub(super) fn new(anchored: &AnchorState, acknowledged: Option<&Acknowledged>) -> Self {
         match acknowledged.filter(|known| known.epoch == anchored.epoch) {
-            Some(known) => Self { until: known.until, except: known.except.clone() },
-            None => Self { until: anchored.flushed, except: BTreeSet::new() },
+            Some(known) => Self { until: known.until, except: known.except.clone(), is_complete: true },
+            None => Self { until: anchored.flushed, except: BTreeSet::new(), is_complete: false },
         }
     }
 
     pub(super) fn nothing() -> Self {
-        Self { until: Point { position: 0, chain: [0; 16] }, except: BTreeSet::new() }
+        Self { until: Point { position: 0, chain: [0; 16] }, except: BTreeSet::new(), is_complete: false }
     }
 
     fn covers(&self, record: RecordId) -> bool {
@@ -115,11 +118,18 @@ pub(crate) async fn missing_sectors(disk: &impl Disk, block: u64, entries: &[Wri
 
 impl<D: Disk, A: Anchor> Store<D, A> {
     /// Applies the surveyed records.
-    pub(super) async fn replay(&self, survey: &Survey, certain: &Certain) -> Result<(), OpenError> {
+    pub(super) async fn replay(
+        &self,
+        survey: &Survey,
+        certain: &Certain,
+        mut losses: Option<&mut Losses>,
+    ) -> Result<(), OpenError> {
         let mut scan = Scan::new(&self.disk, &self.keys, self.geometry, survey.start);
         while scan.at.position < survey.end.position {
             let block = scan.next().await.map_err(OpenError::Disk)?.ok_or(Refusal::JournalChanged)?;
-            self.replay_block(&block, survey, certain).await.map_err(OpenError::Disk)?;
+            self.replay_block(&block, survey, certain, losses.as_deref_mut())
+                .await
+                .map_err(OpenError::Disk)?;
         }
         if scan.at == survey.end { Ok(()) } else { Err(Refusal::JournalChanged.into()) }
     }
@@ -129,23 +139,35 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         block: &AuthenticBlock,
         survey: &Survey,
         certain: &Certain,
+        mut losses: Option<&mut Losses>,
     ) -> io::Result<()> {
         let examine = async |(id, record)| {
-            let mut missing = survey.cancelled.get(&id).copied().unwrap_or(0);
+            let mut absent = 0;
             if let Record::Write { volume, first, placement, entries } = record
-                && !certain.covers(id)
+                && (!certain.covers(id) || losses.as_ref().is_some_and(|losses| losses.concerns(id)))
                 && !entries.is_empty()
             {
                 let blocks = self.geometry.blocks(
                     placement.extent,
                     &Piece::starting_at(self.geometry.layout, volume, first, entries.len() as u64),
                 );
-                missing |= missing_sectors(&self.disk, blocks.start, entries).await?;
+                absent = missing_sectors(&self.disk, blocks.start, entries).await?;
             }
-            io::Result::Ok((id, record, missing))
+            io::Result::Ok((id, record, absent))
         };
-        for examined in join_all(block.records().map(examine)).await {
-            let (id, record, missing) = examined?;
+        let all_examined = join_all(block.records().map(examine)).await;
+        for examined in all_examined {
+            let (id, record, absent) = examined?;
+            let cancelled = survey.cancelled.get(&id).copied().unwrap_or(0);
+            let missing = cancelled | if certain.covers(id) { 0 } else { absent };
+            if let Some(losses) = losses.as_mut().filter(|losses| losses.concerns(id)) {
+                let may_be_acknowledged = certain.covers(id) || !certain.is_complete;
+                losses.note(
+                    &record,
+                    absent | cancelled,
+                    if may_be_acknowledged { absent & !cancelled } else { 0 },
+                );
+            }
             let Some(volume) = record.volume().and_then(|number| self.volume_numbered(number)) else {
                 continue;
             };
@@ -183,7 +205,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 Some(self.shards.pages_in(layout, volume, sectors).into_iter().filter_map(in_page).sum())
             }
             Record::Writer { writer, .. } => {
-                *state.writer.lock() = Some(writer);
+                state.set_writer(Some(writer));
                 None
             }
             Record::Cancel { .. } => None,

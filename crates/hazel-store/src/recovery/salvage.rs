@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use zeroize::Zeroizing;
 
 use super::replay::{self, Certain};
-use super::{Loaded, check_cells, check_length, for_each_block, load};
-use crate::format::Keys;
+use super::{Loaded, ahead, check_cells, check_length, for_each_block, load};
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
 use crate::format::directory::Chunk;
 use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, Slot};
 use crate::format::journal::Point;
+use crate::format::{Keys, Mac};
 use crate::media::read_checked;
 use crate::memory::Shards;
 use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store};
@@ -77,12 +77,13 @@ impl<D: Disk> Salvage<D> {
             epochs.insert(block.before.position, block.epoch);
         })
         .await;
-        let newest_epoch = epochs.values().copied().max().unwrap_or(0);
+        let progress = ahead::read_progress(&disk, &keys).await;
+        let newest_epoch = epochs.values().copied().chain(progress.map(|it| it.epoch)).max().unwrap_or(0);
 
         let verdict = judge(&disk, &keys, geometry, old.as_ref(), newest_epoch).await?;
         let checkpoint = match &old {
             Some(old) if verdict == Verdict::Fresh => old.checkpoint,
-            _ => best_checkpoint(&disk, &keys, geometry).await?,
+            _ => best_checkpoint(&disk, &keys, geometry, progress.map(|it| it.root)).await?,
         };
         let loaded = Loaded::read(&disk, keys, geometry, checkpoint, budgets).await?;
         let start = loaded.directory.value.position;
@@ -110,7 +111,7 @@ impl<D: Disk> Salvage<D> {
                 let survey =
                     replay::survey(&store.disk, &store.keys, geometry, checkpoint.replay_from, &certain)
                         .await?;
-                store.replay(&survey, &certain).await?;
+                store.replay(&survey, &certain, None).await?;
                 survey
             }
             None => store.replay_strays(&epochs, start, end).await.map_err(OpenError::Disk)?,
@@ -143,9 +144,11 @@ impl<D: Disk> Salvage<D> {
             }
         }
         // A writer from before must not resend into a history that is no longer its own.
-        store.volumes.get_mut().iter().for_each(|volume| *volume.writer.lock() = None);
+        store.volumes.get_mut().iter().for_each(|volume| volume.set_writer(None));
         let anchored = &mut store.rounds.get_mut().anchored;
-        anchored.salvages = Salvages { count: anchored.salvages.count + 1, last: now };
+        // Gateways tell salvages apart by their times.
+        let last = now.max(anchored.salvages.last.saturating_add(1));
+        anchored.salvages = Salvages { count: anchored.salvages.count + 1, last };
         // With the anchor lost, epochs that the disk does not show may have been used. None was this high.
         anchored.epoch = anchored.epoch.max(now);
         // No earlier stamp may prove anything from now on, not even one from within this second.
@@ -165,7 +168,7 @@ async fn judge(
     newest_epoch: u64,
 ) -> Result<Verdict, OpenError> {
     let Some(old) = old else { return Ok(Verdict::AnchorIsLost) };
-    if newest_epoch > old.epoch {
+    if newest_epoch > old.epoch || ahead::is_ahead(disk, keys, geometry, old).await {
         return Ok(Verdict::AnchorIsOlder);
     }
     let check = async {
@@ -188,9 +191,14 @@ fn scratch_tree(keys: &Keys) -> Result<Tree, OpenError> {
     Tree::new(keys.tree.expose(), 0).map_err(OpenError::Hashers)
 }
 
-/// Of the checkpoints whose directories are whole, the one with the most good pages, and then the newest.
-/// The newer one may have been cut short by a power failure.
-async fn best_checkpoint(disk: &impl Disk, keys: &Keys, geometry: Geometry) -> Result<Checkpoint, OpenError> {
+/// Of the checkpoints whose directories are whole, the one that was `last_anchored`, if all its pages are good. Failing
+/// that, the one with the most good pages, and then the newest, which a power failure may have cut short.
+async fn best_checkpoint(
+    disk: &impl Disk,
+    keys: &Keys,
+    geometry: Geometry,
+    last_anchored: Option<Mac>,
+) -> Result<Checkpoint, OpenError> {
     let mut candidates = Vec::new();
     for (slot, mirror) in [Slot::A, Slot::B]
         .into_iter()
@@ -199,15 +207,20 @@ async fn best_checkpoint(disk: &impl Disk, keys: &Keys, geometry: Geometry) -> R
         let Ok(Some(first)) = read_checked(disk, mirror, |block| Chunk::check(keys, block)).await else {
             continue;
         };
-        let checkpoint =
-            Checkpoint { root: first.root, slot, replay_from: Point { position: 0, chain: [0; 16] } };
+        let checkpoint = Checkpoint {
+            root: first.root,
+            slot,
+            replay_from: Point { position: 0, chain: [0; 16] },
+            repeats: 0,
+        };
         let tree = scratch_tree(keys)?;
         if candidates.iter().all(|(_, known)| *known != checkpoint)
             && let Ok(directory) = load::directory(disk, keys, geometry, &tree, checkpoint).await
         {
             let pages = &directory.value.pages;
             let whole = pages.len() - load::pages(disk, geometry, &tree, pages, &Shards::new()).await?;
-            candidates.push(((whole, directory.value.position), checkpoint));
+            let is_sure = last_anchored == Some(checkpoint.root) && whole == pages.len();
+            candidates.push(((is_sure, whole, directory.value.position), checkpoint));
         }
     }
     let best = candidates.into_iter().max_by_key(|(merit, _)| *merit);

@@ -47,7 +47,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                     owners.extend(placement.cell.extent().map(|extent| (extent, None)));
                 }
             }
-            self.replay_block(&block, &survey, &Certain::nothing()).await?;
+            self.replay_block(&block, &survey, &Certain::nothing(), None).await?;
         }
         self.evict_displaced(&owners);
         Ok(survey)

@@ -9,7 +9,7 @@ use super::Volume;
 use crate::format::geometry::{PageKey, Piece};
 use crate::format::journal::Record;
 use crate::format::leaf_page::Place;
-use crate::space::write_error;
+
 use crate::{Anchor, Disk};
 
 impl<D: Disk, A: Anchor> Volume<D, A> {
@@ -26,7 +26,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         let places = self.places(key, &sectors);
         if !tracked {
             for run in self.runs(&places) {
-                store.disk.zero(run).await.map_err(|error| write_error(&error))?;
+                store.check_change(store.disk.zero(run).await).await?;
             }
         } else if !places.is_empty() {
             let record = store.log(&admission, &Record::Deallocate { volume: key.volume, sectors }).await?;

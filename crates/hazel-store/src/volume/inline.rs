@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_core::{Access, Damage, IoError, MAX_TRANSFER, SECTOR_SIZE, Seal};
+use hazel_core::{Access, IoError, MAX_TRANSFER, SECTOR_SIZE, Seal};
 
 use super::read::untracked_seal;
 use super::{Volume, VolumeState};
@@ -63,7 +63,9 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             (result, buf) =
                 store.disk.read_with_metadata(block, buf, part, &mut metadata[first..=last]).await;
             let sector = piece.sectors().start + first as u64;
-            result.map_err(|_| IoError::Damaged { sector, cause: Damage::Unreadable })?;
+            if let Err(error) = result {
+                return Err(Box::pin(store.read_error(&error, sector)).await);
+            }
         }
         for (index, (seal, metadata)) in seals.iter_mut().zip(&*metadata).enumerate() {
             let data = &mut buf[bytes(index)..bytes(index + 1)];

@@ -98,7 +98,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     async fn scrub_set_sector(&self, set: SetKey) -> bool {
         let current = || self.shards.with(set.page, |page| page.stored(set.entry, &self.tree)).flatten();
         while let Some(stored) = current() {
-            if matches!(self.load_set(stored).await, Ok(Some(_))) {
+            if self.scrubbed(self.load_set(stored).await).await.is_some() {
                 break;
             }
             // Otherwise a checkpoint has just replaced it.
@@ -133,7 +133,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         let found = read_mirrored(&self.disk, self.geometry.mirrors(cell, slot), |block| {
             LeafPage::check(key.layout, &self.tree, digest, block)
         });
-        matches!(found.await, Ok(Some(found)) if !found.degraded)
+        self.scrubbed(found.await).await.is_some_and(|found| !found.degraded)
     }
 
     /// Checks the header, the directory and the journal, and counts those that are damaged. A checkpoint then
@@ -145,7 +145,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         let good_header = header::encode(&self.keys, self.device, self.geometry);
         let found =
             read_mirrored(&self.disk, HEADER_BLOCKS, |block| (*block == good_header).then_some(())).await;
-        let bad_header = !matches!(found, Ok(Some(found)) if !found.degraded);
+        let bad_header = self.scrubbed(found).await.is_none_or(|found| found.degraded);
+        self.journal.check()?;
         if bad_header {
             write_mirrored(&self.disk, HEADER_BLOCKS, &good_header)
                 .await
@@ -157,7 +158,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             self.journal.durable(),
             Scan::new(&self.disk, &self.keys, self.geometry, checkpoint.replay_from),
         );
-        while scan.at.position < end && matches!(scan.next().await, Ok(Some(_))) {}
+        while scan.at.position < end && self.scrubbed(scan.next().await).await.is_some() {}
         let bad_journal = scan.at.position < end;
 
         drop(no_checkpoint);

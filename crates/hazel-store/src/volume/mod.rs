@@ -8,7 +8,7 @@ mod write;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
@@ -47,6 +47,7 @@ pub(crate) struct VolumeState {
     /// Whether the journal and the set sectors keep track of its sectors' seals.
     pub(crate) tracked: bool,
     pub(crate) writer: Mutex<Option<WriterId>>,
+    may_lack_writes: AtomicBool,
     /// The journal position just past the volume's newest record.
     mark: AtomicU64,
 }
@@ -65,6 +66,7 @@ impl VolumeState {
                 Protection::None => false,
             },
             writer: Mutex::new(entry.writer),
+            may_lack_writes: entry.may_lack_writes.into(),
             mark: entry.mark.0.into(),
         })
     }
@@ -97,7 +99,18 @@ impl VolumeState {
     pub(crate) fn entry(&self) -> VolumeEntry {
         let mark = FlushMark(self.mark.load(Ordering::SeqCst));
         let spec = VolumeSpec { sectors: self.listed_sectors.load(Ordering::SeqCst), ..self.spec() };
-        VolumeEntry { number: self.number, spec, writer: *self.writer.lock(), mark }
+        let may_lack_writes = self.may_lack_writes.load(Ordering::SeqCst);
+        VolumeEntry { number: self.number, spec, writer: *self.writer.lock(), mark, may_lack_writes }
+    }
+
+    pub(crate) fn note_loss(&self) {
+        self.may_lack_writes.store(true, Ordering::SeqCst);
+    }
+
+    /// A loss is that of one writer's changes, so it ends with that writer.
+    pub(crate) fn set_writer(&self, writer: Option<WriterId>) {
+        *self.writer.lock() = writer;
+        self.may_lack_writes.store(false, Ordering::SeqCst);
     }
 
     pub(crate) fn note(&self, record: RecordId) {
@@ -146,12 +159,18 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         (entry.writer, entry.mark)
     }
 
+    /// Whether the disk may have lost writes that were acknowledged to the last writer. Only a
+    /// [claim](Self::claim) or a salvage ends that.
+    pub fn may_lack_writes(&self) -> bool {
+        self.state().may_lack_writes.load(Ordering::SeqCst)
+    }
+
     /// Anchors `writer` as the volume's writer.
     pub async fn claim(&self, writer: WriterId) -> Result<(), IoError> {
         let admission = self.store.journal.admit().await?;
         let record =
             self.store.log(&admission, &Record::Writer { volume: self.state().number, writer }).await?;
-        *self.state().writer.lock() = Some(writer);
+        self.state().set_writer(Some(writer));
         self.finish(record, None, 0);
         drop(admission);
         Ok(self.store.flush_and_anchor().await?)

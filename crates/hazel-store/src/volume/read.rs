@@ -3,7 +3,7 @@
 use std::io;
 
 use hazel_buf::Buf;
-use hazel_core::{Access, Damage, IoError, SECTOR_SIZE, Seal, SetSector};
+use hazel_core::{Access, IoError, SECTOR_SIZE, Seal, SetSector};
 use zerocopy::FromZeros;
 
 use super::Volume;
@@ -43,7 +43,9 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             let result;
             (result, buf) = store.disk.read(block, buf, bytes(first)..bytes(last + 1)).await;
             let sector = piece.sectors().start + first as u64;
-            result.map_err(|_| IoError::Damaged { sector, cause: Damage::Unreadable })?;
+            if let Err(error) = result {
+                return Err(Box::pin(store.read_error(&error, sector)).await);
+            }
         }
         for (sector, _) in seals.iter().enumerate().filter(|(_, seal)| !seal.has_data()) {
             buf[bytes(sector)..bytes(sector + 1)].fill(0);
@@ -95,7 +97,12 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             let at_hand = loaded.as_ref().map(|(stored, sector)| (*stored, sector.as_deref()));
             match self.seals_in_memory(piece, at_hand, seals) {
                 Ok(extent) => break extent,
-                Err(stored) => loaded = Some((stored, self.load_set(stored).await.unwrap_or(None))),
+                // Once the store has stopped, the caller drops whatever this finds.
+                Err(stored) => {
+                    let read =
+                        self.journal.vital_to_cache("reading a set sector", self.load_set(stored).await);
+                    loaded = Some((stored, read.unwrap_or(None)));
+                }
             }
         };
         // Only now, since the cache may evict it at once.

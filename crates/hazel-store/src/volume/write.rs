@@ -10,7 +10,7 @@ use crate::format::geometry::{Piece, SetKey};
 use crate::format::journal::{Placement, Record, WriteEntry};
 use crate::journal::{Admission, Durable};
 use crate::recovery::missing_sectors;
-use crate::space::write_error;
+
 use crate::{Anchor, Disk, Fault};
 
 pub(crate) fn write_entries(data: &[u8], seals: &[Seal]) -> [WriteEntry; MAX_TRANSFER] {
@@ -78,7 +78,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             page.write(piece, position, seals.iter().copied(), missing)
         });
         self.finish(record, cancel, growth);
-        written.map_err(|error| write_error(&error))
+        store.check_change(written).await
     }
 
     /// After a failed write, finds out which sectors kept their old data, and says so in the journal.
@@ -111,7 +111,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
                 } else {
                     store.disk.write(block, data.clone()).await
                 };
-                return written.map_err(|error| write_error(&error));
+                return store.check_change(written).await;
             }
             drop(lock);
             Box::pin(self.place_ahead(piece.set)).await?;

@@ -1,5 +1,6 @@
 //! The store through its public interface, one request at a time.
 
+mod ahead;
 mod inline;
 mod rig;
 mod salvage;

@@ -17,7 +17,7 @@ use hazel_core::{
     Version, VolumeId,
 };
 use hazel_store::{
-    Anchor, Blueprint, Budgets, Disk, Fault, Metadata, OpenError, Refresh, Store, Volume, VolumeSpec,
+    Anchor, Blueprint, Budgets, Disk, Fault, LastRun, Metadata, OpenError, Refresh, Store, Volume, VolumeSpec,
 };
 use zeroize::Zeroizing;
 
@@ -42,6 +42,8 @@ pub(crate) struct Media {
     pub(crate) anchor_hangs: Cell<bool>,
     /// Makes the next read of several blocks get a bit of the first one wrong.
     pub(crate) misreads: Cell<bool>,
+    /// What the next start is told.
+    pub(crate) lost_power: Cell<bool>,
     /// The time of day, which stands still unless a test sets it.
     pub(crate) now: Cell<Duration>,
 }
@@ -212,7 +214,7 @@ pub(crate) fn open(media: &Rc<Media>) -> Result<Rig, OpenError> {
         Ram(media.clone()),
         Ram(media.clone()),
         BUDGETS,
-        None,
+        LastRun { acknowledged: None, may_have_lost_cache: media.lost_power.take() },
         media.now.get(),
     ))?);
     let maintained = store.clone();

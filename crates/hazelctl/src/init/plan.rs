@@ -151,5 +151,5 @@ pub(crate) fn stored_disk_path(disk: &Path, dir: &Path) -> Result<PathBuf, Failu
             "the disk cannot be {disk:?}, which the deployment needs for itself"
         )));
     }
-    Ok(stored.into())
+    Ok(hazel_remote::stable_name(stored))
 }

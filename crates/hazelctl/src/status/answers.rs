@@ -219,7 +219,9 @@ impl Volume {
             |RefusedRead { offset, cause, time }| Refused { offset, cause, time: report::time(time) };
         (self.refused_reads, self.last_refused) = (status.refused_reads, status.last_refused.map(refused));
         (self.hosts, self.problem) = (status.hosts, status.problem);
-        if self.problem.is_none() {
+        if status.is_refused {
+            self.state = State::Refused;
+        } else if self.problem.is_none() {
             let is_inline = status.layout == Layout::Inline.to_string();
             (self.fast_reads, self.slow_reads) =
                 is_inline.then_some((status.fast_reads, status.slow_reads)).unzip();

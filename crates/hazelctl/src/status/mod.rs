@@ -158,6 +158,9 @@ pub(crate) async fn run(target: &Target, format: Format) -> Result<(), Failure> 
     }
     match status.disks.iter().any(|disk| disk.state == State::Refused) {
         true => Err(Failure::tampering("a disk is refused")),
+        false if status.volumes.iter().any(|volume| volume.state == State::Refused) => {
+            Err(Failure::tampering("a volume was rolled back"))
+        }
         false if status.healthy => Ok(()),
         false => Err(Failure::new("the deployment is not fully up")),
     }

@@ -67,7 +67,8 @@ pub(super) async fn create(
     match Gateway::find(target, &session.identity)?.filter(|_| !volume.attachments.is_empty()) {
         None => announce("note: `hazelctl attach` has a gateway serve it"),
         Some(gateway) => {
-            let request = hazel_control::admin::OpenRequest { volume_id: volume.id.to_string() };
+            let request =
+                hazel_control::admin::OpenRequest { volume_id: volume.id.to_string(), accept_loss: false };
             match answer(WORK_TIME, gateway.client().open(request)).await {
                 Ok(opened) => {
                     opened.commands.iter().chain(&opened.notes).for_each(|line| announce(report::plain(line)))

@@ -32,6 +32,9 @@ pub(crate) struct Checker {
 struct State {
     layout: Layout,
     one_process: bool,
+    /// An adversary can hide unflushed writes from a new gateway, where an accident cannot.
+    has_hostile_disk: bool,
+    gateway_is_closing: bool,
     volumes: Vec<Volume>,
     last_serial: Serial,
     /// When each read in flight began.
@@ -101,6 +104,8 @@ impl Checker {
         let state = State {
             layout: plan.layout,
             one_process: plan.one_process,
+            has_hostile_disk: plan.faults.hostile_disk,
+            gateway_is_closing: false,
             volumes: volumes.collect(),
             last_serial: 0,
             reads: BTreeSet::new(),
@@ -233,6 +238,11 @@ impl Checker {
                 "a wrong read: sector {number} of volume {} ({protection}) is {content:?}, not one of {allowed:?}",
                 request.volume
             ));
+        } else if !damaged && !state.has_hostile_disk && sector.shows_loss(content, request.began) {
+            self.sim.fail(format!(
+                "a silent loss: sector {number} of volume {} ({protection}) went back to {content:?}",
+                request.volume
+            ));
         } else if !damaged && request.began > volume.last_setback {
             sector.observe(content, request.began, self.sim.tick());
         }
@@ -258,8 +268,17 @@ impl Checker {
         }
     }
 
+    pub(crate) fn loss_accepted(&self, volume: usize) {
+        self.state.borrow_mut().volumes[volume].sectors.values_mut().for_each(Sector::accept_loss);
+    }
+
+    pub(crate) fn gateway_is_closing(&self) {
+        self.state.borrow_mut().gateway_is_closing = true;
+    }
+
     pub(crate) fn gateway_died(&self) {
         let (state, now) = (&mut *self.state.borrow_mut(), self.sim.tick());
+        state.gateway_is_closing = false;
         state.reads.clear();
         state.harm.recovered_in_place = false;
         for volume in &mut state.volumes {
@@ -295,7 +314,7 @@ impl State {
             }
             // With no resend on this hop, a flush reports what the disk may have dropped.
             (IoError::WriteFailed, Event::Flush) => self.harm.recovered_in_place,
-            (IoError::VolumeFailed, _) => self.may_go_back(request.volume),
+            (IoError::VolumeFailed, _) => self.gateway_is_closing || self.may_go_back(request.volume),
             // Whether service resumes is judged once the faults have stopped.
             (IoError::Unavailable, _) => true,
             _ => false,

@@ -39,6 +39,8 @@ struct Candidate {
     lurking: bool,
     /// Whether it was a candidate at a setback. The first read decides among those for good.
     contested: bool,
+    /// When a newer change was acknowledged, unless its loss has been accepted since. No restart forgets that.
+    superseded: Option<Tick>,
 }
 
 impl Candidate {
@@ -76,6 +78,7 @@ impl Sector {
             replaced: None,
             lurking: false,
             contested: false,
+            superseded: None,
         });
         self
     }
@@ -89,6 +92,7 @@ impl Sector {
     pub(super) fn acknowledge(&mut self, serial: Serial, began: Tick, now: Tick) {
         self.end(serial, now, true);
         for older in self.0.iter_mut().filter(|candidate| candidate.ended_before(began)) {
+            older.superseded.get_or_insert(now);
             older.replaced.get_or_insert(Replacement { at: now, guarded: true, is_final: false }).guarded =
                 true;
         }
@@ -120,6 +124,18 @@ impl Sector {
         {
             loser.replaced = Some(Replacement { at: now, guarded, is_final: contested && loser.contested });
         }
+    }
+
+    /// Whether a read that began at `began` can find `content` only if an acknowledged change was lost.
+    pub(super) fn shows_loss(&self, content: Content, began: Tick) -> bool {
+        self.0
+            .iter()
+            .filter(|it| it.value == Value::Is(content))
+            .all(|it| it.superseded.is_some_and(|at| at < began))
+    }
+
+    pub(super) fn accept_loss(&mut self) {
+        self.0.iter_mut().for_each(|candidate| candidate.superseded = None);
     }
 
     pub(super) fn has_unflushed_change(&self) -> bool {

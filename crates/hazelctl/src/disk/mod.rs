@@ -1,8 +1,12 @@
 //! `hazelctl disk`: the disks of this machine's storage server.
 
+mod online;
+
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Subcommand;
+use hazel_control::admin::DiskStatus;
 use hazel_control::{Change, Identity, Name, Role};
 use hazel_core::DeviceId;
 use hazel_remote::{NewDisk, Place};
@@ -13,6 +17,9 @@ use crate::services::Server;
 use crate::session::{Session, Target};
 use crate::status::Status;
 use crate::{deployment, init};
+
+const NOT_RUNNING: &str = "note: hazel-remote is not running, and will look at the disk when it starts";
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -35,6 +42,16 @@ pub(crate) enum Command {
     Grow {
         /// Its name or path
         disk: String,
+    },
+    /// Serve a disk again that was missing, has failed or was refused
+    Online {
+        /// Its name or path
+        disk: String,
+        /// Where it is now; this is recorded once the disk there shows its ID
+        #[arg(long)]
+        path: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
     },
     /// Stop serving a disk that holds no volume; what is on it stays
     Remove {
@@ -84,6 +101,25 @@ impl Owner {
         Ok(self.places()?.into_iter().find(is_meant))
     }
 
+    /// Has the server look at its disks, and waits until it serves this one. Absent if no server is running.
+    pub(crate) async fn opened(&self, id: DeviceId) -> Result<Option<DiskStatus>, Failure> {
+        let Some(mut status) = self.rescan().await? else { return Ok(None) };
+        loop {
+            let disk = status.disks.into_iter().find(|disk| disk.id == id.to_string());
+            let disk = disk.ok_or_else(|| Failure::new("hazel-remote does not list the disk"))?;
+            match disk.problem {
+                None => return Ok(Some(disk)),
+                // Its recovery may take long.
+                Some(_) if disk.is_opening => tokio::time::sleep(POLL_INTERVAL).await,
+                Some(problem) => {
+                    let failure = if disk.is_refused { Failure::tampering } else { Failure::new };
+                    return Err(failure(problem).context("hazel-remote cannot serve the disk"));
+                }
+            }
+            status = Server::here(&self.config, &self.session.identity)?.status().await?;
+        }
+    }
+
     pub(crate) async fn rescan(&self) -> Result<Option<hazel_control::admin::ServerStatus>, Failure> {
         Server::here(&self.config, &self.session.identity)?.rescan().await
     }
@@ -105,6 +141,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         }
         Command::List(format) => list(target, format).await,
         Command::Grow { disk } => grow(&Owner::here(target).await?, &disk).await,
+        Command::Online { disk, path, format } => online::run(target, &disk, path.as_deref(), format).await,
         Command::Remove { disk } => remove(target, &disk).await,
     }
 }
@@ -154,16 +191,11 @@ async fn add(
 
 /// Has the server look at its disks, and returns the size of this one if it is a device that is served.
 async fn served(owner: &Owner, id: DeviceId) -> Result<Option<u64>, Failure> {
-    let Some(status) = owner.rescan().await? else {
-        announce("note: hazel-remote is not running, and will look at the disk when it starts");
-        return Ok(None);
-    };
-    let disk = status.disks.into_iter().find(|disk| disk.id == id.to_string());
-    match disk.map(|disk| (disk.problem, disk.capacity)) {
-        Some((None, capacity)) => Ok(capacity),
-        Some((Some(problem), _)) => Err(Failure::new(problem).context("hazel-remote cannot serve the disk")),
-        None => Err(Failure::new("hazel-remote does not list the disk")),
+    let disk = owner.opened(id).await?;
+    if disk.is_none() {
+        announce(NOT_RUNNING);
     }
+    Ok(disk.and_then(|disk| disk.capacity))
 }
 
 async fn grow(owner: &Owner, disk: &str) -> Result<(), Failure> {

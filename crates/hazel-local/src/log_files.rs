@@ -1,0 +1,118 @@
+//! The files in which uplinks save their state, one for each part of a volume whose server is away.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use hazel_control::{Envelope, Follower};
+use hazel_core::{DeviceId, Key, VolumeId};
+use hazel_service::{Failure, files};
+
+use crate::{LogStorage, Saved};
+
+/// Their directory.
+#[derive(Clone)]
+pub(crate) struct LogFiles {
+    dir: PathBuf,
+    key: Arc<Key>,
+}
+
+#[derive(Clone)]
+pub(crate) struct LogFile {
+    files: LogFiles,
+    name: String,
+}
+
+impl LogFiles {
+    /// Without a machine key the directory is trusted, and the envelope only shows damage.
+    pub(crate) fn new(dir: &Path, machine_key: Option<&Key>) -> Self {
+        Self { dir: dir.into(), key: Arc::new(machine_key.cloned().unwrap_or(Key::from_bytes(&[0; _]))) }
+    }
+
+    pub(crate) fn of(&self, volume: VolumeId, device: DeviceId) -> LogFile {
+        LogFile { files: self.clone(), name: format!("{volume}.{device}") }
+    }
+
+    /// Removes the files of volumes that are no longer attached, for ever. Only `detach --force` leaves one.
+    pub(crate) async fn tidy<T>(&self, follower: &Follower) -> T {
+        let mut views = follower.subscribe();
+        loop {
+            drop(views.changed().await);
+            let Some(view) = follower.view() else { continue };
+            let (files, machine) = (self.clone(), follower.key());
+            let tidy = move || {
+                for entry in fs::read_dir(&files.dir).into_iter().flatten().flatten() {
+                    let name = entry.file_name().to_string_lossy().into_owned();
+                    let volume = name.split('.').next().and_then(|id| view.volume(id.parse().ok()?));
+                    let file = LogFile { files: files.clone(), name };
+                    // A volume that is withheld is missing from the view, although it is attached.
+                    if volume.is_none_or(|volume| volume.attachment_to(machine).is_none())
+                        && view.withheld.is_empty()
+                        && matches!(file.read(), Ok(Some(saved)) if !saved.went_back())
+                    {
+                        drop(file.remove());
+                    }
+                }
+            };
+            blocking::unblock(tidy).await;
+        }
+    }
+}
+
+impl LogFile {
+    fn path(&self) -> PathBuf {
+        self.files.dir.join(&self.name)
+    }
+
+    /// The name is part of the key, so that no file passes for another volume's.
+    fn envelope(&self) -> Envelope<'_> {
+        let key_for = |salt: &[u8; 32]| self.files.key.derive(&[self.name.as_bytes(), salt]);
+        Envelope::derived(b"HAZELLOG", "machine key or name", key_for)
+    }
+
+    fn read(&self) -> Result<Option<Saved>, Failure> {
+        match fs::read(self.path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            bytes => Ok(Some(self.envelope().open(&bytes?, Saved::decode)?)),
+        }
+    }
+
+    pub(crate) async fn load(&self) -> Result<Option<Saved>, Failure> {
+        let file = self.clone();
+        blocking::unblock(move || file.read()).await.map_err(|failure| {
+            let path = self.path();
+            failure.context(format!(
+                "cannot read its unflushed writes from {path:?} (deleting that gives them up)"
+            ))
+        })
+    }
+
+    fn write(&self, bytes: &[u8]) -> Result<(), Failure> {
+        let (path, sealed) = (self.path(), self.envelope().seal(bytes));
+        let draft = path.with_added_extension("new");
+        files::ensure_dir(&self.files.dir, 0o700)?;
+        // A crash may have left one, and if that fails, so does the next step.
+        let _ = fs::remove_file(&draft);
+        files::create(&draft, &sealed, 0o600)?;
+        Ok(fs::rename(draft, &path).and_then(|()| files::sync_parent(&path))?)
+    }
+
+    fn remove(&self) -> io::Result<()> {
+        match fs::remove_file(self.path()).and_then(|()| files::sync_parent(&self.path())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+}
+
+impl LogStorage for LogFile {
+    async fn save(&self, bytes: Vec<u8>) -> io::Result<()> {
+        let file = self.clone();
+        blocking::unblock(move || file.write(&bytes)).await.map_err(|it| io::Error::other(it.to_string()))
+    }
+
+    async fn discard(&self) -> io::Result<()> {
+        let file = self.clone();
+        blocking::unblock(move || file.remove()).await
+    }
+}

@@ -1,0 +1,85 @@
+//! `hazelctl disk online`: has a disk tried again, at a new path if it has moved.
+
+use std::path::{Path, PathBuf};
+
+use hazel_core::DeviceId;
+use hazel_remote::DiskFile;
+use hazel_service::{Failure, announce, files};
+use serde::Serialize;
+
+use super::{NOT_RUNNING, Owner, unknown};
+use crate::deployment::{self, REMOTE_CONFIG};
+use crate::init;
+use crate::report::{self, Format};
+use crate::session::Target;
+
+#[derive(Serialize)]
+struct Online {
+    id: String,
+    path: PathBuf,
+    /// False if no server is running.
+    served: bool,
+}
+
+pub(super) async fn run(
+    target: &Target,
+    disk: &str,
+    path: Option<&Path>,
+    format: Format,
+) -> Result<(), Failure> {
+    let dir = target.deployment()?.dir;
+    deployment::become_owner(dir)?;
+    let owner = Owner::here(target).await?;
+    let Some((mut place, Some(id))) = owner.find(disk)? else {
+        return Err(match owner.device_named(disk) {
+            Some(_) => Failure::new(format!(
+                "this machine has no anchor for disk {disk:?}; put that back, or run `hazelctl salvage --disk NAME --path PATH`"
+            )),
+            None => unknown(disk),
+        });
+    };
+    if let Some(path) = path {
+        check_id(&owner, path, id)?;
+        place.disk = path.into();
+        if place.anchor == owner.config.anchor { set_first_disk(dir, path)? } else { place.list(dir)? }
+    }
+    let status = owner.opened(id).await?;
+    let served = status.is_some();
+    let online = Online { id: id.to_string(), path: status.map_or(place.disk, |it| it.path.into()), served };
+    if format.json {
+        return report::print_json(&online);
+    }
+    match served {
+        true => announce(format_args!("disk {disk:?} is online at {:?}", online.path)),
+        false => announce(NOT_RUNNING),
+    }
+    Ok(())
+}
+
+fn check_id(owner: &Owner, path: &Path, id: DeviceId) -> Result<(), Failure> {
+    let carried = hazel_rt::block_on(DiskFile::device_at(path))?;
+    let found = match carried.map_err(|error| Failure::new(error).context(format!("cannot read {path:?}")))? {
+        Some(found) if found == id => return Ok(()),
+        Some(found) => match owner.session.view.device(found) {
+            Some(other) => format!("disk {:?}", other.name),
+            None => format!("another Hazel disk, device {found}"),
+        },
+        None => "no Hazel disk".into(),
+    };
+    Err(Failure::new(format!("{path:?} is {found}, so nothing was changed")))
+}
+
+/// Changes that one setting, and leaves the rest of the file as its owner wrote it.
+fn set_first_disk(dir: &Path, path: &Path) -> Result<(), Failure> {
+    let (file, stored) = (dir.join(REMOTE_CONFIG), init::stored_disk_path(path, dir)?);
+    let stored = stored
+        .to_str()
+        .ok_or_else(|| Failure::usage(format!("{path:?} is not UTF-8, as a setting must be")))?;
+    let mut settings: toml_edit::DocumentMut = std::fs::read_to_string(&file)?.parse()?;
+    let mut value = toml_edit::Value::from(stored);
+    if let Some(old) = settings.get("disk").and_then(toml_edit::Item::as_value) {
+        value.decor_mut().clone_from(old.decor());
+    }
+    settings["disk"] = value.into();
+    Ok(files::replace(&file, settings.to_string().as_bytes())?)
+}
