@@ -8,14 +8,35 @@ use crate::{AttestError, Binding, MAX_EVIDENCE_LEN};
 
 pub(crate) const REPORTS: &str = "/sys/kernel/config/tsm/report";
 
+/// The entry that root makes for programs which may not make their own. See `deploy/libexec/devices`.
+const SHARED: &str = "hazel";
+
 /// One request for a report. The kernel fills the directory when it is made.
-pub(crate) struct Entry(PathBuf);
+pub(crate) struct Entry {
+    path: PathBuf,
+    /// The lock on the shared entry, if this is that.
+    turn: Option<File>,
+}
 
 impl Entry {
+    /// Waits for its turn with the shared entry, if that is there for this user, and else makes a new one.
     pub(crate) fn create(reports: &Path) -> Result<Self, AttestError> {
-        let dir = tempfile::Builder::new().prefix("hazel-").tempdir_in(reports);
-        // `TempDir` would try to unlink the attributes, which configfs forbids.
-        Ok(Self(dir.map_err(AttestError::at(reports))?.keep()))
+        let path = reports.join(SHARED);
+        if let Ok(turn) = File::open(&path) {
+            turn.lock().map_err(AttestError::at(&path))?;
+            return Ok(Self { path, turn: Some(turn) });
+        }
+        match tempfile::Builder::new().prefix("hazel-").tempdir_in(reports) {
+            // `TempDir` would try to unlink the attributes, which configfs forbids.
+            Ok(dir) => Ok(Self { path: dir.keep(), turn: None }),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Err(AttestError::Unusable(format!(
+                    "only root may ask {} for reports; `/usr/libexec/hazel/devices reports` lets the user hazel do so",
+                    reports.display()
+                )))
+            }
+            Err(error) => Err(AttestError::at(reports)(error)),
+        }
     }
 
     /// Asks `provider` for a report that holds `binding`, and reads the named `blobs` of it.
@@ -33,7 +54,7 @@ impl Entry {
         }
         let mut expected = self.generation()?;
         // Under an SVSM the guest may not ask for the default level, 0.
-        if self.0.join("privlevel_floor").exists() {
+        if self.path.join("privlevel_floor").exists() {
             self.write("privlevel", self.text("privlevel_floor")?.as_bytes())?;
             expected += 1;
         }
@@ -41,7 +62,7 @@ impl Entry {
         expected += 1;
         let mut contents = [const { Vec::new() }; N];
         for (content, blob) in contents.iter_mut().zip(blobs) {
-            *content = read_limited(&self.0.join(blob))?;
+            *content = read_limited(&self.path.join(blob))?;
         }
         let generation = self.generation()?;
         if generation != expected {
@@ -60,11 +81,11 @@ impl Entry {
     }
 
     fn text(&self, attribute: &str) -> Result<String, AttestError> {
-        Ok(String::from_utf8_lossy(&read_limited(&self.0.join(attribute))?).trim().to_owned())
+        Ok(String::from_utf8_lossy(&read_limited(&self.path.join(attribute))?).trim().to_owned())
     }
 
     fn write(&self, attribute: &str, value: &[u8]) -> Result<(), AttestError> {
-        let path = self.0.join(attribute);
+        let path = self.path.join(attribute);
         let written = OpenOptions::new().write(true).open(&path).and_then(|mut file| file.write_all(value));
         written.map_err(AttestError::at(&path))
     }
@@ -73,7 +94,9 @@ impl Entry {
 impl Drop for Entry {
     fn drop(&mut self) {
         // An entry that stays costs a little memory, which is no reason to withhold a report.
-        let _ = fs::remove_dir(&self.0);
+        if self.turn.is_none() {
+            let _ = fs::remove_dir(&self.path);
+        }
     }
 }
 
@@ -98,7 +121,7 @@ mod tests {
     fn ask(provider: &str, floor: Option<&str>, writes: u32) -> Result<[Vec<u8>; 1], AttestError> {
         let reports = tempfile::tempdir().unwrap();
         let entry = Entry::create(reports.path()).unwrap();
-        let path = |name| entry.0.join(name);
+        let path = |name| entry.path.join(name);
         let files = [("provider", provider), ("generation", "0\n"), ("inblob", ""), ("privlevel", "")];
         for (name, content) in files.into_iter().chain(floor.map(|floor| ("privlevel_floor", floor))) {
             fs::write(path(name), content).unwrap();
@@ -128,6 +151,18 @@ mod tests {
     fn refuses_another_provider_and_a_disturbed_request() {
         assert!(ask("tdx_guest\n", None, 1).unwrap_err().to_string().contains("tdx_guest"));
         assert!(ask("sev_guest\n", None, 2).unwrap_err().to_string().contains("generation 2, not 1"));
+    }
+
+    #[test]
+    fn takes_turns_with_the_entry_that_root_has_made_and_leaves_it() {
+        let reports = tempfile::tempdir().unwrap();
+        let shared = reports.path().join(SHARED);
+        fs::create_dir(&shared).unwrap();
+        let entry = Entry::create(reports.path()).unwrap();
+        assert_eq!(entry.path, shared);
+        assert!(File::open(&shared).unwrap().try_lock().is_err());
+        drop(entry);
+        File::open(&shared).unwrap().lock().unwrap();
     }
 
     #[test]
