@@ -59,7 +59,6 @@ comes_back_clean() {
 }
 
 mkdir /run/dpkg
-add_device
 
 step install
 # The rule that the manual suggests for a device.
@@ -70,6 +69,27 @@ zgrep -q config /usr/share/man/man8/hazel-{kbs,local,remote}.8.gz
 grep -q 'alert:' /usr/share/hazel/alerts.yml
 # shellcheck source=/dev/null
 (source /usr/share/bash-completion/completions/hazelctl && complete -p hazelctl)
+
+# fails_with UNIT STATUS: tries one start.
+fails_with() {
+  systemctl --no-block start "$1"
+  await_idly has_exited_with "$@"
+  systemctl stop "$1"
+}
+has_exited_with() { [[ $(property ExecMainStatus "$1") == "$2" ]]; }
+
+step the unit makes no deployment
+fails_with hazel 2
+find /var/lib/hazel -mindepth 1 | refuse grep .
+
+step the modules behind DeviceAllow= are loaded first
+refuse grep infiniband_verbs /proc/devices
+echo "listen = ['rdma://$ip:4420']" >/var/lib/hazel/local.toml
+fails_with hazel-local 2
+grep infiniband_verbs /proc/devices
+[[ -c /dev/infiniband/rdma_cm ]]
+rm /var/lib/hazel/local.toml
+add_device
 
 step follow the README
 # shellcheck disable=SC2016
@@ -109,6 +129,16 @@ refuse test -e /dev/hazel/data
 hazelctl volume create while-stopped --size 1G >/run/create.log
 nqn=$(grep -o 'nqn\..*' /run/create.log)
 all_is_hazels
+
+step root serves it once, and an earlier release has left its own files
+dir=$HAZEL_DIR
+# Root keeps its own access, which this file's owner lacks.
+chmod 0 $HAZEL_DIR/disk.img
+start up
+stop up
+chmod 600 $HAZEL_DIR/disk.img
+all_is_hazels
+chown -R root $HAZEL_DIR/trusted/kbs/leases
 
 step start the daemons, with the store key as a credential
 install -Dm600 $HAZEL_DIR/trusted/store.key /etc/credstore/hazel-store
@@ -173,6 +203,23 @@ step stopping the daemons unmounts first
 systemctl stop "${daemons[@]}"
 refuse grep -F /dev/nvme /proc/mounts
 refuse test -e $dev
+
+step a sandboxed service may ask for an attestation report
+# This machine has no such firmware, so a directory stands in for a request in configfs-tsm, and never answers.
+request=/sys/kernel/config/tsm/report/hazel
+mount -t tmpfs -o mode=755 tmpfs /sys/kernel/config
+mkdir -p $request
+echo sev_guest >$request/provider
+echo 0 >$request/generation
+touch $request/{in,out,aux}blob
+chmod 444 $request/*
+chmod 200 $request/inblob
+cp $HAZEL_DIR/kbs.toml /run/kbs.toml
+printf '[identity.attestation]\nkind = "sev-snp"\n' >>$HAZEL_DIR/kbs.toml
+fails_with hazel-kbs 1
+[[ $(stat -c %s $request/inblob) == 64 ]]
+cp /run/kbs.toml $HAZEL_DIR/kbs.toml
+umount /sys/kernel/config
 
 step exit 3 is not restarted
 # A server exits only when it has refused all its disks.
