@@ -1,10 +1,13 @@
 //! `hazelctl volume`.
 
+mod export;
+
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::process::Command;
 
 use hazel_control::{Attachment, Change, Traits};
 use hazel_core::VolumeId;
-use hazel_tests::{Deployment, Mode, Model, wait_for};
+use hazel_tests::{Deployment, Exit, Mode, Model, binaries, run, wait_for};
 use serde_json::json;
 
 use crate::ctl::{attach, broker_for, column, ctl, json, ok, open, shell, typed};
@@ -14,6 +17,24 @@ fn with_nbd() -> Deployment {
     let socket = format!("unix:{}", deployment.root().join("nbd").display());
     deployment.try_init(&["--size", "64M", "--nbd", &socket]).success();
     deployment
+}
+
+/// A shell command that has `hazelctl` in it, and fails if any part of a pipe does.
+fn piped(deployment: &Deployment, script: &str) -> Command {
+    let mut bash = Command::new("bash");
+    let path = format!("{}:{}:/usr/sbin", binaries().display(), std::env::var("PATH").expect("PATH is set"));
+    bash.args(["-e", "-o", "pipefail", "-c", script]).current_dir(deployment.root());
+    bash.env("PATH", path).env("HAZEL_DIR", &deployment.dir);
+    bash
+}
+
+fn pipeline(deployment: &Deployment, script: &str) -> Exit {
+    run(&mut piped(deployment, script))
+}
+
+fn wait_until_unused(deployment: &Deployment, volume: &str) {
+    let hosts = || json(deployment, &format!("volume show {volume}"))["hosts"].take();
+    wait_for("the host to be gone", || hosts() == json!([]));
 }
 
 #[test]
@@ -41,7 +62,7 @@ fn a_volume_appears_grows_and_gives_its_space_back() {
         ctl(&deployment, "volume create data --size 4M").failure(1, &["already"]);
         ctl(&deployment, "volume delete data --yes").failure(1, &["is attached", "in use"]);
         drop(client);
-        wait_for("the host to be gone", || json(&deployment, "volume show data")["hosts"] == json!([]));
+        wait_until_unused(&deployment, "data");
         ctl(&deployment, "volume delete data").failure(1, &["nothing was deleted", "--yes"]);
         ok(&deployment, "attach data");
         ctl(&deployment, "volume delete data --yes").failure(1, &["is attached", "hazelctl detach"]);

@@ -61,7 +61,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     }
 
     /// The work runs to its end, even if the caller goes away.
-    async fn on_worker<T: Send + 'static, F: Future<Output = Result<T, IoError>> + 'static>(
+    pub(crate) async fn on_worker<T: Send + 'static, F: Future<Output = Result<T, IoError>> + 'static>(
         &self,
         entry: &Entry<D>,
         work: impl FnOnce(Rc<Tenant<Plain<D>>>) -> F + Send + 'static,
@@ -106,20 +106,6 @@ async fn until_served<D>(entry: &Entry<D>) -> Result<(), Status> {
         let _ = timeout(POLL_INTERVAL, entry.until(|entry| entry.problem().as_ref() != Some(&problem))).await;
     }
     Ok(())
-}
-
-fn check_undisturbed<D>(entry: &Entry<D>, visit: u64) -> Result<(), Status> {
-    let last_visit = entry.served().map_err(Status::failed_precondition)?.common.visit.load(Ordering::SeqCst);
-    match entry.hosts().first() {
-        _ if entry.volume.borrow().traits.read_only => Ok(()),
-        Some(host) => Err(Status::failed_precondition(format!(
-            "the volume is in use by host {host:?}; disconnect that first"
-        ))),
-        None if last_visit != visit => {
-            Err(Status::failed_precondition("a host or an import has used the volume meanwhile"))
-        }
-        None => Ok(()),
-    }
 }
 
 #[tonic::async_trait]
@@ -223,42 +209,11 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<ExportResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
-        let ExportRequest { visit, offset, .. } = request.into_inner();
-        let copied = entry.clone();
-        let step = self.on_worker(&entry, async move |tenant| {
-            let import = tenant.common.import.lock().await;
-            if *import == Some(tenant.common.visit.load(Ordering::SeqCst)) {
-                return Ok(Err(Status::failed_precondition(
-                    "an import into it is under way, or was cut short",
-                )));
-            }
-            let answer = tenant.export(offset).await?;
-            Ok(check_undisturbed(&copied, visit).map(|()| answer))
-        });
-        step.await?.map(Response::new)
+        self.export_step(entry, request.into_inner()).await.map(Response::new)
     }
 
     async fn import(&self, request: Request<ImportRequest>) -> Reply<ImportResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
-        let (request, volume) = (request.into_inner(), entry.volume());
-        if volume.traits.read_only {
-            return Err(Status::failed_precondition("the volume is read-only"));
-        }
-        let copied = entry.clone();
-        let step = self.on_worker(&entry, async move |tenant| {
-            let (mut import, mut visit, is_last) =
-                (tenant.common.import.lock().await, request.visit, request.flush);
-            if let Err(refusal) = check_undisturbed(&copied, visit) {
-                return Ok(Err(refusal));
-            }
-            if request.erase {
-                tenant.common.note_visit();
-                visit = *import.insert(visit.wrapping_add(1));
-            }
-            tenant.import(request, volume.sectors()).await?;
-            import.take_if(|_| is_last);
-            Ok(check_undisturbed(&copied, visit).map(|()| ImportResponse { visit }))
-        });
-        step.await?.map(Response::new)
+        self.import_step(entry, request.into_inner()).await.map(Response::new)
     }
 }

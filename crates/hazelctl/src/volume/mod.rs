@@ -1,8 +1,10 @@
 //! `hazelctl volume`: a tenant's volumes, from creation to deletion.
 
-mod copy;
+mod export;
+mod import;
 mod keys;
 mod life;
+mod sparse;
 
 use std::path::PathBuf;
 
@@ -15,6 +17,9 @@ use crate::options::{ParseError, volume_size};
 use crate::report::{self, Format};
 use crate::session::{Session, Target};
 use crate::status::Status;
+
+/// In place of an image's path, standard input or output.
+const STREAM: &str = "-";
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -80,7 +85,7 @@ pub(crate) enum Command {
         shape: Shape,
     },
     /// Copy a volume into a new raw image, which is not encrypted
-    Export { name: Name, image: PathBuf },
+    Export(export::Export),
     /// Seal a volume's new writes under a new key; what it holds stays readable
     Rotate {
         name: Name,
@@ -168,8 +173,10 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Set { name, strict, read_only } => life::set(target, &name, strict, read_only).await,
         Command::Limit { name, limits } => life::limit(target, &name, &limits).await,
         Command::Delete { name, yes } => life::delete(target, &name, yes).await,
-        Command::Import { name, image, yes, shape } => copy::import(target, name, &image, yes, &shape).await,
-        Command::Export { name, image } => copy::export(target, &name, &image).await,
+        Command::Import { name, image, yes, shape } => {
+            import::import(target, name, &image, yes, &shape).await
+        }
+        Command::Export(export) => export.run(target).await,
         Command::Rotate { name, reseal } => keys::rotate(target, &name, reseal).await,
         Command::Reseal { name } => keys::reseal(target, &name).await,
     }

@@ -1,19 +1,18 @@
-//! Raw images into and out of volumes. Holes and sectors of zeroes take no space on either side.
+//! `hazelctl volume import`: a raw image into a volume. Holes and sectors of zeroes take no space there.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 
 use hazel_control::Name;
-use hazel_control::admin::{ExportRequest, Extent, ImportRequest};
+use hazel_control::admin::{Extent, ImportRequest};
 use hazel_core::SECTOR_SIZE;
-use hazel_service::{Failure, Size, announce, files};
+use hazel_service::{Failure, Size, announce};
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
-use nix::unistd::{Whence, linkat, lseek};
+use nix::unistd::{Whence, lseek};
 
+use super::sparse::nonzero_runs;
 use super::{Shape, life};
 use crate::attach::Gate;
 use crate::report;
@@ -22,15 +21,6 @@ use crate::session::Target;
 
 const STEP: u64 = 1 << 20;
 const SECTOR: u64 = SECTOR_SIZE as u64;
-
-/// The runs of sectors that are not all zeroes, with their offsets.
-fn nonzero_runs(offset: u64, data: &[u8]) -> impl Iterator<Item = (u64, &[u8])> {
-    let is_zero = |sector: &[u8; SECTOR_SIZE]| *sector == [0; SECTOR_SIZE];
-    let runs = data.as_chunks().0.chunk_by(move |one, next| is_zero(one) == is_zero(next));
-    let placed = runs
-        .scan(offset, |next, run| Some((std::mem::replace(next, *next + run.len() as u64 * SECTOR), run)));
-    placed.filter(move |(_, run)| !is_zero(&run[0])).map(|(offset, run)| (offset, run.as_flattened()))
-}
 
 struct Image {
     file: File,
@@ -155,87 +145,4 @@ pub(super) async fn import(
         );
     }
     Ok(())
-}
-
-/// A file that gets its name only once it is whole.
-struct Draft {
-    file: File,
-    /// Only where the file system cannot do without, since a kill leaves such a file, and its plaintext, behind.
-    name: Option<tempfile::TempPath>,
-}
-
-impl Draft {
-    fn beside(path: &Path) -> io::Result<Self> {
-        let dir = std::path::absolute(path)?.with_file_name(".");
-        match File::options().write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(&dir) {
-            Ok(file) => Ok(Self { file, name: None }),
-            Err(_) => {
-                let (file, name) =
-                    tempfile::Builder::new().prefix("hazel-export-").tempfile_in(dir)?.into_parts();
-                Ok(Self { file, name: Some(name) })
-            }
-        }
-    }
-
-    fn publish(self, path: &Path) -> io::Result<()> {
-        self.file.sync_all()?;
-        match self.name {
-            Some(name) => name.persist_noclobber(path)?,
-            None => {
-                let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-                linkat(AT_FDCWD, open.as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?;
-            }
-        }
-        files::sync_parent(path)
-    }
-}
-
-pub(super) async fn export(target: &Target, name: &Name, path: &Path) -> Result<(), Failure> {
-    hazel_service::harden()?;
-    if path.symlink_metadata().is_ok() {
-        return Err(Failure::new(format!("{path:?} exists, and an export never overwrites a file")));
-    }
-    let mut gate = Gate::pass(target).await?;
-    let volume = gate.session.volume(name)?;
-    let unwritable =
-        |error: io::Error| Failure::new(error).context(format!("cannot write the image {path:?}"));
-    let draft = Draft::beside(path)
-        .and_then(|draft| draft.file.set_len(volume.size).map(|()| draft))
-        .map_err(unwritable)?;
-    let copied = gate.borrow(&volume, async |gate, _, opened| {
-        let (bar, mut next, mut copied) = (report::progress(name.as_str(), volume.size)?, Some(0), 0);
-        while let Some(offset) = next {
-            let request = ExportRequest { volume_id: volume.id.to_string(), visit: opened.visit, offset };
-            let step = answer(WHILE_ALIVE, gate.gateway.client().export(request)).await;
-            let step =
-                step.map_err(|cause| Failure::new(cause).context(format!("cannot export volume {name:?}")))?;
-            for (offset, run) in
-                step.extents.iter().flat_map(|extent| nonzero_runs(extent.offset, &extent.data))
-            {
-                draft.file.write_all_at(run, offset).map_err(unwritable)?;
-                copied += run.len() as u64;
-            }
-            next = step.next_offset;
-            bar.set_position(offset);
-        }
-        Ok(copied)
-    });
-    let copied = report::bytes(copied.await?);
-    draft.publish(path).map_err(unwritable)?;
-    announce(format_args!("exported volume {name:?} to {path:?}, as plaintext: {copied} of data"));
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn runs_leave_out_only_whole_sectors_of_zeroes() {
-        let mut data = vec![0; 5 * SECTOR_SIZE];
-        (data[SECTOR_SIZE], data[3 * SECTOR_SIZE - 1], data[4 * SECTOR_SIZE + 7]) = (1, 2, 3);
-        let runs: Vec<_> =
-            nonzero_runs(STEP, &data).map(|(offset, run)| (offset - STEP, run.len())).collect();
-        assert_eq!(runs, [(SECTOR, 2 * SECTOR_SIZE), (4 * SECTOR, SECTOR_SIZE)]);
-    }
 }
