@@ -39,7 +39,7 @@ printf 'label: gpt\nfirst-lba: 34\nstart=35, size=16384\n' | sfdisk --quiet /run
 mkdir /run/files
 echo 'in a partition that is not aligned' >/run/files/note
 mkfs.ext4 -q -b 1024 -d /run/files -E offset=$((35 * 512)) /run/gpt.img 8M
-hazelctl volume import vm /run/gpt.img --sector-size 512
+hazelctl volume import vm /run/gpt.img
 await grep -q '^NVME_AEN=0x70f002' /run/events.log
 kill $monitor
 nvme disconnect-all

@@ -181,7 +181,7 @@ fn a_detach_claims_no_flush_that_it_has_not_made_and_one_that_is_cut_short_heals
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     assert!(
         runtime
-            .block_on(gateway.detach(DetachRequest { volume_id, force: false }))
+            .block_on(gateway.detach(DetachRequest { volume_id, force: false, visit: None }))
             .unwrap()
             .into_inner()
             .flushed

@@ -1,6 +1,7 @@
 //! `hazelctl volume`.
 
 mod export;
+mod import;
 
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::Command;
@@ -10,7 +11,7 @@ use hazel_core::VolumeId;
 use hazel_tests::{Deployment, Exit, Mode, Model, binaries, run, wait_for};
 use serde_json::json;
 
-use crate::ctl::{attach, broker_for, column, ctl, json, ok, open, shell, typed};
+use crate::ctl::{attach, broker_for, column, ctl, json, ok, open, shell};
 
 fn with_nbd() -> Deployment {
     let deployment = Deployment::planned();
@@ -215,25 +216,19 @@ fn nbds_empty_name_never_moves_to_another_volume() {
 }
 
 #[test]
-fn copies_exclude_each_other_and_one_that_borrows_a_volume_leaves_it_to_whoever_attaches() {
+fn a_copy_that_borrows_a_volume_leaves_it_to_whoever_attaches() {
     let deployment = with_nbd();
     let _hazel = deployment.start(Mode::Up);
-    ok(&deployment, "volume create slow --size 32M --detached");
-    ok(&deployment, "volume limit slow --bandwidth 1M");
-    shell(&deployment, "head -c 32M /dev/urandom >long; head -c 8K /dev/urandom >short");
-    let start_import = || {
-        let import = hazel_tests::Process::spawn(&mut typed(&deployment, "volume import slow long --yes"));
-        wait_for("its data", || json(&deployment, "volume show slow")["allocated"].as_u64() > Some(1 << 20));
-        import
-    };
-    let mut first = start_import();
-    ctl(&deployment, "volume export slow copy").failure(1, &["import into it is under way"]);
+    shell(&deployment, "head -c 4M /dev/urandom >image; mkfifo pipe");
+    ok(&deployment, "volume import slow image --detached");
+    let mut export =
+        hazel_tests::Process::spawn(&mut piped(&deployment, "hazelctl volume export slow - >pipe"));
+    let pipe = std::fs::File::open(deployment.root().join("pipe")).unwrap();
+    wait_for("the export", || json(&deployment, "volume show slow")["state"] == "online");
     ok(&deployment, "attach slow");
-    ok(&deployment, "volume import slow short --yes --sector-size 4096");
-    first.wait().failure(1, &["meanwhile", "only a part"]);
+    assert_eq!(std::io::copy(&mut &pipe, &mut std::io::sink()).unwrap(), 4 << 20);
+    export.wait().success();
     assert_eq!(json(&deployment, "volume show slow")["state"], "online");
-    ok(&deployment, "volume export slow copy");
-    shell(&deployment, "qemu-img compare -f raw -F raw short copy");
 }
 
 #[test]

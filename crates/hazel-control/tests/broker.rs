@@ -58,6 +58,8 @@ fn view() -> View {
         keys: key_state(),
         attachments: Vec::new(),
         hosts: [("nqn.2026-01.test:host".parse().unwrap(), HostRule::Denied)].into(),
+        importing: false,
+        known_as: None,
     };
     let volumes = [Protection::Freshness, Protection::Integrity, Protection::None].map(volume).into();
     View { revision: 8, volumes, ..View::default() }

@@ -37,6 +37,9 @@ pub(crate) enum Event {
     TraitsChanged { volume: VolumeId, strict: bool, read_only: bool },
     LimitsChanged { volume: VolumeId, limits: Limits },
     VolumeDeleted { volume: VolumeId },
+    ImportBegun { volume: VolumeId },
+    ImportFinished { volume: VolumeId, volume_name: Name, size: u64, replaces: Option<VolumeId> },
+    ImportAbandoned { volume: VolumeId },
     HostChanged { volume: VolumeId, host: String, rule: &'static str },
     Attached { volume: VolumeId, gateway: Fingerprint, shared: bool, takeover: bool },
     Detached { volume: VolumeId },
@@ -72,6 +75,11 @@ impl From<Change> for Event {
             }
             Change::SetLimits { volume, limits } => Self::LimitsChanged { volume, limits },
             Change::DeleteVolume { volume } => Self::VolumeDeleted { volume },
+            Change::BeginImport { volume, .. } => Self::ImportBegun { volume },
+            Change::FinishImport { volume, name, size, replaces, .. } => {
+                Self::ImportFinished { volume, volume_name: name, size, replaces }
+            }
+            Change::AbandonImport { volume } => Self::ImportAbandoned { volume },
             Change::SetHost { volume, host, rule } => Self::HostChanged {
                 volume,
                 host: host.to_string(),

@@ -8,8 +8,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use hazel_control::admin::{
     self, DetachRequest, DetachResponse, ExportRequest, ExportResponse, Gateway, GatewayStatus,
-    GetStatusRequest, ImportRequest, ImportResponse, OpenRequest, OpenResponse, RefreshRequest,
-    RefreshResponse, ResealRequest, ResealResponse, ScrubRequest, ScrubResponse,
+    GetStatusRequest, ImportRequest, ImportResponse, KeepImportRequest, KeepImportResponse, OpenRequest,
+    OpenResponse, RefreshRequest, RefreshResponse, ResealRequest, ResealResponse, ScrubRequest,
+    ScrubResponse,
 };
 use hazel_control::{Caller, Role};
 use hazel_core::{Inspect, IoError, SealedDevice};
@@ -17,6 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
 use crate::Problem;
+use crate::copy::Undisturbed;
 use crate::life::FLUSH_TIME;
 use crate::tenant::Tenant;
 use crate::volumes::{Entry, Phase, Plain, Volumes};
@@ -160,8 +162,9 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     }
 
     async fn detach(&self, request: Request<DetachRequest>) -> Reply<DetachResponse> {
-        let DetachRequest { volume_id, force } = request.get_ref();
+        let DetachRequest { volume_id, force, visit } = request.get_ref();
         let entry = self.entry(admin::caller(&request)?, volume_id, false)?;
+        let undisturbed = visit.map(|visit| Undisturbed::since(&entry, visit)).transpose()?;
         if let (Ok(served), false) = (entry.served(), force)
             && timeout(FLUSH_TIME, self.flush(&served)).await != Ok(true)
         {
@@ -175,6 +178,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         entry.held.store(true, Ordering::SeqCst);
         entry.stop.request();
         entry.until(Entry::is_gone).await;
+        undisturbed.map_or(Ok(()), |it| it.check())?;
         let flushed = matches!(*entry.phase.borrow(), Phase::Gone { flushed: true });
         Ok(Response::new(DetachResponse { flushed }))
     }
@@ -215,5 +219,11 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     async fn import(&self, request: Request<ImportRequest>) -> Reply<ImportResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
         self.import_step(entry, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn keep_import(&self, request: Request<KeepImportRequest>) -> Reply<KeepImportResponse> {
+        let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
+        entry.import_deadline.put_off().await;
+        Ok(Response::new(KeepImportResponse {}))
     }
 }

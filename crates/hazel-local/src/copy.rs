@@ -3,13 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use hazel_buf::Buf;
+use hazel_control::Change;
 use hazel_control::admin::{ExportRequest, ExportResponse, Extent, Gap, ImportRequest, ImportResponse};
 use hazel_core::{Inspect, IoError, MAX_TRANSFER, Query, SECTOR_SIZE, SealedDevice, SetReport};
+use parking_lot::Mutex;
+use tokio::time::sleep;
 use tonic::Status;
 
-use crate::tenant::Tenant;
+use crate::tenant::{Common, Tenant};
 use crate::volumes::{Entry, Plain, Volumes};
 
 /// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
@@ -17,17 +21,65 @@ const STEP_BYTES: u64 = 1 << 20;
 const MAX_SETS: usize = 64;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
-fn check_undisturbed<D>(entry: &Entry<D>, visit: u64) -> Result<(), Status> {
-    let last_visit = entry.served().map_err(Status::failed_precondition)?.common.visit.load(Ordering::SeqCst);
-    match entry.hosts().first() {
-        _ if entry.volume.borrow().traits.read_only => Ok(()),
-        Some(host) => Err(Status::failed_precondition(format!(
-            "the volume is in use by host {host:?}; disconnect that first"
-        ))),
-        None if last_visit != visit => {
-            Err(Status::failed_precondition("a host or an import has used the volume meanwhile"))
+/// How long a call of `KeepImport` lasts, and how long the gateway waits for the next one.
+const KEEP_TIME: Duration = Duration::from_secs(20);
+const SILENCE_TIME: Duration = Duration::from_secs(60);
+/// The wait after a call that was cut off. An importer that has only lost its connection calls again at once.
+const REDIAL_TIME: Duration = Duration::from_secs(3);
+const POLL_TIME: Duration = Duration::from_millis(500);
+
+/// A volume that no host has used since a copy of it, or into it, began.
+pub(crate) struct Undisturbed {
+    common: Arc<Common>,
+    visit: u64,
+}
+
+impl Undisturbed {
+    pub(crate) fn since<D>(entry: &Entry<D>, visit: u64) -> Result<Self, Status> {
+        let this =
+            Self { common: entry.served().map_err(Status::failed_precondition)?.common.clone(), visit };
+        match entry.hosts().first() {
+            Some(host) => Err(Status::failed_precondition(format!(
+                "the volume is in use by host {host:?}; disconnect that first"
+            ))),
+            None => this.check().map(|()| this),
         }
-        None => Ok(()),
+    }
+
+    /// Whether that still holds.
+    pub(crate) fn check(&self) -> Result<(), Status> {
+        match self.common.visit.load(Ordering::SeqCst) == self.visit {
+            true => Ok(()),
+            false => Err(Status::failed_precondition(
+                "a host has used the volume meanwhile, or it was served anew",
+            )),
+        }
+    }
+}
+
+/// When an unfinished import counts as abandoned.
+pub(crate) struct ImportDeadline(Mutex<Instant>);
+
+impl ImportDeadline {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::new(Instant::now() + SILENCE_TIME))
+    }
+
+    /// Waits, and keeps the import alive. Dropping the future, as the importer's death does, brings the deadline near.
+    pub(crate) async fn put_off(&self) {
+        struct Call<'a>(&'a ImportDeadline, Duration);
+        impl Drop for Call<'_> {
+            fn drop(&mut self) {
+                *self.0.0.lock() = Instant::now() + self.1;
+            }
+        }
+        let (mut call, end) = (Call(self, REDIAL_TIME), Instant::now() + KEEP_TIME);
+        while Instant::now() < end {
+            // Each time, since an earlier call may be dropped after this one has begun.
+            *self.0.lock() = Instant::now() + SILENCE_TIME;
+            sleep(POLL_TIME).await;
+        }
+        call.1 = SILENCE_TIME;
     }
 }
 
@@ -37,18 +89,15 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         entry: Arc<Entry<D>>,
         ExportRequest { visit, offset, .. }: ExportRequest,
     ) -> Result<ExportResponse, Status> {
-        let copied = entry.clone();
-        let step = self.on_worker(&entry, async move |tenant| {
-            let import = tenant.common.import.lock().await;
-            if *import == Some(tenant.common.visit.load(Ordering::SeqCst)) {
-                return Ok(Err(Status::failed_precondition(
-                    "an import into it is under way, or was cut short",
-                )));
-            }
-            let answer = tenant.export(offset).await?;
-            Ok(check_undisturbed(&copied, visit).map(|()| answer))
-        });
-        step.await?
+        let volume = entry.volume();
+        if volume.importing {
+            return Err(Status::failed_precondition("it holds an import that has not finished"));
+        }
+        let answer = self.on_worker(&entry, async move |tenant| tenant.export(offset).await).await?;
+        if !volume.traits.read_only {
+            Undisturbed::since(&entry, visit)?;
+        }
+        Ok(answer)
     }
 
     pub(crate) async fn import_step(
@@ -56,26 +105,34 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         entry: Arc<Entry<D>>,
         request: ImportRequest,
     ) -> Result<ImportResponse, Status> {
-        let volume = entry.volume();
-        if volume.traits.read_only {
-            return Err(Status::failed_precondition("the volume is read-only"));
+        let (volume, visit) = (entry.volume(), request.visit);
+        if !volume.importing {
+            return Err(Status::failed_precondition("the volume was not made for an import"));
         }
-        let copied = entry.clone();
-        let step = self.on_worker(&entry, async move |tenant| {
-            let (mut import, mut visit, is_last) =
-                (tenant.common.import.lock().await, request.visit, request.flush);
-            if let Err(refusal) = check_undisturbed(&copied, visit) {
-                return Ok(Err(refusal));
+        self.on_worker(&entry, async move |tenant| tenant.import(request, volume.sectors()).await).await?;
+        // A volume that was served anew may have lost earlier steps, which were not flushed.
+        Undisturbed::since(&entry, visit).map(|_| ImportResponse {})
+    }
+
+    /// Has the broker delete a volume whose importer is gone. It never returns.
+    pub(crate) async fn abandon_import_when_due<T>(&self, entry: &Entry<D>) -> T {
+        let volume = entry.volume();
+        if volume.importing {
+            loop {
+                sleep(POLL_TIME).await;
+                if *entry.import_deadline.0.lock() <= Instant::now()
+                    && self
+                        .follower
+                        .broker()
+                        .apply([Change::AbandonImport { volume: volume.id }])
+                        .await
+                        .is_ok()
+                {
+                    break tracing::info!(volume = ?volume.name, "its importer is gone, so it is deleted");
+                }
             }
-            if request.erase {
-                tenant.common.note_visit();
-                visit = *import.insert(visit.wrapping_add(1));
-            }
-            tenant.import(request, volume.sectors()).await?;
-            import.take_if(|_| is_last);
-            Ok(check_undisturbed(&copied, visit).map(|()| ImportResponse { visit }))
-        });
-        step.await?
+        }
+        std::future::pending().await
     }
 }
 
@@ -113,9 +170,6 @@ impl<D: SealedDevice + Inspect> Tenant<Plain<D>> {
     }
 
     async fn import(&self, request: ImportRequest, sectors: u64) -> Result<(), IoError> {
-        if request.erase {
-            self.deallocate(0..sectors, false).await?;
-        }
         for Extent { offset, data } in &request.extents {
             if !offset.is_multiple_of(SECTOR)
                 || offset / SECTOR + data.len().div_ceil(SECTOR_SIZE) as u64 > sectors

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use crate::Config;
 
 pub(crate) fn uuid(volume: &Volume) -> Uuid {
-    Uuid::from_bytes(volume.id.to_bytes())
+    Uuid::from_bytes(volume.public_id().to_bytes())
 }
 
 pub(crate) fn nqn(volume: &Volume) -> Nqn {
@@ -19,6 +19,9 @@ pub(crate) fn nqn(volume: &Volume) -> Nqn {
 
 /// The settings count only for a tenant that is at home here, and the tenant's own rule for a host comes first.
 pub(crate) fn access(config: &Config, volume: &Volume, is_at_home: bool) -> Access {
+    if volume.importing {
+        return Access::only([]);
+    }
     let mut access =
         Access::only(config.allowed_hosts.iter().filter(|_| is_at_home).map(|host| host.nqn().clone()));
     access.others = match (is_at_home, config.allow_any_host, config.open_on_loopback) {

@@ -69,7 +69,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
             match self.start(&entry, &volume, &mut key_revision).await {
                 Ok(served) => {
                     entry.phase.send_replace(Phase::Online(served.clone()));
-                    if self.has_announced.get() {
+                    if self.has_announced.get() && !volume.importing {
                         hazel_service::announce(self.volumes.ready_message(&entry));
                     }
                     self.follow(&entry, &served, volume.size, key_revision).await
@@ -87,7 +87,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
                 .await;
             or(housemates.refused(), serving).await;
         };
-        or(entry.stop.requested(), running).await;
+        or(entry.stop.requested(), or(running, self.volumes.abandon_import_when_due(&entry))).await;
         let flushed = self.take_down(&entry, &volume).await;
         tracing::info!(volume = ?volume.name, flushed, "stopped serving it, and erased its keys");
         entry.phase.send_replace(Phase::Gone { flushed });
@@ -204,7 +204,8 @@ impl<'a, C: Connector> Keeper<'a, C> {
         });
         served.ok_or_else(|| Failure::new("its NVMe name is taken"))??;
         // NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
-        let suits_nbd = entry.is_at_home && (!entry.attachment.shared || traits.read_only);
+        let suits_nbd =
+            entry.is_at_home && !volume.importing && (!entry.attachment.shared || traits.read_only);
         let is_on_nbd = suits_nbd
             && self.volumes.nbd.add(
                 volume,

@@ -49,10 +49,9 @@ pub(crate) struct Common {
     /// How many reads were refused, and the last one.
     pub(crate) refusals: Mutex<(u64, Option<RefusedRead>)>,
     pub(crate) failures: AtomicU64,
-    /// Changes whenever a host opens a queue, or an import starts.
+    /// Changes whenever a host opens a queue.
     pub(crate) visit: AtomicU64,
-    /// The visit of an import that has not finished. Each step of a copy holds it.
-    pub(crate) import: tokio::sync::Mutex<Option<u64>>,
+
     pub(crate) nbd_clients: AtomicUsize,
 }
 
@@ -70,7 +69,7 @@ impl Common {
             refusals: Mutex::default(),
             failures: 0.into(),
             visit: u64::from_le_bytes(random_bytes()).into(),
-            import: Default::default(),
+
             nbd_clients: 0.into(),
         }
     }
@@ -101,11 +100,6 @@ impl<D: SealedDevice> Tenant<Plain<D>> {
     pub(crate) async fn write(&self, first: u64, data: Buf, fua: bool) -> Result<(), IoError> {
         self.admit(data.len()).await?;
         self.write_for(&Impatient, first, data, fua).await
-    }
-
-    pub(crate) async fn deallocate(&self, sectors: Range<u64>, fua: bool) -> Result<(), IoError> {
-        self.admit(0).await?;
-        self.deallocate_for(&Impatient, sectors, fua).await
     }
 
     pub(crate) async fn flush(&self) -> Result<(), IoError> {

@@ -15,6 +15,7 @@ use hazel_service::{Shutdown, WorkerClock};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
+use crate::copy::ImportDeadline;
 use crate::nbd::NbdDoor;
 use crate::per_thread::PerThread;
 use crate::striped::Striped;
@@ -71,6 +72,7 @@ pub(crate) struct Entry<D> {
     pub(crate) held: AtomicBool,
     /// Its tenant wants it served even if it may lack acknowledged writes.
     pub(crate) accepts_loss: AtomicBool,
+    pub(crate) import_deadline: ImportDeadline,
 }
 
 impl<D> Entry<D> {
@@ -83,6 +85,7 @@ impl<D> Entry<D> {
         let own = self.volume.borrow();
         (attachment.id, attachment.shared) == (self.attachment.id, self.attachment.shared)
             && (&listed.tenant, &listed.devices, listed.traits) == (&own.tenant, &own.devices, own.traits)
+            && (listed.importing, listed.known_as) == (own.importing, own.known_as)
     }
 
     pub(crate) fn is_held(&self) -> bool {
@@ -179,7 +182,9 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             !entry.is_gone() || listed.is_some() && entry.is_held()
         });
         for (id, (volume, attachment)) in attached {
-            if entries.contains_key(&id) {
+            // A volume that an import has replaced must first let go of the NQN.
+            let has_its_nqn = |other: &Arc<Entry<D>>| other.volume.borrow().public_id() == volume.public_id();
+            if entries.contains_key(&id) || volume.known_as.is_some() && entries.values().any(has_its_nqn) {
                 continue;
             }
             let is_at_home = self.config.tenant.as_ref() == Some(&volume.tenant);
@@ -196,6 +201,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 stop: Shutdown::new(),
                 held: false.into(),
                 accepts_loss: false.into(),
+                import_deadline: ImportDeadline::new(),
             });
             entries.insert(id, entry.clone());
             drop(self.arrivals.send(entry));

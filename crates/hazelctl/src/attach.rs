@@ -63,7 +63,7 @@ struct Attached {
 }
 
 pub(crate) fn nqn(volume: &Volume) -> Nqn {
-    Nqn::from_uuid(Uuid::from_bytes(volume.id.to_bytes()))
+    Nqn::from_uuid(Uuid::from_bytes(volume.public_id().to_bytes()))
 }
 
 /// A tenant's session, and a gateway that the tenant accepts.
@@ -161,7 +161,7 @@ pub(crate) async fn end(
     force: bool,
 ) -> Result<bool, Failure> {
     drop(gateway.refresh().await);
-    let request = DetachRequest { volume_id: volume.id.to_string(), force };
+    let request = DetachRequest { volume_id: volume.id.to_string(), force, visit: None };
     let flushed = match answer(WORK_TIME, gateway.client().detach(request)).await {
         Ok(answer) => answer.flushed,
         Err(_) if force => false,

@@ -173,7 +173,7 @@ impl Session {
     /// can stand in for another's volume by taking its ID as a name.
     pub(crate) fn volume(&self, name: &Name) -> Result<Volume, Failure> {
         let id = name.as_str().parse().ok();
-        let by_id = id.and_then(|id| self.view.volume(id));
+        let by_id = self.view.volumes.iter().find(|it| [Some(it.id), Some(it.public_id())].contains(&id));
         let mut named = self.view.volumes.iter().filter(|volume| volume.name == *name);
         match (by_id, named.next(), named.next()) {
             (Some(_), Some(own), _) if self.identity.role() == Role::Tenant => Ok(own.clone()),

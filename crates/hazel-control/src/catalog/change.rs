@@ -12,25 +12,103 @@ use crate::{Fingerprint, Policy};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "change.proto describes each")]
 pub enum Change {
-    Enrol { machine: Machine },
-    RevokeMachine { name: Name },
-    Advertise { address: Option<Address> },
-    CreateTenant { name: Name, key: Fingerprint, limits: Limits },
-    RevokeTenant { name: Name },
-    RecoverTenant { name: Name, key: Fingerprint },
-    SetPolicy { policy: Policy },
-    AddDevice { id: DeviceId, name: Option<Name> },
-    RemoveDevice { id: DeviceId },
-    ConfirmFreed { device: DeviceId, volumes: Vec<VolumeId> },
-    CreateVolume { id: VolumeId, name: Name, size: u64, traits: Traits, disks: Vec<Name> },
-    GrowVolume { volume: VolumeId, size: u64 },
-    SetTraits { volume: VolumeId, strict: bool, read_only: bool },
-    SetLimits { volume: VolumeId, limits: Limits },
-    DeleteVolume { volume: VolumeId },
-    SetHost { volume: VolumeId, host: Nqn, rule: Option<HostRule> },
-    Attach { volume: VolumeId, attachment: Attachment, takeover: bool },
-    Detach { volume: VolumeId, attachment: u64 },
-    RotateKey { volume: VolumeId, revision: u64 },
-    ConfirmKeys { volume: VolumeId, revision: u64 },
-    RetireKeys { volume: VolumeId, revision: u64, attachment: u64 },
+    Enrol {
+        machine: Machine,
+    },
+    RevokeMachine {
+        name: Name,
+    },
+    Advertise {
+        address: Option<Address>,
+    },
+    CreateTenant {
+        name: Name,
+        key: Fingerprint,
+        limits: Limits,
+    },
+    RevokeTenant {
+        name: Name,
+    },
+    RecoverTenant {
+        name: Name,
+        key: Fingerprint,
+    },
+    SetPolicy {
+        policy: Policy,
+    },
+    AddDevice {
+        id: DeviceId,
+        name: Option<Name>,
+    },
+    RemoveDevice {
+        id: DeviceId,
+    },
+    ConfirmFreed {
+        device: DeviceId,
+        volumes: Vec<VolumeId>,
+    },
+    CreateVolume {
+        id: VolumeId,
+        name: Name,
+        size: u64,
+        traits: Traits,
+        disks: Vec<Name>,
+    },
+    GrowVolume {
+        volume: VolumeId,
+        size: u64,
+    },
+    SetTraits {
+        volume: VolumeId,
+        strict: bool,
+        read_only: bool,
+    },
+    SetLimits {
+        volume: VolumeId,
+        limits: Limits,
+    },
+    DeleteVolume {
+        volume: VolumeId,
+    },
+    BeginImport {
+        volume: VolumeId,
+        replaces: Option<VolumeId>,
+    },
+    FinishImport {
+        volume: VolumeId,
+        name: Name,
+        size: u64,
+        replaces: Option<VolumeId>,
+        attachment: Option<u64>,
+    },
+    AbandonImport {
+        volume: VolumeId,
+    },
+    SetHost {
+        volume: VolumeId,
+        host: Nqn,
+        rule: Option<HostRule>,
+    },
+    Attach {
+        volume: VolumeId,
+        attachment: Attachment,
+        takeover: bool,
+    },
+    Detach {
+        volume: VolumeId,
+        attachment: u64,
+    },
+    RotateKey {
+        volume: VolumeId,
+        revision: u64,
+    },
+    ConfirmKeys {
+        volume: VolumeId,
+        revision: u64,
+    },
+    RetireKeys {
+        volume: VolumeId,
+        revision: u64,
+        attachment: u64,
+    },
 }

@@ -32,9 +32,20 @@ pub struct Volume {
     /// Empty for those who may not know them.
     #[serde(with = "hosts")]
     pub hosts: Hosts,
+    /// Whether an import is still filling it. No host is served until then.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub importing: bool,
+    /// The ID that hosts know it by, if an import has put it in another volume's place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub known_as: Option<VolumeId>,
 }
 
 impl Volume {
+    /// The ID in its NQN and its namespace's UUID.
+    pub fn public_id(&self) -> VolumeId {
+        self.known_as.unwrap_or(self.id)
+    }
+
     /// Its size.
     pub fn sectors(&self) -> u64 {
         self.size / SECTOR_SIZE as u64

@@ -49,7 +49,7 @@ records! {
     Tenant { name, key, revoked, policy, limits }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
-    Volume { id, name, tenant, devices, size, traits, limits, keys, attachments, hosts }
+    Volume { id, name, tenant, devices, size, traits, limits, keys, attachments, hosts, importing, known_as }
     Traits { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
     KeyState { revision, generations, current }
@@ -92,6 +92,9 @@ changes! {
     SetTraits { volume, strict, read_only }
     SetLimits { volume, limits }
     DeleteVolume { volume }
+    BeginImport { volume, replaces }
+    FinishImport { volume, name, size, replaces, attachment }
+    AbandonImport { volume }
     SetHost { volume, host, rule }
     Attach { volume, attachment, takeover }
     Detach { volume, attachment }

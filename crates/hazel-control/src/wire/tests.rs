@@ -65,6 +65,8 @@ proptest! {
             keys: KeyState { revision, generations: vec![code], current: code },
             attachments: vec![Attachment::new(Fingerprint([code; 32]), shared, vec!["[::1]:9".parse().unwrap()])],
             hosts: [("nqn.a".parse().unwrap(), authenticated())].into(),
+            importing: strict,
+            known_as: shared.then_some(VolumeId::from_bytes(ids[1])),
         };
         let sent = View { revision, volumes: vec![volume], ..View::default() };
         let encode = |view: &View| Wire::<pb::View>::send(view.clone()).encode_to_vec();

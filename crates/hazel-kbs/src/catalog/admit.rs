@@ -149,6 +149,13 @@ impl Catalog {
             Change::DeleteVolume { volume } => {
                 by(&[Admin, Tenant]).and_then(|()| self.delete_volume(author, *volume))
             }
+            Change::BeginImport { volume, replaces } => self.begin_import(author, *volume, *replaces),
+            Change::FinishImport { volume, name, size, replaces, attachment } => {
+                self.finish_import(author, *volume, name, *size, replaces.map(|id| (id, *attachment)))
+            }
+            Change::AbandonImport { volume } => {
+                by(&[Local, Tenant]).and_then(|()| self.abandon_import(author, *volume))
+            }
             Change::SetHost { volume, host, rule } => self.set_host(author, *volume, host, rule.as_ref()),
             Change::Attach { volume, attachment, takeover } => {
                 self.attach(author, *volume, attachment, *takeover)

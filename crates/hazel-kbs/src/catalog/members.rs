@@ -83,6 +83,7 @@ impl Catalog {
 
     pub(super) fn revoke_tenant(&mut self, name: &Name) -> Result<(), Objection> {
         self.tenant_mut(name)?.revoked = true;
+        self.remove_volumes(|volume| volume.tenant == *name && volume.importing);
         self.volumes
             .iter_mut()
             .filter(|volume| volume.tenant == *name)

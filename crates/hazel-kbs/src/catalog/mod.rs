@@ -3,6 +3,7 @@
 //! It is stored as JSON in an envelope, whose version covers these fields.
 
 mod admit;
+mod imports;
 mod members;
 #[cfg(test)]
 mod tests;

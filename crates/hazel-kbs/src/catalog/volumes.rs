@@ -15,7 +15,7 @@ pub(super) const MAX_HOSTS: usize = 8192;
 const MAX_STRIPES: usize = 32;
 const MAX_SERVERS: usize = 32;
 
-fn check_size(size: u64) -> Result<(), Objection> {
+pub(super) fn check_size(size: u64) -> Result<(), Objection> {
     let sector = SECTOR_SIZE as u64;
     let fits = (sector..=MAX_SECTORS * sector).contains(&size) && size.is_multiple_of(sector);
     if fits { Ok(()) } else { Err("a volume has from 4K to 1P, in whole sectors of 4096 bytes".into()) }
@@ -56,11 +56,11 @@ impl Catalog {
         found.ok_or_else(|| format!("there is no volume {id} that this credential may change"))
     }
 
-    fn own_volume(&mut self, tenant: &Member, id: VolumeId) -> Result<&mut Volume, Objection> {
+    pub(super) fn own_volume(&mut self, tenant: &Member, id: VolumeId) -> Result<&mut Volume, Objection> {
         self.volume_mut(id, |volume| tenant.owns(volume))
     }
 
-    fn is_deleted(&self, id: VolumeId) -> bool {
+    pub(super) fn is_deleted(&self, id: VolumeId) -> bool {
         self.devices.iter().any(|device| device.deleted.contains(&id))
     }
 
@@ -77,7 +77,10 @@ impl Catalog {
         if let Some(volume) = own().find(|volume| volume.name == *name) {
             return if volume.id == id { Ok(()) } else { Err(format!("there is a volume {name:?} already")) };
         }
-        if self.salts.contains_key(&id) || self.is_deleted(id) || id.to_bytes() == [0; 16] {
+        if self.volumes.iter().any(|it| it.id == id || it.public_id() == id)
+            || self.is_deleted(id)
+            || id.to_bytes() == [0; 16]
+        {
             return Err(format!("the ID {id} is taken"));
         }
         if own().count() >= MAX_VOLUMES {
@@ -95,6 +98,8 @@ impl Catalog {
             keys: KeyState { revision: 1, generations: vec![0], current: 0 },
             attachments: Vec::new(),
             hosts: Hosts::new(),
+            importing: false,
+            known_as: None,
         });
         self.salts.insert(id, vec![Secret::random()]);
         Ok(())
@@ -162,12 +167,15 @@ impl Catalog {
             self.tenants.iter().filter(|it| it.revoked).map(|it| it.name.clone()).collect();
         let may =
             |it: &Volume| author.owns(it) || author.role() == Role::Admin && orphaning.contains(&it.tenant);
-        let volume = self.volume_mut(id, may)?;
-        let devices = check_detached(volume).map(|()| volume.devices.clone())?;
-        self.devices.iter_mut().filter(|it| devices.contains(&it.id)).for_each(|it| it.deleted.push(id));
-        self.volumes.retain(|volume| volume.id != id);
-        self.salts.remove(&id);
-        Ok(())
+        check_detached(self.volume_mut(id, may)?).map(|()| self.remove_volumes(|volume| volume.id == id))
+    }
+
+    /// Destroys their keys, and has their disks free their space.
+    pub(super) fn remove_volumes(&mut self, is_meant: impl Fn(&Volume) -> bool) {
+        for Volume { id, devices, .. } in self.volumes.extract_if(.., |volume| is_meant(volume)) {
+            self.devices.iter_mut().filter(|it| devices.contains(&it.id)).for_each(|it| it.deleted.push(id));
+            self.salts.remove(&id);
+        }
     }
 
     pub(super) fn set_host(
@@ -197,6 +205,9 @@ impl Catalog {
         takeover: bool,
     ) -> Result<(), Objection> {
         let volume = self.own_volume(tenant, id)?;
+        if volume.importing && !(new.automatic && volume.attachments.iter().all(|it| it.id == new.id)) {
+            return Err(format!("volume {:?} holds an import that has not finished", volume.name));
+        }
         if new.shared && volume.traits.small_sectors && !volume.traits.read_only {
             return Err("a volume with 512-byte sectors cannot have several writers".into());
         }
@@ -228,6 +239,8 @@ impl Catalog {
         let volume = self.own_volume(tenant, id)?;
         volume.attachments.retain(|it| it.id != attachment);
         promote_if_held(volume);
+        // Only its gateway would notice that the import has ended.
+        self.remove_volumes(|it| it.id == id && it.importing && it.attachments.is_empty());
         Ok(())
     }
 

@@ -64,6 +64,9 @@ impl Export {
         }
         let mut gate = Gate::pass(target).await?;
         let volume = gate.session.volume(name)?;
+        if volume.importing {
+            return Err(Failure::new(format!("volume {name:?} holds an import that has not finished")));
+        }
         let sink = if is_stream { Sink::standard_output() } else { Sink::file(path, volume.size) };
         let sink = sink.map_err(|error| self.unwritable(error))?;
         let copying =

@@ -1,6 +1,6 @@
 //! Making, changing and deleting volumes.
 
-use hazel_control::{Attachment, Change, Name, Role, Traits, Volume};
+use hazel_control::{Attachment, Change, Fingerprint, Name, Role, Traits, Volume};
 use hazel_core::{Protection, VolumeId};
 use hazel_service::{Failure, Size, announce};
 
@@ -10,30 +10,35 @@ use crate::services::{self, CallError, Gateway, Server, WORK_TIME, answer};
 use crate::session::{Session, Target, key_here};
 use crate::{report, status};
 
-/// Adds a volume to the catalog, attached to this machine's gateway if the tenant is at home there.
-pub(super) async fn add(
+/// The disks for a new volume. With none, the broker picks one.
+pub(super) async fn disks_for(
     target: &Target,
-    session: &mut Session,
-    name: Name,
-    size: Size,
-    traits: Traits,
+    session: &Session,
     shape: &Shape,
-) -> Result<Volume, Failure> {
-    let (id, mut disks) = (VolumeId::random(), session.disks(&shape.disks)?);
-    if disks.is_empty() {
-        disks.extend(emptiest_disk_here(target, session).await?);
+) -> Result<Vec<Name>, Failure> {
+    if shape.disks.is_empty() {
+        Ok(Vec::from_iter(emptiest_disk_here(target, session).await?))
+    } else {
+        session.disks(&shape.disks)
     }
-    let mut changes =
-        vec![Change::CreateVolume { id, name: name.clone(), size: size.bytes(), traits, disks }];
-    if let Some(gateway) = key_here(target, Role::Local)?
-        && session.home(target)?.is_some()
-        && !shape.detached
-    {
-        let attachment = Attachment { automatic: true, ..Attachment::new(gateway, false, Vec::new()) };
-        changes.push(Change::Attach { volume: id, attachment, takeover: false });
-    }
-    session.apply(changes).await?;
-    session.volume(&name)
+}
+
+/// Attaches a new volume to this machine's gateway, if the tenant is at home there.
+pub(super) fn attachment_at_home(
+    target: &Target,
+    session: &Session,
+    volume: VolumeId,
+    shape: &Shape,
+) -> Result<Option<Change>, Failure> {
+    let is_served_here = session.home(target)?.is_some() && !shape.detached;
+    Ok(key_here(target, Role::Local)?
+        .filter(|_| is_served_here)
+        .map(|gateway| attach_unasked(volume, gateway)))
+}
+
+pub(super) fn attach_unasked(volume: VolumeId, gateway: Fingerprint) -> Change {
+    let attachment = Attachment { automatic: true, ..Attachment::new(gateway, false, Vec::new()) };
+    Change::Attach { volume, attachment, takeover: false }
 }
 
 /// The broker knows neither which disks are down, nor that `up` reaches only those of its own machine.
@@ -62,7 +67,12 @@ pub(super) async fn create(
     shape: &Shape,
 ) -> Result<(), Failure> {
     let mut session = target.session(&[Role::Tenant]).await?;
-    let volume = add(target, &mut session, name, size, traits, shape).await?;
+    let (id, disks) = (VolumeId::random(), disks_for(target, &session, shape).await?);
+    let mut changes =
+        vec![Change::CreateVolume { id, name: name.clone(), size: size.bytes(), traits, disks }];
+    changes.extend(attachment_at_home(target, &session, id, shape)?);
+    session.apply(changes).await?;
+    let volume = session.volume(&name)?;
     announce(format_args!("made volume {:?} of {size}, {}", volume.name, nqn(&volume)));
     match Gateway::find(target, &session.identity)?.filter(|_| !volume.attachments.is_empty()) {
         None => announce("note: `hazelctl attach` has a gateway serve it"),
@@ -151,8 +161,7 @@ pub(super) async fn set(
     let mut changes = vec![Change::SetTraits { volume: volume.id, strict, read_only }];
     if let Some(idle) = check_unused(target, &session, &volume).await? {
         idle.end(&mut session, &volume, false).await?;
-        let attachment = Attachment { automatic: true, ..Attachment::new(idle.0.machine, false, Vec::new()) };
-        changes.push(Change::Attach { volume: volume.id, attachment, takeover: false });
+        changes.push(attach_unasked(volume.id, idle.0.machine));
     }
     session.apply(changes).await?;
     let word = |is_on| if is_on { "on" } else { "off" };

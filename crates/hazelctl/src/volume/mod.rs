@@ -1,12 +1,12 @@
 //! `hazelctl volume`: a tenant's volumes, from creation to deletion.
 
 mod export;
+mod image;
 mod import;
 mod keys;
 mod life;
+mod recognise;
 mod sparse;
-
-use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use hazel_control::{Limits, Name, Traits, Volume};
@@ -74,16 +74,8 @@ pub(crate) enum Command {
         #[arg(long, short)]
         yes: bool,
     },
-    /// Copy a raw image into a volume, which is made if there is none of that name
-    Import {
-        name: Name,
-        image: PathBuf,
-        /// Replace what an existing volume holds without being asked
-        #[arg(long, short)]
-        yes: bool,
-        #[command(flatten)]
-        shape: Shape,
-    },
+    /// Make a volume from a raw image, or replace what one holds; if that fails, nothing changes
+    Import(import::Import),
     /// Copy a volume into a new raw image, which is not encrypted
     Export(export::Export),
     /// Seal a volume's new writes under a new key; what it holds stays readable
@@ -173,9 +165,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Set { name, strict, read_only } => life::set(target, &name, strict, read_only).await,
         Command::Limit { name, limits } => life::limit(target, &name, &limits).await,
         Command::Delete { name, yes } => life::delete(target, &name, yes).await,
-        Command::Import { name, image, yes, shape } => {
-            import::import(target, name, &image, yes, &shape).await
-        }
+        Command::Import(import) => import.run(target).await,
         Command::Export(export) => export.run(target).await,
         Command::Rotate { name, reseal } => keys::rotate(target, &name, reseal).await,
         Command::Reseal { name } => keys::reseal(target, &name).await,

@@ -1,6 +1,7 @@
 //! A catalog with two of everything, so that each test can try the wrong one too.
 
 mod attachments;
+mod imports;
 mod keys;
 mod members;
 mod permissions;

@@ -1,0 +1,90 @@
+//! An import fills a volume of its own, which one change then turns into an ordinary one or swaps in for another.
+
+use hazel_control::{Attachment, Name, Traits, Volume};
+use hazel_core::VolumeId;
+
+use super::volumes::check_size;
+use super::{Catalog, Member, Objection};
+
+impl Catalog {
+    pub(super) fn begin_import(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        replaces: Option<VolumeId>,
+    ) -> Result<(), Objection> {
+        let limits = replaces.map(|old| self.own_volume(tenant, old).map(|old| old.limits)).transpose()?;
+        let volume = self.own_volume(tenant, id)?;
+        if !volume.importing && !volume.attachments.is_empty() {
+            return Err(format!("volume {:?} is attached; detach it first", volume.name));
+        }
+        (volume.importing, volume.limits) = (true, limits.unwrap_or(volume.limits));
+        Ok(())
+    }
+
+    /// `replaces` is a volume, and the attachment under which its gateway has found it unused.
+    pub(super) fn finish_import(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        name: &Name,
+        size: u64,
+        replaces: Option<(VolumeId, Option<u64>)>,
+    ) -> Result<(), Objection> {
+        let filled = self.own_volume(tenant, id).map_err(|_| "the import was abandoned meanwhile")?.clone();
+        if !filled.importing {
+            return if filled.name == *name {
+                Ok(())
+            } else {
+                Err(format!("volume {:?} holds no import", filled.name))
+            };
+        }
+        check_size(size)?;
+        let mut finished =
+            Volume { name: name.clone(), size, attachments: Vec::new(), importing: false, ..filled };
+        let mut place = id;
+        if let Some((old, attachment)) = replaces {
+            let gone = |_| format!("volume {name:?} was deleted or replaced meanwhile");
+            finished = succeed(self.own_volume(tenant, old).map_err(gone)?, attachment, finished)?;
+            place = old;
+        }
+        if self.volumes.iter().any(|it| tenant.owns(it) && it.name == *name && it.id != place) {
+            return Err(format!("a volume {name:?} was made meanwhile"));
+        }
+        // It takes the old one's place in the list too, which is oldest first.
+        let old = std::mem::replace(self.own_volume(tenant, place)?, finished);
+        if old.id != id {
+            *self.volume_mut(id, |it| it.importing)? = old;
+            self.remove_volumes(|it| it.id == place);
+        }
+        Ok(())
+    }
+
+    pub(super) fn abandon_import(&mut self, author: &Member, id: VolumeId) -> Result<(), Objection> {
+        let may = |it: &Volume| author.owns(it) || it.attachment_to(author.key()).is_some();
+        if !self.is_deleted(id) {
+            self.volume_mut(id, may)?;
+        }
+        self.remove_volumes(|it| it.id == id && it.importing);
+        Ok(())
+    }
+}
+
+/// `new`, with all that hosts and people know of `old`.
+fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume, Objection> {
+    if !old.attachments.iter().map(|it| it.id).eq(attachment) {
+        return Err(format!("volume {:?} was attached or detached meanwhile", old.name));
+    }
+    if old.importing || old.traits != (Traits { strict: old.traits.strict, ..new.traits }) {
+        return Err(format!("the settings of volume {:?} have changed meanwhile", old.name));
+    }
+    Ok(Volume {
+        size: new.size.max(old.size),
+        traits: old.traits,
+        limits: old.limits,
+        attachments: old.attachments.iter().map(|it| Attachment { keys_held: 0, ..it.clone() }).collect(),
+        hosts: old.hosts.clone(),
+        known_as: Some(old.public_id()),
+        ..new
+    })
+}
