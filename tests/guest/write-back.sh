@@ -1,5 +1,5 @@
 #!/bin/bash
-# Hazel serves the kernel that it runs on, which has as many dirty pages for it as its default limits allow.
+# Hazel serves the kernel that it runs on, which has nine tenths of its free memory in dirty pages for it.
 # shellcheck source=tests/guest/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -9,6 +9,7 @@ start up --size 768M --disk /dev/nvme0n1
 connect up
 mkfs.ext4 -q -E lazy_journal_init=1 "$dev"
 mount "$dev" "$mnt"
+echo 90 >/proc/sys/vm/dirty_ratio
 step "writing $mib MiB"
 dd if=/dev/zero of="$mnt/large" bs=1M count="$mib" status=none
 echo "the end" >>"$mnt/large"

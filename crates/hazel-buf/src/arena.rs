@@ -1,4 +1,4 @@
-//! One fixed range of memory that a device can register once.
+//! One fixed range of memory, faulted in from the start, that a device can register once.
 //!
 //! Pieces are never split or joined. Each size starts with a share of its own, so that no workload can leave
 //! another size with nothing, and the rest goes to the sizes that ask first.
@@ -11,8 +11,9 @@ use crate::ALIGNMENT;
 use crate::pool::{CLASSES, Page};
 
 /// Room for the shares, a full resend log of the default size, and the commands in flight.
-const PAGES: usize = (128 << 20) / ALIGNMENT;
-const SHARE_PAGES: usize = (4 << 20) / ALIGNMENT;
+const DEVICE_BYTES: usize = 128 << 20;
+/// Each size starts with one part in so many.
+const SHARES: usize = 32;
 /// How much of one size moves between a thread and the shared lists at a time.
 const BATCH_PAGES: usize = 64;
 
@@ -35,14 +36,20 @@ struct Free {
 impl Arena {
     /// The arena, which the first call allocates. It is never moved or freed.
     pub fn reserve() -> &'static Self {
+        Self::reserve_bytes(DEVICE_BYTES)
+    }
+
+    /// The same, with this size if it is the first call.
+    pub fn reserve_bytes(bytes: usize) -> &'static Self {
         ARENA.get_or_init(|| {
-            let uncut = vec![Page::ZERO; PAGES].leak();
+            let pages = bytes / ALIGNMENT;
+            let uncut = vec![Page::ZERO; pages].leak();
             let start = uncut.as_mut_ptr().expose_provenance();
             let mut free = Free { classes: Default::default(), uncut };
             for class in 0..CLASSES {
-                free.classes[class] = (0..SHARE_PAGES >> class).map_while(|_| free.cut(class)).collect();
+                free.classes[class] = (0..(pages / SHARES) >> class).map_while(|_| free.cut(class)).collect();
             }
-            Self { addresses: start..start + PAGES * ALIGNMENT, free: Mutex::new(free) }
+            Self { addresses: start..start + pages * ALIGNMENT, free: Mutex::new(free) }
         })
     }
 

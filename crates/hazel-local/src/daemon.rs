@@ -37,9 +37,9 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         follower: follower.clone(),
         thread: Worker::start("hazel-link")?,
         turns: RefCell::default(),
-        budget: Arc::new(ResendBudget::new(
+        budget: Arc::new(ResendBudget::new(hazel_service::affordable(
             usize::try_from(config.resend_budget.bytes()).unwrap_or(usize::MAX),
-        )),
+        ))),
         files: LogFiles::new(&config.resend_dir, follower.identity().machine_key()),
     };
     or(network.files.tidy(&follower), crate::serve(config, follower.clone(), ports, &network, shutdown)).await

@@ -38,7 +38,14 @@ pub async fn serve<C: Connector>(
     let volumes = Arc::new(Volumes {
         config: config.clone(),
         follower: follower.clone(),
-        target: Target::new(Limits { connections: MAX_CONNECTIONS, ..Limits::default() }, workers.handles())?,
+        target: Target::new(
+            Limits {
+                connections: MAX_CONNECTIONS,
+                buffered_bytes: hazel_service::affordable(Limits::default().buffered_bytes),
+                ..Limits::default()
+            },
+            workers.handles(),
+        )?,
         nbd: NbdDoor::new(nbd, config.nbd_multi_conn, workers.handles())?,
         workers: workers.handles().into(),
         endpoints: Default::default(),
@@ -48,6 +55,7 @@ pub async fn serve<C: Connector>(
     let broker = follower.broker().clone();
     volumes.target.observe_refused_hosts(move |cause| broker.report_refusal(cause));
     let keeper = Keeper::new(&volumes, connector, Ciphers::start(config.cipher, workers.handles()).await?);
+    hazel_service::prepare_for_write_back();
 
     let serving = async {
         let mut views = follower.subscribe();

@@ -30,8 +30,10 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     };
     // A queue for each of the peer's workers, and one for resending.
     let io_queues = u16::try_from(WorkerCount::MAX + 1)?;
+    let buffered_bytes = hazel_service::affordable(Limits::default().buffered_bytes);
+    hazel_service::prepare_for_write_back();
     let target = Target::new(
-        Limits { io_queues, connections: MAX_CONNECTIONS, ..Limits::default() },
+        Limits { io_queues, connections: MAX_CONNECTIONS, buffered_bytes, ..Limits::default() },
         workers.handles(),
     )?;
     let link = Arc::new(Link { target, follower: follower.clone() });

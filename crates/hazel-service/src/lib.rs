@@ -16,6 +16,7 @@ mod size;
 mod socket_file;
 mod systemd;
 mod wait;
+mod write_back;
 
 pub use address::{Address, AddressError, ResolveError};
 pub use boot::BootId;
@@ -29,3 +30,4 @@ pub use shutdown::Shutdown;
 pub use size::{Size, SizeError};
 pub use socket_file::{SocketFile, SocketFileError};
 pub use wait::{BindError, LockError, bind, bind_optional, bind_with, lock};
+pub use write_back::{affordable, prepare_for_write_back};
