@@ -1,5 +1,6 @@
 //! A stock Linux kernel as the tenant, in a QEMU guest. The checks are in the scripts beside this file.
 
+mod disks;
 #[cfg(feature = "rdma")]
 mod package;
 #[cfg(feature = "rdma")]

@@ -2,6 +2,7 @@
 
 mod discard;
 pub mod nvme;
+mod retry;
 
 use std::io;
 use std::ops::Range;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use hazel_buf::{ALIGNMENT, Buf, SharedBuf};
 pub use nix::fcntl::FallocateFlags;
 
+use self::retry::{Retry, Verdict};
 use crate::ring::ops;
 
 /// How a [`File`] reaches the kernel.
@@ -25,6 +27,7 @@ pub enum Mode {
 
 /// A handle to an open file, usable from any runtime's thread.
 ///
+/// A request that the kernel has no room for, or that is interrupted, is sent again. Every error is logged.
 /// Dropping the future of a change does not stop it: the change may still reach the file, after later ones.
 #[derive(Clone, Debug)]
 pub struct File {
@@ -75,21 +78,24 @@ impl File {
         if let Err(error) = signed(offset) {
             return (Err(error), buf);
         }
-        let mut filled = 0;
+        let (mut filled, mut retry) = (0, Retry::default());
         while filled < wanted {
             let (rest, position) = (part.start + filled..part.end, offset + filled as u64);
             let result;
             (result, buf) = match self.mode {
-                Mode::Ring => ops::read(&self.file, buf, rest, position).await,
+                Mode::Ring => ops::read(&self.file, buf, rest, position, retry.issue()).await,
                 Mode::Inline => (self.file.read_at(&mut buf[rest], position), buf),
             };
             match result {
                 Ok(0) => break,
                 Ok(count) => filled += count,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 // Direct I/O may refuse to go on from inside a block, where only the file's end can leave it.
                 Err(error) if error.raw_os_error() == Some(libc::EINVAL) && filled % ALIGNMENT != 0 => break,
-                Err(error) => return (Err(error), buf),
+                Err(error) => {
+                    if let Err(error) = retry.after(&self.file, "read", error, Verdict::of).await {
+                        return (Err(error), buf);
+                    }
+                }
             }
         }
         (Ok(filled), buf)
@@ -97,32 +103,29 @@ impl File {
 
     /// Writes all of `data` at `offset`.
     pub async fn write_at(&self, data: SharedBuf, offset: u64) -> io::Result<()> {
-        match self.mode {
-            Mode::Ring => self.write_through_ring(data, offset, 0).await,
-            Mode::Inline => self.file.write_all_at(&data, offset),
-        }
+        self.write(data, offset, 0).await
     }
 
     /// Writes all of `data` at `offset` so that it survives a power cut, using FUA where the device has it.
     /// It promises nothing about other writes.
     pub async fn write_durably_at(&self, data: SharedBuf, offset: u64) -> io::Result<()> {
-        match self.mode {
-            Mode::Ring => self.write_through_ring(data, offset, libc::RWF_DSYNC).await,
-            Mode::Inline => self.file.write_all_at(&data, offset).and_then(|()| self.file.sync_data()),
-        }
+        self.write(data, offset, libc::RWF_DSYNC).await?;
+        if self.mode == Mode::Inline { self.sync_data().await } else { Ok(()) }
     }
 
-    async fn write_through_ring(&self, data: SharedBuf, offset: u64, flags: i32) -> io::Result<()> {
+    async fn write(&self, data: SharedBuf, offset: u64, flags: i32) -> io::Result<()> {
         signed(offset)?;
-        let mut written = 0;
+        let (mut written, mut retry) = (0, Retry::default());
         while written < data.len() {
-            match ops::write(&self.file, data.slice(written..data.len()), offset + written as u64, flags)
-                .await
-            {
+            let (rest, position) = (data.slice(written..data.len()), offset + written as u64);
+            let result = match self.mode {
+                Mode::Ring => ops::write(&self.file, rest, position, flags, retry.issue()).await,
+                Mode::Inline => self.file.write_at(&rest, position),
+            };
+            match result {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(count) => written += count,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
+                Err(error) => retry.after(&self.file, "write", error, Verdict::of).await?,
             }
         }
         Ok(())
@@ -130,22 +133,31 @@ impl File {
 
     /// Makes every completed write survive a power cut, as `fdatasync` does.
     pub async fn sync_data(&self) -> io::Result<()> {
-        match self.mode {
-            Mode::Ring => ops::sync_data(&self.file).await,
-            Mode::Inline => self.file.sync_data(),
+        let mut retry = Retry::default();
+        loop {
+            let result = match self.mode {
+                Mode::Ring => ops::sync_data(&self.file).await,
+                Mode::Inline => self.file.sync_data(),
+            };
+            let Err(error) = result else { return Ok(()) };
+            retry.after(&self.file, "flush", error, Verdict::of_flush).await?;
         }
     }
 
     /// Allocates, zeroes or frees a range, as `fallocate` does.
     pub async fn fallocate(&self, flags: FallocateFlags, offset: u64, len: u64) -> io::Result<()> {
+        let mut retry = Retry::default();
         loop {
             let result = match self.mode {
                 Mode::Ring => ops::fallocate(&self.file, flags.bits(), offset, len).await,
                 Mode::Inline => nix::fcntl::fallocate(&self.file, flags, signed(offset)?, signed(len)?)
                     .map_err(Into::into),
             };
-            if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
-                return result;
+            match result {
+                Err(error) if error.raw_os_error() != Some(libc::EOPNOTSUPP) => {
+                    retry.after(&self.file, "fallocate", error, Verdict::of).await?
+                }
+                result => return result,
             }
         }
     }

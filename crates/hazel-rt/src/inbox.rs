@@ -64,7 +64,8 @@ impl Inbox {
         let mut count = Buf::recycled(size_of::<u64>());
         loop {
             let result;
-            (result, count) = ops::read(&self.doorbell, count, 0..size_of::<u64>(), 0).await;
+            (result, count) =
+                ops::read(&self.doorbell, count, 0..size_of::<u64>(), 0, ops::Issue::AtOnce).await;
             if let Err(error) = result {
                 assert!(error.kind() == io::ErrorKind::Interrupted, "cannot read an eventfd: {error}");
             }

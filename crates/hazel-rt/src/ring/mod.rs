@@ -22,6 +22,10 @@ use crate::{StartError, executor};
 /// holds back the completions that do not fit.
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 2048;
+/// The most kernel threads for requests that block on a disk. By default there are four for each processor, which one
+/// stalled disk would take from all others. A thread starts only when all others are blocked.
+const KERNEL_THREADS: u32 = 1 << 16;
+
 /// The user data of cancellations, whose own results tell nothing that their targets' will not.
 const UNTRACKED: u64 = u64::MAX;
 
@@ -65,6 +69,10 @@ impl Ring {
         if !(uring.params().is_feature_nodrop() && uring.params().is_feature_ext_arg()) {
             return Err(StartError::KernelTooOld);
         }
+        uring
+            .submitter()
+            .register_iowq_max_workers(&mut [KERNEL_THREADS, 0])
+            .map_err(StartError::from_ring_setup)?;
         Ok(Self { uring: RefCell::new(uring), slots: RefCell::default() })
     }
 }

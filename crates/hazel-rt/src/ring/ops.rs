@@ -11,14 +11,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
-use io_uring::opcode;
 use io_uring::types::{Fd, FsyncFlags};
+use io_uring::{opcode, squeue};
 use socket2::{SockAddr, Socket};
 
 use super::{OnDrop, Op};
 use crate::{SendBatch, timeout};
 
 const IOV_MAX: usize = libc::UIO_MAXIOV as usize;
+
+/// How the kernel first tries a read or a write.
+#[derive(Clone, Copy)]
+pub(crate) enum Issue {
+    /// On this thread, without waiting.
+    AtOnce,
+    /// On a thread of its own, where it may wait for room in a device's queue.
+    MayWait,
+}
+
+impl Issue {
+    fn flags(self) -> squeue::Flags {
+        match self {
+            Self::AtOnce => squeue::Flags::empty(),
+            Self::MayWait => squeue::Flags::ASYNC,
+        }
+    }
+}
 
 fn raw(fd: &impl AsFd) -> Fd {
     Fd(fd.as_fd().as_raw_fd())
@@ -34,10 +52,12 @@ pub(crate) async fn read(
     mut buf: Buf,
     part: Range<usize>,
     offset: u64,
+    issue: Issue,
 ) -> (io::Result<usize>, Buf) {
     let target = &mut buf[part];
     let len = entry_len(target);
-    let entry = opcode::Read::new(raw(fd), target.as_mut_ptr(), len).offset(offset).build();
+    let entry =
+        opcode::Read::new(raw(fd), target.as_mut_ptr(), len).offset(offset).build().flags(issue.flags());
     // SAFETY: the target lies in `buf`, which has one owner and whose bytes do not move with it.
     let (result, (_, buf)) = unsafe { Op::start(entry, (Arc::clone(fd), buf), OnDrop::Finish) }.await;
     (result, buf)
@@ -48,10 +68,11 @@ pub(crate) async fn write(
     data: SharedBuf,
     offset: u64,
     flags: i32,
+    issue: Issue,
 ) -> io::Result<usize> {
     let entry = opcode::Write::new(raw(file), data.as_ptr(), entry_len(&data)).offset(offset).rw_flags(flags);
     // SAFETY: the bytes of `data` neither move nor change while a view of them exists.
-    unsafe { Op::start(entry.build(), (Arc::clone(file), data), OnDrop::Finish) }.await.0
+    unsafe { Op::start(entry.build().flags(issue.flags()), (Arc::clone(file), data), OnDrop::Finish) }.await.0
 }
 
 pub(crate) async fn sync_data(file: &Arc<std::fs::File>) -> io::Result<()> {

@@ -3,7 +3,7 @@
 //! They need entries of twice the usual size. So a thread that sends one gets a second ring, whose descriptor
 //! its first ring watches, and other threads pay nothing.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -15,7 +15,7 @@ use hazel_buf::{Buf, SharedBuf};
 use io_uring::types::Fd;
 use io_uring::{IoUring, cqueue, opcode, squeue};
 
-use super::{COMPLETION_ENTRIES, Entries, OnDrop, Op, Ring, SUBMISSION_ENTRIES, ops};
+use super::{Entries, OnDrop, Op, Ring, SUBMISSION_ENTRIES, ops};
 use crate::{before_sleep, sleep, spawn};
 
 // From `linux/nvme_ioctl.h`.
@@ -33,27 +33,54 @@ impl Entries for Large {
     type Completion = cqueue::Entry32;
 }
 
+/// A ring, and which entries of its submission queue still have a command in flight.
+///
+/// When a device's queue is full or frozen, Linux 6.12 reads a command from its entry again later, on another thread. Had
+/// the entry been reused, it would run the newer command twice and report the older one as done.
+struct Queue {
+    ring: Rc<Ring<Large>>,
+    /// One for each entry. A command holds a clone until it completes.
+    claims: Vec<Rc<()>>,
+    next: Cell<usize>,
+}
+
 thread_local! {
-    /// Owned by the task that reaps it, so that it ends with the runtime.
-    static RING: RefCell<Weak<Ring<Large>>> = const { RefCell::new(Weak::new()) };
+    /// Each is owned by the task that reaps it, so that it ends with the runtime.
+    static QUEUES: RefCell<Vec<Weak<Queue>>> = const { RefCell::new(Vec::new()) };
 }
 
-fn ring() -> io::Result<Rc<Ring<Large>>> {
-    if let Some(ring) = RING.with_borrow(Weak::upgrade) {
-        return Ok(ring);
+/// A ring whose next entry is free, and the claim on that. A slow command makes others use a further ring, and not wait.
+fn free_entry() -> io::Result<(Rc<Ring<Large>>, Rc<()>)> {
+    QUEUES.with_borrow_mut(|queues| {
+        let is_free = |queue: &Rc<Queue>| Rc::strong_count(&queue.claims[queue.next.get()]) == 1;
+        let queue = match queues.iter().filter_map(Weak::upgrade).find(is_free) {
+            Some(queue) => queue,
+            None => {
+                queues.retain(|queue| queue.strong_count() > 0);
+                Queue::start().inspect(|queue| queues.push(Rc::downgrade(queue)))?
+            }
+        };
+        let entry = queue.next.replace((queue.next.get() + 1) % queue.claims.len());
+        Ok((Rc::clone(&queue.ring), Rc::clone(&queue.claims[entry])))
+    })
+}
+
+impl Queue {
+    fn start() -> io::Result<Rc<Self>> {
+        // With no deferred work, since its completions must show while the thread waits on the other ring.
+        let uring = IoUring::builder().setup_submit_all().build(SUBMISSION_ENTRIES)?;
+        // SAFETY: `uring` keeps its descriptor open while it is being duplicated.
+        let descriptor = Arc::new(unsafe { BorrowedFd::borrow_raw(uring.as_raw_fd()) }.try_clone_to_owned()?);
+        let claims = (0..uring.params().sq_entries()).map(|_| Rc::default()).collect();
+        let ring = Rc::new(Ring { uring: RefCell::new(uring), slots: RefCell::default() });
+        let queue = Rc::new(Self { ring, claims, next: Cell::new(0) });
+        spawn(keep_reaping(Rc::clone(&queue), descriptor)).detach();
+        Ok(queue)
     }
-    // With no deferred work, since its completions must show while the thread waits on the other ring.
-    let uring =
-        IoUring::builder().setup_cqsize(COMPLETION_ENTRIES).setup_submit_all().build(SUBMISSION_ENTRIES)?;
-    // SAFETY: `uring` keeps its descriptor open while it is being duplicated.
-    let descriptor = Arc::new(unsafe { BorrowedFd::borrow_raw(uring.as_raw_fd()) }.try_clone_to_owned()?);
-    let ring = Rc::new(Ring { uring: RefCell::new(uring), slots: RefCell::default() });
-    RING.set(Rc::downgrade(&ring));
-    spawn(keep_reaping(Rc::clone(&ring), descriptor)).detach();
-    Ok(ring)
 }
 
-async fn keep_reaping(ring: Rc<Ring<Large>>, descriptor: Arc<OwnedFd>) {
+async fn keep_reaping(queue: Rc<Queue>, descriptor: Arc<OwnedFd>) {
+    let ring = &queue.ring;
     loop {
         if ops::readable(&descriptor).await.is_err() {
             sleep(Duration::from_millis(1)).await;
@@ -110,8 +137,8 @@ pub(crate) async unsafe fn execute(
     mut data: Data,
     mut metadata: Buf,
 ) -> (io::Result<usize>, Data, Buf) {
-    let ring = match ring() {
-        Ok(ring) => ring,
+    let (ring, claim) = match free_entry() {
+        Ok(free) => free,
         Err(error) => return (Err(error), data, metadata),
     };
     let bytes = match &mut data {
@@ -123,7 +150,7 @@ pub(crate) async unsafe fn execute(
     // SAFETY: the entry points only into these buffers, whose bytes do not move with them. Those that the
     // device writes have one owner.
     let op = unsafe {
-        Op::start_on(Rc::clone(&ring), entry, (Arc::clone(device), data, metadata), OnDrop::Finish)
+        Op::start_on(Rc::clone(&ring), entry, (Arc::clone(device), claim, data, metadata), OnDrop::Finish)
     };
     // The first of a tick's commands to get here submits them all.
     while !ring.uring.borrow_mut().submission().is_empty() {
@@ -132,7 +159,7 @@ pub(crate) async unsafe fn execute(
             ring.enter(Some(Duration::ZERO));
         }
     }
-    let (status, (_, data, metadata)) = op.await;
+    let (status, (_, _, data, metadata)) = op.await;
     (status, data, metadata)
 }
 
@@ -143,6 +170,16 @@ pub(crate) fn namespace_id(device: &File) -> io::Result<u32> {
     u32::try_from(id).map_err(|_| io::Error::last_os_error())
 }
 
+fn explain(error: io::Error) -> io::Error {
+    match error.raw_os_error() {
+        Some(libc::EACCES) if crate::kernel_is_before(6, 2) => io::Error::new(
+            error.kind(),
+            "Linux before 6.2 takes NVMe commands only from a process with CAP_SYS_ADMIN; grant that, or use a newer kernel",
+        ),
+        _ => error,
+    }
+}
+
 /// Runs Identify for the structure `kind`, blocking.
 pub(crate) fn identify(device: &File, namespace: u32, kind: u8) -> io::Result<Box<[u8; IDENTIFY_LEN]>> {
     let mut data = Buf::zeroed(IDENTIFY_LEN);
@@ -151,7 +188,24 @@ pub(crate) fn identify(device: &File, namespace: u32, kind: u8) -> io::Result<Bo
     // SAFETY: the kernel touches the first 72 bytes of the command, and Identify fills exactly this buffer.
     match unsafe { libc::ioctl(device.as_raw_fd(), IOCTL_ADMIN_CMD as _, command.as_mut_ptr()) } {
         0 => Ok(Box::new(*data.first_chunk().expect("it has that length"))),
-        ..0 => Err(io::Error::last_os_error()),
+        ..0 => Err(explain(io::Error::last_os_error())),
         status => Err(io::Error::other(format!("Identify failed with NVMe status {status:#x}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_is_not_reused_while_its_command_is_in_flight() {
+        let test = async {
+            let (first, claim) = free_entry().unwrap();
+            let uses_of_first = || (0..1000).filter(|_| Rc::ptr_eq(&free_entry().unwrap().0, &first)).count();
+            assert_eq!(uses_of_first(), SUBMISSION_ENTRIES as usize - 1);
+            drop(claim);
+            assert_eq!((uses_of_first(), QUEUES.with_borrow(Vec::len)), (1000, 2));
+        };
+        crate::block_on(test).unwrap();
     }
 }

@@ -5,12 +5,13 @@ mod identify;
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use hazel_buf::{Buf, SharedBuf};
 pub use identify::{Format, Identity};
 
+use super::retry::{Retry, Verdict};
 use crate::ring::passthrough::{self, Command, Data};
 
 /// The only size of block that a [`Namespace`] handles.
@@ -27,7 +28,11 @@ const DEALLOCATE: u32 = 1 << 2;
 
 const CAPACITY_EXCEEDED: usize = 0x81;
 const DO_NOT_RETRY: usize = 1 << 14;
-/// The kernel repeats no command that is passed through.
+/// The statuses of a command that never reached the medium: aborted, with its queue deleted, interrupted, the
+/// namespace not ready, and any path error, which is also what Linux answers with during a reset.
+const CUT_OFF: [RangeInclusive<usize>; 4] = [0x7..=0x8, 0x21..=0x21, 0x82..=0x82, 0x300..=0x3FF];
+
+/// For other statuses that allow it. The kernel repeats no command that is passed through.
 const ATTEMPTS: usize = 3;
 
 impl Identity {
@@ -245,16 +250,36 @@ impl Namespace {
     ) -> (io::Result<()>, Data, Buf) {
         // A second flush might succeed only because the first has dropped what it could not write.
         let mut attempts = if command.opcode == FLUSH { 1 } else { ATTEMPTS };
+        let mut retry = Retry::default();
         loop {
             let status;
             // SAFETY: the caller makes the same promise.
             (status, data, metadata) =
                 unsafe { passthrough::execute(&self.device, command, data, metadata) }.await;
-            attempts -= 1;
-            if attempts == 0
-                || !status.as_ref().is_ok_and(|&status| status != 0 && status & DO_NOT_RETRY == 0)
-            {
-                return (status.and_then(check), data, metadata);
+            let (error, verdict) = match status {
+                Ok(status) => {
+                    let Err(error) = check(status) else { return (Ok(()), data, metadata) };
+                    let is_cut_off = CUT_OFF.iter().any(|codes| codes.contains(&(status & 0x7FF)));
+                    attempts -= usize::from(!is_cut_off);
+                    (
+                        error,
+                        if attempts > 0 && status & DO_NOT_RETRY == 0 {
+                            Verdict::Interrupted
+                        } else {
+                            Verdict::Failed
+                        },
+                    )
+                }
+                // The buffers are valid. But where x32 is built in, a kernel thread that takes over a command can mistake
+                // itself for a 32-bit process, and cut their addresses short.
+                Err(error) if error.raw_os_error() == Some(libc::EFAULT) => (error, Verdict::Interrupted),
+                Err(error) => {
+                    let verdict = Verdict::of(&error);
+                    (error, verdict)
+                }
+            };
+            if let Err(error) = retry.after(&self.device, "command to the SSD", error, |_| verdict).await {
+                return (Err(error), data, metadata);
             }
         }
     }
