@@ -18,6 +18,11 @@ fn writing_four_times_the_memory_through_the_page_cache_does_not_deadlock() {
 }
 
 #[test]
+fn the_oldest_kernel_serves_itself_without_crashing() {
+    passes_with(|guest| guest.args(["--kernel", "6.1"]), &[], "oldest-kernel.sh", "2G", 256, ",ms=64");
+}
+
+#[test]
 fn the_inline_layout_works_on_an_ssd_with_metadata() {
     passes("inline.sh", "2G", 256, ",ms=64");
 }

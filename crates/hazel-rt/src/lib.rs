@@ -21,6 +21,7 @@ mod inbox;
 mod kernel;
 pub mod net;
 mod polling;
+mod relay;
 mod ring;
 pub mod serve;
 mod time;

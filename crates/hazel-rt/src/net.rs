@@ -1,9 +1,10 @@
 //! TCP and Unix stream sockets.
 
+use nix::sys::socket::{self, MsgFlags};
 use std::cell::Cell;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net as unix;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use hazel_buf::Buf;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 pub use crate::SendBatch;
+use crate::relay;
 use crate::ring::ops;
 
 /// Some kernels answer a non-blocking socket with `EAGAIN` instead of letting the ring wait for it.
@@ -19,6 +21,10 @@ fn adopt(socket: impl Into<Socket>) -> io::Result<Arc<Socket>> {
     let socket = socket.into();
     socket.set_nonblocking(false)?;
     Ok(Arc::new(socket))
+}
+
+fn is_passing(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
 fn ip_address(address: &SockAddr) -> io::Result<SocketAddr> {
@@ -65,11 +71,12 @@ impl UnixListener {
 pub struct Stream {
     socket: Arc<Socket>,
     stall_timeout: Cell<Option<Duration>>,
+    is_relayed: Cell<bool>,
 }
 
 impl Stream {
     fn new(socket: impl Into<Socket>) -> io::Result<Self> {
-        Ok(Self { socket: adopt(socket)?, stall_timeout: Cell::new(None) })
+        Ok(Self { socket: adopt(socket)?, stall_timeout: Cell::new(None), is_relayed: Cell::new(false) })
     }
 
     /// Takes over a TCP connection and sets `TCP_NODELAY`.
@@ -117,6 +124,18 @@ impl Stream {
         self.stall_timeout.set(Some(limit));
     }
 
+    /// Prepares for a peer that may be this kernel's own NVMe/TCP host, whose writes crash Linux before 6.5 if they
+    /// are received in the usual way. A container's address looks like any other, so this is for all such peers.
+    pub fn expect_kernel_host(&self) -> io::Result<()> {
+        if *relay::IS_NEEDED { self.relay() } else { Ok(()) }
+    }
+
+    fn relay(&self) -> io::Result<()> {
+        // `splice` has no flag that keeps it from waiting for a socket.
+        self.socket.set_nonblocking(true)?;
+        relay::prepare().map(|()| self.is_relayed.set(true))
+    }
+
     /// Waits, holding no buffer, until [`recv`](Self::recv) has bytes, an error or the end to report.
     /// Dropping the future loses nothing.
     pub async fn readable(&self) -> io::Result<()> {
@@ -125,11 +144,28 @@ impl Stream {
 
     /// Receives into `buf[at..]` and returns the number of bytes, which is 0 only at the end of the stream.
     /// Dropping the future may lose bytes that had already arrived.
-    pub async fn recv(&self, buf: Buf, at: usize) -> (io::Result<usize>, Buf) {
+    pub async fn recv(&self, mut buf: Buf, at: usize) -> (io::Result<usize>, Buf) {
         if at >= buf.len() {
             return (Err(io::Error::new(io::ErrorKind::InvalidInput, "no room to receive into")), buf);
         }
-        ops::recv(&self.socket, buf, at).await
+        if !self.is_relayed.get() {
+            return ops::recv(&self.socket, buf, at).await;
+        }
+        loop {
+            match self.readable().await.and_then(|()| relay::receive(&self.socket, &mut buf[at..])) {
+                Err(error) if is_passing(&error) => {}
+                result => return (result, buf),
+            }
+        }
+    }
+
+    /// Receives what has arrived already, which may be nothing.
+    pub(crate) fn recv_now(&self, into: &mut [u8]) -> io::Result<usize> {
+        let result = match self.is_relayed.get() {
+            true => relay::receive(&self.socket, into),
+            false => socket::recv(self.socket.as_raw_fd(), into, MsgFlags::MSG_DONTWAIT).map_err(Into::into),
+        };
+        result.or_else(|error| if is_passing(&error) { Ok(0) } else { Err(error) })
     }
 
     /// Sends all of `batch` and returns it empty, with its capacity, even on failure.
@@ -147,6 +183,11 @@ impl Stream {
                     continue;
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                // Only where the socket was made non-blocking for the relay.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    Box::pin(crate::sleep(Duration::from_millis(1))).await;
+                    continue;
+                }
                 Err(error) => error,
             };
             batch.advance(batch.len());
@@ -160,5 +201,35 @@ impl Stream {
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::zip;
+
+    use super::*;
+    use crate::{block_on, serve};
+
+    #[test]
+    fn relayed_connections_of_one_thread_each_get_their_own_bytes_and_can_send_more_than_fits() {
+        let carry = async |byte: u8| {
+            let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+            let client = Stream::connect(listener.local_addr().unwrap()).await.unwrap();
+            let server = Stream::from_tcp(listener.accept().unwrap().0).unwrap();
+            [&client, &server].into_iter().for_each(|stream| stream.relay().unwrap());
+            let (sent, mut received) = (Vec::from_iter(0..byte).repeat(50_000), Vec::new());
+            let sending = async {
+                let mut batch = SendBatch::new();
+                batch.push_bytes(&sent);
+                client.send_all(batch).await.0.unwrap();
+                serve::finish_sending(&client);
+            };
+            let receiving =
+                serve::receive(&server, || Some(()), async |bytes| received.extend_from_slice(bytes));
+            zip(sending, receiving).await.1.unwrap();
+            assert!(received == sent);
+        };
+        block_on(zip(carry(251), carry(241))).unwrap();
     }
 }

@@ -44,7 +44,7 @@ pub enum OpenError {
     BadBlueprint(&'static str),
     /// The layout needs what the disk lacks.
     #[error(
-        "the inline layout needs 64 bytes of metadata with each sector, which this disk does not give; for an SSD, name its generic device, such as /dev/ng0n1"
+        "the inline layout needs 64 bytes of metadata with each sector, which this disk does not give; for an SSD, name its generic device, such as /dev/ng0n1, which Linux before 6.2 lets only a process with CAP_SYS_ADMIN use"
     )]
     NoMetadata,
     /// The tree's threads did not start.

@@ -214,7 +214,8 @@ impl Attach {
         if opened.is_err() && present.is_none() && !took_over {
             end(&mut gate.session, &gate.gateway, &volume, &attachment, true).await?;
         }
-        let OpenResponse { commands, notes, kept_all, .. } = opened?;
+        let OpenResponse { commands, mut notes, kept_all, .. } = opened?;
+        notes.extend(host.as_ref().and_then(|(_, rule)| host::kernel_warning(rule)));
         let options = host.map(|(nqn, rule)| host::connect_options(&nqn, &rule)).unwrap_or_default();
         let words =
             |command: &String| command.split(' ').map(String::from).chain(options.iter().cloned()).collect();

@@ -112,6 +112,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Some(rule) => {
             announce(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
             announce(&*Zeroizing::new(report::command(&connect_options(nqn, rule))));
+            kernel_warning(rule).into_iter().for_each(announce);
         }
     }
     let is_configured = home.as_ref().is_some_and(|local| local.allowed_hosts.contains(&host.nqn));
@@ -152,6 +153,12 @@ struct Entry<'a> {
     rule: &'static str,
     /// Whether the rule comes from `local.toml`, and not from the broker.
     configured: bool,
+}
+
+/// For a rule that this machine's own kernel may be unable to meet.
+pub(crate) fn kernel_warning(rule: &HostRule) -> Option<String> {
+    let warning = "warning: a host needs DH-HMAC-CHAP for this, which Debian builds Linux 6.1 without; on such a host, boot a newer kernel, or use NBD with TLS";
+    (rule.credentials().is_some() && hazel_rt::kernel_is_before(6, 2)).then(|| warning.into())
 }
 
 fn list(session: &Session, home: Option<&hazel_local::Config>, format: Format) -> Result<(), Failure> {

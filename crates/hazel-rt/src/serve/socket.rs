@@ -7,8 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::task::{Poll, Waker};
 
 use hazel_buf::{Buf, SharedBuf};
-use nix::errno::Errno;
-use nix::sys::socket::{self, MsgFlags, Shutdown};
+use nix::sys::socket::{self, Shutdown};
 
 use crate::net::{SendBatch, Stream};
 
@@ -80,7 +79,7 @@ pub async fn receive<Loan>(
                 let loan = borrow();
                 let mut burst = Buf::recycled(if loan.is_some() { BURST_LEN } else { LEAN_BURST_LEN });
                 for _ in 0..BURSTS_PER_TICK {
-                    let len = receive_now(stream, &mut burst)?;
+                    let len = stream.recv_now(&mut burst)?;
                     consume(&burst[..len]).await;
                     if len < burst.len() {
                         break;
@@ -88,13 +87,6 @@ pub async fn receive<Loan>(
                 }
             }
         }
-    }
-}
-
-fn receive_now(stream: &Stream, into: &mut [u8]) -> io::Result<usize> {
-    match socket::recv(stream.as_fd().as_raw_fd(), into, MsgFlags::MSG_DONTWAIT) {
-        Err(Errno::EAGAIN | Errno::EINTR) => Ok(0),
-        result => Ok(result?),
     }
 }
 

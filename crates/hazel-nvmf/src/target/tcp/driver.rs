@@ -44,9 +44,11 @@ async fn receive(driver: Rc<Driver>, stream: Rc<Stream>) {
             driver.may_have_room.wait().await;
         }
     };
-    if let Err(error) =
+    let receiving = async {
+        stream.expect_kernel_host()?;
         serve::receive(&stream, || driver.connection.borrow().queue.borrow(BURST_LEN), consume).await
-    {
+    };
+    if let Err(error) = receiving.await {
         tracing::debug!(peer = %driver.connection.borrow().queue.peer, %error, "lost a connection");
     }
     driver.update(Connection::close);
