@@ -15,7 +15,7 @@ ip link add d0 type dummy
 ip link set d0 up
 ip address add fe80::1/64 dev d0 nodad
 hazelctl init "$dir" --size 256M --listen '[fe80::1%d0]:4420' --allow-any-host
-sed -i '1a patience_seconds = 2' "$dir/local.toml"
+sed -i 's/^patience_seconds = .*/patience_seconds = 2/' "$dir/local.toml"
 for service in kbs remote local; do start $service; done
 connect local
 [[ $(<"/sys/class/nvme/${ctrl#/dev/}/ctrl_loss_tmo") == off ]]

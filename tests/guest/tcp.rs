@@ -41,3 +41,8 @@ fn daemons_attest_with_a_tpm_and_volumes_appear_grow_and_have_small_sectors() {
 fn limits_and_outages_are_pauses_even_without_multipath() {
     passes_with(|guest| guest.env("GUEST_APPEND", "nvme_core.multipath=N"), &[], "pauses.sh", "2G", 1, "");
 }
+
+#[test]
+fn a_write_that_linux_repeats_through_another_gateway_never_lands_late() {
+    passes("shared.sh", "2G", 1, "");
+}

@@ -35,6 +35,7 @@ mod process;
 mod relay;
 mod rollbacks;
 mod room;
+mod sharing;
 mod slow;
 mod space;
 mod stored;

@@ -52,6 +52,8 @@ struct State {
     fault: Option<(Fault, Towards)>,
     rng: Option<Rng>,
     saw_plaintext: bool,
+    /// While it is set, a write waits on its way to the server. It says whether one does.
+    holding: Option<bool>,
     connections: usize,
     ended: bool,
 }
@@ -93,6 +95,18 @@ impl Relay {
         wait_for("a PDU to damage", || self.state.lock().fault.is_none());
     }
 
+    /// Holds up the write that `start` causes, and whatever follows on its connection, until [`Self::release`].
+    pub(crate) fn hold<T>(&self, start: impl FnOnce() -> T) -> T {
+        self.state.lock().holding = Some(false);
+        let started = start();
+        wait_for("a write to hold up", || self.state.lock().holding == Some(true));
+        started
+    }
+
+    pub(crate) fn release(&self) {
+        self.state.lock().holding = None;
+    }
+
     pub(crate) fn set(&self, link: Link) {
         self.state.lock().link = link;
     }
@@ -126,6 +140,12 @@ fn forward(
         from.read_exact(&mut pdu)?;
         pdu.resize(u32::from_le_bytes([pdu[4], pdu[5], pdu[6], pdu[7]]) as usize, 0);
         from.read_exact(&mut pdu[COMMON_HEADER..])?;
+        while towards == Towards::Remote
+            && fits(Fault::FlipData, &pdu)
+            && state.lock().holding.as_mut().map(|it| *it = true).is_some()
+        {
+            thread::sleep(std::time::Duration::from_millis(5));
+        }
 
         let mut state = state.lock();
         state.saw_plaintext |= crate::contains(&pdu, MARKER);

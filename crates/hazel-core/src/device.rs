@@ -32,6 +32,10 @@ pub enum IoError {
     /// Acknowledged writes may be gone, so the volume serves nothing until an operator restarts it.
     #[error("the volume has failed")]
     VolumeFailed,
+    /// Another gateway has changed those sectors of a shared volume lately, so this change was not made. Only the
+    /// link sees this, and sends the change again unless its asker has left.
+    #[error("another gateway has changed those sectors")]
+    Conflict,
     /// The request is empty, too large, or reaches past the end of the volume.
     #[error("the request is out of range")]
     OutOfRange,

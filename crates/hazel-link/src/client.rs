@@ -10,7 +10,7 @@ use hazel_nvmf::host::{self, Completion, IoQueue};
 use hazel_nvmf::{Command, Payload};
 use zerocopy::IntoBytes;
 
-use crate::wire;
+use crate::wire::{self, Round};
 
 /// Carries commands to the other end. It is not trusted.
 pub trait Transport {
@@ -64,6 +64,31 @@ impl<T: Transport> Client<T> {
     /// The first thing that went wrong between the two ends, if anything did.
     pub fn broken(&self) -> Option<Broken> {
         self.broken.borrow().clone()
+    }
+
+    /// Writes as of `round`, which only matters on a shared volume.
+    pub async fn write_in(
+        &self,
+        round: Round,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> Result<(), IoError> {
+        let request = Request { flags: round, ..transfer(wire::WRITE, first, seals)? };
+        let payload = Payload { data, metadata: wire::pack_seals(seals).freeze() };
+        self.check(&self.call(request, seals.as_bytes(), payload, 0).await?, Body::default())
+    }
+
+    /// The same for a deallocation.
+    pub async fn deallocate_in(&self, round: Round, sectors: Range<u64>) -> Result<(), IoError> {
+        let mut first = sectors.start;
+        while first < sectors.end {
+            let count = u32::try_from(sectors.end - first).unwrap_or(u32::MAX);
+            let request = Request { opcode: wire::DEALLOCATE, flags: round, first, count };
+            self.check(&self.call(request, &[], Payload::default(), 0).await?, Body::default())?;
+            first += u64::from(count);
+        }
+        Ok(())
     }
 
     fn break_with(&self, cause: impl Into<Broken>) -> IoError {
@@ -123,21 +148,17 @@ impl<T: Transport> SealedDevice for Client<T> {
         Ok(reply.completion.payload.data)
     }
 
-    async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
-        let request = transfer(wire::WRITE, first, seals)?;
-        let payload = Payload { data, metadata: wire::pack_seals(seals).freeze() };
-        self.check(&self.call(request, seals.as_bytes(), payload, 0).await?, Body::default())
+    fn write(
+        &self,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> impl Future<Output = Result<(), IoError>> {
+        self.write_in(0, first, data, seals)
     }
 
-    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
-        let mut first = sectors.start;
-        while first < sectors.end {
-            let count = u32::try_from(sectors.end - first).unwrap_or(u32::MAX);
-            let request = Request { opcode: wire::DEALLOCATE, flags: 0, first, count };
-            self.check(&self.call(request, &[], Payload::default(), 0).await?, Body::default())?;
-            first += u64::from(count);
-        }
-        Ok(())
+    fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {
+        self.deallocate_in(0, sectors)
     }
 
     async fn flush(&self) -> Result<FlushMark, IoError> {

@@ -264,7 +264,6 @@ fn signed_nonsense(script: &mut Unstructured<'_>, secret: &Key) -> Result<()> {
     let signature =
         sender.sign(request, Body::of_fields(seals.as_bytes())).expect("the body is short enough");
     let signed = wire::encode(request, signature);
-    let signed = signed.with_dword(12, signed.dword(12) | u32::from(flags) << 16);
 
     let (device, payload) =
         (Recorder::default(), Payload { data: Buf::default(), metadata: wire::pack_seals(&seals) });
@@ -273,7 +272,9 @@ fn signed_nonsense(script: &mut Unstructured<'_>, secret: &Key) -> Result<()> {
             let body = device.calls.take().pop().and_then(|(_, answer)| answer.ok());
             assert_eq!(body.is_some(), reply.status.is_success());
             assert!(
-                body.is_none() || flags == 0 || opcode == wire::INSPECT,
+                body.is_none()
+                    || flags == 0
+                    || [wire::INSPECT, wire::WRITE, wire::DEALLOCATE].contains(&opcode),
                 "a flag that means nothing was accepted"
             );
             let body = body.unwrap_or_default();

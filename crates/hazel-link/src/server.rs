@@ -76,8 +76,8 @@ async fn run(
         (wire::READ, 0) => {
             reply = Payload { data: device.read(first, seals).await?, metadata: wire::pack_seals(seals) }
         }
-        (wire::WRITE, 0) => device.write(first, data.freeze(), seals).await?,
-        (wire::DEALLOCATE, 0) => device.deallocate(first..first.saturating_add(count.into())).await?,
+        (wire::WRITE, _) => device.write(first, data.freeze(), seals).await?,
+        (wire::DEALLOCATE, _) => device.deallocate(first..first.saturating_add(count.into())).await?,
         (wire::FLUSH, 0) => reply.data = Buf::copy_from(&device.flush().await?.0.to_le_bytes()),
         (wire::INSPECT, _) => {
             reply.data = Box::pin(device.inspect(wire::query_of(request).ok_or(IoError::OutOfRange)?)).await?

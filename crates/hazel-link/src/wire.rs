@@ -8,7 +8,7 @@
 //! | 12 | The flags, and for Read and Write the count less one, as usual |
 //! | 13 | For other commands, the count |
 //!
-//! Each sector's metadata is its seal and then zeroes. A reply's MAC is its result.
+//! The flags of a change are its [`Round`]. Each sector's metadata is its seal and then zeroes. A reply's MAC is its result.
 
 use hazel_buf::Buf;
 use hazel_core::link::{Request, Signature};
@@ -29,6 +29,15 @@ pub(crate) const DEALLOCATE: u8 = 0x80;
 pub(crate) const FLUSH: u8 = 0x82;
 /// Vendor-specific. Its flags say which [`Query`] it is, and it returns the answer.
 pub(crate) const INSPECT: u8 = 0x86;
+
+/// Counts the [conflicts](IoError::Conflict) of a session, from 0. A change that was refused in one round is sent
+/// again in the next.
+pub type Round = u16;
+
+/// The round of a change. It means nothing until the command has passed its check.
+pub fn round_of(command: &Command) -> Round {
+    decode(command).0.flags
+}
 
 const SOURCES: [SealSource; 3] = [SealSource::FirstSlot, SealSource::SecondSlot, SealSource::Journal];
 
@@ -60,13 +69,11 @@ pub(crate) fn encode(request: Request, signature: Signature) -> Command {
     let command = Command::new(request.opcode, NAMESPACE_ID)
         .with_qword(2, signature.counter)
         .with_qword(4, u64::from_le(low))
-        .with_qword(14, u64::from_le(high));
+        .with_qword(14, u64::from_le(high))
+        .with_dword(12, u32::from(request.flags) << 16);
     match request.opcode {
         READ | WRITE => command.with_blocks(request.first, request.count),
-        _ => command
-            .with_qword(10, request.first)
-            .with_dword(12, u32::from(request.flags) << 16)
-            .with_dword(13, request.count),
+        _ => command.with_qword(10, request.first).with_dword(13, request.count),
     }
 }
 
@@ -108,6 +115,7 @@ pub(crate) fn status_of(error: IoError) -> Status {
         IoError::NoSpace => Status::CAPACITY_EXCEEDED,
         IoError::WriteFailed => Status::WRITE_FAULT,
         IoError::OutOfRange => Status::LBA_OUT_OF_RANGE,
+        IoError::Conflict => Status::RESERVATION_CONFLICT,
         IoError::Unavailable | IoError::VolumeFailed => Status::NOT_READY,
     }
 }
@@ -115,7 +123,9 @@ pub(crate) fn status_of(error: IoError) -> Status {
 /// Lost sectors are told by their seals, so the only damage that fails a whole read is the disk's own error.
 pub(crate) fn error_of(status: Status, first: u64) -> IoError {
     let unreadable = IoError::Damaged { sector: first, cause: Damage::Unreadable };
-    let mut definite = [unreadable, IoError::NoSpace, IoError::WriteFailed, IoError::OutOfRange].into_iter();
+    let mut definite =
+        [unreadable, IoError::NoSpace, IoError::WriteFailed, IoError::OutOfRange, IoError::Conflict]
+            .into_iter();
     definite.find(|&error| status_of(error) == status).unwrap_or(IoError::Unavailable)
 }
 

@@ -59,7 +59,7 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
             IoError::Damaged { .. } => Status::UNRECOVERED_READ_ERROR,
             IoError::NoSpace => Status::CAPACITY_EXCEEDED,
             IoError::WriteFailed => Status::WRITE_FAULT,
-            IoError::VolumeFailed => Status::INTERNAL_ERROR,
+            IoError::VolumeFailed | IoError::Conflict => Status::INTERNAL_ERROR,
             IoError::OutOfRange => Status::LBA_OUT_OF_RANGE,
             IoError::Unavailable => {
                 self.stall();

@@ -88,6 +88,15 @@ impl<D> Entry<D> {
             && (listed.importing, listed.known_as) == (own.importing, own.known_as)
     }
 
+    /// Tells the target its place among the gateways that share the volume.
+    fn note_sharers(&self, listed: &Volume) {
+        let position =
+            listed.attachments.iter().position(|it| it.shared && it.machine == self.attachment.machine);
+        if let Some((subsystem, position)) = self.subsystem.lock().as_ref().zip(position) {
+            subsystem.share(position);
+        }
+    }
+
     pub(crate) fn is_held(&self) -> bool {
         self.held.load(Ordering::SeqCst)
     }
@@ -171,6 +180,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 }
                 Some(&(volume, _)) => {
                     entry.volume.send_replace(volume.clone());
+                    entry.note_sharers(volume);
                     export::access(&self.config, volume, entry.is_at_home)
                 }
                 None => {
@@ -203,6 +213,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 accepts_loss: false.into(),
                 import_deadline: ImportDeadline::new(),
             });
+            entry.note_sharers(volume);
             entries.insert(id, entry.clone());
             drop(self.arrivals.send(entry));
         }

@@ -18,6 +18,7 @@ mod link_service;
 mod outage;
 mod place;
 mod provision;
+mod rivals;
 mod salvage;
 mod search;
 mod seen;

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
 use crate::Keeper;
+use crate::rivals::{Rival, Rivals};
 use crate::writer::Writer;
 
 /// Each command holds it for reading while it runs.
@@ -23,6 +24,7 @@ type Gate<D, A> = Arc<RwLock<Seats<D, A>>>;
 pub(crate) struct Seats<D, A> {
     /// One, or one for each gateway that shares the volume.
     taken: Vec<Seat>,
+    rivals: Arc<Rivals>,
     /// The store that the volume's writer began with. While that runs, it has all that it acknowledged.
     claimed_in: Weak<Store<D, A>>,
     /// Whether that held of the writer before.
@@ -54,6 +56,8 @@ pub struct Arrival(u64);
 pub struct Session<D, A> {
     volume: Volume<D, A>,
     pub(crate) ticket: Ticket<D, A>,
+    /// Only if the volume is shared.
+    rival: Option<Rival>,
 }
 
 /// Names one seat.
@@ -113,8 +117,12 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
     ) -> Result<(Session<D, A>, Welcome), Refusal> {
         let store = self.keeper.store().ok_or(Refusal::Recovering)?;
         let volume = store.volume(hello.volume).ok_or(Refusal::UnknownVolume)?;
-        let vacant =
-            || Arc::new(Seats { taken: Vec::new(), claimed_in: Weak::new(), kept_all: false }.into());
+        let vacant = || {
+            Arc::new(
+                Seats { taken: Vec::new(), rivals: Arc::default(), claimed_in: Weak::new(), kept_all: false }
+                    .into(),
+            )
+        };
         let gate = Arc::clone(self.gates.lock().entry(hello.volume).or_insert_with(vacant));
         let mut seats = gate.write().await;
         let (last_writer, writer) =
@@ -163,8 +171,9 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
             may_lack_writes: volume.may_lack_writes() && !hello.shared,
             salvaged_at: store.salvaged_at(),
         };
+        let rival = hello.shared.then(|| seats.rivals.join());
         drop(seats);
-        Ok((Session { volume, ticket: Ticket { gate, number } }, welcome))
+        Ok((Session { volume, rival, ticket: Ticket { gate, number } }, welcome))
     }
 }
 
@@ -180,7 +189,18 @@ impl<D: Disk, A: Anchor> Session<D, A> {
             // Unsigned, so the other end gives this session up too.
             return Ok(Status::COMMAND_SEQUENCE_ERROR.into());
         };
-        queue.execute(&self.volume, command, payload).await
+        match &self.rival {
+            None => queue.execute(&self.volume, command, payload).await,
+            // Boxed, or every command would run in a slot with room for the larger of the two.
+            Some(rival) => {
+                Box::pin(queue.execute(
+                    &rival.guard(&self.volume, hazel_link::round_of(command)),
+                    command,
+                    payload,
+                ))
+                .await
+            }
+        }
     }
 
     /// Returns once its last command has finished.

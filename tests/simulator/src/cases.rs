@@ -3,10 +3,19 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use hazel_core::{IoError, Layout, Protection, SECTOR_SIZE, VolumeId};
+use hazel_buf::{Buf, SharedBuf};
+use hazel_control::Fingerprint;
+use hazel_core::{
+    IoError, Key, KeyId, Layout, Protection, SECTOR_SIZE, Seal, SealedDevice, Tag, Version, VolumeId,
+};
 use hazel_link::{Hello, Refusal, Resume, WriterName};
+use hazel_nvmf::host::{self, Completion};
+use hazel_nvmf::{Command, Payload};
+use hazel_remote::Session;
 use hazel_store::{Budgets, VolumeSpec};
 
+use crate::anchor::SimAnchor;
+use crate::disk::SimDisk;
 use crate::executor::{Owner, Sim};
 use crate::gateway::{HOSTS, MACHINE};
 use crate::plan::{Faults, Plan, VolumePlan, set_span};
@@ -96,6 +105,77 @@ fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
                 .await
                 .is_ok()
         );
+        Ok(())
+    });
+}
+
+/// A queue straight into a session, whose commands take `delay` to get there.
+struct Delayed {
+    world: Rc<World>,
+    session: Session<SimDisk, SimAnchor>,
+    queue: hazel_link::Server,
+    delay: Duration,
+}
+
+impl hazel_link::Transport for Delayed {
+    async fn submit(
+        &self,
+        command: Command,
+        payload: Payload<SharedBuf>,
+        _: usize,
+    ) -> Result<Completion, host::Error> {
+        let copy = |it: &Payload<SharedBuf>| Payload {
+            data: Buf::copy_from(&it.data),
+            metadata: Buf::copy_from(&it.metadata),
+        };
+        self.world.sim.sleep(self.delay).await;
+        let reply = self.session.execute(&self.queue, &command, copy(&payload)).await.unwrap();
+        Ok(Completion { status: reply.status, result: reply.result, payload: copy(&reply.payload) })
+    }
+}
+
+#[test]
+fn a_held_up_change_to_a_shared_volume_lands_before_a_newer_one_or_not_at_all() {
+    play(async |world, _| {
+        world.end_gateway();
+        let (server, secret) = (world.server.borrow().clone().unwrap(), Key::from_bytes(&[1; 32]));
+        let sessions = &server.serving.get().unwrap().sessions;
+        let join = async |number: u8, delay| {
+            let hello = Hello {
+                volume: VOLUME,
+                writer: WriterName(number.into()),
+                resume: None,
+                hosts: HOSTS,
+                shared: true,
+            };
+            let (session, _) =
+                sessions.admit(sessions.arrival(), Fingerprint([number; 32]), hello).await.unwrap();
+            let queue = hazel_link::Server::new(&secret, 1);
+            hazel_link::Client::new(Delayed { world: world.clone(), session, queue, delay }, &secret, 1)
+        };
+        let seal =
+            |counter| [Seal::new(Version { generation: 0, key_id: KeyId(1), counter }, Tag::default())];
+        let data = || Buf::zeroed(SECTOR_SIZE).freeze();
+        for (step, is_trim) in (0..20).zip([false, true].into_iter().cycle()) {
+            let held_up = Duration::from_micros(world.sim.random.within(0..4000));
+            let (old, new) = (join(2, held_up).await, join(3, Duration::from_millis(1)).await);
+            let given_up = async {
+                if is_trim { old.deallocate(0..1).await } else { old.write(0, data(), &seal(2 * step)).await }
+            };
+            let newer = async {
+                match new.write(0, data(), &seal(2 * step + 1)).await {
+                    Err(IoError::Conflict) => new.write_in(1, 0, data(), &seal(2 * step + 1)).await,
+                    outcome => outcome,
+                }
+            };
+            let (given_up, newer) = futures_lite::future::zip(given_up, newer).await;
+            assert!(matches!((given_up, newer), (Ok(()) | Err(IoError::Conflict), Ok(()))));
+            let mut found = [Seal::LOST];
+            new.read(0, &mut found).await?;
+            if found != seal(2 * step + 1) {
+                world.sim.fail(format!("a change that was held up for {held_up:?} has landed late"));
+            }
+        }
         Ok(())
     });
 }

@@ -50,7 +50,7 @@ fn over_tcp(address: &str) -> TcpStream {
 }
 
 /// `connect` gives a stream, whose writes time out if it is asked for that.
-fn closed_backlog_is_dropped<S: Read + Write>(
+fn closed_backlog_is_dropped<S: Read + Write + Send>(
     deployment: &Deployment,
     connect: impl Fn(Option<Duration>) -> S,
 ) {
@@ -62,13 +62,19 @@ fn closed_backlog_is_dropped<S: Read + Write>(
         let last = (0..).take_while(|&piece| old.send_write(piece, 1).is_ok()).last().expect("some room");
         drop(old);
         let mut new = standby.unwrap_or_else(|| Raw::greet(connect(None)));
-        new.send_write(last, 2).expect("room for one write");
-        hazel.start(Service::Remote);
-        new.await_success().expect("a reply");
+        // Some of these are in the old connection's socket still, and the rest have been read from it.
+        let pieces = last - 99..=last;
+        std::thread::scope(|scope| {
+            scope.spawn(|| pieces.clone().for_each(|piece| new.send_write(piece, 2).expect("a connection")));
+            std::thread::sleep(Duration::from_millis(500));
+            hazel.start(Service::Remote);
+        });
+        pieces.clone().for_each(|_| new.await_success().expect("a reply"));
         wait_for("the old connection to end", || {
             json(deployment, "volume show default")["hosts"] == json!(["nbd"])
         });
-        qemu_io(&uri(&hazel), &[&format!("read -P 2 {} {PIECE}", last * PIECE as u64)]).success();
+        qemu_io(&uri(&hazel), &[&format!("read -P 2 {} {}", pieces.start() * PIECE as u64, 100 * PIECE)])
+            .success();
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
@@ -73,13 +74,9 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
         let has_room = uplink.room_in_log(if write.is_none() { DEALLOCATION_ROOM } else { 0 }).await;
         let _lock = uplink.locks.lock(sectors.clone(), Access::Exclusive).await;
         let sent = self.retry(async |queue| {
-            if asker.has_left() {
+            if !queue.send(asker, &sectors, write).await? {
                 // An error here would end the session.
                 return Ok(false);
-            }
-            match write {
-                Some((data, seals)) => queue.client.write(sectors.start, data.clone(), seals).await?,
-                None => queue.client.deallocate(sectors.clone()).await?,
             }
             if uplink.is_shared || !has_room && queue.session.owed().is_empty() {
                 // In the same session, or a crash of the server in between could drop it.
@@ -101,6 +98,33 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
             Ok(true)
         });
         sent.await?.then_some(()).ok_or(IoError::Unavailable)
+    }
+}
+
+impl<T: Ticket> Queue<T> {
+    /// Makes a change, unless it returns false because `asker` has left.
+    async fn send(
+        &self,
+        asker: &impl Asker,
+        sectors: &Range<u64>,
+        write: Option<(&SharedBuf, &[Seal])>,
+    ) -> Result<bool, IoError> {
+        loop {
+            // The round comes first: whatever the asker does elsewhere once it has left is then in that round or later.
+            let round = self.session.round.load(SeqCst);
+            if asker.has_left() {
+                return Ok(false);
+            }
+            let outcome = match write {
+                Some((data, seals)) => self.client.write_in(round, sectors.start, data.clone(), seals).await,
+                None => self.client.deallocate_in(round, sectors.clone()).await,
+            };
+            if outcome != Err(IoError::Conflict) {
+                return outcome.map(|()| true);
+            }
+            // A new session counts afresh.
+            self.session.round.fetch_max(round.checked_add(1).ok_or(IoError::Unavailable)?, SeqCst);
+        }
     }
 }
 

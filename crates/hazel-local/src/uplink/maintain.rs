@@ -201,6 +201,7 @@ impl<T: Ticket> Uplink<T> {
             ticket,
             secret,
             queues: 0.into(),
+            round: 0.into(),
             ended: Default::default(),
             owed: Default::default(),
         });

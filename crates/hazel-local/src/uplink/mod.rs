@@ -145,6 +145,8 @@ struct Session<T> {
     ticket: T,
     secret: Key,
     queues: AtomicU16,
+    /// The [round](hazel_link::Round) that changes are sent in.
+    round: AtomicU16,
     /// Why it ended. From then on, none of its acknowledgements counts.
     ended: OnceLock<String>,
     /// Set before it serves anything.

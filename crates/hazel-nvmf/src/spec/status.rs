@@ -57,6 +57,7 @@ statuses! {
     pub LBA_OUT_OF_RANGE = 0x080 | DO_NOT_RETRY, "LBA out of range";
     pub CAPACITY_EXCEEDED = 0x081 | DO_NOT_RETRY, "capacity exceeded";
     pub NOT_READY = 0x082, "namespace not ready";
+    pub RESERVATION_CONFLICT = 0x083 | DO_NOT_RETRY, "reservation conflict";
     pub(crate) ASYNC_EVENT_LIMIT = 0x105 | DO_NOT_RETRY, "too many event requests";
     pub(crate) INVALID_LOG_PAGE = 0x109 | DO_NOT_RETRY, "invalid log page";
     pub(crate) FEATURE_NOT_SAVEABLE = 0x10d | DO_NOT_RETRY, "feature not saveable";
