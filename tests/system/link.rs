@@ -46,6 +46,24 @@ fn a_broken_or_silent_link_is_a_pause() {
 }
 
 #[test]
+fn a_slow_link_keeps_its_session() {
+    let (deployment, relay) = relayed("freshness");
+    deployment.set("local.toml", "patience_seconds", 2);
+    deployment.set("local.toml", "workers", 1);
+    let hazel = deployment.start(Mode::Daemons);
+    let client = hazel.connect();
+    client.write(0..1, 1).unwrap();
+    let connections = relay.connections();
+    relay.set(Link::Slow);
+    let write =
+        |index: u64| client.spawn(async move |it| it.write(32 * index..32 * (index + 1), 2, false).await);
+    (0..40).map(write).collect::<Vec<_>>().into_iter().for_each(|written| written().unwrap());
+    assert_eq!(relay.connections(), connections);
+    relay.set(Link::Open);
+    client.assert_holds(0..40 * 32, 2);
+}
+
+#[test]
 fn altered_traffic_costs_no_data_and_service_resumes() {
     use Fault::{Cut, Drop, FlipData, FlipHeader, FlipMetadata, Repeat, Replay, Shorten};
     let ((deployment, relay), model) = (relayed("freshness"), Model::new(3, 4096));

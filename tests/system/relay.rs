@@ -44,6 +44,8 @@ pub(crate) enum Link {
     Broken,
     /// Connections stay, and nothing arrives.
     Silent,
+    /// Each connection carries about a megabyte a second.
+    Slow,
 }
 
 #[derive(Default)]
@@ -159,6 +161,10 @@ fn forward(
             (_, Some(Fault::Repeat)) => to.write_all(&pdu.repeat(2))?,
             (_, Some(Fault::Replay)) => to.write_all(&previous)?,
             (_, Some(fault)) => to.write_all(&alter(pdu.clone(), fault, &mut rng))?,
+            (Link::Slow, None) => {
+                thread::sleep(std::time::Duration::from_micros(pdu.len() as u64));
+                to.write_all(&pdu)?;
+            }
             (_, None) => to.write_all(&pdu)?,
         }
         previous = pdu;

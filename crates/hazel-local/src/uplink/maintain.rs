@@ -229,8 +229,7 @@ impl<T: Ticket> Uplink<T> {
         let mut owed = Vec::new();
         for (number, batch) in (1..).zip(resends.chunks(RESEND_BATCH)) {
             let done_until = resends.get(number * RESEND_BATCH).map_or(end, |next| next.index);
-            self.patiently(clock, self.attempt(&queue, self.resend(&queue, batch, done_until, &mut owed)))
-                .await?;
+            self.attempt(&queue, self.resend(&queue, clock, batch, done_until, &mut owed)).await?;
         }
         {
             let mut state = self.state.lock();
@@ -276,6 +275,7 @@ impl<T: Ticket> Uplink<T> {
     async fn resend(
         &self,
         queue: &Queue<T>,
+        clock: &impl Clock,
         batch: &[Resend],
         end: Index,
         owed: &mut Vec<Owed>,
@@ -284,12 +284,18 @@ impl<T: Ticket> Uplink<T> {
             Some((data, seals)) => queue.client.write(sectors.start, data.clone(), seals).await,
             None => queue.client.deallocate(sectors.clone()).await,
         };
-        for (resend, outcome) in batch.iter().zip(join_all(batch.iter().map(send)).await) {
+        for (resend, outcome) in
+            batch.iter().zip(join_all(batch.iter().map(|it| self.patiently(clock, send(it)))).await)
+        {
             match outcome {
                 Err(IoError::Unavailable) | Ok(()) => outcome?,
                 Err(error) => owed.push((resend.sectors.clone(), error)),
             }
         }
-        if owed.is_empty() { self.flush_until(queue, end).await.map(drop) } else { Ok(()) }
+        if owed.is_empty() {
+            self.patiently(clock, self.flush_until(queue, end)).await.map(drop)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -11,9 +11,10 @@ mod maintain;
 mod saved;
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use budget::ResendBudget;
@@ -100,6 +101,8 @@ pub struct Uplink<T> {
     /// Another writer's later change must never be undone, so each is flushed and none is kept.
     is_shared: bool,
     patience: Duration,
+    /// Changes with time while requests are being answered.
+    answered: AtomicU64,
     /// Allows one change in flight for each sector, so that the log's order is the server's.
     locks: RangeLocks,
     state: Mutex<State<T>>,
@@ -208,6 +211,7 @@ impl<T: Ticket> Uplink<T> {
             facts,
             is_shared: false,
             patience,
+            answered: 0.into(),
             locks: RangeLocks::default(),
             state,
             changed: Notify::new(),
@@ -291,6 +295,9 @@ impl<T: Ticket> Uplink<T> {
         }
     }
 
+    /// Gives up on `work` once the server has answered no request of this link for as long as the patience. A slow
+    /// link is no reason to start again, since it would be as slow then.
+    ///
     /// On the data path, pin `work` first, here and for [`attempt`](Self::attempt). A future that is passed by value
     /// takes its room once more at each level, and every request copies all of that.
     async fn patiently<R>(
@@ -298,7 +305,24 @@ impl<T: Ticket> Uplink<T> {
         clock: &impl Clock,
         work: impl Future<Output = Result<R, IoError>>,
     ) -> Result<R, IoError> {
-        clock.timeout(self.patience, work).await.unwrap_or(Err(IoError::Unavailable))
+        let mut work = pin!(work);
+        let outcome = loop {
+            let answered = self.answered.load(Ordering::Relaxed);
+            match clock.timeout(self.patience, &mut work).await {
+                Ok(outcome) => break outcome,
+                Err(_) if self.answered.load(Ordering::Relaxed) == answered => {
+                    return Err(IoError::Unavailable);
+                }
+                Err(_) => {}
+            }
+        };
+        // It changes only a few times within the patience, so that threads do not fight over its cache line.
+        let period = u64::try_from(clock.now().as_millis() / (self.patience.as_millis() / 8).max(1))
+            .unwrap_or(u64::MAX);
+        if !matches!(outcome, Err(IoError::Unavailable)) && self.answered.load(Ordering::Relaxed) != period {
+            self.answered.store(period, Ordering::Relaxed);
+        }
+        outcome
     }
 
     fn end(&self, session: &Session<T>, cause: impl FnOnce() -> String) {
