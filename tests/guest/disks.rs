@@ -36,3 +36,8 @@ fn a_stalled_disk_leaves_kernel_threads_for_the_others() {
     };
     block_on(test).expect("io_uring works");
 }
+
+#[test]
+fn devices_that_are_renamed_shrink_or_freeze_hold_up_no_other_volume() {
+    passes("sick-disks.sh", "2G", 1, "");
+}

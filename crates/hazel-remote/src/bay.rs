@@ -238,7 +238,13 @@ impl Bay {
         device: &Device,
         last_run: LastRun<'_>,
     ) -> Result<Store<DiskFile, AnchorFile>, OpenError> {
-        let disk = self.locate(device.id).await.and_then(|place| device.disk_at(&place));
+        let disk = match self.locate(device.id).await {
+            Ok(place) if DiskFile::device_at(&place.disk).await.is_ok_and(|id| id == Some(device.id)) => {
+                device.disk_at(&place)
+            }
+            // Whatever has taken its name is not the disk, which may yet come back as it was.
+            _ => Ok(device.disk.lock().0.clone()),
+        };
         let disk = disk.map_err(|failure| OpenError::Disk(std::io::Error::other(failure.to_string())))?;
         let store = open_store(&disk, &device.anchor, self.around.budgets, last_run).await?;
         device
