@@ -25,6 +25,7 @@ mod lifecycle;
 mod limits;
 mod link;
 mod manual;
+mod mishaps;
 mod mistakes;
 mod monitoring;
 mod names;
