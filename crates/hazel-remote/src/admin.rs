@@ -46,8 +46,8 @@ impl Shelf {
                         (disk.measure(), seen.problem(), seen.path.clone())
                     };
                     let used = match store {
-                        Some(store) => Some(store.used_blocks().await),
-                        None => None,
+                        Some(store) if store.catch_up().await.is_ok() => Some(store.used_blocks().await),
+                        _ => None,
                     };
                     (size, misplaced, path, used)
                 });

@@ -81,6 +81,11 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         self.salvaged_at
     }
 
+    /// Waits for the changes that are under way, which shows whether the disk still answers.
+    pub async fn catch_up(&self) -> Result<(), Fault> {
+        self.journal.catch_up().await
+    }
+
     /// A handle on one volume.
     pub fn volume(self: &Arc<Self>, id: VolumeId) -> Option<Volume<D, A>> {
         Some(Volume::new(Arc::clone(self), self.state_of(id)?))

@@ -205,6 +205,13 @@ impl Journal {
         .await
     }
 
+    /// Waits until the changes that are under way have reached the disk.
+    pub(crate) async fn catch_up(&self) -> Result<(), Fault> {
+        let target = self.shared.lock().state.next();
+        self.wait_running(Event::Settle, |shared| (shared.state.settled.position >= target).then_some(()))
+            .await
+    }
+
     /// Waits until there are records at or after `position`.
     pub(crate) async fn grown_past(&self, position: u64) -> Result<(), Fault> {
         let grown = |state: &State| state.durable.position > position || state.has_uncommitted();

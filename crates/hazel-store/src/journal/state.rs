@@ -108,7 +108,7 @@ impl State {
         }
     }
 
-    fn next(&self) -> u64 {
+    pub(super) fn next(&self) -> u64 {
         self.scanned + self.blocks.len() as u64
     }
 
