@@ -171,6 +171,13 @@ mkdir "$by_hand"
 mount $dev "$by_hand"
 write_more "$by_hand"
 
+step a volume with an odd name gets its own settings
+odd='-a\x20b\x2fc'
+hazelctl volume create --size 8M -- '-a b/c'
+echo 'HAZEL_HOST_NQN="nqn.2026-01.test:odd"' >"/etc/hazel/volumes/$odd.env"
+systemctl start "hazel-volume@$odd.service"
+[[ $(cat "/sys/block/$(basename "$(realpath "/dev/hazel/$odd")")"/device/nvme*/hostnqn) == nqn.2026-01.test:odd ]]
+
 step grow it
 hazelctl volume resize web-data --size 512M
 await has_size $((512 << 20))
