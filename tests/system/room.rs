@@ -38,6 +38,15 @@ fn rights_are_taken_away_and_volumes_deleted_on_a_file_system_that_stays_full() 
             when_full("--credential alice.pem volume create c --size 4M").failure(1, &["No space left"]);
             when_full("--credential alice.pem volume delete a --yes").success();
             when_full("host deny nqn.2026-01.test:host").success();
+            when_full("volume set default --strict on").success();
+            assert_eq!(json(&deployment, "volume show default")["attached_to"], json!(["local"]));
+            // A tenant uses up all that it may.
+            let tenant = format!("host deny nqn.2026-01.test:{}", "x".repeat(190));
+            assert!(
+                mode.is_some()
+                    || (0..1000)
+                        .any(|number| !ctl(&deployment, &format!("{tenant}{number}")).status.success())
+            );
             when_full("tenant revoke alice").success();
             when_full(&format!("{admin} volume delete b --yes")).success();
             let spare = fs::read(deployment.dir.join("trusted/kbs/catalog.spare")).unwrap();
@@ -88,8 +97,8 @@ fn hosts_and_strangers_leave_descriptors_for_the_operator() {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         (stream.read(&mut [0; 8]).expect("a greeting, or a refusal") > 0).then_some(stream)
     };
-    let hosts: Vec<_> = std::iter::from_fn(greeted).collect();
-    assert!(hosts.len() > 100, "only {} were served", hosts.len());
+    let hosts: Vec<_> = std::iter::from_fn(greeted).take(256).collect();
+    assert!((100..=192).contains(&hosts.len()), "{} were served", hosts.len());
     let _strangers: Vec<_> = (0..200).map(|_| TcpStream::connect(control.address()).unwrap()).collect();
 
     ok(&deployment, "status");

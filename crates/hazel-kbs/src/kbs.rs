@@ -68,19 +68,22 @@ fn time_now() -> Result<SystemTime, String> {
 }
 
 fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
-    let takes_away = |change: &Change| {
+    // A command that detaches a volume in order to change it must be able to attach it again.
+    let is_needed = |change: &Change| {
         matches!(
             change,
             Change::DeleteVolume { .. }
                 | Change::Detach { .. }
+                | Change::Attach { .. }
+                | Change::SetTraits { .. }
                 | Change::SetHost { rule: None | Some(HostRule::Denied), .. }
         )
     };
     match author {
         Role::Admin | Role::Kbs => Urgency::Admin,
         // A server only adds disks, removes them, and reports the space that it has freed.
-        Role::Remote => Urgency::Removal,
-        _ if changes.iter().all(takes_away) => Urgency::Removal,
+        Role::Remote => Urgency::Needed,
+        _ if changes.iter().all(is_needed) => Urgency::Needed,
         _ => Urgency::Ordinary,
     }
 }

@@ -33,9 +33,9 @@ impl CatalogFile {
     }
 
     pub(super) fn replace(&self, sealed: &[u8], urgency: Urgency) -> io::Result<()> {
-        if urgency == Urgency::Ordinary {
-            // The catalog must never outgrow its spare.
-            self.reserve(sealed.len() as u64)?;
+        if urgency != Urgency::Admin {
+            // An admin's next change must still fit the spare.
+            room::set_aside(&self.open_spare()?, sealed.len() as u64 + urgency.must_leave())?;
         }
         match files::replace(&self.0, sealed) {
             Err(error) if urgency != Urgency::Ordinary && room::is_lack_of_space(&error) => {
@@ -51,17 +51,13 @@ impl CatalogFile {
     pub(super) fn keep_room(&self) {
         let kept = options().write(true).open(&self.0).and_then(|catalog| {
             let len = catalog.metadata()?.len();
-            self.reserve(len)?;
+            room::set_aside(&self.open_spare()?, len + RESERVE)?;
             // It will be the spare after the first urgent change.
             room::set_aside(&catalog, len + RESERVE)
         });
         if let Err(error) = kept {
             tracing::debug!(%error, "cannot set space aside for the catalog");
         }
-    }
-
-    fn reserve(&self, len: u64) -> io::Result<()> {
-        room::set_aside(&self.open_spare()?, len + RESERVE)
     }
 
     fn open_spare(&self) -> io::Result<File> {

@@ -16,8 +16,8 @@ pub(super) const RESERVE: u64 = 256 << 10;
 pub(crate) enum Urgency {
     /// None.
     Ordinary,
-    /// Half: a tenant deletes, detaches or denies something, or a server has freed its space.
-    Removal,
+    /// Half: a tenant gets at its data or makes room, or a server adds a disk or has freed space.
+    Needed,
     /// All: an admin acts.
     Admin,
 }
@@ -27,7 +27,7 @@ impl Urgency {
     pub(super) fn must_leave(self) -> u64 {
         match self {
             Self::Ordinary => RESERVE,
-            Self::Removal => RESERVE / 2,
+            Self::Needed => RESERVE / 2,
             Self::Admin => 0,
         }
     }
