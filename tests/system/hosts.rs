@@ -186,7 +186,7 @@ fn a_full_file_system_refuses_a_change_and_keeps_the_keys() {
         let hazel = deployment.start(Mode::Up);
         hazel.connect().write(0..1, 1).unwrap();
         let filler = tmpfs.fill("filler");
-        host(&deployment, &["deny", FRIEND]).failure(1, &["No space left"]);
+        host(&deployment, &["allow", FRIEND]).failure(1, &["No space left"]);
         assert_eq!(listed(&deployment), json!([]));
         hazel.stop();
         fs::remove_file(filler).unwrap();
