@@ -60,7 +60,7 @@ find_volume() {
 # connect up|local [OPTION...]: pastes the line that the service printed.
 connect() {
   await grep -q "^nvme connect -t $transport" "/run/$1.out"
-  eval "$(grep "^nvme connect -t $transport" "/run/$1.out") ${*:2}"
+  eval "$(grep -m1 "^nvme connect -t $transport" "/run/$1.out") ${*:2}"
   await find_volume
 }
 

@@ -96,8 +96,8 @@ pub trait SealedDevice {
     /// Makes every change that was acknowledged before this call survive a power cut.
     async fn flush(&self) -> Result<FlushMark, IoError>;
 
-    /// As [`write`](Self::write). A device that holds changes back, or sends them again, fails with
-    /// [`IoError::Unavailable`] instead once `asker` has left. One that wraps another must pass `asker` on.
+    /// As [`write`](Self::write). A device that other gateways can write to as well sends no change, first or again,
+    /// once `asker` has left, and fails with [`IoError::Unavailable`]. One that wraps another must pass `asker` on.
     fn write_for(
         &self,
         _asker: &impl Asker,

@@ -75,7 +75,8 @@ impl Pace {
 
     pub(super) fn new(start: Start, limits: &Limits, now: Instant) -> Self {
         let commands = if start == Start::Overdrawing { limits.queue_depth } else { 0 };
-        Self { overdraft: (commands, now + BEARABLE_WAIT), is_held_back: false, backlog: None }
+        // Linux gives the backlog of a reconnect as long as a command.
+        Self { overdraft: (commands, now + 2 * BEARABLE_WAIT), is_held_back: false, backlog: None }
     }
 
     pub(super) fn lets_pass(&mut self, pacing: &Pacing, turn: &mut Turn, now: Instant, bytes: usize) -> bool {
