@@ -3,7 +3,7 @@
 # shellcheck source=tests/guest/common.sh
 source "$(dirname "$0")/common.sh"
 
-ssd=/dev/nvme0n1
+ssd=/dev/nvme0n1 queue=/sys/block/nvme0n1/queue
 run_fio() {
   fio --name=job --filename="$dev" --direct=1 --ioengine=libaio --iodepth=32 --rw=randwrite --bsrange=4k-128k --size=8M \
     --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output=/run/fio.log "$@"
@@ -16,13 +16,21 @@ finish() {
   rm -r "$dir"
 }
 
-
-step "commands that are passed through to an SSD with a short queue, which is reset"
-echo 4 >/sys/block/nvme0n1/queue/nr_requests
+step "the SSD hangs, and Linux ends the commands that were passed through with a reset"
 start up --size 32M --disk "$ssd"
 grep -q '^layout: inline' /run/up.out
 connect up
-run_fio --loops=2 &
+echo 1000 >$queue/io_timeout
+# Without the bus master bit of its PCI command register, it can fetch no command.
+printf '\x03' | dd of=/sys/class/nvme/nvme0/device/config bs=1 seek=4 conv=notrunc status=none
+run_fio --size=1M
+echo 30000 >$queue/io_timeout
+nothing_failed
+grep 'SSD is sent again.*errno=4' /run/up.log
+
+step "its queue is short, and is frozen for further resets"
+echo 4 >$queue/nr_requests
+run_fio &
 writer=$! resets=0
 while kill -0 $writer 2>/dev/null; do
   if [[ $(tr -d ' ' <"/sys/block/${dev#/dev/}/inflight") != 00 ]]; then
@@ -33,15 +41,14 @@ while kill -0 $writer 2>/dev/null; do
 done
 wait $writer
 echo "$resets resets"
-grep 'sent again' /run/up.log || :
 ((resets > 0))
 nothing_failed
 finish
 
-step "a striped device over a queue of four requests"
+step "a striped device over that queue of four requests"
 nvme format /dev/nvme0 --namespace-id=1 --force --lbaf=4
 modprobe dm-mod
-echo 4 >/sys/block/nvme0n1/queue/nr_requests
+[[ $(<$queue/nr_requests) == 4 ]]
 dmsetup create --noudevsync striped --table "0 262144 striped 2 32 $ssd 0 $ssd 131072"
 start up --size 32M --disk /dev/dm-0
 connect up

@@ -1,6 +1,8 @@
 //! `hazelctl volume import`: all or nothing, from a pipe, and only of what a host can use.
 
+use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 
 use hazel_tests::{Deployment, Mode, Process, Service, wait_for};
 use nix::sys::signal::Signal;
@@ -14,11 +16,17 @@ fn names(deployment: &Deployment) -> serde_json::Value {
 }
 
 /// An import that has written some of the image, and waits for the rest or for its end.
-fn half_done(deployment: &Deployment, arguments: &str) -> (Process, std::fs::File) {
+fn half_done(deployment: &Deployment, arguments: &str) -> (Process, File) {
     shell(deployment, "rm -f pipe; mkfifo pipe");
     let before = deployment.disk().allocated();
     let import = Process::spawn(&mut typed(deployment, &format!("volume import {arguments} pipe")));
-    let mut pipe = std::fs::File::create(deployment.root().join("pipe")).expect("a pipe");
+    // A blocking open would wait for ever if the import had failed.
+    let (path, mut first) = (deployment.root().join("pipe"), None);
+    wait_for("the import to open its pipe", || {
+        first = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&path).ok();
+        first.is_some()
+    });
+    let mut pipe = File::create(&path).expect("a pipe");
     pipe.write_all(&vec![b'x'; 10 << 20]).expect("the import reads");
     wait_for("its data", || deployment.disk().allocated() > before + (4 << 20));
     (import, pipe)
