@@ -68,6 +68,20 @@ fn rights_are_taken_away_and_volumes_deleted_on_a_file_system_that_stays_full() 
 }
 
 #[test]
+fn an_import_that_fills_the_file_system_gives_the_space_back() {
+    isolated(|| {
+        let (tmpfs, mut deployment) = (Tmpfs::mount("32M"), Deployment::planned());
+        deployment.dir = tmpfs.path().join("hazel");
+        deployment.try_init(&["--size", "8M"]).success();
+        let hazel = deployment.start(Mode::Up);
+        fs::write(deployment.root().join("image"), vec![1; 40 << 20]).unwrap();
+        ctl(&deployment, "volume import big image").failure(1, &["no space"]);
+        let client = hazel.connect();
+        wait_for("room", || client.write(0..2048, 1).is_ok());
+    });
+}
+
+#[test]
 fn a_broker_that_cannot_record_leases_is_not_healthy_until_it_can() {
     let deployment = Deployment::init(&["--size", "4M"]);
     let leases = deployment.dir.join("trusted/kbs/leases");

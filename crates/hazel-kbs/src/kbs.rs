@@ -55,8 +55,9 @@ impl From<StoreError> for BrokerError {
 
 /// Tenants get less than a view can carry, so that none can keep a revocation from being made or heard of.
 fn room_for(author: Role, changes: &[Change]) -> usize {
-    let only_removes =
-        changes.iter().all(|it| matches!(it, Change::DeleteVolume { .. } | Change::Detach { .. }));
+    let only_removes = changes.iter().all(|it| {
+        matches!(it, Change::DeleteVolume { .. } | Change::Detach { .. } | Change::AbandonImport { .. })
+    });
     if author == Role::Tenant && !only_removes { MAX_CATALOG_LEN / 2 } else { MAX_CATALOG_LEN }
 }
 
@@ -76,6 +77,8 @@ fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
                 | Change::Detach { .. }
                 | Change::Attach { .. }
                 | Change::SetTraits { .. }
+                | Change::AbandonImport { .. }
+                | Change::FinishImport { .. }
                 | Change::SetHost { rule: None | Some(HostRule::Denied), .. }
         )
     };
