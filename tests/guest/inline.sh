@@ -35,11 +35,11 @@ block() {
   nvme "$1" "$generic" --start-block="$2" --block-count=0 --data="$3" "${lengths[@]}" >/dev/null
 }
 
-# Needs a new deployment, whose first set then gets the second extent.
+# Needs a new deployment, whose first set then gets the third extent, after that of the label.
 replayed_sector_is_refused() {
   local blocks lba
   blocks=$(($(nvme id-ns "$generic" | sed -n 's/^nsze *: //p')))
-  lba=$((512 + (blocks / 8 & ~15) + 128 + 336 + 100))
+  lba=$((512 + (blocks / 8 & ~15) + 128 + 2 * 336 + 100))
   write_sector 100
   write_sector 101
   block read "$lba" /run/old

@@ -51,7 +51,10 @@ fn flip(deployment: &Deployment, (number, mut block): (u64, Block)) {
 }
 
 fn blocks_with(deployment: &Deployment, magic: &[u8]) -> Vec<(u64, Block)> {
-    deployment.disk().blocks().into_iter().filter(|(_, block)| crate::contains(&block[..24], magic)).collect()
+    let blocks = deployment.disk().blocks().into_iter();
+    blocks
+        .filter(|(_, block)| crate::contains(&block[..24], magic) && !crate::tampering::is_of_label(block))
+        .collect()
 }
 
 /// Starts, writes, and stops cleanly.

@@ -3,40 +3,49 @@
 use hazel_nvmf::Status;
 use hazel_tests::{Deployment, Mix, Mode, Model, refusal};
 
-use crate::ctl::{ctl, json, ok, open, shell, with_passphrase};
+use crate::ctl::{ctl, json, ok, open, shell};
 
 #[test]
 fn new_writes_take_the_new_key_and_a_reseal_leaves_nothing_under_the_old() {
     let deployment = Deployment::init(&["--size", "4M"]);
-    with_passphrase(&deployment, "backup old");
-    // What somebody could read who had only the keys from before the rotation.
-    let readable_with_old_keys = || {
-        shell(&deployment, "mv hazel/trusted/kbs new-store");
-        with_passphrase(&deployment, "restore old");
-        let hazel = deployment.start(Mode::Up);
-        let readable = [0..8, 8..16].map(|sectors| match hazel.connect().read(sectors) {
-            Ok(_) => true,
-            refused => {
-                assert_eq!(refusal(refused), Status::UNRECOVERED_READ_ERROR);
-                false
-            }
-        });
-        assert!(hazel.stop().contains("restore a later backup"));
-        assert!(ok(&deployment, "salvage --yes").contains("nothing to salvage"));
+    shell(&deployment, "cp -a hazel/trusted/kbs old-store");
+    // How much of the disk does not open with the keys from before the rotation.
+    let bytes_under_the_new_key = || {
+        shell(&deployment, "mv hazel/trusted/kbs new-store; cp -a old-store hazel/trusted/kbs");
+        let found = json(&deployment, "salvage");
         shell(&deployment, "rm -r hazel/trusted/kbs; mv new-store hazel/trusted/kbs");
-        readable
+        assert_eq!(found["needed"], false);
+        found["volumes"][0]["keyless"].as_u64().unwrap()
     };
     deployment.start(Mode::Up).connect().write(0..16, 1).unwrap();
     ok(&deployment, "volume rotate default");
     assert_eq!(json(&deployment, "volume show default")["needs_backup"], true);
     deployment.start(Mode::Up).connect().write(8..16, 2).unwrap();
-    assert_eq!(readable_with_old_keys(), [true, false]);
+    assert_eq!(bytes_under_the_new_key(), 8 * 4096);
 
     let hazel = deployment.start(Mode::Up);
     assert!(ok(&deployment, "volume reseal default").contains("re-sealed 32.00 KiB"));
     assert_eq!(hazel.connect().read(7..9).unwrap(), [1, 2]);
     hazel.stop();
-    assert_eq!(readable_with_old_keys(), [false, false]);
+    assert_eq!(bytes_under_the_new_key(), 16 * 4096);
+}
+
+#[test]
+fn a_volume_whose_current_key_is_lost_for_good_goes_on_under_a_new_one() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    deployment.start(Mode::Up).connect().write(0..16, 1).unwrap();
+    shell(&deployment, "cp hazel/trusted/kbs/catalog old");
+    ok(&deployment, "volume rotate default");
+    deployment.start(Mode::Up).connect().write(8..16, 2).unwrap();
+    shell(&deployment, "cp old hazel/trusted/kbs/catalog");
+    let _up = deployment.spawn(hazel_tests::Service::Up);
+
+    hazel_tests::wait_for("a new key", || ctl(&deployment, "status").stdout.contains("volume rotate"));
+    ok(&deployment, "volume rotate default");
+    let client = open(&deployment, "default");
+    client.assert_holds(0..8, 1);
+    assert_eq!(refusal(client.read(8..16)), Status::UNRECOVERED_READ_ERROR);
+    client.write(8..16, 3).unwrap();
 }
 
 #[test]

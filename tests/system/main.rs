@@ -21,6 +21,7 @@ mod hosts;
 mod inline;
 mod input;
 mod keys;
+mod labels;
 mod lifecycle;
 mod limits;
 mod link;

@@ -11,7 +11,7 @@ use hazel_tests::{Client, Deployment, Mode, Process, Service, Stamp, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::ctl::{connect, ctl, ok, open, shell, typed};
+use crate::ctl::{connect, ctl, ok, open, shell, typed, with_passphrase};
 
 /// The sectors that are used, which lie in several sets and stripes.
 const SECTORS: [u64; 6] = [0, 1, 70, 143, 144, 700];
@@ -29,6 +29,7 @@ struct Operator {
     volumes: BTreeMap<String, String>,
     last_stamp: Stamp,
     copies: usize,
+    backups: usize,
     /// How many volumes were read rightly, and how many refused, while something was wrong.
     outcomes: [usize; 2],
 }
@@ -43,6 +44,7 @@ impl Operator {
         ok(&deployment, "disk add hazel/b.img --name b --size 16M");
         ok(&deployment, "volume create other --size 4M --disks b");
         ok(&deployment, "volume create wide --size 4M --disks disk0,b");
+        with_passphrase(&deployment, "backup backup0");
         let (model, volumes) = Default::default();
         Self {
             deployment,
@@ -51,6 +53,7 @@ impl Operator {
             volumes,
             last_stamp: 0,
             copies: 0,
+            backups: 1,
             outcomes: [0; 2],
         }
     }
@@ -215,6 +218,18 @@ impl Operator {
         remedy
     }
 
+    /// Restores one or two backups of any age, perhaps after losing the broker's whole store.
+    fn restore(&mut self, is_store_lost: bool) {
+        if is_store_lost {
+            self.shell("rm -r hazel/trusted/kbs");
+        }
+        for _ in 0..self.rng.usize(1..=2) {
+            let line = format!("restore backup{}", self.rng.usize(..self.backups));
+            println!("hazelctl {line}");
+            with_passphrase(&self.deployment, &line);
+        }
+    }
+
     /// A run in which something is wrong.
     fn suffer(&mut self) {
         let (mut services, started) = (self.start(), Instant::now());
@@ -233,7 +248,12 @@ impl Operator {
             let words =
                 serde_json::json!({"connect": [["-a", "127.0.0.1", "-s", port, "-n", volume["nqn"]]]});
             self.model.entry(id.into()).or_default();
-            served += usize::from(connect(&words).is_ok_and(|client| self.read(id, &client)));
+            if let Ok(client) = connect(&words)
+                && self.read(id, &client)
+            {
+                self.write(id, &client);
+                served += 1;
+            }
         }
         println!("{served} volume(s) were served");
         self.outcomes[0] += served;
@@ -257,6 +277,14 @@ fn each_read_is_right_or_refused_and_putting_things_right_brings_all_data_back()
             operator.suffer();
             operator.shell(&remedy);
             mishaps += 1;
+        }
+        match operator.rng.u8(..6) {
+            0 => {
+                with_passphrase(&operator.deployment, &format!("backup backup{}", operator.backups));
+                operator.backups += 1;
+            }
+            choice @ 1..4 => operator.restore(choice > 1),
+            _ => {}
         }
     }
     operator.work();

@@ -12,12 +12,12 @@ const KINDS: [(&str, &str); 4] =
     [("plain", "stopped"), ("plain", "killed"), ("inline", "stopped"), ("inline", "killed")];
 const ALICE: &str = "--credential alice.pem small --host nqn.2026-01.test:alice";
 
-fn archives() -> PathBuf {
+pub(crate) fn archives() -> PathBuf {
     repository().join("tests/stored")
 }
 
 /// The ports in the stored settings are free, since each test has a network of its own.
-fn unpack(archive: &std::path::Path) -> Deployment {
+pub(crate) fn unpack(archive: &std::path::Path) -> Deployment {
     let deployment = Deployment::planned();
     shell(&deployment, &format!("tar --extract --no-same-owner --file {archive:?}"));
     deployment.set("local.toml", "listen", vec![deployment.listen.to_string()]);

@@ -19,6 +19,11 @@ fn described_set(block: &Block) -> Option<u64> {
     block.starts_with(b"HazelSet").then(|| u64::from_le_bytes(*block[16..].first_chunk().expect("a block")))
 }
 
+/// Whether it is a set sector or a leaf page of the disk's label, the first volume that a new disk gets.
+pub(crate) fn is_of_label(block: &Block) -> bool {
+    [b"HazelSet", b"HazelLef"].iter().any(|magic| block.starts_with(*magic)) && block[12..16] == [0; 4]
+}
+
 fn flipped(block: &Block, byte: usize) -> Block {
     let mut block = block.clone();
     block[byte] ^= 0x10;

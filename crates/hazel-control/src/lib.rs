@@ -11,8 +11,8 @@ mod transport;
 mod wire;
 
 pub use broker::{
-    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, DeviceLeases, Follower, Occasion,
-    Refusal, RefusalLimit, Witnessed,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, DeviceLeases, Follower, Label,
+    LabelCheck, Occasion, Refusal, RefusalLimit, Witnessed,
 };
 pub use catalog::{
     Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Tenant, Traits, View, Volume,
@@ -22,5 +22,5 @@ pub use identity::{
     Authority, Distrust, Fingerprint, Identity, IdentityConfig, IdentityError, Peer, Policy, PrivateKey,
     PublicKey, Role, Side, Subject, Trust,
 };
-pub use secrets::{Envelope, EnvelopeError, KeySource, KeySourceError, SecretBuffer, stored_key};
+pub use secrets::{Envelope, EnvelopeError, KeySource, KeySourceError, SecretBuffer, agreement, stored_key};
 pub use transport::{Stalled, StartError, while_progressing};

@@ -39,7 +39,7 @@ fn lease() -> Lease {
 }
 
 fn key_state() -> KeyState {
-    KeyState { revision: 9, generations: vec![0, 1], current: 1 }
+    KeyState { revision: 9, generations: vec![0, 1], current: 1, ..KeyState::default() }
 }
 
 fn keys() -> VolumeKeys {
@@ -114,6 +114,16 @@ impl BrokerBackend for Fixed {
         mark: AnchorMark,
     ) -> Result<Witnessed, BrokerError> {
         Ok(Witnessed { newest: mark, run: occasion as u64 })
+    }
+
+    fn check_label(
+        &self,
+        _: &Caller,
+        _: DeviceId,
+        label: &hazel_control::Label,
+        _: &[VolumeId],
+    ) -> Result<hazel_control::LabelCheck, BrokerError> {
+        Ok(hazel_control::LabelCheck::Replace(label.clone()))
     }
 
     fn report_refusal(&self, _: &Caller, _: String) -> Result<(), BrokerError> {

@@ -2,17 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use argon2::{Algorithm, Argon2, Params};
 use hazel_control::{Envelope, EnvelopeError, KeySourceError, SecretBuffer};
 use hazel_core::Key;
 use hazel_service::{Failure, files};
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 use zeroize::Zeroizing;
 
 use crate::audit::{Actor, Audit};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Secret};
 use crate::event::Event;
+use crate::kbs::now_micros;
+use crate::sealed_keys::{Recipients, recipient};
 use crate::store::{self, MAX_CATALOG_LEN, Store};
 use crate::vault::Vault;
 use crate::{Config, StoreError};
@@ -26,13 +30,21 @@ pub type Attachments = BTreeMap<String, Zeroizing<Vec<u8>>>;
 pub struct Backup {
     catalog: Catalog,
     attachments: Attachments,
+    /// It opens the keys in the disks' labels. The first release's backups have none.
+    #[serde(default)]
+    key: Option<Secret>,
+    /// The other backups that labels are made for, and this one.
+    #[serde(default)]
+    recipients: Recipients,
 }
 
 /// What a restore did to a store.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Restored {
-    /// Nothing: it opens, and is no older than the backup's keys.
+    /// Nothing: it opens, and has all that the backup can give.
     Intact,
+    /// It opens, and has taken in what it lacked.
+    Merged,
     /// It has the backup's catalog now.
     Written {
         /// Where the one that did not open was moved to.
@@ -43,36 +55,78 @@ pub enum Restored {
 }
 
 impl Backup {
-    /// Durably writes a new file, reads it back, and only then notes the store's keys as saved. The store may be in use.
+    /// Durably writes a new file, reads it back, and only then has labels made for it. The store may be in use.
+    ///
+    /// With `retire_older`, no earlier backup opens the labels that are made from now on.
     pub fn create(
         config: &Config,
         attachments: Attachments,
         path: &Path,
         passphrase: &str,
+        retire_older: bool,
     ) -> Result<(), Failure> {
         let store = store::open(config)?;
-        let catalog = Catalog::clone(&Vault::open(store.clone(), &config.store_key)?.cached());
-        let backup = Self { catalog, attachments };
-        files::create(path, &envelope(passphrase).seal(&SecretBuffer::json(&backup)), 0o600)?;
+        let vault = Vault::open(store.clone(), &config.store_key)?;
+        let (catalog, key) = (Catalog::clone(&vault.cached()), Secret::random());
+        let mut recipients = Recipients::from_receipts(
+            &catalog.label_key(),
+            &store.receipts().map_err(|error| store.failed(error))?,
+        );
+        if retire_older {
+            recipients.retired = recipients.all.clone();
+        }
+        recipients.all.insert(recipient(&key.0));
+        let mut backup = Self { catalog, attachments, key: Some(key), recipients };
+        let passphrase = Zeroizing::new(passphrase.nfc().collect::<String>());
+        let sealed = |backup: &Self| envelope(&passphrase).seal(&SecretBuffer::json(backup));
+        let reads_back = |backup: &Self| Self::read(path, &passphrase).is_ok_and(|read| read == *backup);
+        let differs = || Failure::new(format!("{path:?} does not read back as it was written"));
+
+        files::create(path, &sealed(&backup), 0o600)?;
         let file = std::path::absolute(path)?.display().to_string();
         Audit::new(store.clone()).note(&Actor::owner(), Event::BackedUp { file });
-        if !Self::read(path, passphrase).is_ok_and(|read| read == backup) {
+        if !reads_back(&backup) {
             // It must not be taken for a backup, or stand in the way of the next try.
             std::fs::remove_file(path)?;
-            return Err(Failure::new(format!("{path:?} does not read back as it was written")));
+            return Err(differs());
         }
         backup.note_saved(&*store).map_err(|error| {
-            Failure::new(error).context(format!("{path:?} is a good backup, but Hazel cannot note that"))
-        })
+            Failure::new(error).context(format!(
+                "{path:?} has today's keys, but Hazel cannot note that, so it will not open later ones"
+            ))
+        })?;
+
+        // A key that was made meanwhile may be in a label that this backup cannot open. No later one can.
+        let (_, latest) = vault.current()?;
+        let saved: BTreeSet<_> = backup.catalog.fingerprints().collect();
+        if latest.fingerprints().any(|key| !saved.contains(&key)) {
+            backup.catalog = Catalog::clone(&latest);
+            files::replace(path, &sealed(&backup))?;
+            return reads_back(&backup).then_some(()).ok_or_else(differs);
+        }
+        Ok(())
     }
 
     /// Opens a file.
     pub fn read(path: &Path, passphrase: &str) -> Result<Self, Failure> {
         let unusable = |failure: Failure| failure.context(format!("cannot use the backup {path:?}"));
         let sealed = files::read_secret(path, 2 * MAX_CATALOG_LEN).map_err(|error| unusable(error.into()))?;
-        envelope(passphrase)
-            .open(&sealed, |text| serde_json::from_slice(text).ok())
-            .map_err(|error| unusable(error.into()))
+        // Keyboards differ in how they encode accents, and the first release took a passphrase as it came.
+        let forms = [passphrase.nfc().collect(), passphrase.nfd().collect(), passphrase.to_owned()]
+            .map(Zeroizing::<String>::new);
+        let mut opened = Err(EnvelopeError::Damaged);
+        for (_, form) in forms.iter().enumerate().filter(|(index, form)| !forms[..*index].contains(form)) {
+            opened = envelope(form).open(&sealed, |text| serde_json::from_slice(text).ok());
+            if !matches!(opened, Err(EnvelopeError::WrongSecret(_))) {
+                break;
+            }
+        }
+        opened.map_err(|error| unusable(error.into()))
+    }
+
+    /// Whether it opens the keys that labels have got since it was made.
+    pub fn opens_labels(&self) -> bool {
+        self.key.is_some()
     }
 
     /// What was saved with the keys.
@@ -80,7 +134,8 @@ impl Backup {
         &self.attachments
     }
 
-    /// Gives a store that does not open this catalog, and a new store key if its file is gone. It deletes nothing.
+    /// Adds this catalog to a store's, or gives it to a store that does not open, with a new store key if its file is
+    /// gone. It deletes nothing. The disks' labels bring the rest up to date.
     ///
     /// A catalog whose key is absent or wrong may be perfectly good, so it is replaced only if `key_is_lost`.
     pub fn restore(&self, config: &Config, key_is_lost: bool) -> Result<Restored, Failure> {
@@ -90,13 +145,8 @@ impl Backup {
         }
         let _claim = store.claim_for_tool()?;
         let name = store.name();
-        let has_catalog = match Vault::open(store.clone(), &config.store_key).map(|vault| vault.cached()) {
-            Ok(present) if self.adds_keys_to(&present) => {
-                return Err(Failure::new(format!(
-                    "the key store {name} opens, and has other keys than the backup; move it away if you are sure"
-                )));
-            }
-            Ok(_) => return Ok(self.note_saved(&*store).map(|()| Restored::Intact)?),
+        let has_catalog = match Vault::open(store.clone(), &config.store_key) {
+            Ok(vault) => return self.merge_into(&vault, &store),
             Err(StoreError::Missing(_)) => false,
             Err(StoreError::Unreadable(_, EnvelopeError::Damaged | EnvelopeError::OtherKind)) => true,
             Err(
@@ -117,23 +167,43 @@ impl Backup {
         Audit::new(store.clone()).require(&Actor::owner(), [Event::Restored], store::Urgency::Admin)?;
         let old_catalog =
             has_catalog.then(|| store.set_aside()).transpose().map_err(|error| store.failed(error))?;
-        Vault::create(&*store, &key, &self.catalog)?;
+        let mut catalog = self.catalog.clone();
+        catalog.start_recovery(self.key.as_ref());
+        catalog.count_merge(now_micros());
+        Vault::create(&*store, &key, &catalog)?;
         self.note_saved(&*store)?;
         Ok(Restored::Written { old_catalog, new_key })
     }
 
-    fn note_saved(&self, store: &dyn Store) -> Result<(), StoreError> {
-        store
-            .add_receipts(&self.catalog.fingerprints().map(|(_, name)| name).collect())
-            .map_err(|error| store.failed(error))
+    fn merge_into(&self, vault: &Vault, store: &Arc<dyn Store>) -> Result<Restored, Failure> {
+        let (name, (stamp, present)) = (store.name(), vault.current()?);
+        if present.authority != self.catalog.authority {
+            return Err(Failure::new(format!(
+                "the key store {name} opens, and has other keys than the backup; move it away if you are sure"
+            )));
+        }
+        let mut merged = Catalog::clone(&present);
+        merged.merge_backup(&self.catalog, self.key.as_ref());
+        let is_intact = merged == *present;
+        if !is_intact {
+            merged.count_merge(now_micros());
+            Audit::new(store.clone()).require(&Actor::owner(), [Event::Restored], store::Urgency::Admin)?;
+            if !vault.replace(stamp, merged, MAX_CATALOG_LEN, store::Urgency::Admin)? {
+                return Err(Failure::new(format!(
+                    "a broker has changed the key store {name} meanwhile; run this again"
+                )));
+            }
+        }
+        self.note_saved(&**store)?;
+        Ok(if is_intact { Restored::Intact } else { Restored::Merged })
     }
 
-    /// A later catalog may lack keys because they were destroyed.
-    fn adds_keys_to(&self, present: &Catalog) -> bool {
-        let keys: BTreeSet<_> = present.fingerprints().collect();
-        let is_newer = self.catalog.serial > present.serial;
-        present.authority != self.catalog.authority
-            || is_newer && self.catalog.fingerprints().any(|key| !keys.contains(&key))
+    fn note_saved(&self, store: &dyn Store) -> Result<(), StoreError> {
+        let mut receipts = self.recipients.receipts(&self.catalog.label_key());
+        if self.key.is_none() {
+            receipts.extend(self.catalog.fingerprints().map(|(_, name)| name));
+        }
+        store.add_receipts(&receipts).map_err(|error| store.failed(error))
     }
 }
 

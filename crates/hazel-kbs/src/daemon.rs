@@ -75,6 +75,12 @@ impl Running {
             let (volume, others) = (&first.name, others.len());
             tracing::warn!(?volume, others, "its key is in no backup; make one with `hazelctl backup`");
         }
+        if let Some(disk) = catalog.awaited().next().map(|disk| &disk.name) {
+            tracing::warn!(
+                ?disk,
+                "the catalog may be old until each disk has shown its label; start that one's server, or remove the disk"
+            );
+        }
         renew_if_due(&kbs, &identity)
             .map_err(|error| error.context("cannot renew the broker's certificate"))
             .or_else(|failure| identity.check_unexpired().map_err(|_| failure))?;
@@ -148,6 +154,12 @@ fn report(kbs: &Kbs, identity: &Identity) -> Report {
     match kbs.vault.current().and_then(|(_, catalog)| Ok((catalog, kbs.receipts()?))) {
         Ok((catalog, saved)) => {
             report.gauge("hazel_kbs_volumes", "Volumes in the catalog.", &[], catalog.volumes.len());
+            report.gauge(
+                "hazel_kbs_awaited_labels",
+                "Disks that have not shown their labels since a restore.",
+                &[],
+                catalog.awaited().count(),
+            );
             let unsaved = catalog.unsaved(&saved).count();
             report.gauge(
                 "hazel_kbs_unsaved_volumes",

@@ -6,7 +6,7 @@ use hazel_nvmf::target::HostRule;
 use hazel_service::Address;
 use serde::Serialize;
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub(crate) enum Event {
     Created,
@@ -46,6 +46,9 @@ pub(crate) enum Event {
     KeyRotated { volume: VolumeId },
     KeysConfirmed { volume: VolumeId },
     KeysRetired { volume: VolumeId },
+    KeysLabelled { device: DeviceId },
+    KeyReturned,
+    LabelRead { device: DeviceId, was_ahead: bool },
 }
 
 impl From<Change> for Event {
@@ -91,6 +94,7 @@ impl From<Change> for Event {
             Change::Detach { volume, .. } => Self::Detached { volume },
             Change::RotateKey { volume, .. } => Self::KeyRotated { volume },
             Change::ConfirmKeys { volume, .. } => Self::KeysConfirmed { volume },
+            Change::ReturnKey { .. } => Self::KeyReturned,
             Change::RetireKeys { volume, .. } => Self::KeysRetired { volume },
         }
     }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use hazel_control::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Fingerprint, KeyState, Name, Occasion,
-    Peer, PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Fingerprint, KeyState, Label,
+    LabelCheck, Name, Occasion, Peer, PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
 };
 use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_nvmf::target::HostRule;
@@ -66,6 +66,21 @@ fn time_now() -> Result<SystemTime, String> {
     Some(SystemTime::now())
         .filter(|&now| now >= SystemTime::UNIX_EPOCH + EARLIEST_TIME)
         .ok_or_else(|| "the broker's clock is not set, so it issues no certificates".into())
+}
+
+/// The time as a catalog's serial follows it.
+pub(crate) fn now_micros() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros().try_into().unwrap_or(0))
+}
+
+/// Who changes the catalog, and on what terms.
+pub(crate) struct Author<'a> {
+    pub(crate) caller: &'a Caller,
+    /// What the audit trail is to say.
+    pub(crate) events: Vec<Event>,
+    pub(crate) urgency: Urgency,
+    /// How large the catalog may get.
+    pub(crate) room: usize,
 }
 
 fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
@@ -157,7 +172,7 @@ impl Kbs {
         self.audit.note(&self.actor(peer.as_ref(), address), Event::Refused { action, cause, suppressed });
     }
 
-    fn answer<T>(
+    pub(crate) fn answer<T>(
         &self,
         caller: &Caller,
         action: &'static str,
@@ -178,25 +193,43 @@ impl Kbs {
         outcome
     }
 
-    /// The records come first, so that no crash can leave a change without one.
     fn change(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
+        let (role, events) = (caller.peer.role(), changes.iter().cloned().map(Event::from).collect());
+        self.update(
+            Author { caller, events, urgency: urgency_of(role, changes), room: room_for(role, changes) },
+            |old| {
+                let (author, mut new) = (old.admit(&caller.peer).map_err(BrokerError::Denied)?, old.clone());
+                changes
+                    .iter()
+                    .try_for_each(|change| new.apply(&author, change))
+                    .map_err(BrokerError::Refused)?;
+                Ok((new != *old).then(|| {
+                    new.count_change(old, now_micros());
+                    new
+                }))
+            },
+        )
+    }
+
+    /// Stores the catalog that `next` makes, if any. The records come first, so that no crash can leave a change without one.
+    pub(crate) fn update(
+        &self,
+        Author { caller, mut events, urgency, room }: Author<'_>,
+        next: impl Fn(&Catalog) -> Result<Option<Catalog>, BrokerError>,
+    ) -> Result<(), BrokerError> {
         let _alone = self.changing.lock();
         let _claim = self.claim.is_none().then(|| self.store.claim_for_tool()).transpose()?;
-        let urgency = urgency_of(caller.peer.role(), changes);
         for attempt in 0..ATTEMPTS {
             let (stamp, old) = self.vault.current()?;
-            let (author, mut new) =
-                (old.admit(&caller.peer).map_err(BrokerError::Denied)?, Catalog::clone(&old));
-            changes.iter().try_for_each(|change| new.apply(&author, change)).map_err(BrokerError::Refused)?;
-            if new == *old {
-                return Ok(());
-            }
+            let Some(new) = next(&old)? else { return Ok(()) };
             if attempt == 0 {
-                let actor = self.actor(Some(&caller.peer), caller.address);
-                self.audit.require(&actor, changes.iter().cloned().map(Event::from), urgency)?;
+                self.audit.require(
+                    &self.actor(Some(&caller.peer), caller.address),
+                    std::mem::take(&mut events),
+                    urgency,
+                )?;
             }
-            new.count_change();
-            if self.vault.replace(stamp, new, room_for(author.role(), changes), urgency)? {
+            if self.vault.replace(stamp, new, room, urgency)? {
                 return Ok(());
             }
         }
@@ -364,6 +397,16 @@ impl BrokerBackend for Kbs {
             }
             Ok(known)
         })
+    }
+
+    fn check_label(
+        &self,
+        caller: &Caller,
+        device: DeviceId,
+        label: &Label,
+        held: &[VolumeId],
+    ) -> Result<LabelCheck, BrokerError> {
+        self.judge_label(caller, device, label, held)
     }
 
     fn report_refusal(&self, caller: &Caller, mut cause: String) -> Result<(), BrokerError> {

@@ -5,11 +5,11 @@
 //!
 //! | Part | Holds | If it is lost |
 //! |---|---|---|
-//! | `catalog` | Every secret, machine, tenant and volume, under the store key. A change replaces it whole | Without a [`Backup`], all data is lost |
+//! | `catalog` | Every secret, machine, tenant and volume, under the store key. A change replaces it whole | The disks' labels and any one [`Backup`] bring it back. Without a backup, all data is lost |
 //! | `catalog.spare` | Space for the next catalog, should the file system be full | It is made again |
 //! | `witness/` | How far each device's anchor has come | Each server is believed once |
 //! | `audit` | What was given out, changed and refused. It is only appended to | A new one starts |
-//! | `backed-up/` | Which keys are in a backup | Hazel asks for another |
+//! | `backed-up/` | The public key of each backup, and the keys that it has | The labels name those backups too |
 //! | `leases/` | The open leases of this run. Each start replaces them | Nothing happens |
 
 mod audit;
@@ -19,8 +19,11 @@ mod config;
 mod daemon;
 mod event;
 mod kbs;
+mod label;
+mod labelling;
 mod leases;
 mod provision;
+mod sealed_keys;
 mod store;
 mod vault;
 mod witness;

@@ -126,6 +126,9 @@ pub enum Refusal {
     /// See [`Hosts`].
     #[error("writes that were acknowledged but not flushed may have been lost")]
     LostWrites = 10,
+    /// Trying again later may work.
+    #[error("the volume is not in its disk's label yet, as when that disk is full")]
+    Unlabelled = 11,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -221,7 +224,7 @@ pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LE
 pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Refusal> {
     use Refusal::{
         LostWrites, NotAllowed, OtherWriter, Overtaken, Recovering, Salvaged, Unconfirmed, UnknownVolume,
-        Version, WentBack,
+        Unlabelled, Version, WentBack,
     };
     let wire: WireWelcome = zerocopy::transmute!(bytes);
     if wire.version != VERSION {
@@ -238,6 +241,7 @@ pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Refusal
             Unconfirmed,
             Salvaged,
             LostWrites,
+            Unlabelled,
         ]
         .into_iter();
         return Err(known.find(|&refusal| refusal as u8 == wire.refusal).unwrap_or(Version));

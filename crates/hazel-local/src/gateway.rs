@@ -50,6 +50,7 @@ pub async fn serve<C: Connector>(
         workers: workers.handles().into(),
         endpoints: Default::default(),
         entries: Default::default(),
+        custody: Default::default(),
         arrivals,
     });
     let broker = follower.broker().clone();

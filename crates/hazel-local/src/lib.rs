@@ -10,6 +10,7 @@ mod cipher;
 mod config;
 mod connector;
 mod copy;
+mod custody;
 mod daemon;
 mod dial;
 mod export;

@@ -17,6 +17,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::cipher::Ciphers;
+use crate::custody::hand_back;
 use crate::housemates::Housemates;
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
@@ -106,6 +107,10 @@ impl<'a, C: Connector> Keeper<'a, C> {
 
     async fn fetch_keys(&self, volume: &Volume) -> Result<(u64, VolumeKeys), BrokerError> {
         let _turn = self.key_requests.acquire().await;
+        let kept = self.volumes.custody.lock().keys_of(volume.id);
+        if let Some(kept) = kept {
+            hand_back(&self.volumes.follower, volume, &kept).await?;
+        }
         let (broker, view) =
             (self.volumes.follower.broker(), self.volumes.follower.view().unwrap_or_default());
         if let Some((tenant, peer)) = view.tenant_of(volume).zip(broker.peer()) {
@@ -113,6 +118,18 @@ impl<'a, C: Connector> Keeper<'a, C> {
             tenant.policy.admit(&peer).map_err(refusal)?;
         }
         broker.volume_keys(volume.id).await
+    }
+
+    async fn await_keys(&self, entry: &Entry<C::Device>) -> (u64, VolumeKeys) {
+        loop {
+            match self.fetch_keys(&entry.volume()).await {
+                Ok(keys) => return keys,
+                Err(error) => entry
+                    .phase
+                    .send_replace(Phase::Waiting(Problem::Waiting(format!("waiting for its keys: {error}")))),
+            };
+            sleep(RETRY).await;
+        }
     }
 
     fn leases(&self, device: DeviceId) -> Arc<LeasePool> {
@@ -145,17 +162,9 @@ impl<'a, C: Connector> Keeper<'a, C> {
         let (traits, first) =
             (volume.traits, *volume.devices.first().ok_or_else(|| Failure::new("it has no disk"))?);
         let mut secrets = None;
-        while traits.protection != Protection::None && secrets.is_none() {
-            match self.fetch_keys(volume).await {
-                Ok((revision, keys)) => {
-                    (*key_revision, secrets) =
-                        (revision, Some(Arc::new(Secrets::new(keys, self.leases(first)))))
-                }
-                Err(error) => {
-                    waiting(Problem::Waiting(format!("waiting for its keys: {error}")));
-                    sleep(RETRY).await;
-                }
-            }
+        if traits.protection != Protection::None {
+            let (revision, keys) = self.await_keys(entry).await;
+            (*key_revision, secrets) = (revision, Some(Arc::new(Secrets::new(keys, self.leases(first)))));
         }
         let facts = |device| VolumeFacts {
             device,
@@ -180,6 +189,20 @@ impl<'a, C: Connector> Keeper<'a, C> {
         };
         let links = try_join_all(volume.devices.iter().map(connect)).await?;
 
+        // The disks' labels may just have shown the broker that those keys, or the hosts' rules, were out of date.
+        if self.volumes.follower.refresh().await.is_ok() {
+            self.volumes.conform();
+        }
+        if entry.stop.is_requested() {
+            std::future::pending::<()>().await;
+        }
+        if let Some(secrets) =
+            secrets.as_ref().filter(|_| entry.volume.borrow().keys.revision != *key_revision)
+        {
+            let (revision, keys) = self.await_keys(entry).await;
+            secrets.replace(Some(keys));
+            *key_revision = revision;
+        }
         let durability = match (entry.attachment.shared, traits.strict) {
             (true, _) => Durability::Shared,
             (_, true) => Durability::Strict,
@@ -245,7 +268,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
         }
     }
 
-    /// Older keys, as from a broker that was restored, never replace newer ones.
+    /// Older keys, as from a broker that was restored, never replace newer ones. Writes wait while it lacks theirs.
     async fn update_keys(
         &self,
         volume: &Volume,
@@ -253,15 +276,30 @@ impl<'a, C: Connector> Keeper<'a, C> {
         held: &mut u64,
     ) -> Result<(), Failure> {
         let Some(secrets) = &served.secrets else { return Ok(()) };
-        if volume.keys.revision > *held {
-            let (revision, keys) = self.fetch_keys(volume).await?;
-            if revision > *held {
-                secrets.replace(Some(keys));
-                *held = revision;
-                self.on_each_worker(&served.stack, |stack| drop(stack.get().device.ring())).await;
-            }
+        let (follower, Some(own)) = (&self.volumes.follower, secrets.keys()) else { return Ok(()) };
+        let (listed, current) = (&volume.keys, own.current());
+        if listed.missing.contains(&current)
+            || listed.revision < *held && !listed.generations.contains(&current)
+        {
+            secrets.hold_back(true);
         }
-        let follower = &self.volumes.follower;
+        hand_back(follower, volume, &own).await?;
+        let may_have_more = own.generations().len() + listed.missing.len() < listed.generations.len();
+        if listed.revision != *held || may_have_more || secrets.is_held_back() {
+            let (revision, keys) = self.fetch_keys(volume).await?;
+            let has_all = own.generations().iter().all(|key| keys.generations().contains(key));
+            if revision <= *held && !has_all {
+                // Its disks' labels will tell it what it lacks.
+                secrets.hold_back(
+                    !own.generations().iter().any(|key| key.0 == current && keys.generations().contains(key)),
+                );
+                return Err(Failure::new("hazel-kbs has older keys than this gateway"));
+            }
+            secrets.replace(Some(keys));
+            *held = revision;
+            self.on_each_worker(&served.stack, |stack| drop(stack.get().device.ring())).await;
+            secrets.hold_back(false);
+        }
         if volume.keys.is_rotating()
             && volume.attachment_to(follower.key()).is_some_and(|it| it.keys_held != *held)
         {
@@ -314,7 +352,14 @@ impl<'a, C: Connector> Keeper<'a, C> {
             served.common.closed.request();
 
             served.disconnect().await;
-            served.secrets.as_ref().inspect(|secrets| secrets.replace(None));
+            if let Some(secrets) = &served.secrets {
+                let view = self.volumes.follower.view().unwrap_or_default();
+                secrets
+                    .keys()
+                    .into_iter()
+                    .for_each(|keys| self.volumes.custody.lock().keep_if_in_doubt(&view, volume.id, keys));
+                secrets.replace(None);
+            }
             self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|tenant| tenant.device.ring())))
                 .await;
         }

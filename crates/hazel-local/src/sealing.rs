@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
@@ -17,24 +17,42 @@ use zerocopy::FromZeros;
 
 use crate::{KeyRing, LeasePool};
 
+const HOLD_INTERVAL: Duration = Duration::from_millis(50);
+
 /// What it takes to seal and open a volume's sectors.
 pub struct Secrets {
     keys: Mutex<Option<VolumeKeys>>,
     /// Rises when they are replaced, so that a request can tell without a lock.
     edition: AtomicU64,
     leases: Arc<LeasePool>,
+    /// Set while the broker lacks the current key. What was sealed then would be lost with this process.
+    is_held_back: AtomicBool,
 }
 
 impl Secrets {
     /// A volume's keys, and the counters of its device.
     pub fn new(keys: VolumeKeys, leases: Arc<LeasePool>) -> Self {
-        Self { keys: Some(keys).into(), edition: 1.into(), leases }
+        Self { keys: Some(keys).into(), edition: 1.into(), leases, is_held_back: false.into() }
     }
 
     /// Each thread drops its own copies when it next looks at its [ring](Sealing::ring).
     pub(crate) fn replace(&self, keys: Option<VolumeKeys>) {
+        self.is_held_back.fetch_and(keys.is_some(), Ordering::SeqCst);
         *self.keys.lock() = keys;
         self.edition.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub(crate) fn keys(&self) -> Option<VolumeKeys> {
+        self.keys.lock().clone()
+    }
+
+    /// Makes writes wait, or lets them go on.
+    pub(crate) fn hold_back(&self, is_held_back: bool) {
+        self.is_held_back.store(is_held_back, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_held_back(&self) -> bool {
+        self.is_held_back.load(Ordering::SeqCst)
     }
 
     pub(crate) fn has(&self, keys: &VolumeKeys) -> bool {
@@ -94,17 +112,23 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
 
     /// Whether a write might have to wait for a lease.
     pub(crate) fn lacks_counters(&self) -> bool {
-        self.secrets.as_ref().is_some_and(|secrets| secrets.leases.is_short())
+        self.secrets.as_ref().is_some_and(|secrets| secrets.leases.is_short() || secrets.is_held_back())
     }
 
     async fn await_counters(
         &self,
         asker: &impl Asker,
-        leases: &LeasePool,
+        secrets: &Secrets,
         counters: &mut [u64],
     ) -> Result<KeyId, IoError> {
         loop {
-            match self.clock.timeout(self.patience, leases.take(counters)).await {
+            let taken = async {
+                while secrets.is_held_back() {
+                    self.clock.sleep(HOLD_INTERVAL).await;
+                }
+                secrets.leases.take(counters).await
+            };
+            match self.clock.timeout(self.patience, taken).await {
                 Ok(outcome) => return outcome,
                 Err(_) if asker.outwaits_outages() && !asker.has_left() => {}
                 Err(_) => return Err(IoError::Unavailable),
@@ -126,11 +150,11 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
             return Err(IoError::OutOfRange);
         }
         let seals = &mut seals[..check_range(first, data.len() / SECTOR_SIZE)?];
-        let Some(Secrets { leases, .. }) = self.secrets.as_deref() else { return Ok((data.freeze(), seals)) };
+        let Some(secrets) = self.secrets.as_deref() else { return Ok((data.freeze(), seals)) };
         let counters = &mut [0; MAX_TRANSFER][..seals.len()];
-        let key_id = match leases.try_take(counters) {
+        let key_id = match if secrets.is_held_back() { None } else { secrets.leases.try_take(counters) } {
             Some(key_id) => key_id,
-            None => Box::pin(self.await_counters(asker, leases, counters)).await?,
+            None => Box::pin(self.await_counters(asker, secrets, counters)).await?,
         };
         let ring = self.ring()?.ok_or(IoError::VolumeFailed)?;
         let generation = ring.keys.current();

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use crate::copy::ImportDeadline;
+use crate::custody::Custody;
 use crate::nbd::NbdDoor;
 use crate::per_thread::PerThread;
 use crate::striped::Striped;
@@ -37,7 +38,10 @@ pub(crate) struct Served<D> {
 impl<D> Served<D> {
     /// The gravest of its parts' problems.
     pub(crate) fn problem(&self) -> Option<Problem> {
-        self.links.lock().iter().filter_map(|link| (link.problem)()).max()
+        let is_held_back = self.secrets.as_ref().is_some_and(|secrets| secrets.is_held_back());
+        let held_back = is_held_back
+            .then(|| Problem::Waiting("its writes wait until hazel-kbs has their key again".into()));
+        self.links.lock().iter().filter_map(|link| (link.problem)()).chain(held_back).max()
     }
 
     /// Lets go of its disks. It returns once the writes that could not be flushed are saved.
@@ -152,6 +156,7 @@ pub(crate) struct Volumes<D> {
     pub(crate) nbd: NbdDoor<D>,
     pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) endpoints: OnceLock<Vec<Endpoint>>,
+    pub(crate) custody: Mutex<Custody>,
     pub(crate) entries: Mutex<BTreeMap<VolumeId, Arc<Entry<D>>>>,
     /// Each new entry, for whoever brings it to life.
     pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
@@ -169,6 +174,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     pub(crate) fn conform(&self) {
         let (mut entries, key) = (self.entries.lock(), self.follower.key());
         let Some(view) = self.follower.view() else { return };
+        self.custody.lock().follow(&view);
         let attached =
             view.volumes.iter().filter_map(|volume| Some((volume.id, (volume, volume.attachment_to(key)?))));
         let wanted: BTreeMap<_, _> = attached.clone().collect();

@@ -229,6 +229,8 @@ impl Bay {
             worker: worker.clone(),
             unwitnessed: unwitnessed.into(),
             went_back: Shutdown::new(),
+            follower: follower.clone(),
+            labeller: Default::default(),
         })
     }
 
@@ -293,8 +295,7 @@ impl Bay {
                 if let Some(door) = &door { door.guard().await } else { std::future::pending().await }
             };
             let outcome =
-                or(or(stopped, or(refused, shown_old)), or(reporting, or(guarding, device.tend(follower))))
-                    .await;
+                or(or(stopped, or(refused, shown_old)), or(reporting, or(guarding, device.tend()))).await;
             door.into_iter().for_each(LinkDoor::close);
             outcome
         };

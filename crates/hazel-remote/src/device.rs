@@ -1,26 +1,30 @@
 //! An open disk: its anchor, its store, and the volumes that the broker wants on it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_control::{Change, Fingerprint, Follower, Identity, View, Volume};
-use hazel_core::{DeviceId, Inspect, SealedDevice};
+use hazel_control::{BrokerError, Change, Fingerprint, Follower, Identity, View, Volume};
+use hazel_core::{DeviceId, Inspect, IoError, SealedDevice, VolumeId};
 use hazel_link::{Hello, Refusal, Welcome};
 use hazel_rt::WorkerHandle;
-use hazel_service::{Failure, Shutdown, WorkerClock};
+use hazel_service::{Failure, RateLimit, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
 use parking_lot::Mutex;
 
 use crate::anchor_file::{self, AnchorFile};
 use crate::disk_file::{DiskFile, Opened};
+use crate::labeller::{LabelError, Labeller};
 use crate::place::WAY_BACK;
 use crate::search::WAY_ONLINE;
 use crate::seen::Seen;
 use crate::{Direct, DirectSession, Keeper, Place, Sessions};
 
 const RETRY: Duration = Duration::from_secs(1);
+
+static LABEL_FAILURES: RateLimit = RateLimit::new();
 
 /// Locks the descriptor that does the I/O: a killed process's io_uring then holds the lock for as long as it
 /// has a write in flight.
@@ -65,6 +69,8 @@ pub(crate) struct Device {
     pub(crate) unwitnessed: Mutex<Option<String>>,
     /// A gateway has shown that it was rolled back, and the anchor says so by now.
     pub(crate) went_back: Shutdown,
+    pub(crate) follower: Arc<Follower>,
+    pub(crate) labeller: tokio::sync::Mutex<Labeller>,
 }
 
 fn spec_of(volume: &Volume) -> VolumeSpec {
@@ -84,31 +90,59 @@ impl Device {
         self.anchor.run().is_some()
     }
 
-    /// Adds or grows these volumes, where that is needed.
+    /// Brings the label and the catalog into line, and returns volumes that are sure to be in both.
+    async fn relabel(self: &Arc<Self>) -> Result<BTreeSet<VolumeId>, LabelError> {
+        let device = self.clone();
+        let update = self
+            .worker
+            .spawn(async move || device.labeller.lock().await.update(&device, &device.follower).await);
+        let outcome = update.await.unwrap_or(Err(IoError::Unavailable.into()));
+        if let Err(error @ LabelError::Disk(IoError::NoSpace | IoError::WriteFailed | IoError::OutOfRange)) =
+            &outcome
+            && let Some(suppressed) = LABEL_FAILURES.admit()
+        {
+            tracing::warn!(device = %self.id, suppressed, "new volumes and keys have to wait: {error}");
+        }
+        outcome
+    }
+
+    /// Makes these volumes ready for a new writer: adds or grows them, where that is needed.
+    ///
+    /// The broker sees the label first, in case its catalog is old. A volume is added only once it is in the label, so
+    /// that no data is written under a key that only the broker has.
     pub(crate) async fn provide<'a>(
-        &self,
+        self: &Arc<Self>,
         volumes: impl IntoIterator<Item = &'a Volume>,
     ) -> Result<(), Refusal> {
+        let labelled = match self.relabel().await {
+            Err(LabelError::Broker(_)) => return Err(Refusal::Unconfirmed),
+            labelled => labelled.unwrap_or_default(),
+        };
         let store = self.keeper.store().ok_or(Refusal::Recovering)?;
         let is_lacking =
             |spec: &VolumeSpec| store.volume(spec.id).is_none_or(|it| it.spec().sectors < spec.sectors);
-        let lacking: Vec<_> = volumes.into_iter().map(spec_of).filter(is_lacking).collect();
+        let (lacking, unlabelled): (Vec<_>, Vec<_>) = volumes
+            .into_iter()
+            .map(spec_of)
+            .filter(is_lacking)
+            .partition(|spec| labelled.contains(&spec.id) || store.volume(spec.id).is_some());
+        let done = if unlabelled.is_empty() { Ok(()) } else { Err(Refusal::Unlabelled) };
         if lacking.is_empty() {
-            return Ok(());
+            return done;
         }
         match self.worker.spawn(async move || store.provide(&lacking).await).await {
-            Ok(Ok(left_out)) if left_out.is_empty() => Ok(()),
+            Ok(Ok(left_out)) if left_out.is_empty() => done,
             Ok(Ok(_)) => Err(Refusal::UnknownVolume),
             _ => Err(Refusal::Recovering),
         }
     }
 
     /// Keeps its volumes as the broker lists them, for ever.
-    pub(crate) async fn tend<T>(&self, follower: &Follower) -> T {
-        let mut views = follower.subscribe();
+    pub(crate) async fn tend<T>(self: &Arc<Self>) -> T {
+        let mut views = self.follower.subscribe();
         loop {
             let view = views.borrow_and_update().clone().unwrap_or_default();
-            if self.conform_to(&view, follower).await.is_some() {
+            if self.conform_to(&view).await.is_some() {
                 drop(views.changed().await);
             } else {
                 hazel_rt::sleep(RETRY).await;
@@ -116,25 +150,36 @@ impl Device {
         }
     }
 
-    async fn conform_to(&self, view: &View, follower: &Follower) -> Option<()> {
-        let Some(listed) = view.device(self.id) else { return Some(()) };
+    async fn conform_to(self: &Arc<Self>, view: &View) -> Option<()> {
+        // It comes first, since a catalog that is old may not even know this disk. Deletions go on if it fails.
+        let labelled = self.relabel().await;
+        let Some(listed) = view.device(self.id) else {
+            return (!matches!(labelled, Err(LabelError::Broker(BrokerError::Unreachable(_))))).then_some(());
+        };
         // A copy that may be old is left as it is.
         let (store, volumes) = (self.keeper.store().filter(|_| self.is_witnessed())?, listed.deleted.clone());
         if !volumes.is_empty() {
             let doomed = volumes.clone();
             self.worker.spawn(async move || store.remove(&doomed).await).await.ok()?.ok()?;
-            follower.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
+            self.follower.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
         }
-        self.provide(view.volumes.iter().filter(|volume| volume.devices.contains(&self.id))).await.ok()
+        self.provide(view.volumes.iter().filter(|volume| volume.devices.contains(&self.id)))
+            .await
+            .ok()
+            .filter(|()| labelled.is_ok())
     }
 
     /// Gives a volume to the gateway in this process.
     pub(crate) async fn take(
-        &self,
+        self: &Arc<Self>,
         volume: &Volume,
         machine: Fingerprint,
         hello: Hello,
     ) -> Result<(DeviceVolume, Welcome), Refusal> {
+        // The gateway may have heard of it first.
+        if self.follower.view().is_none_or(|view| view.volume(volume.id).is_none()) {
+            self.follower.refresh().await.map_err(|_| Refusal::Unconfirmed)?;
+        }
         self.provide([volume]).await?;
         let sessions = self.sessions.clone();
         let started =

@@ -14,6 +14,7 @@ mod direct;
 mod disk_file;
 mod guard;
 mod keeper;
+mod labeller;
 mod link_service;
 mod outage;
 mod place;

@@ -38,7 +38,7 @@ impl Blueprint {
     }
 
     fn check(&self) -> Result<Geometry, &'static str> {
-        if self.volumes.len() > MAX_VOLUMES {
+        if self.volumes.len() >= MAX_VOLUMES {
             return Err("a disk holds at most 4096 volumes");
         }
         if self.volumes.iter().map(|volume| volume.id).collect::<BTreeSet<_>>().len() < self.volumes.len() {

@@ -23,6 +23,7 @@ mod format;
 #[doc(hidden)]
 pub mod fuzz;
 mod journal;
+mod label;
 mod maintenance;
 mod media;
 mod memory;
@@ -37,6 +38,7 @@ pub use create::{Blueprint, create};
 pub use error::{Fault, OpenError, Refusal};
 pub use format::anchor::{AnchorSummary, Salvages};
 pub use journal::Acknowledged;
+pub use label::StoredLabel;
 pub use media::{Anchor, Disk, Metadata};
 pub use recovery::{LastRun, Salvage, Salvaged, Verdict, device_of};
 pub use refresher::Refresh;

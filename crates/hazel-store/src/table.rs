@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use hazel_core::{MAX_SECTORS, VolumeId};
 
 use crate::format::directory::{MAX_VOLUMES, VolumeEntry};
+use crate::label::LABEL;
 use crate::volume::VolumeState;
 use crate::{Anchor, Disk, Fault, Store, VolumeSpec};
 
@@ -40,7 +41,10 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             let is_alike = volume.protection == spec.protection;
             return is_alike.then(|| volume.list_at_least(spec.sectors)).map(|()| volume.clone());
         }
-        if volumes.len() >= MAX_VOLUMES {
+        let is_tenants = |id| id != LABEL.id;
+        if is_tenants(spec.id)
+            && volumes.iter().filter(|volume| is_tenants(volume.id)).count() >= MAX_VOLUMES - 1
+        {
             return None;
         }
         let number = self.next_volume.fetch_update(SeqCst, SeqCst, |number| number.checked_add(1)).ok()?;

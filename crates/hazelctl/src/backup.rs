@@ -74,7 +74,7 @@ fn read_part(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Failure> {
     }
 }
 
-pub(crate) fn create(dir: &Path, options: &Options) -> Result<(), Failure> {
+pub(crate) fn create(dir: &Path, options: &Options, retire_older: bool) -> Result<(), Failure> {
     hazel_service::harden()?;
     let deployment = Deployment::at(dir)?;
     let (kbs, file) = (deployment.needed_kbs()?, &options.file);
@@ -92,9 +92,10 @@ pub(crate) fn create(dir: &Path, options: &Options) -> Result<(), Failure> {
             )),
         }
     }
-    Backup::create(&kbs, attachments, file, &passphrase)?;
+    Backup::create(&kbs, attachments, file, &passphrase, retire_older)?;
     announce(format_args!(
-        "saved the keys, certificates and settings in {file:?}; only its passphrase opens it"
+        "saved the keys, certificates and settings in {file:?}; only its passphrase opens it\n\
+         note: with the disks, it also brings back every volume and key that is made later"
     ));
     if file.metadata()?.dev() == dir.metadata()?.dev() {
         announce("warning: it is on the same file system as the keys; copy it to another machine");
@@ -120,6 +121,7 @@ pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Resul
 
     match backup.restore(&Deployment::at(dir)?.needed_kbs()?, key_is_lost)? {
         Restored::Intact => announce("the key store is in order, and was left as it is"),
+        Restored::Merged => announce("added what the backup has to the key store"),
         Restored::Written { old_catalog, new_key } => {
             old_catalog
                 .inspect(|path| announce(format_args!("kept the catalog that does not open as {path}")));
@@ -127,9 +129,13 @@ pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Resul
                 announce(format_args!("made a new store key in {path:?}, which must outlive a reboot"))
             });
             announce(
-                "restored the keys, and the tenants, machines and hosts as they were then; repeat any later revocation\n\
-                 warning: a volume made since then is missing, one deleted since is back but empty, and one grown since must be resized again",
+                "restored the keys; start Hazel, and the disks' labels bring volumes, tenants and hosts up to date",
             );
+            if !backup.opens_labels() {
+                announce(
+                    "warning: this backup is older than labels, and opens no key that was made after it; make a new one",
+                );
+            }
         }
     }
     let places = Deployment::at(dir)?.needed_remote().and_then(|remote| hazel_remote::Place::all(&remote));

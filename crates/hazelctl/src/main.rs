@@ -105,7 +105,13 @@ enum Task {
     /// Show what a refused disk still holds and, once confirmed, accept that as the latest
     Salvage(salvage::Salvage),
     /// Save the keys, certificates and settings in a new file, under a passphrase; it holds no volume's data
-    Backup(backup::Options),
+    Backup {
+        #[command(flatten)]
+        options: backup::Options,
+        /// Keep all earlier backups from opening the keys that are made from now on
+        #[arg(long)]
+        retire_older: bool,
+    },
     /// Bring back from a backup whatever the deployment has lost of its keys, certificates and settings
     Restore {
         #[command(flatten)]
@@ -151,7 +157,7 @@ impl Task {
                 scrub::run(target, volume.as_ref(), rate, format.json).await
             }
             Self::Salvage(options) => salvage::run(target, &options).await,
-            Self::Backup(options) => backup::create(target.dir()?, &options),
+            Self::Backup { options, retire_older } => backup::create(target.dir()?, &options, retire_older),
             Self::Restore { options, store_key_lost } => {
                 backup::restore(target.dir()?, &options, store_key_lost)
             }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use clap::Args;
-use hazel_control::{Occasion, Role};
+use hazel_control::{Change, Occasion, Role};
 use hazel_core::{DeviceId, Protection, SECTOR_SIZE, SoftwareCipher, Stripes};
 use hazel_kbs::Kbs;
 use hazel_local::KeyRing;
-use hazel_remote::{Examined, Place};
+use hazel_remote::{DiskFile, Examined, Place};
 use hazel_service::{Failure, announce};
 use hazel_store::{Salvaged, Verdict};
 use serde::Serialize;
@@ -71,7 +71,8 @@ pub(crate) async fn run(target: &Target, options: &Salvage) -> Result<(), Failur
     let admin = target.identity(&[Role::Admin]);
     deployment::become_owner(dir)?;
     hazel_service::harden()?;
-    let owner = Owner::here(target).await?;
+    let mut owner = Owner::here(target).await?;
+    options.adopt(&mut owner).await?;
     // A server that has other disks runs on, and has let go of one that it refuses.
     let _lock = (owner.places()?.len() < 2).then(|| deployment::lock(dir)).transpose()?;
     let admin = async { target.session_as(admin?).await }.await;
@@ -98,6 +99,27 @@ pub(crate) async fn run(target: &Target, options: &Salvage) -> Result<(), Failur
 }
 
 impl Salvage {
+    /// Lists a disk that is newer than the backup which the catalog came from, if no other disk's label can.
+    async fn adopt(&self, owner: &mut Owner) -> Result<(), Failure> {
+        let Some((name, path)) = self.disk.as_ref().zip(self.path.as_ref()) else { return Ok(()) };
+        if !owner.session.view.is_recovering || owner.device_named(name).is_some() {
+            return Ok(());
+        }
+        let carried = hazel_rt::block_on(DiskFile::device_at(path))?;
+        let carried =
+            carried.map_err(|error| Failure::new(error).context(format!("cannot read {path:?}")))?;
+        let id = carried.ok_or_else(|| Failure::new(format!("{path:?} is no Hazel disk")))?;
+        if let Some(known) = owner.session.view.device(id) {
+            return Err(Failure::usage(format!("{path:?} is disk {:?}; give that name", known.name)));
+        }
+        if !self.yes {
+            return Err(Failure::usage(format!(
+                "the restored catalog does not know {path:?}; if it is this deployment's, give --yes to add it as {name:?} and salvage it"
+            )));
+        }
+        owner.session.apply([Change::AddDevice { id, name: Some(name.parse()?) }]).await
+    }
+
     fn choose(&self, owner: &Owner) -> Result<(Place, DeviceId), Failure> {
         let found = match (&self.disk, &owner.places()?[..]) {
             (Some(disk), _) => match (owner.find(disk)?, owner.device_named(disk).zip(self.path.as_ref())) {

@@ -134,6 +134,20 @@ pub(crate) async fn enforce(target: &Target, identity: &Identity) -> Result<Opti
     }
 }
 
+/// Has this machine's server, if there is one to ask, apply a stored change now. It would within seconds anyway.
+pub(crate) async fn hasten_server(target: &Target) {
+    let server = || {
+        Server::here(
+            &target.optional_deployment().ok()??.remote().ok()??,
+            &crate::status::operator(target, Role::Remote).ok()?,
+        )
+        .ok()
+    };
+    if let Some(server) = server() {
+        drop(server.status().await);
+    }
+}
+
 /// This machine's `hazel-remote`.
 pub(crate) struct Server(ServerClient);
 

@@ -89,6 +89,28 @@ pub struct Witnessed {
     pub run: u64,
 }
 
+/// The catalog's records for one disk, which only brokers can read or make. It is empty for a disk that has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Label {
+    /// The part that tells whether it is up to date.
+    pub head: Vec<u8>,
+    /// The rest, which a server shows only when asked.
+    pub body: Vec<u8>,
+}
+
+/// What the broker makes of a label.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LabelCheck {
+    /// It says what the catalog does.
+    Current,
+    /// It is ahead of the catalog, so all of it should be shown.
+    WantsBody,
+    /// It has changed the catalog, so it should be shown once more.
+    Again,
+    /// This one should take its place.
+    Replace(Label),
+}
+
 /// A part of the audit trail.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AuditPage {
@@ -132,6 +154,15 @@ pub trait BrokerBackend: Send + Sync + 'static {
         occasion: Occasion,
         mark: AnchorMark,
     ) -> Result<Witnessed, BrokerError>;
+
+    /// Compares the label of a device, which holds the volumes `held`, with the catalog.
+    fn check_label(
+        &self,
+        caller: &Caller,
+        device: DeviceId,
+        label: &Label,
+        held: &[VolumeId],
+    ) -> Result<LabelCheck, BrokerError>;
 
     /// Records something that the caller has refused.
     fn report_refusal(&self, caller: &Caller, cause: String) -> Result<(), BrokerError>;

@@ -17,8 +17,8 @@ use crate::transport::{Channel, DialError, Failover, Place, is_unreachable};
 use crate::wire::pb::broker_client::BrokerClient;
 use crate::wire::{Malformed, Wire, pb};
 use crate::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Name, Occasion,
-    Peer, PublicKey, Role, StartError, View, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Label, LabelCheck,
+    Name, Occasion, Peer, PublicKey, Role, StartError, View, Witnessed,
 };
 
 /// For a broker that answers pings, and so may only be waiting for a slow store. A silent one is given up far sooner.
@@ -156,6 +156,31 @@ impl Broker {
             pb::WitnessRequest { device: device.send(), occasion: occasion.send(), mark: mark.send() };
         let answer = call!(self, witness, request)?;
         Ok(Witnessed { newest: Wire::receive(answer.newest)?, run: answer.run })
+    }
+
+    /// Shows the broker the label of a device, which holds the volumes `held`.
+    pub async fn check_label(
+        &self,
+        device: DeviceId,
+        label: Label,
+        held: Vec<VolumeId>,
+    ) -> Result<LabelCheck, BrokerError> {
+        let request = pb::CheckLabelRequest {
+            device: device.send(),
+            head: label.head,
+            body: label.body,
+            held: held.send(),
+        };
+        let answer = call!(self, check_label, request)?;
+        match answer.verdict() {
+            pb::LabelVerdict::Current => Ok(LabelCheck::Current),
+            pb::LabelVerdict::WantsBody => Ok(LabelCheck::WantsBody),
+            pb::LabelVerdict::Again => Ok(LabelCheck::Again),
+            pb::LabelVerdict::Replace => {
+                Ok(LabelCheck::Replace(Label { head: answer.head, body: answer.body }))
+            }
+            pb::LabelVerdict::Unspecified => Err(Malformed("verdict").into()),
+        }
     }
 
     /// Has the broker record something that this service has refused, if it can be reached. It does not wait.

@@ -11,11 +11,14 @@ use crate::transport::Listener;
 use crate::wire::pb::broker_server::{Broker, BrokerServer};
 use crate::wire::{Wire, pb};
 use crate::{
-    AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, RefusalLimit, Role, Witnessed, transport,
+    AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, Label, LabelCheck, RefusalLimit, Role,
+    Witnessed, transport,
 };
 
 const CLIENTS: &[Role] = &[Role::Local, Role::Remote, Role::Admin, Role::Tenant];
-const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// A label may be as large as a view.
+const MAX_REQUEST_BYTES: usize = 64 << 20;
+const MAX_CHANGES_BYTES: usize = 1 << 20;
 
 pub(crate) async fn serve_on(
     listener: Listener,
@@ -66,6 +69,9 @@ impl Broker for Face {
 
     async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyResponse> {
         self.answer(request, |backend, caller, request| {
+            if prost::Message::encoded_len(&request) > MAX_CHANGES_BYTES {
+                return Err(Status::out_of_range("the changes take more than 1 MiB"));
+            }
             backend.apply(caller, &Vec::<Change>::receive(request.changes)?)?;
             Ok(pb::ApplyResponse {})
         })
@@ -143,6 +149,21 @@ impl Broker for Face {
                 Wire::receive(mark)?,
             )?;
             Ok(pb::WitnessResponse { newest: newest.send(), run })
+        })
+        .await
+    }
+
+    async fn check_label(&self, request: Request<pb::CheckLabelRequest>) -> Reply<pb::CheckLabelResponse> {
+        self.answer(request, |backend, caller, pb::CheckLabelRequest { device, head, body, held }| {
+            let held = Vec::receive(held)?;
+            let (verdict, Label { head, body }) =
+                match backend.check_label(caller, Wire::receive(device)?, &Label { head, body }, &held)? {
+                    LabelCheck::Current => (pb::LabelVerdict::Current, Label::default()),
+                    LabelCheck::WantsBody => (pb::LabelVerdict::WantsBody, Label::default()),
+                    LabelCheck::Again => (pb::LabelVerdict::Again, Label::default()),
+                    LabelCheck::Replace(label) => (pb::LabelVerdict::Replace, label),
+                };
+            Ok(pb::CheckLabelResponse { verdict: verdict.into(), head, body })
         })
         .await
     }

@@ -1,6 +1,6 @@
 //! The changes that the catalog takes. `change.proto` says who may make each.
 
-use hazel_core::{DeviceId, VolumeId};
+use hazel_core::{DeviceId, Key, VolumeId};
 use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
 use hazel_service::Address;
@@ -105,6 +105,9 @@ pub enum Change {
     ConfirmKeys {
         volume: VolumeId,
         revision: u64,
+    },
+    ReturnKey {
+        key: Key,
     },
     RetireKeys {
         volume: VolumeId,

@@ -82,6 +82,10 @@ pub struct View {
     pub volumes: Vec<Volume>,
     /// For a gateway, why it is not given volumes that are attached to it.
     pub withheld: Vec<String>,
+    /// Rises with each change, unless the store goes back to an old copy.
+    pub serial: u64,
+    /// Whether the catalog may be old, and waits for the labels of some disks.
+    pub is_recovering: bool,
 }
 
 impl View {

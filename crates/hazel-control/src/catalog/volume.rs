@@ -87,19 +87,25 @@ pub struct Limits {
 }
 
 /// The generations of a volume's key.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeyState {
     /// Rises with each change.
     pub revision: u64,
     /// Oldest first.
     pub generations: Vec<u8>,
-    /// The one that seals new writes. It is the newest, once every gateway has that.
+    /// The one that seals new writes. It is the newest, once every gateway and every label has that.
     pub current: u8,
+    /// The disks whose labels do not have the newest yet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unlabelled: Vec<DeviceId>,
+    /// In a view, the generations whose keys the broker has lost.
+    #[serde(skip)]
+    pub missing: Vec<u8>,
 }
 
 impl KeyState {
-    /// Whether the newest generation still waits for a gateway.
+    /// Whether the newest generation still waits for a gateway or a label.
     pub fn is_rotating(&self) -> bool {
         self.generations.last() != Some(&self.current)
     }

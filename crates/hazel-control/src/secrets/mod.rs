@@ -1,5 +1,6 @@
 //! Secrets at rest and on their way.
 
+pub mod agreement;
 mod envelope;
 mod source;
 pub(crate) mod wrap;

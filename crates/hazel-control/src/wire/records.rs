@@ -44,7 +44,7 @@ macro_rules! records {
 }
 
 records! {
-    View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld }
+    View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld, serial, is_recovering }
     Trust { policy, revoked }
     Tenant { name, key, revoked, policy, limits }
     Machine { name, role, key, attestation_key, revoked, address }
@@ -52,7 +52,7 @@ records! {
     Volume { id, name, tenant, devices, size, traits, limits, keys, attachments, hosts, importing, known_as }
     Traits { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
-    KeyState { revision, generations, current }
+    KeyState { revision, generations, current, unlabelled, missing }
     Attachment { id, machine, shared, servers, keys_held, automatic }
     AnchorMark { run, epoch, position }
 }
@@ -101,6 +101,7 @@ changes! {
     RotateKey { volume, revision }
     ConfirmKeys { volume, revision }
     RetireKeys { volume, revision, attachment }
+    ReturnKey { key }
 }
 
 convert!(

@@ -1,8 +1,9 @@
 //! Types that travel as a number, a text or bytes.
 
-use hazel_core::{DeviceId, LeaseId, Protection, VolumeId};
+use hazel_core::{DeviceId, Key, LeaseId, Protection, VolumeId};
 use hazel_nvmf::Nqn;
 use hazel_service::Address;
+use zeroize::Zeroizing;
 
 use super::{Malformed, Wire, convert, pb};
 use crate::{Fingerprint, Name, Occasion, Policy, PublicKey, Role};
@@ -15,6 +16,11 @@ convert!(Name as String, "name", String::from, |it| it.try_into().ok());
 convert!(Nqn as String, "host name", |it| it.as_str().into(), |it| it.parse().ok());
 convert!(Address as String, "address", |it| it.to_string(), |it| it.parse().ok());
 convert!(Fingerprint as Vec<u8>, "fingerprint", |it| it.0.into(), |it| it.try_into().ok().map(Fingerprint));
+convert!(Key as Vec<u8>, "key", |it| it.expose().into(), |it| Zeroizing::new(it)
+    .as_slice()
+    .try_into()
+    .ok()
+    .map(Key::from_bytes));
 convert!(PublicKey as Vec<u8>, "public key", |it| it.to_der(), |it| PublicKey::from_der(&it));
 convert!(
     Policy as String,

@@ -62,7 +62,7 @@ proptest! {
             size,
             traits: Traits { protection: Protection::from_code(code).unwrap(), strict, read_only, small_sectors },
             limits: Limits { iops, bandwidth: 0 },
-            keys: KeyState { revision, generations: vec![code], current: code },
+            keys: KeyState { revision, generations: vec![code], current: code, missing: vec![code], ..KeyState::default() },
             attachments: vec![Attachment::new(Fingerprint([code; 32]), shared, vec!["[::1]:9".parse().unwrap()])],
             hosts: [("nqn.a".parse().unwrap(), authenticated())].into(),
             importing: strict,

@@ -100,7 +100,10 @@ impl Catalog {
         let volume =
             volume.ok_or_else(|| format!("no volume {id} is attached to machine {:?}", gateway.name))?;
         self.check_tenants_policy(gateway, volume)?;
-        self.keys(volume).ok_or_else(|| format!("the catalog has no key for volume {id}"))
+        if let Some(disk) = self.awaited_for(volume) {
+            return Err(format!("the catalog may be old, and waits for the label of disk {:?}", disk.name));
+        }
+        self.keys(volume).ok_or_else(|| format!("it has lost the current key of volume {:?}: run `hazelctl restore` with a backup, or go on without what that key sealed by `hazelctl volume rotate`", volume.name))
     }
 
     pub(crate) fn check_server(&self, server: &Member, device: DeviceId) -> Result<(), Objection> {
@@ -113,7 +116,11 @@ impl Catalog {
     pub(crate) fn apply(&mut self, author: &Member, change: &Change) -> Result<(), Objection> {
         use Role::{Admin, Kbs, Local, Remote, Tenant};
         let by = |roles: &[Role]| author.require(roles);
+        if author.role() == Tenant {
+            self.check_not_blind()?;
+        }
         match change {
+            Change::ReturnKey { key } => by(&[Local]).map(|()| self.return_key(key)),
             // Whoever has a broker's certificate can give gateways any view, and any lease.
             Change::Enrol { machine } if machine.role == Kbs => by(&[Kbs]).and_then(|()| self.enrol(machine)),
             Change::Enrol { machine } => by(&[Admin]).and_then(|()| self.enrol(machine)),

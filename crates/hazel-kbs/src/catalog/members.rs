@@ -146,6 +146,7 @@ impl Catalog {
             0 => self.devices.retain(|device| device.id != id),
             count => return Err(format!("disk {:?} still holds {count} volume(s)", device.name)),
         }
+        self.end_recovery_if_done();
         Ok(())
     }
 

@@ -3,8 +3,12 @@
 //! It is stored as JSON in an envelope, whose version covers these fields.
 
 mod admit;
+mod history;
 mod imports;
+mod keys;
 mod members;
+mod merge;
+mod recovery;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -13,13 +17,18 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use hazel_control::{
-    Authority, Device, KeyState, Machine, Name, Policy, SecretBuffer, Tenant, Volume, stored_key,
-};
-use hazel_core::{DeviceId, Key, Protection, VolumeId, VolumeKeys, random_bytes};
+use hazel_control::{Authority, Device, Machine, Name, Policy, SecretBuffer, Tenant, Volume, stored_key};
+use hazel_core::{DeviceId, Key, VolumeId};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::admit::Member;
+pub(crate) use self::history::Edition;
+use self::history::History;
+use self::keys::KeySource;
+pub(crate) use self::keys::Keyring;
+pub(crate) use self::merge::Records;
+use self::recovery::Recovery;
+use crate::sealed_keys::SealedKeys;
 
 /// Why a change or a call is refused, in words that the caller may see.
 pub(crate) type Objection = String;
@@ -27,7 +36,7 @@ pub(crate) type Objection = String;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Catalog {
-    /// Counts its changes.
+    /// Rises with each change.
     pub(crate) serial: u64,
     /// Random for each change, so that it differs after a restore too.
     pub(crate) revision: u64,
@@ -39,16 +48,27 @@ pub(crate) struct Catalog {
     pub(crate) devices: Vec<Device>,
     pub(crate) volumes: Vec<Volume>,
     tenant_secrets: BTreeMap<Name, Secret>,
-    /// The random part of each generation's key, in the order of the generations.
-    salts: BTreeMap<VolumeId, Vec<Secret>>,
+    /// What each generation's key comes from, in the order of the generations.
+    salts: BTreeMap<VolumeId, Vec<KeySource>>,
+    /// Absent until its first change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    history: Option<History>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    recovery: Option<Recovery>,
+    /// Keys from each disk's label that it lacks, and that only a backup can open.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    unopened: BTreeMap<DeviceId, Vec<SealedKeys>>,
+    /// Volumes that a disk holds and no label lists. Only a backup from before there were labels knows them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    unlisted: BTreeSet<VolumeId>,
 }
 
 /// Copies of a catalog share it, since each key takes locked memory.
 #[derive(Clone, PartialEq, Eq)]
-struct Secret(Arc<Key>);
+pub(crate) struct Secret(pub(crate) Arc<Key>);
 
 impl Secret {
-    fn random() -> Self {
+    pub(crate) fn random() -> Self {
         Self(Key::random().into())
     }
 }
@@ -79,11 +99,11 @@ impl Catalog {
             volumes: Vec::new(),
             tenant_secrets: BTreeMap::new(),
             salts: BTreeMap::new(),
+            history: None,
+            recovery: None,
+            unopened: BTreeMap::new(),
+            unlisted: BTreeSet::new(),
         }
-    }
-
-    pub(crate) fn count_change(&mut self) {
-        (self.serial, self.revision) = (self.serial.saturating_add(1), u64::from_le_bytes(random_bytes()));
     }
 
     pub(crate) fn device(&self, id: DeviceId) -> Result<&Device, Objection> {
@@ -97,36 +117,13 @@ impl Catalog {
             .ok_or_else(|| format!("there is no tenant {name:?}"))
     }
 
-    fn keys(&self, volume: &Volume) -> Option<(KeyState, VolumeKeys)> {
-        let device_key = self.tenant_secrets.get(&volume.tenant)?.0.for_device(*volume.devices.first()?);
-        let keys = self.salts.get(&volume.id)?.iter().map(|salt| device_key.for_volume(volume.id, &salt.0));
-        let numbered = volume.keys.generations.iter().copied().zip(keys).collect();
-        Some((volume.keys.clone(), VolumeKeys::new(volume.keys.current, numbered)?))
-    }
-
-    pub(crate) fn keys_of(&self, id: VolumeId) -> Option<VolumeKeys> {
-        Some(self.keys(self.volumes.iter().find(|volume| volume.id == id)?)?.1)
+    /// What labels and receipts are made with. A server gets only its devices' secrets, from which this does not follow.
+    pub(crate) fn label_key(&self) -> Key {
+        self.anchor_secret.0.derive(&[b"hazel label"])
     }
 
     pub(crate) fn anchor_secret(&self, device: DeviceId) -> Key {
         self.anchor_secret.0.for_device(device)
-    }
-
-    /// A name for each key of each volume, from which nothing follows about it.
-    pub(crate) fn fingerprints(&self) -> impl Iterator<Item = (VolumeId, String)> {
-        let name = |salt: &Secret| {
-            base16ct::lower::encode_string(&salt.0.derive(&[b"hazel fingerprint"]).expose()[..16])
-        };
-        self.salts.iter().flat_map(move |(volume, salts)| salts.iter().map(move |salt| (*volume, name(salt))))
-    }
-
-    /// The volumes that need a key whose fingerprint is not among these.
-    pub(crate) fn unsaved(&self, saved: &BTreeSet<String>) -> impl Iterator<Item = &Volume> + use<'_> {
-        let lacking: BTreeSet<_> =
-            self.fingerprints().filter(|(_, name)| !saved.contains(name)).map(|(id, _)| id).collect();
-        self.volumes
-            .iter()
-            .filter(move |it| it.traits.protection != Protection::None && lacking.contains(&it.id))
     }
 
     pub(crate) fn encode(&self) -> SecretBuffer {

@@ -21,9 +21,13 @@ impl Catalog {
                     && self.check_tenants_policy(member, volume).map_err(|cause| withheld.push(cause)).is_ok()
             }
         };
-        let shown = |volume: &Volume| match role {
-            Role::Tenant | Role::Local => volume.clone(),
-            _ => Volume { hosts: Hosts::new(), ..volume.clone() },
+        let shown = |volume: &Volume| {
+            let mut shown = match role {
+                Role::Tenant | Role::Local => volume.clone(),
+                _ => Volume { hosts: Hosts::new(), ..volume.clone() },
+            };
+            shown.keys.missing = self.missing(volume);
+            shown
         };
         let volumes: Vec<_> = self.volumes.iter().filter(is_seen).map(shown).collect();
 
@@ -44,6 +48,16 @@ impl Catalog {
         let owners: BTreeSet<_> = volumes.iter().map(|volume| &volume.tenant).collect();
         let tenants = self.tenants.iter().filter(|it| sees_all || it.key == key || owners.contains(&it.name));
         let (machines, tenants) = (machines.cloned().collect(), tenants.cloned().collect());
-        View { trust: self.trust(), tenants, machines, devices, volumes, withheld, ..View::default() }
+        View {
+            trust: self.trust(),
+            tenants,
+            machines,
+            devices,
+            volumes,
+            withheld,
+            serial: self.serial,
+            is_recovering: self.is_recovering(),
+            ..View::default()
+        }
     }
 }

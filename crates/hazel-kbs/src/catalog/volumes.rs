@@ -7,7 +7,7 @@ use hazel_core::{DeviceId, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, Volum
 use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
 
-use super::{Catalog, Member, Objection, Secret};
+use super::{Catalog, KeySource, Member, Objection, Secret};
 
 /// These two are for each tenant. A disk's own table has as many volumes.
 pub(super) const MAX_VOLUMES: usize = 4096;
@@ -34,11 +34,12 @@ fn check_revision(volume: &Volume, revision: u64) -> Result<(), Objection> {
     if is_same { Ok(()) } else { Err(format!("the keys of volume {:?} have changed meanwhile", volume.name)) }
 }
 
-/// Nobody may write under a key until everyone who might read that has it.
+/// Nobody may write under a key until it is in the labels, and everyone who might read that has it.
 fn promote_if_held(volume: &mut Volume) {
     let keys = &mut volume.keys;
     if let Some(&newest) = keys.generations.last()
         && keys.is_rotating()
+        && keys.unlabelled.is_empty()
         && volume.attachments.iter().all(|it| !it.shared || it.keys_held == keys.revision)
     {
         (keys.current, keys.revision) = (newest, keys.revision + 1);
@@ -95,13 +96,13 @@ impl Catalog {
             size,
             traits,
             limits: self.tenant(&tenant.name)?.limits,
-            keys: KeyState { revision: 1, generations: vec![0], current: 0 },
+            keys: KeyState { revision: 1, generations: vec![0], ..KeyState::default() },
             attachments: Vec::new(),
             hosts: Hosts::new(),
             importing: false,
             known_as: None,
         });
-        self.salts.insert(id, vec![Secret::random()]);
+        self.salts.insert(id, vec![KeySource::Salt(Secret::random())]);
         Ok(())
     }
 
@@ -258,16 +259,30 @@ impl Catalog {
             return Err(format!("volume {name:?} has no protection, and so no key"));
         }
         if keys.is_rotating() {
-            return Err(format!("a gateway of volume {name:?} has yet to fetch the last new key"));
+            return Err(format!("a disk or a gateway of volume {name:?} has yet to fetch the last new key"));
         }
         if keys.generations.contains(&next) {
             return Err(format!("volume {name:?} has all the key generations it can; re-seal it first"));
         }
         keys.generations.push(next);
         keys.revision += 1;
-        promote_if_held(volume);
-        self.salts.entry(id).or_default().push(Secret::random());
+        keys.unlabelled.clone_from(&volume.devices);
+        self.salts.entry(id).or_default().push(KeySource::Salt(Secret::random()));
         Ok(())
+    }
+
+    /// The volumes whose newest keys wait for this device's label, with the revisions of their keys.
+    pub(crate) fn rotations_awaiting(&self, device: DeviceId) -> BTreeMap<VolumeId, u64> {
+        let waiting = self.volumes.iter().filter(|volume| volume.keys.unlabelled.contains(&device));
+        waiting.map(|volume| (volume.id, volume.keys.revision)).collect()
+    }
+
+    /// Notes that a device's label has the keys of these revisions.
+    pub(crate) fn confirm_label(&mut self, device: DeviceId, rotations: &BTreeMap<VolumeId, u64>) {
+        for volume in self.volumes.iter_mut().filter(|it| rotations.get(&it.id) == Some(&it.keys.revision)) {
+            volume.keys.unlabelled.retain(|other| *other != device);
+            promote_if_held(volume);
+        }
     }
 
     pub(super) fn confirm_keys(
@@ -305,8 +320,11 @@ impl Catalog {
                 volume.name
             ));
         }
-        volume.keys =
-            KeyState { revision: revision + 1, generations: vec![volume.keys.current], ..volume.keys };
+        volume.keys = KeyState {
+            revision: revision + 1,
+            generations: vec![volume.keys.current],
+            ..volume.keys.clone()
+        };
         self.salts.entry(id).and_modify(|salts| *salts = salts.pop().into_iter().collect());
         Ok(())
     }

@@ -54,7 +54,7 @@ impl<'a> Seat<'a> {
 
 fn back_up(deployment: &Deployment) -> Backup {
     let file = deployment.path("backup");
-    Backup::create(&deployment.settings(), Attachments::new(), &file, "passphrase").unwrap();
+    Backup::create(&deployment.settings(), Attachments::new(), &file, "passphrase", false).unwrap();
     Backup::read(&file, "passphrase").unwrap()
 }
 
@@ -137,5 +137,8 @@ fn none_repeats_on_etcd_through_an_older_copy_and_a_restore() {
         writers.make_progress();
     });
     assert!(ledger.key_ids() >= 4, "not every start was used");
+    // A restored catalog gives out no key before the disk has been heard.
+    let server = Broker::remote(&[seats[0].address()], &deployment.identity(Role::Remote)).unwrap();
+    block_on(server.check_label(deployment.device, Default::default(), vec![deployment.volume])).unwrap();
     assert_eq!(seats.each_ref().map(Seat::keys), [keys.clone(), keys]);
 }

@@ -16,8 +16,8 @@ use super::voids::{MAX_VOIDS, Voids};
 use super::{Keys, Mac, VERSION};
 use crate::VolumeSpec;
 
-/// As many as the fixed cells are sure to hold.
-pub(crate) const MAX_VOLUMES: usize = 4096;
+/// As many as the fixed cells are sure to hold. One of them is the label's.
+pub(crate) const MAX_VOLUMES: usize = 4097;
 const _: () = assert!(
     (size_of::<Head>() + MAX_VOLUMES * size_of::<StoredVolume>() + MAX_VOIDS * size_of::<StoredVoid>())
         as u64

@@ -28,6 +28,7 @@ pub(crate) struct Keys {
     pub(crate) root: MacKey,
     pub(crate) stamp: MacKey,
     pub(crate) progress: MacKey,
+    pub(crate) label: MacKey,
     pub(crate) tree: Key,
 }
 
@@ -42,6 +43,7 @@ impl Keys {
             root: MacKey(key("root")),
             stamp: MacKey(key("stamp")),
             progress: MacKey(key("progress")),
+            label: MacKey(key("label")),
             tree: key("tree"),
         }
     }

@@ -2,6 +2,7 @@
 
 mod ahead;
 mod inline;
+mod label;
 mod rig;
 mod salvage;
 mod table;

@@ -205,7 +205,7 @@ pub(crate) fn seal_of(value: u64) -> Seal {
 }
 
 pub(crate) fn volume_id(index: usize) -> VolumeId {
-    VolumeId::from_bytes([u8::try_from(index).expect("few volumes"); 16])
+    VolumeId::from_bytes([u8::try_from(index + 1).expect("few volumes"); 16])
 }
 
 #[expect(clippy::arc_with_non_send_sync, reason = "volumes share their store through an Arc")]

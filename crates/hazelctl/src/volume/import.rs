@@ -10,7 +10,7 @@ use clap::Args;
 use futures_lite::future::or;
 use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
 use hazel_control::{Change, Name, Traits, Volume};
-use hazel_core::{MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId};
+use hazel_core::{MAX_SECTORS, SECTOR_SIZE, VolumeId};
 use hazel_service::{Failure, Size, announce};
 
 use super::image::Image;
@@ -324,7 +324,7 @@ impl Import {
                 "note: the volume is larger by {padding}; `sgdisk -e` moves the GPT's second copy to its end"
             ));
         }
-        if volume.traits.protection != Protection::None {
+        if gate.session.broker.unsaved_volumes().await.is_ok_and(|unsaved| unsaved.contains(&volume.id)) {
             announce("warning: it has a new key, which is in no backup; make one with `hazelctl backup`");
         }
     }

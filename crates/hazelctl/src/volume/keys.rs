@@ -19,8 +19,13 @@ pub(super) async fn rotate(target: &Target, name: &Name, then_reseal: bool) -> R
     let mut session = target.session(&[Role::Tenant]).await?;
     let volume = session.volume(name)?;
     session.apply([Change::RotateKey { volume: volume.id, revision: volume.keys.revision }]).await?;
-    announce(format_args!("volume {name:?} has a new key, which its gateways start to use within seconds"));
-    announce("warning: that key is in no backup; make one with `hazelctl backup`");
+    announce(format_args!(
+        "volume {name:?} has a new key, which its gateways start to use once its disks have it"
+    ));
+    if session.broker.unsaved_volumes().await.is_ok_and(|unsaved| unsaved.contains(&volume.id)) {
+        announce("warning: that key is in no backup; make one with `hazelctl backup`");
+    }
+    services::hasten_server(target).await;
     services::enforce(target, &session.identity).await?;
     if then_reseal { reseal(target, name).await } else { Ok(()) }
 }
@@ -38,6 +43,7 @@ pub(super) async fn reseal(target: &Target, name: &Name) -> Result<(), Failure> 
         )));
     }
     let resealed = gate.borrow(&volume, async |gate, attachment, _| {
+        let volume = once_labelled(gate, &volume).await?;
         let resealed = reseal_all(gate, &volume, attachment).await;
         let resealed =
             resealed.map_err(|failure| failure.context("the re-seal has stopped, and the old keys stay"))?;
@@ -50,6 +56,23 @@ pub(super) async fn reseal(target: &Target, name: &Name) -> Result<(), Failure> 
     let resealed = report::bytes(resealed.await?);
     announce(format_args!("re-sealed {resealed} of volume {name:?}, and destroyed its older keys"));
     services::enforce(target, &gate.session.identity).await.map(drop)
+}
+
+/// The volume as it is once its newest key is the current one, and its gateway knows that.
+async fn once_labelled(gate: &Gate, volume: &Volume) -> Result<Volume, Failure> {
+    for _ in 0..ATTEMPTS {
+        let view = gate.session.broker.view().await?;
+        let volume =
+            view.volume(volume.id).ok_or_else(|| Failure::new("the volume was deleted meanwhile"))?;
+        if !volume.keys.is_rotating() {
+            gate.gateway.refresh().await?;
+            return Ok(volume.clone());
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+    Err(Failure::new(
+        "the new key has not reached the labels of all its disks; run `hazelctl status`, and then `volume reseal`",
+    ))
 }
 
 async fn reseal_all(gate: &Gate, volume: &Volume, attachment: &Attachment) -> Result<u64, Failure> {

@@ -1,7 +1,7 @@
 //! Making, changing and deleting volumes.
 
 use hazel_control::{Attachment, Change, Fingerprint, Name, Role, Traits, Volume};
-use hazel_core::{Protection, VolumeId};
+use hazel_core::VolumeId;
 use hazel_service::{Failure, Size, announce};
 
 use super::{LimitOptions, Shape};
@@ -88,7 +88,7 @@ pub(super) async fn create(
             }
         }
     }
-    if traits.protection != Protection::None {
+    if session.broker.unsaved_volumes().await.is_ok_and(|unsaved| unsaved.contains(&volume.id)) {
         announce("note: its key is in no backup; make one with `hazelctl backup`");
     }
     Ok(())

@@ -50,7 +50,10 @@ fn a_shared_volume_writes_under_a_new_key_only_once_every_gateway_has_it() {
     catalog.must("alice", Change::Attach { volume: ALICES, attachment, takeover: false });
     catalog.must("gateway1", confirm(2));
     [1, 3].into_iter().for_each(|revision| catalog.must("gateway2", confirm(revision)));
-    assert_eq!(catalog.volume(ALICES).keys, KeyState { revision: 2, generations: vec![0, 1], current: 0 });
+    assert_eq!(
+        catalog.volume(ALICES).keys,
+        KeyState { revision: 2, generations: vec![0, 1], ..KeyState::default() }
+    );
     catalog.must_not("alice", rotate(&catalog, ALICES), "has yet to fetch");
 
     let detach = Change::Detach { volume: ALICES, attachment: catalog.attachment(ALICES, "gateway2") };
@@ -61,7 +64,7 @@ fn a_shared_volume_writes_under_a_new_key_only_once_every_gateway_has_it() {
         catalog.must(who, change);
         assert_eq!(
             catalog.volume(ALICES).keys,
-            KeyState { revision: 3, generations: vec![0, 1], current: 1 }
+            KeyState { revision: 3, generations: vec![0, 1], current: 1, ..KeyState::default() }
         );
     }
 }
@@ -116,7 +119,11 @@ fn a_volume_is_unsaved_while_any_key_that_it_needs_is() {
 fn every_catalog_and_tenant_has_secrets_of_its_own() {
     let catalogs = [Catalog::example(), Catalog::example()];
     let secrets = catalogs.iter().flat_map(|it| {
-        it.tenant_secrets.values().chain(it.salts.values().flatten()).chain([&it.anchor_secret])
+        let others = it.tenant_secrets.values().chain([&it.anchor_secret]).cloned().map(KeySource::Salt);
+        others.chain(it.salts.values().flatten().cloned())
     });
-    assert_eq!(secrets.map(|secret| secret.0.expose()).collect::<BTreeSet<_>>().len(), 10);
+    assert_eq!(
+        secrets.map(|secret| serde_json::to_string(&secret).unwrap()).collect::<BTreeSet<_>>().len(),
+        10
+    );
 }

@@ -5,6 +5,7 @@ mod imports;
 mod keys;
 mod members;
 mod permissions;
+mod recovery;
 mod stored;
 mod views;
 mod volumes;
@@ -14,9 +15,10 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use hazel_control::{
-    Attachment, Change, Fingerprint, Identity, IdentityConfig, Limits, Peer, PrivateKey, Role, Subject,
-    Traits, Trust, View,
+    Attachment, Change, Fingerprint, Identity, IdentityConfig, KeyState, Limits, Peer, PrivateKey, Role,
+    Subject, Traits, Trust, View,
 };
+use hazel_core::{Protection, VolumeKeys};
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Secret as HostSecret};
 
@@ -132,10 +134,13 @@ impl Catalog {
         catalog
     }
 
-    /// Like the broker, it throws the copy away after an objection.
+    /// Like the broker, it throws the copy away after an objection. Its disks label each new key at once.
     fn change(&mut self, who: &str, change: &Change) -> Result<(), Objection> {
         let mut new = self.clone();
-        new.apply(&self.admit(&PEERS[who])?, change).map(|()| *self = new)
+        new.apply(&self.admit(&PEERS[who])?, change)?;
+        DISKS.into_iter().for_each(|disk| new.confirm_label(disk, &new.rotations_awaiting(disk)));
+        *self = new;
+        Ok(())
     }
 
     #[track_caller]
@@ -164,7 +169,7 @@ impl Catalog {
         self.volume(volume).attachment_to(key(gateway)).unwrap().id
     }
 
-    fn stores(&self, secret: &Secret) -> bool {
+    fn stores(&self, secret: &impl Serialize) -> bool {
         str::from_utf8(&self.encode()).unwrap().contains(&serde_json::to_string(secret).unwrap())
     }
 }

@@ -27,6 +27,7 @@ fn table(catalog: &Catalog) -> Vec<(Change, &'static [&'static str])> {
         (attach(BOBS, "gateway1", false, true), &["bob"]),
         (Change::Detach { volume: BOBS, attachment }, &["bob"]),
         (Change::RotateKey { volume: BOBS, revision: 1 }, &["bob"]),
+        (Change::ReturnKey { key: Key::random() }, &["gateway1", "gateway2"]),
         (Change::ConfirmKeys { volume: BOBS, revision: 1 }, &["gateway2"]),
         (Change::RetireKeys { volume: BOBS, revision: 1, attachment }, &["bob"]),
     ]
@@ -60,7 +61,9 @@ fn each_change_takes_effect_once_however_often_it_is_sent() {
         let mut twice = once.clone();
         let names_a_revision = matches!(change, Change::RotateKey { .. } | Change::RetireKeys { .. });
         assert_eq!(twice.change(authors[0], &change).is_err(), names_a_revision, "{change:?}");
-        assert!(once != catalog && twice == once, "{change:?}");
+        // The catalog lacks no key, so it has no use for that one.
+        let is_unwanted = matches!(change, Change::ReturnKey { .. });
+        assert!((once == catalog) == is_unwanted && twice == once, "{change:?}");
     }
 }
 

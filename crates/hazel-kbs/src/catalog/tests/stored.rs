@@ -46,7 +46,7 @@ proptest! {
         let (mut catalog, traits) = (Catalog::example(), Traits { strict, ..Traits::default() });
         catalog.must("alice", create_as(VolumeId::from_bytes(id), &called, sectors * 4096, traits, &[]));
         catalog.must("admin", create_tenant(&format!("{called}."), key("stranger")));
-        catalog.count_change();
+        catalog.count_change(&Catalog::example(), 1 << 50);
         prop_assert!(Catalog::decode(&catalog.encode()) == Some(catalog));
     }
 

@@ -1,0 +1,166 @@
+//! What a catalog knows of its own past, so that it can tell an ancestor from a copy that has come further.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use hazel_control::{Device, Machine, Policy, Tenant, Volume};
+use hazel_core::{DeviceId, random_bytes};
+use serde::{Deserialize, Serialize};
+
+use super::Catalog;
+
+/// How many changes an old copy can take before a disk's label no longer shows that it is old.
+const RECENT: usize = 64;
+
+/// Names one state of the catalog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Edition {
+    pub(crate) serial: u64,
+    revision: u64,
+}
+
+/// The serials at which a record was made and last changed. Both are zero if that was before histories were kept.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Age {
+    pub(super) made: u64,
+    pub(super) changed: u64,
+}
+
+/// By the names of the records. That of a disk stays when the disk is removed, to show that it was.
+pub(super) type Ages = BTreeMap<String, Age>;
+
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct History {
+    /// No edition up to this serial has anything to add.
+    pub(super) complete_until: u64,
+    /// Nor has any of these later ones.
+    recent: VecDeque<Edition>,
+    /// The last label of each disk that was merged. It had only that disk's part of its edition.
+    pub(super) labels: BTreeMap<DeviceId, Edition>,
+    pub(super) ages: Ages,
+}
+
+/// A part of the catalog that is merged as a whole.
+pub(super) trait Record: Clone + PartialEq {
+    fn name(&self) -> String;
+
+    fn is_same(&self, other: &Self) -> bool {
+        self == other
+    }
+}
+
+impl Record for Policy {
+    fn name(&self) -> String {
+        "policy".into()
+    }
+}
+
+impl Record for Machine {
+    fn name(&self) -> String {
+        format!("machine {}", self.key)
+    }
+}
+
+impl Record for Tenant {
+    fn name(&self) -> String {
+        format!("tenant {}", self.name.as_str())
+    }
+}
+
+pub(super) const DEVICE: &str = "device ";
+
+impl Record for Device {
+    fn name(&self) -> String {
+        format!("{DEVICE}{}", self.id)
+    }
+
+    /// Lists of deleted volumes are joined, whichever is newer.
+    fn is_same(&self, other: &Self) -> bool {
+        (&self.name, self.server) == (&other.name, other.server)
+    }
+}
+
+impl Record for Volume {
+    fn name(&self) -> String {
+        format!("volume {}", self.id)
+    }
+}
+
+fn note_changes<R: Record>(ages: &mut Ages, old: &[R], new: &[R], serial: u64) {
+    let mut old: BTreeMap<_, _> = old.iter().map(|record| (record.name(), record)).collect();
+    for (name, record) in new.iter().map(|record| (record.name(), record)) {
+        match old.remove(&name) {
+            Some(old) if old.is_same(record) => {}
+            Some(_) => ages.entry(name).or_default().changed = serial,
+            None => drop(ages.insert(name, Age { made: serial, changed: serial })),
+        }
+    }
+    old.into_keys().for_each(|name| ages.entry(name).or_default().changed = serial);
+}
+
+impl Catalog {
+    pub(crate) fn edition(&self) -> Edition {
+        Edition { serial: self.serial, revision: self.revision }
+    }
+
+    pub(super) fn history_mut(&mut self) -> &mut History {
+        self.history.get_or_insert_with(|| History { complete_until: self.serial, ..History::default() })
+    }
+
+    pub(super) fn age_of(&self, name: &str) -> Option<Age> {
+        self.history.as_ref()?.ages.get(name).copied()
+    }
+
+    /// Whether it has all that was in that edition, or has done away with it.
+    pub(crate) fn contains(&self, edition: Edition) -> bool {
+        match &self.history {
+            None => edition.serial <= self.serial,
+            Some(history) => edition.serial <= history.complete_until || history.recent.contains(&edition),
+        }
+    }
+
+    /// Notes the merge of a disk's label, or else of a whole catalog.
+    pub(super) fn note_merged(&mut self, edition: Edition, label_of: Option<DeviceId>) {
+        match label_of {
+            Some(device) => drop(self.history_mut().labels.insert(device, edition)),
+            None => self.history_mut().recent.push_back(edition),
+        }
+        self.serial = self.serial.max(edition.serial);
+    }
+
+    /// Makes it a new edition, and dates the records in which it differs from `old`.
+    pub(crate) fn count_change(&mut self, old: &Self, now_micros: u64) {
+        self.count_merge(now_micros);
+        let Self { history: Some(History { ages, .. }), serial, .. } = self else { return };
+        note_changes(ages, std::slice::from_ref(&old.policy), std::slice::from_ref(&self.policy), *serial);
+        note_changes(ages, &old.machines, &self.machines, *serial);
+        note_changes(ages, &old.tenants, &self.tenants, *serial);
+        note_changes(ages, &old.devices, &self.devices, *serial);
+        note_changes(ages, &old.volumes, &self.volumes, *serial);
+        self.forget_deleted_volumes();
+    }
+
+    /// Makes it a new edition whose records keep their ages.
+    ///
+    /// The serial follows the clock, so that a change after a restore counts as later than those that were lost.
+    pub(crate) fn count_merge(&mut self, now_micros: u64) {
+        let is_recovering = self.recovery.is_some();
+        self.history_mut();
+        self.serial = self.serial.saturating_add(1).max(now_micros);
+        self.revision = u64::from_le_bytes(random_bytes());
+        let (edition, history) = (self.edition(), self.history_mut());
+        history.recent.push_back(edition);
+        for dropped in history.recent.drain(..history.recent.len().saturating_sub(RECENT)) {
+            if !is_recovering {
+                history.complete_until = history.complete_until.max(dropped.serial);
+            }
+        }
+    }
+
+    pub(super) fn forget_deleted_volumes(&mut self) {
+        let listed: BTreeSet<_> = self.volumes.iter().map(Record::name).collect();
+        self.history_mut().ages.retain(|name, _| !name.starts_with("volume ") || listed.contains(name));
+    }
+}

@@ -1,0 +1,149 @@
+//! How a catalog that may be old catches up: from backups, and from the label of each disk.
+
+use std::collections::BTreeSet;
+
+use hazel_control::{Device, Volume};
+use hazel_core::{DeviceId, VolumeId};
+use serde::{Deserialize, Serialize};
+
+use super::history::{DEVICE, Record};
+use super::{Catalog, Edition, Objection, Secret};
+use crate::label::Body;
+use crate::sealed_keys::SealedKeys;
+
+/// It lasts until every disk has shown its label, or was removed.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Recovery {
+    /// The disks that have.
+    heard: BTreeSet<DeviceId>,
+    /// Set from a restore until the first label, while nothing shows which tenants have been revoked.
+    is_blind: bool,
+    /// The private keys of the backups that were restored. They open the keys in labels, and go when this ends.
+    backup_keys: Vec<Secret>,
+}
+
+impl Catalog {
+    pub(crate) fn is_recovering(&self) -> bool {
+        self.recovery.is_some()
+    }
+
+    /// The disks whose labels may hold what it lacks.
+    pub(crate) fn awaited(&self) -> impl Iterator<Item = &Device> {
+        self.devices
+            .iter()
+            .filter(|device| self.recovery.as_ref().is_some_and(|it| !it.heard.contains(&device.id)))
+    }
+
+    pub(super) fn awaited_for(&self, volume: &Volume) -> Option<&Device> {
+        self.awaited().find(|device| volume.devices.contains(&device.id))
+    }
+
+    pub(super) fn check_not_blind(&self) -> Result<(), Objection> {
+        match self.recovery.as_ref().is_some_and(|recovery| recovery.is_blind) {
+            true => {
+                Err("the catalog was restored, and waits for a disk's label; start a storage server".into())
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// Whether a label of this device and edition may add anything.
+    pub(crate) fn is_news(&self, device: DeviceId, edition: Edition) -> bool {
+        let was_ever_listed =
+            self.device(device).is_ok() || self.age_of(&format!("{DEVICE}{device}")).is_some();
+        let was_merged = self.history.as_ref().is_some_and(|it| it.labels.get(&device) == Some(&edition));
+        !(self.contains(edition) || was_merged) || !was_ever_listed
+    }
+
+    /// The sealed keys that its next label must carry on, since it lacks some of them.
+    pub(crate) fn unopened(&self, device: DeviceId) -> &[SealedKeys] {
+        self.unopened.get(&device).map_or(&[], Vec::as_slice)
+    }
+
+    /// Makes a backup's catalog that of a store which has none.
+    pub(crate) fn start_recovery(&mut self, backup_key: Option<&Secret>) {
+        if self.recovery.is_none() {
+            self.history_mut().complete_until = self.serial;
+        }
+        let mut backup_keys = self.recovery.take().map(|recovery| recovery.backup_keys).unwrap_or_default();
+        backup_keys.extend(backup_key.cloned());
+        self.recovery = Some(Recovery { heard: BTreeSet::new(), is_blind: true, backup_keys });
+    }
+
+    /// Adds what a backup has and it lacks.
+    pub(crate) fn merge_backup(&mut self, backup: &Self, backup_key: Option<&Secret>) {
+        let (is_news, mut records) = (!self.contains(backup.edition()), backup.records(None));
+        // Disks that had no labels yet could not say what they hold.
+        let is_wanted = |theirs: &Volume| match self.volumes.iter().find(|ours| ours.id == theirs.id) {
+            Some(ours) => theirs.keys.revision > ours.keys.revision || theirs.size > ours.size,
+            None => self.unlisted.contains(&theirs.id),
+        };
+        records.volumes.retain(|volume| is_news || is_wanted(volume));
+        if is_news || !records.volumes.is_empty() {
+            self.recovery.get_or_insert_default().heard.clear();
+            self.merge(records, is_news);
+            self.note_merged(backup.edition(), None);
+            self.tidy();
+            self.unlisted.retain(|id| self.volumes.iter().all(|volume| volume.id != *id));
+        }
+        if let Some((recovery, key)) = self.recovery.as_mut().zip(backup_key)
+            && !recovery.backup_keys.contains(key)
+        {
+            recovery.backup_keys.push(key.clone());
+        }
+        self.fill_in(&backup.keyring(None));
+        let sealed: Vec<_> =
+            self.unopened.values().chain(backup.unopened.values()).flatten().cloned().collect();
+        self.open_keys(&sealed, backup_key.cloned().as_slice());
+    }
+
+    fn open_keys(&mut self, sealed: &[SealedKeys], backup_keys: &[Secret]) {
+        let opened = sealed.iter().filter_map(|sealed| backup_keys.iter().find_map(|key| sealed.open(key)));
+        self.fill_in(&opened.flatten().collect());
+    }
+
+    /// Takes in what a disk has shown: the volumes that it holds, and its label if that is [news](Self::is_news).
+    pub(crate) fn hear(&mut self, device: DeviceId, held: &[VolumeId], news: Option<(Edition, Body)>) {
+        let held: BTreeSet<_> = held.iter().collect();
+        let recovery = self.recovery.get_or_insert_default();
+        recovery.heard.insert(device);
+        recovery.is_blind = false;
+        let backup_keys = recovery.backup_keys.clone();
+
+        if let Some((edition, Body { records, keys })) = news {
+            let listed: BTreeSet<_> = records.volumes.iter().map(|volume| volume.id).collect();
+            self.merge(records, true);
+            self.note_merged(edition, Some(device));
+            // A volume gets onto a disk only after it is in the label. One that is in neither was deleted, unless it
+            // is newer than the label.
+            let is_deleted = |volume: &&Volume| {
+                let made = self.age_of(&volume.name()).unwrap_or_default().made;
+                !listed.contains(&volume.id) && !held.contains(&volume.id) && made <= edition.serial
+            };
+            let deleted: BTreeSet<_> =
+                self.volumes_on(Some(device)).filter(is_deleted).map(|it| it.id).collect();
+            self.volumes.retain(|volume| !deleted.contains(&volume.id));
+            self.tidy();
+
+            let carried = self.unopened.entry(device).or_default();
+            carried.retain(|sealed| !keys.contains(sealed));
+            carried.extend(keys.iter().cloned());
+            self.open_keys(&keys, &backup_keys);
+        }
+
+        let listed: BTreeSet<_> = self.volumes.iter().map(|volume| volume.id).collect();
+        let unlisted = held.into_iter().filter(|id| !listed.contains(id) && !self.is_deleted(**id));
+        self.unlisted.extend(unlisted.copied().collect::<Vec<_>>());
+        self.end_recovery_if_done();
+    }
+
+    pub(super) fn end_recovery_if_done(&mut self) {
+        if self.recovery.as_ref().is_some_and(|recovery| !recovery.is_blind)
+            && self.awaited().next().is_none()
+        {
+            self.recovery = None;
+            self.history_mut().complete_until = self.serial;
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Keeps a disk's label as the broker wants it. The server cannot read it, and only carries it to and fro.
+//!
+//! ```text
+//! stored = head_length:u32 head body
+//! ```
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use hazel_control::{BrokerError, Follower, Label, LabelCheck, View};
+use hazel_core::{IoError, VolumeId};
+use hazel_store::StoredLabel;
+
+use crate::device::Device;
+
+/// A catalog that keeps changing could otherwise hold the label's lock for ever.
+const ROUNDS: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Labeller {
+    /// Absent until it has been read from the disk.
+    head: Option<Vec<u8>>,
+    /// The revision of a view whose catalog the label is no older than.
+    revision: Option<u64>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LabelError {
+    #[error(transparent)]
+    Broker(#[from] BrokerError),
+    #[error("cannot keep the disk's label: {0}")]
+    Disk(#[from] IoError),
+}
+
+fn encode(Label { head, body }: &Label) -> Result<Vec<u8>, IoError> {
+    let len = u32::try_from(head.len()).map_err(|_| IoError::OutOfRange)?;
+    Ok([&len.to_le_bytes()[..], head, body].concat())
+}
+
+fn decode(bytes: &[u8]) -> Option<Label> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    let (head, body) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+    Some(Label { head: head.into(), body: body.into() })
+}
+
+fn ids(view: &View) -> impl Iterator<Item = VolumeId> {
+    view.volumes.iter().map(|volume| volume.id)
+}
+
+impl Labeller {
+    /// Has the broker learn from the label or replace it, and returns volumes that are now sure to be in it.
+    pub(crate) async fn update(
+        &mut self,
+        device: &Device,
+        follower: &Follower,
+    ) -> Result<BTreeSet<VolumeId>, LabelError> {
+        let before: Arc<View> = follower.view().unwrap_or_default();
+        if self.revision == Some(before.revision) {
+            return Ok(ids(&before).collect());
+        }
+        self.exchange(device, follower).await?;
+        self.revision = Some(before.revision);
+        // The label may have shown the broker that some were deleted.
+        let after: BTreeSet<_> = ids(&*follower.refresh().await?).collect();
+        Ok(ids(&before).filter(|id| after.contains(id)).collect())
+    }
+
+    async fn exchange(&mut self, device: &Device, follower: &Follower) -> Result<(), LabelError> {
+        let store = device.keeper.store().ok_or(IoError::Unavailable)?;
+        let mut is_whole_wanted = false;
+        for _ in 0..ROUNDS {
+            let shown = match self.head.clone().filter(|_| !is_whole_wanted) {
+                Some(head) => Label { head, body: Vec::new() },
+                None => {
+                    let StoredLabel { bytes, is_degraded } = store.label().await?;
+                    if is_degraded && !bytes.is_empty() && device.is_witnessed() {
+                        store.set_label(&bytes).await?;
+                    }
+                    let label = decode(&bytes).unwrap_or_default();
+                    self.head = Some(label.head.clone());
+                    Label { body: if is_whole_wanted { label.body } else { Vec::new() }, ..label }
+                }
+            };
+            let check = follower.broker().check_label(device.id, shown, store.volume_ids()).await?;
+            is_whole_wanted = check == LabelCheck::WantsBody;
+            match check {
+                LabelCheck::Current => return Ok(()),
+                LabelCheck::WantsBody | LabelCheck::Again => {}
+                // A copy that may be old is left as it is.
+                LabelCheck::Replace(_) if !device.is_witnessed() => break,
+                LabelCheck::Replace(label) => {
+                    self.head = None;
+                    store.set_label(&encode(&label)?).await?;
+                    self.head = Some(label.head);
+                    // Only a new key needs the broker to hear that it has arrived.
+                    let view = follower.view().unwrap_or_default();
+                    if view.volumes.iter().all(|volume| !volume.keys.unlabelled.contains(&device.id)) {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        Err(IoError::Unavailable.into())
+    }
+}
