@@ -55,7 +55,9 @@ impl Server {
     /// The address and name in its `nvme connect` line, unless it ends without one.
     fn connect_line(&mut self) -> Result<Option<(SocketAddr, Nqn)>, Failure> {
         for line in self.0.stdout.take().into_iter().flat_map(|stdout| BufReader::new(stdout).lines()) {
-            if let ["nvme", "connect", .., "-s", port, "-n", nqn] = line?.split(' ').collect::<Vec<_>>()[..] {
+            if let ["nvme", "connect", "-t", _, "-a", _, "-s", port, .., "-n", nqn] =
+                line?.split(' ').collect::<Vec<_>>()[..]
+            {
                 return Ok(Some(((Ipv4Addr::LOCALHOST, port.parse()?).into(), nqn.parse()?)));
             }
         }
