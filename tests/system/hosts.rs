@@ -178,6 +178,18 @@ fn mistakes_are_named_and_change_nothing() {
 }
 
 #[test]
+fn a_denial_without_a_volume_covers_them_all() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let _hazel = deployment.start(Mode::Up);
+    crate::ctl::ok(&deployment, "volume create data --size 4M");
+    let attached = crate::ctl::json(&deployment, &format!("attach data --host {FRIEND}"));
+    let client = crate::ctl::connect(&attached).unwrap();
+    let said = host(&deployment, &["deny", FRIEND]).success().stdout;
+    assert!(said.contains("\"default\" is denied") && said.contains("\"data\" is denied"), "{said}");
+    assert!(client.read(0..1).is_err() && crate::ctl::connect(&attached).is_err());
+}
+
+#[test]
 fn a_full_file_system_refuses_a_change_and_keeps_the_keys() {
     isolated(|| {
         let (tmpfs, mut deployment) = (Tmpfs::mount("64M"), Deployment::planned());

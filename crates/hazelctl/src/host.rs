@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use hazel_control::{Change, Name, Role};
+use hazel_control::{Change, Name, Role, Volume};
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Nqn, Secret};
@@ -24,7 +24,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         secrets: SecretOptions,
     },
-    /// Refuse a host, and cut it off if it is connected
+    /// Refuse a host, on all of the tenant's volumes unless one is named, and cut it off if it is connected
     Deny(Host),
     /// Take a host off the list, so that local.toml decides about it again
     Forget(Host),
@@ -36,7 +36,7 @@ pub(crate) enum Command {
 pub(crate) struct Host {
     /// The host's name, from its /etc/nvme/hostnqn
     nqn: HostName,
-    /// [default: the first volume]
+    /// [default: the first volume, or for `deny`, all]
     #[arg(long, value_name = "NAME")]
     volume: Option<Name>,
 }
@@ -92,7 +92,12 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         }
     };
     let nqn = host.nqn.nqn();
-    let (old, subject) = (volume.hosts.get(nqn), format!("host {nqn:?} of volume {:?}", volume.name));
+    let volumes = match (&command, &host.volume) {
+        (Command::Deny(_), None) => session.view.volumes.clone(),
+        _ => vec![volume.clone()],
+    };
+    let subject_of = |volume: &Volume| format!("host {nqn:?} of volume {:?}", volume.name);
+    let (old, subject) = (volumes.iter().find_map(|volume| volume.hosts.get(nqn)), subject_of(&volume));
     let rule = match &command {
         Command::Allow { secrets, .. } => Some(secrets.rule(old)?),
         Command::Deny(_) => Some(HostRule::Denied),
@@ -104,11 +109,15 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
             "each host of this tenant must authenticate, since local.toml names another tenant",
         ));
     }
-    session.apply([Change::SetHost { volume: volume.id, host: nqn.clone(), rule: rule.clone() }]).await?;
+    let change =
+        |volume: &Volume| Change::SetHost { volume: volume.id, host: nqn.clone(), rule: rule.clone() };
+    session.apply(volumes.iter().map(change).collect::<Vec<_>>()).await?;
 
     match &rule {
         None => announce(format_args!("{subject} is off the list")),
-        Some(HostRule::Denied) => announce(format_args!("{subject} is denied")),
+        Some(HostRule::Denied) => {
+            volumes.iter().for_each(|it| announce(format_args!("{} is denied", subject_of(it))))
+        }
         Some(rule) => {
             announce(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
             announce(&*Zeroizing::new(report::command(&connect_options(nqn, rule))));
@@ -164,7 +173,7 @@ pub(crate) fn kernel_warning(rule: &HostRule) -> Option<String> {
 fn list(session: &Session, home: Option<&hazel_local::Config>, format: Format) -> Result<(), Failure> {
     let mut listing =
         Listing { hosts: Vec::new(), allow_any_host: home.is_some_and(|local| local.allow_any_host) };
-    for hazel_control::Volume { name, hosts, .. } in &session.view.volumes {
+    for Volume { name, hosts, .. } in &session.view.volumes {
         let configured = home.iter().flat_map(|local| &local.allowed_hosts).map(HostName::nqn);
         let configured = configured.filter(|nqn| !hosts.contains_key(nqn)).map(|nqn| (nqn, &HostRule::Named));
         listing.hosts.extend(hosts.iter().chain(configured).map(|(nqn, rule)| Entry {
