@@ -1,11 +1,15 @@
 //! A machine that trusts none of its disks, with its broker elsewhere.
 
 use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
 
-use hazel_tests::{Deployment, Exit, Mode, Process, Service, command, run, wait_for};
+use hazel_tests::{Client, Deployment, Exit, Hazel, Mode, Process, Service, command, run, wait_for};
+use nix::sys::signal::Signal;
 
 use crate::attestation::Swtpm;
 use crate::ctl::{column, ctl, json, ok, open, shell, with_passphrase};
+use crate::outages::assert_unanswered;
 
 fn broker() -> (Deployment, Process) {
     let deployment = Deployment::init(&["--size", "4M"]);
@@ -80,9 +84,71 @@ fn an_old_copy_that_starts_while_the_broker_is_away_serves_nothing_and_is_then_c
 }
 
 #[test]
+fn a_flush_waits_for_a_witness_that_is_behind_and_a_strict_write_for_any() {
+    for mode in [Mode::Up, Mode::Daemons] {
+        let ((broker, mut kbs), machine) = (broker(), Deployment::planned());
+        try_join(&machine, &broker, &["--no-seal"]).success();
+        machine.set("local.toml", "patience_seconds", 2);
+        let mut hazel = Hazel::stopped(&machine);
+        mode.services().iter().filter(|&&it| it != Service::Kbs).for_each(|&it| hazel.start(it));
+        ok(&machine, "volume create strict --size 4M --strict");
+        let (client, strict) = (hazel.connect(), open(&machine, "strict"));
+        client.write(0..1, 1).and_then(|()| client.flush()).and_then(|()| strict.write(0..1, 1)).unwrap();
+
+        kbs.signal(Signal::SIGSTOP);
+        // That takes all of the patience, and so the witness is 2 s behind afterwards.
+        assert_unanswered(strict.write(0..1, 2));
+        client.write(0..1, 2).unwrap();
+        client.assert_holds(0..1, 2);
+        assert_unanswered(client.flush());
+
+        kbs.signal(Signal::SIGCONT);
+        hazel.persist(Client::flush);
+        hazel.connect().assert_holds(0..1, 2);
+    }
+}
+
+#[test]
+fn only_a_writer_that_was_still_allowed_comes_back_to_a_server_without_its_broker() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    deployment.set("local.toml", "patience_seconds", 2);
+    let mut hazel = deployment.start(Mode::Daemons);
+    hazel.connect().write(0..1, 1).unwrap();
+    let permits = deployment.dir.join("trusted/anchor.permits");
+    wait_for("permits", || permits.metadata().is_ok_and(|it| it.len() > 0));
+    let allowing = fs::read(&permits).unwrap();
+    let restart_without_broker = |hazel: &mut Hazel<'_>| {
+        [Service::Kbs, Service::Remote].into_iter().for_each(|service| hazel.terminate(service));
+        hazel.start(Service::Remote);
+    };
+    restart_without_broker(&mut hazel);
+    hazel.persist(|client| client.write(0..1, 2));
+
+    hazel.start(Service::Kbs);
+    let client = hazel.connect();
+    hazel.process(Service::Local).signal(Signal::SIGSTOP);
+    ctl(&deployment, "tenant revoke default").failure(1, &["is stored"]);
+    wait_for("new permits", || fs::read(&permits).is_ok_and(|now| !now.is_empty() && now != allowing));
+    restart_without_broker(&mut hazel);
+    hazel.process(Service::Local).signal(Signal::SIGCONT);
+    hazel.process(Service::Remote).wait_log(&["when hazel-kbs was last heard"]);
+    assert_unanswered(client.write(0..1, 3));
+
+    hazel.terminate(Service::Remote);
+    fs::write(&permits, allowing).unwrap();
+    hazel.start(Service::Remote);
+
+    for _ in 0..3 {
+        thread::sleep(Duration::from_secs(2));
+        assert!(hazel.try_connect().and_then(|client| client.read(0..1)).is_err());
+    }
+}
+
+#[test]
 fn io_goes_on_without_the_broker_and_a_restore_of_its_store_brings_all_data_back() {
     let ((broker, kbs), machine) = (broker(), Deployment::planned());
     try_join(&machine, &broker, &["--no-seal", "--name", "vm"]).success();
+    machine.set("remote.toml", "wait_for_witness", false);
     let hazel = machine.start(Mode::Up);
     ok(&machine, "volume create second --size 4M");
     let clients = [hazel.connect(), open(&machine, "second")];

@@ -19,7 +19,7 @@ pub use greeting::{Hello, Hosts, Refusal, Resume, VolumeFacts, Welcome, WriterNa
 use hazel_nvmf::{Nqn, Uuid};
 pub use server::{Server, Violation};
 pub use tunnel::{ClientTunnel, Greeting, ServerTunnel, TunnelError};
-pub use wire::{METADATA_SIZE, Round, round_of};
+pub use wire::{METADATA_SIZE, Round, is_flush, round_of};
 
 /// The SECP field of the commands that carry the handshake: the first of the vendor-specific values.
 pub const SECURITY_PROTOCOL: u8 = 0xF0;

@@ -39,6 +39,11 @@ pub fn round_of(command: &Command) -> Round {
     decode(command).0.flags
 }
 
+/// Whether a command that has passed its check is a flush.
+pub fn is_flush(command: &Command) -> bool {
+    decode(command).0.opcode == FLUSH
+}
+
 const SOURCES: [SealSource; 3] = [SealSource::FirstSlot, SealSource::SecondSlot, SealSource::Journal];
 
 pub(crate) fn request_of(query: Query) -> Request {

@@ -21,6 +21,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
 
 use crate::disk_file::mode_for;
+use crate::permits::Digest;
 
 /// Each slot has a block to itself, so that writing one cannot tear the other.
 const SLOT_SPACING: u64 = 4096;
@@ -59,6 +60,8 @@ pub(crate) struct Condition {
     pub(crate) cache: Cache,
     /// A gateway has shown that the disk and this anchor were rolled back together.
     pub(crate) went_back: bool,
+    /// Of the file of [permits](crate::permits).
+    pub(crate) permits: Digest,
 }
 
 /// What became of the writes that the disk had taken and not flushed.
@@ -74,22 +77,23 @@ pub(crate) enum Cache {
 }
 
 impl Condition {
-    fn encode(self) -> [u8; 18] {
+    fn encode(self) -> [u8; 34] {
         let (code, boot) = match self.cache {
             Cache::Flushed => (0, [0; 16]),
             Cache::HeldDuring(boot) => (1, boot.0),
             Cache::MayBeLost => (2, [0; 16]),
         };
-        let mut bytes = [code; 18];
+        let mut bytes = [code; 34];
         bytes[1] = self.went_back.into();
-        bytes[2..].copy_from_slice(&boot);
+        bytes[2..].copy_from_slice([boot, self.permits].as_flattened());
         bytes
     }
 
-    fn decode([code, went_back, boot @ ..]: [u8; 18]) -> Option<Self> {
+    fn decode([code, went_back, rest @ ..]: [u8; 34]) -> Option<Self> {
+        let [boot, permits]: [[u8; 16]; 2] = zerocopy::transmute!(rest);
         let cache =
             *[Cache::Flushed, Cache::HeldDuring(BootId(boot)), Cache::MayBeLost].get(usize::from(code))?;
-        Some(Self { cache, went_back: went_back != 0 })
+        Some(Self { cache, went_back: went_back != 0, permits })
     }
 }
 
@@ -341,7 +345,9 @@ mod tests {
             open(Some(&key)).load().await.unwrap_err();
             open(Some(&key)).store(b"secret").await.unwrap();
             assert_eq!(*open(Some(&key)).load().await.unwrap(), b"secret");
-            assert!(!open(None).load().await.unwrap().windows(6).any(|bytes| bytes == b"secret"));
+            let mut stored = [0; 512];
+            file.read_exact_at(&mut stored, SLOT_SPACING).unwrap();
+            assert!(stored != [0; 512] && !stored.windows(6).any(|bytes| bytes == b"secret"));
         };
         hazel_rt::block_on(run).unwrap();
     }
@@ -353,7 +359,7 @@ mod tests {
 
         #[test]
         fn one_changed_byte_leaves_one_of_the_last_two_states(
-            states in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..=422), 2..5),
+            states in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..=406), 2..5),
             slot in 0..2u64, at in 0..size_of::<Slot>() as u64, flip in 1..=255u8,
         ) {
             let file = tempfile::tempfile().unwrap();

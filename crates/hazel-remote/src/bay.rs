@@ -15,6 +15,7 @@ use crate::anchor_file::{AnchorFile, Cache};
 use crate::device::{Device, lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
 use crate::link_service::{Link, LinkDoor};
+use crate::permits::Permits;
 use crate::search::{Search, WAY_ONLINE};
 use crate::seen::Seen;
 use crate::witness::Witness;
@@ -45,6 +46,7 @@ pub(crate) enum State {
 pub(crate) struct Surroundings {
     pub(crate) follower: Arc<Follower>,
     pub(crate) budgets: Budgets,
+    pub(crate) waits_for_witness: bool,
     pub(crate) boot: BootId,
     /// Where the disks are said to be.
     pub(crate) places: parking_lot::Mutex<Vec<Place>>,
@@ -208,6 +210,10 @@ impl Bay {
             note_lost_cache(&anchor).await;
         }
         let store = opened.map_err(|error| self.explain(&place, error))?;
+        if self.around.link.is_none() {
+            // Without a link nothing keeps the permits up to date.
+            anchor.set_condition(|it| it.permits = Default::default());
+        }
         anchor
             .note(|it| it.cache = Cache::HeldDuring(*boot))
             .await
@@ -228,6 +234,8 @@ impl Bay {
             anchor,
             worker: worker.clone(),
             unwitnessed: unwitnessed.into(),
+            witnessed: Arc::default(),
+            waits_for_witness: self.around.waits_for_witness,
             went_back: Shutdown::new(),
             follower: follower.clone(),
             labeller: Default::default(),
@@ -275,7 +283,8 @@ impl Bay {
         let found = || Place { disk: device.disk.lock().1.path.clone(), ..self.place() };
         let witness = Witness { broker: follower.broker(), device: device.id, anchor: &device.anchor };
         let outcome = async {
-            let door = link.as_ref().map(|link| link.open(&device)).transpose()?;
+            let permits = || Permits::load(&self.place(), id, device.anchor.clone());
+            let door = link.as_ref().map(|link| link.open(&device, permits())).transpose()?;
             self.enter(State::Open(device.clone()));
             let refused = async { maintained.await?.map_err(|error| self.explain(&found(), error)) };
             let shown_old = async {
@@ -284,7 +293,9 @@ impl Bay {
                 Err(found().refuse(WENT_BACK))
             };
             let reporting = async {
-                let went_back = witness.keep_reporting(|cause| *device.unwitnessed.lock() = cause).await;
+                let went_back = witness
+                    .keep_reporting(&device.witnessed, |cause| *device.unwitnessed.lock() = cause)
+                    .await;
                 Err(Failure::tampering(went_back).context(format!("refusing the disk {:?}", found().disk)))
             };
             let stopped = async {

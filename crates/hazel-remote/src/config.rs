@@ -32,6 +32,10 @@ pub struct Config {
     pub anchor: PathBuf,
     /// A trusted directory with an anchor, and a link, for each disk that was added.
     pub shelf: PathBuf,
+    /// Whether the anchors could be rolled back too, so that only what the broker has witnessed is safe. If not set,
+    /// that is so on a machine with a key of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait_for_witness: Option<bool>,
     /// Memory for each disk's cached set sectors. Each MiB covers 144 MiB of data, or 336 on the `inline` layout.
     #[serde(default = "default_cache")]
     cache_budget: Size,
@@ -74,6 +78,7 @@ impl Config {
             disk: None,
             anchor: trusted.join("anchor"),
             shelf: trusted.join("disks"),
+            wait_for_witness: None,
             admin_socket: None,
             file: None,
             cache_budget: default_cache(),
@@ -112,6 +117,10 @@ impl Config {
     pub(crate) fn with_current_disk(&self) -> Result<Self, ConfigError> {
         let current = self.file.as_deref().filter(|file| file.exists()).map(Self::load).transpose()?;
         Ok(Self { disk: current.map_or_else(|| self.disk.clone(), |it| it.disk), ..self.clone() })
+    }
+
+    pub(crate) fn waits_for_witness(&self) -> bool {
+        self.wait_for_witness.unwrap_or(self.identity.machine_key.is_some())
     }
 
     pub(crate) fn budgets(&self) -> Budgets {

@@ -20,6 +20,7 @@ use crate::labeller::{LabelError, Labeller};
 use crate::place::WAY_BACK;
 use crate::search::WAY_ONLINE;
 use crate::seen::Seen;
+use crate::witness::{WitnessWait, Witnessed};
 use crate::{Direct, DirectSession, Keeper, Place, Sessions};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -67,6 +68,8 @@ pub(crate) struct Device {
     pub(crate) worker: WorkerHandle,
     /// Why the broker has not taken note of its anchor, if so.
     pub(crate) unwitnessed: Mutex<Option<String>>,
+    pub(crate) witnessed: Arc<Witnessed>,
+    pub(crate) waits_for_witness: bool,
     /// A gateway has shown that it was rolled back, and the anchor says so by now.
     pub(crate) went_back: Shutdown,
     pub(crate) follower: Arc<Follower>,
@@ -88,6 +91,10 @@ impl Device {
 
     pub(crate) fn is_witnessed(&self) -> bool {
         self.anchor.run().is_some()
+    }
+
+    pub(crate) fn witness_wait(&self, volume: &Volume) -> Option<WitnessWait> {
+        WitnessWait::new(self.witnessed.clone(), volume.traits).filter(|_| self.waits_for_witness)
     }
 
     /// Brings the label and the catalog into line, and returns volumes that are sure to be in both.
@@ -185,18 +192,18 @@ impl Device {
         let started =
             self.worker.spawn(async move || DirectSession::start(&sessions, machine, hello).await).await;
         let (session, welcome) = started.map_err(|_| Refusal::Recovering)??;
-        Ok((DeviceVolume(Arc::new(session)), welcome))
+        Ok((DeviceVolume(Arc::new(session), self.witness_wait(volume)), welcome))
     }
 }
 
 /// A volume's part on one disk of a [`Shelf`](crate::Shelf), for any thread.
 #[derive(Clone)]
-pub struct DeviceVolume(Arc<DirectSession<DiskFile, AnchorFile>>);
+pub struct DeviceVolume(Arc<DirectSession<DiskFile, AnchorFile>>, Option<WitnessWait>);
 
 impl DeviceVolume {
     /// A handle for the calling worker thread, whose requests wait up to `patience` for a recovery.
     pub fn attach(&self, patience: Duration) -> impl SealedDevice + Inspect + use<> {
-        Direct::new(self.0.clone(), WorkerClock, patience).releasing()
+        Direct::new(self.0.clone(), WorkerClock, patience).releasing().waiting_for(self.1.clone())
     }
 
     /// Fails every request that has not reached the store yet.

@@ -18,6 +18,7 @@ use hazel_link::{Hello, Refusal, Welcome};
 use hazel_store::{Anchor, Disk, Store, Volume};
 
 use crate::sessions::Ticket;
+use crate::witness::WitnessWait;
 use crate::writer::Writer;
 use crate::{Keeper, Sessions};
 
@@ -100,13 +101,18 @@ pub struct Direct<D, A, C> {
     clock: C,
     patience: Duration,
     volume: Rc<Cached<D, A>>,
+    witness: Option<WitnessWait>,
     _release: Option<hazel_rt::Task<()>>,
 }
 
 impl<D: Disk, A: Anchor, C: Clock> Direct<D, A, C> {
     /// A handle whose requests fail with [`IoError::Unavailable`] after waiting for `patience`.
     pub fn new(session: Arc<DirectSession<D, A>>, clock: C, patience: Duration) -> Self {
-        Self { session, clock, patience, volume: Rc::default(), _release: None }
+        Self { session, clock, patience, volume: Rc::default(), witness: None, _release: None }
+    }
+
+    pub(crate) fn waiting_for(self, witness: Option<WitnessWait>) -> Self {
+        Self { witness, ..self }
     }
 
     /// One that lets go of a store as soon as its keeper does, even if it lies idle. It needs a worker thread.
@@ -173,12 +179,19 @@ impl<D: Disk, A: Anchor, C: Clock> SealedDevice for Direct<D, A, C> {
         self.retry(async move |volume| volume.deallocate(sectors.clone()).await)
     }
 
-    fn flush(&self) -> impl Future<Output = Result<FlushMark, IoError>> {
-        self.retry(async |volume| {
+    async fn flush(&self) -> Result<FlushMark, IoError> {
+        let flushed = self.retry(async |volume| {
             let mark = volume.flush().await?;
             self.session.flushed.fetch_max(mark.0, Ordering::SeqCst);
             if volume.may_lack_writes() { Err(IoError::WriteFailed) } else { Ok(mark) }
-        })
+        });
+        let mark = flushed.await?;
+        if let Some(witness) = &self.witness {
+            Box::pin(self.clock.timeout(self.patience, witness.after_flush()))
+                .await
+                .map_err(|_| IoError::Unavailable)?;
+        }
+        Ok(mark)
     }
 }
 

@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use crate::anchor_file::AnchorFile;
 use crate::device::Device;
 use crate::disk_file::DiskFile;
+use crate::permits::Permits;
+use crate::witness::WitnessWait;
 use crate::{Arrival, Session, Sessions};
 
 /// Less than a gateway waits for its answer.
@@ -27,18 +29,20 @@ pub(crate) struct Guest {
     pub(crate) peer: Peer,
     pub(crate) hello: Hello,
     pub(crate) controller: ControllerHandle,
+    pub(crate) witness: Option<WitnessWait>,
 }
 
 pub(crate) struct Guard {
     pub(crate) follower: Arc<Follower>,
     pub(crate) sessions: Arc<Sessions<DiskFile, AnchorFile>>,
+    pub(crate) permits: Permits,
     device: Arc<Device>,
     guests: Mutex<Vec<Weak<Guest>>>,
 }
 
 impl Guard {
-    pub(crate) fn new(device: Arc<Device>, follower: Arc<Follower>) -> Self {
-        Self { sessions: device.sessions.clone(), follower, device, guests: Mutex::default() }
+    pub(crate) fn new(device: Arc<Device>, follower: Arc<Follower>, permits: Permits) -> Self {
+        Self { sessions: device.sessions.clone(), permits, follower, device, guests: Mutex::default() }
     }
 
     pub(crate) fn log_refusal(&self, cause: impl std::fmt::Display) {
@@ -61,43 +65,45 @@ impl Guard {
     }
 
     /// A sole writer that comes back needs no broker: the anchor knows it, and it knows how far the volume had come.
-    async fn permit(&self, peer: &Peer, hello: Hello) -> Result<(), Refusal> {
+    async fn permit(&self, peer: &Peer, hello: Hello) -> Result<Volume, Refusal> {
         let not_allowed = |cause: String| {
             self.log_refusal(format_args!("{peer} asked for volume {}, but {cause}", hello.volume));
             Refusal::NotAllowed
         };
-        // One of several writers cannot tell that what the others wrote is gone.
-        if hello.shared && !self.device.is_witnessed() {
+        // One of several writers cannot tell that what the others wrote is gone, and an anchor that was rolled back
+        // brings old permits with it.
+        if (hello.shared || self.device.waits_for_witness) && !self.device.is_witnessed() {
             return Err(Refusal::Unconfirmed);
         }
         let known = self.follower.view();
-        if hello.resume.is_some() && known.as_ref().is_some_and(|view| self.check(view, peer, hello).is_ok())
+        if hello.resume.is_some()
+            && let Some(Ok(volume)) = known.as_ref().map(|view| self.check(view, peer, hello))
         {
-            return Ok(());
+            return Ok(volume.clone());
         }
         let view = match hazel_rt::timeout(BROKER_TIME, self.follower.refresh()).await {
             Ok(Ok(view)) => view,
             Ok(Err(BrokerError::Unreachable(_))) | Err(_)
                 if known.is_none() && hello.resume.is_some() && !hello.shared =>
             {
-                return self
-                    .follower
-                    .identity()
-                    .trust()
-                    .admit(peer)
-                    .map_err(|it| not_allowed(Causes(&it).to_string()));
+                // Whoever the permits lack may have been let in since they were saved.
+                let saved = self.permits.at_start.as_ref().ok_or(Refusal::Unconfirmed)?;
+                return self.check(saved, peer, hello).cloned().map_err(|cause| {
+                    not_allowed(format!("when hazel-kbs was last heard, {cause}"));
+                    Refusal::Unconfirmed
+                });
             }
             _ => return Err(Refusal::Unconfirmed),
         };
         let volume = self.check(&view, peer, hello).map_err(not_allowed)?;
         if hello.resume.is_some() {
-            return Ok(());
+            return Ok(volume.clone());
         }
         if !self.device.is_witnessed() {
             return Err(Refusal::Unconfirmed);
         }
         self.enforce(Some(hello.volume)).await;
-        self.device.provide([volume]).await
+        self.device.provide([volume]).await.map(|()| volume.clone())
     }
 
     pub(crate) async fn admit(
@@ -105,8 +111,8 @@ impl Guard {
         arrival: Arrival,
         peer: &Peer,
         hello: Hello,
-    ) -> Result<(Session<DiskFile, AnchorFile>, Welcome), Refusal> {
-        self.permit(peer, hello).await?;
+    ) -> Result<(Session<DiskFile, AnchorFile>, Welcome, Option<WitnessWait>), Refusal> {
+        let witness = self.device.witness_wait(&self.permit(peer, hello).await?);
         let admitted = match self.device.anchor.condition().went_back {
             true => Err(Refusal::WentBack),
             false => self.sessions.admit(arrival, peer.key(), hello).await,
@@ -114,7 +120,7 @@ impl Guard {
         if matches!(admitted, Err(Refusal::WentBack)) {
             self.note_rollback().await;
         }
-        admitted.inspect_err(|refusal| {
+        admitted.map(|(session, welcome)| (session, welcome, witness)).inspect_err(|refusal| {
             self.log_refusal(format_args!("it asked this server for a session, but {refusal}"))
         })
     }

@@ -17,6 +17,7 @@ mod keeper;
 mod labeller;
 mod link_service;
 mod outage;
+mod permits;
 mod place;
 mod provision;
 mod rivals;

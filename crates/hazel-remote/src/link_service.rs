@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_lite::future::or;
 use hazel_buf::Buf;
 use hazel_control::{Follower, Peer, Role, Side};
 use hazel_core::MAX_SECTORS;
@@ -18,6 +19,7 @@ use tokio::sync::Mutex;
 use crate::Arrival;
 use crate::device::Device;
 use crate::guard::{Guard, Guest};
+use crate::permits::Permits;
 
 /// How long a controller may exist without a session.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
@@ -35,8 +37,8 @@ pub(crate) struct LinkDoor {
 }
 
 impl Link {
-    pub(crate) fn open(&self, device: &Arc<Device>) -> Result<LinkDoor, Failure> {
-        let guard = Arc::new(Guard::new(device.clone(), self.follower.clone()));
+    pub(crate) fn open(&self, device: &Arc<Device>, permits: Permits) -> Result<LinkDoor, Failure> {
+        let guard = Arc::new(Guard::new(device.clone(), self.follower.clone(), permits));
         // Host names prove nothing here: a session needs a certificate. Each has a size of its own.
         let subsystem = self.target.add_subsystem(hazel_link::subsystem(device.id), Access::ANY_HOST)?;
         let uuid = Uuid::from_bytes(device.id.to_bytes());
@@ -50,11 +52,25 @@ impl Link {
 impl LinkDoor {
     /// Ends sessions as the broker takes them back, for ever.
     pub(crate) async fn guard<T>(&self) -> T {
-        let mut views = self.guard.follower.subscribe();
-        loop {
-            drop(views.changed().await);
-            self.guard.enforce(None).await;
-        }
+        let enforcing = async {
+            let mut views = self.guard.follower.subscribe();
+            loop {
+                drop(views.changed().await);
+                self.guard.enforce(None).await;
+            }
+        };
+        // Neither waits for the other, since a session's last command and the anchor can both be slow.
+        let saving = async {
+            let mut views = self.guard.follower.subscribe();
+            loop {
+                let view = views.borrow_and_update().clone();
+                if let Some(view) = view {
+                    self.guard.permits.save(&view).await;
+                }
+                drop(views.changed().await);
+            }
+        };
+        or(enforcing, saving).await
     }
 
     pub(crate) fn close(self) {
@@ -103,11 +119,11 @@ impl Controller {
             Ok((greeting.message?, self.guard.admit(self.arrival, &peer, greeting.message?).await?))
         };
         match admitted.await {
-            Ok((hello, (session, welcome))) => {
+            Ok((hello, (session, welcome, witness))) => {
                 let (secret, controller) = (tunnel.answer(Ok(welcome), &evidence)?, self.handle.clone());
                 let guest = self
                     .established
-                    .get_or_init(|| Arc::new(Guest { session, secret, peer, hello, controller }));
+                    .get_or_init(|| Arc::new(Guest { session, secret, peer, hello, controller, witness }));
                 self.guard.watch(guest).await;
             }
             Err(refusal) => drop(tunnel.answer(Err(refusal), &evidence)?),
@@ -157,7 +173,24 @@ struct Queue {
 
 impl Handler for Queue {
     async fn execute(&self, command: &Command, payload: Payload) -> Reply {
-        self.guest.session.execute(&self.server, command, payload).await.unwrap_or_else(|violation| {
+        let mut outcome = self.guest.session.execute(&self.server, command, payload).await;
+        if let Some(witness) =
+            self.guest.witness.as_ref().filter(|_| outcome.is_ok() && hazel_link::is_flush(command))
+        {
+            let witnessed = async {
+                witness.after_flush().await;
+                true
+            };
+            let ended = async {
+                self.guest.controller.ended().await;
+                false
+            };
+            if !Box::pin(or(witnessed, ended)).await {
+                // Unsigned, in case it is still sent.
+                outcome = Ok(Status::COMMAND_SEQUENCE_ERROR.into());
+            }
+        }
+        outcome.unwrap_or_else(|violation| {
             self.guard.log_refusal(violation);
             self.guest.controller.end();
             Status::ACCESS_DENIED.into()

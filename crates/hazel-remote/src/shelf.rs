@@ -64,6 +64,7 @@ impl Shelf {
         let around = Surroundings {
             follower: follower.clone(),
             budgets: config.budgets(),
+            waits_for_witness: config.waits_for_witness(),
             boot: BootId::current()?,
             places: Mutex::default(),
             link,

@@ -1,15 +1,55 @@
 //! Shows the broker how far an anchor has come, so that a server which is restored whole is found out.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use hazel_control::{AnchorMark, Broker, Occasion};
-use hazel_core::DeviceId;
+use futures_lite::future::or;
+use hazel_control::{AnchorMark, Broker, Occasion, Traits};
+use hazel_core::{DeviceId, Protection};
+use tokio::sync::{Notify, watch};
 
 use crate::anchor_file::AnchorFile;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// An anchor that stands still is shown this seldom, for a broker that has lost its records.
 const IDLE_INTERVALS: u32 = 30;
+
+/// How far the broker may be behind a flush that is answered.
+const GREATEST_LAG: Duration = Duration::from_secs(2);
+
+/// How much of an anchor's past the broker knows.
+#[derive(Default)]
+pub(crate) struct Witnessed {
+    /// It has seen all that the anchor held at this time.
+    until: watch::Sender<Option<Instant>>,
+    wanted: Notify,
+}
+
+/// Holds back the answers to one volume's flushes.
+#[derive(Clone)]
+pub(crate) struct WitnessWait {
+    witnessed: Arc<Witnessed>,
+    lag: Duration,
+}
+
+impl WitnessWait {
+    /// `None` for a volume that is not promised to be fresh.
+    pub(crate) fn new(witnessed: Arc<Witnessed>, traits: Traits) -> Option<Self> {
+        let lag = if traits.strict { Duration::ZERO } else { GREATEST_LAG };
+        (traits.protection == Protection::Freshness).then_some(Self { witnessed, lag })
+    }
+
+    /// Call it once the flush is in the anchor.
+    pub(crate) async fn after_flush(&self) {
+        let now = Instant::now();
+        let is_near = |until: &Option<Instant>| until.is_some_and(|until| until + self.lag >= now);
+        let mut until = self.witnessed.until.subscribe();
+        if !is_near(&until.borrow()) {
+            self.witnessed.wanted.notify_one();
+            drop(until.wait_for(is_near).await);
+        }
+    }
+}
 
 /// The broker has seen a later anchor.
 #[derive(Debug, thiserror::Error)]
@@ -63,20 +103,31 @@ impl Witness<'_> {
         }
     }
 
-    /// Reports for as long as the broker agrees. No request ever waits for this.
-    pub(crate) async fn keep_reporting(&self, note: impl Fn(Option<String>)) -> WentBack {
+    /// Reports for as long as the broker agrees.
+    pub(crate) async fn keep_reporting(
+        &self,
+        witnessed: &Witnessed,
+        note: impl Fn(Option<String>),
+    ) -> WentBack {
         loop {
+            let began = Instant::now();
             let reported = match self.report().await {
                 Ok(reported) => reported,
                 Err(went_back) => return went_back,
             };
             note(reported.clone().err());
-            for _ in 0..IDLE_INTERVALS {
-                hazel_rt::sleep(INTERVAL).await;
-                if reported != Ok(self.anchor.mark()) {
-                    break;
-                }
+            if reported.is_ok() {
+                witnessed.until.send_replace(Some(began));
             }
+            let due = async {
+                for _ in 0..IDLE_INTERVALS {
+                    hazel_rt::sleep(INTERVAL).await;
+                    if reported != Ok(self.anchor.mark()) {
+                        break;
+                    }
+                }
+            };
+            or(due, witnessed.wanted.notified()).await;
         }
     }
 }

@@ -109,6 +109,8 @@ impl<'a> Plan<'a> {
         (remote.disk, remote.advertise, remote.metrics) =
             (Some(disk.clone()), Some(advertised.clone()), remote_metrics?);
 
+        remote.wait_for_witness = kbs.is_none().then_some(true);
+
         let mut local = hazel_local::Config::new(listen, brokers, identity(Role::Local)?);
         (local.remote, local.control, local.metrics) = (Some(advertised), control, local_metrics?);
         options.set_access(&mut local);
