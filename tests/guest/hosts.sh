@@ -44,6 +44,30 @@ grep -q 'it expects another secret of the controller' /run/up.log
 refuse find_volume
 stop up
 
+step "another local user is served only with a secret, or once it is named"
+# A socket that the kernel makes belongs to the user who asked for it.
+chmod 666 /dev/nvme-fabrics
+stranger() { setpriv --reuid=65534 --regid=65534 --clear-groups sh -c "$*"; }
+nbd=nbd://127.0.0.1:10809/default
+start up --nbd 127.0.0.1:10809
+command=$(grep -m1 '^nvme connect' /run/up.out)
+nbdinfo --size $nbd
+refuse stranger nbdinfo --size $nbd
+refuse stranger "$command"
+grep -q 'user 65534 is not in .loopback_users' /run/up.log
+grep -q 'is not allowed to use' /run/up.log
+stranger "$command" "$options"
+await find_volume
+disconnect
+stop up
+sed -i '/^open_on_loopback/a loopback_users = ["nobody"]' $dir/local.toml
+start up --nbd 127.0.0.1:10809
+stranger nbdinfo --size $nbd
+stranger "$command"
+await find_volume
+disconnect
+stop up
+
 step "three daemons, with each kind of secret that nvme-cli makes"
 for service in kbs remote local; do start $service; done
 connect local --hostnqn $friend --dhchap-secret "$secret"

@@ -40,7 +40,7 @@ verify
 mkfs.ext4 -q "$dev"
 disconnect
 
-modprobe -a nbd tcp_diag
+modprobe nbd
 hazelctl volume create raw --size 32M >/dev/null
 await grep -q "^nbdinfo .*raw" /run/local.out
 nbd-client -N raw -t 2 127.0.0.1 /dev/nbd0

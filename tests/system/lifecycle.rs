@@ -29,7 +29,7 @@ fn up_makes_a_deployment_with_the_defaults() {
         assert_eq!((address.to_string().as_str(), namespace.blocks), ("127.0.0.1:4420", 1 << 18));
         assert_eq!(subsystem.as_str(), format!("nqn.2014-08.org.nvmexpress:uuid:{}", namespace.uuid));
         let stdout = hazel.gateway().stdout();
-        assert!(stdout.contains("freshness") && stdout.contains("any local user"), "{stdout}");
+        assert!(stdout.contains("freshness") && stdout.contains("root and Hazel's own user"), "{stdout}");
         let log = hazel.stop();
         let warnings: Vec<_> =
             log.lines().filter(|line| !line.contains("INFO") && !line.contains("swap")).collect();

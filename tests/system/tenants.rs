@@ -205,6 +205,6 @@ fn the_first_tenant_is_a_stranger_on_another_tenants_gateway() {
     assert_eq!(refusal(Client::connect(address, Options::new(options.subsystem))), Status::HOST_NOT_ALLOWED);
     assert!(
         ok(&deployment, "--dir hers --credential alice.pem volume create own --size 4M")
-            .contains("any local user")
+            .contains("root and Hazel's own user")
     );
 }

@@ -22,7 +22,7 @@ use crate::cipher::CipherChoice;
 pub struct Config {
     /// Where tenants connect. These links carry plaintext.
     pub listen: Vec<Address>,
-    /// The tenant that is at home here. NBD and the next three settings are only for its volumes.
+    /// The tenant that is at home here. NBD and the next four settings are only for its volumes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tenant: Option<Name>,
     /// The hosts that are served on addresses off loopback.
@@ -31,9 +31,12 @@ pub struct Config {
     /// Serves every host on those addresses instead.
     #[serde(default)]
     pub allow_any_host: bool,
-    /// Serves every host on loopback.
+    /// Serves every host name on loopback, for root, the gateway's own user and those that follow.
     #[serde(default = "yes")]
     pub open_on_loopback: bool,
+    /// The names or numbers of more such users.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) loopback_users: Vec<String>,
     /// Where NBD clients connect, if anywhere. Off loopback, this needs `nbd_tls` or `allow_any_host`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nbd: Option<NbdAddress>,
@@ -105,6 +108,7 @@ impl Config {
             control: None,
             metrics: None,
             open_on_loopback: true,
+            loopback_users: Vec::new(),
             patience_seconds: default_patience(),
             resend_budget: default_resend_budget(),
             resend_dir: default_resend_dir(),

@@ -54,13 +54,18 @@ pub(crate) fn commands(volume: &Volume, endpoints: &[Endpoint], reader: Option<S
 }
 
 /// Who else can use the volume.
-pub(crate) fn notes(volume: &Volume, access: &Access, endpoints: &[Endpoint]) -> Vec<String> {
+pub(crate) fn notes(
+    config: &Config,
+    volume: &Volume,
+    access: &Access,
+    endpoints: &[Endpoint],
+) -> Vec<String> {
     let has_hosts = access.hosts.values().any(|rule| *rule != HostRule::Denied);
     let note = |endpoint: &Endpoint| {
         let is_local =
             endpoint.transport == Transport::Tcp && endpoint.address.ip().to_canonical().is_loopback();
         let who = match access.others {
-            Others::Served | Others::OnLoopback if is_local => "any local user can read and write the volume",
+            Others::Served | Others::OnLoopback if is_local => crate::users::in_words(config),
             Others::Served => "any host can read and write the volume, and the link carries plaintext",
             _ if has_hosts => "only the allowed hosts are served, and the link carries plaintext",
             Others::OnLoopback => {

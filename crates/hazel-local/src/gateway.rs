@@ -35,6 +35,7 @@ pub async fn serve<C: Connector>(
     shutdown: &Shutdown,
 ) -> Result<(), Failure> {
     let (arrivals, mut arrived) = tokio::sync::mpsc::unbounded_channel();
+    let users = crate::users::check(config)?;
     let volumes = Arc::new(Volumes {
         config: config.clone(),
         follower: follower.clone(),
@@ -45,8 +46,9 @@ pub async fn serve<C: Connector>(
                 ..Limits::default()
             },
             workers.handles(),
-        )?,
-        nbd: NbdDoor::new(nbd, config.nbd_multi_conn, workers.handles())?,
+        )?
+        .check_users(users.clone()),
+        nbd: NbdDoor::new(nbd, config, users, workers.handles())?,
         workers: workers.handles().into(),
         endpoints: Default::default(),
         entries: Default::default(),

@@ -34,6 +34,7 @@ mod status;
 mod striped;
 mod tenant;
 mod uplink;
+mod users;
 mod volumes;
 
 pub use config::{Config, HostName};

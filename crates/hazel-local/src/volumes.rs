@@ -232,8 +232,12 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         reader: Option<SocketAddr>,
     ) -> (Vec<String>, Vec<String>) {
         let (volume, endpoints) = (entry.volume(), self.endpoints.get().map_or(&[][..], Vec::as_slice));
-        let mut notes =
-            export::notes(&volume, &export::access(&self.config, &volume, entry.is_at_home), endpoints);
+        let mut notes = export::notes(
+            &self.config,
+            &volume,
+            &export::access(&self.config, &volume, entry.is_at_home),
+            endpoints,
+        );
         if !entry.is_at_home {
             notes.push(
                 "note: its hosts must authenticate, since it is not of the `tenant` in local.toml".into(),

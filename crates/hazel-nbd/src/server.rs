@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use hazel_rt::net::{self, Stream};
 use hazel_rt::serve::{Acceptor, Pool, Refusals, Seat};
+use hazel_rt::serve::{Diagnostics, UserCheck};
 use hazel_rt::{WorkerHandle, now};
 use parking_lot::RwLock;
 use rustls::ServerConfig;
@@ -16,7 +17,7 @@ use rustls::ServerConfig;
 use crate::handshake::Listing;
 use crate::offered::Offered;
 use crate::wire::MAX_STRING;
-use crate::witness::Diagnostics;
+
 use crate::{BLOCK_SIZE, Export, Limits, driver};
 
 /// Why a server refused a change to its configuration.
@@ -168,8 +169,8 @@ impl<E: Export> Server<E> {
         }
     }
 
-    /// Serves all exports on `listener`. May be called repeatedly.
-    pub fn listen_tcp(&self, listener: TcpListener) -> io::Result<()> {
+    /// Serves all exports on `listener`. It hangs up on a client that fails the check of `users`. May be called repeatedly.
+    pub fn listen_tcp(&self, listener: TcpListener, users: Option<UserCheck>) -> io::Result<()> {
         match Diagnostics::open() {
             Ok(diagnostics) => drop(self.0.diagnostics.set(diagnostics)),
             Err(error) => {
@@ -180,7 +181,9 @@ impl<E: Export> Server<E> {
         self.0.acceptor.listen(
             async move || listener.accept().await,
             move |stream, seat| {
-                deal(&server, Peer::Tcp(stream.peer_addr()?), seat, || Stream::from_tcp(stream));
+                if users.as_ref().is_none_or(|admits| admits(&stream)) {
+                    deal(&server, Peer::Tcp(stream.peer_addr()?), seat, || Stream::from_tcp(stream));
+                }
                 Ok(())
             },
         );

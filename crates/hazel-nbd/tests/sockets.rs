@@ -117,7 +117,7 @@ impl Rig {
         server.set_default("disk").unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
-        server.listen_tcp(listener).unwrap();
+        server.listen_tcp(listener, None).unwrap();
         Self { server, export, address, worker }
     }
 

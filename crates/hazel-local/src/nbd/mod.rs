@@ -14,7 +14,7 @@ use hazel_control::Volume;
 use hazel_core::{Inspect, SealedDevice};
 use hazel_nbd::{Limits, Server, Writers};
 use hazel_rt::WorkerHandle;
-use hazel_rt::serve::Throttle;
+use hazel_rt::serve::{Throttle, UserCheck};
 use hazel_service::{Failure, SocketFile};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
@@ -22,6 +22,7 @@ use rustls::ServerConfig;
 use self::address::Kind;
 pub use self::address::{NbdAddress, NbdAddressError};
 use self::export::NbdExport;
+use crate::Config;
 use crate::volumes::Stack;
 
 /// An open port, on which clients wait until the door opens.
@@ -55,6 +56,7 @@ impl NbdPort {
 pub(crate) struct NbdDoor<D> {
     server: Server<NbdExport<D>>,
     listener: Mutex<Option<Listener>>,
+    users: Option<UserCheck>,
     directions: Option<Directions>,
     _file: Option<SocketFile>,
 }
@@ -69,7 +71,7 @@ struct Directions {
 }
 
 impl Directions {
-    fn to(NbdPort { listener, tls, .. }: &NbdPort) -> std::io::Result<Self> {
+    fn to(NbdPort { listener, tls, .. }: &NbdPort, config: &Config) -> std::io::Result<Self> {
         let scheme = if tls.is_some() { "nbds" } else { "nbd" };
         let (address, mut after_name, note) = match listener {
             Listener::Tcp(listener) => {
@@ -77,7 +79,7 @@ impl Directions {
                 let who = if tls.is_some() {
                     "only clients with a certificate are served"
                 } else if address.ip().to_canonical().is_loopback() {
-                    "any local user can read and write the volume"
+                    crate::users::in_words(config)
                 } else {
                     "any host can read and write the volume, and the link carries plaintext"
                 };
@@ -99,18 +101,23 @@ impl Directions {
 impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
     pub(crate) fn new(
         port: Option<NbdPort>,
-        multi_conn: Option<bool>,
+        config: &Config,
+        users: Option<UserCheck>,
         workers: &[WorkerHandle],
     ) -> Result<Self, Failure> {
-        let writers = match multi_conn {
+        let writers = match config.nbd_multi_conn {
             None => Writers::ManyIfLocal,
             Some(true) => Writers::Many,
             Some(false) => Writers::One,
         };
-        let (tls, directions) =
-            (port.as_ref().and_then(|it| it.tls.clone()), port.as_ref().map(Directions::to).transpose()?);
+        let (tls, directions) = (
+            port.as_ref().and_then(|it| it.tls.clone()),
+            port.as_ref().map(|port| Directions::to(port, config)).transpose()?,
+        );
         let (listener, file) = port.map(|port| (port.listener, port.file)).unzip();
         Ok(Self {
+            // A certificate admits any user.
+            users: users.filter(|_| tls.is_none()),
             server: Server::new(Limits { writers, ..Limits::default() }, tls, workers)?,
             listener: listener.into(),
             directions,
@@ -148,7 +155,7 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
     pub(crate) fn open(&self) -> std::io::Result<()> {
         match self.listener.lock().take() {
             None => Ok(()),
-            Some(Listener::Tcp(listener)) => self.server.listen_tcp(listener),
+            Some(Listener::Tcp(listener)) => self.server.listen_tcp(listener, self.users.clone()),
             Some(Listener::Unix(listener, _)) => self.server.listen_unix(listener),
         }
     }

@@ -29,7 +29,7 @@ pub enum HostRule {
 pub enum Others {
     /// They are refused.
     Refused,
-    /// They are served on listeners that are bound to loopback.
+    /// They are served on listeners that are bound to loopback, if their [user](super::Target::check_users) is.
     OnLoopback,
     /// They are served.
     Served,

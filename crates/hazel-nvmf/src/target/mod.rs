@@ -47,7 +47,7 @@ use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::SeqCst;
 
 use hazel_rt::WorkerHandle;
-use hazel_rt::serve::Acceptor;
+use hazel_rt::serve::{Acceptor, UserCheck};
 
 pub use self::access::{Access, HostRule, Others};
 pub use self::block::{BlockQueue, BlockService, Presentation};
@@ -100,6 +100,7 @@ pub struct Target {
     registry: Arc<Registry>,
     acceptor: Arc<Acceptor>,
     next_port_id: AtomicU16,
+    users: Option<UserCheck>,
 }
 
 type HostObserver = Box<dyn Fn(std::fmt::Arguments<'_>) + Send + Sync>;
@@ -109,7 +110,14 @@ impl Target {
     pub fn new(limits: Limits, workers: &[WorkerHandle]) -> Result<Self, TargetError> {
         limits.check()?;
         let acceptor = Acceptor::new(workers, limits.connections).ok_or(TargetError::NoWorkers)?;
-        Ok(Self { registry: Registry::new(limits), acceptor, next_port_id: 1.into() })
+        Ok(Self { registry: Registry::new(limits), acceptor, next_port_id: 1.into(), users: None })
+    }
+
+    /// Treats a host on loopback that fails this check as one from elsewhere. It counts for later listeners.
+    #[must_use]
+    pub fn check_users(mut self, users: Option<UserCheck>) -> Self {
+        self.users = users;
+        self
     }
 
     /// Adds a subsystem, which hosts can discover but find busy until it is [served](Subsystem::serve).
@@ -131,7 +139,9 @@ impl Target {
         let port = listener.port(self.next_port_id.fetch_add(1, SeqCst))?;
         self.registry.add_listener(port.listed());
         match listener.0 {
-            Kind::Tcp(listener) => tcp::listener::listen(&self.acceptor, registry, listener, port)?,
+            Kind::Tcp(listener) => {
+                tcp::listener::listen(&self.acceptor, registry, listener, port, self.users.clone())?
+            }
             #[cfg(feature = "rdma")]
             Kind::Rdma(listener) => rdma::listener::listen(&self.acceptor, registry, listener, port),
         }

@@ -47,7 +47,7 @@ pub(super) struct Port {
     pub(super) transport: Transport,
     pub(super) id: u16,
     pub(super) address: SocketAddr,
-    /// Whether its listener can be reached from this machine alone.
+    /// Whether its listener can be reached from this machine alone, and the host's user is trusted for being on it.
     pub(super) is_loopback: bool,
 }
 

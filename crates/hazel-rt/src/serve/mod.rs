@@ -4,6 +4,7 @@
 mod accept;
 mod budget;
 mod descriptors;
+mod peers;
 mod refusals;
 mod slots;
 mod socket;
@@ -12,6 +13,7 @@ mod throttle;
 pub use self::accept::{Acceptor, Seat};
 pub use self::budget::{Budget, Loan, Pool};
 pub use self::descriptors::Claimant;
+pub use self::peers::{Diagnostics, PeerSocket, UserCheck};
 pub use self::refusals::Refusals;
 pub use self::slots::Slots;
 pub use self::socket::{BURST_LEN, Signal, Sink, finish_sending, receive};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hazel_rt::net::Stream;
 use hazel_rt::now;
-use hazel_rt::serve::{Acceptor, Seat};
+use hazel_rt::serve::{Acceptor, Seat, UserCheck};
 use nix::sys::socket::{self, MsgFlags};
 
 use super::driver;
@@ -21,11 +21,15 @@ pub(in crate::target) fn listen(
     registry: Arc<Registry>,
     listener: TcpListener,
     port: Port,
+    users: Option<UserCheck>,
 ) -> io::Result<()> {
     let listener = hazel_rt::net::TcpListener::from_std(listener)?;
     acceptor.listen(
         async move || listener.accept().await,
-        move |stream, seat| deal(registry.clone(), stream, seat, port),
+        move |stream, seat| {
+            let is_loopback = port.is_loopback && users.as_ref().is_none_or(|admits| admits(&stream));
+            deal(registry.clone(), stream, seat, Port { is_loopback, ..port })
+        },
     );
     Ok(())
 }
