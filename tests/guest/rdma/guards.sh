@@ -37,7 +37,7 @@ start remote
 DEVICE=$(hazelctl --dir "$dir" disk list --json | sed -n 's/.*"id": "\(.*\)",/\1/p') REMOTE_PID=${pids[remote]}
 export VOLUME DEVICE REMOTE_PID
 inside link
-[[ $(grep -c 'its MAC is wrong' /run/remote.log) == 3 && $(grep -c 'it is a replay' /run/remote.log) == 1 ]]
+[[ $(grep -c 'its MAC is wrong' /run/remote.log) == 4 && $(grep -c 'it is a replay' /run/remote.log) == 1 ]]
 
 step "1,000 connects and disconnects"
 inside leaks

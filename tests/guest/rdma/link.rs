@@ -19,6 +19,7 @@ enum Fault {
     None,
     Redirected,
     OtherSeals,
+    OtherData,
     /// Sent by somebody who has the connection but not the session's secret.
     Injected,
     Repeated,
@@ -36,13 +37,13 @@ impl Transport for Meddler {
         match self.1 {
             Fault::Redirected => command = command.with_blocks(1, command.block_count()),
             Fault::OtherSeals => payload.metadata = Buf::zeroed(payload.metadata.len()).freeze(),
+            Fault::OtherData => payload.data = Buf::zeroed(payload.data.len()).freeze(),
             Fault::Repeated => {
                 self.0
                     .submit(command, payload.clone(), len)
                     .await?
                     .into_success()
                     .expect("the first is genuine");
-                payload.data = Buf::zeroed(payload.data.len()).freeze();
             }
             Fault::None | Fault::Injected => {}
         }
@@ -105,9 +106,13 @@ fn a_forged_injected_or_repeated_write_ends_its_session_and_does_not_land() {
         let (controller, client) = connect(Fault::None).await;
         write(&client, 1).await.unwrap();
         drop(controller);
-        for (fault, kept) in
-            [(Fault::Redirected, 1), (Fault::OtherSeals, 1), (Fault::Injected, 1), (Fault::Repeated, 2)]
-        {
+        for (fault, kept) in [
+            (Fault::Redirected, 1),
+            (Fault::OtherSeals, 1),
+            (Fault::OtherData, 1),
+            (Fault::Injected, 1),
+            (Fault::Repeated, 2),
+        ] {
             let (controller, client) = connect(fault).await;
             assert_eq!(write(&client, 2).await, Err(IoError::Unavailable), "{fault:?}");
             controller.closed().await;
