@@ -5,6 +5,8 @@
 # Writes, syncs and deletes files until told to end. A file is listed once it is synced.
 load() {
   local n
+  # Linux may send a request in the context of its writer, and signals that writer if the gateway has just died.
+  trap '' PIPE
   for ((n = 0; ; n++)); do
     [[ ! -e /run/enough ]] || return 0
     dd if=/run/random of="$mnt/$1-$n" bs=64k skip=$((n % 32)) count=$((1 + n % 3)) conv=fsync status=none
