@@ -95,7 +95,7 @@ replayed_sector_is_refused
 
 step "a namespace that Hazel uses cannot be taken"
 refuse hazelctl init /run/second --disk "$generic" 2>/run/refusal.log
-grep -q 'mounted, or in use' /run/refusal.log
+grep -q "it is Hazel's device" /run/refusal.log
 refuse mkfs.ext4 -q "$ssd" </dev/null
 
 step "200 random reads of data that was written once"

@@ -50,7 +50,7 @@ impl NewDisk {
         if let Ok(Some(device)) = wait(DiskFile::device_at(path)) {
             return Err(Failure::new(format!(
                 "{path:?} already holds data: it is Hazel's device {device}, and may have the only copy of its volumes; if this \
-         machine misses that disk, run `hazelctl disk online NAME --path PATH`, and otherwise choose another"
+                 machine misses that disk, run `hazelctl disk online NAME --path PATH`, and otherwise choose another"
             )));
         }
         let opened = match Opened::at(path) {
