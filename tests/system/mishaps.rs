@@ -123,7 +123,8 @@ impl Operator {
     }
 
     fn use_all(&mut self) {
-        wait_for("the broker", || ctl(&self.deployment, "volume list").status.success());
+        // It is on both disks, so a catalog that was restored has then caught up with both labels.
+        wait_for("the broker", || ctl(&self.deployment, "attach wide").status.success());
         self.list();
         for (name, id) in self.volumes.clone() {
             wait_for("an attachment", || ctl(&self.deployment, &format!("attach {name}")).status.success());
