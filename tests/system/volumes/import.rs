@@ -46,7 +46,7 @@ fn an_import_that_is_killed_changes_nothing_and_leaves_nothing() {
         let _hazel = deployment.start(mode);
         fill(&deployment, 1);
         let used = deployment.disk().allocated();
-        for (arguments, signal) in [("new", Signal::SIGINT), ("default --yes", Signal::SIGKILL)] {
+        for (arguments, signal) in [("new", Signal::SIGTERM), ("default --yes", Signal::SIGKILL)] {
             let (mut import, _pipe) = half_done(&deployment, arguments);
             let part = names(&deployment)[1].as_str().unwrap().to_owned();
             ctl(&deployment, "volume export new copy").failure(2, &["no volume"]);
