@@ -32,8 +32,10 @@ pub struct WriterName(pub u64);
 /// Where a writer left off. It is refused unless the volume is still its own, and has come that far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resume {
-    /// Its name then. With another in its hello, it says that it has nothing left to resend under this one.
+    /// Its name then. With another in its hello, no copy of what it has saved under this one is taken any more.
     pub writer: WriterName,
+    /// Whether it still has changes to resend. If not, a new name also says that the disk lacks none of its writes.
+    pub has_unsent: bool,
     /// The mark of its last flush.
     pub mark: FlushMark,
     /// As in its first [`Welcome`].
@@ -145,7 +147,8 @@ struct WireHello {
     mark: U64,
     salvaged_at: U64,
     boot: U32,
-    reserved: [u8; 4],
+    has_unsent: u8,
+    reserved: [u8; 3],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -174,6 +177,7 @@ impl Hello {
             resumed_writer: self.resume.map_or(0, |it| it.writer.0).into(),
             mark: self.resume.map_or(0, |it| it.mark.0).into(),
             salvaged_at: self.resume.map_or(0, |it| it.salvaged_at).into(),
+            has_unsent: self.resume.is_some_and(|it| it.has_unsent).into(),
             boot: self.hosts.boot.into(),
             hosts_are_local: self.hosts.are_local.into(),
             accepts_loss: self.hosts.accept_loss.into(),
@@ -191,6 +195,7 @@ impl Hello {
             writer: WriterName(wire.writer.get()),
             resume: (wire.resumes != 0).then_some(Resume {
                 writer: WriterName(wire.resumed_writer.get()),
+                has_unsent: wire.has_unsent != 0,
                 mark: FlushMark(wire.mark.get()),
                 salvaged_at: wire.salvaged_at.get(),
             }),
@@ -270,7 +275,7 @@ mod tests {
         #[test]
         fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64, numbers: [u64; 3], boot: u32, flags: [bool; 3]) {
             let [writer, earlier, salvaged_at] = numbers;
-            let resume = mark.map(|mark| Resume { writer: WriterName(earlier), mark: FlushMark(mark), salvaged_at });
+            let resume = mark.map(|mark| Resume { has_unsent: flags[0], writer: WriterName(earlier), mark: FlushMark(mark), salvaged_at });
             let hosts = Hosts { boot, are_local: flags[1], accept_loss: flags[2] };
             let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterName(writer), resume, shared: flags[0], hosts };
             let mut bytes = hello.encode();

@@ -158,7 +158,11 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
             seats.claimed_in = Arc::downgrade(&store);
         }
         if hello.resume.is_none() || is_new {
-            volume.claim(writer.into()).await.map_err(|_| Refusal::Recovering)?;
+            let claimed = match hello.resume {
+                Some(resume) if resume.has_unsent => volume.rename_writer(writer.into()).await,
+                _ => volume.claim(writer.into()).await,
+            };
+            claimed.map_err(|_| Refusal::Recovering)?;
         }
         let spec = volume.spec();
         let facts =

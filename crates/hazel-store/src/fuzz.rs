@@ -268,7 +268,7 @@ fn any_block(layout: Layout, script: &mut Unstructured<'_>, position: u64) -> Re
                 };
                 Record::Cancel { write, sectors: script.int_in_range(0..=7)? }
             }
-            _ => Record::Writer { volume, writer: WriterId::from_bytes([1; 16]) },
+            _ => Record::Writer { volume, writer: WriterId::from_bytes([1; 16]), keeps_loss: false },
         });
     }
     while script.arbitrary::<u8>()? >= 192 {

@@ -100,7 +100,15 @@ fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
                 .admit(
                     sessions.arrival(),
                     MACHINE,
-                    hello(2, Some(Resume { writer: WriterName(2), mark: welcome.mark, salvaged_at: 0 }))
+                    hello(
+                        2,
+                        Some(Resume {
+                            has_unsent: false,
+                            writer: WriterName(2),
+                            mark: welcome.mark,
+                            salvaged_at: 0
+                        })
+                    )
                 )
                 .await
                 .is_ok()

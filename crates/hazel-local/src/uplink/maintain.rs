@@ -29,7 +29,7 @@ const WENT_BACK: VolumeFailure = VolumeFailure::Refused(Refusal::WentBack);
 
 impl<T> State<T> {
     fn take_new_name(&mut self) {
-        (self.writer, self.needs_new_name) = (self.next_writer, false);
+        (self.writer, self.needs_new_name, self.is_name_saved) = (self.next_writer, false, false);
         self.next_writer.0 = self.next_writer.0.wrapping_add(1);
     }
 
@@ -66,7 +66,8 @@ impl<T: Ticket> Uplink<T> {
         let failure = loop {
             let started = clock.now();
             let hello = {
-                let State { writer, resume, hosts, .. } = *self.state.lock();
+                let State { writer, resume, hosts, ref log, .. } = *self.state.lock();
+                let resume = resume.map(|resume| Resume { has_unsent: log.kept_bytes() > 0, ..resume });
                 Hello { volume: self.volume, writer, resume, shared: self.is_shared, hosts }
             };
             let Some(dialed) = self.unless_closed(clock.timeout(self.patience, dialer.dial(hello))).await
@@ -143,7 +144,8 @@ impl<T: Ticket> Uplink<T> {
 
     fn note_welcome(&self, Hello { writer, resume, .. }: Hello, welcome: Welcome) {
         let mut state = self.state.lock();
-        state.resume = Some(Resume { writer, mark: welcome.mark, salvaged_at: welcome.salvaged_at });
+        state.resume =
+            Some(Resume { writer, has_unsent: false, mark: welcome.mark, salvaged_at: welcome.salvaged_at });
         state.needs_new_name |= welcome.may_lack_writes;
         state.set_failure(None);
         if resume.is_none() {
@@ -161,7 +163,8 @@ impl<T: Ticket> Uplink<T> {
             };
             let Some(resume) = state.resume.filter(|_| is_news) else { return };
             // Even a save that fails may have landed.
-            (state.stored, state.needs_new_name) = (Stored::Obsolete, !self.is_shared);
+            state.stored = Stored::Obsolete;
+            (state.needs_new_name, state.is_name_saved) = (!self.is_shared, !self.is_shared);
             Saved { writer: state.writer, resume, went_back, changes: state.log.to_resend() }
         };
         match storage.save(saved.encode()).await {
@@ -233,8 +236,10 @@ impl<T: Ticket> Uplink<T> {
         }
         {
             let mut state = self.state.lock();
-            let (is_done, is_stored) =
-                (state.needs_new_name && owed.is_empty(), matches!(state.stored, Stored::Log { .. }));
+            let (is_done, is_stored) = (
+                state.is_name_saved || state.needs_new_name && owed.is_empty(),
+                matches!(state.stored, Stored::Log { .. }),
+            );
             if is_done {
                 state.take_new_name();
             }

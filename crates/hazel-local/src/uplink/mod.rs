@@ -126,6 +126,9 @@ struct State<T> {
     stored: Stored,
     /// Set while the server or some copy of the storage still ties changes to this writer's name.
     needs_new_name: bool,
+    /// Set while some copy of the storage may have that name. Nothing may be served under it, or that copy could come
+    /// back and pass for all that was unflushed.
+    is_name_saved: bool,
     /// What the server said in the first session.
     kept_all: bool,
     /// Why the last session ended, or did not start.
@@ -203,6 +206,7 @@ impl<T: Ticket> Uplink<T> {
             is_flush_wanted: false,
             stored: Stored::Nothing,
             needs_new_name: false,
+            is_name_saved: false,
             kept_all: false,
             last_cause: None,
         });
@@ -224,6 +228,7 @@ impl<T: Ticket> Uplink<T> {
         let state = self.state.get_mut();
         (state.writer, state.resume) = (saved.writer, Some(saved.resume));
         (state.stored, state.needs_new_name) = (Stored::Log { went_back: saved.went_back }, true);
+        state.is_name_saved = !self.is_shared;
         state.failure = saved.went_back.then_some(VolumeFailure::Refused(Refusal::WentBack));
         saved.fill(&mut state.log);
         self

@@ -92,6 +92,7 @@ impl Saved {
             changes.push(Resend { index: changes.len() as u64, sectors, write });
         }
         let resume = Resume {
+            has_unsent: !changes.is_empty(),
             writer: WriterName(head.resumed_writer.get()),
             mark: FlushMark(head.mark.get()),
             salvaged_at: head.salvaged_at.get(),

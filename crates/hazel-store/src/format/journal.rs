@@ -85,6 +85,8 @@ pub(crate) enum Record<'a> {
     Writer {
         volume: u32,
         writer: WriterId,
+        /// Whether it is the same one under a new name, and still has lost writes to resend.
+        keeps_loss: bool,
     },
 }
 
@@ -92,6 +94,7 @@ const WRITE: u8 = 1;
 const DEALLOCATE: u8 = 2;
 const CANCEL: u8 = 3;
 const WRITER: u8 = 4;
+const RENAMED_WRITER: u8 = 5;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -134,7 +137,10 @@ impl<'a> Record<'a> {
             Self::Cancel { write, sectors } => {
                 put(&[&[CANCEL, write.index], &write.position.to_le_bytes(), &sectors.to_le_bytes()])
             }
-            Self::Writer { volume, writer } => put(&[&[WRITER], &volume.to_le_bytes(), &writer.to_bytes()]),
+            Self::Writer { volume, writer, keeps_loss } => {
+                let kind = if keeps_loss { RENAMED_WRITER } else { WRITER };
+                put(&[&[kind], &volume.to_le_bytes(), &writer.to_bytes()])
+            }
         }
     }
 
@@ -151,9 +157,13 @@ impl<'a> Record<'a> {
                 let write = RecordId { index: take(bytes)?, position: take::<U64>(bytes)?.get() };
                 Some(Self::Cancel { write, sectors: take::<U32>(bytes)?.get() })
             }
-            WRITER => {
+            kind @ (WRITER | RENAMED_WRITER) => {
                 let volume = take::<U32>(bytes)?.get();
-                Some(Self::Writer { volume, writer: WriterId::from_bytes(take(bytes)?) })
+                Some(Self::Writer {
+                    volume,
+                    writer: WriterId::from_bytes(take(bytes)?),
+                    keeps_loss: kind == RENAMED_WRITER,
+                })
             }
             _ => None,
         }
@@ -291,7 +301,11 @@ mod tests {
             }
             DEALLOCATE => Record::Deallocate { volume, sectors: wide..2 * wide + 1 },
             CANCEL => Record::Cancel { write: RecordId { position: wide, index: kind }, sectors: number },
-            _ => Record::Writer { volume, writer: WriterId::from_bytes([kind; 16]) },
+            _ => Record::Writer {
+                volume,
+                writer: WriterId::from_bytes([kind; 16]),
+                keeps_loss: number % 2 == 1,
+            },
         }
     }
 

@@ -204,8 +204,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
                 };
                 Some(self.shards.pages_in(layout, volume, sectors).into_iter().filter_map(in_page).sum())
             }
-            Record::Writer { writer, .. } => {
-                state.set_writer(Some(writer));
+            Record::Writer { writer, keeps_loss, .. } => {
+                state.set_writer(Some(writer), keeps_loss);
                 None
             }
             Record::Cancel { .. } => None,

@@ -144,7 +144,7 @@ impl<D: Disk> Salvage<D> {
             }
         }
         // A writer from before must not resend into a history that is no longer its own.
-        store.volumes.get_mut().iter().for_each(|volume| volume.set_writer(None));
+        store.volumes.get_mut().iter().for_each(|volume| volume.set_writer(None, false));
         let anchored = &mut store.rounds.get_mut().anchored;
         // Gateways tell salvages apart by their times.
         let last = now.max(anchored.salvages.last.saturating_add(1));

@@ -108,9 +108,9 @@ impl VolumeState {
     }
 
     /// A loss is that of one writer's changes, so it ends with that writer.
-    pub(crate) fn set_writer(&self, writer: Option<WriterId>) {
+    pub(crate) fn set_writer(&self, writer: Option<WriterId>, keeps_loss: bool) {
         *self.writer.lock() = writer;
-        self.may_lack_writes.store(false, Ordering::SeqCst);
+        self.may_lack_writes.fetch_and(keeps_loss, Ordering::SeqCst);
     }
 
     pub(crate) fn note(&self, record: RecordId) {
@@ -167,10 +167,21 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
 
     /// Anchors `writer` as the volume's writer.
     pub async fn claim(&self, writer: WriterId) -> Result<(), IoError> {
+        self.anchor_writer(writer, false).await
+    }
+
+    /// Anchors a new name for the same writer. If the volume may lack its writes, that stays so.
+    pub async fn rename_writer(&self, writer: WriterId) -> Result<(), IoError> {
+        self.anchor_writer(writer, true).await
+    }
+
+    async fn anchor_writer(&self, writer: WriterId, keeps_loss: bool) -> Result<(), IoError> {
         let admission = self.store.journal.admit().await?;
-        let record =
-            self.store.log(&admission, &Record::Writer { volume: self.state().number, writer }).await?;
-        self.state().set_writer(Some(writer));
+        let record = self
+            .store
+            .log(&admission, &Record::Writer { volume: self.state().number, writer, keeps_loss })
+            .await?;
+        self.state().set_writer(Some(writer), keeps_loss);
         self.finish(record, None, 0);
         drop(admission);
         Ok(self.store.flush_and_anchor().await?)
