@@ -88,6 +88,12 @@ impl Process {
     pub fn signal(&mut self, signal: Signal) {
         assert!(self.is_running(), "{} has ended by itself", self.name);
         kill(Pid::from_raw(self.child.id().cast_signed()), signal).expect("it is our child");
+        if signal == Signal::SIGSTOP {
+            // Its threads go on working until one of them has been scheduled to take the signal.
+            let path = format!("/proc/{}/status", self.id());
+            let status = || std::fs::read_to_string(&path).expect("it is our child");
+            crate::wait_for("a process to stop", || status().contains("State:\tT"));
+        }
     }
 
     /// Waits for it to end.
