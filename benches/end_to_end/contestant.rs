@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ValueEnum;
+use hazel_nvmf::{Credentials, Nqn, Psk};
 use hazel_service::Size;
-use hazel_tests::{Deployment, Hazel, Mode, Port, Process};
+use hazel_tests::{Deployment, Hazel, Mode, Port, Process, command, run};
 use nix::sys::signal::Signal;
 use serde::Serialize;
 
@@ -23,6 +24,8 @@ pub(crate) enum Kind {
     UpNone,
     UpIntegrity,
     UpFreshness,
+    /// Full protection, and TLS on the tenant's link
+    UpTls,
     DaemonsNone,
     DaemonsIntegrity,
     DaemonsFreshness,
@@ -76,7 +79,7 @@ impl Kind {
         let (door, level) = name.split_once('-')?;
         ["up", "daemons", "nbd"]
             .contains(&door)
-            .then(|| level.into())
+            .then(|| level.replace("tls", "freshness"))
             .or(self.stripes().map(|_| "freshness".into()))
     }
 
@@ -100,6 +103,7 @@ impl Kind {
             format!("--protection={}", self.protection()?),
             format!("--disk={}", disk.display()),
             format!("--allow-host={}", nvme::HOST),
+            "--allow-plaintext".into(),
             "--listen".into(),
             at(&deployment.listen),
             "--remote-listen".into(),
@@ -113,6 +117,16 @@ impl Kind {
         }
         Some(deployment)
     }
+}
+
+/// Gives the benchmark's host secrets, and returns the key that follows from them.
+fn tls_key(deployment: &Deployment, subsystem: &Nqn) -> Psk {
+    let allow = ["host", "allow", nvme::HOST, "--print-secrets"];
+    let printed = run(command("hazelctl").arg("--dir").arg(&deployment.dir).args(allow)).success().stdout;
+    let mut secrets = printed.split_whitespace().filter_map(|word| word.parse().ok());
+    let (host, controller) = secrets.next().zip(secrets.next()).expect("two secrets");
+    let credentials = Credentials::new(host, controller).expect("they differ");
+    credentials.tls_key().psk(&nvme::HOST.parse().expect("it is an NQN"), subsystem)
 }
 
 pub(crate) enum Door {
@@ -155,7 +169,10 @@ impl<'a> Contestant<'a> {
             }
             (None, Some(hazel)) => {
                 let (endpoint, subsystem) = hazel.export();
-                (None, Door::Nvme(Target { endpoint, subsystem }))
+                let tls = deployment
+                    .filter(|_| kind == Kind::UpTls)
+                    .map(|deployment| tls_key(deployment, &subsystem));
+                (None, Door::Nvme(Target { endpoint, subsystem, tls }))
             }
             (None, None) if kind == Kind::SpdkRam => {
                 let (process, target) = spdk::start_target(site.dir(), size);

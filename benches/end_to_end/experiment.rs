@@ -53,7 +53,7 @@ impl Experiment {
     pub(crate) fn contestants(self) -> &'static [Kind] {
         match self {
             Self::Nvme => {
-                &[UpNone, UpIntegrity, UpFreshness, DaemonsNone, DaemonsIntegrity, DaemonsFreshness]
+                &[UpNone, UpIntegrity, UpFreshness, UpTls, DaemonsNone, DaemonsIntegrity, DaemonsFreshness]
             }
             Self::Nbd => &[NbdNone, NbdIntegrity, NbdFreshness, NbdkitFile, NbdkitLuks, QemuLuks],
             Self::Spdk => &[SpdkRam, UpFreshness],

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use hazel_buf::Buf;
 use hazel_nvmf::host::{Controller, IoQueue, Options};
-use hazel_nvmf::{Endpoint, Nqn};
+use hazel_nvmf::{Endpoint, Nqn, Psk};
 use hdrhistogram::Histogram;
 
 use crate::workload::{Sample, Second, Workload};
@@ -18,6 +18,7 @@ pub(crate) const HOST: &str = "nqn.2014-08.org.nvmexpress:uuid:6b1c2f0e-5d0a-4c5
 pub(crate) struct Target {
     pub(crate) endpoint: Endpoint,
     pub(crate) subsystem: Nqn,
+    pub(crate) tls: Option<Psk>,
 }
 
 /// In nanoseconds.
@@ -36,7 +37,8 @@ pub(crate) fn run(target: &Target, workload: Workload, time: Option<Duration>) -
     let connection = || {
         let load = async {
             let host_nqn = HOST.parse().expect("it is an NQN");
-            let options = Options { host_nqn, ..Options::new(target.subsystem.clone()) };
+            let options =
+                Options { host_nqn, tls: target.tls.clone(), ..Options::new(target.subsystem.clone()) };
             let controller = Controller::connect(target.endpoint, options).await.expect("the target serves");
             load(&controller.ticket().open(1).await.expect("the target has a queue"), workload, time).await
         };

@@ -76,5 +76,5 @@ fn host(text: &str) -> Result<String, ParseError> {
 
 fn target(text: &str) -> Result<Target, ParseError> {
     let (address, subsystem) = text.split_once(',').ok_or("a comma goes between the address and the NQN")?;
-    Ok(Target { endpoint: endpoint(address)?, subsystem: subsystem.parse()? })
+    Ok(Target { endpoint: endpoint(address)?, subsystem: subsystem.parse()?, tls: None })
 }

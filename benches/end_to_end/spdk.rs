@@ -55,12 +55,15 @@ pub(crate) fn start_target(dir: &Path, size: Size) -> (Process, Target) {
     let mut process = Process::spawn(&mut target);
     wait_for("SPDK's port", || !process.is_running() || TcpStream::connect(address).is_ok());
     assert!(process.is_running(), "SPDK's target has ended");
-    (process, Target { endpoint: address.into(), subsystem: SUBSYSTEM.parse().expect("it is an NQN") })
+    (
+        process,
+        Target { endpoint: address.into(), subsystem: SUBSYSTEM.parse().expect("it is an NQN"), tls: None },
+    )
 }
 
 /// Fails unless the run is clean: status 0, and nothing logged as an error.
 pub(crate) fn run_perf(target: &Target, workload: Workload, time: Duration) -> Sample {
-    let Target { endpoint: Endpoint { transport, address }, subsystem } = target;
+    let Target { endpoint: Endpoint { transport, address }, subsystem, .. } = target;
     let last_core = std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
     let mut perf = command("spdk_nvme_perf", WORKING_MIB, "-c", last_core);
     let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };

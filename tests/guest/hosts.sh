@@ -9,16 +9,17 @@ export HAZEL_DIR=$dir
 modprobe -a dh_generic sha512_generic
 
 allow() { hazelctl host allow $friend "$@" | grep '^--hostnqn'; }
-attempt() { eval "$(grep '^nvme connect' "/run/$service.out") $*"; }
+attempt() { eval "$(grep -m1 '^nvme connect' "/run/$service.out") $*"; }
 read_sector() { dd if="$dev" of=/run/sector bs=4096 count=1 iflag=direct status=none; }
 kernel_said() { (($(dmesg | grep -c "$2") >= $1)); }
 
 step "the printed options, in both directions"
 service=up
 start up --size 64M
-options=$(allow)
-read -r _ _ _ secret _ ctrl_secret <<<"$options"
-connect up "$options"
+refuse grep DHHC <<<"$(allow)"
+connect up "$(allow)"
+options=$(allow --print-secrets)
+read -r _ _ _ _ _ secret _ ctrl_secret <<<"$options"
 kernel_said 1 'qid 0: authenticated with hash hmac(sha512) dhgroup ffdhe2048'
 kernel_said 1 'qid 0: controller authenticated'
 verify
@@ -31,6 +32,14 @@ await kernel_said 3 'qid 0: controller authenticated'
 verify
 disconnect
 refuse grep WARN.*refused /run/up.log
+
+step "the printed options beside a connection under another host name"
+hazelctl volume create second --size 8M >/run/second.out
+eval "$(grep -m1 '^nvme connect' /run/second.out)"
+attempt "$(allow --volume default)"
+nvme disconnect-all
+await refuse compgen -G '/sys/class/nvme-fabrics/ctl/nvme*'
+hazelctl volume delete second --yes
 
 step "no secret, a wrong one, and a wrong controller"
 wrong=$(nvme gen-dhchap-key --nqn $friend)
@@ -76,7 +85,7 @@ disconnect
 for hmac in 1 2 3; do
   nvme gen-dhchap-key --nqn $friend --hmac $hmac >/run/host.key
   nvme gen-dhchap-key --nqn $friend --hmac $((hmac % 3 + 1)) >/run/ctrl.key
-  options=$(allow --secret-file /run/host.key --ctrl-secret-file /run/ctrl.key)
+  options=$(allow --secret-file /run/host.key --ctrl-secret-file /run/ctrl.key --print-secrets)
   connect local "$options"
   read_sector
   disconnect

@@ -23,7 +23,8 @@ property() { systemctl show --value --property "$1" "$2"; }
 is_healthy() { hazelctl status &>/run/status.log; }
 has_size() { (($(blockdev --getsize64 "$dev") == $1)); }
 has_new_process() { [[ $(property MainPID "$1") != @(0|"$2") ]] && systemctl --quiet is-active "$1"; }
-all_is_hazels() { find "$HAZEL_DIR" ! -user hazel -o ! -perm -u+r | refuse grep .; }
+listener() { ss --no-header --listening --tcp --extended src 127.0.0.1:4420 | grep -o 'ino:[0-9]*'; }
+all_is_hazels() { find "$HAZEL_DIR"{,-keys} ! -user hazel -o ! -perm -u+r | refuse grep .; }
 
 # Frequent polls would take the one CPU from what they wait for.
 await_idly() { await or_pause "$@"; }
@@ -116,11 +117,12 @@ refuse hazelctl doctor >/run/doctor.log
 grep -q "chown -R hazel $HAZEL_DIR/trusted/local.key" /run/doctor.log
 chown hazel $HAZEL_DIR/trusted/local.key
 
-step an upgrade is a pause
-pid=$(property MainPID hazel)
+step an upgrade is a pause, in which the port stays open
+pid=$(property MainPID hazel) socket=$(listener)
 /run/dpkg/info/hazel.postinst configure 0.0.1
 await_idly has_new_process hazel "$pid"
 write_more /srv
+[[ $(listener) == "$socket" ]]
 
 step stopping unmounts first
 systemctl --no-reload disable --now hazel
@@ -141,10 +143,11 @@ all_is_hazels
 chown -R root $HAZEL_DIR/trusted/kbs/leases
 
 step start the daemons, with the store key as a credential
-install -Dm600 $HAZEL_DIR/trusted/store.key /etc/credstore/hazel-store
-rm $HAZEL_DIR/trusted/store.key
-sed -i 's|^file = "trusted/store.key"|credential = "store"|' $HAZEL_DIR/kbs.toml
-sed -i "s|^listen = .*|listen = ['127.0.0.1:4420', '127.0.0.1:8009', 'rdma://$ip:4420']|" $HAZEL_DIR/local.toml
+install -Dm600 $HAZEL_DIR-keys/*/store.key /etc/credstore/hazel-store
+rm $HAZEL_DIR-keys/*/store.key
+sed -i 's|^file = ".*/store.key"|credential = "store"|' $HAZEL_DIR/kbs.toml
+sed -i "/^allow_plaintext/d; s|^listen = .*|listen = ['127.0.0.1:4420', '127.0.0.1:8009', 'rdma://$ip:4420']\nallow_plaintext = true|" \
+  $HAZEL_DIR/local.toml
 for unit in hazel hazel-kbs; do drop_in $unit LoadCredential=store:/etc/credstore/hazel-store; done
 # The sandbox must let the broker open the TPM.
 drop_in hazel-kbs 'ExecStartPre=/bin/sh -c ": <>/dev/tpmrm0"'
@@ -186,6 +189,7 @@ resize2fs $dev
 
 mounted_at=$(property ActiveEnterTimestampMonotonic /srv)
 ((mounted_at > 0))
+socket=$(listener)
 for unit in "${daemons[@]}"; do
   step kill "$unit"
   [[ $(property NRestarts "$unit") == 0 ]]
@@ -196,7 +200,7 @@ for unit in "${daemons[@]}"; do
   await_idly is_healthy
   data_is_intact
 done
-[[ $(property ActiveEnterTimestampMonotonic /srv) == "$mounted_at" ]]
+[[ $(property ActiveEnterTimestampMonotonic /srv) == "$mounted_at" && $(listener) == "$socket" ]]
 
 step the watchdog ends a daemon that hangs, and a connection that is dropped is made again
 pid=$(property MainPID hazel-kbs)
@@ -215,17 +219,27 @@ step a sandboxed service may ask for an attestation report
 # This machine has no such firmware, so a directory stands in for a request in configfs-tsm, and never answers.
 request=/sys/kernel/config/tsm/report/hazel
 mount -t tmpfs -o mode=755 tmpfs /sys/kernel/config
-mkdir -p $request
-echo sev_guest >$request/provider
-echo 0 >$request/generation
-touch $request/{in,out,aux}blob
-chmod 444 $request/*
-chmod 200 $request/inblob
 cp $HAZEL_DIR/kbs.toml /run/kbs.toml
-printf '[identity.attestation]\nkind = "sev-snp"\n' >>$HAZEL_DIR/kbs.toml
-fails_with hazel-kbs 1
-[[ $(stat -c %s $request/inblob) == 64 ]]
-cp /run/kbs.toml $HAZEL_DIR/kbs.toml
+# asks PROVIDER SETTING...
+asks() {
+  rm -rf $request
+  mkdir -p $request
+  echo "$1" >$request/provider
+  echo 0 >$request/generation
+  touch $request/{in,out,aux}blob
+  chmod 444 $request/*
+  chmod 200 $request/inblob
+  printf '%s\n' '[identity.attestation]' "${@:2}" >>$HAZEL_DIR/kbs.toml
+  systemctl --no-block start hazel-kbs
+  await_idly test -s $request/inblob
+  systemctl stop hazel-kbs
+  [[ $(stat -c %s $request/inblob) == 64 ]]
+  cp /run/kbs.toml $HAZEL_DIR/kbs.toml
+}
+asks sev_guest 'kind = "sev-snp"'
+jq -n '$ARGS.positional | map({(.): ""}) | add' --args {pck_crl,tcb_info,qe_identity}{,_issuer_chain} root_ca_crl \
+  {tcb_info,qe_identity}_signature >/etc/hazel/collateral.json
+asks tdx_guest 'kind = "tdx"' 'collateral = "/etc/hazel/collateral.json"'
 umount /sys/kernel/config
 
 step exit 3 is not restarted
@@ -236,8 +250,8 @@ refuse systemctl start hazel
 [[ $(property ExecMainStatus hazel) == 3 && $(property SubState hazel) == failed ]]
 
 step purging keeps the data
-find $HAZEL_DIR -type f -printf '%p %s %T@\n' >/run/kept
+find $HAZEL_DIR{,-keys} -type f -printf '%p %s %T@\n' >/run/kept
 dpkg --purge hazel
 refuse test -e /usr/bin/hazelctl
-find $HAZEL_DIR -type f -printf '%p %s %T@\n' | cmp /run/kept
+find $HAZEL_DIR{,-keys} -type f -printf '%p %s %T@\n' | cmp /run/kept
 step passed

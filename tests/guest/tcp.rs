@@ -1,5 +1,10 @@
 //! The tenant connects over NVMe/TCP.
 
+use std::path::Path;
+use std::process::Command;
+
+use hazel_tests::{binaries, repository, temp_dir};
+
 use crate::{passes, passes_with};
 
 #[test]
@@ -30,6 +35,26 @@ fn the_inline_layout_works_on_an_ssd_with_metadata() {
 #[test]
 fn hosts_and_hazel_prove_themselves_with_dh_hmac_chap() {
     passes("hosts.sh", "2G", 1, "");
+}
+
+#[test]
+fn off_loopback_linux_connects_over_tls_or_not_at_all() {
+    let fetched = Command::new(repository().join("scripts/fetch-tls-tools")).output().unwrap();
+    assert!(fetched.status.success(), "{fetched:?}");
+    let tools = String::from_utf8(fetched.stdout).unwrap();
+    passes_with(|guest| guest.env("GUEST_CPUS", "1"), &[Path::new(tools.trim_end())], "tls.sh", "2G", 1, "");
+}
+
+#[test]
+fn a_virtual_machine_that_is_reverted_repeats_no_nonce() {
+    let (files, script) = (temp_dir(), repository().join("tests/guest/revert.sh"));
+    let output = Command::new(script).arg(binaries()).current_dir(&files).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+}
+
+#[test]
+fn no_plaintext_reaches_swap_under_a_small_limit_on_locked_memory() {
+    passes_with(|guest| guest.env("GUEST_CPUS", "1"), &[], "swap.sh", "2G", 128, "");
 }
 
 #[test]

@@ -60,6 +60,8 @@ pub fn command(program: &str) -> Command {
     for name in ["LOG", "DIR", "CREDENTIAL", "BROKER", "GATEWAY", "POLICY"] {
         command.env_remove(format!("HAZEL_{name}"));
     }
+    // Keys must not pile up in the home of whoever runs the tests.
+    command.env("XDG_STATE_HOME", target_dir().join("tmp/state"));
     command
 }
 

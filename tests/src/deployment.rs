@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use hazel_control::{IdentityConfig, KeyDirectory, Role};
 use tempfile::TempDir;
 
 use crate::{Disk, Exit, Hazel, Port, Process, Snapshot, command, run, temp_dir};
@@ -87,7 +88,7 @@ impl Deployment {
     /// `hazelctl VERB DIR` with `options`, and this deployment's port for each that they leave out.
     pub fn making(&self, verb: &str, options: &[&str]) -> Command {
         let mut hazelctl = command("hazelctl");
-        hazelctl.arg(verb).arg(&self.dir).args(options);
+        hazelctl.arg(verb).arg(&self.dir).args(options).env("XDG_STATE_HOME", self.state());
         for (flag, port) in
             [("--listen", &self.listen), ("--kbs-listen", &self.kbs), ("--remote-listen", &self.remote)]
         {
@@ -137,6 +138,26 @@ impl Deployment {
     /// The temporary directory around [`dir`](Self::dir), where a test may keep other files.
     pub fn root(&self) -> &Path {
         self.root.path()
+    }
+
+    /// What `init` and other commands get as `XDG_STATE_HOME`.
+    pub fn state(&self) -> PathBuf {
+        self.root().join("state")
+    }
+
+    /// The key directory that its broker's or its gateway's settings name.
+    pub fn keys(&self) -> PathBuf {
+        let settings =
+            ["kbs.toml", "local.toml"].iter().find_map(|file| fs::read_to_string(self.dir.join(file)).ok());
+        let settings: toml::Table = settings.expect("a config file").parse().expect("TOML");
+        let machine_key = Path::new(settings["identity"]["machine_key"]["file"].as_str().expect("a path"));
+        machine_key.parent().expect("a directory").into()
+    }
+
+    /// The files of one of its services.
+    pub fn identity(&self, role: Role) -> IdentityConfig {
+        let machine_key = Some(KeyDirectory(self.keys()).machine_key());
+        IdentityConfig { machine_key, ..IdentityConfig::in_dir(&self.dir.join("trusted"), role) }
     }
 
     /// `disk.img`.

@@ -49,17 +49,24 @@ fn serves(listen: &str, options: &[&str], note: &str, friend_and_stranger: [bool
 
 #[test]
 fn off_loopback_nobody_is_served_by_default() {
-    isolated(|| serves(ADDRESS, &[], "--allow-host", [false, false]));
+    isolated(|| serves(ADDRESS, &[], "a host needs TLS", [false, false]));
 }
 
 #[test]
 fn a_wildcard_address_is_off_loopback() {
-    isolated(|| serves("0.0.0.0:4420", &[], "--allow-host", [false, false]));
+    isolated(|| serves("0.0.0.0:4420", &["--allow-plaintext"], "--allow-host", [false, false]));
 }
 
 #[test]
 fn off_loopback_an_allowed_host_is_served() {
-    isolated(|| serves(ADDRESS, &["--allow-host", FRIEND], "only the allowed hosts", [true, false]));
+    isolated(|| {
+        serves(
+            ADDRESS,
+            &["--allow-plaintext", "--allow-host", FRIEND],
+            "only the allowed hosts",
+            [true, false],
+        )
+    });
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What operators do: status, scrub, salvage and the demo.
 
+use crate::stored::{archives, unpack};
 use std::fs;
 use std::ops::Range;
 use std::time::Instant;
@@ -11,7 +12,11 @@ use hazel_tests::{
 use serde_json::{Value, json};
 
 pub(crate) fn hazelctl(deployment: &Deployment, arguments: &[&str]) -> Exit {
-    run(command("hazelctl").arg("--dir").arg(&deployment.dir).args(arguments))
+    run(command("hazelctl")
+        .env("XDG_STATE_HOME", deployment.state())
+        .arg("--dir")
+        .arg(&deployment.dir)
+        .args(arguments))
 }
 
 pub(crate) fn first_volume(exit: Exit) -> Value {
@@ -326,8 +331,16 @@ fn salvage_never_touches_a_blank_or_foreign_disk_or_another_disks_anchor() {
     salvage().failure(3, &["foreign"]);
     deployment.disk().restore(&Default::default());
     salvage().failure(3, &["blank"]);
-    fs::copy(other.dir.join("trusted/anchor"), deployment.dir.join("trusted/anchor")).unwrap();
-    salvage().failure(1, &["another disk"]);
+    let anchor = deployment.dir.join("trusted/anchor");
+    fs::copy(other.dir.join("trusted/anchor"), &anchor).unwrap();
+    salvage().failure(1, &["another machine key"]);
+
+    // The first release's anchors are under no key.
+    let [own, foreign] =
+        ["plain", "inline"].map(|layout| unpack(&archives().join(format!("0.1.0-{layout}-stopped.tar.gz"))));
+    fs::copy(foreign.dir.join("trusted/anchor"), own.dir.join("trusted/anchor")).unwrap();
+    fs::remove_dir_all(own.dir.join("trusted/disks")).unwrap();
+    own.only_recorded(|| hazelctl(&own, &["salvage", "--yes"])).failure(1, &["another disk"]);
 }
 
 #[test]

@@ -118,7 +118,7 @@ fn a_store_key_in_the_tpm_opens_only_while_its_pcrs_stand() {
     with_passphrase(&deployment, "backup saved");
     tpm.extend(7);
     deployment.spawn(Service::Up).wait().failure(1, &["store.key", "PCR"]);
-    fs::remove_file(deployment.dir.join("trusted/store.key")).unwrap();
+    fs::remove_file(deployment.keys().join("store.key")).unwrap();
     with_passphrase(&deployment, "restore saved --store-key-lost");
     deployment.start(Mode::Up).connect().assert_holds(0..8, 1);
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use futures_lite::future::block_on;
-use hazel_control::{Broker, Identity, IdentityConfig, Role};
+use hazel_control::{Broker, Identity, Role};
 use hazel_core::VolumeId;
 use hazel_tests::{Deployment, Mode, Service, wait_for};
 use serde_json::{Value, json};
@@ -68,7 +68,7 @@ fn refusals_are_recorded_with_their_cause() {
     let mut broker = deployment.spawn(Service::Kbs);
     broker.wait_ready();
     let ask = |of: &Deployment, role| {
-        let identity = Identity::load(&IdentityConfig::in_dir(&of.dir.join("trusted"), role), role).unwrap();
+        let identity = Identity::load(&of.identity(role), role).unwrap();
         let client = Broker::remote(&[deployment.kbs.to_string().parse().unwrap()], &identity).unwrap();
         block_on(client.volume_keys(VolumeId::random())).unwrap_err();
     };

@@ -50,9 +50,10 @@ fn hazel_warns_until_there_is_a_backup() {
 fn all_data_comes_back_after_each_kind_of_loss() {
     let (deployment, model) = (Deployment::init(&["--size", "16M"]), Model::new(11, 2048));
     backup(&deployment).success();
-    let [store, catalog, key] =
-        ["kbs", "kbs/catalog", "store.key"].map(|it| deployment.dir.join("trusted").join(it));
-    let losses: [(&dyn Fn() -> std::io::Result<()>, bool); 4] = [
+    let (store, key) = (deployment.dir.join("trusted/kbs"), deployment.keys().join("store.key"));
+    let catalog = store.join("catalog");
+    let losses: [(&dyn Fn() -> std::io::Result<()>, bool); 5] = [
+        (&|| fs::remove_dir_all(deployment.state()), true),
         (&|| fs::remove_dir_all(&store), false),
         (&|| fs::write(&catalog, "HAZELKBS and then nonsense"), false),
         (&|| fs::remove_file(&key), true),
@@ -86,6 +87,8 @@ fn a_disk_and_a_backup_are_enough_on_a_new_machine() {
     model.exercise(&hazel.connect(), 300);
     hazel.stop();
 
+    let keys = deployment.keys();
+    fs::rename(deployment.state(), deployment.root().join("lost")).unwrap();
     let new = deployment.root().join("new");
     let old = std::mem::replace(&mut deployment.dir, new);
     let printed = restore(&deployment).success().stdout;
@@ -96,7 +99,6 @@ fn a_disk_and_a_backup_are_enough_on_a_new_machine() {
     for name in [
         "trusted",
         "trusted/kbs/catalog",
-        "trusted/store.key",
         "trusted/admin.pem",
         "trusted/local.key",
         "trusted/ca.pem",
@@ -104,6 +106,9 @@ fn a_disk_and_a_backup_are_enough_on_a_new_machine() {
     ] {
         let [before, after] = [&old, &deployment.dir].map(|dir| dir.join(name).metadata().unwrap().mode());
         assert_eq!(before, after, "{name}");
+    }
+    for name in ["store.key", "machine.key", "admin.pem"] {
+        assert_eq!(keys.join(name).metadata().unwrap().mode() & 0o777, 0o600, "{name}");
     }
     fs::rename(old.join("disk.img"), deployment.disk().path()).unwrap();
     fs::remove_dir_all(old).unwrap();
@@ -134,7 +139,7 @@ fn mistakes_are_named_and_change_nothing() {
     let [good, new, cut] = ["backup", "new", "cut"].map(|name| deployment.root().join(name));
     fs::write(&cut, &fs::read(&good).unwrap()[..500]).unwrap();
     let (foreign, config) = (other.root().join("backup"), deployment.dir.join("kbs.toml"));
-    fs::remove_file(deployment.dir.join("trusted/ca.pem")).unwrap();
+    fs::remove_file(deployment.dir.join("trusted/remote.pem")).unwrap();
     let mistakes = [
         ("backup", &good, PASSPHRASE, 1, "never overwrites"),
         ("backup", &new, "hunter2", 2, "at least 12"),
@@ -153,9 +158,8 @@ fn mistakes_are_named_and_change_nothing() {
     }
     hazelctl(&deployment, &["backup", new.to_str().unwrap()]).failure(2, &["--passphrase-file"]);
 
-    for name in ["trusted/kbs/catalog", "trusted/store.key"] {
-        fs::copy(deployment.dir.join(name), other.dir.join(name)).unwrap();
-    }
+    fs::copy(deployment.dir.join("trusted/kbs/catalog"), other.dir.join("trusted/kbs/catalog")).unwrap();
+    fs::copy(deployment.keys().join("store.key"), other.keys().join("store.key")).unwrap();
     other.unchanged_by(|| restore(&other)).failure(1, &["other keys than the backup"]);
 }
 

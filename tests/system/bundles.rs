@@ -87,7 +87,10 @@ fn each_machine_gets_only_its_own_secrets_and_together_they_serve() {
         let on = |machine: &str, program: &str| {
             let mut command = Command::new("nsenter");
             command.arg(format!("--net=/run/netns/{machine}")).arg(binaries().join(program));
-            command.current_dir(deployment.root().join("out").join(machine)).env("HAZEL_DIR", ".");
+            command
+                .current_dir(deployment.root().join("out").join(machine))
+                .env("HAZEL_DIR", ".")
+                .env("XDG_STATE_HOME", deployment.state());
             command
         };
         let start = |role| {

@@ -121,13 +121,14 @@ fn a_strict_volume_lets_no_acknowledged_write_be_undone() {
 }
 
 #[test]
-fn a_server_that_is_restored_whole_is_caught_by_the_broker_or_else_by_the_gateway() {
+fn a_server_that_is_restored_whole_is_caught_by_its_record_or_the_broker_or_else_by_the_gateway() {
     let deployment = Deployment::init(&["--size", "4M"]);
     let anchor = deployment.dir.join("trusted/anchor");
     let (mut hazel, disk) = (deployment.start(Mode::Daemons), deployment.disk());
     let client = hazel.connect();
     client.write(0..8, 1).unwrap();
     hazel.terminate(Service::Remote);
+    crate::ctl::shell(&deployment, "cp -a state old-state");
     let backup = (disk.blocks(), fs::read(&anchor).unwrap());
     hazel.start(Service::Remote);
     for stamp in 2..5 {
@@ -137,6 +138,8 @@ fn a_server_that_is_restored_whole_is_caught_by_the_broker_or_else_by_the_gatewa
 
     disk.restore(&backup.0);
     fs::write(anchor, backup.1).unwrap();
+    deployment.spawn(Service::Remote).wait().failure(3, &["the key directory has a record"]);
+    crate::ctl::shell(&deployment, "rm -r state; mv old-state state");
     deployment.spawn(Service::Remote).wait().failure(3, &["restored to an older copy"]);
     fs::remove_dir_all(deployment.dir.join("trusted/kbs/witness")).unwrap();
     hazel.start(Service::Remote);

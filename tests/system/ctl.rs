@@ -14,7 +14,11 @@ pub(crate) const AS_TENANT: &str = "--credential hazel/trusted/tenant.pem";
 
 pub(crate) fn typed(deployment: &Deployment, line: &str) -> Command {
     let mut hazelctl = command("hazelctl");
-    hazelctl.current_dir(deployment.root()).env("HAZEL_DIR", &deployment.dir).args(line.split_whitespace());
+    hazelctl
+        .current_dir(deployment.root())
+        .env("HAZEL_DIR", &deployment.dir)
+        .env("XDG_STATE_HOME", deployment.state())
+        .args(line.split_whitespace());
     hazelctl
 }
 
@@ -54,10 +58,16 @@ pub(crate) fn host_options(attached: &Value) -> (SocketAddr, Options) {
     let mut options = Options::new(nqn.parse().expect("an NQN"));
     (options.io_queues, options.keep_alive_timeout, options.connect_timeout) = (2, PATIENCE, PATIENCE);
     options.host_nqn = after("--hostnqn").map_or(options.host_nqn, |name| name.parse().expect("an NQN"));
-    let [host, controller] =
-        ["--dhchap-secret", "--dhchap-ctrl-secret"].map(|flag| after(flag)?.parse().ok());
-    options.credentials =
-        host.zip(controller).and_then(|(host, controller)| Credentials::new(host, controller).ok());
+    let read = |path: &str| std::fs::read_to_string(path).expect("the file that a command names");
+    let entry = after("--config").map(|file| {
+        serde_json::from_str::<Value>(&read(file)).expect("JSON")[0]["subsystems"][0]["ports"][0].take()
+    });
+    let secret = |key| entry.as_ref()?[key].as_str()?.parse().ok();
+    let secrets = secret("dhchap_key").zip(secret("dhchap_ctrl_key"));
+    options.credentials = secrets.and_then(|(host, controller)| Credentials::new(host, controller).ok());
+    if words.iter().any(|word| word == "--tls") {
+        options.tls = attached["prepare"][0][4].as_str().map(|file| read(file).parse().expect("a key"));
+    }
     (SocketAddr::new(ip.parse().expect("an address"), port.parse().expect("a port")), options)
 }
 

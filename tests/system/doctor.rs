@@ -167,9 +167,16 @@ fn an_anchor_belongs_on_a_disk_of_its_own() {
 
         let mut fleeting = Deployment::planned();
         fleeting.dir = memory.path().join("hazel");
+        let elsewhere = Tmpfs::mount("256M");
         fleeting
-            .try_init(&["--size", "8M", "--disk", fleeting.root().join("disk").to_str().unwrap()])
+            .try_init(&["--size", "8M", "--disk", elsewhere.path().join("disk").to_str().unwrap()])
             .success();
+        Diagnosis::of(&fleeting.dir).expect("anchor", "ok", "on another disk");
+        let mut fleeting = Deployment::planned();
+        fleeting.dir = memory.path().join("other");
+        let [disk, keys] =
+            [fleeting.root().join("disk"), memory.path().join("keys")].map(|it| it.display().to_string());
+        fleeting.try_init(&["--size", "8M", "--disk", &disk, "--keys", &keys]).success();
         Diagnosis::of(&fleeting.dir).expect("anchor", "warning", "refused after a reboot");
     });
 }

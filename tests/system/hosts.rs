@@ -1,6 +1,7 @@
 //! `hazelctl host`. The guest's tests take Linux through the authentication itself.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 use std::time::Duration;
 
@@ -56,13 +57,21 @@ fn a_change_holds_at_once_cuts_off_only_its_host_and_outlives_a_kill() {
     isolated(|| {
         run(Command::new("ip").args(["address", "add", "192.0.2.1/32", "dev", "lo"])).success();
         for mode in Mode::ALL {
-            let deployment = Deployment::init(&["--size", "4M", "--listen", ADDRESS, "--allow-host", OTHER]);
+            let deployment = Deployment::init(&[
+                "--size",
+                "4M",
+                "--listen",
+                ADDRESS,
+                "--allow-plaintext",
+                "--allow-host",
+                OTHER,
+            ]);
             let hazel = deployment.start(mode);
             assert_eq!(connect(&hazel, FRIEND).err(), Some(Status::HOST_NOT_ALLOWED));
             assert!(!discovers(&hazel, FRIEND));
             let allowed =
                 host(&deployment, &["allow", FRIEND, "--no-secrets", "--volume", "default"]).success();
-            assert!(!allowed.stdout.contains("note:"), "{}", allowed.stdout);
+            assert!(!allowed.stdout.contains("no hazel-local"), "{}", allowed.stdout);
             let [friend, other] = [FRIEND, OTHER].map(|name| connect(&hazel, name).unwrap());
             assert!(discovers(&hazel, FRIEND));
             other.write(0..1, 1).unwrap();
@@ -71,7 +80,7 @@ fn a_change_holds_at_once_cuts_off_only_its_host_and_outlives_a_kill() {
             other.write(0..1, 2).unwrap_err();
             friend.assert_holds(0..1, 1);
             assert!(!discovers(&hazel, OTHER));
-            let secrets = secrets(host(&deployment, &["allow", FRIEND]));
+            let secrets = secrets(host(&deployment, &["allow", FRIEND, "--print-secrets"]));
             friend.read(0..1).unwrap_err();
             assert!(secrets.len() == 2 && !hazel.log().contains("DHHC"));
             drop(hazel);
@@ -135,7 +144,9 @@ fn a_denial_returns_only_once_its_hosts_last_write_has_landed() {
 #[test]
 fn secrets_change_only_on_request() {
     let deployment = Deployment::init(&["--size", "4M"]);
-    let allow = |options: &[&str]| secrets(host(&deployment, &[&["allow", FRIEND], options].concat()));
+    let allow = |options: &[&str]| {
+        secrets(host(&deployment, &[&["allow", FRIEND, "--print-secrets"], options].concat()))
+    };
     let first = allow(&[]);
     assert_eq!(allow(&[]), first);
     let (own, file) = (Secret::random().expose(), deployment.root().join("hostkey"));
@@ -148,12 +159,35 @@ fn secrets_change_only_on_request() {
 }
 
 #[test]
+fn secrets_are_handed_over_in_a_file_that_only_its_owner_reads() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let hazel = deployment.start(Mode::Up);
+    for line in [
+        format!("host allow {FRIEND}"),
+        format!("attach default --host {FRIEND}"),
+        format!("attach default --host {FRIEND} --json"),
+    ] {
+        let printed = crate::ctl::ok(&deployment, &line);
+        assert!(printed.contains("--config") && !printed.contains("DHHC"), "{printed}");
+    }
+    let attached = crate::ctl::json(&deployment, &format!("attach default --host {FRIEND} --out given"));
+    let file = std::path::Path::new(attached["files"][0].as_str().unwrap());
+    assert!(file.starts_with(deployment.root().join("given")));
+    assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o600);
+    crate::ctl::connect(&attached).unwrap().write(0..1, 1).unwrap();
+    assert_eq!(connect(&hazel, FRIEND).err(), Some(Status::AUTHENTICATION_REQUIRED));
+}
+
+#[test]
 fn a_name_stays_text_in_the_printed_options() {
     let (deployment, name) = (Deployment::init(&["--size", "4M"]), "nqn.it's $(echo odd) \"too\"");
     let printed = host(&deployment, &["allow", name, "--no-secrets"]).success().stdout;
     let script = format!("printf '%s\\n' {}", printed.lines().nth(1).unwrap());
     let words = run(Command::new("sh").args(["-c", &script])).success().stdout;
-    assert_eq!(words, format!("--hostnqn\n{name}\n"));
+    assert!(
+        words.starts_with(&format!("--hostnqn\n{name}\n--hostid\n")) && words.lines().count() == 4,
+        "{words}"
+    );
 }
 
 #[test]

@@ -77,6 +77,32 @@ fn a_restore_lets_no_revoked_tenant_or_denied_host_back_in() {
 }
 
 #[test]
+fn a_revocation_that_reached_no_disk_suspends_the_others_until_an_admin_confirms() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    for line in
+        ["tenant create alice", "tenant create bob", "--credential bob.pem volume create books --size 4M"]
+    {
+        ok(&deployment, line);
+    }
+    deployment.start(Mode::Up).connect().write(0..8, 1).unwrap();
+    with_passphrase(&deployment, "backup old");
+    ok(&deployment, "tenant revoke alice");
+
+    lose_the_store(&deployment, "old");
+    let hazel = deployment.start(Mode::Up);
+    hazel.connect().assert_holds(0..8, 1);
+    let list = |tenant: &str| ctl(&deployment, &format!("--credential {tenant}.pem volume list"));
+    ["alice", "bob"].into_iter().for_each(|tenant| drop(list(tenant).failure(1, &["tenant confirm"])));
+    ok(&deployment, "tenant revoke alice");
+    ok(&deployment, "tenant confirm");
+    hazel.stop();
+
+    let _hazel = deployment.start(Mode::Up);
+    list("alice").failure(1, &["revoked"]);
+    list("bob").success();
+}
+
+#[test]
 fn a_later_disk_alone_and_the_backup_are_enough_on_a_new_machine() {
     let mut deployment = Deployment::init(&["--size", "4M"]);
     with_passphrase(&deployment, "backup old");

@@ -136,7 +136,7 @@ fn no_privilege_is_needed() {
     let unprivileged = |original: Command| {
         let name = std::path::Path::new(original.get_program()).file_name().unwrap();
         let mut command = Command::new(place.path().join(name));
-        command.args(original.get_args()).current_dir("/");
+        command.args(original.get_args()).current_dir("/").env("XDG_STATE_HOME", place.path().join("state"));
         if nix::unistd::geteuid().is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }

@@ -29,7 +29,9 @@ fn follow(page: &str) {
     assert!(!examples.is_empty());
     for lines in examples {
         let (dir, mut services) = (temp_dir(), Vec::new());
-        let mut exports = format!("PATH={:?}:$PATH; unset \"${{!HAZEL_@}}\"", binaries());
+        let state = dir.path().join("state");
+        let mut exports =
+            format!("PATH={:?}:$PATH; export XDG_STATE_HOME={state:?}; unset \"${{!HAZEL_@}}\"", binaries());
         let etcd = || Process::spawn(Command::new("etcd").current_dir(&dir));
         let _etcd = lines[0]
             .contains("--etcd")

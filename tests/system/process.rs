@@ -36,6 +36,23 @@ fn a_command_that_began_on_the_store_goes_on_with_the_broker() {
 }
 
 #[test]
+fn a_change_that_loses_its_broker_half_way_leaves_the_volume_served() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let mut hazel = deployment.start(Mode::Daemons);
+    // The command then waits between reading the catalog and changing it.
+    hazel.process(Service::Local).signal(SIGSTOP);
+    let line = format!("--broker {} volume set default --strict on", deployment.kbs);
+    let mut command = Process::spawn(&mut typed(&deployment, &line));
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    hazel.kill(Service::Kbs);
+    hazel.process(Service::Local).signal(SIGCONT);
+    command.wait().failure(1, &["unreachable"]);
+    hazel.start(Service::Kbs);
+    crate::ctl::open(&deployment, "default").write(0..1, 1).unwrap();
+    assert_eq!(crate::ctl::json(&deployment, "volume show default")["strict"], false);
+}
+
+#[test]
 fn a_reload_or_a_closed_terminal_stops_no_service() {
     let deployment = Deployment::init(&["--size", "4M"]);
     for mode in Mode::ALL {

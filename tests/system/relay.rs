@@ -1,4 +1,4 @@
-//! An adversary on the link between the daemons. It knows NVMe/TCP's framing, so it can repair the header's digest.
+//! An adversary on the link between the daemons. It knows NVMe/TCP's framing, so it can repair the digests.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -178,12 +178,17 @@ fn fits(fault: Fault, pdu: &[u8]) -> bool {
 }
 
 fn alter(mut pdu: Vec<u8>, fault: Fault, rng: &mut Rng) -> Vec<u8> {
+    let has_data_digest = pdu[1] & 2 != 0;
+    pdu.truncate(pdu.len() - DIGEST * usize::from(has_data_digest));
     let (header_len, data_start, data_end) = (usize::from(pdu[2]), usize::from(pdu[3]), pdu.len());
     match fault {
         Fault::FlipHeader => pdu[rng.usize(COMMON_HEADER..header_len)] ^= 1 << rng.u8(..8),
         Fault::FlipData => pdu[rng.usize(data_start..data_end)] ^= 1 << rng.u8(..8),
         Fault::FlipMetadata => pdu[rng.usize(data_end - 64..data_end)] ^= 1 << rng.u8(..8),
         _ => drop(pdu.drain(data_start..data_start + 4 * rng.usize(1..1000))),
+    }
+    if has_data_digest {
+        pdu.extend(crc_fast::crc32_iscsi(&pdu[data_start..]).to_le_bytes());
     }
     let len = pdu.len();
     pdu[4..COMMON_HEADER].copy_from_slice(&u32::try_from(len).expect("it did not grow").to_le_bytes());

@@ -14,9 +14,9 @@ fn write_and_stop(deployment: &Deployment, sectors: std::ops::Range<u64>, stamp:
 fn a_disk_that_is_ahead_of_its_anchor_is_refused_and_salvaged_whole() {
     let deployment = Deployment::init(&["--size", "16M"]);
     write_and_stop(&deployment, 0..64, 1);
-    shell(&deployment, "cp -a hazel/trusted old");
+    shell(&deployment, "cp -a hazel/trusted old; cp -a state old-state");
     write_and_stop(&deployment, 1000..1064, 2);
-    shell(&deployment, "rm -r hazel/trusted; mv old hazel/trusted");
+    shell(&deployment, "rm -r hazel/trusted state; mv old hazel/trusted; mv old-state state");
     for service in [Service::Up, Service::Remote] {
         let mut process = deployment.only_noted(|| {
             let mut process = deployment.spawn(service);
@@ -38,10 +38,10 @@ fn a_disk_that_is_ahead_of_its_anchor_is_refused_and_salvaged_whole() {
 fn roll_the_server_back(deployment: &Deployment) -> Hazel<'_> {
     let mut hazel = deployment.start(Mode::Daemons);
     let client = hazel.connect();
-    for (stamp, script) in [(1, "cp -a hazel old"), (2, "cp -a hazel new")] {
+    for (stamp, copy) in [(1, "old"), (2, "new")] {
         client.write(0..8, stamp).and_then(|()| client.flush()).expect("a write");
         [Service::Remote, Service::Kbs].into_iter().for_each(|service| hazel.terminate(service));
-        shell(deployment, script);
+        shell(deployment, &format!("mkdir {copy}; cp -a hazel state {copy}"));
         if stamp == 2 {
             put_back(deployment, "old");
         }
@@ -52,11 +52,8 @@ fn roll_the_server_back(deployment: &Deployment) -> Hazel<'_> {
 }
 
 fn put_back(deployment: &Deployment, copy: &str) {
-    let parts = "disk.img trusted/anchor trusted/kbs";
-    shell(
-        deployment,
-        &format!("for part in {parts}; do rm -r hazel/$part; cp -a {copy}/$part hazel/$part; done"),
-    );
+    let parts = "hazel/disk.img hazel/trusted/anchor hazel/trusted/kbs state";
+    shell(deployment, &format!("for part in {parts}; do rm -r $part; cp -a {copy}/$part $part; done"));
 }
 
 #[test]

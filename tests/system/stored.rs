@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use hazel_tests::{Deployment, Hazel, Mode, Service, isolated, repository};
+use hazel_tests::{Deployment, Hazel, Mode, Process, Service, isolated, repository};
 use serde_json::json;
 
-use crate::ctl::{attach, column, ctl, json, ok, open, shell, with_passphrase};
+use crate::ctl::{attach, column, ctl, json, ok, open, shell, typed, with_passphrase};
 
 const KINDS: [(&str, &str); 4] =
     [("plain", "stopped"), ("plain", "killed"), ("inline", "stopped"), ("inline", "killed")];
@@ -21,6 +22,9 @@ pub(crate) fn unpack(archive: &std::path::Path) -> Deployment {
     let deployment = Deployment::planned();
     shell(&deployment, &format!("tar --extract --no-same-owner --file {archive:?}"));
     deployment.set("local.toml", "listen", vec![deployment.listen.to_string()]);
+    if deployment.state().exists() {
+        ok(&deployment, "move-keys");
+    }
     deployment
 }
 
@@ -73,7 +77,7 @@ fn store_this_version() {
         shell(
             &deployment,
             &format!(
-                "tar --create --gzip --sparse --owner 0 --group 0 --file {archive:?} hazel alice.pem saved"
+                "tar --create --gzip --sparse --owner 0 --group 0 --file {archive:?} hazel state alice.pem saved"
             ),
         );
     }
@@ -91,7 +95,35 @@ fn each_stored_deployment_and_its_backup_open_whole() {
             assert_whole(&deployment, &hazel);
             hazel.connect().write(100..200, 5).unwrap();
             hazel.stop();
-            shell(&deployment, "rm -r hazel/trusted/kbs hazel/trusted/store.key");
+            shell(&deployment, "rm -rf hazel/trusted/kbs hazel/trusted/store.key state");
+            with_passphrase(&deployment, "restore saved");
+            assert_whole(&deployment, &deployment.start(Mode::Daemons));
+        }
+    });
+}
+
+#[test]
+fn the_keys_of_the_first_release_move_out_wherever_that_is_killed() {
+    isolated(|| {
+        for ((layout, end), step) in KINDS.into_iter().zip([3, 7, 13, 29]) {
+            let deployment = unpack(&archives().join(format!("0.1.0-{layout}-{end}.tar.gz")));
+            assert!(ctl(&deployment, "doctor").stdout.contains("move-keys"));
+            for patience in (0..).step_by(step) {
+                let mut process = Process::spawn(&mut typed(&deployment, "move-keys"));
+                std::thread::sleep(Duration::from_millis(patience));
+                if !process.is_running() {
+                    process.wait().success();
+                    break;
+                }
+            }
+            assert_eq!(
+                shell(&deployment, "grep -rl 'PRIVATE KEY' hazel || true; find hazel -name store.key"),
+                ""
+            );
+            assert!(!ctl(&deployment, "doctor").stdout.contains(" move-keys`"));
+            assert_whole(&deployment, &deployment.start(Mode::Up));
+
+            shell(&deployment, "rm -r hazel/trusted/kbs state");
             with_passphrase(&deployment, "restore saved");
             assert_whole(&deployment, &deployment.start(Mode::Daemons));
         }
@@ -117,6 +149,7 @@ fn a_newer_version_of_any_file_is_refused_by_name_and_left_alone() {
     let text = |from: &'static str, to: &'static str| {
         move |bytes: &mut Vec<u8>| *bytes = String::from_utf8_lossy(bytes).replace(from, to).into()
     };
+    let trust = deployment.keys().join("local.trust");
     type Change<'a> = &'a dyn Fn(&mut Vec<u8>);
     let cases: [(&str, Change, i32); 4] = [
         ("hazel/trusted/kbs/catalog", &envelope, 1),
@@ -125,7 +158,7 @@ fn a_newer_version_of_any_file_is_refused_by_name_and_left_alone() {
             &|bytes| bytes.chunks_mut(4096).for_each(|slot| make_newer(&mut slot[..512], 32, 0..32)),
             1,
         ),
-        ("hazel/trusted/local.trust", &text("\"version\":1", "\"version\":2"), 1),
+        (trust.to_str().unwrap(), &envelope, 1),
         ("hazel/remote.toml", &text("version = 1", "version = 2"), 2),
     ];
     for (name, change, status) in cases {

@@ -24,7 +24,8 @@ fn as_admin(hazelctl: &mut Command, broker: &Deployment) -> Exit {
 
 fn try_join(machine: &Deployment, broker: &Deployment, options: &[&str]) -> Exit {
     let mut init = command("hazelctl");
-    init.arg("init")
+    init.env("XDG_STATE_HOME", machine.state())
+        .arg("init")
         .arg(&machine.dir)
         .args(["--size", "4M", "--broker", &broker.kbs.to_string()])
         .args(options);
@@ -69,12 +70,27 @@ fn a_server_that_is_restored_whole_ends_in_exit_3() {
 }
 
 #[test]
+fn an_old_copy_of_the_policy_is_refused_where_the_tpm_counts_them() {
+    let ((broker, _kbs), tpm, machine) = (broker(), Swtpm::start(), Deployment::planned());
+    try_join(&machine, &broker, &["--tpm", &tpm.socket()]).success();
+    shell(&machine, "cp hazel/trusted/local.trust old");
+    for line in ["machine enrol spare --role admin --out spare.pem", "machine revoke spare"] {
+        ok(&broker, line);
+    }
+    write_and_stop(&machine, 1);
+    shell(&machine, "! cmp old hazel/trusted/local.trust && cp old hazel/trusted/local.trust");
+    machine.spawn(Service::Up).wait().failure(3, &["old copy of the policy", "machine update"]);
+    as_admin(&mut crate::ctl::typed(&machine, "machine update"), &broker).success();
+    machine.start(Mode::Up).connect().assert_holds(0..8, 1);
+}
+
+#[test]
 fn an_old_copy_that_starts_while_the_broker_is_away_serves_nothing_and_is_then_caught() {
     let ((broker, kbs), machine) = (broker(), Deployment::planned());
     try_join(&machine, &broker, &["--no-seal"]).success();
-    shell(&machine, "cp -a hazel old");
+    shell(&machine, "mkdir old; cp -a hazel state old");
     write_and_stop(&machine, 1);
-    shell(&machine, "rm -r hazel; mv old hazel");
+    shell(&machine, "rm -r hazel state; mv old/* .");
     drop(kbs);
     let mut up = machine.spawn(Service::Up);
     up.wait_log(&["waiting for hazel-kbs"]);
@@ -88,6 +104,7 @@ fn a_flush_waits_for_a_witness_that_is_behind_and_a_strict_write_for_any() {
     for mode in [Mode::Up, Mode::Daemons] {
         let ((broker, mut kbs), machine) = (broker(), Deployment::planned());
         try_join(&machine, &broker, &["--no-seal"]).success();
+
         machine.set("local.toml", "patience_seconds", 2);
         let mut hazel = Hazel::stopped(&machine);
         mode.services().iter().filter(|&&it| it != Service::Kbs).for_each(|&it| hazel.start(it));
@@ -155,7 +172,7 @@ fn io_goes_on_without_the_broker_and_a_restore_of_its_store_brings_all_data_back
     clients[0].write(0..1, 1).unwrap();
     with_passphrase(&broker, "backup saved");
     drop(kbs);
-    shell(&broker, "rm -r hazel/trusted/kbs hazel/trusted/store.key");
+    shell(&broker, "rm -r hazel/trusted/kbs state");
     clients.iter().for_each(|client| client.write(0..500, 2).and_then(|()| client.flush()).unwrap());
     assert!(ctl(&machine, "status").failure(1, &[]).stdout.contains("hazel-kbs: DOWN"));
     hazel.stop();
@@ -179,4 +196,17 @@ fn an_init_that_fails_leaves_no_file_and_no_standing_at_the_broker() {
     let revoked = column(&json(&broker, "machine list")["machines"], "revoked");
     assert_eq!(revoked, serde_json::json!([false, false, false, false, true, true]));
     assert_eq!(column(&json(&broker, "disk list")["disks"], "name"), serde_json::json!(["disk0"]));
+}
+
+#[test]
+fn an_init_that_fails_late_can_be_repeated_under_its_name() {
+    let ((broker, _kbs), machine) = (broker(), Deployment::planned());
+    let options = ["--no-seal", "--name", "vm"];
+    // The disk is made after the machine and its tenant have been enrolled.
+    let disk = ["--disk", "/proc/nonexistent"];
+    machine
+        .unchanged_by(|| try_join(&machine, &broker, &[&options[..], &disk].concat()))
+        .failure(1, &[disk[1]]);
+    try_join(&machine, &broker, &options).success();
+    write_and_stop(&machine, 1);
 }

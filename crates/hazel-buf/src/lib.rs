@@ -16,6 +16,7 @@ use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 pub use crate::arena::Arena;
+pub use crate::pool::wipe_heap_buffers;
 
 /// The alignment of every buffer, which is enough for direct I/O.
 pub const ALIGNMENT: usize = 4096;

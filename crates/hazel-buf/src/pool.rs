@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -111,9 +112,23 @@ pub(crate) fn take_pages(len: usize) -> Pages {
     }))
 }
 
+static WIPES_HEAP: AtomicBool = AtomicBool::new(false);
+
+/// From now on, a buffer that is not in the [`Arena`] is zeroed when it is dropped. Idle memory is what gets swapped.
+pub fn wipe_heap_buffers() {
+    WIPES_HEAP.store(true, Ordering::Relaxed);
+}
+
 pub(crate) fn return_pages(pages: Pages) {
     match pages {
-        Pages::Heap(pages) => _ = with_pool(|pool| pool.push(pages)),
+        Pages::Heap(mut pages) => {
+            if WIPES_HEAP.load(Ordering::Relaxed) {
+                // The compiler must not leave this out for pages that are about to be freed.
+                pages.as_mut_bytes().fill(0);
+                std::hint::black_box(&pages);
+            }
+            with_pool(|pool| pool.push(pages));
+        }
         Pages::Arena(piece) => {
             let mut piece = Some(piece);
             with_pool(|pool| piece.take().map(|piece| pool.arena.push(piece)));

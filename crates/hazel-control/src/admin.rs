@@ -98,7 +98,8 @@ impl Door<'_> {
         let service =
             gateway_server::GatewayServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
         let roles = [Role::Admin, Role::Tenant, Role::Local];
-        transport::serve(self.listen()?, own.identity(), &roles, service, reporter(own), shutdown).await
+        transport::serve(self.listen()?, own.identity(), &roles, |_| service.clone(), reporter(own), shutdown)
+            .await
     }
 
     /// Serves `hazel-remote`'s API until `shutdown`.
@@ -110,7 +111,8 @@ impl Door<'_> {
     ) -> io::Result<()> {
         let service = server_server::ServerServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
         let roles = [Role::Admin, Role::Remote];
-        transport::serve(self.listen()?, own.identity(), &roles, service, reporter(own), shutdown).await
+        transport::serve(self.listen()?, own.identity(), &roles, |_| service.clone(), reporter(own), shutdown)
+            .await
     }
 
     /// Serves the broker's API until `shutdown`.

@@ -19,8 +19,11 @@ pub use catalog::{
 };
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};
 pub use identity::{
-    Authority, Distrust, Fingerprint, Identity, IdentityConfig, IdentityError, Peer, Policy, PrivateKey,
-    PublicKey, Role, Side, Subject, Trust,
+    Authority, Distrust, Fingerprint, Identity, IdentityConfig, IdentityError, Peer, Policy, Private,
+    PrivateKey, PublicKey, Role, Side, Subject, Trust,
 };
-pub use secrets::{Envelope, EnvelopeError, KeySource, KeySourceError, SecretBuffer, agreement, stored_key};
+pub use secrets::{
+    Envelope, EnvelopeError, KeyDirectory, KeySource, KeySourceError, Progress, Record, SecretBuffer,
+    agreement, stored_key,
+};
 pub use transport::{Stalled, StartError, while_progressing};

@@ -145,7 +145,8 @@ fn an_expired_certificate_is_refused_on_either_side_until_it_is_renewed() {
             matches!(error, Error::InvalidCertificate(CertificateError::ExpiredContext { .. })),
             "{error}"
         );
-        assert!(matches!(own.identity(identity.role()).check_unexpired(), Err(IdentityError::Expired(_))));
+        let refusal = own.identity(identity.role()).check_usable().unwrap_err().to_string();
+        assert_eq!(refusal, IdentityError::Expired(own.files(identity.role()).certificate).to_string());
         renew(SystemTime::now() + 10 * DAY);
         handshake(&client, &server).unwrap();
         let reloaded = own.identity(identity.role());

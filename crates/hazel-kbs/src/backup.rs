@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use argon2::{Algorithm, Argon2, Params};
-use hazel_control::{Envelope, EnvelopeError, KeySourceError, SecretBuffer};
+use hazel_control::{Envelope, EnvelopeError, SecretBuffer};
 use hazel_core::Key;
 use hazel_service::{Failure, files};
 use serde::{Deserialize, Serialize};
@@ -66,7 +66,7 @@ impl Backup {
         retire_older: bool,
     ) -> Result<(), Failure> {
         let store = store::open(config)?;
-        let vault = Vault::open(store.clone(), &config.store_key)?;
+        let vault = Vault::open(store.clone(), config)?;
         let (catalog, key) = (Catalog::clone(&vault.cached()), Secret::random());
         let mut recipients = Recipients::from_receipts(
             &catalog.label_key(),
@@ -129,6 +129,23 @@ impl Backup {
         self.key.is_some()
     }
 
+    /// The machine key for its broker's machine.
+    pub fn machine_key(&self) -> Key {
+        self.catalog.authority.machine_key()
+    }
+
+    /// Fails if restoring would replace a catalog that may be good, since its store key is absent or wrong.
+    pub fn check_store_key(config: &Config) -> Result<(), Failure> {
+        let store = store::open(config)?;
+        match Vault::open(store.clone(), config) {
+            Err(error) if error.is_for_lack_of_key() => Err(Failure::new(format!(
+                "{} has a catalog, but its store key is absent or wrong; put the key back, or else give --store-key-lost",
+                store.name()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// What was saved with the keys.
     pub fn attachments(&self) -> &Attachments {
         &self.attachments
@@ -144,22 +161,14 @@ impl Backup {
             files::ensure_dir(&config.directory, 0o700)?;
         }
         let _claim = store.claim_for_tool()?;
-        let name = store.name();
-        let has_catalog = match Vault::open(store.clone(), &config.store_key) {
+        if !key_is_lost {
+            Self::check_store_key(config)?;
+        }
+        let has_catalog = match Vault::open(store.clone(), config) {
             Ok(vault) => return self.merge_into(&vault, &store),
             Err(StoreError::Missing(_)) => false,
             Err(StoreError::Unreadable(_, EnvelopeError::Damaged | EnvelopeError::OtherKind)) => true,
-            Err(
-                StoreError::Unreadable(_, EnvelopeError::WrongSecret(_))
-                | StoreError::Key(KeySourceError::Missing(_)),
-            ) => {
-                if !key_is_lost {
-                    return Err(Failure::new(format!(
-                        "{name} has a catalog, but its store key is absent or wrong; put the key back, or else give --store-key-lost"
-                    )));
-                }
-                true
-            }
+            Err(error) if error.is_for_lack_of_key() && key_is_lost => true,
             Err(error) => return Err(error.into()),
         };
         let new_key = config.store_key.create_if_missing().map_err(StoreError::Key)?.map(Path::to_owned);

@@ -83,7 +83,7 @@ impl Running {
         }
         renew_if_due(&kbs, &identity)
             .map_err(|error| error.context("cannot renew the broker's certificate"))
-            .or_else(|failure| identity.check_unexpired().map_err(|_| failure))?;
+            .or_else(|failure| identity.check_usable().map_err(|_| failure))?;
         Ok(Some(Self { kbs, identity, socket: config.admin_socket().cloned(), metrics }))
     }
 

@@ -11,11 +11,11 @@ use hazel_control::{
 };
 use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_nvmf::target::HostRule;
-use hazel_service::{Causes, RateLimit};
+use hazel_service::{Causes, RateLimit, VmGeneration};
 use parking_lot::Mutex;
 
 use crate::audit::{Actor, Audit};
-use crate::catalog::{Catalog, Member};
+use crate::catalog::{Catalog, Member, SUSPENDED};
 use crate::event::Event;
 use crate::store::{self, Claim, Claimant, MAX_CATALOG_LEN, Store, Urgency};
 use crate::vault::Vault;
@@ -43,6 +43,8 @@ pub struct Kbs {
     pub(crate) refused: AtomicU64,
     refusals: RefusalLimit,
     changing: Mutex<()>,
+    /// The one that the leases were drawn in.
+    generation: Mutex<VmGeneration>,
     /// A broker keeps its store, while a tool claims it for each change.
     claim: Option<Claim>,
 }
@@ -128,15 +130,21 @@ impl Kbs {
     fn over(store: Arc<dyn Store>, config: &Config) -> Result<Self, StoreError> {
         Ok(Self {
             leases: None,
-            vault: Vault::open(store.clone(), &config.store_key)?,
+            vault: Vault::open(store.clone(), config)?,
             audit: Audit::new(store.clone()),
             store,
             certificate_life: config.certificate_life(),
             refused: 0.into(),
             refusals: RefusalLimit::default(),
             changing: Mutex::default(),
+            generation: VmGeneration::current().into(),
             claim: None,
         })
+    }
+
+    /// The machine key for the store's own machine.
+    pub fn machine_key(&self) -> Key {
+        self.vault.cached().authority.machine_key()
     }
 
     /// A volume's keys, for whoever has the store key anyway.
@@ -248,6 +256,18 @@ impl Kbs {
         self.leases.as_ref().ok_or_else(|| BrokerError::Unreachable("it is not running".into()))
     }
 
+    /// A machine that was reverted would give out the same counters again.
+    fn restart_if_reverted(&self, leases: &Mutex<SystemLeases>) {
+        let mut known = self.generation.lock();
+        while std::mem::replace(&mut *known, VmGeneration::current()) != *known {
+            std::thread::sleep(VmGeneration::RESEED_TIME);
+            leases.lock().restart();
+            tracing::warn!(
+                "this virtual machine may have been reverted or cloned, so the broker has drawn new counters"
+            );
+        }
+    }
+
     /// What keeps it from doing all of its work.
     pub(crate) fn own_problems(&self) -> Vec<String> {
         let leases = self.leases.as_ref().and_then(|leases| leases.lock().problem().map(String::from));
@@ -255,6 +275,7 @@ impl Kbs {
             leases.map(|cause| format!("leases cannot be recorded, so writes will stop: {cause}")),
             (self.audit.waiting() > 0).then(|| "the audit trail cannot be written".into()),
             time_now().err(),
+            self.vault.cached().is_suspended().then(|| SUSPENDED.into()),
         ];
         problems.into_iter().flatten().collect()
     }
@@ -332,6 +353,7 @@ impl BrokerBackend for Kbs {
         self.answer(caller, "take leases", |catalog, member| {
             let leases = self.leases(member)?;
             catalog.device(device).map_err(BrokerError::Refused)?;
+            self.restart_if_reverted(leases);
             let outcome = leases.lock().lease(member.key(), device);
             match outcome {
                 Ok(Lease { id, counters, .. }) => {
@@ -380,6 +402,16 @@ impl BrokerBackend for Kbs {
                     [Event::Salvaged { device }],
                     Urgency::Admin,
                 )?;
+                if catalog.awaited().any(|awaited| awaited.id == device) {
+                    let author =
+                        Author { caller, events: Vec::new(), urgency: Urgency::Admin, room: MAX_CATALOG_LEN };
+                    self.update(author, |old| {
+                        let mut new = old.clone();
+                        new.doubt_label();
+                        new.count_merge(now_micros());
+                        Ok(Some(new))
+                    })?;
+                }
             } else {
                 catalog.check_server(member, device).map_err(BrokerError::Refused)?;
             }

@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
-use hazel_control::{Envelope, KeySource};
+use hazel_control::{Envelope, Progress, Record};
 use hazel_core::Key;
 use parking_lot::Mutex;
 
-use crate::StoreError;
 use crate::catalog::Catalog;
 use crate::store::{MAX_CATALOG_LEN, Stamp, Store, Urgency};
+use crate::{Config, StoreError};
 
 pub(crate) struct Vault {
     store: Arc<dyn Store>,
     key: Key,
     newest: Mutex<(Stamp, Arc<Catalog>)>,
+    /// In the machine's key directory, the serial of the catalog's last restriction. It shows that an old copy lacks one.
+    restrictions: Option<Record>,
 }
 
 fn envelope(key: &Key) -> Envelope<'_> {
@@ -27,10 +29,15 @@ fn load(store: &dyn Store) -> Result<(Stamp, Vec<u8>), StoreError> {
 fn unseal(
     store: &dyn Store,
     key: &Key,
+    restrictions: Option<&Record>,
     (stamp, sealed): (Stamp, Vec<u8>),
 ) -> Result<(Stamp, Arc<Catalog>), StoreError> {
-    let catalog = envelope(key).open(&sealed, Catalog::decode);
-    Ok((stamp, catalog.map_err(|error| StoreError::Unreadable(store.name(), error))?.into()))
+    let opened = envelope(key).open(&sealed, Catalog::decode);
+    let mut catalog = opened.map_err(|error| StoreError::Unreadable(store.name(), error))?;
+    if let Some(record) = restrictions {
+        catalog.await_restriction(record.read().map_err(|error| store.failed(error))?.number);
+    }
+    Ok((stamp, catalog.into()))
 }
 
 fn replace(
@@ -50,11 +57,26 @@ fn replace(
     store.replace(old, &sealed, urgency).map_err(failed)
 }
 
+fn raise(record: &Record, number: u64) -> std::io::Result<()> {
+    if record.read()?.number < number {
+        record.write(Progress { number, ..Progress::default() })?;
+        record.file.sync_data()?;
+    }
+    Ok(())
+}
+
 impl Vault {
-    pub(crate) fn open(store: Arc<dyn Store>, source: &KeySource) -> Result<Self, StoreError> {
+    pub(crate) fn open(store: Arc<dyn Store>, config: &Config) -> Result<Self, StoreError> {
         let stored = load(&*store)?;
-        let key = source.load().map_err(StoreError::Key)?;
-        Ok(Self { newest: unseal(&*store, &key, stored)?.into(), store, key })
+        let key = config.store_key.load().map_err(StoreError::Key)?;
+        let restrictions = config.identity.key_directory().map(|keys| keys.record("catalog")).transpose();
+        let restrictions = restrictions.map_err(|error| store.failed(error))?;
+        Ok(Self {
+            newest: unseal(&*store, &key, restrictions.as_ref(), stored)?.into(),
+            store,
+            key,
+            restrictions,
+        })
     }
 
     /// Gives a store its first catalog.
@@ -69,7 +91,7 @@ impl Vault {
         let stamp = self.store.stamp().map_err(|error| self.store.failed(error))?;
         let mut newest = self.newest.lock();
         if newest.0 != stamp {
-            *newest = unseal(&*self.store, &self.key, load(&*self.store)?)?;
+            *newest = unseal(&*self.store, &self.key, self.restrictions.as_ref(), load(&*self.store)?)?;
         }
         Ok(newest.clone())
     }
@@ -88,6 +110,11 @@ impl Vault {
         urgency: Urgency,
     ) -> Result<bool, StoreError> {
         let stamp = replace(&*self.store, &self.key, old, &catalog, max_len, urgency)?;
+        if let Some(record) = self.restrictions.as_ref().filter(|_| stamp.is_some())
+            && let Err(error) = raise(record, catalog.last_restriction)
+        {
+            tracing::warn!(%error, path = ?record.path, "cannot record that an older catalog would lack a restriction");
+        }
         Ok(stamp.map(|stamp| *self.newest.lock() = (stamp, catalog.into())).is_some())
     }
 }

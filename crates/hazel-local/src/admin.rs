@@ -155,10 +155,10 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         entry.accepts_loss.fetch_or(accept_loss, Ordering::SeqCst);
         until_served(&entry).await?;
         let served = entry.served().map_err(Status::failed_precondition)?;
-        let ((commands, notes), links) = (self.describe(&entry, caller.address), served.links.lock());
+        let ((portals, notes), links) = (self.describe(&entry, caller.address), served.links.lock());
         let (kept_all, visit) =
             (links.iter().all(|link| link.kept_all), served.common.visit.load(Ordering::SeqCst));
-        Ok(Response::new(OpenResponse { commands, notes, kept_all, visit }))
+        Ok(Response::new(OpenResponse { portals, notes, kept_all, visit }))
     }
 
     async fn detach(&self, request: Request<DetachRequest>) -> Reply<DetachResponse> {

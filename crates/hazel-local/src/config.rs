@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use hazel_control::admin::Portal;
 use hazel_control::admin::Socket;
 use hazel_control::{Broker, IdentityConfig, Name};
 use hazel_nvmf::{Nqn, NqnError};
@@ -20,8 +21,11 @@ use crate::cipher::CipherChoice;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
-    /// Where tenants connect. These links carry plaintext.
+    /// Where tenants connect.
     pub listen: Vec<Address>,
+    /// Serves NVMe hosts without TLS off loopback too. RDMA needs this, and so do hosts that have no secrets.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_plaintext: bool,
     /// The tenant that is at home here. NBD and the next four settings are only for its volumes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tenant: Option<Name>,
@@ -97,6 +101,7 @@ impl Config {
     pub fn new(listen: Vec<Address>, kbs: Vec<Address>, identity: IdentityConfig) -> Self {
         Self {
             listen,
+            allow_plaintext: false,
             tenant: None,
             allowed_hosts: Vec::new(),
             allow_any_host: false,
@@ -183,6 +188,39 @@ impl Config {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Hosts that are served whatever their names have no key for TLS.
+    pub(crate) fn allows_plaintext(&self, is_at_home: bool) -> bool {
+        self.allow_plaintext || is_at_home && self.allow_any_host
+    }
+
+    /// What these settings ask for that only plaintext could give, if they do not allow that.
+    pub fn plaintext_problem(&self) -> Option<String> {
+        let is_open = self.listen.iter().any(|address| !address.is_loopback());
+        let (problem, other_way) = match self.listen.iter().find(|address| address.is_rdma()) {
+        _ if self.allows_plaintext(true) => return None,
+        Some(address) => (format!("{address} serves nobody, since RDMA has no TLS"), "listen on TCP"),
+        None if is_open && !self.allowed_hosts.is_empty() => (
+            "the hosts of --allow-host (allowed_hosts) are refused off loopback, since they have no key for TLS".into(),
+            "give each a key with `hazelctl host allow`",
+        ),
+        None => return None,
+    };
+        Some(format!(
+            "{problem}; {other_way}, or on a trusted network give --allow-plaintext (allow_plaintext = true in local.toml)"
+        ))
+    }
+
+    /// Where hosts will reach the volumes of a tenant, for when the gateway cannot be asked.
+    pub async fn portals(&self, is_at_home: bool) -> Vec<Portal> {
+        let mut listeners = Vec::new();
+        for address in &self.listen {
+            let (transport, found) =
+                (crate::ports::transport_of(address), address.resolve().await.unwrap_or_default());
+            listeners.extend(found.first().map(|&address| hazel_nvmf::Endpoint { transport, address }));
+        }
+        crate::portal::portals(&listeners, None, self.allows_plaintext(is_at_home))
     }
 
     /// Whether only this machine's own hosts can reach its volumes.

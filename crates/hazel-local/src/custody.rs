@@ -20,25 +20,31 @@ pub(crate) async fn hand_back(
 #[derive(Default)]
 pub(crate) struct Custody {
     keys: BTreeMap<VolumeId, VolumeKeys>,
-    latest_serial: u64,
+    history: History,
+}
+
+/// The latest serial of the views so far.
+#[derive(Default)]
+pub(crate) struct History(u64);
+
+impl History {
+    /// A view with no serial is that of a broker which denies this gateway.
+    pub(crate) fn may_be_old(&mut self, view: &View) -> bool {
+        self.0 = self.0.max(view.serial);
+        view.is_recovering || (1..self.0).contains(&view.serial)
+    }
 }
 
 impl Custody {
-    /// A view with no serial is that of a broker which denies this gateway.
-    fn may_be_old(&mut self, view: &View) -> bool {
-        self.latest_serial = self.latest_serial.max(view.serial);
-        view.is_recovering || (1..self.latest_serial).contains(&view.serial)
-    }
-
     pub(crate) fn keep_if_in_doubt(&mut self, view: &View, volume: VolumeId, keys: VolumeKeys) {
-        if self.may_be_old(view) {
+        if self.history.may_be_old(view) {
             self.keys.insert(volume, keys);
         }
     }
 
     /// Erases the keys that the catalog has shown to be of no use, now that it is up to date.
     pub(crate) fn follow(&mut self, view: &View) {
-        if !self.may_be_old(view) {
+        if !self.history.may_be_old(view) {
             self.keys.retain(|&id, _| view.volume(id).is_some_and(|volume| !volume.keys.missing.is_empty()));
         }
     }

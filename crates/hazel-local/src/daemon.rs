@@ -29,7 +29,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
             .map_err(|error| Failure::new(error).context(format!("cannot use {remote}")))?;
     }
     let identity = Identity::load(&config.identity, Role::Local)?;
-    identity.check_unexpired()?;
+    identity.check_usable()?;
     let follower = Follower::new(Broker::remote(&config.kbs, &identity).map_err(Failure::usage)?, identity);
     let ports = Ports::open(config)?;
     let network = Network {
@@ -37,7 +37,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         follower: follower.clone(),
         thread: Worker::start("hazel-link")?,
         turns: RefCell::default(),
-        budget: Arc::new(ResendBudget::new(hazel_service::affordable(
+        budget: Arc::new(ResendBudget::new(hazel_service::plaintext_budget(
             usize::try_from(config.resend_budget.bytes()).unwrap_or(usize::MAX),
         ))),
         files: LogFiles::new(&config.resend_dir, follower.identity().machine_key()),

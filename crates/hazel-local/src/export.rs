@@ -5,7 +5,6 @@ use hazel_core::Protection;
 use hazel_nvmf::target::{Access, HostRule, Others};
 use hazel_nvmf::{Endpoint, Nqn, Transport, Uuid};
 use hazel_service::Size;
-use std::net::SocketAddr;
 
 use crate::Config;
 
@@ -18,12 +17,13 @@ pub(crate) fn nqn(volume: &Volume) -> Nqn {
 }
 
 /// The settings count only for a tenant that is at home here, and the tenant's own rule for a host comes first.
-pub(crate) fn access(config: &Config, volume: &Volume, is_at_home: bool) -> Access {
+pub(crate) fn access(config: &Config, volume: &Volume, is_at_home: bool, is_suspended: bool) -> Access {
     if volume.importing {
         return Access::only([]);
     }
     let mut access =
         Access::only(config.allowed_hosts.iter().filter(|_| is_at_home).map(|host| host.nqn().clone()));
+    (access.allows_plaintext, access.is_suspended) = (config.allows_plaintext(is_at_home), is_suspended);
     access.others = match (is_at_home, config.allow_any_host, config.open_on_loopback) {
         (true, true, _) => Others::Served,
         (true, _, true) => Others::OnLoopback,
@@ -40,19 +40,6 @@ pub(crate) fn headline(volume: &Volume) -> String {
     format!("ready: volume {name:?}, {size}, protection {protection}. Connect to it, as root, with")
 }
 
-/// With these, Linux holds a volume's I/O for as long as it is away, and is back soon after it.
-const RECONNECT_OPTIONS: &str = "--ctrl-loss-tmo=-1 --reconnect-delay=2";
-
-/// A command to paste for each address, on this machine or else on the `reader`'s.
-pub(crate) fn commands(volume: &Volume, endpoints: &[Endpoint], reader: Option<SocketAddr>) -> Vec<String> {
-    let command = |&endpoint: &Endpoint| {
-        let (transport, host, port) =
-            (endpoint.transport, crate::reach::host(endpoint, reader), endpoint.address.port());
-        format!("nvme connect -t {transport} -a {host} -s {port} {RECONNECT_OPTIONS} -n {}", nqn(volume))
-    };
-    endpoints.iter().map(command).collect()
-}
-
 /// Who else can use the volume.
 pub(crate) fn notes(
     config: &Config,
@@ -62,10 +49,16 @@ pub(crate) fn notes(
 ) -> Vec<String> {
     let has_hosts = access.hosts.values().any(|rule| *rule != HostRule::Denied);
     let note = |endpoint: &Endpoint| {
-        let is_local =
-            endpoint.transport == Transport::Tcp && endpoint.address.ip().to_canonical().is_loopback();
         let who = match access.others {
-            Others::Served | Others::OnLoopback if is_local => crate::users::in_words(config),
+            Others::Served | Others::OnLoopback if endpoint.is_loopback() => crate::users::in_words(config),
+            _ if has_hosts && endpoint.is_loopback() => "only the allowed hosts are served",
+            _ if !access.allows_plaintext && endpoint.transport == Transport::Rdma => {
+                "nobody is served without --allow-plaintext, since RDMA has no TLS"
+            }
+            _ if !access.allows_plaintext && !endpoint.is_loopback() => {
+                "a host needs TLS, and `hazelctl attach VOLUME --host NQN` gives it its key; for one that \
+     cannot, see --allow-plaintext"
+            }
             Others::Served => "any host can read and write the volume, and the link carries plaintext",
             _ if has_hosts => "only the allowed hosts are served, and the link carries plaintext",
             Others::OnLoopback => {

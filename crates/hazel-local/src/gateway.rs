@@ -11,7 +11,7 @@ use hazel_control::{Follower, monitor};
 use hazel_core::{Inspect, SealedDevice};
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Limits, Target};
-use hazel_service::{Failure, Shutdown, announce};
+use hazel_service::{Failure, Shutdown, VmGeneration, announce};
 use tokio::time::timeout;
 
 use crate::cipher::Ciphers;
@@ -42,7 +42,7 @@ pub async fn serve<C: Connector>(
         target: Target::new(
             Limits {
                 connections: MAX_CONNECTIONS,
-                buffered_bytes: hazel_service::affordable(Limits::default().buffered_bytes),
+                buffered_bytes: hazel_service::plaintext_budget(Limits::default().buffered_bytes),
                 ..Limits::default()
             },
             workers.handles(),
@@ -53,12 +53,26 @@ pub async fn serve<C: Connector>(
         endpoints: Default::default(),
         entries: Default::default(),
         custody: Default::default(),
+        is_suspended: false.into(),
         arrivals,
     });
     let broker = follower.broker().clone();
     volumes.target.observe_refused_hosts(move |cause| broker.report_refusal(cause));
     let keeper = Keeper::new(&volumes, connector, Ciphers::start(config.cipher, workers.handles()).await?);
+    hazel_service::lock_buffers();
     hazel_service::prepare_for_write_back();
+    let mut generation = VmGeneration::current();
+    let watching = async {
+        loop {
+            generation = generation.changed().await;
+            // The machine that this was copied from may have used the same counters, and TLS's too.
+            keeper.discard_leases();
+            volumes.target.end_tls_controllers();
+            tracing::warn!(
+                "this virtual machine may have been reverted or cloned, so it has dropped its leases"
+            );
+        }
+    };
 
     let serving = async {
         let mut views = follower.subscribe();
@@ -108,7 +122,7 @@ pub async fn serve<C: Connector>(
     };
     let answering = or(answer(config.admin_socket().map(Door::Socket)), answer(control.map(Door::Port)));
     let reporting = monitor::serve(metrics.as_ref(), async || volumes.report().await);
-    let outcome = or(or(answering, reporting), serving).await;
+    let outcome = or(watching, or(or(answering, reporting), serving)).await;
 
     let _ = timeout(DRAIN_TIME, zip(volumes.target.shutdown(), volumes.nbd.shutdown())).await;
     let served: Vec<_> = volumes.all().iter().filter_map(|entry| entry.served().ok()).collect();
@@ -152,6 +166,7 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
                 .map(|cause| format!("warning: volume {:?} is not served: {cause}", entry.volume().name)),
         );
     }
+    lines.extend(volumes.config.plaintext_problem().map(|problem| format!("warning: {problem}")));
     lines.push(format!("note: this gateway's attestation: {}", volumes.follower.identity().attestation()));
     announce(lines.join("\n"));
     Ok(())

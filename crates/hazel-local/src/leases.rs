@@ -26,6 +26,8 @@ struct State {
     /// Whether the broker's last answer was that its own disk is full.
     broker_full: bool,
     closed: bool,
+    /// How often the leases were discarded.
+    discards: u64,
 }
 
 impl State {
@@ -119,15 +121,25 @@ impl LeasePool {
     }
 
     async fn fetch(&self, source: &impl LeaseSource) -> Result<(), LeaseError> {
+        let discards = self.state.lock().discards;
         let answer = source.lease().await;
         let mut state = self.state.lock();
         state.broker_full = matches!(answer, Err(LeaseError::NotRecorded(_)));
         self.refilled.notify_waiters();
         let lease = answer?;
-        if !state.closed && !lease.counters.is_empty() {
+        if !state.closed && state.discards == discards && !lease.counters.is_empty() {
             state.leases.push_back(lease);
         }
         Ok(())
+    }
+
+    /// Forgets the leases at hand, and any that is on its way. None is given back, since a copy of this process may have
+    /// used it.
+    pub fn discard(&self) {
+        let mut state = self.state.lock();
+        state.leases.clear();
+        state.discards += 1;
+        self.drained.notify_one();
     }
 
     /// Stops handing out counters, and gives the unused ones back.
@@ -154,6 +166,40 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    /// Each of its leases has a key ID of its own, and takes one poll to arrive.
+    #[derive(Default)]
+    struct Broker(std::cell::Cell<u32>);
+
+    impl LeaseSource for Broker {
+        async fn lease(&self) -> Result<Lease, LeaseError> {
+            let key_id = KeyId(self.0.replace(self.0.get() + 1));
+            futures_lite::future::yield_now().await;
+            Ok(Lease {
+                id: LeaseId::from_bytes([0; 16]),
+                key_id,
+                counters: CounterRange::new(0, 99).unwrap(),
+            })
+        }
+
+        async fn give_back(&self, rest: Lease) -> Result<(), LeaseError> {
+            panic!("lease {:?} was given back", rest.key_id)
+        }
+    }
+
+    #[test]
+    fn a_discard_covers_the_lease_that_is_on_its_way() {
+        futures_lite::future::block_on(async {
+            let (pool, broker) = (LeasePool::default(), Broker::default());
+            pool.fetch(&broker).await.unwrap();
+            futures_lite::future::zip(pool.fetch(&broker), async { pool.discard() }).await.0.unwrap();
+            assert_eq!(pool.try_take(&mut [0]), None);
+            pool.fetch(&broker).await.unwrap();
+            assert_eq!(pool.try_take(&mut [0]), Some(KeyId(2)));
+            pool.discard();
+            pool.close(&broker).await;
+        });
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -25,6 +25,7 @@ mod nbd;
 mod nvme;
 mod patch;
 mod per_thread;
+mod portal;
 mod ports;
 mod reach;
 mod reseal;
@@ -43,7 +44,9 @@ pub use daemon::run;
 pub use gateway::serve;
 pub use key_ring::KeyRing;
 pub use leases::LeasePool;
+pub use log_files::reseal_logs;
 pub use nbd::{NbdAddress, NbdAddressError};
+pub use portal::connect_command;
 pub use ports::Ports;
 pub use sealing::{Sealing, Secrets};
 pub use uplink::{

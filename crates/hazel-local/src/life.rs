@@ -144,6 +144,10 @@ impl<'a, C: Connector> Keeper<'a, C> {
         self.leases.borrow_mut().entry(device).or_insert_with(fill).clone()
     }
 
+    pub(crate) fn discard_leases(&self) {
+        self.leases.borrow().values().for_each(|pool| pool.discard());
+    }
+
     pub(crate) async fn return_leases(&self, is_done: impl Fn(DeviceId) -> bool) {
         let pools: Vec<_> = self.leases.borrow_mut().extract_if(.., |device, _| is_done(*device)).collect();
         let returns = pools
@@ -236,6 +240,9 @@ impl<'a, C: Connector> Keeper<'a, C> {
                 common.throttle.clone(),
                 volume.name.as_str() == FIRST_VOLUME,
             );
+        if let Some(fence) = self.volumes.nbd.fence(volume).filter(|_| is_on_nbd) {
+            common.nbd_fence.get_or_init(|| fence);
+        }
         Ok(Arc::new(Served { stack, common, secrets, links: links.into(), is_on_nbd }))
     }
 

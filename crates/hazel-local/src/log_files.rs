@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use hazel_control::{Envelope, Follower};
+use hazel_control::{Envelope, Follower, IdentityConfig};
 use hazel_core::{DeviceId, Key, VolumeId};
 use hazel_service::{Failure, files};
 
@@ -35,10 +35,14 @@ impl LogFiles {
 
     /// Removes the files of volumes that are no longer attached, for ever. Only `detach --force` leaves one.
     pub(crate) async fn tidy<T>(&self, follower: &Follower) -> T {
-        let mut views = follower.subscribe();
+        let (mut views, mut history) = (follower.subscribe(), crate::custody::History::default());
         loop {
             drop(views.changed().await);
-            let Some(view) = follower.view() else { continue };
+            // An old catalog may not know an attachment, and a broker that denies this gateway shows none.
+            let Some(view) = follower.view().filter(|view| !history.may_be_old(view) && view.serial > 0)
+            else {
+                continue;
+            };
             let (files, machine) = (self.clone(), follower.key());
             let tidy = move || {
                 for entry in fs::read_dir(&files.dir).into_iter().flatten().flatten() {
@@ -57,6 +61,24 @@ impl LogFiles {
             blocking::unblock(tidy).await;
         }
     }
+}
+
+/// Rewrites the files in a gateway's `resend_dir` for another machine key. It can be repeated.
+pub fn reseal_logs(dir: &Path, from: &IdentityConfig, to: &IdentityConfig) -> Result<(), Failure> {
+    let files = |identity: &IdentityConfig| {
+        Ok::<_, Failure>(LogFiles::new(dir, identity.bound_machine_key()?.as_ref()))
+    };
+    let (from, to) = (files(from)?, files(to)?);
+    for entry in fs::read_dir(dir).into_iter().flatten() {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        let (old, new) =
+            (LogFile { files: from.clone(), name: name.clone() }, LogFile { files: to.clone(), name });
+        // One that does not open is done already, or else is reported when its volume is served.
+        if let Ok(bytes) = old.envelope().open(&fs::read(old.path())?, |bytes| Some(bytes.to_vec())) {
+            new.write(&bytes)?;
+        }
+    }
+    Ok(())
 }
 
 impl LogFile {
@@ -88,13 +110,8 @@ impl LogFile {
     }
 
     fn write(&self, bytes: &[u8]) -> Result<(), Failure> {
-        let (path, sealed) = (self.path(), self.envelope().seal(bytes));
-        let draft = path.with_added_extension("new");
         files::ensure_dir(&self.files.dir, 0o700)?;
-        // A crash may have left one, and if that fails, so does the next step.
-        let _ = fs::remove_file(&draft);
-        files::create(&draft, &sealed, 0o600)?;
-        Ok(fs::rename(draft, &path).and_then(|()| files::sync_parent(&path))?)
+        Ok(files::put(&self.path(), &self.envelope().seal(bytes), 0o600)?)
     }
 
     fn remove(&self) -> io::Result<()> {

@@ -4,6 +4,7 @@
 //! was told to. So a command that runs out of patience gets no answer: its controller is dropped, and hosts are told
 //! "busy" until the volume serves again.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -28,6 +29,8 @@ pub(crate) struct NvmeService<D>(pub(crate) Stack<D>, pub(crate) Arc<Common>);
 pub(crate) struct NvmeQueue<D> {
     tenant: Rc<Tenant<Plain<D>>>,
     controller: ControllerHandle,
+    /// Its place after the NBD connections that were there before it, until its first change has fenced those.
+    newcomer: Cell<Option<hazel_nbd::Newcomer>>,
 }
 
 impl<D: SealedDevice + Inspect + 'static> BlockService for NvmeService<D> {
@@ -35,7 +38,8 @@ impl<D: SealedDevice + Inspect + 'static> BlockService for NvmeService<D> {
 
     fn open_queue(&self, controller: &ControllerHandle) -> Result<Self::Queue, Status> {
         self.1.note_visit();
-        Ok(NvmeQueue { tenant: self.0.get(), controller: controller.clone() })
+        let newcomer = self.1.nbd_fence.get().map(hazel_nbd::Fence::arrive).into();
+        Ok(NvmeQueue { tenant: self.0.get(), controller: controller.clone(), newcomer })
     }
 
     fn is_busy(&self) -> bool {
@@ -54,6 +58,13 @@ impl<D> Asker for NvmeQueue<D> {
 }
 
 impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
+    /// Its host may have come in place of an NBD connection that is half dead.
+    fn note_change(&self) {
+        if self.newcomer.take().is_some_and(|newcomer| newcomer.note_change() > 0) {
+            tracing::warn!(volume = ?self.tenant.common.name, "closed an NBD connection, since a newer NVMe one has written");
+        }
+    }
+
     fn status(&self, error: IoError) -> Status {
         match error {
             IoError::Damaged { .. } => Status::UNRECOVERED_READ_ERROR,
@@ -110,10 +121,12 @@ impl<D: SealedDevice + Inspect + 'static> BlockQueue for NvmeQueue<D> {
     }
 
     async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status> {
+        self.note_change();
         self.tenant.write_for(self, lba, data, fua).await.map_err(|error| self.status(error))
     }
 
     async fn patch(&self, lba: u64, at: usize, bytes: &[u8], fua: bool) -> Result<(), Status> {
+        self.note_change();
         // Boxed, or every write would run in a slot with room for a read too.
         Box::pin(self.tenant.patch_for(self, lba, at, bytes, fua)).await.map_err(|error| self.status(error))
     }
@@ -123,6 +136,7 @@ impl<D: SealedDevice + Inspect + 'static> BlockQueue for NvmeQueue<D> {
     }
 
     async fn deallocate(&self, lba: u64, count: u32) -> Result<(), Status> {
+        self.note_change();
         let sectors = lba..lba + u64::from(count);
         self.tenant.deallocate_for(self, sectors, false).await.map_err(|error| self.status(error))
     }

@@ -41,7 +41,7 @@ impl Ports {
 
 fn listen(address: &Address) -> Result<Listener, BindError> {
     if !address.is_rdma() {
-        return hazel_service::bind(address).map(Listener::from);
+        return hazel_service::bind_held(address).map(Listener::from);
     }
     // With an arena, the device moves a tenant's data straight to and from the buffers that are sealed and opened.
     hazel_service::bind_with(address, Listener::rdma).inspect(|_| _ = Arena::reserve())

@@ -5,9 +5,19 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use hazel_nvmf::{Endpoint, Transport};
 
 /// What to dial for `listener`, from the machine of `reader` or else from this one.
-pub(crate) fn host(listener: Endpoint, reader: Option<SocketAddr>) -> String {
-    let address =
-        reader.and_then(|reader| facing(listener, reader)).unwrap_or_else(|| listener.dialable().address);
+pub(crate) fn address(listener: Endpoint, reader: Option<SocketAddr>) -> Endpoint {
+    let facing = reader.and_then(|reader| facing(listener, reader));
+    facing.map_or_else(
+        || listener.dialable(),
+        |mut address| {
+            address.set_port(listener.address.port());
+            address.into()
+        },
+    )
+}
+
+/// An address without its port, as `nvme` takes it.
+pub(crate) fn host(address: SocketAddr) -> String {
     match (address, address.ip().to_canonical()) {
         // nvme-cli takes an interface only by its name.
         (SocketAddr::V6(address), ip @ IpAddr::V6(_)) if address.scope_id() != 0 => {

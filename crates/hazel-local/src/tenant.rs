@@ -1,8 +1,8 @@
 //! What every front door does alike: locks, counters, forced unit access, and the report of a refused sector.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
 use hazel_buf::Buf;
@@ -53,6 +53,8 @@ pub(crate) struct Common {
     pub(crate) visit: AtomicU64,
 
     pub(crate) nbd_clients: AtomicUsize,
+    /// Set once the volume is offered over NBD.
+    pub(crate) nbd_fence: OnceLock<hazel_nbd::Fence>,
 }
 
 impl Common {
@@ -71,6 +73,7 @@ impl Common {
             visit: u64::from_le_bytes(random_bytes()).into(),
 
             nbd_clients: 0.into(),
+            nbd_fence: OnceLock::new(),
         }
     }
 

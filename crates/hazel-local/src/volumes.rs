@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use hazel_control::admin::Portal;
 use hazel_control::{Attachment, Follower, Volume};
 use hazel_core::{Inspect, SealedDevice, VolumeId};
 use hazel_doca::HybridCipher;
@@ -157,6 +158,8 @@ pub(crate) struct Volumes<D> {
     pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) endpoints: OnceLock<Vec<Endpoint>>,
     pub(crate) custody: Mutex<Custody>,
+    /// As of the view that is in force.
+    pub(crate) is_suspended: AtomicBool,
     pub(crate) entries: Mutex<BTreeMap<VolumeId, Arc<Entry<D>>>>,
     /// Each new entry, for whoever brings it to life.
     pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
@@ -175,19 +178,22 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         let (mut entries, key) = (self.entries.lock(), self.follower.key());
         let Some(view) = self.follower.view() else { return };
         self.custody.lock().follow(&view);
+        let was_suspended = self.is_suspended.swap(view.is_suspended, Ordering::SeqCst);
         let attached =
             view.volumes.iter().filter_map(|volume| Some((volume.id, (volume, volume.attachment_to(key)?))));
         let wanted: BTreeMap<_, _> = attached.clone().collect();
         entries.retain(|id, entry| {
             let listed = wanted.get(id).filter(|(volume, attachment)| entry.is_for(volume, attachment));
             let access = match listed {
-                Some((volume, _)) if *entry.volume.borrow() == **volume => {
+                Some((volume, _))
+                    if *entry.volume.borrow() == **volume && was_suspended == view.is_suspended =>
+                {
                     return !entry.is_gone() || entry.is_held();
                 }
                 Some(&(volume, _)) => {
                     entry.volume.send_replace(volume.clone());
                     entry.note_sharers(volume);
-                    export::access(&self.config, volume, entry.is_at_home)
+                    export::access(&self.config, volume, entry.is_at_home, view.is_suspended)
                 }
                 None => {
                     entry.stop.request();
@@ -205,9 +211,10 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             }
             let is_at_home = self.config.tenant.as_ref() == Some(&volume.tenant);
             // Until it is served, a host is told "busy" and tries again, instead of "unknown", on which it gives up.
-            let subsystem = self
-                .target
-                .add_subsystem(export::nqn(volume), export::access(&self.config, volume, is_at_home));
+            let subsystem = self.target.add_subsystem(
+                export::nqn(volume),
+                export::access(&self.config, volume, is_at_home, view.is_suspended),
+            );
             let entry = Arc::new(Entry {
                 attachment: attachment.clone(),
                 is_at_home,
@@ -225,17 +232,17 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         }
     }
 
-    /// The commands that reach a volume from here or from a `reader` elsewhere, and notes on who else can.
+    /// Where a volume is reached from here or from a `reader` elsewhere, and notes on who else can.
     pub(crate) fn describe(
         &self,
         entry: &Entry<D>,
         reader: Option<SocketAddr>,
-    ) -> (Vec<String>, Vec<String>) {
+    ) -> (Vec<Portal>, Vec<String>) {
         let (volume, endpoints) = (entry.volume(), self.endpoints.get().map_or(&[][..], Vec::as_slice));
         let mut notes = export::notes(
             &self.config,
             &volume,
-            &export::access(&self.config, &volume, entry.is_at_home),
+            &export::access(&self.config, &volume, entry.is_at_home, false),
             endpoints,
         );
         if !entry.is_at_home {
@@ -246,11 +253,15 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         if entry.served().is_ok_and(|served| served.is_on_nbd) {
             notes.extend(self.nbd.describe(&volume, reader));
         }
-        (export::commands(&volume, endpoints, reader), notes)
+        (crate::portal::portals(endpoints, reader, self.config.allows_plaintext(entry.is_at_home)), notes)
     }
 
     pub(crate) fn ready_message(&self, entry: &Entry<D>) -> String {
-        let (commands, notes) = self.describe(entry, None);
-        [vec![export::headline(&entry.volume())], commands, notes].concat().join("\n")
+        let (volume, (portals, notes)) = (entry.volume(), self.describe(entry, None));
+        let commands = portals
+            .iter()
+            .map(|portal| crate::connect_command(portal, &export::nqn(&volume)).join(" "))
+            .collect();
+        [vec![export::headline(&volume)], commands, notes].concat().join("\n")
     }
 }

@@ -23,7 +23,7 @@ mod witness;
 
 pub use crate::export::{Allocation, BLOCK_SIZE, Blocks, Error, Export, MAX_TRANSFER};
 pub use crate::limits::{Limits, Writers};
-pub use crate::roster::Client;
+pub use crate::roster::{Client, Fence, Newcomer};
 pub use crate::server::{Server, ServerError};
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::{Client, Export};
 pub(crate) struct Offered<E> {
     export: E,
     pub(crate) removed: Latch,
-    pub(crate) roster: Roster,
+    pub(crate) roster: Arc<Roster>,
     pub(crate) throttle: Arc<Throttle>,
     /// The share of the server's memory that its connections draw through.
     pub(crate) memory: Arc<Pool>,
@@ -39,7 +39,7 @@ impl<E: Export> Offered<E> {
         Arc::new(Self {
             throttle: export.throttle(),
             memory,
-            roster: Roster::default(),
+            roster: Arc::default(),
             export,
             removed: Latch::default(),
             gone: SetOnDrop(Arc::default()),

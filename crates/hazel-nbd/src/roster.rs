@@ -6,8 +6,8 @@
 //! to make any.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -99,16 +99,49 @@ impl Roster {
         }
         let mut state = self.0.lock();
         client.has_changed.store(true, SeqCst);
-        state.newest_writer = state.newest_writer.max(client.number);
+        state.note_writer(client.number)
+    }
+}
+
+impl State {
+    /// Returns how many clients that has replaced.
+    fn note_writer(&mut self, number: u64) -> usize {
+        self.newest_writer = self.newest_writer.max(number);
         let is_replaced = |other: &&Arc<Client>| {
             other.is_replaceable
-                && other.number < state.newest_writer
+                && other.number < self.newest_writer
                 && other.has_changed.load(SeqCst)
                 && !other.left.is_set()
         };
-        let replaced: Vec<_> = state.clients.iter().filter(is_replaced).collect();
-        replaced.iter().for_each(|other| other.left.set());
-        replaced.len()
+        self.clients.iter().filter(is_replaced).map(|other| other.left.set()).count()
+    }
+}
+
+/// Lets a writer that is no NBD client replace an export's older connections, as a new client would.
+pub struct Fence {
+    pub(crate) roster: Arc<Roster>,
+    pub(crate) accepted: Arc<AtomicU64>,
+}
+
+/// Such a writer, before its first change.
+pub struct Newcomer {
+    roster: Arc<Roster>,
+    number: u64,
+}
+
+impl Fence {
+    /// Due when the writer connects.
+    pub fn arrive(&self) -> Newcomer {
+        Newcomer { roster: self.roster.clone(), number: self.accepted.fetch_add(1, SeqCst) }
+    }
+}
+
+impl Newcomer {
+    /// Due before its first change starts. Returns how many clients it has replaced.
+    pub fn note_change(self) -> usize {
+        let clients = self.roster.0.lock().clients.clone();
+        clients.iter().for_each(|client| client.ask_witness());
+        self.roster.0.lock().note_writer(self.number)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::handshake::Listing;
 use crate::offered::Offered;
 use crate::wire::MAX_STRING;
 
-use crate::{BLOCK_SIZE, Export, Limits, driver};
+use crate::{BLOCK_SIZE, Export, Fence, Limits, driver};
 
 /// Why a server refused a change to its configuration.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -56,7 +56,7 @@ pub(crate) struct Shared<E> {
     pool: Arc<Pool>,
     /// Only once it listens on TCP.
     pub(crate) diagnostics: OnceLock<Arc<Diagnostics>>,
-    accepted: AtomicU64,
+    accepted: Arc<AtomicU64>,
     pub(crate) acceptor: Arc<Acceptor>,
     refusals: Refusals,
 }
@@ -96,7 +96,7 @@ impl<E: Export> Server<E> {
             acceptor: Acceptor::new(workers, limits.connections).ok_or(ServerError::NoWorkers)?,
             pool: Pool::new(limits.buffered_bytes),
             diagnostics: OnceLock::new(),
-            accepted: 0.into(),
+            accepted: Arc::default(),
             exports: RwLock::default(),
             refusals: Refusals::default(),
             limits,
@@ -149,6 +149,13 @@ impl<E: Export> Server<E> {
         let index = position(&exports, name)?;
         exports[index].size = exports[index].size.max(size_of_export(blocks)?);
         Ok(())
+    }
+
+    /// For the writers that reach an export's blocks in another way. Absent if no export has the name.
+    pub fn fence(&self, name: &str) -> Option<Fence> {
+        let exports = self.0.exports.read();
+        let roster = exports[position(&exports, name).ok()?].export.roster.clone();
+        Some(Fence { roster, accepted: self.0.accepted.clone() })
     }
 
     /// Takes an export off the list and ends its connections at once. Calls to it that have begun run to their

@@ -58,6 +58,11 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// Whether only this machine can reach it. RDMA has no such address.
+    pub fn is_loopback(self) -> bool {
+        self.transport == Transport::Tcp && self.address.ip().to_canonical().is_loopback()
+    }
+
     /// A wildcard cannot be dialled, so this picks an address that it includes: loopback for TCP, and that of a
     /// device for RDMA, if there is one.
     #[must_use]

@@ -1,6 +1,6 @@
 //! NVMe over Fabrics: a [`target`] that stock hosts can use, and a [`host`].
 //!
-//! Both run on `hazel-rt`, and speak NVMe/TCP and, with the `rdma` feature, NVMe/RDMA. The wire formats, the
+//! Both run on `hazel-rt`, and speak NVMe/TCP, with or without TLS, and, with the `rdma` feature, NVMe/RDMA. The wire formats, the
 //! controller and each end's handling of messages do no I/O: bytes and time go in, and bytes and deadlines come
 //! out. Neither end trusts the other.
 
@@ -16,6 +16,7 @@ mod rdma;
 mod spec;
 pub mod target;
 mod tcp;
+mod tls;
 
 pub use uuid::Uuid;
 
@@ -27,3 +28,4 @@ pub use crate::spec::nqn::{Nqn, NqnError};
 pub use crate::spec::opcode;
 pub use crate::spec::status::{RetryDelay, Status};
 pub use crate::tcp::pdu::{Digests, ProtocolError};
+pub use crate::tls::{BadPsk, Psk, TlsKey};

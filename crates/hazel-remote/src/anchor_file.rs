@@ -1,17 +1,17 @@
 //! An anchor in a file: two preallocated, checksummed slots, written in turn with one `fdatasync` each.
 //!
 //! A slot holds the mark that the broker is shown, as three little-endian `u64`, then from version 2 on the
-//! disk's [`Condition`], and then the store's state. On a machine that trusts none of its disks, all that is in an
-//! envelope under the machine key.
+//! disk's [`Condition`], and then the store's state. On a machine with a key of its own, all that is in an
+//! envelope under that key, and from version 2 on under the slot's sequence number too.
 
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use hazel_control::{AnchorMark, Envelope, Identity};
+use hazel_control::{AnchorMark, Envelope, Identity, IdentityConfig, KeyDirectory, Progress};
 use hazel_core::Key;
-use hazel_rt::fs::File;
+use hazel_rt::fs::{File, Mode};
 use hazel_service::{BootId, Failure, files};
 use hazel_store::{Anchor, AnchorSummary};
 use parking_lot::Mutex;
@@ -22,6 +22,7 @@ use zeroize::{Zeroize, Zeroizing};
 
 use crate::disk_file::mode_for;
 use crate::permits::Digest;
+use crate::progress::AnchorRecord;
 
 /// Each slot has a block to itself, so that writing one cannot tear the other.
 const SLOT_SPACING: u64 = 4096;
@@ -41,6 +42,42 @@ struct Slot {
 }
 
 impl Slot {
+    fn new(
+        sequence: u64,
+        key: Option<&Key>,
+        mark: AnchorMark,
+        condition: Condition,
+        state: &[u8],
+    ) -> io::Result<Box<Self>> {
+        let numbers = [mark.run, mark.epoch, mark.position].map(u64::to_le_bytes);
+        let mut bytes = Zeroizing::new([numbers.as_flattened(), &condition.encode(), state].concat());
+        let mut slot = Box::new(Self::new_zeroed());
+        (slot.version, slot.sequence) = (VERSION.into(), sequence.into());
+        if let Some(key) = key {
+            bytes = slot.envelope(key).seal(&bytes).into();
+        }
+        slot.bytes
+            .get_mut(..bytes.len())
+            .ok_or_else(|| invalid("the state does not fit"))?
+            .copy_from_slice(&bytes);
+        slot.len.set(u32::try_from(bytes.len()).map_err(io::Error::other)?);
+        slot.checksum = slot.expected_checksum();
+        Ok(slot)
+    }
+
+    fn envelope<'a>(&self, key: &'a Key) -> Envelope<'a> {
+        let sequence = if self.version > 1 { self.sequence.as_bytes().to_vec() } else { Vec::new() };
+        Envelope::derived(b"HAZELANC", "machine key", move |salt| key.derive(&[salt, &sequence]))
+    }
+
+    fn offset(&self) -> u64 {
+        self.sequence.get() % 2 * SLOT_SPACING
+    }
+
+    fn progress(&self) -> Progress {
+        Progress { number: self.sequence.get(), digest: self.checksum }
+    }
+
     fn expected_checksum(&self) -> [u8; 32] {
         blake3::hash(&self.as_bytes()[32..]).into()
     }
@@ -99,7 +136,7 @@ impl Condition {
 
 /// What the newest slot holds.
 pub(crate) struct Contents {
-    sequence: u64,
+    progress: Progress,
     mark: AnchorMark,
     condition: Condition,
     pub(crate) state: State,
@@ -109,6 +146,8 @@ pub(crate) struct Contents {
 pub(crate) struct AnchorFile {
     file: File,
     key: Option<Arc<Key>>,
+    /// Where the record of its progress is.
+    keys: Option<KeyDirectory>,
     /// The sequence number and state of the newest slot that is known to be durable. It is held during a write.
     durable: Arc<tokio::sync::Mutex<(u64, State)>>,
     standing: Arc<Mutex<Standing>>,
@@ -123,6 +162,14 @@ struct Standing {
     condition: Condition,
     /// The state of the last write, which may have landed even if it failed.
     attempted: State,
+    /// It is opened once a state has named the device.
+    record: Option<Arc<AnchorRecord>>,
+    /// Whether the record may wait for [`AnchorFile::sync_record`].
+    may_record_lag: bool,
+    /// Whether the record has shown that another copy came further.
+    is_old_copy: bool,
+    /// Whether the next write is to outdate all other copies.
+    supersedes: bool,
 }
 
 pub(crate) fn open(path: &Path) -> io::Result<std::fs::File> {
@@ -137,16 +184,57 @@ impl AnchorFile {
     }
 
     pub(crate) fn new(file: std::fs::File, identity: &Identity) -> io::Result<Self> {
-        Self::under(file, identity.machine_key())
+        Self::under(file, identity.machine_key(), identity.key_directory())
     }
 
-    fn under(file: std::fs::File, key: Option<&Key>) -> io::Result<Self> {
-        let (mode, key) = (mode_for(&file)?, key.cloned().map(Arc::new));
-        Ok(Self { file: File::from_std(file, mode), key, durable: Arc::default(), standing: Arc::default() })
+    fn under(file: std::fs::File, key: Option<&Key>, keys: Option<KeyDirectory>) -> io::Result<Self> {
+        // Its record is written along with it, and may be on a disk when it is not.
+        let beside_record =
+            keys.as_ref().and_then(|keys| std::fs::File::open(keys.machine_key().file()?).ok());
+        let is_record_in_memory = beside_record.as_ref().map(mode_for).transpose()? != Some(Mode::Ring);
+        let (mode, key) =
+            (if is_record_in_memory { mode_for(&file)? } else { Mode::Ring }, key.cloned().map(Arc::new));
+        Ok(Self {
+            file: File::from_std(file, mode),
+            key,
+            keys,
+            durable: Arc::default(),
+            standing: Arc::default(),
+        })
     }
 
-    fn envelope(&self) -> Option<Envelope<'_>> {
-        self.key.as_ref().map(|key| Envelope::new(b"HAZELANC", "machine key", key))
+    /// The record of the device that `state` names, if this machine keeps records.
+    fn record(&self, state: &[u8]) -> io::Result<Option<Arc<AnchorRecord>>> {
+        let known = self.standing.lock().record.clone();
+        let (None, Some(keys), Ok(summary)) = (&known, &self.keys, AnchorSummary::of(state)) else {
+            return Ok(known);
+        };
+        let record = Arc::new(AnchorRecord::open(keys, summary.device)?);
+        self.standing.lock().record = Some(record.clone());
+        Ok(Some(record))
+    }
+
+    /// Whether the record showed, when this was loaded, that another copy of it had come further.
+    pub(crate) fn is_old_copy(&self) -> bool {
+        self.standing.lock().is_old_copy
+    }
+
+    /// Has the next write make this the latest copy, whatever the record says.
+    pub(crate) fn supersede_copies(&self) {
+        self.standing.lock().supersedes = true;
+    }
+
+    /// Says whether a write may be done before its record is synced.
+    pub(crate) fn let_record_lag(&self, may_lag: bool) {
+        self.standing.lock().may_record_lag = may_lag;
+    }
+
+    pub(crate) async fn sync_record(&self) -> io::Result<()> {
+        let record = self.standing.lock().record.clone().filter(|record| record.is_unsynced());
+        match record {
+            Some(record) => self.file.blocking(move |_| record.sync()).await,
+            None => Ok(()),
+        }
     }
 
     /// The durable mark.
@@ -194,29 +282,22 @@ impl AnchorFile {
                 AnchorSummary::of(&state).map_err(io::Error::other)?;
             mark = AnchorMark { run, epoch, position };
         }
-        let numbers = [mark.run, mark.epoch, mark.position].map(u64::to_le_bytes);
-        let mut bytes = Zeroizing::new([numbers.as_flattened(), &self.condition().encode(), &state].concat());
-        if let Some(envelope) = self.envelope() {
-            bytes = envelope.seal(&bytes).into();
-        }
-        let (sequence, mut slot) = (durable.0.wrapping_add(1), Box::new(Slot::new_zeroed()));
-        slot.bytes
-            .get_mut(..bytes.len())
-            .ok_or_else(|| invalid("the state does not fit"))?
-            .copy_from_slice(&bytes);
-        slot.version.set(VERSION);
-        slot.len.set(u32::try_from(bytes.len()).map_err(io::Error::other)?);
-        slot.sequence.set(sequence);
-        slot.checksum = slot.expected_checksum();
+        let record = self.record(&state)?;
+        let superseded = record.as_ref().filter(|_| std::mem::take(&mut self.standing.lock().supersedes));
+        let sequence = superseded.map_or(durable.0, |record| record.number_beyond(durable.0)).wrapping_add(1);
+        let slot = Slot::new(sequence, self.key.as_deref(), mark, self.condition(), &state)?;
         self.standing.lock().attempted = state.clone();
         // Straight into the page cache, which keeps the secret out of the pool of I/O buffers. The lock goes along, so
         // that no later write can overtake this one.
         let standing = self.standing.clone();
         let write = move |file: &std::fs::File| {
-            file.write_all_at(slot.as_bytes(), sequence % 2 * SLOT_SPACING)?;
+            file.write_all_at(slot.as_bytes(), slot.offset())?;
             file.sync_data()?;
             (*durable, standing.lock().mark) = ((sequence, state), mark);
-            Ok(())
+            let Some(record) = record else { return Ok(()) };
+            record.write(slot.progress())?;
+            let may_lag = standing.lock().may_record_lag;
+            if may_lag { Ok(()) } else { record.sync() }
         };
         self.file.blocking(write).await
     }
@@ -242,12 +323,12 @@ impl AnchorFile {
                     .split_first_chunk()
                     .and_then(|(bytes, rest)| Some((Condition::decode(*bytes)?, rest)))?,
             };
-            Some(Contents { sequence: newest.sequence.get(), mark, condition, state: state.to_vec().into() })
+            Some(Contents { progress: newest.progress(), mark, condition, state: state.to_vec().into() })
         };
         let wrong_length = || invalid("its length is wrong");
         let bytes = newest.bytes.get(..newest.len.get() as usize).ok_or_else(wrong_length)?;
-        match self.envelope() {
-            Some(envelope) => envelope.open(bytes, split).map_err(io::Error::other),
+        match &self.key {
+            Some(key) => newest.envelope(key).open(bytes, split).map_err(io::Error::other),
             None => split(bytes).ok_or_else(wrong_length),
         }
     }
@@ -261,6 +342,41 @@ impl AnchorFile {
     }
 }
 
+/// Rewrites an anchor for another machine key. It can be repeated. One that is damaged is left to a salvage, and an old
+/// copy is refused, since it would pass for the latest afterwards.
+pub fn reseal_anchor(path: &Path, from: &IdentityConfig, to: &IdentityConfig) -> Result<(), Failure> {
+    let open = |identity: &IdentityConfig| {
+        let key = identity.bound_machine_key()?;
+        Ok::<_, Failure>(AnchorFile::under(
+            std::fs::File::open(path)?,
+            key.as_ref(),
+            identity.key_directory(),
+        )?)
+    };
+    let reseal = || {
+        let (old, new) = (open(from)?, open(to)?);
+        let Contents { progress, mark, condition, state } = match old.read() {
+            _ if new.key.is_some() && new.read().is_ok() => return Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => return Ok(()),
+            read => read?,
+        };
+        if old.record(&state)?.is_some_and(|record| record.outdates(progress)) {
+            return Err(Failure::tampering("it is an older copy"));
+        }
+        let (slot, mut bytes) = (
+            Slot::new(progress.number, new.key.as_deref(), mark, condition, &state)?,
+            Zeroizing::new([0; FILE_LEN]),
+        );
+        bytes[usize::try_from(slot.offset())?..][..size_of::<Slot>()].copy_from_slice(slot.as_bytes());
+        files::replace(path, &*bytes)?;
+        new.record(&state)?
+            .map(|record| record.write(slot.progress()).and_then(|()| record.sync()))
+            .transpose()?;
+        Ok(())
+    };
+    reseal().map_err(|failure| failure.context(format!("cannot rewrite the anchor {path:?}")))
+}
+
 fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message.into())
 }
@@ -270,7 +386,8 @@ impl Anchor for AnchorFile {
         let mut durable = self.durable.lock().await;
         // A killed predecessor may have left its last update in the page cache alone.
         self.file.sync_data().await?;
-        let Contents { sequence, mark, condition, state } = self.read()?;
+        let Contents { progress, mark, condition, state } = self.read()?;
+        let record = self.record(&state)?;
         let mut standing = self.standing.lock();
         // The broker has witnessed what was read first, so no other copy may take its place.
         if !durable.1.is_empty()
@@ -280,8 +397,10 @@ impl Anchor for AnchorFile {
         }
         if durable.1.is_empty() {
             standing.condition = condition;
+            standing.is_old_copy = record.is_some_and(|record| record.outdates(progress));
         }
-        (*durable, standing.mark, standing.attempted) = ((sequence, state.clone()), mark, state.clone());
+        (*durable, standing.mark, standing.attempted) =
+            ((progress.number, state.clone()), mark, state.clone());
         Ok(state)
     }
 
@@ -300,7 +419,7 @@ mod tests {
     #[test]
     fn a_torn_update_leaves_the_one_before_and_two_bad_slots_are_an_error() {
         let file = tempfile::tempfile().unwrap();
-        let open = || AnchorFile::under(file.try_clone().unwrap(), None).unwrap();
+        let open = || AnchorFile::under(file.try_clone().unwrap(), None, None).unwrap();
         let run = async {
             assert!(open().load().await.is_err());
             let anchor = open();
@@ -319,7 +438,7 @@ mod tests {
     #[test]
     fn an_older_copy_cannot_take_the_place_of_the_one_that_was_read() {
         let file = tempfile::tempfile().unwrap();
-        let open = || AnchorFile::under(file.try_clone().unwrap(), None).unwrap();
+        let open = || AnchorFile::under(file.try_clone().unwrap(), None, None).unwrap();
         let run = async {
             let (writer, reader, mut old) = (open(), open(), [0; 512]);
             writer.store(b"old").await.unwrap();
@@ -339,7 +458,7 @@ mod tests {
     #[test]
     fn under_a_machine_key_it_is_secret_and_no_other_anchor_passes() {
         let (file, key) = (tempfile::tempfile().unwrap(), Key::random());
-        let open = |key| AnchorFile::under(file.try_clone().unwrap(), key).unwrap();
+        let open = |key| AnchorFile::under(file.try_clone().unwrap(), key, None).unwrap();
         let run = async {
             open(None).store(b"forged").await.unwrap();
             open(Some(&key)).load().await.unwrap_err();
@@ -348,6 +467,12 @@ mod tests {
             let mut stored = [0; 512];
             file.read_exact_at(&mut stored, SLOT_SPACING).unwrap();
             assert!(stored != [0; 512] && !stored.windows(6).any(|bytes| bytes == b"secret"));
+            // An old slot cannot be given a later number.
+            let mut renumbered = Slot::read_from_bytes(&stored).unwrap();
+            renumbered.sequence += 2;
+            renumbered.checksum = renumbered.expected_checksum();
+            file.write_all_at(renumbered.as_bytes(), SLOT_SPACING).unwrap();
+            open(Some(&key)).load().await.unwrap_err();
         };
         hazel_rt::block_on(run).unwrap();
     }
@@ -363,7 +488,7 @@ mod tests {
             slot in 0..2u64, at in 0..size_of::<Slot>() as u64, flip in 1..=255u8,
         ) {
             let file = tempfile::tempfile().unwrap();
-            let open = || AnchorFile::under(file.try_clone().unwrap(), None).unwrap();
+            let open = || AnchorFile::under(file.try_clone().unwrap(), None, None).unwrap();
             let run = async {
                 let anchor = open();
                 for state in &states {

@@ -34,6 +34,10 @@ const ANSWER_TIME: Duration = Duration::from_millis(500);
 const WENT_BACK: &str =
     "it was rolled back together with its anchor: a gateway has flushed later writes to it";
 
+const OLD_COPY: &str = "its anchor is an older copy: the key directory has a record of a later one";
+/// How long a flush may be missing from the anchor's record after a power cut, unless a volume is strict.
+const RECORD_INTERVAL: Duration = Duration::from_secs(1);
+
 #[derive(Clone)]
 pub(crate) enum State {
     Opening,
@@ -191,6 +195,9 @@ impl Bay {
         if condition.went_back {
             return Err(self.place().refuse(WENT_BACK));
         }
+        if anchor.is_old_copy() {
+            return Err(self.place().refuse(OLD_COPY));
+        }
         let locked = self.locate(id).await.and_then(|place| Ok((lock_disk(&place)?, place)));
         if locked.is_err() {
             note_lost_cache(&anchor).await;
@@ -305,8 +312,16 @@ impl Bay {
             let guarding = async {
                 if let Some(door) = &door { door.guard().await } else { std::future::pending().await }
             };
-            let outcome =
-                or(or(stopped, or(refused, shown_old)), or(reporting, or(guarding, device.tend()))).await;
+            let recording = async {
+                loop {
+                    hazel_rt::sleep(RECORD_INTERVAL).await;
+                    if let Err(error) = device.anchor.sync_record().await {
+                        tracing::error!(%error, "cannot sync the anchor's record in the key directory");
+                    }
+                }
+            };
+            let chores = or(or(reporting, recording), or(guarding, device.tend()));
+            let outcome = or(or(stopped, or(refused, shown_old)), chores).await;
             door.into_iter().for_each(LinkDoor::close);
             outcome
         };
@@ -321,6 +336,7 @@ impl Bay {
 }
 
 async fn close(device: &Device) {
+    device.anchor.let_record_lag(false);
     let Some(store) = device.keeper.store() else { return };
     match timeout(CLOSE_TIME, store.close()).await {
         Ok(Ok(())) => {

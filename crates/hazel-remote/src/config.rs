@@ -33,7 +33,7 @@ pub struct Config {
     /// A trusted directory with an anchor, and a link, for each disk that was added.
     pub shelf: PathBuf,
     /// Whether the anchors could be rolled back too, so that only what the broker has witnessed is safe. If not set,
-    /// that is so on a machine with a key of its own.
+    /// that is so on a machine with a key of its own but no key directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wait_for_witness: Option<bool>,
     /// Memory for each disk's cached set sectors. Each MiB covers 144 MiB of data, or 336 on the `inline` layout.
@@ -120,7 +120,8 @@ impl Config {
     }
 
     pub(crate) fn waits_for_witness(&self) -> bool {
-        self.wait_for_witness.unwrap_or(self.identity.machine_key.is_some())
+        self.wait_for_witness
+            .unwrap_or(self.identity.machine_key.is_some() && self.identity.key_directory().is_none())
     }
 
     pub(crate) fn budgets(&self) -> Budgets {

@@ -20,7 +20,7 @@ const MAX_CONNECTIONS: usize = 1 << 15;
 pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     config.listen.check_transport().map_err(Failure::usage)?;
     let identity = Identity::load(&config.identity, Role::Remote)?;
-    identity.check_unexpired()?;
+    identity.check_usable()?;
     let follower = Follower::new(Broker::remote(&config.kbs, &identity).map_err(Failure::usage)?, identity);
     let workers = config.workers.unwrap_or_default().start()?;
     // Opening a store starts a new epoch, so it comes last: a start that fails changes nothing.

@@ -94,6 +94,9 @@ impl Device {
     }
 
     pub(crate) fn witness_wait(&self, volume: &Volume) -> Option<WitnessWait> {
+        if volume.traits.strict {
+            self.anchor.let_record_lag(false);
+        }
         WitnessWait::new(self.witnessed.clone(), volume.traits).filter(|_| self.waits_for_witness)
     }
 
@@ -158,6 +161,8 @@ impl Device {
     }
 
     async fn conform_to(self: &Arc<Self>, view: &View) -> Option<()> {
+        let mut own = view.volumes.iter().filter(|volume| volume.devices.contains(&self.id));
+        self.anchor.let_record_lag(view.device(self.id).is_some() && own.all(|volume| !volume.traits.strict));
         // It comes first, since a catalog that is old may not even know this disk. Deletions go on if it fails.
         let labelled = self.relabel().await;
         let Some(listed) = view.device(self.id) else {

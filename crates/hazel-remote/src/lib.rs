@@ -19,6 +19,7 @@ mod link_service;
 mod outage;
 mod permits;
 mod place;
+mod progress;
 mod provision;
 mod rivals;
 mod salvage;
@@ -29,6 +30,7 @@ mod shelf;
 mod witness;
 mod writer;
 
+pub use anchor_file::reseal_anchor;
 pub use config::Config;
 pub use daemon::run;
 pub use device::DeviceVolume;

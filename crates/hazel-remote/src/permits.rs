@@ -54,9 +54,7 @@ impl Permits {
         if let Err(error) = self.anchor.note(|condition| condition.permits = digest).await {
             tracing::error!(%error, "cannot record in the anchor who may use the disk");
         }
-        // If this fails, so does the next step.
-        let _ = std::fs::remove_file(&self.path);
-        if let Err(error) = files::create(&self.path, &bytes, 0o600) {
+        if let Err(error) = files::put(&self.path, &bytes, 0o600) {
             tracing::warn!(%error, "after a restart, gateways will have to wait for hazel-kbs");
         }
     }

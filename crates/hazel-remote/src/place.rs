@@ -62,6 +62,15 @@ impl Place {
             .collect())
     }
 
+    /// Every anchor that a server with these settings has, those of removed disks too.
+    pub fn anchor_files(config: &Config) -> Vec<PathBuf> {
+        let shelved = fs::read_dir(&config.shelf).into_iter().flatten().flatten().map(|entry| entry.path());
+        let shelved =
+            shelved.filter(|path| path.extension().is_some_and(|it| it == "anchor" || it == "removed"));
+        let first = [config.anchor.clone(), config.anchor.with_added_extension("removed")];
+        first.into_iter().filter(|path| path.exists()).chain(shelved).collect()
+    }
+
     /// Where a device is, or would be, on the shelf.
     pub fn on_shelf(config: &Config, device: DeviceId, disk: &Path) -> Result<Self, Failure> {
         files::ensure_dir(&config.shelf, 0o700)?;

@@ -55,9 +55,9 @@ impl Examined {
         Ok(Self { salvage, anchor, place, identity })
     }
 
-    /// Whether a gateway has shown that it was rolled back together with its anchor.
+    /// Whether a gateway or the key directory has shown that its anchor was rolled back.
     pub fn went_back(&self) -> bool {
-        self.anchor.as_ref().is_some_and(|anchor| anchor.condition().went_back)
+        self.anchor.as_ref().is_some_and(|anchor| anchor.condition().went_back || anchor.is_old_copy())
     }
 
     /// What its anchor would show the broker.
@@ -72,6 +72,7 @@ impl Examined {
         let state = salvage.commit(now).await.map_err(|error| place.explain(error))?;
         let anchor = anchor.map_or_else(|| AnchorFile::create(&place.anchor, &identity), Ok)?;
         anchor.set_run(Some(run));
+        anchor.supersede_copies();
         anchor.set_condition(|condition| *condition = Condition::default());
         anchor.store(&state).await.map_err(|error| place.explain(OpenError::Anchor(error)))?;
         place.end_outage();

@@ -33,21 +33,36 @@ pub fn create(path: &Path, contents: &[u8], mode: u32) -> Result<(), FileError> 
 /// writers out. If only the last step fails, which makes the change durable, the file has changed all the same.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<(), FileError> {
     let path = path.canonicalize().map_err(|source| FileError { path: path.into(), source })?;
+    write_through_draft(&path, contents, 0o600, |file| {
+        let (old, new) = (path.metadata()?, file.metadata()?);
+        if (new.uid(), new.gid()) != (old.uid(), old.gid()) {
+            fchown(file, Some(old.uid()), Some(old.gid()))?;
+        }
+        file.set_permissions(old.permissions())
+    })
+}
+
+/// As [`replace`], for a file that may not exist yet. It gets the given mode, less the umask.
+pub fn put(path: &Path, contents: &[u8], mode: u32) -> Result<(), FileError> {
+    write_through_draft(path, contents, mode, |_| Ok(()))
+}
+
+fn write_through_draft(
+    path: &Path,
+    contents: &[u8],
+    mode: u32,
+    prepare: impl Fn(&File) -> io::Result<()>,
+) -> Result<(), FileError> {
     let draft = path.with_added_extension("new");
     let write = || {
-        let old = path.metadata()?;
         // A crash may have left one, and if that fails, so does the next step.
         let _ = fs::remove_file(&draft);
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-        let new = file.metadata()?;
-        if (new.uid(), new.gid()) != (old.uid(), old.gid()) {
-            fchown(&file, Some(old.uid()), Some(old.gid()))?;
-        }
-        file.set_permissions(old.permissions())?;
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
+        prepare(&file)?;
         file.write_all(contents)?;
         file.sync_all()?;
-        fs::rename(&draft, &path)?;
-        sync_parent(&path)
+        fs::rename(&draft, path)?;
+        sync_parent(path)
     };
     write().map_err(|source| {
         let _ = fs::remove_file(&draft);
@@ -69,6 +84,14 @@ pub fn ensure_dir(path: &Path, mode: u32) -> Result<(), FileError> {
     if path.is_dir() { Ok(()) } else { create_dir(path, mode) }
 }
 
+/// The same, along with the parents that it lacks.
+pub fn ensure_dirs(path: &Path, mode: u32) -> Result<(), FileError> {
+    let missing: Vec<_> =
+        path.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.is_dir()).collect();
+    // Another process may be making the same ones.
+    missing.into_iter().rev().try_for_each(|it| create_dir(it, mode).or_else(|_| ensure_dir(it, mode)))
+}
+
 /// Durably adds to the end of a file.
 pub fn append(path: &Path, contents: &[u8]) -> Result<(), FileError> {
     let append = |mut file: File| file.write_all(contents).and_then(|()| file.sync_all());
@@ -77,6 +100,15 @@ pub fn append(path: &Path, contents: &[u8]) -> Result<(), FileError> {
         .open(path)
         .and_then(append)
         .map_err(|source| FileError { path: path.into(), source })
+}
+
+/// Gives what root has made to the owner of `model`, whom an operator's `sudo` would otherwise lock out.
+pub fn hand_over(file: &File, model: &Path) -> io::Result<()> {
+    let model = model.metadata()?;
+    if file.metadata()?.uid() == 0 && model.uid() != 0 {
+        fchown(file, Some(model.uid()), Some(model.gid()))?;
+    }
+    Ok(())
 }
 
 /// Makes the creation, renaming or removal of `path` durable.

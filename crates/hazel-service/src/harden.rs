@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::mman::{MlockAllFlags, mlockall};
@@ -16,6 +17,8 @@ use crate::Failure;
 const PR_SET_IO_FLUSHER: libc::c_int = 57;
 /// From `linux/capability.h`.
 const CAP_IPC_LOCK: u32 = 14;
+
+static IS_ALL_LOCKED: AtomicBool = AtomicBool::new(false);
 
 /// Forbids core dumps, locks memory where that is safe, marks the process as part of the write-back
 /// path where permitted, and makes a file-size limit an error.
@@ -31,10 +34,12 @@ pub fn harden() -> Result<(), Failure> {
     if let Err(error) = mark_io_flusher() {
         tracing::debug!(%error, "not marked as an I/O flusher, which needs CAP_SYS_RESOURCE");
     }
-    if !lock_memory() && swap_is_active() {
+    IS_ALL_LOCKED.store(lock_memory(), Ordering::Relaxed);
+    if !is_all_locked() && swap_is_active() {
         tracing::warn!(
-            "memory is not locked and swap is on, so plaintext may reach the swap device; grant CAP_IPC_LOCK, \
-             lift the limit (`ulimit -l unlimited`, LimitMEMLOCK=infinity), or encrypt the swap device"
+            "swap is on and only keys and buffers are locked, so a library's copy of a key or of plaintext may reach \
+         the swap device; grant CAP_IPC_LOCK, lift the limit (`ulimit -l unlimited`, LimitMEMLOCK=infinity), or \
+         encrypt the swap device"
         );
     }
     Ok(())
@@ -70,7 +75,11 @@ fn may_exceed_lock_limit(status: &str, uid_map: &str) -> bool {
     capabilities & (1 << CAP_IPC_LOCK) != 0 && first_namespace
 }
 
-fn swap_is_active() -> bool {
+pub(crate) fn is_all_locked() -> bool {
+    IS_ALL_LOCKED.load(Ordering::Relaxed)
+}
+
+pub(crate) fn swap_is_active() -> bool {
     read_proc("swaps").lines().count() > 1
 }
 

@@ -2,12 +2,14 @@
 
 use std::env;
 use std::ffi::OsStr;
-use std::io;
-use std::os::linux::net::SocketAddrExt;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+
+use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
 
 /// Leaves most of the watchdog's time for work that blocks the runtime's thread.
 const PINGS_PER_TIMEOUT: u32 = 8;
@@ -17,12 +19,13 @@ static READY: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn ready() {
     if !READY.swap(true, Ordering::Relaxed) {
-        notify("READY=1");
+        crate::held_ports::release(|_| true);
+        notify("READY=1", None);
     }
 }
 
 pub(crate) fn stopping() {
-    notify("STOPPING=1");
+    notify("STOPPING=1", None);
 }
 
 /// Pings the watchdog for as long as the runtime that this is spawned on makes progress.
@@ -32,7 +35,7 @@ pub(crate) async fn feed_watchdog() {
         tokio::time::sleep(timeout / PINGS_PER_TIMEOUT).await;
         // An earlier ping would arm the watchdog during the start, whose recovery blocks this thread.
         if READY.load(Ordering::Relaxed) {
-            notify("WATCHDOG=1");
+            notify("WATCHDOG=1", None);
         }
     }
 }
@@ -43,20 +46,29 @@ fn watchdog_timeout() -> Option<Duration> {
     (is_ours && micros > 0).then(|| Duration::from_micros(micros))
 }
 
-fn notify(state: &str) {
+pub(crate) fn notify(state: &str, descriptor: Option<BorrowedFd>) {
     if let Some(socket) = env::var_os("NOTIFY_SOCKET").filter(|socket| !socket.is_empty())
-        && let Err(error) = send(&socket, state)
+        && let Err(error) = send(&socket, state, descriptor)
     {
         tracing::warn!(%error, state, "cannot notify systemd");
     }
 }
 
-fn send(socket: &OsStr, state: &str) -> io::Result<()> {
+fn send(socket: &OsStr, state: &str, descriptor: Option<BorrowedFd>) -> io::Result<()> {
     let address = match socket.as_bytes() {
-        [b'@', name @ ..] => SocketAddr::from_abstract_name(name)?,
-        _ => SocketAddr::from_pathname(socket)?,
+        [b'@', name @ ..] => UnixAddr::new_abstract(name)?,
+        _ => UnixAddr::new(socket)?,
     };
     let sender = UnixDatagram::unbound()?;
     sender.set_write_timeout(Some(SEND_TIMEOUT))?;
-    sender.send_to_addr(state.as_bytes(), &address).map(drop)
+    let descriptor = descriptor.map(|descriptor| [descriptor.as_raw_fd()]);
+    let rights = descriptor.as_ref().map(|descriptor| ControlMessage::ScmRights(descriptor));
+    sendmsg(
+        sender.as_raw_fd(),
+        &[IoSlice::new(state.as_bytes())],
+        rights.as_slice(),
+        MsgFlags::empty(),
+        Some(&address),
+    )?;
+    Ok(())
 }

@@ -8,14 +8,14 @@ use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Nqn, Uuid};
 use hazel_service::{Address, Causes, Failure, announce};
 use serde::Serialize;
+use std::path::PathBuf;
 
+use crate::handover::{Guest, Handover, Instructions, OWN_HOST_NAME};
 use crate::host::{self, SecretOptions};
 use crate::options::daemon_address;
 use crate::report::{self, Format};
 use crate::services::{self, Gateway, WORK_TIME, answer};
 use crate::session::{Session, Target};
-
-const OWN_HOST_NAME: &str = "/etc/nvme/hostnqn";
 
 #[derive(Args)]
 pub(crate) struct Attach {
@@ -36,6 +36,8 @@ pub(crate) struct Attach {
     #[arg(long)]
     accept_loss: bool,
     #[command(flatten)]
+    handover: Handover,
+    #[command(flatten)]
     format: Format,
 }
 
@@ -55,6 +57,10 @@ struct Attached {
     nqn: String,
     gateway: String,
     attestation: String,
+    /// The words of each command that the host runs first.
+    prepare: Vec<Vec<String>>,
+    /// Those with the host's secrets.
+    files: Vec<PathBuf>,
     /// The words of a command for each address.
     connect: Vec<Vec<String>>,
     /// Absent unless it was taken from another gateway.
@@ -145,7 +151,9 @@ impl Gate {
             Err(failure) => Err(failure),
         };
         if present.is_none() && !self.is_wanted_by_others(volume).await {
-            let ended = end(&mut self.session, &self.gateway, volume, &attachment, outcome.is_err()).await;
+            let ended =
+                end(&mut self.session, &self.gateway, volume, &attachment, outcome.is_err(), Vec::new())
+                    .await;
             return outcome.and_then(|value| ended.map(|_| value));
         }
         outcome
@@ -153,12 +161,15 @@ impl Gate {
 }
 
 /// Flushes a volume and erases its keys at a gateway, and then ends its attachment. Returns whether it was flushed.
+///
+/// The broker makes the changes in `then` in the same step. If it takes none, the gateway soon serves the volume again.
 pub(crate) async fn end(
     session: &mut Session,
     gateway: &Gateway,
     volume: &Volume,
     attachment: &Attachment,
     force: bool,
+    then: Vec<Change>,
 ) -> Result<bool, Failure> {
     drop(gateway.refresh().await);
     let request = DetachRequest { volume_id: volume.id.to_string(), force, visit: None };
@@ -171,9 +182,11 @@ pub(crate) async fn end(
             );
         }
     };
-    let stored = session.apply([Change::Detach { volume: volume.id, attachment: attachment.id }]).await;
+    let stored = session
+        .apply([vec![Change::Detach { volume: volume.id, attachment: attachment.id }], then].concat())
+        .await;
     stored.map_err(|failure| {
-        failure.context("the volume is stopped, but the broker still lists it; run this again")
+        failure.context("the volume is paused for 10 s, and its attachment stays as it was")
     })?;
     drop(gateway.refresh().await);
     Ok(flushed)
@@ -189,10 +202,6 @@ impl Attach {
         let shared = self.shared || present.is_some_and(|it| it.shared) && !self.takeover;
         let servers =
             present.filter(|_| self.server.is_empty()).map_or(&self.server, |it| &it.servers).clone();
-        if let Some(present) = present.filter(|it| it.shared != shared) {
-            self.check_idle(&gate, &volume).await?;
-            end(&mut gate.session, &gate.gateway, &volume, present, false).await?;
-        }
         let (attachment, host) = (
             Attachment::new(key, shared, servers),
             self.host_rule(gate.session.home(target)?.is_some(), &volume)?,
@@ -207,25 +216,40 @@ impl Attach {
             host,
             rule: Some(rule),
         }));
-        gate.session.apply(changes).await?;
+        match present.filter(|it| it.shared != shared) {
+            Some(present) => {
+                self.check_idle(&gate, &volume).await?;
+                end(&mut gate.session, &gate.gateway, &volume, present, false, changes).await?;
+            }
+            None => gate.session.apply(changes).await?,
+        }
 
         let took_over = self.takeover && volume.attachments.iter().any(|it| it.machine != key);
         let opened = gate.open(&volume, self.accept_loss).await;
         if opened.is_err() && present.is_none() && !took_over {
-            end(&mut gate.session, &gate.gateway, &volume, &attachment, true).await?;
+            end(&mut gate.session, &gate.gateway, &volume, &attachment, true, Vec::new()).await?;
         }
-        let OpenResponse { commands, mut notes, kept_all, .. } = opened?;
-        notes.extend(host.as_ref().and_then(|(_, rule)| host::kernel_warning(rule)));
-        let options = host.map(|(nqn, rule)| host::connect_options(&nqn, &rule)).unwrap_or_default();
-        let words =
-            |command: &String| command.split(' ').map(String::from).chain(options.iter().cloned()).collect();
+        let OpenResponse { portals, mut notes, kept_all, .. } = opened?;
+        let (subsystem, mut instructions) = (nqn(&volume), Instructions::default());
+        let mut connect: Vec<_> =
+            portals.iter().map(|portal| hazel_local::connect_command(portal, &subsystem)).collect();
+        if let Some((name, rule)) = &host {
+            instructions = self.handover.instruct(target, &Guest { name, rule, subsystem }, &portals)?;
+            notes.extend(instructions.notes.drain(..).chain(host::kernel_warning(rule)));
+            connect
+                .iter_mut()
+                .zip(&*instructions.options)
+                .for_each(|(words, options)| words.extend_from_slice(options));
+        }
         let was_durable =
             volume.traits.strict || volume.traits.read_only || volume.attachments.iter().all(|it| it.shared);
         let attached = Attached {
             nqn: nqn(&volume).to_string(),
             gateway: gate.session.machine_name(key),
             attestation: gate.peer.attestation(),
-            connect: commands.iter().map(words).collect(),
+            prepare: instructions.prepare,
+            files: instructions.files,
+            connect,
             may_have_lost_writes: took_over.then_some(!kept_all && !was_durable),
             notes,
         };
@@ -261,7 +285,7 @@ impl Attached {
             "volume {:?} is attached to machine {gateway:?} ({attestation}). Connect to it, as root, with",
             volume.name
         ));
-        self.connect.iter().for_each(|words| announce(report::command(words)));
+        self.prepare.iter().chain(&self.connect).for_each(|words| announce(report::command(words)));
         self.notes.iter().for_each(|note| announce(report::plain(note)));
         match self.may_have_lost_writes {
             Some(true) => announce(
@@ -303,7 +327,7 @@ impl Detach {
         })?;
         let machine = session.machine_name(attachment.machine);
         let flushed = match gateway.filter(|_| reached == Some(attachment.machine)) {
-            Some(gateway) => end(&mut session, &gateway, &volume, attachment, self.force).await?,
+            Some(gateway) => end(&mut session, &gateway, &volume, attachment, self.force, Vec::new()).await?,
             None if self.force => {
                 session.apply([Change::Detach { volume: volume.id, attachment: attachment.id }]).await?;
                 false

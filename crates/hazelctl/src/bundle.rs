@@ -5,13 +5,12 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use clap::Args;
-use hazel_control::{IdentityConfig, KeySource, Role};
+use hazel_control::{IdentityConfig, KeySource, Private, Role};
 use hazel_remote::Place;
 use hazel_service::{Address, Failure, announce, config, files};
 
-use crate::deployment::{
-    self, Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, SERVICES, TRUSTED, config_name,
-};
+use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, SERVICES, TRUSTED, config_name};
+use crate::keys::{self, STORE_KEY};
 use crate::made::Made;
 use crate::options::{control_address, daemon_address, usable_address};
 use crate::session::Target;
@@ -32,19 +31,24 @@ pub(crate) struct Bundle {
     /// Where hosts connect to hazel-local; may be repeated [default: as now]
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     listen: Vec<Address>,
+    /// Let hazel-local serve NVMe without TLS off loopback, as RDMA and older hosts need
+    #[arg(long)]
+    allow_plaintext: bool,
 }
 
 /// One machine's directory.
 struct Part<'a> {
     from: &'a Path,
     to: PathBuf,
+    /// Its service's files there.
+    identity: IdentityConfig,
 }
 
 impl Bundle {
     pub(crate) fn run(&self, target: &Target) -> Result<(), Failure> {
         hazel_service::harden()?;
         let (deployment, dir) = (target.deployment()?, target.dir()?);
-        let _locks = (deployment::lock(dir)?, lock_services(deployment)?);
+        let _locks = deployment.lock_stopped()?;
         let mut kbs: hazel_kbs::Config = config::load(&dir.join(KBS_CONFIG))?;
         let mut remote: hazel_remote::Config = config::load(&dir.join(REMOTE_CONFIG))?;
         let mut local: hazel_local::Config = config::load(&dir.join(LOCAL_CONFIG))?;
@@ -65,26 +69,59 @@ impl Bundle {
         if !self.listen.is_empty() {
             local.listen.clone_from(&self.listen);
         }
-        local.check_listeners()?;
+        local.allow_plaintext |= self.allow_plaintext;
+        crate::options::check_new_gateway(&local)?;
 
         let mut made = Made::default();
         made.tree(self.out.clone())?;
-        let part = self.part(dir, Role::Kbs, &kbs, &kbs.identity)?;
-        kbs.store_key
-            .file()
-            .into_iter()
-            .chain((!kbs.is_shared()).then_some(&*kbs.directory))
-            .try_for_each(|path| part.copy(path))?;
-        part.copy(&Path::new(TRUSTED).join("admin.pem"))?;
+        // A bundle has to carry its keys to its machine.
+        let key_directory = deployment.needed_kbs()?.identity.key_directory();
+        let stored_key = kbs.store_key.resolve(&dir.join(KBS_CONFIG));
+        let has_our_key = key_directory
+            .as_ref()
+            .is_some_and(|keys| stored_key.file().is_some_and(|it| keys::is_inside(it, &keys.0)));
+        if has_our_key {
+            kbs.store_key = KeySource::File(Path::new(TRUSTED).join(STORE_KEY));
+        }
+        let sealed = [&mut kbs.identity, &mut local.identity, &mut remote.identity].map(|identity| {
+            let sealed = identity.resolve(&dir.join(KBS_CONFIG));
+            identity.machine_key = None;
+            sealed
+        });
 
-        let part = self.part(dir, Role::Local, &local, &local.identity)?;
-        part.copy(&Path::new(TRUSTED).join("tenant.pem"))?;
-        local.nbd_tls.iter().try_for_each(|path| part.copy(path))?;
+        let part = self.part(dir, Role::Kbs, &kbs, &kbs.identity, &sealed[0])?;
+        match kbs.store_key.file() {
+            Some(_) if has_our_key => {
+                kbs.store_key.resolve(&part.to.join(KBS_CONFIG)).create(&stored_key.load()?)?
+            }
+            file => file.into_iter().try_for_each(|path| part.copy(path))?,
+        }
+        (!kbs.is_shared()).then(|| part.copy(&kbs.directory)).transpose()?;
+        part.copy_credential(Role::Admin)?;
 
-        let part = self.part(dir, Role::Remote, &remote, &remote.identity)?;
+        let part = self.part(dir, Role::Local, &local, &local.identity, &sealed[1])?;
+        part.copy_credential(Role::Tenant)?;
+        local.nbd_tls.iter().chain([&local.resend_dir]).try_for_each(|path| part.copy(path))?;
+        if is_inside(&local.resend_dir) {
+            hazel_local::reseal_logs(&part.to.join(&local.resend_dir), &sealed[1], &part.identity)?;
+        }
+
+        let part = self.part(dir, Role::Remote, &remote, &remote.identity, &sealed[2])?;
         [&remote.anchor, &remote.anchor.with_added_extension("removed"), &remote.shelf]
             .iter()
             .try_for_each(|path| part.copy(path))?;
+        for anchor in Place::anchor_files(&remote.resolve(&part.to.join(REMOTE_CONFIG))) {
+            if sealed[2].machine_key.is_some() && !anchor.starts_with(&part.to) {
+                return Err(Failure::usage(format!(
+                    "{anchor:?} is under this machine's key; move it into the deployment first"
+                )));
+            }
+            sealed[2]
+                .machine_key
+                .as_ref()
+                .map(|_| hazel_remote::reseal_anchor(&anchor, &sealed[2], &part.identity))
+                .transpose()?;
+        }
         Place::all(&deployment.needed_remote()?)?.iter().try_for_each(|place| part.link(&place.disk))?;
         // The original loses its settings before the bundle gains them, so wherever this is killed, only one can start.
         for file in SERVICES.map(|role| dir.join(config_name(role))) {
@@ -96,7 +133,8 @@ impl Bundle {
         made.keep();
 
         announce(format_args!(
-            "made kbs, remote and local in {:?}; move each to its machine, and run its daemon there",
+            "made kbs, remote and local in {:?}; move each to its machine, and run its daemon there\n\
+             note: each has its keys in it until you run `hazelctl move-keys` there",
             self.out
         ));
         if local.kbs.iter().chain(&remote.advertise).any(Address::is_loopback) {
@@ -112,8 +150,9 @@ impl Bundle {
                 "note: on other hardware, each machine needs `hazelctl machine update` and a place in the policy",
             );
         }
+        let with_keys = key_directory.map(|keys| format!(" and {:?}", keys.0)).unwrap_or_default();
         announce(format_args!(
-            "warning: {dir:?} no longer starts, but still has every secret; once the machines run, delete it"
+            "warning: {dir:?} no longer starts, but still has every secret; once the machines run, delete it{with_keys}"
         ));
         Ok(())
     }
@@ -124,29 +163,25 @@ impl Bundle {
         role: Role,
         settings: &impl serde::Serialize,
         identity: &IdentityConfig,
+        sealed: &IdentityConfig,
     ) -> Result<Part<'a>, Failure> {
-        let part = Part { from, to: self.out.join(role.to_string()) };
+        let to = self.out.join(role.to_string());
+        let part = Part { from, identity: identity.resolve(&to.join(config_name(role))), to };
         files::create_dir(&part.to, 0o755)?;
         files::create_dir(&part.to.join(TRUSTED), 0o700)?;
         config::create(&part.to.join(config_name(role)).with_added_extension(DRAFT), settings)?;
-        identity.files().iter().try_for_each(|path| part.copy(path))?;
+        [&identity.ca, &identity.certificate].iter().try_for_each(|path| part.copy(path))?;
+        for file in Private::ALL {
+            match identity.path_of(file) {
+                path if is_inside(&path) => {
+                    fs::create_dir_all(part.to.join(&path).with_file_name("."))?;
+                    part.identity.write_private(file, &sealed.read_private(file)?)?;
+                }
+                path => part.leave(&path),
+            }
+        }
         Ok(part)
     }
-}
-
-/// A copy of a store or an anchor that is in use would be stale at once.
-fn lock_services(deployment: Deployment) -> Result<Vec<fs::File>, Failure> {
-    let (kbs, places) = (deployment.needed_kbs()?, Place::all(&deployment.needed_remote()?)?);
-    let paths =
-        places.into_iter().map(|place| place.anchor).chain((!kbs.is_shared()).then_some(kbs.directory));
-    let lock = |path: PathBuf| {
-        let file = fs::File::open(&path)
-            .map_err(|error| Failure::new(error).context(format!("cannot open {path:?}")))?;
-        hazel_service::lock(&file, &path)
-            .map_err(|error| Failure::new(error).context("stop the deployment first"))?;
-        Ok(file)
-    };
-    paths.map(lock).collect()
 }
 
 fn is_inside(path: &Path) -> bool {
@@ -181,6 +216,15 @@ impl Part<'_> {
         copied
             .and_then(|()| files::sync_parent(&to))
             .map_err(|error| Failure::new(error).context(format!("cannot copy {from:?}")))
+    }
+
+    /// Copies the credential itself, wherever the deployment keeps it.
+    fn copy_credential(&self, role: Role) -> Result<(), Failure> {
+        let path = IdentityConfig::in_dir(Path::new(TRUSTED), role).certificate;
+        match hazel_control::KeyDirectory::referred_to_by(&self.from.join(&path)) {
+            Some(kept) => Ok(files::create(&self.to.join(path), &keys::read(&kept)?, 0o600)?),
+            None => self.copy(&path),
+        }
     }
 
     /// A disk gets a second name, since a copy could take hours.

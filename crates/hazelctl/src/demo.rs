@@ -20,7 +20,7 @@ use nix::unistd::Pid;
 
 pub(crate) fn run() -> Result<(), Failure> {
     let dir = tempfile::Builder::new().prefix("hazel-demo-").tempdir()?;
-    let disk_path = dir.path().join("disk.img");
+    let disk_path = dir.path().join("hazel/disk.img");
     let mut server = Server::start(dir.path())?;
     let (address, nqn) = server.await_ready()?;
     announce(format_args!(
@@ -47,7 +47,8 @@ struct Server(Child);
 impl Server {
     fn start(dir: &Path) -> Result<Self, Failure> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg("up").arg(dir).args(["--size", "16M", "--listen", "127.0.0.1:0"]).env("HAZEL_LOG", "off");
+        command.arg("up").arg(dir.join("hazel")).arg("--keys").arg(dir);
+        command.args(["--size", "16M", "--listen", "127.0.0.1:0"]).env("HAZEL_LOG", "off");
         command.env_remove("HAZEL_BROKER");
         Ok(Self(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?))
     }

@@ -118,6 +118,34 @@ impl<'a> Deployment<'a> {
         })
     }
 
+    /// Keeps all of its services from starting, and fails if one runs, until the result is dropped.
+    pub(crate) fn lock_stopped(self) -> Result<Vec<File>, Failure> {
+        let places = self.remote()?.as_ref().map(hazel_remote::Place::all).transpose()?.unwrap_or_default();
+        let store = self.kbs()?.filter(|kbs| !kbs.is_shared()).map(|kbs| kbs.directory);
+        let lock_file = |path: PathBuf| {
+            let file = File::open(&path)
+                .map_err(|error| Failure::new(error).context(format!("cannot open {path:?}")))?;
+            hazel_service::lock(&file, &path)
+                .map_err(|error| Failure::new(error).context("stop the deployment first"))?;
+            Ok(file)
+        };
+        let paths = places.into_iter().map(|place| place.anchor).chain(store);
+        let locks = std::iter::once(lock(self.dir)).chain(paths.map(lock_file)).collect::<Result<_, _>>()?;
+        // A gateway takes no lock.
+        if self.is_running() {
+            Err(Failure::new("one of its services runs; stop the deployment first"))
+        } else {
+            Ok(locks)
+        }
+    }
+
+    /// Whether any of its services has its admin socket open.
+    pub(crate) fn is_running(self) -> bool {
+        let Ok(dir) = self.dir.metadata() else { return false };
+        let sockets = std::fs::read_to_string("/proc/net/unix").unwrap_or_default();
+        sockets.contains(&format!("@hazel/{}/{}/", dir.dev(), dir.ino()))
+    }
+
     /// The addresses at which this machine's services look for the broker.
     pub(crate) fn brokers(self) -> Result<Vec<hazel_service::Address>, Failure> {
         match self.local()? {
@@ -125,6 +153,26 @@ impl<'a> Deployment<'a> {
             None => Ok(self.remote()?.map(|remote| remote.kbs).unwrap_or_default()),
         }
     }
+}
+
+/// Changes these settings, each named with its sections, and leaves the rest of the file as its owner wrote it.
+pub(crate) fn set_paths(file: &Path, paths: &[(&[&str], PathBuf)]) -> Result<(), Failure> {
+    if paths.is_empty() {
+        return Ok(());
+    }
+    let mut settings: toml_edit::DocumentMut = config::text(file)?.parse()?;
+    for (key, path) in paths {
+        let text = path
+            .to_str()
+            .ok_or_else(|| Failure::usage(format!("{path:?} is not UTF-8, as a setting must be")))?;
+        let (item, mut value) = (
+            key.iter().fold(settings.as_item_mut(), |item, part| &mut item[part]),
+            toml_edit::Value::from(text),
+        );
+        item.as_value().inspect(|old| value.decor_mut().clone_from(old.decor()));
+        *item = value.into();
+    }
+    Ok(hazel_service::files::replace(file, settings.to_string().as_bytes())?)
 }
 
 /// Keeps every other `init` and `up` out of an existing directory, until the result is dropped.

@@ -14,7 +14,7 @@ use hazel_service::Failure;
 use crate::deployment::TRUSTED;
 use crate::options::absolute;
 
-pub(crate) const MACHINE_KEY: &str = "machine.key";
+const MACHINE_KEY: &str = "machine.key";
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Hardware")]
@@ -34,7 +34,7 @@ pub(crate) struct Hardware {
     /// Seal keys to the TPM: the store key where the broker is, and else all of this machine's [default with init --broker]
     #[arg(long)]
     pub(crate) seal: bool,
-    /// Keep this machine's keys in plain files
+    /// Keep this machine's keys in files that need no TPM
     #[arg(long, conflicts_with = "seal")]
     pub(crate) no_seal: bool,
 }
@@ -63,16 +63,18 @@ impl Hardware {
         })
     }
 
-    /// A key with this name in the trusted directory.
-    pub(crate) fn key(&self, name: &str, is_sealed: bool) -> Result<KeySource, Failure> {
-        let (file, (device, pcrs)) = (Path::new(TRUSTED).join(name), self.tpm()?);
+    /// A key in this file.
+    pub(crate) fn key(&self, file: PathBuf, is_sealed: bool) -> Result<KeySource, Failure> {
+        let (device, pcrs) = self.tpm()?;
         Ok(if is_sealed { KeySource::Tpm { file, device, pcrs } } else { KeySource::File(file) })
     }
 
     /// A service's files, as they are written in its settings.
     pub(crate) fn identity(&self, role: Role, is_sealed: bool) -> Result<IdentityConfig, Failure> {
         Ok(IdentityConfig {
-            machine_key: is_sealed.then(|| self.key(MACHINE_KEY, true)).transpose()?,
+            machine_key: is_sealed
+                .then(|| self.key(Path::new(TRUSTED).join(MACHINE_KEY), true))
+                .transpose()?,
             attestation: self.attester()?,
             ..IdentityConfig::in_dir(Path::new(TRUSTED), role)
         })

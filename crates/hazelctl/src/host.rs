@@ -3,26 +3,30 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
+use hazel_control::admin::{OpenRequest, Portal};
 use hazel_control::{Change, Name, Role, Volume};
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
-use hazel_nvmf::{Credentials, Nqn, Secret};
+use hazel_nvmf::{Credentials, Secret};
 use hazel_service::{Failure, announce, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
+use crate::handover::{Guest, Handover};
 use crate::report::{self, Format};
-use crate::services;
+use crate::services::{self, Gateway, WORK_TIME, answer};
 use crate::session::{Session, Target, key_here};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Serve a host that proves its name, and print its secrets; one that has secrets keeps them
+    /// Serve a host that proves its name, and give it its secrets; one that has secrets keeps them
     Allow {
         #[command(flatten)]
         host: Host,
         #[command(flatten)]
         secrets: SecretOptions,
+        #[command(flatten)]
+        handover: Handover,
     },
     /// Refuse a host, on all of the tenant's volumes unless one is named, and cut it off if it is connected
     Deny(Host),
@@ -52,7 +56,7 @@ pub(crate) struct SecretOptions {
     /// Replace the host's secrets, which cuts off whoever is connected with the old ones
     #[arg(long)]
     new_secrets: bool,
-    /// Believe whoever gives this name
+    /// Believe whoever gives this name; off loopback, that needs allow_plaintext in local.toml
     #[arg(long, conflicts_with_all = ["secret_file", "ctrl_secret_file", "new_secrets"])]
     no_secrets: bool,
 }
@@ -118,11 +122,12 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Some(HostRule::Denied) => {
             volumes.iter().for_each(|it| announce(format_args!("{} is denied", subject_of(it))))
         }
-        Some(rule) => {
-            announce(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
-            announce(&*Zeroizing::new(report::command(&connect_options(nqn, rule))));
-            kernel_warning(rule).into_iter().for_each(announce);
-        }
+        Some(_) => {}
+    }
+    if let (Command::Allow { handover, .. }, Some(rule)) = (&command, &rule) {
+        let guest = Guest { name: nqn, rule, subsystem: crate::attach::nqn(&volume) };
+        let portals = portals(target, &session, &volume, home.is_some()).await?;
+        print_options(target, handover, &guest, &subject, &portals)?;
     }
     let is_configured = home.as_ref().is_some_and(|local| local.allowed_hosts.contains(&host.nqn));
     if rule == Some(HostRule::Denied) && old.is_none() && !is_configured {
@@ -140,13 +145,65 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     Ok(())
 }
 
-pub(crate) fn connect_options(nqn: &Nqn, rule: &HostRule) -> Zeroizing<Vec<String>> {
-    let mut words = Zeroizing::new(vec!["--hostnqn".into(), nqn.as_str().to_owned()]);
-    if let Some(secrets) = rule.credentials() {
-        let [host, controller] = [secrets.host(), secrets.controller()].map(|it| String::clone(&it.expose()));
-        words.extend(["--dhchap-secret".into(), host, "--dhchap-ctrl-secret".into(), controller]);
+/// Where the gateway serves a volume or will, as far as that can be told from here.
+async fn portals(
+    target: &Target,
+    session: &Session,
+    volume: &Volume,
+    is_at_home: bool,
+) -> Result<Vec<Portal>, Failure> {
+    if target.gateway.is_some() {
+        let (request, mut gateway) = (
+            OpenRequest { volume_id: volume.id.to_string(), accept_loss: false },
+            Gateway::needed(target, &session.identity)?.client(),
+        );
+        return Ok(answer(WORK_TIME, gateway.open(request))
+            .await
+            .map(|opened| opened.portals)
+            .unwrap_or_default());
     }
-    words
+    match target.optional_deployment()?.map(|deployment| deployment.local()).transpose()?.flatten() {
+        Some(local) => Ok(local.portals(is_at_home).await),
+        None => Ok(Vec::new()),
+    }
+}
+
+fn print_options(
+    target: &Target,
+    handover: &Handover,
+    guest: &Guest,
+    subject: &str,
+    portals: &[Portal],
+) -> Result<(), Failure> {
+    // The options for TLS are the same wherever the gateway is.
+    let anywhere = [Portal { needs_tls: true, ..Portal::default() }];
+    let shown = if portals.is_empty() { &anywhere } else { portals };
+    let instructions = handover.instruct(target, guest, shown)?;
+    if instructions.prepare.is_empty() {
+        announce(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
+    } else {
+        announce(format_args!("{subject} is allowed. As root there, run"));
+        instructions.prepare.iter().for_each(|words| announce(report::command(words)));
+        announce("and add these options to its `nvme connect` command:");
+    }
+    for (Portal { transport, host, port, needs_tls }, options) in shown.iter().zip(&*instructions.options) {
+        if shown.len() > 1 {
+            announce(report::plain(&format!("for -t {transport} -a {host} -s {port},")));
+        }
+        let tls = if *needs_tls && guest.rule.credentials().is_some() { " --tls" } else { "" };
+        announce(format_args!("{}{tls}", *Zeroizing::new(report::command(options))));
+    }
+    instructions.notes.iter().chain(&kernel_warning(guest.rule)).for_each(announce);
+    if portals.is_empty() {
+        announce(
+            "note: `hazelctl attach VOLUME --host NQN` gives the whole command, also for loopback or plaintext",
+        );
+    } else if guest.rule.credentials().is_none() && portals.iter().any(|portal| portal.needs_tls) {
+        announce(
+            "warning: without secrets it cannot use TLS, so off loopback it is refused unless local.toml has allow_plaintext = true",
+        );
+    }
+    Ok(())
 }
 
 #[derive(Serialize)]
@@ -166,7 +223,7 @@ struct Entry<'a> {
 
 /// For a rule that this machine's own kernel may be unable to meet.
 pub(crate) fn kernel_warning(rule: &HostRule) -> Option<String> {
-    let warning = "warning: a host needs DH-HMAC-CHAP for this, which Debian builds Linux 6.1 without; on such a host, boot a newer kernel, or use NBD with TLS";
+    let warning = "warning: a host needs DH-HMAC-CHAP or TLS for this, and Debian's Linux 6.1 has neither; on such a host, boot a newer kernel, or use NBD with TLS";
     (rule.credentials().is_some() && hazel_rt::kernel_is_before(6, 2)).then(|| warning.into())
 }
 

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use clap::{Args, Subcommand, ValueEnum};
-use hazel_control::{AttesterConfig, Change, Identity, IdentityConfig, Name, PrivateKey, Role};
+use hazel_control::{AttesterConfig, Change, Identity, IdentityConfig, KeySource, Name, PrivateKey, Role};
 use hazel_service::{Address, Failure, announce, config};
 use serde::Serialize;
 
 use crate::credential::Recipient;
 use crate::deployment::{KBS_CONFIG, SERVICES, TRUSTED, config_name};
 use crate::hardware::{self, Hardware};
-use crate::init::STORE_KEY;
+use crate::keys::{self, STORE_KEY};
 use crate::made::Made;
 use crate::options::{control_address, daemon_address, dialled, usable_address};
 use crate::report::{self, Format};
@@ -48,6 +48,9 @@ pub(crate) struct Enrolment {
     /// Where the service listens; for hazel-local it may be repeated
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     listen: Vec<Address>,
+    /// Let a hazel-local serve NVMe without TLS off loopback, as RDMA and older hosts need
+    #[arg(long)]
+    allow_plaintext: bool,
     /// The address that gateways dial to reach a hazel-remote, if it differs
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
     advertise: Option<Address>,
@@ -91,8 +94,8 @@ pub(crate) async fn enrol_service(
     files: &IdentityConfig,
     undo: &mut Vec<Change>,
 ) -> Result<Identity, Failure> {
-    if let Some(source) = &files.machine_key {
-        let hint = "cannot seal this machine's keys to a TPM; --no-seal keeps them in plain files";
+    if let Some(source @ KeySource::Tpm { .. }) = &files.machine_key {
+        let hint = "cannot seal this machine's keys to a TPM; --no-seal keeps them in files";
         source.create_if_missing().map_err(|error| Failure::new(error).context(hint))?;
     }
     let key = PrivateKey::random();
@@ -156,6 +159,12 @@ impl Enrolment {
         announce(format_args!(
             "enrolled machine {name:?}; start it with `hazel-{role} --config` and {file:?}"
         ));
+        if files.machine_key.is_none() {
+            announce(format_args!(
+                "note: it has its keys in it until you run `{}` on its machine",
+                keys::move_command(dir)
+            ));
+        }
         if let Err(cause) = admin.view.trust.admit(&peer) {
             announce(format_args!("warning: {}; see `hazelctl policy`", hazel_service::Causes(&cause)));
         }
@@ -185,7 +194,8 @@ impl Enrolment {
                 let mut tenants = admin.view.tenants.iter().map(|tenant| &tenant.name);
                 let found = tenants.find(|name| self.tenant.as_ref().is_none_or(|wanted| wanted == *name));
                 local.tenant = Some(found.cloned().ok_or_else(|| Failure::usage("there is no such tenant"))?);
-                local.check_listeners()?;
+                local.allow_plaintext = self.allow_plaintext;
+                crate::options::check_new_gateway(&local)?;
                 made.config(file.into(), &local)
             }
             (Role::Remote, [listen]) => {
@@ -205,7 +215,7 @@ impl Enrolment {
                 }
                 let mut kbs: hazel_kbs::Config = config::load(&deployment.dir.join(KBS_CONFIG))?;
                 (kbs.listen, kbs.metrics, kbs.identity) = (listen.clone(), self.metrics.clone(), identity);
-                kbs.store_key = self.hardware.key(STORE_KEY, self.hardware.seal)?;
+                kbs.store_key = self.hardware.key(Path::new(TRUSTED).join(STORE_KEY), self.hardware.seal)?;
                 kbs.store_key.resolve(file).create(&first.store_key.load()?)?;
                 made.config(file.into(), &kbs)
             }

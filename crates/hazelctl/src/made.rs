@@ -29,13 +29,13 @@ pub(crate) fn refuse_existing(dir: &Path) -> Result<(), Failure> {
 
 impl Made {
     /// Makes a directory and its parents, where they are missing.
-    pub(crate) fn directory(&mut self, dir: &Path) -> Result<(), Failure> {
+    fn directory(&mut self, dir: &Path, mode: u32) -> Result<(), Failure> {
         let missing: Vec<_> =
             dir.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
         for path in missing.into_iter().rev() {
             // A path such as `new/..` exists as soon as its parent does.
             if !path.exists() {
-                files::create_dir(path, 0o755)?;
+                files::ensure_dirs(path, mode)?;
                 self.directories.push(path.into());
             }
         }
@@ -44,7 +44,7 @@ impl Made {
 
     /// Makes room for a new deployment, and returns the lock on it.
     pub(crate) fn claim(&mut self, dir: &Path) -> Result<File, Failure> {
-        self.directory(dir)?;
+        self.directory(dir, 0o755)?;
         let lock = deployment::lock(dir)?;
         refuse_existing(dir).map(|()| lock)
     }
@@ -52,6 +52,19 @@ impl Made {
     /// Makes a deployment's trusted directory. All that is put there goes with it.
     pub(crate) fn trusted(&mut self, dir: &Path) -> Result<(), Failure> {
         self.tree(dir.join(TRUSTED))
+    }
+
+    /// Makes a key directory. All that is put there goes with it.
+    pub(crate) fn keys(&mut self, keys: &hazel_control::KeyDirectory) -> Result<(), Failure> {
+        let made = keys
+            .0
+            .parent()
+            .map_or(Ok(()), |place| self.directory(place, 0o700))
+            .and_then(|()| self.tree(keys.0.clone()));
+        made.map_err(|failure| {
+            failure.context("cannot keep the keys there; name another place with --keys DIR")
+        })?;
+        Ok(keys.ensure()?)
     }
 
     /// Makes a private directory. All that is put there goes with it.

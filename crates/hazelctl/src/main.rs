@@ -9,9 +9,11 @@ mod demo;
 mod deployment;
 mod disk;
 mod doctor;
+mod handover;
 mod hardware;
 mod host;
 mod init;
+mod keys;
 mod machine;
 mod made;
 mod manual;
@@ -119,7 +121,12 @@ enum Task {
         /// Replace a catalog that may be good, but whose store key is gone for ever
         #[arg(long)]
         store_key_lost: bool,
+        /// The place for a key directory that is gone [default: $XDG_STATE_HOME/hazel]
+        #[arg(long, value_name = "DIR", value_parser = options::absolute)]
+        keys: Option<PathBuf>,
     },
+    /// Take the keys out of a stopped deployment's directory, so that a copy of that gives nothing away
+    MoveKeys(keys::relocate::MoveKeys),
     /// Renew certificates now; those that are in use renew themselves
     Renew {
         /// [default: all of the deployment's]
@@ -158,9 +165,10 @@ impl Task {
             }
             Self::Salvage(options) => salvage::run(target, &options).await,
             Self::Backup { options, retire_older } => backup::create(target.dir()?, &options, retire_older),
-            Self::Restore { options, store_key_lost } => {
-                backup::restore(target.dir()?, &options, store_key_lost)
+            Self::Restore { options, store_key_lost, keys } => {
+                backup::restore(target.dir()?, &options, store_key_lost, keys.as_deref())
             }
+            Self::MoveKeys(command) => command.run(target),
             Self::Renew { credentials } => credential::renew(target, &credentials).await,
             Self::Audit(format) => audit::run(target, format.json).await,
             Self::Doctor(format) => doctor::run(target.dir.as_deref(), format.json),

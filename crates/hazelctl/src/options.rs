@@ -16,6 +16,9 @@ use crate::hardware::Hardware;
 pub(crate) struct Options {
     /// The directory that holds the deployment
     pub(crate) dir: PathBuf,
+    /// A trusted place outside DIR, which gets a directory for the keys [default: $XDG_STATE_HOME/hazel]
+    #[arg(long, value_name = "PLACE", value_parser = absolute)]
+    pub(crate) keys: Option<PathBuf>,
     /// What the tenant sees; K, M, G and T are powers of 1024 [default: 1G]
     #[arg(long, value_parser = volume_size)]
     pub(crate) size: Option<Size>,
@@ -34,10 +37,13 @@ pub(crate) struct Options {
     /// Make NBD clients use TLS and show a certificate; DIR has ca-cert.pem, server-cert.pem and server-key.pem
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub(crate) nbd_tls: Option<PathBuf>,
-    /// A host NQN to serve on addresses off loopback, unauthenticated (see `host allow`); may be repeated
+    /// Serve NVMe without TLS off loopback too, as RDMA and older hosts need; the network must be trusted
+    #[arg(long)]
+    pub(crate) allow_plaintext: bool,
+    /// A host NQN to serve off loopback with no secret, which needs --allow-plaintext (see `host allow`); may be repeated
     #[arg(long, value_name = "NQN")]
     pub(crate) allow_host: Vec<HostName>,
-    /// Serve every host on addresses off loopback
+    /// Serve every host on addresses off loopback, in plaintext
     #[arg(long, conflicts_with = "allow_host")]
     pub(crate) allow_any_host: bool,
     /// freshness, integrity or none [default: freshness]
@@ -90,6 +96,7 @@ impl Options {
         if !self.listen.is_empty() {
             local.listen.clone_from(&self.listen);
         }
+        local.allow_plaintext |= self.allow_plaintext;
         if self.nbd.is_some() {
             local.nbd.clone_from(&self.nbd);
         }
@@ -101,6 +108,12 @@ impl Options {
             local.allow_any_host = self.allow_any_host;
         }
     }
+}
+
+/// Settings that exist already only get a warning for what is refused here, since the rest of them still works.
+pub(crate) fn check_new_gateway(local: &hazel_local::Config) -> Result<(), Failure> {
+    local.check_listeners()?;
+    local.plaintext_problem().map_or(Ok(()), |problem| Err(Failure::usage(problem)))
 }
 
 /// The address to dial for a listening one, which differs only for a wildcard.

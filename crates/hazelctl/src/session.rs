@@ -22,7 +22,7 @@ pub(crate) struct Target {
     /// The deployment to act on, for commands other than init and up
     #[arg(long = "dir", id = "deployment", env = "HAZEL_DIR", global = true, value_name = "DIR")]
     pub(crate) dir: Option<PathBuf>,
-    /// An admin's or a tenant's credential [default: the one in DIR/trusted that the command needs]
+    /// An admin's or a tenant's credential [default: the deployment's own that the command needs]
     #[arg(long, env = "HAZEL_CREDENTIAL", global = true, value_name = "FILE")]
     pub(crate) credential: Option<PathBuf>,
     /// A hazel-kbs on another machine; may be repeated
@@ -117,7 +117,7 @@ impl Target {
                 None => addresses = self.deployment()?.brokers()?,
             }
         }
-        identity.check_unexpired()?;
+        identity.check_usable()?;
         Ok(Session::over(Broker::remote(&addresses, identity)?, identity).await?)
     }
 

@@ -25,6 +25,8 @@ pub(crate) enum Command {
     List(Format),
     /// Shut a tenant out and detach its volumes, whose data stays
     Revoke { name: Name },
+    /// After a restore, say that each tenant, machine and host that the catalog lets in may come
+    Confirm,
     /// Give a tenant a new credential in place of its old one; this needs the broker's store
     Recover {
         name: Name,
@@ -51,6 +53,12 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
             announce(format_args!(
                 "tenant {name:?} is revoked; gateways that reach hazel-kbs cut it off within 2 s"
             ));
+            services::enforce(target, &admin.identity).await?;
+        }
+        Command::Confirm => {
+            let mut admin = target.session(&[Role::Admin]).await?;
+            admin.apply([Change::ConfirmAccess {}]).await?;
+            announce("no tenant, gateway or host is suspended");
             services::enforce(target, &admin.identity).await?;
         }
         Command::Recover { name, recipient } => {

@@ -94,7 +94,7 @@ fn follower(
     let broker = match broker {
         Some(running) => Broker::in_process(running.kbs(), identity.as_peer()?)?,
         None => {
-            identity.check_unexpired()?;
+            identity.check_usable()?;
             Broker::remote(elsewhere, &identity).map_err(Failure::usage)?
         }
     };
@@ -202,6 +202,12 @@ fn check_settings(
     let is_sealed = matches!(sealed_key, Some(hazel_control::KeySource::Tpm { .. }));
     same("--seal", options.hardware.seal.then_some(true), Some(is_sealed))?;
     let resolved = |path: &Path| format!("{:?}", crate::disk::whole(path));
+    let keys = local.identity.key_directory();
+    same(
+        "--keys",
+        options.keys.as_deref().map(resolved),
+        keys.as_ref().and_then(|keys| keys.0.parent()).map(resolved),
+    )?;
     same("--disk", options.disk.as_deref().map(resolved), remote.disk.as_deref().map(resolved))?;
     if options.emulate_metadata {
         same("--emulate-metadata", Some(true), Place::all(remote)?.first().map(Place::emulates_metadata))?;

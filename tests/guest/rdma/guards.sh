@@ -27,7 +27,7 @@ inside kernel
 rm $port/subsystems/*
 
 step "the link's MAC"
-hazelctl init "$dir" --size 16M --listen "rdma://$ip:4420" --allow-any-host \
+hazelctl init "$dir" --keys /run/keys --size 16M --listen "rdma://$ip:4420" --allow-any-host \
   --remote-listen rdma://0.0.0.0:4421 --remote-advertise "rdma://$ip:4421"
 start up
 VOLUME=$(sed -n 's/^nvme connect .*:uuid://p' /run/up.out)
@@ -35,7 +35,8 @@ stop up
 start kbs
 start remote
 DEVICE=$(hazelctl --dir "$dir" disk list --json | sed -n 's/.*"id": "\(.*\)",/\1/p') REMOTE_PID=${pids[remote]}
-export VOLUME DEVICE REMOTE_PID
+KEYS=$(echo /run/keys/*)
+export VOLUME DEVICE REMOTE_PID KEYS
 inside link
 [[ $(grep -c 'its MAC is wrong' /run/remote.log) == 4 && $(grep -c 'it is a replay' /run/remote.log) == 1 ]]
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use hazel_buf::{Buf, SharedBuf};
-use hazel_control::{Identity, IdentityConfig, Role, Side};
+use hazel_control::{Identity, IdentityConfig, KeyDirectory, Role, Side};
 use hazel_core::{IoError, Key, KeyId, Seal, SealedDevice, Version, random_bytes};
 use hazel_link::{
     Client, ClientTunnel, Hello, Hosts, SECURITY_CHUNK, SECURITY_PROTOCOL, Transport, WriterName,
@@ -61,8 +61,12 @@ pub(super) fn subsystem() -> Nqn {
 
 /// Starts a session as `hazel-local` would.
 pub(super) async fn session() -> Result<(Controller, Key), Box<dyn std::error::Error>> {
-    let identity =
-        Identity::load(&IdentityConfig::in_dir(Path::new("/run/hazel/trusted"), Role::Local), Role::Local)?;
+    let machine_key = Some(KeyDirectory(std::env::var("KEYS")?.into()).machine_key());
+    let files = IdentityConfig {
+        machine_key,
+        ..IdentityConfig::in_dir(Path::new("/run/hazel/trusted"), Role::Local)
+    };
+    let identity = Identity::load(&files, Role::Local)?;
     let controller = Controller::connect(endpoint(IPS[0], 4421), options(subsystem())).await?;
     let (writer, hosts) = (
         WriterName(u64::from_le_bytes(random_bytes())),

@@ -71,17 +71,18 @@ mkdir /run/files
 for n in {1..20}; do seq -f "a tenant's secret, line %g" $((n * 100)) >"/run/files/$n"; done
 
 step "addresses that cannot be used"
-says "this machine has no RDMA device" hazelctl up "$dir" --listen "rdma://$ip:4420"
+says "RDMA has no TLS" hazelctl up "$dir" --listen "rdma://$ip:4420"
+says "this machine has no RDMA device" hazelctl up "$dir" --allow-plaintext --listen "rdma://$ip:4420"
 hazelctl init "$dir" --size 256M --allow-any-host --listen "rdma://$far:4420" --remote-listen "rdma://$far:4421"
 says "this machine has no RDMA device" hazel-remote --config "$dir/remote.toml"
 says "this machine has no RDMA device" hazel-local --config "$dir/local.toml"
 add_device
-says "no RDMA device has this address" hazelctl up "$dir" --listen rdma://192.0.2.99:4420
-says "RDMA has no loopback address" hazelctl up "$dir" --listen rdma://127.0.0.1:4420
+says "no RDMA device has this address" hazelctl up "$dir" --allow-plaintext --listen rdma://192.0.2.99:4420
+says "RDMA has no loopback address" hazelctl up "$dir" --allow-plaintext --listen rdma://127.0.0.1:4420
 
 step "discovery and access, on a wildcard beside TCP"
 friend=nqn.2026-01.test:friend
-start up --listen rdma://0.0.0.0:4420 --listen "$ip:4420" --listen 127.0.0.1:4420 --allow-host $friend
+start up --listen rdma://0.0.0.0:4420 --listen "$ip:4420" --listen 127.0.0.1:4420 --allow-plaintext --allow-host $friend
 nqn=$(sed -n "s/^nvme connect -t rdma -a $ip -s 4420 .* -n //p" /run/up.out)
 [[ -z $(listed rdma "$ip") && $(listed tcp 127.0.0.1) == "tcp 127.0.0.1" ]]
 refuse nvme connect -t rdma -a "$ip" -s 4420 -n "$nqn"
@@ -93,7 +94,7 @@ echo $friend >/etc/nvme/hostnqn
 
 step "DH-HMAC-CHAP, fio, a reset, ext4 and fstrim"
 modprobe -a dh_generic sha512_generic
-options=$(hazelctl --dir "$dir" host allow $friend | grep '^--hostnqn')
+options=$(hazelctl --dir "$dir" host allow $friend | grep -m1 '^--hostnqn')
 refuse nvme connect -t rdma -a "$ip" -s 4420 -n "$nqn"
 connect up "$options"
 verify

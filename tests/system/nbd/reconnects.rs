@@ -131,6 +131,23 @@ fn off_loopback_a_new_writer_fences_the_old_unless_several_are_allowed() {
 }
 
 #[test]
+fn a_new_writer_over_nvme_fences_it_too() {
+    isolated(|| {
+        tool("ip", &["address", "add", "192.0.2.1/32", "dev", "lo"]).success();
+        let deployment = Deployment::init(&["--size", "4M", "--nbd", "0.0.0.0:10809", "--allow-any-host"]);
+        let hazel = deployment.start(Mode::Up);
+        let mut old = Raw::greet(over_tcp("192.0.2.1:10809"));
+        old.write(0, 0).unwrap();
+        let new = hazel.connect();
+        new.read(100..101).unwrap();
+        old.write(0, 0).expect("a reader fences nobody");
+        new.write(0..1, 2).unwrap();
+        old.write(0, 0).unwrap_err();
+        new.assert_holds(0..1, 2);
+    });
+}
+
+#[test]
 fn a_client_waits_for_as_long_as_the_server_or_the_broker_is_away() {
     let deployment = with_nbd(&["--size", "4M"]);
     deployment.set("local.toml", "patience_seconds", 1);

@@ -1,7 +1,8 @@
-//! TPM 2.0: quotes, and secrets sealed to PCRs. Structures are those of the TPM 2.0 Library, parts 2 and 3.
+//! TPM 2.0: quotes, secrets sealed to PCRs, and counters. Structures are those of the TPM 2.0 Library, parts 2 and 3.
 
 mod commands;
 mod connection;
+mod counter;
 mod device;
 mod driver;
 mod pcrs;

@@ -216,7 +216,10 @@ impl Broker {
 }
 
 fn own_channel(backend: Arc<dyn BrokerBackend>, peer: Peer) -> (String, Channel) {
-    ("this process".into(), Channel::in_process(server::service(backend), Caller::new(peer, None)))
+    (
+        "this process".into(),
+        Channel::in_process(server::service(backend, peer.role()), Caller::new(peer, None)),
+    )
 }
 
 fn socket_channel(socket: &Socket, identity: &Identity) -> io::Result<(String, Channel)> {

@@ -16,9 +16,9 @@ use crate::{
 };
 
 const CLIENTS: &[Role] = &[Role::Local, Role::Remote, Role::Admin, Role::Tenant];
-/// A label may be as large as a view.
-const MAX_REQUEST_BYTES: usize = 64 << 20;
-const MAX_CHANGES_BYTES: usize = 1 << 20;
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// A server shows labels, which may be as large as a view.
+const MAX_SERVER_REQUEST_BYTES: usize = 64 << 20;
 
 pub(crate) async fn serve_on(
     listener: Listener,
@@ -26,7 +26,8 @@ pub(crate) async fn serve_on(
     backend: Arc<dyn BrokerBackend>,
     shutdown: &Shutdown,
 ) -> io::Result<()> {
-    let (service, limit) = (service(backend.clone()), RefusalLimit::default());
+    let (served, limit) = (backend.clone(), RefusalLimit::default());
+    let service = move |role| service(served.clone(), role);
     // It does not wait, so that a slow disk cannot hold up the next handshake.
     let observer = move |refusal| {
         if let Some(suppressed) = limit.admit(&refusal) {
@@ -37,8 +38,9 @@ pub(crate) async fn serve_on(
     transport::serve(listener, identity, CLIENTS, service, Arc::new(observer), shutdown).await
 }
 
-pub(super) fn service(backend: Arc<dyn BrokerBackend>) -> BrokerServer<Face> {
-    BrokerServer::new(Face(backend)).max_decoding_message_size(MAX_REQUEST_BYTES)
+pub(super) fn service(backend: Arc<dyn BrokerBackend>, caller: Role) -> BrokerServer<Face> {
+    let limit = if caller == Role::Remote { MAX_SERVER_REQUEST_BYTES } else { MAX_REQUEST_BYTES };
+    BrokerServer::new(Face(backend)).max_decoding_message_size(limit)
 }
 
 pub(super) struct Face(Arc<dyn BrokerBackend>);
@@ -69,9 +71,6 @@ impl Broker for Face {
 
     async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyResponse> {
         self.answer(request, |backend, caller, request| {
-            if prost::Message::encoded_len(&request) > MAX_CHANGES_BYTES {
-                return Err(Status::out_of_range("the changes take more than 1 MiB"));
-            }
             backend.apply(caller, &Vec::<Change>::receive(request.changes)?)?;
             Ok(pb::ApplyResponse {})
         })

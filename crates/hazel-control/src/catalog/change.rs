@@ -33,6 +33,7 @@ pub enum Change {
         name: Name,
         key: Fingerprint,
     },
+    ConfirmAccess {},
     SetPolicy {
         policy: Policy,
     },

@@ -86,6 +86,8 @@ pub struct View {
     pub serial: u64,
     /// Whether the catalog may be old, and waits for the labels of some disks.
     pub is_recovering: bool,
+    /// Whether it may lack a revocation or a denial. No host that has a rule may connect meanwhile.
+    pub is_suspended: bool,
 }
 
 impl View {

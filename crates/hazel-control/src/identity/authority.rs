@@ -41,6 +41,14 @@ impl Authority {
         Self { name, key: key.to_pem(), certificate }
     }
 
+    /// The machine key of a broker's machine. It follows from this, so that any backup brings it back.
+    pub fn machine_key(&self) -> hazel_core::Key {
+        hazel_core::Key::from_bytes(&Zeroizing::new(blake3::derive_key(
+            "hazel machine key",
+            self.key.as_bytes(),
+        )))
+    }
+
     /// Its own certificate, in PEM form.
     pub fn certificate(&self) -> &str {
         &self.certificate

@@ -12,11 +12,11 @@ use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use super::trust_file::TrustFile;
 use super::{Distrust, PrivateKey, Role, Trust};
-use crate::{Envelope, EnvelopeError, KeySource, KeySourceError, SecretBuffer};
+use crate::{Envelope, EnvelopeError, KeyDirectory, KeySource, KeySourceError};
 
 const MAX_FILE_LEN: usize = 16 << 20;
-const TRUST_VERSION: u32 = 1;
 
 /// Why an identity was not loaded, stored or proved.
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +33,25 @@ pub enum IdentityError {
     /// The machine key is not to be had.
     #[error("cannot get the machine key")]
     MachineKey(#[from] KeySourceError),
-    /// A file does not open under it.
+    /// Its file is not there.
+    #[error(
+        "the machine key {0:?} is missing, and the deployment's directory is useless without its keys; put them back, or \
+     if they are elsewhere now, name that place with `hazelctl move-keys --keys`; if they are lost, run \
+     `hazelctl restore BACKUP --store-key-lost`, or on a machine without the broker, enrol this one anew"
+    )]
+    NoKeys(PathBuf),
+    /// A move of the keys was cut short.
+    #[error("the keys are being moved to {0:?}; run `hazelctl move-keys` again to finish that")]
+    Moving(PathBuf),
+    /// The copy of the policy is not the latest.
+    #[error(
+        "{0:?} is an old copy of the policy; `hazelctl machine update` fetches the present one, with an admin's credential"
+    )]
+    OldPolicy(PathBuf),
+    /// The TPM does not say which is.
+    #[error("cannot use the TPM's counter for the copy of the policy")]
+    Counter(#[source] AttestError),
+    /// A file does not open under the machine key.
     #[error("cannot open {0:?}")]
     Sealed(PathBuf, #[source] EnvelopeError),
     /// The authority's certificate is malformed.
@@ -94,10 +112,18 @@ fn is_unattested(config: &AttesterConfig) -> bool {
     config.kind() == Kind::Certificate
 }
 
-#[derive(Serialize, Deserialize)]
-struct StoredTrust<T> {
-    version: u32,
-    trust: T,
+/// The files of a service that its machine key covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Private {
+    /// Its private key.
+    Key,
+    /// Its copy of the policy.
+    Trust,
+}
+
+impl Private {
+    /// Both.
+    pub const ALL: [Self; 2] = [Self::Key, Self::Trust];
 }
 
 impl IdentityConfig {
@@ -112,8 +138,10 @@ impl IdentityConfig {
         }
     }
 
-    /// A person's credential: one file, with a certificate, then the authority's, and the key anywhere.
+    /// A person's credential: one file, with a certificate, then the authority's, and the key anywhere. The file
+    /// may also [stand for](KeyDirectory::reference) one.
     pub fn credential(file: &Path) -> Self {
+        let file = &KeyDirectory::referred_to_by(file).unwrap_or_else(|| file.into());
         Self {
             ca: file.into(),
             certificate: file.into(),
@@ -136,18 +164,34 @@ impl IdentityConfig {
         }
     }
 
-    /// Where a service keeps the last policy that it had, by which it judges the broker at its next start.
-    pub(super) fn trust_file(&self) -> PathBuf {
-        self.certificate.with_extension("trust")
+    /// The directory that its machine key is in, unless that is just a file somewhere.
+    pub fn key_directory(&self) -> Option<KeyDirectory> {
+        KeyDirectory::around(self.machine_key.as_ref()?)
     }
 
-    /// Every file that it names.
-    pub fn files(&self) -> Vec<PathBuf> {
-        let machine_key = self.machine_key.as_ref().and_then(KeySource::file).map(Path::to_owned);
-        [self.ca.clone(), self.certificate.clone(), self.key.clone(), self.trust_file()]
-            .into_iter()
-            .chain(machine_key)
-            .collect()
+    /// Where such a file is.
+    pub fn path_of(&self, file: Private) -> PathBuf {
+        let beside = self.certificate.with_extension("trust");
+        match (file, self.key_directory()) {
+            (Private::Key, _) => self.key.clone(),
+            (Private::Trust, Some(KeyDirectory(dir))) => dir.join(beside.file_name().unwrap_or_default()),
+            (Private::Trust, None) => beside,
+        }
+    }
+
+    /// As [`Identity::machine_key`](super::Identity::machine_key), for files that need not be whole.
+    pub fn bound_machine_key(&self) -> Result<Option<Key>, IdentityError> {
+        Ok(Vault::open(self, &read(&self.ca)?)?.0)
+    }
+
+    /// What such a file would hold without a machine key.
+    pub fn read_private(&self, file: Private) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
+        Vault(self.bound_machine_key()?).read(file, &self.path_of(file))
+    }
+
+    /// Durably makes or replaces it.
+    pub fn write_private(&self, file: Private, contents: &[u8]) -> Result<(), IdentityError> {
+        Vault(self.bound_machine_key()?).write(file, &self.path_of(file), contents)
     }
 
     /// Durably writes a service's files. The authority's and the machine key may be there already.
@@ -163,19 +207,16 @@ impl IdentityConfig {
         }
         self.machine_key.as_ref().map(KeySource::create_if_missing).transpose()?;
         let vault = Vault::open(self, &read(&self.ca)?)?;
-        files::create(&self.key, &vault.seal(KEY, key.to_pem().as_bytes()), 0o600)?;
+        files::create(&self.key, &vault.seal(Private::Key, key.to_pem().as_bytes()), 0o600)?;
         // A person's would be empty, and could be put in the place of a service's.
         let role =
             CertificateDer::from_pem_slice(certificate.as_bytes()).ok().and_then(|it| Role::named_by(&it));
-        if role.is_some_and(Role::is_service) {
-            files::create(&self.trust_file(), &vault.seal_trust(trust), 0o600)?;
+        if let Some(role) = role.filter(|role| role.is_service()) {
+            TrustFile::of(self, &vault, role).write(&vault, trust)?;
         }
         Ok(files::create(&self.certificate, certificate.as_bytes(), 0o644)?)
     }
 }
-
-const KEY: &[u8; 8] = b"HAZELKEY";
-const TRUST: &[u8; 8] = b"HAZELTRU";
 
 /// Reads and writes the files that the machine key covers, if there is one.
 #[derive(Debug)]
@@ -184,44 +225,32 @@ pub(super) struct Vault(pub(super) Option<Key>);
 impl Vault {
     /// The key depends on the authority, so that whoever owns the disks cannot put in one of their own.
     pub(super) fn open(config: &IdentityConfig, authority: &[u8]) -> Result<Self, IdentityError> {
-        let bind = |source: &KeySource| Ok(source.load()?.derive(&[authority]));
+        let bind = |source: &KeySource| match source.load() {
+            Err(KeySourceError::Missing(file)) => Err(IdentityError::NoKeys(file)),
+            key => Ok(key?.derive(&[authority])),
+        };
         config.machine_key.as_ref().map(bind).transpose().map(Self)
     }
 
-    fn envelope(&self, magic: &'static [u8; 8]) -> Option<Envelope<'_>> {
+    fn envelope(&self, file: Private) -> Option<Envelope<'_>> {
+        let magic = if file == Private::Key { b"HAZELKEY" } else { b"HAZELTRU" };
         self.0.as_ref().map(|key| Envelope::new(magic, "machine key or authority", key))
     }
 
-    fn seal(&self, magic: &'static [u8; 8], contents: &[u8]) -> Zeroizing<Vec<u8>> {
-        self.envelope(magic).map_or_else(|| contents.into(), |envelope| envelope.seal(contents)).into()
+    fn seal(&self, file: Private, contents: &[u8]) -> Zeroizing<Vec<u8>> {
+        self.envelope(file).map_or_else(|| contents.into(), |envelope| envelope.seal(contents)).into()
     }
 
-    fn read(&self, magic: &'static [u8; 8], path: &Path) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
+    pub(super) fn read(&self, file: Private, path: &Path) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
         let stored = read(path)?;
-        let Some(envelope) = self.envelope(magic) else { return Ok(stored) };
+        let Some(envelope) = self.envelope(file) else { return Ok(stored) };
         let opened = envelope.open(&stored, |contents| Some(contents.to_vec().into()));
         opened.map_err(|error| IdentityError::Sealed(path.into(), error))
     }
 
-    pub(super) fn read_key(&self, path: &Path) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
-        self.read(KEY, path)
-    }
-
-    pub(super) fn seal_trust(&self, trust: &Trust) -> Zeroizing<Vec<u8>> {
-        self.seal(TRUST, &SecretBuffer::json(&StoredTrust { version: TRUST_VERSION, trust }))
-    }
-
-    pub(super) fn read_trust(&self, path: &Path) -> Result<Trust, IdentityError> {
-        let text = self.read(TRUST, path)?;
-        if let Ok(StoredTrust::<serde::de::IgnoredAny> { version, .. }) = serde_json::from_slice(&text)
-            && version > TRUST_VERSION
-        {
-            return Err(IdentityError::Sealed(path.into(), EnvelopeError::NewerVersion(version)));
-        }
-        match serde_json::from_slice(&text) {
-            Ok(StoredTrust { version: TRUST_VERSION, trust }) => Ok(trust),
-            _ => Err(IdentityError::Malformed(path.into(), "policy of format version 1")),
-        }
+    pub(super) fn write(&self, file: Private, path: &Path, contents: &[u8]) -> Result<(), IdentityError> {
+        let sealed = self.seal(file, contents);
+        Ok(if path.exists() { files::replace(path, &sealed) } else { files::put(path, &sealed, 0o600) }?)
     }
 }
 

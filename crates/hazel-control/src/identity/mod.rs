@@ -6,14 +6,16 @@ mod keys;
 mod peer;
 mod role;
 mod trust;
+mod trust_file;
 mod verify;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 pub use authority::{Authority, Subject};
-pub use files::{IdentityConfig, IdentityError};
+pub use files::{IdentityConfig, IdentityError, Private};
 use files::{Vault, read};
 use hazel_attest::{Attester, Binding, Kind};
 use hazel_core::{Key, random_bytes};
@@ -30,6 +32,7 @@ use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig, SignatureScheme};
 pub use trust::{Distrust, Policy, Trust};
+use trust_file::TrustFile;
 use verify::Root;
 use zeroize::Zeroizing;
 
@@ -56,6 +59,10 @@ struct Inner {
     own: RwLock<Arc<CertifiedKey>>,
     attester: Arc<dyn Attester>,
     trust: RwLock<Arc<Trust>>,
+    /// Only a service has one.
+    trust_file: Option<TrustFile>,
+    /// Whether that is known to be the latest.
+    is_trust_latest: AtomicBool,
 }
 
 impl Identity {
@@ -80,17 +87,23 @@ impl Identity {
         let public_key =
             PublicKey::in_certificate(&certificate).ok_or_else(|| no_certificate(&config.certificate))?;
         let vault = Vault::open(config, &authority)?;
-        let key = PrivateKeyDer::from_pem_slice(&vault.read_key(&config.key)?)
+        if let Some(keys) = config.key_directory().filter(|keys| keys.unfinished_mark().exists()) {
+            return Err(IdentityError::Moving(keys.0));
+        }
+        let key = PrivateKeyDer::from_pem_slice(&vault.read(Private::Key, &config.key)?)
             .map_err(|_| IdentityError::Malformed(config.key.clone(), "private key in PEM form"))?;
         let own = CertifiedKey::from_der(vec![certificate], key, &provider)
             .map_err(|error| IdentityError::BadKey(config.key.clone(), config.certificate.clone(), error))?;
-        let trust =
-            if role.is_service() { vault.read_trust(&config.trust_file())? } else { Trust::default() };
+        let trust_file = role.is_service().then(|| TrustFile::of(config, &vault, role));
+        let (trust, is_latest) =
+            trust_file.as_ref().map_or(Ok((Trust::default(), true)), |file| file.read(&vault))?;
         Ok(Self(Arc::new(Inner {
             attester: config.attestation.attester(),
             config: config.clone(),
             own: Arc::new(own).into(),
             trust: Arc::new(trust).into(),
+            trust_file,
+            is_trust_latest: is_latest.into(),
             vault,
             provider,
             root,
@@ -112,6 +125,11 @@ impl Identity {
     /// A key for this machine's other files, if its disks are not trusted.
     pub fn machine_key(&self) -> Option<&Key> {
         self.0.vault.0.as_ref()
+    }
+
+    /// Where this machine keeps its keys and its records of progress, if it has such a place.
+    pub fn key_directory(&self) -> Option<crate::KeyDirectory> {
+        self.0.config.key_directory()
     }
 
     /// The authority's certificate, in PEM form.
@@ -143,13 +161,17 @@ impl Identity {
         self.time_left() < lifetime / 2
     }
 
-    /// Fails if no peer would accept its certificate any more.
-    pub fn check_unexpired(&self) -> Result<(), IdentityError> {
-        if self.time_left().is_zero() {
-            Err(IdentityError::Expired(self.0.config.certificate.clone()))
-        } else {
-            Ok(())
+    /// Fails if no peer would accept its certificate any more, or if it would judge a broker by an old policy.
+    pub fn check_usable(&self) -> Result<(), hazel_service::Failure> {
+        if let Some(file) =
+            self.0.trust_file.as_ref().filter(|_| !self.0.is_trust_latest.load(Ordering::SeqCst))
+        {
+            return Err(hazel_service::Failure::tampering(IdentityError::OldPolicy(file.path.clone())));
         }
+        if self.time_left().is_zero() {
+            return Err(IdentityError::Expired(self.0.config.certificate.clone()).into());
+        }
+        Ok(())
     }
 
     /// Fails if a certificate that was just issued for `lifetime` has far less left, and also less than its own.
@@ -190,10 +212,15 @@ impl Identity {
 
     /// Changes that from now on, even if a service then cannot store its copy.
     pub fn set_trust(&self, trust: &Trust) -> Result<(), IdentityError> {
-        let Inner { config, vault, role, .. } = &*self.0;
+        let Inner { vault, trust_file, is_trust_latest, .. } = &*self.0;
         *self.0.trust.write() = Arc::new(trust.clone());
-        if role.is_service() && !vault.read_trust(&config.trust_file()).is_ok_and(|stored| stored == *trust) {
-            hazel_service::files::replace(&config.trust_file(), &vault.seal_trust(trust))?;
+        if let Some(file) = trust_file
+            && !(is_trust_latest.load(Ordering::SeqCst) && file.has(vault, trust))
+        {
+            // Until all of the write has succeeded, the next call tries it again.
+            is_trust_latest.store(false, Ordering::SeqCst);
+            file.write(vault, trust)?;
+            is_trust_latest.store(true, Ordering::SeqCst);
         }
         Ok(())
     }

@@ -1,12 +1,14 @@
 //! Secrets at rest and on their way.
 
 pub mod agreement;
+mod directory;
 mod envelope;
 mod source;
 pub(crate) mod wrap;
 
 use std::io;
 
+pub use directory::{KeyDirectory, Progress, Record};
 pub use envelope::{Envelope, EnvelopeError};
 pub use source::{KeySource, KeySourceError};
 use zeroize::Zeroizing;

@@ -67,12 +67,12 @@ impl Listener {
 }
 
 /// Serves the `allowed` roles until `shutdown`, then closes every connection. Each request carries its
-/// [`Caller`] as an extension. The service sets its own limit on message size.
+/// [`Caller`] as an extension. The service for each role sets its own limit on message size.
 pub(crate) async fn serve<S>(
     listener: Listener,
     identity: &Identity,
     allowed: &[Role],
-    service: S,
+    service_for: impl Fn(Role) -> S,
     observer: Observer,
     shutdown: &Shutdown,
 ) -> io::Result<()>
@@ -94,7 +94,8 @@ where
             },
             Some(finished) = handshakes.tasks.join_next() => {
                 if let Ok(Some(client)) = finished {
-                    admit(connections.entry(client.caller.peer.key()).or_default(), client, service.clone(), &observer);
+                    let service = service_for(client.caller.peer.role());
+                    admit(connections.entry(client.caller.peer.key()).or_default(), client, service, &observer);
                 }
             }
         }

@@ -44,7 +44,7 @@ macro_rules! records {
 }
 
 records! {
-    View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld, serial, is_recovering }
+    View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld, serial, is_recovering, is_suspended }
     Trust { policy, revoked }
     Tenant { name, key, revoked, policy, limits }
     Machine { name, role, key, attestation_key, revoked, address }
@@ -69,7 +69,7 @@ macro_rules! changes {
 
             fn receive(message: pb::Change) -> Result<Self, Malformed> {
                 Ok(match message.kind.ok_or(Malformed("change"))? {
-                    $(pb::change::Kind::$kind(it) => Self::$kind { $($field: Wire::receive(it.$field)?),* },)*
+                    $(pb::change::Kind::$kind(pb::$kind { $($field),* }) => Self::$kind { $($field: Wire::receive($field)?),* },)*
                 })
             }
         }
@@ -83,6 +83,7 @@ changes! {
     CreateTenant { name, key, limits }
     RevokeTenant { name }
     RecoverTenant { name, key }
+    ConfirmAccess {}
     SetPolicy { policy }
     AddDevice { id, name }
     RemoveDevice { id }

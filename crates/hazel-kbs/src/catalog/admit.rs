@@ -71,6 +71,9 @@ impl Catalog {
         {
             return Err(format!("the TPM of machine {name:?} is not the enrolled one"));
         }
+        if role == Role::Tenant {
+            self.check_tenant_unsuspended(name)?;
+        }
         // No connection is accepted from this role. It stands for a program that has opened the store itself.
         if role != Role::Kbs {
             self.policy.admit(peer).map_err(|cause| format!("machine {name:?}: {}", Causes(&cause)))?;
@@ -103,6 +106,8 @@ impl Catalog {
         if let Some(disk) = self.awaited_for(volume) {
             return Err(format!("the catalog may be old, and waits for the label of disk {:?}", disk.name));
         }
+        self.check_tenant_unsuspended(&volume.tenant)?;
+        self.check_gateway_unsuspended(gateway.key())?;
         self.keys(volume).ok_or_else(|| format!("it has lost the current key of volume {:?}: run `hazelctl restore` with a backup, or go on without what that key sealed by `hazelctl volume rotate`", volume.name))
     }
 
@@ -131,6 +136,7 @@ impl Catalog {
             }
             Change::RevokeTenant { name } => by(&[Admin]).and_then(|()| self.revoke_tenant(name)),
             Change::RecoverTenant { name, key } => by(&[Kbs]).and_then(|()| self.recover_tenant(name, *key)),
+            Change::ConfirmAccess {} => by(&[Admin]).map(|()| self.awaited_restriction = None),
             Change::SetPolicy { policy } => {
                 by(&[Admin, Tenant]).and_then(|()| self.set_policy(author, policy))
             }

@@ -133,6 +133,7 @@ impl Catalog {
     /// Makes it a new edition, and dates the records in which it differs from `old`.
     pub(crate) fn count_change(&mut self, old: &Self, now_micros: u64) {
         self.count_merge(now_micros);
+        self.note_restriction(old);
         let Self { history: Some(History { ages, .. }), serial, .. } = self else { return };
         note_changes(ages, std::slice::from_ref(&old.policy), std::slice::from_ref(&self.policy), *serial);
         note_changes(ages, &old.machines, &self.machines, *serial);

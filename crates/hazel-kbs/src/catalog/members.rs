@@ -72,6 +72,15 @@ impl Catalog {
     ) -> Result<(), Objection> {
         match self.tenant(name) {
             Ok(tenant) if tenant.key == key && !tenant.revoked => return Ok(()),
+            // One that is revoked and has nothing left, as after an `init` that failed, gives up its name.
+            Ok(tenant)
+                if tenant.revoked
+                    && tenant.key != key
+                    && self.volumes.iter().all(|it| it.tenant != *name) =>
+            {
+                self.recover_tenant(name, key)?;
+                return self.tenant_mut(name).map(|it| (it.policy, it.limits) = (Policy::default(), limits));
+            }
             Ok(_) => return Err(format!("there is a tenant {name:?} already")),
             Err(_) => self.check_unused(key)?,
         }

@@ -26,6 +26,7 @@ pub(crate) struct Records {
     /// Those of each volume's keys, in the order of the generations.
     fingerprints: BTreeMap<VolumeId, Vec<String>>,
     ages: Ages,
+    last_restriction: u64,
 }
 
 struct Merge<'a> {
@@ -97,12 +98,14 @@ impl Catalog {
             fingerprints: volumes.iter().map(|volume| (volume.id, fingerprints(volume))).collect(),
             volumes,
             ages,
+            last_restriction: self.last_restriction,
         }
     }
 
     /// Volumes that are only in `self` stay. Call [`tidy`](Self::tidy) afterwards.
     pub(super) fn merge(&mut self, theirs: Records, theirs_win_ties: bool) {
         let keys = self.merge_keys(&theirs);
+        self.learn_restrictions(theirs.last_restriction);
         let mut ages = std::mem::take(&mut self.history_mut().ages);
         let mut merge = Merge { ours: &mut ages, theirs: &theirs.ages, theirs_win_ties };
 

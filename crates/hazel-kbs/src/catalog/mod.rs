@@ -9,6 +9,7 @@ mod keys;
 mod members;
 mod merge;
 mod recovery;
+mod suspension;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -28,6 +29,7 @@ use self::keys::KeySource;
 pub(crate) use self::keys::Keyring;
 pub(crate) use self::merge::Records;
 use self::recovery::Recovery;
+pub(crate) use self::suspension::SUSPENDED;
 use crate::sealed_keys::SealedKeys;
 
 /// Why a change or a call is refused, in words that the caller may see.
@@ -61,6 +63,16 @@ pub(crate) struct Catalog {
     /// Volumes that a disk holds and no label lists. Only a backup from before there were labels knows them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     unlisted: BTreeSet<VolumeId>,
+    /// The serial of the last change that took away anyone's access.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) last_restriction: u64,
+    /// That of one which it lacks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    awaited_restriction: Option<u64>,
+}
+
+fn is_zero(serial: &u64) -> bool {
+    *serial == 0
 }
 
 /// Copies of a catalog share it, since each key takes locked memory.
@@ -103,6 +115,8 @@ impl Catalog {
             recovery: None,
             unopened: BTreeMap::new(),
             unlisted: BTreeSet::new(),
+            last_restriction: 0,
+            awaited_restriction: None,
         }
     }
 

@@ -143,6 +143,7 @@ impl Catalog {
             && self.awaited().next().is_none()
         {
             self.recovery = None;
+            self.dismiss_idle_doubt();
             self.history_mut().complete_until = self.serial;
         }
     }

@@ -57,6 +57,7 @@ impl Catalog {
             withheld,
             serial: self.serial,
             is_recovering: self.is_recovering(),
+            is_suspended: self.is_suspended(),
             ..View::default()
         }
     }

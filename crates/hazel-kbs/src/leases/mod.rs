@@ -197,6 +197,13 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
         Ok(true)
     }
 
+    /// Forgets all that this run has drawn and given out, as a new run would. A copy of it may have gone on from here.
+    pub(crate) fn restart(&mut self) {
+        self.devices.clear();
+        self.open.clear();
+        self.in_step = false;
+    }
+
     pub(crate) fn problem(&self) -> Option<&str> {
         self.problem.as_deref()
     }

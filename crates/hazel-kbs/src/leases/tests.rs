@@ -175,6 +175,15 @@ fn a_start_retires_old_records_and_depends_only_on_its_random_numbers() {
 }
 
 #[test]
+fn a_restart_goes_on_under_another_key_id_and_takes_no_older_lease_back() {
+    let mut leases = start(&Store::default(), 0);
+    let old = leases.lease(HOLDER, DEVICES[0]).unwrap();
+    leases.restart();
+    assert!(!leases.give_back(HOLDER, copy(&old)).unwrap());
+    assert_ne!(leases.lease(HOLDER, DEVICES[0]).unwrap().key_id, old.key_id);
+}
+
+#[test]
 fn a_store_that_failed_catches_up() {
     let store = Store::default();
     let mut leases = start(&store, 0);

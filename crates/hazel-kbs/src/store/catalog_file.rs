@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
 use super::MAX_CATALOG_LEN;
-use super::directory::{absent_as_none, hand_over, options};
+use super::directory::{absent_as_none, options};
 use super::room::{self, RESERVE, Urgency};
 
 pub(super) struct CatalogFile(pub(super) PathBuf);
@@ -67,7 +67,7 @@ impl CatalogFile {
             fs::remove_file(&path)?;
         }
         let spare = options().write(true).create(true).truncate(false).mode(0o600).open(&path)?;
-        hand_over(&spare, &self.0).map(|()| spare)
+        hazel_service::files::hand_over(&spare, &self.0).map(|()| spare)
     }
 
     /// Writes into the spare, and has it change places with the catalog, which takes no new space.

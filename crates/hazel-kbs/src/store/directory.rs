@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use hazel_control::{AuditPage, Fingerprint};
 use hazel_core::{DeviceId, random_bytes};
-use hazel_service::files;
+use hazel_service::files::{self, hand_over};
 
 use super::catalog_file::CatalogFile;
 use super::room::{self, RESERVE};
@@ -49,15 +49,6 @@ impl Directory {
         }
         Ok(path)
     }
-}
-
-/// Gives what root has made to the owner of `model`, whom an operator's `sudo` would otherwise lock out.
-pub(super) fn hand_over(file: &File, model: &Path) -> io::Result<()> {
-    let model = model.metadata()?;
-    if file.metadata()?.uid() == 0 && model.uid() != 0 {
-        fchown(file, Some(model.uid()), Some(model.gid()))?;
-    }
-    Ok(())
 }
 
 /// Root may be the one who opens, so a link that the store's owner has planted must lead nowhere.

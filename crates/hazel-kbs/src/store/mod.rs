@@ -57,6 +57,15 @@ pub enum StoreError {
     Audit(String, #[source] io::Error),
 }
 
+impl StoreError {
+    pub(crate) fn is_for_lack_of_key(&self) -> bool {
+        matches!(
+            self,
+            Self::Unreadable(_, EnvelopeError::WrongSecret(_)) | Self::Key(KeySourceError::Missing(_))
+        )
+    }
+}
+
 fn advice(error: &EnvelopeError) -> String {
     if matches!(error, EnvelopeError::NewerVersion(_)) { String::new() } else { format!("; {WAY_BACK}") }
 }

@@ -64,7 +64,7 @@ fn a_broker_renews_its_own_expired_certificate_before_it_serves() {
     deployment.recertify(Role::Kbs, None, SystemTime::now() - YEAR);
     let served = Served::start(deployment);
     block_on(served.client(Role::Local).view()).unwrap();
-    served.deployment.identity(Role::Kbs).check_unexpired().unwrap();
+    served.deployment.identity(Role::Kbs).check_usable().unwrap();
 }
 
 #[test]

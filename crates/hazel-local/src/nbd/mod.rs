@@ -42,7 +42,7 @@ impl NbdPort {
         let tls = certificates.map(tls::server_config).transpose()?;
         Ok(match &address.0 {
             Kind::Tcp(address) => {
-                Self { listener: Listener::Tcp(hazel_service::bind(address)?), file: None, tls }
+                Self { listener: Listener::Tcp(hazel_service::bind_held(address)?), file: None, tls }
             }
             Kind::Unix(path) => {
                 let (file, listener) = SocketFile::bind(path)?;
@@ -114,11 +114,17 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
             port.as_ref().and_then(|it| it.tls.clone()),
             port.as_ref().map(|port| Directions::to(port, config)).transpose()?,
         );
+        let connection_buffered_bytes =
+            hazel_service::plaintext_budget(Limits::default().connection_buffered_bytes);
         let (listener, file) = port.map(|port| (port.listener, port.file)).unzip();
         Ok(Self {
             // A certificate admits any user.
             users: users.filter(|_| tls.is_none()),
-            server: Server::new(Limits { writers, ..Limits::default() }, tls, workers)?,
+            server: Server::new(
+                Limits { writers, connection_buffered_bytes, ..Limits::default() },
+                tls,
+                workers,
+            )?,
             listener: listener.into(),
             directions,
             _file: file.flatten(),
@@ -143,6 +149,11 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
             && added().inspect_err(|error| tracing::warn!(%error, "a volume is not offered over NBD")).is_ok()
     }
 
+    /// Absent unless the volume is offered.
+    pub(crate) fn fence(&self, volume: &Volume) -> Option<hazel_nbd::Fence> {
+        self.server.fence(volume.name.as_str())
+    }
+
     pub(crate) fn grow(&self, volume: &Volume) -> Result<(), Failure> {
         Ok(self.server.grow(volume.name.as_str(), volume.sectors())?)
     }
@@ -165,14 +176,14 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
         let Some(Directions { scheme, address, after_name, note }) = &self.directions else {
             return Vec::new();
         };
-        let before_name =
-            match address.map(|address| (crate::reach::host(address.into(), reader), address.port())) {
-                Some((host, port)) if host.contains(':') => {
-                    format!("{scheme}://[{}]:{port}/", host.replace('%', "%25"))
-                }
-                Some((host, port)) => format!("{scheme}://{host}:{port}/"),
-                None => format!("{scheme}+unix:///"),
-            };
+        let address = address.map(|address| crate::reach::address(address.into(), reader).address);
+        let before_name = match address.map(|address| (crate::reach::host(address), address.port())) {
+            Some((host, port)) if host.contains(':') => {
+                format!("{scheme}://[{}]:{port}/", host.replace('%', "%25"))
+            }
+            Some((host, port)) => format!("{scheme}://{host}:{port}/"),
+            None => format!("{scheme}+unix:///"),
+        };
         vec![
             "NBD needs no root. Give its URI to QEMU, nbdcopy or fio, or try it with".into(),
             format!("nbdinfo '{before_name}{}{after_name}'", escape(volume.name.as_str().as_bytes())),

@@ -5,13 +5,12 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use crc_fast::crc32_iso_hdlc;
+
 use zeroize::Zeroizing;
 
 use super::hash::Hash;
-use crate::Nqn;
+use crate::spec::key_text;
+use crate::{Nqn, TlsKey};
 
 const PREFIX: &str = "DHHC-1:0";
 
@@ -51,9 +50,8 @@ impl Secret {
 
     /// Its text form, which has at most 103 bytes.
     pub fn expose(&self) -> Zeroizing<String> {
-        let checked = Zeroizing::new([&self.bytes[..], &crc32_iso_hdlc(&self.bytes).to_le_bytes()].concat());
-        let transform = self.transform.map_or(0, |hash| hash as u8).to_string();
-        Zeroizing::new([PREFIX, &transform, ":", &Zeroizing::new(STANDARD.encode(&checked)), ":"].concat())
+        let transform = self.transform.map_or(0, |hash| hash as u8);
+        key_text::encode(&format!("{PREFIX}{transform}:"), &self.bytes)
     }
 
     pub(super) fn key_of(&self, owner: &Nqn) -> Zeroizing<Vec<u8>> {
@@ -80,13 +78,7 @@ impl FromStr for Secret {
             Some((id @ ("1" | "2" | "3"), encoded)) => (id.parse().ok().and_then(Hash::from_id), encoded),
             _ => return Err(SecretError::Form),
         };
-        let checked = Zeroizing::new(STANDARD.decode(encoded).map_err(|_| SecretError::Form)?);
-        let parts = checked.split_last_chunk().filter(|(bytes, _)| [32, 48, 64].contains(&bytes.len()));
-        let (bytes, checksum) = parts.ok_or(SecretError::Length)?;
-        if crc32_iso_hdlc(bytes).to_le_bytes() != *checksum {
-            return Err(SecretError::Checksum);
-        }
-        Ok(Self { transform, bytes: Arc::new(Zeroizing::new(bytes.into())) })
+        Ok(Self { transform, bytes: Arc::new(key_text::decode(encoded)?) })
     }
 }
 
@@ -115,6 +107,12 @@ impl Credentials {
     /// Pairs two different secrets.
     pub fn new(host: Secret, controller: Secret) -> Result<Self, SecretError> {
         if host.has_bytes_of(&controller) { Err(SecretError::Shared) } else { Ok(Self { host, controller }) }
+    }
+
+    /// The key with which the two prove the same by TLS. It follows from both secrets, and reveals neither.
+    pub fn tls_key(&self) -> TlsKey {
+        let key = Hash::Sha256.mac(&self.host.bytes, &[b"hazel tls key", &self.controller.bytes]);
+        TlsKey::new(key.as_ref()).expect("that hash has a key's length")
     }
 
     /// What `nvme connect` takes as `--dhchap-secret`.

@@ -102,6 +102,8 @@ pub struct DiscoveryEntry {
     pub transport: Transport,
     /// Where to connect.
     pub address: SocketAddr,
+    /// Whether the target demands TLS there.
+    pub needs_tls: bool,
 }
 
 impl DiscoveryEntry {
@@ -119,6 +121,7 @@ impl DiscoveryEntry {
             subsystem: Nqn::from_field(&record.subsystem_nqn).ok()?,
             transport,
             address: SocketAddr::new(ip, port),
+            needs_tls: record.requirements & 3 == DiscoveryRecord::SECURE_CHANNEL_REQUIRED,
         })
     }
 }
@@ -166,7 +169,8 @@ mod tests {
             record.service = text_field(&port.to_string(), padding);
             record.subsystem_nqn = subsystem.to_field();
             let known = [Some(Transport::Rdma), None, Some(Transport::Tcp)][usize::from(transport) - 1];
-            let entry = known.map(|transport| DiscoveryEntry { subsystem, transport, address: (ip, port).into() });
+            let (address, needs_tls) = ((ip, port).into(), fill & 3 == 1);
+            let entry = known.map(|transport| DiscoveryEntry { subsystem, transport, address, needs_tls });
             prop_assert_eq!(DiscoveryEntry::parse(record.as_bytes()), entry);
         }
     }

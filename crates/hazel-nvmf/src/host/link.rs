@@ -70,7 +70,8 @@ impl OwnedLink {
         depth: u16,
     ) -> Result<(Self, u64), Error> {
         let owned = match transport {
-            Transport::Tcp => tcp::dial(address, options.digests, depth).await?,
+            Transport::Tcp => tcp::dial(address, options, depth).await?,
+            Transport::Rdma if options.tls.is_some() => return Err(Error::InvalidRequest("RDMA has no TLS")),
             #[cfg(feature = "rdma")]
             Transport::Rdma => super::rdma::dial(address, options, (controller_id, queue_id), depth).await?,
             #[cfg(not(feature = "rdma"))]

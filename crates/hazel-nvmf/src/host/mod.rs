@@ -24,7 +24,7 @@ pub use self::info::{ControllerInfo, DiscoveryEntry, NamespaceInfo};
 pub use self::io_queue::{IoQueue, Ticket};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::tcp::fuzz;
-use crate::{Credentials, Digests, Nqn, Payload, Status};
+use crate::{Credentials, Digests, Nqn, Payload, Psk, Status};
 
 /// How to connect. Start from [`Options::new`] or [`Options::discovery`].
 #[derive(Clone, Debug)]
@@ -38,6 +38,8 @@ pub struct Options {
     /// The secrets for DH-HMAC-CHAP. With them, both ends prove themselves on every queue, and a controller that
     /// does not ask for that is refused. Default: none.
     pub credentials: Option<Credentials>,
+    /// The key for TLS, over TCP. With it, both ends prove themselves, and `credentials` are not needed. Default: none.
+    pub tls: Option<Psk>,
     /// The digests to ask for over TCP. A target that declines one is refused. Default: none.
     pub digests: Digests,
     /// Whether to expose data over RDMA through memory windows, if the device has them. Otherwise each command's
@@ -64,6 +66,7 @@ impl Options {
             host_nqn: Nqn::from_uuid(host_id),
             host_id,
             credentials: None,
+            tls: None,
             digests: Digests::default(),
             memory_windows: true,
             keep_alive_timeout: Duration::from_secs(15),

@@ -71,6 +71,10 @@ pub(crate) struct DiscoveryRecord {
 
 impl DiscoveryRecord {
     pub(crate) const NVM_SUBSYSTEM: u8 = 2;
+    /// In the two lowest bits of `requirements`.
+    pub(crate) const SECURE_CHANNEL_REQUIRED: u8 = 1;
+    /// In the first byte of `transport_specific`, for TCP.
+    pub(crate) const TLS_1_3: u8 = 2;
 }
 
 const _: () = assert!(size_of::<ConnectData>() == 1024);

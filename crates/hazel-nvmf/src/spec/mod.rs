@@ -3,6 +3,7 @@
 pub(crate) mod command;
 pub(crate) mod fabrics;
 pub(crate) mod identify;
+pub(crate) mod key_text;
 pub(crate) mod nqn;
 pub(crate) mod status;
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Credentials, Nqn};
+use super::port::Port;
+use crate::{Credentials, Nqn, Transport};
 
 /// Who is served. A host's name is only what it claims to be, unless its rule makes it prove that.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,6 +12,10 @@ pub struct Access {
     pub hosts: BTreeMap<Nqn, HostRule>,
     /// What becomes of a host that has no rule.
     pub others: Others,
+    /// Whether hosts are served without TLS on an address that is not loopback. RDMA has no TLS.
+    pub allows_plaintext: bool,
+    /// Whether the rules are in doubt. A host that has one is then told "busy", but keeps the controllers that it has.
+    pub is_suspended: bool,
 }
 
 /// What becomes of a host with a certain name.
@@ -20,7 +25,7 @@ pub enum HostRule {
     Denied,
     /// Its name is enough.
     Named,
-    /// Each of its queues must pass DH-HMAC-CHAP.
+    /// Each of its queues must pass DH-HMAC-CHAP, or use TLS with [their key](Credentials::tls_key).
     Authenticated(Credentials),
 }
 
@@ -37,13 +42,28 @@ pub enum Others {
 
 impl Access {
     /// Whoever can connect.
-    pub const ANY_HOST: Self = Self { hosts: BTreeMap::new(), others: Others::Served };
+    pub const ANY_HOST: Self =
+        Self { hosts: BTreeMap::new(), others: Others::Served, allows_plaintext: true, is_suspended: false };
 
-    /// Hosts with these names, and no others.
+    /// Hosts with these names, and no others. They need no TLS.
     pub fn only(hosts: impl IntoIterator<Item = Nqn>) -> Self {
         Self {
             hosts: hosts.into_iter().map(|host| (host, HostRule::Named)).collect(),
             others: Others::Refused,
+            allows_plaintext: true,
+            is_suspended: false,
+        }
+    }
+
+    /// How a host that is in discovery's list has to reach this port, unless it would be refused there.
+    pub(super) fn way_in(&self, host: &Nqn, port: Port) -> Option<Port> {
+        match self.rule(host, port.is_loopback) {
+            HostRule::Denied => None,
+            _ if self.allows_plaintext || !port.is_exposed() => Some(port),
+            HostRule::Authenticated(_) if port.transport == Transport::Tcp => {
+                Some(Port { uses_tls: true, ..port })
+            }
+            _ => None,
         }
     }
 

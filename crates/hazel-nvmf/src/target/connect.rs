@@ -29,6 +29,10 @@ pub(super) enum ConnectError {
     UnknownSubsystem(Nqn),
     #[error("host {host:?} is not allowed to use {subsystem:?}")]
     HostNotAllowed { host: Nqn, subsystem: Nqn },
+    #[error(
+        "host {0:?} has come without TLS; connect it as `hazelctl attach --host` says, or set allow_plaintext in local.toml"
+    )]
+    Plaintext(Nqn),
     #[error("subsystem {0:?} is not ready")]
     NotReady(Nqn),
     #[error("the host's last controller is still finishing its commands")]
@@ -55,6 +59,8 @@ impl ConnectError {
             Self::SubsystemName(_) | Self::UnknownSubsystem(_) => invalid(IN_DATA | 256),
             Self::HostName(_) => invalid(IN_DATA | 512),
             Self::HostNotAllowed { .. } => Status::HOST_NOT_ALLOWED.into(),
+            // It invites a retry: a host that was connected when plaintext was still allowed then keeps its disk, and waits.
+            Self::Plaintext(_) => Status::from_bits(Status::HOST_NOT_ALLOWED.code()).into(),
             Self::NotReady(_) | Self::Draining | Self::Overdrawn | Self::NoControllerId => {
                 Status::CONTROLLER_BUSY.into()
             }

@@ -71,6 +71,10 @@ fn discovery_record(nqn: &Nqn, port: Port) -> DiscoveryRecord {
     record.service = text_field(&port.address.port().to_string(), b' ');
     record.address = text_field(&address.to_string(), b' ');
     record.subsystem_nqn = nqn.to_field();
+    if port.uses_tls {
+        record.requirements = DiscoveryRecord::SECURE_CHANNEL_REQUIRED;
+        record.transport_specific[0] = DiscoveryRecord::TLS_1_3;
+    }
     if port.transport == Transport::Rdma {
         // Reliable connections, any kind of device, and the connection manager that uses IP addresses.
         record.transport_specific[..3].fill(1);

@@ -138,6 +138,9 @@ impl Target {
         let (listener, registry) = (listener.into(), self.registry.clone());
         let port = listener.port(self.next_port_id.fetch_add(1, SeqCst))?;
         self.registry.add_listener(port.listed());
+        if port.is_exposed() {
+            crate::tls::prepare();
+        }
         match listener.0 {
             Kind::Tcp(listener) => {
                 tcp::listener::listen(&self.acceptor, registry, listener, port, self.users.clone())?
@@ -146,6 +149,11 @@ impl Target {
             Kind::Rdma(listener) => rdma::listener::listen(&self.acceptor, registry, listener, port),
         }
         Ok(port.address)
+    }
+
+    /// Makes each host that uses TLS connect again, and so agree on new traffic keys.
+    pub fn end_tls_controllers(&self) {
+        self.registry.end_tls_controllers();
     }
 
     /// Stops accepting connections and commands, and waits until the commands that had started have finished,

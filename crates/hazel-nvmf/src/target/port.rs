@@ -30,8 +30,8 @@ impl Listener {
             #[cfg(feature = "rdma")]
             Kind::Rdma(listener) => (Transport::Rdma, listener.address()),
         };
-        let is_loopback = transport == Transport::Tcp && address.ip().to_canonical().is_loopback();
-        Ok(Port { transport, id, address, is_loopback })
+        let is_loopback = Endpoint { transport, address }.is_loopback();
+        Ok(Port { transport, id, address, is_loopback, uses_tls: false })
     }
 }
 
@@ -49,9 +49,16 @@ pub(super) struct Port {
     pub(super) address: SocketAddr,
     /// Whether its listener can be reached from this machine alone, and the host's user is trusted for being on it.
     pub(super) is_loopback: bool,
+    /// Whether the host has come over TLS, or in discovery's list, has to.
+    pub(super) uses_tls: bool,
 }
 
 impl Port {
+    /// Whether others on the network could read what passes.
+    pub(super) fn is_exposed(self) -> bool {
+        !self.uses_tls && !Endpoint { transport: self.transport, address: self.address }.is_loopback()
+    }
+
     /// The listener as discovery keeps it. A host's way to a TCP port says nothing of where the RDMA devices are.
     pub(super) fn listed(self) -> Self {
         let Self { transport, address, .. } = self;
@@ -80,7 +87,7 @@ mod tests {
 
     fn port(id: u16, transport: Transport, address: &str) -> Port {
         let address: SocketAddr = address.parse().unwrap();
-        Port { transport, id, address, is_loopback: address.ip().is_loopback() }
+        Port { transport, id, address, is_loopback: address.ip().is_loopback(), uses_tls: false }
     }
 
     #[test]

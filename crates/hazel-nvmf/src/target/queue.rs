@@ -26,6 +26,7 @@ use crate::payload::Layout;
 use crate::spec::command::{CompletionEntry, Direction};
 use crate::spec::fabrics::{CONNECT, MUST_AUTHENTICATE};
 use crate::spec::{ADMIN_CAPSULE_DATA, admin_opcode};
+use crate::tls::Peer;
 use crate::{Command, Credentials, Payload, ProtocolError, Status, Transport};
 
 /// The memory of a command's bookkeeping and of its reply's headers.
@@ -91,6 +92,8 @@ pub(super) struct Queue {
     had_commands: bool,
     /// Only on an I/O queue.
     pace: Option<Pace>,
+    /// Whom TLS has proved the host to be.
+    proved: Option<Box<Peer>>,
     authentication: Option<Box<Authentication>>,
     admin: Option<Box<Admin>>,
     executor: Option<Box<dyn Executor>>,
@@ -118,6 +121,7 @@ impl Queue {
             ring: Ring { depth: u16::MAX, ..Ring::default() },
             had_commands: false,
             pace: None,
+            proved: None,
             authentication: None,
             admin: None,
             executor: None,
@@ -127,6 +131,11 @@ impl Queue {
 
     pub(super) fn controller(&self) -> Option<&Arc<Controller>> {
         self.membership.as_ref().map(|membership| &membership.controller)
+    }
+
+    /// Notes the end of a TLS handshake, which comes before any command.
+    pub(super) fn secure(&mut self, peer: Peer) {
+        (self.port.uses_tls, self.proved) = (true, Some(peer.into()));
     }
 
     /// Whether it has been connected as an I/O queue.
@@ -143,7 +152,7 @@ impl Queue {
         self.registry.refusals.log(now, self.peer, reason);
     }
 
-    fn report_host(&self, reason: impl Display) {
+    pub(super) fn report_host(&self, reason: impl Display) {
         self.registry
             .host_observer
             .get()
@@ -265,7 +274,7 @@ impl Queue {
         let Some(Membership { controller, .. }) = self.membership.as_ref().filter(|_| !is_admission) else {
             return Some(self.admit(&job.command, &payload.data, now).unwrap_or_else(|error| {
                 self.log(now, format_args!("refused a Connect: {error}"));
-                if matches!(error, ConnectError::HostNotAllowed { .. }) {
+                if matches!(error, ConnectError::HostNotAllowed { .. } | ConnectError::Plaintext(_)) {
                     self.report_host(&error);
                 }
                 error.reply()
@@ -297,19 +306,33 @@ impl Queue {
             return Ok(Status::COMMAND_SEQUENCE_ERROR.into());
         }
         let mut request = ConnectRequest::parse(command, data, &self.registry.limits)?;
+        let proof = self.proof_by_tls(&request.association)?;
         let credentials = self.registry.greet(&mut request, self.port)?;
         let ConnectRequest { controller_id, queue_id, depth, .. } = request;
         let mut result = u64::from(controller_id);
         match credentials {
-            None => self.join(&request, None, now)?,
-            Some(credentials) => {
+            Some(credentials) if proof.is_none() => {
                 result |= MUST_AUTHENTICATE;
                 let association = request.association.clone();
                 self.authentication = Some(Authentication::new(association, credentials, Some(request)));
             }
+            _ => self.join(&request, proof.as_ref(), now)?,
         }
         (self.ring.id, self.ring.depth, self.ring.head) = (queue_id, depth, 1);
         Ok(Reply::value(result))
+    }
+
+    /// A key is good only for the host and the subsystem that it was derived for.
+    fn proof_by_tls(
+        &self,
+        Association { host, subsystem, .. }: &Association,
+    ) -> Result<Option<Credentials>, ConnectError> {
+        match self.proved.as_deref() {
+            Some(peer) if (&peer.host, &peer.subsystem) != (host, subsystem) => {
+                Err(ConnectError::HostNotAllowed { host: host.clone(), subsystem: subsystem.clone() })
+            }
+            peer => Ok(peer.map(|peer| peer.credentials.clone())),
+        }
     }
 
     fn authenticate(&mut self, command: &Command, data: &[u8], now: Instant) -> Result<Reply, ConnectError> {

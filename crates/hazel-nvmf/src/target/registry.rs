@@ -73,6 +73,8 @@ struct ControllerEntry {
     admin_open: bool,
     /// Whether all its queues have come through loopback listeners.
     is_on_loopback: bool,
+    /// Whether any has come over TLS.
+    uses_tls: bool,
     /// Whether all have proved what the first one did.
     is_proved_alike: bool,
     /// Whether it will soon either be heard from or expire.
@@ -231,11 +233,23 @@ impl Registry {
         let mut visible = Vec::new();
         for (nqn, subsystem) in &tables.subsystems {
             let ports = tables.listeners.values().filter_map(|listener| listener.seen_from(reached));
-            let allowed =
-                ports.filter(|port| *subsystem.access.rule(host, port.is_loopback) != HostRule::Denied);
+            let allowed = ports.filter_map(|port| subsystem.access.way_in(host, port));
             visible.extend(allowed.map(|port| (nqn.clone(), port)));
         }
         (tables.generation, visible)
+    }
+
+    /// The secrets that a host has for a subsystem.
+    pub(super) fn credentials(&self, host: &Nqn, subsystem: &Nqn) -> Option<Credentials> {
+        self.tables.lock().subsystems.get(subsystem)?.access.hosts.get(host)?.credentials().cloned()
+    }
+
+    pub(super) fn end_tls_controllers(&self) {
+        let tables = self.tables.lock();
+        for ControllerEntry { controller, .. } in tables.controllers.values().filter(|entry| entry.uses_tls) {
+            controller.advance(Stage::Ended);
+            tables.review_siblings(controller);
+        }
     }
 
     /// The first half of a Connect, which no other host notices. It gives an admin queue its controller's ID, and
@@ -319,6 +333,7 @@ impl Registry {
         }
         entry.open_queues += 1;
         entry.is_on_loopback &= port.is_loopback;
+        entry.uses_tls |= port.uses_tls;
         entry.is_proved_alike &= entry.controller.proof.as_ref() == proof;
         Ok((Membership { registry: self.clone(), controller: entry.controller.clone(), queue_id }, session))
     }
@@ -375,6 +390,12 @@ impl Tables {
         if !subsystem.access.rule(host, port.is_loopback).is_met_by(proof) {
             return Err(ConnectError::HostNotAllowed { host: host.clone(), subsystem: nqn.clone() });
         }
+        if port.is_exposed() && !subsystem.access.allows_plaintext {
+            return Err(ConnectError::Plaintext(host.clone()));
+        }
+        if subsystem.access.is_suspended && subsystem.access.hosts.contains_key(host) {
+            return Err(ConnectError::NotReady(nqn.clone()));
+        }
         subsystem.ready.clone().map(Some).ok_or_else(|| ConnectError::NotReady(nqn.clone()))
     }
 
@@ -422,6 +443,7 @@ impl Tables {
             used_queue_ids: BTreeSet::new(),
             admin_open: true,
             is_on_loopback: port.is_loopback,
+            uses_tls: port.uses_tls,
             is_proved_alike: true,
             punctual,
             open_queues: 0,

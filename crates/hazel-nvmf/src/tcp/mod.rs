@@ -1,5 +1,6 @@
 //! What both ends of NVMe/TCP have in common.
 
+pub(crate) mod channel;
 pub(crate) mod decode;
 pub(crate) mod encode;
 #[cfg(any(test, fuzzing))]

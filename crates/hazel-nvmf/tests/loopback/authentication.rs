@@ -15,7 +15,7 @@ fn random_credentials() -> Credentials {
 fn guarded() -> (Fixture, Credentials) {
     let (mut fixture, credentials) = (Fixture::new(Limits::default()), random_credentials());
     let hosts = [(fixture.options.host_nqn.clone(), HostRule::Authenticated(credentials.clone()))].into();
-    fixture.subsystem.set_access(Access { hosts, others: Others::Refused });
+    fixture.subsystem.set_access(Access { hosts, others: Others::Refused, ..Access::ANY_HOST });
     fixture.options.credentials = Some(credentials.clone());
     (fixture, credentials)
 }

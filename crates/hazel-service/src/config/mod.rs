@@ -71,6 +71,11 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T, ConfigError> {
         .map_err(|fault| ConfigError { path: path.into(), fault })
 }
 
+/// A configuration file's text, for changing it.
+pub fn text(path: &Path) -> Result<String, ConfigError> {
+    read(path).and_then(decode).map_err(|fault| ConfigError { path: path.into(), fault })
+}
+
 /// The name that `hazelctl bundle` gives a configuration file, so that its service no longer starts from there.
 pub fn bundled(path: &Path) -> PathBuf {
     path.with_added_extension("bundled")

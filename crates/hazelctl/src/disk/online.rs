@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use hazel_core::DeviceId;
 use hazel_remote::DiskFile;
-use hazel_service::{Failure, announce, files};
+use hazel_service::{Failure, announce};
 use serde::Serialize;
 
 use super::{NOT_RUNNING, Owner, unknown};
@@ -69,17 +69,6 @@ fn check_id(owner: &Owner, path: &Path, id: DeviceId) -> Result<(), Failure> {
     Err(Failure::new(format!("{path:?} is {found}, so nothing was changed")))
 }
 
-/// Changes that one setting, and leaves the rest of the file as its owner wrote it.
 fn set_first_disk(dir: &Path, path: &Path) -> Result<(), Failure> {
-    let (file, stored) = (dir.join(REMOTE_CONFIG), init::stored_disk_path(path, dir)?);
-    let stored = stored
-        .to_str()
-        .ok_or_else(|| Failure::usage(format!("{path:?} is not UTF-8, as a setting must be")))?;
-    let mut settings: toml_edit::DocumentMut = std::fs::read_to_string(&file)?.parse()?;
-    let mut value = toml_edit::Value::from(stored);
-    if let Some(old) = settings.get("disk").and_then(toml_edit::Item::as_value) {
-        value.decor_mut().clone_from(old.decor());
-    }
-    settings["disk"] = value.into();
-    Ok(files::replace(&file, settings.to_string().as_bytes())?)
+    deployment::set_paths(&dir.join(REMOTE_CONFIG), &[(&["disk"], init::stored_disk_path(path, dir)?)])
 }

@@ -12,25 +12,46 @@ use super::finding::{Check, Finding};
 
 const ANCHOR: Check = Check("anchor");
 
-pub(super) fn check(hazel_remote::Place { disk: data, anchor }: &hazel_remote::Place) -> Finding {
-    let is_in_memory = |path: &Path| {
-        path.is_file() && statfs(path).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
+pub(super) fn check(
+    hazel_remote::Place { disk: data, anchor }: &hazel_remote::Place,
+    keys: Option<&Path>,
+) -> Finding {
+    // The record of an anchor's progress is what shows a rollback, where there is one.
+    let (proof, fix) = match keys {
+        Some(keys) => (
+            keys,
+            "stop Hazel, move the keys to a trusted disk of their own, and run `hazelctl move-keys --keys`",
+        ),
+        None => (
+            &**anchor,
+            "stop Hazel, and move the deployment's directory or the data, so that the anchor is on a trusted disk of its own",
+        ),
     };
-    let fix = "stop Hazel, and move the deployment's directory or the data, so that the anchor is on a trusted disk of its own";
-    let (under_data, under_anchor) = (places_under(data), places_under(anchor));
+    let (under_data, under_anchor) = (
+        places_under(data),
+        places_under(proof).into_iter().filter(|_| anchor.exists()).collect::<BTreeSet<_>>(),
+    );
     if under_data.is_empty() || under_anchor.is_empty() {
         let detail = format!("cannot tell where {anchor:?} and {data:?} are stored");
         ANCHOR.warning(detail, "mend what the check of permissions reports")
     } else if !under_data.is_disjoint(&under_anchor) {
         let detail = format!(
-            "{anchor:?} shares a disk with {data:?}, so a rollback of that whole disk would go unnoticed"
+            "{proof:?} shares a disk with {data:?}, so a rollback of that whole disk would go unnoticed"
         );
         ANCHOR.warning(detail, fix)
     } else if is_in_memory(anchor) && !is_in_memory(data) {
-        ANCHOR.warning(format!("{anchor:?} is in memory, so {data:?} will be refused after a reboot"), fix)
+        ANCHOR.warning(
+            format!("{anchor:?} is in memory, so {data:?} will be refused after a reboot"),
+            "stop Hazel, and move the deployment's directory to a disk",
+        )
     } else {
-        ANCHOR.ok(format!("{anchor:?} is on another disk than {data:?}"))
+        ANCHOR.ok(format!("{proof:?} is on another disk than {data:?}"))
     }
+}
+
+pub(super) fn is_in_memory(path: &Path) -> bool {
+    (path.is_file() || path.is_dir())
+        && statfs(path).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

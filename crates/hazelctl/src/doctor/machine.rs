@@ -10,14 +10,12 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::finding::{Check, Finding};
 use super::site::Site;
+use crate::keys::PACKAGED_DIR;
 use crate::report;
 
 const IO_URING: Check = Check("io_uring");
 const LOCKED_MEMORY: Check = Check("locked memory");
 const CPU: Check = Check("cpu");
-
-/// The deployment that the package's units serve.
-const PACKAGED_DIR: &str = "/var/lib/hazel";
 
 pub(super) fn io_uring() -> Finding {
     match hazel_rt::probe() {
@@ -53,7 +51,7 @@ pub(super) fn locked_memory(site: &Site) -> Result<Finding, Failure> {
     let limit = report::bytes(getrlimit(Resource::RLIMIT_MEMLOCK)?.1);
     let risk = match (site.uses_rdma(), read_proc("swaps").lines().count() > 1) {
         (true, _) => "RDMA connections fail once their buffers reach that",
-        (_, true) => "swap is on, so plaintext may reach the swap device",
+        (_, true) => "swap is on, so the buffers are cut down to that, and a library's copies may be swapped",
         _ => return Ok(LOCKED_MEMORY.ok(format!("the limit is {limit}, which does without swap and RDMA"))),
     };
     Ok(LOCKED_MEMORY.warning(

@@ -2,6 +2,7 @@
 
 mod anchors;
 mod finding;
+mod keys;
 mod machine;
 mod modules;
 mod permissions;
@@ -32,7 +33,8 @@ pub(crate) fn run(dir: Option<&Path>, json: bool) -> Result<(), Failure> {
     checks.extend(modules::check(&site));
     checks.extend(ports::check(&site));
     checks.extend(permissions::check(&site, &user));
-    checks.extend(site.disks.iter().map(anchors::check));
+    checks.extend(site.dir.as_deref().map(keys::check));
+    checks.extend(site.disks.iter().map(|place| anchors::check(place, site.key_directory.as_deref())));
 
     let failed = checks.iter().filter(|finding| finding.state == State::Failed).count();
     if json {

@@ -25,6 +25,7 @@ pub(super) fn check(site: &Site, user: &str) -> Vec<Finding> {
     let mut findings = Vec::new();
 
     findings.extend(unreachable(dir, READ_WRITE, user).or_else(|| first_unreachable_in(&trusted, user)));
+    findings.extend(site.key_directory.as_ref().and_then(|keys| first_unreachable_in(keys, user)));
     let is_elsewhere = |path: &&Path| !path.starts_with(&trusted) || !path.exists();
     let disks = site.disks.iter().flat_map(|disk| [&*disk.disk, &*disk.anchor]).filter(is_elsewhere);
     findings.extend(disks.filter_map(|path| unreachable(path, READ_WRITE, user)));
@@ -32,7 +33,8 @@ pub(super) fn check(site: &Site, user: &str) -> Vec<Finding> {
     findings.extend(keys.filter_map(|path| unreachable(path, AccessFlags::R_OK, user)));
 
     let secrets = site.keys.iter().chain(site.disks.iter().map(|disk| &disk.anchor));
-    let secrets = secrets.filter(|path| !path.starts_with(&trusted)).chain([&trusted]);
+    let secrets =
+        secrets.filter(|path| !path.starts_with(&trusted)).chain([&trusted]).chain(&site.key_directory);
     findings.extend(
         secrets.filter_map(|path| too_open(path, 0o077, "holds secrets, and is open to other users", "go=")),
     );

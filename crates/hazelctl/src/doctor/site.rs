@@ -1,6 +1,5 @@
 //! What a deployment's config files ask of this machine.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hazel_local::NbdAddress;
@@ -9,7 +8,7 @@ use hazel_service::config::ConfigError;
 use hazel_service::{Address, Causes};
 
 use super::finding::{Check, Finding};
-use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
+use crate::deployment::{Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
 use crate::report::shell_word;
 
 const CONFIG: Check = Check("config");
@@ -24,6 +23,7 @@ pub(super) struct Site {
     pub(super) disks: Vec<Place>,
     /// Files of secrets that may lie outside the trusted directory.
     pub(super) keys: Vec<PathBuf>,
+    pub(super) key_directory: Option<PathBuf>,
 }
 
 pub(super) struct Listener {
@@ -60,6 +60,9 @@ impl Site {
                     .chain(&local.control)
                     .chain(&local.metrics),
             );
+            findings.extend(
+                local.plaintext_problem().map(|problem| CONFIG.warning(problem, "do either, and restart")),
+            );
             site.peers.extend(local.remote);
         }
         if findings.is_empty() {
@@ -67,6 +70,8 @@ impl Site {
                 format!("make one with `hazelctl init {}`, or name another directory", shell_word(&dir));
             return (site, vec![CONFIG.warning(format!("{dir:?} holds no deployment"), fix)]);
         }
+        site.key_directory =
+            crate::keys::named(Deployment { dir: &dir }).map(|keys| keys.0).filter(|keys| keys.exists());
         (Self { dir: Some(dir), ..site }, findings)
     }
 
@@ -80,9 +85,7 @@ impl Site {
     }
 
     pub(super) fn is_running(&self) -> bool {
-        let Some(Ok(dir)) = self.dir.as_deref().map(Path::metadata) else { return false };
-        let sockets = std::fs::read_to_string("/proc/net/unix").unwrap_or_default();
-        sockets.contains(&format!("@hazel/{}/{}/", dir.dev(), dir.ino()))
+        self.dir.as_deref().is_some_and(|dir| Deployment { dir }.is_running())
     }
 }
 

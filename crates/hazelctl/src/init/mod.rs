@@ -14,13 +14,13 @@ use hazel_core::{DeviceId, VolumeId, random_bytes};
 use hazel_kbs::Kbs;
 use hazel_remote::NewDisk;
 use hazel_service::{Failure, Size, announce, files};
-pub(crate) use plan::{Plan, STORE_KEY, stored_disk_path};
+pub(crate) use plan::{Plan, stored_disk_path};
 
 use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 use crate::made::Made;
 use crate::options::Options;
 use crate::session::{Session, Target};
-use crate::{credential, hardware, machine};
+use crate::{credential, hardware, keys, machine};
 
 const FIRST_TENANT: &str = "default";
 
@@ -35,10 +35,6 @@ pub(crate) async fn run(options: &Options, target: &Target) -> Result<(), Failur
         announce(format_args!("warning: cannot use {address} here: {error}"));
     }
     announce(format_args!("made a deployment in {:?}; serve it with `hazelctl up`", options.dir));
-    let place = if target.broker.is_empty() { "" } else { " on the broker's machine" };
-    announce(format_args!(
-        "note: back up its keys with `hazelctl backup`{place}: without them, the data cannot be read"
-    ));
     Ok(())
 }
 
@@ -63,6 +59,7 @@ impl Plan<'_> {
         let opened = open(&self.local)?;
         let disk = NewDisk::claim(&dir.join(&self.disk), self.options.emulate_metadata)?;
         made.trusted(dir)?;
+        self.keys.as_ref().map(|keys| made.keys(keys)).transpose()?;
         let founded = match &self.kbs {
             Some(kbs) => self.found(&kbs.resolve(&dir.join(KBS_CONFIG))).await?,
             None => Founded {
@@ -75,12 +72,15 @@ impl Plan<'_> {
         if joined.is_err() && founded.store.is_none() {
             undo.reverse();
             if let Err(error) = founded.admin.broker.apply(undo).await {
-                eprintln!("warning: the broker may still list this machine: {error}");
+                eprintln!(
+                    "warning: the broker may still list this machine and its tenant; revoke them to free their names: {error}"
+                );
             }
         }
         joined?;
         founded.store.into_iter().for_each(|(_, store)| store.keep());
         made.keep();
+        keys::advise(dir, self.keys.as_ref(), self.kbs.is_some());
         Ok((lock, opened))
     }
 
@@ -99,23 +99,31 @@ impl Plan<'_> {
         let unattested = AttesterConfig::default();
         let (admin, admin_certificate) = enrol(Role::Admin, &admin_key, &unattested)?;
         let (broker, broker_certificate) = enrol(Role::Kbs, &kbs_key, &kbs.identity.attestation)?;
-        let file = self.usual_files(Role::Admin).certificate;
-        files::create(
-            &file,
-            credential::text(&admin_certificate, authority.certificate(), Some(&admin_key)).as_bytes(),
-            0o600,
-        )?;
+        let text = credential::text(&admin_certificate, authority.certificate(), Some(&admin_key));
+        let admin_files = self.store_credential(Role::Admin, &text)?;
+        kbs.identity
+            .machine_key
+            .as_ref()
+            .map(|source| source.create(&authority.machine_key()))
+            .transpose()?;
         kbs.identity.create(&kbs_key, &broker_certificate, authority.certificate(), &Trust::default())?;
 
         let store = hazel_kbs::Provisioned::create(kbs, authority, vec![admin, broker])?;
-        let (backend, identity) =
-            (Arc::new(Kbs::open_for_tool(kbs)?), Identity::load_any(&IdentityConfig::credential(&file))?);
+        let (backend, identity) = (Arc::new(Kbs::open_for_tool(kbs)?), Identity::load_any(&admin_files)?);
         let mut admin =
             Session::over(Broker::in_process(backend.clone(), identity.as_peer()?)?, &identity).await?;
         admin
             .apply([Change::SetPolicy { policy: self.measured(&[Role::Kbs, Role::Local, Role::Remote])? }])
             .await?;
         Ok(Founded { admin, store: Some((backend, store)) })
+    }
+
+    fn store_credential(&self, role: Role, text: &str) -> Result<IdentityConfig, Failure> {
+        let file =
+            self.keys.as_ref().map_or(self.usual_files(role).certificate, |keys| keys.credential(role));
+        files::create(&file, text.as_bytes(), 0o600)?;
+        self.keys.as_ref().map(|place| keys::refer(&self.options.dir, place, role)).transpose()?;
+        Ok(IdentityConfig::credential(&file))
     }
 
     fn usual_files(&self, role: Role) -> IdentityConfig {
@@ -181,7 +189,6 @@ impl Plan<'_> {
         settings.tenant = Some(tenant_name.clone());
         made.config(dir.join(LOCAL_CONFIG), &settings)?;
 
-        // The tenant comes as late as it can, since its name is taken for good.
         let gateway = local.public_key().fingerprint();
         let (key, name) = (PrivateKey::random(), tenant_name.clone());
         let limits = Limits::default();
@@ -220,7 +227,7 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// Where the machine has a key of its own, no disk is trusted with the tenant's.
+    /// Where the machine has no key directory, no disk is trusted with the tenant's key.
     async fn store_tenant(
         &self,
         admin: &Session,
@@ -229,17 +236,12 @@ impl Plan<'_> {
     ) -> Result<Identity, Failure> {
         let (certificate, authority) =
             (admin.broker.certify(&key.public()).await?, admin.identity.authority()?);
-        let mut own = IdentityConfig { machine_key: gateway.machine_key, ..self.usual_files(Role::Tenant) };
-        if own.machine_key.is_some() {
-            own.create(key, &certificate, &authority, &Trust::default())?;
+        let own = if self.keys.is_some() {
+            self.store_credential(Role::Tenant, &credential::text(&certificate, &authority, Some(key)))?
         } else {
-            files::create(
-                &own.certificate,
-                credential::text(&certificate, &authority, Some(key)).as_bytes(),
-                0o600,
-            )?;
-            own = IdentityConfig::credential(&own.certificate);
-        }
+            let own = IdentityConfig { machine_key: gateway.machine_key, ..self.usual_files(Role::Tenant) };
+            own.create(key, &certificate, &authority, &Trust::default()).map(|()| own)?
+        };
         Ok(Identity::load_any(&own)?)
     }
 }

@@ -3,23 +3,25 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 
-use hazel_control::{Role, Traits, etcd};
+use hazel_control::{IdentityConfig, KeyDirectory, Role, Traits, etcd};
 use hazel_core::random_bytes;
 use hazel_local::NbdAddress;
 use hazel_service::{Address, Failure, Size};
 
 use crate::deployment::{PARTS, TRUSTED};
+use crate::keys::{self, STORE_KEY};
 use crate::options::{Options, dialled};
 use crate::session::Target;
 
 const DEFAULT_SIZE: Size = Size::new(1 << 30);
 const DEFAULT_PORT: u16 = 4420;
-pub(crate) const STORE_KEY: &str = "store.key";
 
 /// Its paths are as they will be written, relative to its directory.
 pub(crate) struct Plan<'a> {
     pub(super) options: &'a Options,
     pub(super) target: &'a Target,
+    /// Absent where no disk is trusted, and the machine key is sealed to the TPM.
+    pub(super) keys: Option<KeyDirectory>,
     /// Absent where the broker is elsewhere.
     pub(super) kbs: Option<hazel_kbs::Config>,
     pub(super) remote: hazel_remote::Config,
@@ -77,13 +79,27 @@ impl<'a> Plan<'a> {
         let mut claim = |address: Option<Address>| address.map(|address| taken.claim(address)).transpose();
         let control = claim(options.control.clone())?;
         let [local_metrics, remote_metrics, kbs_metrics] = options.metrics_addresses()?.map(claim);
-        let identity = |role| hardware.identity(role, !has_broker && !hardware.no_seal);
+        let is_sealed = !has_broker && !hardware.no_seal;
+        if is_sealed && options.keys.is_some() {
+            return Err(Failure::usage(
+                "with --broker the keys are sealed to the TPM, so --keys needs --no-seal",
+            ));
+        }
+        let keys =
+            (!is_sealed).then(|| keys::choose(&options.dir, options.keys.as_deref(), None)).transpose()?;
+        let identity = |role| {
+            let files = hardware.identity(role, is_sealed)?;
+            Ok::<_, Failure>(IdentityConfig {
+                machine_key: keys.as_ref().map(KeyDirectory::machine_key).or(files.machine_key),
+                ..files
+            })
+        };
 
         let (mut kbs, mut brokers) = (None, target.broker.clone());
-        if has_broker {
+        if let Some(keys) = keys.as_ref().filter(|_| has_broker) {
             let (listen, store_key) = (
                 taken.claim_or_choose(options.kbs_listen.as_ref())?,
-                hardware.key(STORE_KEY, hardware.seal)?,
+                hardware.key(keys.0.join(STORE_KEY), hardware.seal)?,
             );
             brokers.push(dialled(&listen)?);
             let config = hazel_kbs::Config::new(
@@ -114,7 +130,7 @@ impl<'a> Plan<'a> {
         let mut local = hazel_local::Config::new(listen, brokers, identity(Role::Local)?);
         (local.remote, local.control, local.metrics) = (Some(advertised), control, local_metrics?);
         options.set_access(&mut local);
-        local.check_listeners()?;
+        crate::options::check_new_gateway(&local)?;
 
         let traits = Traits {
             protection: options.protection.unwrap_or_default(),
@@ -124,6 +140,7 @@ impl<'a> Plan<'a> {
         Ok(Self {
             options,
             target,
+            keys,
             kbs,
             remote,
             local,

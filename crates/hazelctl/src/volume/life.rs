@@ -81,7 +81,12 @@ pub(super) async fn create(
                 hazel_control::admin::OpenRequest { volume_id: volume.id.to_string(), accept_loss: false };
             match answer(WORK_TIME, gateway.client().open(request)).await {
                 Ok(opened) => {
-                    opened.commands.iter().chain(&opened.notes).for_each(|line| announce(report::plain(line)))
+                    let commands = opened
+                        .portals
+                        .iter()
+                        .map(|portal| hazel_local::connect_command(portal, &nqn(&volume)));
+                    commands.for_each(|words| announce(report::command(&words)));
+                    opened.notes.iter().for_each(|line| announce(report::plain(line)));
                 }
                 Err(CallError::NotRunning) => announce("note: it is served once hazel-local runs"),
                 Err(cause) => announce(format_args!("warning: it is not served yet: {cause}")),
@@ -140,10 +145,20 @@ async fn check_unused(target: &Target, session: &Session, volume: &Volume) -> Re
 }
 
 impl Idle {
-    async fn end(&self, session: &mut Session, volume: &Volume, force: bool) -> Result<(), Failure> {
+    async fn end(
+        &self,
+        session: &mut Session,
+        volume: &Volume,
+        force: bool,
+        then: Vec<Change>,
+    ) -> Result<(), Failure> {
         match &self.1 {
-            Some(gateway) => attach::end(session, gateway, volume, &self.0, force).await.map(drop),
-            None => session.apply([Change::Detach { volume: volume.id, attachment: self.0.id }]).await,
+            Some(gateway) => attach::end(session, gateway, volume, &self.0, force, then).await.map(drop),
+            None => {
+                session
+                    .apply([vec![Change::Detach { volume: volume.id, attachment: self.0.id }], then].concat())
+                    .await
+            }
         }
     }
 }
@@ -158,12 +173,14 @@ pub(super) async fn set(
     let volume = session.volume(name)?;
     let (strict, read_only) =
         (strict.unwrap_or(volume.traits.strict), read_only.unwrap_or(volume.traits.read_only));
-    let mut changes = vec![Change::SetTraits { volume: volume.id, strict, read_only }];
-    if let Some(idle) = check_unused(target, &session, &volume).await? {
-        idle.end(&mut session, &volume, false).await?;
-        changes.push(attach_unasked(volume.id, idle.0.machine));
+    let change = Change::SetTraits { volume: volume.id, strict, read_only };
+    match check_unused(target, &session, &volume).await? {
+        Some(idle) => {
+            idle.end(&mut session, &volume, false, vec![change, attach_unasked(volume.id, idle.0.machine)])
+                .await?
+        }
+        None => session.apply([change]).await?,
     }
-    session.apply(changes).await?;
     let word = |is_on| if is_on { "on" } else { "off" };
     announce(format_args!("volume {name:?}: strict {}, read-only {}", word(strict), word(read_only)));
     services::enforce(target, &session.identity).await.map(drop)
@@ -179,10 +196,11 @@ pub(super) async fn delete(target: &Target, name: &Name, yes: bool) -> Result<()
         }
         idle = check_unused(target, &session, &volume).await?;
     }
-    if let Some(idle) = idle {
-        idle.end(&mut session, &volume, true).await?;
+    let change = Change::DeleteVolume { volume: volume.id };
+    match idle {
+        Some(idle) => idle.end(&mut session, &volume, true, vec![change]).await?,
+        None => session.apply([change]).await?,
     }
-    session.apply([Change::DeleteVolume { volume: volume.id }]).await?;
     announce(format_args!(
         "deleted volume {:?}, and destroyed its key; earlier backups of the keys still have that",
         volume.name

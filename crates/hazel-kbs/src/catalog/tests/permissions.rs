@@ -53,6 +53,19 @@ fn each_change_is_for_its_authors_alone() {
 }
 
 #[test]
+fn only_an_admin_ends_a_suspension_and_until_then_only_the_first_tenant_is_heard() {
+    let mut catalog = example();
+    catalog.await_restriction(u64::MAX - 1);
+    let confirms = |who: &&&str| catalog.clone().change(who, &Change::ConfirmAccess {}).is_ok();
+    assert_eq!(PEERS.keys().filter(confirms).collect::<Vec<_>>(), [&"admin"]);
+    let grow = |volume| Change::GrowVolume { volume, size: 2 << 30 };
+    catalog.must("alice", grow(ALICES));
+    assert!(catalog.change("bob", &grow(BOBS)).is_err());
+    catalog.must("admin", Change::ConfirmAccess {});
+    catalog.must("bob", grow(BOBS));
+}
+
+#[test]
 fn each_change_takes_effect_once_however_often_it_is_sent() {
     let catalog = example();
     for (change, authors) in table(&catalog) {

@@ -13,21 +13,29 @@ use hazel_rt::net::{SendBatch, Stream};
 use hazel_rt::{before_sleep, serve, spawn};
 
 use self::connection::Connection;
-use super::Error;
 use super::link::{self, OwnedLink};
-use crate::Digests;
+use super::{Error, Options};
+use crate::tcp::channel::Channel;
+use crate::tls::Session;
 
 type Link = link::Link<Connection<SendBatch>>;
 
-pub(super) async fn dial(address: SocketAddr, digests: Digests, depth: u16) -> Result<OwnedLink, Error> {
-    let stream = Rc::new(Stream::connect(address).await?);
-    let closing = stream.clone();
-    let link = Link::new(Connection::new(SendBatch::new(), digests, depth), move || closing.shutdown());
-    let tasks = vec![spawn(send(link.clone(), stream.clone())), spawn(receive(link.clone(), stream))];
+pub(super) async fn dial(address: SocketAddr, options: &Options, depth: u16) -> Result<OwnedLink, Error> {
+    let channel = Rc::new(Channel::new(Stream::connect(address).await?));
+    if let Some(psk) = &options.tls {
+        channel.start_tls(Session::client(psk).map_err(std::io::Error::from)?);
+        // This sends the hello.
+        channel.open(&[], async |_| ()).await?;
+    }
+    let closing = channel.clone();
+    let link = Link::new(Connection::new(SendBatch::new(), options.digests, depth), move || {
+        closing.stream.shutdown()
+    });
+    let tasks = vec![spawn(send(link.clone(), channel.clone())), spawn(receive(link.clone(), channel))];
     Ok(OwnedLink::new(link, tasks))
 }
 
-async fn receive(link: Rc<Link>, stream: Rc<Stream>) {
+async fn receive(link: Rc<Link>, channel: Rc<Channel>) {
     let consume = async |input: &[u8]| {
         let mut connection = link.exchange.borrow_mut();
         connection.receive(input);
@@ -38,11 +46,16 @@ async fn receive(link: Rc<Link>, stream: Rc<Stream>) {
         drop(connection);
         failure.into_iter().for_each(|error| link.close(error));
     };
-    let outcome = serve::receive(&stream, || Some(()), consume).await;
+    let open = async |arrived: &[u8]| {
+        if let Err(error) = channel.open(arrived, &consume).await {
+            link.close(error.into());
+        }
+    };
+    let outcome = serve::receive(&channel.stream, || Some(()), open).await;
     link.close(outcome.map_or_else(Error::from, |()| Error::Disconnected));
 }
 
-async fn send(link: Rc<Link>, stream: Rc<Stream>) {
+async fn send(link: Rc<Link>, channel: Rc<Channel>) {
     let mut batch = SendBatch::new();
     loop {
         while link.exchange.borrow().output().is_empty() {
@@ -51,10 +64,10 @@ async fn send(link: Rc<Link>, stream: Rc<Stream>) {
         before_sleep().await;
         let result;
         let full = link.exchange.borrow_mut().take_output(batch);
-        (result, batch) = stream.send_all(full).await;
+        (result, batch) = channel.send_all(full).await;
         if result.is_err() {
             // The receiver reports the end, after whatever the target had to say about it.
-            return stream.shutdown();
+            return channel.stream.shutdown();
         }
     }
 }

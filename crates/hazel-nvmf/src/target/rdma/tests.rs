@@ -39,7 +39,7 @@ impl Peer {
     /// A connected queue, and its controller's ID.
     fn connect(lab: &Lab, queue_id: u32, controller_id: u16) -> (Self, u16) {
         let (address, now) = (([192, 0, 2, 1], 4420).into(), Instant::now());
-        let port = Port { transport: Transport::Rdma, id: 1, address, is_loopback: false };
+        let port = Port { transport: Transport::Rdma, id: 1, address, is_loopback: false, uses_tls: false };
         let queue = Queue::new(lab.registry.clone(), port, address, Waker::noop().clone(), now);
         let mut peer = Self { connection: Connection::new(queue), now };
         let command = Command::fabrics(CONNECT).with_dword(10, queue_id << 16).with_dword(11, DEPTH - 1);

@@ -11,7 +11,7 @@ use crate::target::{Access, HostRule, Limits, Others};
 use crate::{Command, Credentials, Status, opcode};
 
 fn set_rule(lab: &Lab, rule: HostRule) {
-    lab.registry.set_access(&name(1), Access { hosts: [(name(2), rule)].into(), others: Others::Served });
+    lab.registry.set_access(&name(1), Access { hosts: [(name(2), rule)].into(), ..Access::ANY_HOST });
 }
 
 fn guarded() -> (Lab, Credentials) {

@@ -29,7 +29,8 @@ use crate::tcp::pdu::{Handshake, Pdu};
 use crate::{Command, Digests, Nqn, Status, Transport, Uuid, opcode};
 
 const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4420);
-const PORT: Port = Port { transport: Transport::Tcp, id: 1, address: ADDRESS, is_loopback: false };
+const PORT: Port =
+    Port { transport: Transport::Tcp, id: 1, address: ADDRESS, is_loopback: false, uses_tls: false };
 const KEEP_ALIVE_MS: u32 = 5000;
 pub(in crate::target) const DEPTH: u32 = 8;
 pub(super) const BLOCKS: u64 = 1 << 21;

@@ -1,19 +1,22 @@
 //! `hazelctl backup` and `restore`: all that a deployment needs besides its disk and its anchor.
 
-use std::io::{ErrorKind, IsTerminal};
+mod parts;
+
+use std::io::IsTerminal;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use hazel_control::{IdentityConfig, Role};
-use hazel_kbs::{Attachments, Backup, Restored};
+use hazel_control::KeyDirectory;
+use hazel_kbs::{Backup, Restored};
 use hazel_service::{Failure, announce, files};
 use zeroize::Zeroizing;
 
-use crate::deployment::{self, Deployment, SERVICES, TRUSTED, config_name};
+use self::parts::Site;
+use crate::deployment::{self, Deployment};
+use crate::keys;
 
 const MIN_PASSPHRASE_CHARS: usize = 12;
-const MAX_PART_LEN: usize = 1 << 20;
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -52,28 +55,6 @@ fn ask(prompt: &str) -> Result<Zeroizing<String>, Failure> {
     Ok(rpassword::prompt_password(prompt)?.into())
 }
 
-/// The files that go with the keys, relative to the deployment, and whose each is.
-fn parts() -> Vec<(String, Role)> {
-    let mut parts = Vec::new();
-    for role in SERVICES {
-        let files = IdentityConfig::in_dir(Path::new(TRUSTED), role).files().into_iter();
-        parts.extend(
-            files.map(|path| path.display().to_string()).chain([config_name(role)]).map(|name| (name, role)),
-        );
-    }
-    parts.extend([Role::Admin, Role::Tenant].map(|role| (format!("{TRUSTED}/{role}.pem"), role)));
-    parts.sort_by(|one, other| one.0.cmp(&other.0));
-    parts.dedup_by(|one, other| one.0 == other.0);
-    parts
-}
-
-fn read_part(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Failure> {
-    match files::read_secret(path, MAX_PART_LEN) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        read => read.map(Some).map_err(|error| Failure::new(error).context(format!("cannot read {path:?}"))),
-    }
-}
-
 pub(crate) fn create(dir: &Path, options: &Options, retire_older: bool) -> Result<(), Failure> {
     hazel_service::harden()?;
     let deployment = Deployment::at(dir)?;
@@ -81,29 +62,32 @@ pub(crate) fn create(dir: &Path, options: &Options, retire_older: bool) -> Resul
     if file.symlink_metadata().is_ok() {
         return Err(Failure::new(format!("{file:?} exists, and a backup never overwrites a file")));
     }
-    let (passphrase, mut attachments) = (options.new_passphrase()?, Attachments::new());
-    for (name, role) in parts() {
-        match read_part(&dir.join(&name))? {
-            Some(contents) => drop(attachments.insert(name, contents)),
-            None if role != Role::Admin && !deployment.has(role) => {}
-            None => announce(format_args!(
-                "note: {:?} is not there, so the backup goes without it",
-                dir.join(name)
-            )),
-        }
-    }
+    let passphrase = options.new_passphrase()?;
+    let attachments = Site { dir, keys: kbs.identity.key_directory().as_ref() }.collect(deployment)?;
     Backup::create(&kbs, attachments, file, &passphrase, retire_older)?;
     announce(format_args!(
         "saved the keys, certificates and settings in {file:?}; only its passphrase opens it\n\
          note: with the disks, it also brings back every volume and key that is made later"
     ));
-    if file.metadata()?.dev() == dir.metadata()?.dev() {
+    let device = file.metadata()?.dev();
+    if kbs
+        .store_key
+        .file()
+        .into_iter()
+        .chain([dir])
+        .any(|path| path.metadata().is_ok_and(|it| it.dev() == device))
+    {
         announce("warning: it is on the same file system as the keys; copy it to another machine");
     }
     Ok(())
 }
 
-pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Result<(), Failure> {
+pub(crate) fn restore(
+    dir: &Path,
+    options: &Options,
+    key_is_lost: bool,
+    place: Option<&Path>,
+) -> Result<(), Failure> {
     hazel_service::harden()?;
     // The settings that it would bring back were taken away on purpose.
     deployment::refuse_bundled(dir)?;
@@ -116,10 +100,19 @@ pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Resul
     }
     let _lock = deployment::lock(dir)?;
     check_owner(dir)?;
-    check_deployment(dir, backup.attachments())?;
-    restore_parts(dir, backup.attachments())?;
+    let (site, saved) = (Site { dir, keys: None }, backup.attachments());
+    site.check_belongs(saved)?;
+    site.restore_public(saved)?;
+    let deployment = Deployment::at(dir)?;
+    let keys = keys::named(deployment)
+        .map(|named| restore_keys(deployment, named, &backup, key_is_lost, place))
+        .transpose()?;
+    Site { dir, keys: keys.as_ref() }.restore_secrets(saved)?;
+    // Settings that do not load are reported when their service starts, and must not keep the keys from coming back.
+    let readable = deployment::SERVICES.into_iter().filter(|&role| deployment.identity(role).is_ok());
+    keys.map(|keys| keys::point_at(deployment, readable, &keys)).transpose()?;
 
-    match backup.restore(&Deployment::at(dir)?.needed_kbs()?, key_is_lost)? {
+    match backup.restore(&deployment.needed_kbs()?, key_is_lost)? {
         Restored::Intact => announce("the key store is in order, and was left as it is"),
         Restored::Merged => announce("added what the backup has to the key store"),
         Restored::Written { old_catalog, new_key } => {
@@ -138,7 +131,7 @@ pub(crate) fn restore(dir: &Path, options: &Options, key_is_lost: bool) -> Resul
             }
         }
     }
-    let places = Deployment::at(dir)?.needed_remote().and_then(|remote| hazel_remote::Place::all(&remote));
+    let places = deployment.needed_remote().and_then(|remote| hazel_remote::Place::all(&remote));
     for hazel_remote::Place { disk, anchor } in places.unwrap_or_default() {
         if !disk.exists() {
             announce(format_args!(
@@ -165,40 +158,33 @@ fn check_owner(dir: &Path) -> Result<(), Failure> {
     }
 }
 
-/// Certificates are random, so one that matches the backup's shows that it is of this deployment.
-fn check_deployment(dir: &Path, saved: &Attachments) -> Result<(), Failure> {
-    let mut matches = Vec::new();
-    for (name, _) in parts().iter().filter(|(name, _)| name.ends_with(".pem") || name.ends_with(".key")) {
-        matches.extend(
-            read_part(&dir.join(name))?.zip(saved.get(name)).map(|(present, saved)| present == *saved),
-        );
+/// Makes the key directory and its machine key again, if they are gone. On another machine that may be in a new place.
+fn restore_keys(
+    deployment: Deployment,
+    named: KeyDirectory,
+    backup: &Backup,
+    key_is_lost: bool,
+    place: Option<&Path>,
+) -> Result<KeyDirectory, Failure> {
+    let is_whole = |keys: &KeyDirectory| keys.machine_key().file().is_some_and(Path::exists);
+    let is_in_reach = named
+        .0
+        .parent()
+        .is_some_and(|parent| nix::unistd::access(parent, nix::unistd::AccessFlags::W_OK).is_ok());
+    let keys = match place {
+        _ if named.0.exists() => named,
+        None if is_in_reach => named,
+        place => keys::choose(deployment.dir, place, named.0.file_name())?,
+    };
+    if !is_whole(&keys) && !key_is_lost {
+        // Its file system may only not be mounted.
+        Backup::check_store_key(&deployment.needed_kbs()?)?;
     }
-    if matches.is_empty() || matches.contains(&true) {
-        return Ok(());
+    keys.ensure()
+        .map_err(|error| Failure::new(error).context("name another place for the keys with --keys DIR"))?;
+    if !is_whole(&keys) {
+        keys.machine_key().create(&backup.machine_key())?;
+        announce(format_args!("restored the machine key in {:?}", keys.0));
     }
-    Err(Failure::new(format!(
-        "the backup is of another deployment than {:?}; nothing was changed",
-        dir.join(TRUSTED)
-    )))
-}
-
-/// Writes those that are missing. Only names that this program knows count, so a backup cannot reach elsewhere.
-fn restore_parts(dir: &Path, saved: &Attachments) -> Result<(), Failure> {
-    files::ensure_dir(&dir.join(TRUSTED), 0o700)?;
-    for (name, role) in parts() {
-        let (path, Some(contents)) = (dir.join(&name), saved.get(&name)) else { continue };
-        match read_part(&path)? {
-            // A service replaces its copy of the policy by itself.
-            Some(present) if present == *contents || name.ends_with(".trust") => {}
-            Some(_) => {
-                announce(format_args!("kept {path:?}, which differs; move it away to get the backup's"))
-            }
-            None => {
-                let is_public = role.is_service() && (name.ends_with(".pem") || name.ends_with(".toml"));
-                files::create(&path, contents, if is_public { 0o644 } else { 0o600 })?;
-                announce(format_args!("restored {path:?}"));
-            }
-        }
-    }
-    Ok(())
+    Ok(keys)
 }
