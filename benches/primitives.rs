@@ -7,10 +7,8 @@ use futures_lite::future::block_on;
 use hazel_buf::Buf;
 use hazel_core::link::{Body, Receiver, Request, Sender};
 use hazel_core::{
-    Cipher, Key, KeyId, Layout, MAX_TRANSFER, OpenJob, SECTOR_SIZE, Seal, SetSector, SoftwareCipher, Tag,
-    Version,
+    Cipher, Key, KeyId, MAX_TRANSFER, OpenJob, SECTOR_SIZE, Seal, SoftwareCipher, Tag, Version,
 };
-use hazel_hmt::Tree;
 
 fn sealing(criterion: &mut Criterion) {
     // The key is thrown away, so repeating its nonces does no harm.
@@ -52,12 +50,9 @@ fn link(criterion: &mut Criterion) {
 }
 
 fn set_hashing(criterion: &mut Criterion) {
-    let (tree, sector) = (
-        Tree::new(&[1; 32], 0).expect("it has no threads"),
-        SetSector::new(Layout::Plain, 0, 0, Seal::UNWRITTEN),
-    );
+    let sector = [7; SECTOR_SIZE];
     criterion.bench_function("hash a set sector", |bencher| {
-        bencher.iter(|| tree.hash_block(black_box(sector.as_block())))
+        bencher.iter(|| blake3::keyed_hash(&[1; 32], black_box(&sector)))
     });
 }
 

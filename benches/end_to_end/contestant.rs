@@ -14,7 +14,7 @@ use crate::nvme::{self, Target};
 use crate::options::Options;
 use crate::peer::Peer;
 use crate::site::Site;
-use crate::workload::{LARGE_WRITE, Sample, Workload};
+use crate::workload::{LARGE_WRITE, Sample, WRITE, Workload};
 use crate::{fio, spdk};
 
 /// `up` and `daemons` are reached over NVMe-oF. `nbd` is `up` reached over NBD, as nbdkit and QEMU are.
@@ -198,7 +198,12 @@ impl<'a> Contestant<'a> {
         sample
     }
 
-    fn processes(&self) -> impl Iterator<Item = &Process> {
+    /// Scatters its volume, as long use would.
+    pub(crate) fn age(&mut self) {
+        self.run(WRITE, None);
+    }
+
+    pub(crate) fn processes(&self) -> impl Iterator<Item = &Process> {
         self.hazel.iter().flat_map(Hazel::processes).chain(&self.peer)
     }
 

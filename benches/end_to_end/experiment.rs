@@ -3,19 +3,27 @@
 use std::time::Duration;
 
 use clap::ValueEnum;
-use hazel_core::SET_SECTORS;
+use hazel_core::Layout;
 use hazel_service::Size;
 use serde::Serialize;
 
 use crate::contestant::Kind::{self, *};
 use crate::slow_disk::Speed;
-use crate::workload::{FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, READ, WRITE, Workload};
+use crate::workload::{
+    FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE, READ, WRITE, Workload,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Experiment {
     /// Each protection level over NVMe-oF, in one process and as three daemons
     Nvme,
+    /// The same in memory, where the CPU sets the pace
+    Memory,
+    /// On a loop device held to 3,000 requests and 125 MiB a second, a quarter full; needs root
+    Cloud,
+    /// The same, 90% full
+    CloudFull,
     /// Over NBD, beside nbdkit and QEMU
     Nbd,
     /// Beside SPDK's target on a RAM disk; needs SPDK_DIR
@@ -52,12 +60,12 @@ impl Experiment {
 
     pub(crate) fn contestants(self) -> &'static [Kind] {
         match self {
-            Self::Nvme => {
+            Self::Nvme | Self::Memory => {
                 &[UpNone, UpIntegrity, UpFreshness, UpTls, DaemonsNone, DaemonsIntegrity, DaemonsFreshness]
             }
             Self::Nbd => &[NbdNone, NbdIntegrity, NbdFreshness, NbdkitFile, NbdkitLuks, QemuLuks],
             Self::Spdk => &[SpdkRam, UpFreshness],
-            Self::Connections | Self::Uncached => &[UpNone, UpFreshness],
+            Self::Cloud | Self::CloudFull | Self::Connections | Self::Uncached => &[UpNone, UpFreshness],
             Self::Throttled | Self::Flushes => &[UpNone, UpFreshness, DaemonsNone, DaemonsFreshness],
             Self::Scaling => &[OneDisk, TwoDisks, FourDisks],
             Self::Large | Self::Sustained => &[UpFreshness],
@@ -67,9 +75,11 @@ impl Experiment {
     }
 
     pub(crate) fn workloads(self) -> Vec<Workload> {
-        let deep = [READ, WRITE, MIX, LARGE_READ, LARGE_WRITE];
+        let deep = [ORDERED_READ, ORDERED_WRITE, READ, WRITE, MIX, LARGE_READ, LARGE_WRITE];
         match self {
-            Self::Nvme | Self::Nbd => {
+            Self::Cloud => vec![WRITE, WRITE.alone(), READ, LARGE_READ],
+            Self::CloudFull => vec![WRITE],
+            Self::Nvme | Self::Memory | Self::Nbd => {
                 [&deep[..], &[READ, WRITE, MIX].map(Workload::alone), &[FLUSHED_WRITE]].concat()
             }
             Self::Spdk => {
@@ -96,13 +106,26 @@ impl Experiment {
         }
     }
 
+    pub(crate) fn is_in_memory(self) -> bool {
+        !matches!(self, Self::Nvme | Self::Nbd | Self::Uncached | Self::Large | Self::Applications)
+    }
+
+    /// What percentage of its throttled loop device a volume takes, if it has one.
+    pub(crate) fn fullness(self) -> Option<u64> {
+        match self {
+            Self::Cloud => Some(25),
+            Self::CloudFull => Some(90),
+            _ => None,
+        }
+    }
+
     pub(crate) fn volume_size(self, usual: Size) -> Size {
         if self == Self::Large { Size::new(10 * usual.bytes()) } else { usual }
     }
 
     /// For the cache and for the pending lists each, unless they keep their defaults.
     pub(crate) fn metadata_budget(self, usual: Size) -> Option<Size> {
-        let kib = usual.bytes() / SET_SECTORS as u64 / 10 / 1024;
+        let kib = usual.bytes() / Layout::Plain.set_sectors() as u64 / 10 / 1024;
         matches!(self, Self::Uncached | Self::Large).then(|| Size::new(kib << 10))
     }
 }

@@ -1,9 +1,10 @@
 //! Measures whole paths side by side: `cargo bench --workspace --bench end_to_end -- --help`.
 //!
-//! Every contestant's volume is filled first. The contestants then take turns, round after round, so that a
+//! Every contestant's volume is filled first, and aged by as many random overwrites as it has sectors. The contestants then take turns, round after round, so that a
 //! noisy machine weighs on all alike. Compare figures within one experiment of one run only.
 
 mod applications;
+mod cloud_disk;
 mod contestant;
 mod experiment;
 mod fio;
@@ -21,14 +22,16 @@ mod targets;
 mod workload;
 
 use std::error::Error;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use applications::{Application, FileSystem};
 use clap::{Parser, ValueEnum};
+use cloud_disk::CloudDisk;
 use contestant::{Contestant, Door, Kind};
 use experiment::Experiment;
-use hazel_tests::{binaries, repository};
+use hazel_tests::{Process, binaries, repository};
 use options::Options;
 use results::{Results, Row};
 use site::Site;
@@ -47,7 +50,9 @@ fn run_all(options: &Options) -> Result<(), Box<dyn Error>> {
     std::fs::create_dir_all(&out)?;
     let mut results = Results { cipher: targets::time_cipher(), ..Results::default() };
     let Options { size, dir, rounds, turn, .. } = options;
-    println!("Volumes of {size} in {dir:?}; medians of {rounds} rounds of {turn:?}.");
+    println!(
+        "Volumes of {size}, in {dir:?} unless they are in memory; medians of {rounds} rounds of {turn:?}."
+    );
     let everything = options.experiments.is_empty();
     for &experiment in if everything { Experiment::value_variants() } else { &options.experiments } {
         println!("\n## {}\n", experiment.description());
@@ -82,12 +87,19 @@ fn obstacle(experiment: Experiment, kinds: &[Kind], options: &Options) -> Option
             kinds.contains(&Kind::Target) && options.overwrite_target.is_none(),
             "--overwrite-target is missing",
         ),
-        (experiment == Experiment::Applications && !nix::unistd::geteuid().is_root(), "it needs root"),
+        (
+            (experiment == Experiment::Applications || experiment.fullness().is_some())
+                && !nix::unistd::geteuid().is_root(),
+            "it needs root",
+        ),
         (
             experiment == Experiment::Applications && options.size.bytes() < 1 << 30,
             "it needs --size 1G or more",
         ),
-        (is_slow && (has_disks || hazels < kinds.len()), "the stand-in disk takes only Hazel, and no --disk"),
+        (
+            (is_slow || experiment.fullness().is_some()) && (has_disks || hazels < kinds.len()),
+            "the stand-in disk takes only Hazel, and no --disk",
+        ),
         (has_disks && options.disk.len() < hazels, "each of Hazel's contestants needs a --disk of its own"),
     ];
     obstacles.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
@@ -104,12 +116,23 @@ fn run(
     results: &mut Results,
 ) -> Result<(), Box<dyn Error>> {
     experiment.speed().inspect(|_| install(&["fuse3"]));
-    let (mut site, size) =
-        (Site::new(&options.dir, experiment.speed())?, experiment.volume_size(options.size));
+    let dir = if experiment.is_in_memory() { Path::new("/dev/shm") } else { &options.dir };
+    let (mut site, size) = (Site::new(dir, experiment.speed())?, experiment.volume_size(options.size));
+    let cloud_disk = |(kind, percent): (&Kind, u64)| {
+        CloudDisk::new(
+            &site.dir().join(kind.name()),
+            (size.bytes() * 100 / percent).next_multiple_of(1 << 20),
+        )
+    };
+    let cloud_disks = kinds.iter().filter_map(|kind| Some((kind, experiment.fullness()?))).map(cloud_disk);
+    let cloud_disks = cloud_disks.collect::<Result<Vec<_>, _>>()?;
     let (mut devices, mut prepared) = (options.disk.iter(), Vec::new());
-    for kind in kinds {
+    for (index, kind) in kinds.iter().enumerate() {
         let device = kind.protection().and_then(|_| devices.next());
-        let disk = device.cloned().unwrap_or_else(|| site.dir().join(kind.name()));
+        let disk = device
+            .or(cloud_disks.get(index).map(|it| &it.device))
+            .cloned()
+            .unwrap_or_else(|| site.dir().join(kind.name()));
         let deployment = kind.deploy(&mut site, &disk, size, options);
         device.inspect(|device| site.note_formatted(device));
         if let Some((deployment, budget)) = deployment.as_ref().zip(experiment.metadata_budget(options.size))
@@ -161,10 +184,20 @@ fn run(
         }
         _ => {
             report::print_heading();
-            for workload in experiment.workloads() {
-                take_turns(workload.to_string(), Some(workload), &mut |at| {
-                    contestants[at].measure(workload, turn)
-                });
+            let (fresh, aged): (Vec<_>, Vec<_>) =
+                experiment.workloads().into_iter().partition(|it| it.before_ageing);
+            for (is_aged, workloads) in [(false, fresh), (true, aged)] {
+                // A stand-in's rate is all that counts there, and ageing at that rate would take minutes.
+                if is_aged && experiment.speed().is_none() {
+                    contestants.iter_mut().for_each(Contestant::age);
+                    for (disk, contestant) in cloud_disks.iter().zip(&contestants) {
+                        disk.throttle(contestant.processes().map(Process::id))?;
+                    }
+                }
+                for workload in workloads {
+                    let mut turn = |at: usize| contestants[at].measure(workload, turn);
+                    take_turns(workload.to_string(), Some(workload), &mut turn);
+                }
             }
         }
     }

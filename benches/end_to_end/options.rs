@@ -17,8 +17,8 @@ use crate::nvme::Target;
 pub(crate) struct Options {
     /// What to run [default: everything]
     pub(crate) experiments: Vec<Experiment>,
-    /// Where the disk files go
-    #[arg(long, default_value = "/dev/shm")]
+    /// Where the disk files go, unless an experiment keeps them in memory
+    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
     pub(crate) dir: PathBuf,
     /// A blank device or partition to use instead of a file; give one for each of Hazel's contestants
     #[arg(long, value_name = "PATH")]

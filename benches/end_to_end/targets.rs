@@ -8,10 +8,14 @@ use hazel_buf::Buf;
 use hazel_core::{Cipher, Key, KeyId, SECTOR_SIZE, SoftwareCipher, Version};
 
 use crate::contestant::Kind::{self, *};
-use crate::experiment::Experiment::{self, Flushes, Nbd, Nvme, Scaling, Spdk, Sustained, Throttled};
+use crate::experiment::Experiment::{
+    self, Cloud, CloudFull, Flushes, Memory, Nbd, Nvme, Scaling, Spdk, Sustained, Throttled,
+};
 use crate::experiment::STRIPED;
 use crate::results::{Results, Row};
-use crate::workload::{FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, READ, WRITE, Workload};
+use crate::workload::{
+    FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE, READ, WRITE, Workload,
+};
 
 #[derive(Clone, Copy)]
 enum Goal {
@@ -26,6 +30,15 @@ enum Goal {
 const SMALL: &[Workload] = &[READ, WRITE, MIX];
 const LARGE: &[Workload] = &[LARGE_READ, LARGE_WRITE];
 const TARGETS: &[(Experiment, &[Workload], Kind, Kind, Goal)] = &[
+    (Nvme, &[WRITE], UpFreshness, UpNone, Goal::Rate(1.0)),
+    (Nvme, &[WRITE.alone()], UpFreshness, UpNone, Goal::Rate(0.7)),
+    (Nvme, &[FLUSHED_WRITE], UpFreshness, UpNone, Goal::Rate(0.5)),
+    (Nvme, &[ORDERED_WRITE, LARGE_WRITE], UpFreshness, UpNone, Goal::Rate(0.9)),
+    (Nvme, &[READ, ORDERED_READ], UpFreshness, UpNone, Goal::Rate(0.95)),
+    (Cloud, &[WRITE], UpFreshness, UpNone, Goal::Rate(4.0)),
+    (Cloud, &[WRITE.alone(), LARGE_READ], UpFreshness, UpNone, Goal::Rate(0.9)),
+    (CloudFull, &[WRITE], UpFreshness, UpNone, Goal::Rate(0.9)),
+    (Memory, &[WRITE], UpFreshness, UpNone, Goal::Rate(0.95)),
     (Nbd, &[READ, WRITE], NbdFreshness, NbdkitLuks, Goal::Rate(1.1)),
     (Nbd, LARGE, NbdFreshness, NbdkitLuks, Goal::Rate(1.5)),
     (Nbd, &[READ, WRITE], NbdFreshness, NbdkitFile, Goal::Rate(0.95)),
@@ -38,10 +51,10 @@ const TARGETS: &[(Experiment, &[Workload], Kind, Kind, Goal)] = &[
     (Throttled, LARGE, UpFreshness, UpNone, Goal::Rate(0.97)),
     (Throttled, LARGE, DaemonsFreshness, DaemonsNone, Goal::Rate(0.97)),
     (Scaling, &STRIPED, FourDisks, OneDisk, Goal::Rate(3.6)),
-    (Nvme, &[READ.alone()], UpFreshness, UpNone, Goal::AddedMicros(3.0)),
-    (Nvme, &[READ.alone()], DaemonsFreshness, DaemonsNone, Goal::AddedMicros(3.0)),
-    (Flushes, &[FLUSHED_WRITE], UpFreshness, UpNone, Goal::LatencyTimes(3.3)),
-    (Flushes, &[FLUSHED_WRITE], DaemonsFreshness, DaemonsNone, Goal::LatencyTimes(3.3)),
+    (Memory, &[READ.alone()], UpFreshness, UpNone, Goal::AddedMicros(3.0)),
+    (Memory, &[READ.alone()], DaemonsFreshness, DaemonsNone, Goal::AddedMicros(3.0)),
+    (Flushes, &[FLUSHED_WRITE], UpFreshness, UpNone, Goal::LatencyTimes(2.1)),
+    (Flushes, &[FLUSHED_WRITE], DaemonsFreshness, DaemonsNone, Goal::LatencyTimes(2.1)),
 ];
 
 /// The microseconds that the default cipher takes to seal a sector which is in the CPU's cache.
@@ -102,6 +115,9 @@ pub(crate) fn print(results: &Results) {
             let rows = results.row(experiment, workload, own).zip(results.row(experiment, workload, other));
             let disk = match experiment {
                 Throttled => ", 500 MB/s",
+                Memory => ", in memory",
+                Cloud => ", cloud disk",
+                CloudFull => ", cloud disk 90% full",
                 Scaling => ", 100 MB/s each",
                 Flushes => ", 1 ms flushes",
                 _ => "",

@@ -16,6 +16,8 @@ pub(crate) struct Workload {
     pub(crate) flush_each: bool,
     /// Whether `spdk_nvme_perf` makes the load, instead of Hazel's own host.
     pub(crate) from_spdk: bool,
+    /// Whether it runs while the volume's data still lies in order.
+    pub(crate) before_ageing: bool,
 }
 
 pub(crate) const READ: Workload = Workload {
@@ -26,11 +28,14 @@ pub(crate) const READ: Workload = Workload {
     random: true,
     flush_each: false,
     from_spdk: false,
+    before_ageing: false,
 };
 pub(crate) const WRITE: Workload = Workload { read_percent: 0, ..READ };
 pub(crate) const MIX: Workload = Workload { read_percent: 70, ..READ };
 pub(crate) const LARGE_READ: Workload = Workload { sectors: 32, depth: 8, random: false, ..READ };
 pub(crate) const LARGE_WRITE: Workload = Workload { read_percent: 0, ..LARGE_READ };
+pub(crate) const ORDERED_READ: Workload = Workload { before_ageing: true, ..LARGE_READ };
+pub(crate) const ORDERED_WRITE: Workload = Workload { before_ageing: true, ..LARGE_WRITE };
 pub(crate) const FLUSHED_WRITE: Workload = Workload { flush_each: true, ..WRITE.alone() };
 
 impl Workload {
@@ -55,6 +60,7 @@ impl fmt::Display for Workload {
         if self.connections > 1 {
             write!(f, " × {} connections", self.connections)?;
         }
+        f.write_str(if self.before_ageing { ", before ageing" } else { "" })?;
         f.write_str(if self.from_spdk { ", from SPDK" } else { "" })
     }
 }

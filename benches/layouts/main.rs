@@ -33,7 +33,7 @@ struct Options {
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The size of the volume whose overhead is measured, which takes no space; 0 skips that
-    #[arg(long, default_value = "1T")]
+    #[arg(long, default_value = "128G")]
     span: Size,
     /// Also writes every figure to this file
     #[arg(long, value_name = "FILE")]
@@ -53,7 +53,7 @@ fn main() -> Outcome<()> {
         rows = hazel_rt::block_on(sweep::run(disks.path(), *size, *rounds, Duration::from_millis(*millis)))??;
     }
     if options.span.bytes() > 0 {
-        println!("\nOverhead with every set of {} in use.\n", options.span);
+        println!("\nOverhead with {} written in order.\n", options.span);
         println!(
             "| Layout | Disk | Disk, GiB per TiB | Memory, MiB per TiB | Memory, GB per PB |\n|---|--:|--:|--:|--:|"
         );

@@ -5,7 +5,6 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
@@ -24,13 +23,12 @@ const FILL: u8 = 0xA5;
 
 pub(crate) struct State {
     file: DiskFile,
-    /// Whether data sectors and set sectors are thrown away.
+    /// Whether data sectors are thrown away.
     forgetful: bool,
     anchor: RefCell<Vec<u8>>,
     /// Reads and writes, of any length.
     pub(crate) commands: Cell<u64>,
-    /// The highest block at which a write began.
-    pub(crate) highest: Cell<u64>,
+
     counter: Cell<u64>,
 }
 
@@ -40,7 +38,7 @@ pub(crate) struct Media(pub(crate) Rc<State>);
 /// A store that is open and maintained.
 pub(crate) struct Open {
     media: Media,
-    store: Arc<Store<Media, Media>>,
+    pub(crate) store: Arc<Store<Media, Media>>,
     pub(crate) volume: Volume<Media, Media>,
     maintenance: hazel_rt::Task<Fault>,
 }
@@ -48,23 +46,22 @@ pub(crate) struct Open {
 impl Media {
     pub(crate) async fn format(file: DiskFile, sectors: u64, forgetful: bool) -> Outcome<Self> {
         let layout = if file.has_metadata() { Layout::Inline } else { Layout::Plain };
-        let (anchor, commands, highest, counter) = Default::default();
-        let media = Self(Rc::new(State { file, forgetful, anchor, commands, highest, counter }));
-        let blueprint = Blueprint {
-            device: DeviceId::random(),
-            secret: Key::random(),
-            layout,
-            journal_blocks: Blueprint::default_journal_blocks(sectors),
-            volumes: vec![VolumeSpec { id: VOLUME, sectors, protection: Protection::Freshness }],
-        };
+        let (anchor, commands, counter) = Default::default();
+        let media = Self(Rc::new(State { file, forgetful, anchor, commands, counter }));
+        let blueprint = Blueprint::new(DeviceId::random(), Key::random(), layout, sectors);
         hazel_store::create(&media, &media, blueprint).await?;
+        let budgets = Budgets { cache: 0, pending: 1 << 20, gather: None };
+        let store =
+            Store::open(media.clone(), media.clone(), budgets, Default::default(), fastrand::u64(..)).await?;
+        store.provide(&[VolumeSpec { id: VOLUME, sectors, protection: Protection::Freshness }]).await?;
+        store.close().await?;
         Ok(media)
     }
 
     #[expect(clippy::arc_with_non_send_sync, reason = "volumes share their store through an Arc")]
     pub(crate) async fn open(&self, budgets: Budgets) -> Outcome<Open> {
         let store = Arc::new(
-            Store::open(self.clone(), self.clone(), budgets, Default::default(), Duration::ZERO).await?,
+            Store::open(self.clone(), self.clone(), budgets, Default::default(), fastrand::u64(..)).await?,
         );
         let (volume, maintained) = (store.volume(VOLUME).ok_or("the volume is missing")?, store.clone());
         let maintenance = hazel_rt::spawn(async move { maintained.maintain(&WorkerClock).await });
@@ -76,9 +73,8 @@ impl Media {
         &self.0.file
     }
 
-    fn keeps(&self, block: u64, data: &[u8]) -> bool {
-        self.0.highest.update(|highest| highest.max(block));
-        !(self.0.forgetful && (data.starts_with(&[FILL; 8]) || data.starts_with(b"HazelSet")))
+    fn keeps(&self, data: &[u8]) -> bool {
+        !(self.0.forgetful && data.starts_with(&[FILL; 8]))
     }
 }
 
@@ -108,43 +104,30 @@ impl Disk for Media {
         self.0.file.capacity()
     }
 
-    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
-        self.count().read(block, buf, part).await
-    }
-
-    async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        if self.keeps(block, &data) { self.count().write(block, data).await } else { Ok(()) }
-    }
-
-    async fn write_durably(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        self.count().write_durably(block, data).await
+    fn is_device(&self) -> bool {
+        self.0.file.is_device()
     }
 
     fn has_metadata(&self) -> bool {
         self.0.file.has_metadata()
     }
 
-    async fn read_with_metadata(
+    async fn read(
         &self,
         block: u64,
         buf: Buf,
         part: Range<usize>,
         metadata: &mut [Metadata],
     ) -> (io::Result<()>, Buf) {
-        self.count().read_with_metadata(block, buf, part, metadata).await
+        self.count().read(block, buf, part, metadata).await
     }
 
-    async fn write_with_metadata(
-        &self,
-        block: u64,
-        data: SharedBuf,
-        metadata: &[Metadata],
-    ) -> io::Result<()> {
-        if self.keeps(block, &data) {
-            self.count().write_with_metadata(block, data, metadata).await
-        } else {
-            Ok(())
-        }
+    async fn write(&self, block: u64, parts: &[SharedBuf], metadata: &[Metadata]) -> io::Result<()> {
+        if self.keeps(&parts[0]) { self.count().write(block, parts, metadata).await } else { Ok(()) }
+    }
+
+    async fn write_cached(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        self.0.file.write_cached(block, data).await
     }
 
     async fn flush(&self) -> io::Result<()> {

@@ -1,16 +1,16 @@
-//! What the metadata takes on the disk and in memory, once every set of a volume is in use.
+//! What the metadata takes on the disk and in memory, once a volume has been written in order.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use hazel_core::{Layout, SECTOR_SIZE};
+use hazel_core::{Layout, MAX_TRANSFER, SECTOR_SIZE};
 use hazel_remote::DiskFile;
 use hazel_service::Size;
-use hazel_store::{Blueprint, Budgets};
+use hazel_store::Budgets;
 use serde::Serialize;
 
 use crate::media::Media;
 use crate::{Outcome, heap};
 
-const BUDGETS: Budgets = Budgets { cache: 0, pending: 64 << 20, hashers: 0, refresh: None };
+const BUDGETS: Budgets = Budgets { cache: 0, pending: 64 << 20, gather: None };
 
 /// Each figure is in bytes for each byte of data.
 #[derive(Serialize)]
@@ -28,25 +28,30 @@ pub(crate) async fn measure(layout: Layout, span: Size) -> Outcome<Overhead> {
     let sets = span.bytes().div_ceil(set * SECTOR_SIZE as u64);
     let file = DiskFile::scratch(&dir.path().join("disk"), layout == Layout::Inline)?;
     let media = Media::format(file, sets * set, true).await?;
-    let empty = heap_when_opened(&media).await?;
+    let (empty, unused) = (heap_when_opened(&media).await?, used_blocks(&media).await?);
 
-    // The last sector of each set, so that the highest write shows where the last extent ends.
     let open = media.open(BUDGETS).await?;
-    stream::iter(1..=sets)
-        .map(|nth| open.write(nth * set - 1, 1))
+    stream::iter((0..sets * set).step_by(MAX_TRANSFER))
+        .map(|first| open.write(first, MAX_TRANSFER))
         .buffer_unordered(64)
         .try_collect::<()>()
         .await?;
+
     open.close().await?;
 
-    let (data, used) =
-        ((sets * set) as f64, media.0.highest.get() + 1 - Blueprint::default_journal_blocks(sets * set));
+    let (data, used) = ((sets * set) as f64, used_blocks(&media).await? - unused);
     let memory = heap_when_opened(&media).await? - empty;
     Ok(Overhead {
         layout: layout.to_string(),
         disk: used as f64 / data - 1.0,
         memory: memory / data / SECTOR_SIZE as f64,
     })
+}
+
+async fn used_blocks(media: &Media) -> Outcome<u64> {
+    let open = media.open(BUDGETS).await?;
+    let used = open.store.used_blocks();
+    open.close().await.map(|()| used)
 }
 
 async fn heap_when_opened(media: &Media) -> Outcome<f64> {

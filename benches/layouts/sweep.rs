@@ -13,7 +13,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use hazel_core::{Inspect, Layout, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealedDevice, Usage};
 use hazel_remote::DiskFile;
 use hazel_service::Size;
-use hazel_store::{Budgets, Refresh};
+use hazel_store::{Budgets, Gather};
 use serde::Serialize;
 
 use crate::Outcome;
@@ -21,7 +21,7 @@ use crate::media::{Media, Open};
 
 const PERCENTAGES: [u64; 6] = [0, 10, 25, 50, 75, 100];
 const QUEUE_DEPTH: usize = 32;
-/// The layout, and whether the refresher runs.
+/// The layout, and whether the gatherer runs.
 const CONTESTANTS: [(Layout, bool); 3] =
     [(Layout::Inline, false), (Layout::Inline, true), (Layout::Plain, false)];
 
@@ -29,8 +29,8 @@ const CONTESTANTS: [(Layout, bool); 3] =
 pub(crate) struct Row {
     overwritten_percent: u64,
     layout: String,
-    refresher: bool,
-    /// The reads that were served while the refresher caught up, before the samples.
+    gatherer: bool,
+    /// The reads that were served while the gatherer caught up, before the samples.
     settling: Option<Sample>,
     samples: Vec<Sample>,
 }
@@ -38,7 +38,7 @@ pub(crate) struct Row {
 #[derive(Clone, Copy, Default, Serialize)]
 struct Sample {
     reads: u64,
-    /// Of the device, the refresher's included.
+    /// Of the device, the gatherer's included.
     commands: u64,
     seconds: f64,
 }
@@ -59,12 +59,12 @@ struct Contestant {
 }
 
 impl Contestant {
-    async fn new(path: &Path, size: Size, (layout, refresher): (Layout, bool)) -> Outcome<Self> {
+    async fn new(path: &Path, size: Size, (layout, gatherer): (Layout, bool)) -> Outcome<Self> {
         let sectors = size.bytes().div_ceil((MAX_TRANSFER * SECTOR_SIZE) as u64) * MAX_TRANSFER as u64;
         let cache = usize::try_from(sectors)?.div_ceil(layout.set_sectors() * 100) * SECTOR_SIZE;
         // With no limit on its rate, which would only make it take longer to catch up.
-        let refresh = refresher.then(|| Refresh::at(NonZero::<u64>::MAX));
-        let budgets = Budgets { cache, pending: 64 << 20, hashers: 0, refresh };
+        let gather = gatherer.then(|| Gather::at(NonZero::<u64>::MAX));
+        let budgets = Budgets { cache, pending: 64 << 20, gather };
         let media = Media::format(DiskFile::scratch(path, layout == Layout::Inline)?, sectors, false).await?;
         let open = media.open(budgets).await?;
         let writes =
@@ -133,19 +133,19 @@ pub(crate) async fn run(dir: &Path, size: Size, rounds: u32, length: Duration) -
         contestants.push(Contestant::new(&dir.join(number.to_string()), size, kind).await?);
     }
     println!(
-        "| Overwritten sets | `inline`: I/Os a read | IOPS | With the refresher: I/Os a read | IOPS | `plain`: I/Os a read | IOPS |"
+        "| Overwritten sets | `inline`: I/Os a read | IOPS | With the gatherer: I/Os a read | IOPS | `plain`: I/Os a read | IOPS |"
     );
     println!("|--:|--:|--:|--:|--:|--:|--:|");
     for overwritten_percent in PERCENTAGES {
         let mut rows = Vec::new();
         for contestant in &contestants {
             contestant.overwrite(overwritten_percent).await?;
-            let refresher = contestant.budgets.refresh.is_some();
-            let settling = if refresher { Some(contestant.settle().await?) } else { None };
+            let gatherer = contestant.budgets.gather.is_some();
+            let settling = if gatherer { Some(contestant.settle().await?) } else { None };
             let row = Row {
                 overwritten_percent,
                 layout: contestant.layout.to_string(),
-                refresher,
+                gatherer,
                 settling,
                 samples: Vec::new(),
             };

@@ -41,3 +41,9 @@ fn a_stalled_disk_leaves_kernel_threads_for_the_others() {
 fn devices_that_are_renamed_shrink_or_freeze_hold_up_no_other_volume() {
     passes("sick-disks.sh", "2G", 1, "");
 }
+
+#[test]
+fn ext4_comes_through_the_states_that_a_power_cut_leaves() {
+    let replay = std::path::Path::new(env!("CARGO_BIN_EXE_replay-log"));
+    crate::passes_with(|guest| guest, &[replay], "power-cuts.sh", "1G", 16, "");
+}

@@ -35,17 +35,26 @@ block() {
   nvme "$1" "$generic" --start-block="$2" --block-count=0 --data="$3" "${lengths[@]}" >/dev/null
 }
 
-# Needs a new deployment, whose first set then gets the third extent, after that of the label.
+# The block that sector 100 of the first volume was last written to, by the journal's first 32 blocks.
+newest_block() {
+  local lengths=(--data-size=$((32 * 4096)) --metadata-size=$((32 * 64)) --metadata=/run/journal.metadata) address
+  [[ $interleaved != yes ]] || lengths=(--data-size=$((32 * 4160)))
+  nvme read "$generic" --start-block=512 --block-count=31 --data=/run/journal "${lengths[@]}" >/dev/null
+  # A write record of one sector: its kind, volume, sector and count, then the seal and the address.
+  address=$(od -An -v -tx1 /run/journal | tr -d ' \n' | grep -Eo '01000100000064000000000100000000.{60}' | tail -n 1)
+  echo $((16#${address: -2}${address: -4:2}))
+}
+
+# Needs a new deployment.
 replayed_sector_is_refused() {
-  local blocks lba
-  blocks=$(($(nvme id-ns "$generic" | sed -n 's/^nsze *: //p')))
-  lba=$((512 + (blocks / 8 & ~15) + 128 + 2 * 336 + 100))
+  local lba
   write_sector 100
   write_sector 101
-  block read "$lba" /run/old
+  block read "$(newest_block)" /run/old
   restart stop
   write_sector 100
-  block read "$lba" /run/new
+  lba=$(newest_block)
+block read "$lba" /run/new
   refuse cmp -s /run/old /run/new
   restart stop
   block write "$lba" /run/old

@@ -20,15 +20,17 @@ ln -s ../../loop1 /dev/disk/by-id/wwn-b
 hazelctl init $dir --size 8M --disk /dev/loop0 --nbd 127.0.0.1:10809
 hazelctl disk add /dev/loop1 --name b
 [[ $(readlink $dir/trusted/disks/*.disk) == /dev/disk/by-id/wwn-b ]]
-hazelctl volume create other --size 8M --disks b
+hazelctl volume create other --size 32M --disks b
 start up
 io default 'write -P 1 0 1M'
 io other 'write -P 2 0 2M'
 
-step "a trim is a discard"
+step "a trim is a discard, once it has emptied regions"
+io other 'write -P 2 2M 30M'
 before=$(discarded loop1)
-io other 'discard 1M 1M'
-(($(discarded loop1) == before + 2048))
+has_discarded() { (($(discarded loop1) >= before + 16 * 2048)); }
+io other 'discard 1M 31M'
+await has_discarded
 stop up
 
 step "both devices have other names, and one name is now a stranger's"

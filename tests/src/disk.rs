@@ -52,6 +52,24 @@ impl Disk {
         blocks
     }
 
+    /// The blocks that hold ciphertext, current or not. That has about 16 zero bytes in a block, and metadata many more.
+    pub fn ciphertext(&self) -> BTreeMap<u64, Block> {
+        let mut blocks = self.blocks();
+        blocks.retain(|_, block| {
+            !block.starts_with(b"Hazel") && block.iter().filter(|&&byte| byte == 0).nth(60).is_none()
+        });
+        // The journal's records are dense too.
+        blocks.retain(|_, block| block[48..52] != [2, 0, 0, 0]);
+        blocks
+    }
+
+    /// The ciphertext that `write` brings, in the order of its blocks.
+    pub fn written_by(&self, write: impl FnOnce()) -> Vec<(u64, Block)> {
+        let before = self.ciphertext();
+        write();
+        self.ciphertext().into_iter().filter(|(number, block)| before.get(number) != Some(block)).collect()
+    }
+
     /// Overwrites a block. Linux writes it back before it lets direct I/O touch it.
     pub fn put(&self, number: u64, block: &[u8]) {
         let file = OpenOptions::new().write(true).open(&self.0).expect("the disk exists");

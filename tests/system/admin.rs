@@ -33,7 +33,7 @@ pub(crate) fn damaged(sectors: Range<u64>, cause: &str) -> Value {
     range
 }
 
-/// Writes one sector, and returns the blocks that this changed: the journal's first, and the data last.
+/// Writes one sector, and returns the blocks that this changed, the journal's first.
 fn write_and_find(deployment: &Deployment, client: &Client, sector: u64, stamp: Stamp) -> Vec<(u64, Block)> {
     let before = deployment.disk().blocks();
     client.write(sector..sector + 1, stamp).and_then(|()| client.flush()).expect("the write succeeds");
@@ -46,7 +46,9 @@ fn write_and_find(deployment: &Deployment, client: &Client, sector: u64, stamp: 
 }
 
 fn data_block(deployment: &Deployment, client: &Client, sector: u64, stamp: Stamp) -> (u64, Block) {
-    write_and_find(deployment, client, sector, stamp).pop().expect("the disk has changed")
+    let write =
+        || client.write(sector..sector + 1, stamp).and_then(|()| client.flush()).expect("the write succeeds");
+    deployment.disk().written_by(write).pop().expect("the disk has changed")
 }
 
 /// Flips a bit in the first seal of a set sector, and somewhere harmful in any other block.
@@ -80,7 +82,7 @@ fn status_follows_the_services() {
     );
     assert_eq!(
         [&volume["size"], &volume["allocated"], &volume["problem"]],
-        [&json!(16 << 20), &json!(144 * SECTOR), &Value::Null]
+        [&json!(16 << 20), &json!(SECTOR), &Value::Null]
     );
 
     for (service, line) in [(Service::Kbs, "hazel-kbs: DOWN"), (Service::Remote, "hazel-remote: DOWN")] {
@@ -122,8 +124,8 @@ fn a_scrub_tells_forged_sectors_from_stale_ones_until_they_are_rewritten() {
         );
 
         let journalled = data_block(&deployment, &client, 20, 3);
-        for (sector, (number, block)) in [(20, journalled), (200_000, checkpointed)] {
-            client.write(sector..sector + 1, 4).unwrap();
+        for (sector, (_, block)) in [(20, journalled), (200_000, checkpointed)] {
+            let (number, _) = data_block(&deployment, &client, sector, 4);
             deployment.disk().put(number, &block);
         }
         for sector in [143, 144] {
@@ -158,10 +160,10 @@ fn a_scrub_tells_forged_sectors_from_stale_ones_until_they_are_rewritten() {
 #[test]
 fn a_scrub_rewrites_the_damaged_metadata_that_memory_still_holds() {
     let deployment = Deployment::init(&["--size", "16M"]);
-    write_and_stop(&deployment, 0..288, 1);
+    write_and_stop(&deployment, 0..192, 1);
     let mut hazel = deployment.start(Mode::Up);
     let client = hazel.connect();
-    client.assert_holds(0..144, 1);
+    client.assert_holds(0..96, 1);
     flip(&deployment, write_and_find(&deployment, &client, 1000, 2).remove(0));
     blocks_with(&deployment, b"HazelSet").into_iter().for_each(|block| flip(&deployment, block));
     for magic in [b"HazelLef", b"HazelDsk"] {
@@ -171,14 +173,14 @@ fn a_scrub_rewrites_the_damaged_metadata_that_memory_still_holds() {
     let found = first_volume(hazelctl(&deployment, &["scrub", "--json"]).failure(3, &[]));
     assert_eq!(
         [&found["damaged"], &found["damaged_metadata"]],
-        [&json!([damaged(144..288, "lost")]), &json!(5)]
+        [&json!([damaged(96..192, "lost")]), &json!(5)]
     );
     hazel.kill(Service::Up);
     hazel.start(Service::Up);
     let client = hazel.connect();
-    client.assert_holds(0..144, 1);
+    client.assert_holds(0..96, 1);
     client.assert_holds(1000..1001, 2);
-    client.write(144..288, 3).unwrap();
+    client.write(96..192, 3).unwrap();
     hazel.stop();
     let _hazel = deployment.start(Mode::Up);
     hazelctl(&deployment, &["scrub"]).success();
@@ -251,15 +253,10 @@ fn a_hole_in_the_journal_costs_only_the_write_that_it_held() {
     deployment.spawn(Service::Up).wait().failure(3, &["journal", "hazelctl salvage"]);
 
     let found = first_volume(hazelctl(&deployment, &["salvage", "--yes", "--json"]).success());
-    assert_eq!([&found["authentic"], &found["lost"]], [&json!(2 * SECTOR), &json!([span(1..2)])]);
+    assert_eq!([&found["authentic"], &found["lost"]], [&json!(3 * SECTOR), &json!([])]);
     let hazel = deployment.start(Mode::Up);
-    let client = hazel.connect();
-    assert_eq!([client.read(0..1).unwrap(), client.read(2..3).unwrap()], [[2], [2]]);
-    assert_eq!(refusal(client.read(1..2)), Status::UNRECOVERED_READ_ERROR);
-    assert_eq!(
-        first_volume(hazelctl(&deployment, &["scrub", "--json"]))["damaged"],
-        json!([damaged(1..2, "lost")])
-    );
+    assert_eq!(hazel.connect().read(0..3).unwrap(), [2, 1, 2]);
+    hazelctl(&deployment, &["scrub"]).success();
 }
 
 #[test]
@@ -291,9 +288,9 @@ fn the_data_outlives_an_anchor_that_is_missing_damaged_or_old() {
 #[test]
 fn salvage_rescues_a_damaged_set_sector_and_what_a_truncated_disk_still_has() {
     let deployment = Deployment::init(&["--size", "16M"]);
-    write_and_stop(&deployment, 0..144, 1);
+    write_and_stop(&deployment, 0..96, 1);
     flip(&deployment, blocks_with(&deployment, b"HazelSet").remove(0));
-    let (last, _) = deployment.disk().blocks().pop_last().unwrap();
+    let (last, _) = deployment.disk().ciphertext().pop_last().unwrap();
     fs::File::options()
         .write(true)
         .open(deployment.disk().path())
@@ -302,21 +299,18 @@ fn salvage_rescues_a_damaged_set_sector_and_what_a_truncated_disk_still_has() {
         .unwrap();
 
     let found = first_volume(hazelctl(&deployment, &["salvage", "--yes", "--json"]).success());
-    assert_eq!(
-        [&found["rescued"], &found["lost"]],
-        [&json!([span(1..143)]), &json!([span(0..1), span(143..144)])]
-    );
-    deployment.start(Mode::Up).connect().assert_holds(1..143, 1);
+    assert_eq!([&found["rescued"], &found["lost"]], [&json!([span(0..95)]), &json!([span(95..96)])]);
+    deployment.start(Mode::Up).connect().assert_holds(0..95, 1);
 }
 
 #[test]
 fn salvage_never_passes_a_replayed_sector_as_the_latest() {
     let deployment = Deployment::init(&["--size", "16M"]);
     let hazel = deployment.start(Mode::Up);
-    let (number, old) = data_block(&deployment, &hazel.connect(), 0, 1);
+    let (_, old) = data_block(&deployment, &hazel.connect(), 0, 1);
     hazel.stop();
     let hazel = deployment.start(Mode::Up);
-    data_block(&deployment, &hazel.connect(), 0, 2);
+    let (number, _) = data_block(&deployment, &hazel.connect(), 0, 2);
     drop(hazel);
     deployment.disk().put(number, &old);
     let found = first_volume(hazelctl(&deployment, &["salvage", "--json"]).failure(3, &[]));

@@ -83,11 +83,11 @@ fn recovery_reads(size_mib: u64, writes: [u64; 2]) -> [u64; 2] {
 #[test]
 fn recovery_follows_the_journal_and_not_the_volume() {
     isolated(|| {
-        let [small, large] = [96, 960].map(|size| recovery_reads(size, [100, 1000]));
+        let [small, large] = [96, 960].map(|size| recovery_reads(size, [100, 6000]));
         for (small, large) in small.into_iter().zip(large) {
             assert!(large < small + small / 4, "ten times the volume took {large} bytes, against {small}");
         }
-        assert!(large[1] > 2 * large[0], "the count does not see the journal being read");
+        assert!(large[1] > large[0] + 5900 * 50, "the count does not see the journal being read");
     });
 }
 

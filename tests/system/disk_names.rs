@@ -90,7 +90,7 @@ fn a_scrub_goes_on_past_a_volume_that_is_down() {
     ctl(&deployment, "scrub").failure(1, &["cannot scrub volume \"default\""]);
 
     hazel.terminate(Service::Up);
-    let (last, _) = disk.blocks().pop_last().unwrap();
+    let (last, _) = disk.ciphertext().pop_last().unwrap();
     disk.put(last, b"rot");
     hazel.start(Service::Up);
     ctl(&deployment, "scrub").failure(3, &["found damage", "cannot scrub volume \"default\""]);

@@ -181,7 +181,9 @@ fn a_disk_that_fails_in_use_comes_back_as_another_file_or_after_a_refusal() {
         let client = connect().unwrap();
         client.write(0..8, 1).and_then(|()| client.flush()).unwrap();
         shell(&deployment, &format!("prlimit --pid {} --fsize=1048576:", up.id()));
+        // A failed write of data costs only itself. One of the journal stops the store.
         client.write(8..16, 2).unwrap_err();
+        client.trim(8..16).unwrap_err();
         shell(&deployment, &format!("{script}; prlimit --pid {} --fsize=unlimited:", up.id()));
     };
     while_writes_fail("cp hazel/a.img copy; mv hazel/a.img old; mv copy hazel/a.img; : >old");
@@ -192,5 +194,7 @@ fn a_disk_that_fails_in_use_comes_back_as_another_file_or_after_a_refusal() {
     wait_for("the refusal", || ctl(&deployment, "status").status.code() == Some(3));
     shell(&deployment, "cp copy hazel/a.img");
     ok(&deployment, "disk online a");
+    // It has failed in the middle of changes, and nothing on it can show that none was acknowledged.
+    wait_for("the disk", || ctl(&deployment, "attach data --accept-loss").status.success());
     open(&deployment, "data").assert_holds(0..8, 1);
 }

@@ -1,12 +1,15 @@
 //! The `inline` layout, on a file that emulates an SSD with metadata.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use hazel_nvmf::Status;
 use hazel_tests::{Deployment, Mix, Mode, Model, refusal, run, wait_for};
 use serde_json::{Value, json};
 
 use crate::admin::{damaged, first_volume, hazelctl, span};
 
-const SET: u64 = 336;
+const SET: u64 = 224;
 
 fn emulating(protection: &str) -> Deployment {
     Deployment::init(&["--size", "16M", "--emulate-metadata", "--protection", protection])
@@ -60,7 +63,7 @@ fn every_protection_level_matches_the_model_across_a_restart() {
 }
 
 #[test]
-fn the_refresher_brings_a_much_read_set_back_unless_it_is_turned_off() {
+fn the_gatherer_brings_a_much_read_set_back_unless_it_is_turned_off() {
     let deployment = emulating("freshness");
     deployment.set("remote.toml", "cache_budget", 0);
     for (sectors, stamp) in [(0..SET, 1), (0..1, 2)] {
@@ -72,7 +75,7 @@ fn the_refresher_brings_a_much_read_set_back_unless_it_is_turned_off() {
     let hazel = deployment.start(Mode::Daemons);
     let client = hazel.connect();
     (0..100).for_each(|sector| client.assert_holds(sector..sector + 1, 1 + u64::from(sector == 0)));
-    assert_eq!(fast_and_slow(&deployment), [1, 99]);
+    assert_eq!(fast_and_slow(&deployment), [0, 100]);
     hazel.stop();
 
     deployment.set("remote.toml", "refresh_rate", "8M");
@@ -93,16 +96,17 @@ fn a_replayed_sector_is_refused_named_stale_and_rescued_only_by_a_salvage() {
     let deployment = emulating("freshness");
     let disk = deployment.disk();
     let hazel = deployment.start(Mode::Up);
-    hazel.connect().write(0..8, 1).unwrap();
+    let (old, data) = disk.written_by(|| hazel.connect().write(0..8, 1).unwrap()).remove(3);
+    // The file has its mark, and then 256 bytes of metadata for each block that follows those.
+    let record_of = |block: u64| 16 * 4096 + (block - 16 - 4096) * 256;
+    let (file, mut record) = (File::options().read(true).write(true).open(disk.path()).unwrap(), [0; 256]);
+    file.read_exact_at(&mut record, record_of(old)).unwrap();
     hazel.stop();
     let hazel = deployment.start(Mode::Up);
-    let old = disk.blocks();
-    hazel.connect().write(3..4, 2).unwrap();
-    // The block of metadata, the journal's block, and the data.
-    let changed: Vec<_> = disk.blocks().into_iter().filter(|(at, new)| old.get(at) != Some(new)).collect();
-    let [(metadata, _), _, (data, _)] = changed[..] else { panic!("{} blocks changed", changed.len()) };
+    let (new, _) = disk.written_by(|| hazel.connect().write(3..4, 2).unwrap()).remove(0);
     hazel.stop();
-    [metadata, data].into_iter().for_each(|at| disk.put(at, &old[&at]));
+    disk.put(new, &data);
+    file.write_all_at(&record, record_of(new)).unwrap();
 
     let hazel = deployment.start(Mode::Up);
     let client = hazel.connect();

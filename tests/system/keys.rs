@@ -72,7 +72,7 @@ fn a_damaged_sector_stops_a_reseal_and_keeps_the_old_key() {
     let _hazel = deployment.start(Mode::Up);
     let client = open(&deployment, "default");
     client.write(0..8, 1).unwrap();
-    let (number, block) = deployment.disk().blocks().pop_last().unwrap();
+    let (number, block) = deployment.disk().ciphertext().pop_last().unwrap();
     deployment.disk().put(number, &[1; 4096]);
     ctl(&deployment, "volume rotate default --reseal").failure(1, &["old keys stay"]);
     deployment.disk().put(number, &block);

@@ -124,10 +124,13 @@ impl Operator {
 
     fn use_all(&mut self) {
         // It is on both disks, so a catalog that was restored has then caught up with both labels.
-        wait_for("the broker", || ctl(&self.deployment, "attach wide").status.success());
+        // A disk that went missing after a kill may have lost its cache. Every write here is flushed, and is checked.
+        wait_for("the broker", || ctl(&self.deployment, "attach wide --accept-loss").status.success());
         self.list();
         for (name, id) in self.volumes.clone() {
-            wait_for("an attachment", || ctl(&self.deployment, &format!("attach {name}")).status.success());
+            wait_for("an attachment", || {
+                ctl(&self.deployment, &format!("attach {name} --accept-loss")).status.success()
+            });
             let client = open(&self.deployment, &name);
             assert!(self.read(&id, &client), "a read of {name} was refused although all is right");
             self.write(&id, &client);

@@ -28,8 +28,7 @@ fn each_service_has_metrics_that_promtool_accepts_and_a_health_that_follows_its_
         for mode in Mode::ALL {
             let mut hazel = deployment.start(mode);
             let client = hazel.connect();
-            client.write(0..8, 1).unwrap();
-            let (number, _) = deployment.disk().blocks().pop_last().unwrap();
+            let (number, _) = deployment.disk().written_by(|| client.write(0..8, 1).unwrap()).remove(0);
             deployment.disk().put(number, &[1; 4096]);
             client.read(0..8).unwrap_err();
             wait_for("health", || PORTS.iter().all(|&port| get(port, "/health").0 == 200));

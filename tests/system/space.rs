@@ -52,7 +52,9 @@ fn rides_out_a_full_file_system(deployment: &Deployment, tmpfs: &Tmpfs, mode: Mo
         let hazel = deployment.start(mode);
         let client = hazel.connect();
         client.assert_holds(trimmed.end..end, 1);
-        assert_eq!(refusal(client.write(SECTORS - CHUNK..SECTORS, 1)), Status::CAPACITY_EXCEEDED);
+        let taken = write_until_full(&client, end);
+        client.write(end - CHUNK..end, 1).expect("an overwrite needs no space");
+        client.trim(end..taken + CHUNK).expect("a trim needs no space");
         client.trim(trimmed.clone()).and_then(|()| client.flush()).expect("a trim needs no space");
         client.assert_holds(trimmed, 0);
         hazel.stop();

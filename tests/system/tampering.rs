@@ -7,7 +7,7 @@ use hazel_nvmf::Status;
 use hazel_tests::{Block, Client, Deployment, Disk, Hazel, Mode, SECTOR, Service, Stamp, refusal, wait_for};
 
 /// Sectors in a set.
-const SET: u64 = 144;
+const SET: u64 = 96;
 
 /// Ciphertext has about 16 zero bytes in a block, and metadata has many more.
 fn is_data(block: &Block) -> bool {
@@ -32,10 +32,9 @@ fn flipped(block: &Block, byte: usize) -> Block {
 
 /// Writes a sector, and finds its place and its ciphertext by what changes on the disk.
 fn watch_write(client: &Client, disk: &Disk, sector: u64, stamp: Stamp) -> (u64, Block) {
-    let before = disk.blocks();
-    client.write(sector..sector + 1, stamp).and_then(|()| client.flush()).expect("a write");
-    let is_new = |(number, block): &(u64, Block)| is_data(block) && before.get(number) != Some(block);
-    let mut changed: Vec<_> = disk.blocks().into_iter().filter(is_new).collect();
+    let mut changed = disk.written_by(|| {
+        client.write(sector..sector + 1, stamp).and_then(|()| client.flush()).expect("a write")
+    });
     assert_eq!(changed.len(), 1, "a sector is written once");
     changed.remove(0)
 }
@@ -69,12 +68,13 @@ fn damaged_sectors_are_refused_until_rewritten(mode: Mode, protection: &str, vic
     let client = hazel.connect();
     let old = watch_write(&client, &disk, 40, 1);
     client.write(0..SET, 2).expect("a write");
-    let [flip, onto, moved, zero] = [10, 20, 21, 30].map(|sector| watch_write(&client, &disk, sector, 2));
+    let [flip, onto, moved, zero, replay] =
+        [10, 20, 21, 30, 40].map(|sector| watch_write(&client, &disk, sector, 2));
     disk.put(flip.0, &flipped(&flip.1, SECTOR - 1));
     disk.put(onto.0, &moved.1);
     disk.put(zero.0, &[0; SECTOR]);
     if victims.contains(&40) {
-        disk.put(old.0, &old.1);
+        disk.put(replay.0, &old.1);
     }
 
     let check = |hazel: &Hazel| {
@@ -141,9 +141,10 @@ fn attack_set_one(attack: Attack, disk: &Disk, old: &BTreeMap<u64, Block>) {
             (Attack::Flip, Some(1)) => disk.put(number, &flipped(block, 2000)),
             (Attack::Move, Some(1)) => disk.put(number, find(2)),
             (Attack::Zero, Some(1)) => disk.put(number, &[0; SECTOR]),
-            (Attack::Replay, Some(1)) => disk.put(number, find(1)),
-            (Attack::Replay, None) if is_data(block) && old[&number] != *block => {
-                disk.put(number, &old[&number])
+            (Attack::Replay, Some(1)) => {
+                disk.put(number, find(1));
+                let data = old.iter().filter(|(at, block)| is_data(block) && now.get(at).is_none_or(is_data));
+                data.for_each(|(&at, block)| disk.put(at, block));
             }
             _ => {}
         }
@@ -166,8 +167,8 @@ fn a_damaged_set_sector_costs_only_its_set(attack: Attack, mode: Mode) {
     attack_set_one(attack, &deployment.disk(), &old);
     let client = hazel.connect();
     assert_refused(&client, SET..SET + 1);
-    hazel.gateway().wait_log(&["sector 144 is refused", "the metadata that describes it is damaged"]);
-    assert_eq!(assert_right_or_refused(&client, SET..2 * SET, 2), 144);
+    hazel.gateway().wait_log(&["sector 96 is refused", "the metadata that describes it is damaged"]);
+    assert_eq!(assert_right_or_refused(&client, SET..2 * SET, 2), 96);
     client.write(SET..SET + 4, 3).expect("a write");
     hazel.stop();
 
@@ -213,12 +214,12 @@ fn a_disk_that_is_rolled_back_while_it_is_served_shows_no_old_data() {
     let old = disk.blocks();
     client.write(0..2 * SET, 2).and_then(|()| client.flush()).unwrap();
     disk.restore(&old);
-    assert_eq!(assert_right_or_refused(&client, 0..2 * SET, 2), 288);
+    assert_eq!(assert_right_or_refused(&client, 0..2 * SET, 2), 192);
 
     // A stop writes a checkpoint from memory, which leaves the old data as the only trace.
     hazel.terminate(Service::Up);
     hazel.start(Service::Up);
-    assert_eq!(assert_right_or_refused(&hazel.connect(), 0..2 * SET, 2), 288);
+    assert_eq!(assert_right_or_refused(&hazel.connect(), 0..2 * SET, 2), 192);
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn lose_a_write(deployment: &Deployment, hazel: &mut Hazel, client: &Client, vic
     let (server, disk) = (victims[0], deployment.disk());
     let before = loop {
         client.write(0..1, 1).and_then(|()| client.flush()).expect("a write");
-        let (before, anchored) = (disk.blocks(), anchor());
+        let (before, anchored) = (disk.ciphertext(), anchor());
         client.write(0..1, 2).expect("a write");
         hazel.process(server).signal(Signal::SIGSTOP);
         // On a busy machine, a timer may have flushed it already.
@@ -24,9 +24,9 @@ fn lose_a_write(deployment: &Deployment, hazel: &mut Hazel, client: &Client, vic
         hazel.process(server).signal(Signal::SIGCONT);
     };
     victims.iter().rev().for_each(|&victim| hazel.kill(victim));
-    let changed = disk.blocks().into_iter().rfind(|(number, block)| before.get(number) != Some(block));
+    let changed = disk.ciphertext().into_iter().rfind(|(number, block)| before.get(number) != Some(block));
     let (data, _) = changed.expect("the write has reached the disk");
-    disk.put(data, &before[&data]);
+    disk.put(data, &[0; hazel_tests::SECTOR]);
 }
 
 /// Services that start from now on find that the machine has been restarted.
@@ -141,10 +141,11 @@ fn a_power_cut_needs_no_operator_if_no_host_can_have_been_misled() {
         reboot();
         deployment.start(Mode::Up).connect().assert_holds(0..1, 1);
 
-        // The disk has kept everything.
+        // The volume had been left alone for long enough to be anchored as at rest.
         let deployment = Deployment::init(&["--size", "4M", "--allow-any-host", "--nbd", "0.0.0.0:0"]);
         let mut hazel = deployment.start(Mode::Up);
         hazel.connect().write(0..8, 1).unwrap();
+        std::thread::sleep(std::time::Duration::from_secs(12));
         hazel.kill(Service::Up);
         reboot();
         let mut hazel = deployment.start(Mode::Daemons);

@@ -33,10 +33,10 @@ pub enum Query {
 /// Where a disk keeps seals that are no longer current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SealSource {
-    /// The set sector's first slot. On the `inline` layout, the sector's own metadata.
-    FirstSlot,
-    /// Its second slot.
-    SecondSlot,
+    /// The set sector, which a pending change may have outdated. On the `inline` layout, the sector's own metadata.
+    Stored,
+    /// The set sector before that, unless its block has been used again.
+    Previous,
     /// The whole journal, which takes long to read.
     Journal,
 }
@@ -59,7 +59,7 @@ impl Query {
 pub struct Usage {
     /// The volume's size.
     pub sectors: U64,
-    /// Sectors in the sets that were touched.
+    /// Sectors that are not unwritten.
     pub allocated: U64,
     /// How often the disk was salvaged.
     pub salvages: U64,

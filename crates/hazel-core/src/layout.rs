@@ -15,12 +15,12 @@ impl Layout {
     /// Both of them.
     pub const ALL: [Self; 2] = [Self::Plain, Self::Inline];
 
-    /// Data sectors in a set. 146 and 340 would fit; these keep sets aligned to 64 KiB and leave room for a header.
+    /// Data sectors in a set. Each is a whole number of the largest transfers.
     #[inline]
     pub const fn set_sectors(self) -> usize {
         match self {
-            Self::Plain => 144,
-            Self::Inline => 336,
+            Self::Plain => 96,
+            Self::Inline => 224,
         }
     }
 

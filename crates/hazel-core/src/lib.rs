@@ -13,7 +13,7 @@ pub mod link;
 mod protection;
 mod range_lock;
 mod sector;
-mod set;
+
 mod stripes;
 
 pub use cipher::{Cipher, OpenJob, SoftwareCipher, SoftwareKey};
@@ -29,7 +29,7 @@ pub use range_lock::{Access, RangeGuard, RangeLocks};
 pub use sector::{
     Damage, MAX_SECTORS, MAX_TRANSFER, Nonce, SECTOR_SIZE, Seal, SealState, Tag, Untagged, Version,
 };
-pub use set::{SET_SECTORS, SetSector};
+
 pub use stripes::Stripes;
 
 #[cfg(test)]

@@ -44,7 +44,7 @@ pub fn is_flush(command: &Command) -> bool {
     decode(command).0.opcode == FLUSH
 }
 
-const SOURCES: [SealSource; 3] = [SealSource::FirstSlot, SealSource::SecondSlot, SealSource::Journal];
+const SOURCES: [SealSource; 3] = [SealSource::Stored, SealSource::Previous, SealSource::Journal];
 
 pub(crate) fn request_of(query: Query) -> Request {
     let (flags, first, count) = match query {

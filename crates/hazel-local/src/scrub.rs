@@ -96,7 +96,7 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Step<'_, D, C, K> {
         mut suspects: Vec<(u64, Seal, Buf)>,
     ) -> Result<(), IoError> {
         let count = u8::try_from(run.end - run.start).map_err(|_| IoError::OutOfRange)?;
-        for source in [SealSource::FirstSlot, SealSource::SecondSlot, SealSource::Journal] {
+        for source in [SealSource::Stored, SealSource::Previous, SealSource::Journal] {
             if suspects.is_empty() || (source == SealSource::Journal && self.journal_searches == 0) {
                 break;
             }

@@ -46,7 +46,7 @@ impl Shelf {
                         (disk.measure(), seen.problem(), seen.path.clone())
                     };
                     let used = match store {
-                        Some(store) if store.catch_up().await.is_ok() => Some(store.used_blocks().await),
+                        Some(store) if store.catch_up().await.is_ok() => Some(store.used_blocks()),
                         _ => None,
                     };
                     (size, misplaced, path, used)

@@ -1,7 +1,7 @@
 //! The life of one disk, on a thread of its own: from its check against the anchor and the broker to its close.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_control::Follower;
@@ -76,8 +76,8 @@ async fn open_store(
     last_run: LastRun<'_>,
 ) -> Result<Store<DiskFile, AnchorFile>, OpenError> {
     disk.forget_cache().await.map_err(OpenError::Disk)?;
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    Store::open(disk.clone(), anchor.clone(), budgets, last_run, now).await
+    let entropy = u64::from_le_bytes(hazel_core::random_bytes());
+    Store::open(disk.clone(), anchor.clone(), budgets, last_run, entropy).await
 }
 
 /// Notes that the disk may have dropped writes, unless it had none that were not flushed.

@@ -7,7 +7,7 @@ use hazel_control::IdentityConfig;
 use hazel_control::admin::Socket;
 use hazel_service::config::{self, ConfigError};
 use hazel_service::{Address, Size, WorkerCount};
-use hazel_store::{Budgets, Refresh};
+use hazel_store::{Budgets, Gather};
 use serde::{Deserialize, Serialize};
 
 /// The storage server's settings.
@@ -36,13 +36,13 @@ pub struct Config {
     /// that is so on a machine with a key of its own but no key directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wait_for_witness: Option<bool>,
-    /// Memory for each disk's cached set sectors. Each MiB covers 144 MiB of data, or 336 on the `inline` layout.
+    /// Memory for each disk's cached set sectors. Each MiB covers 96 MiB of data, or 224 on the `inline` layout.
     #[serde(default = "default_cache")]
     cache_budget: Size,
     /// Memory for changes that await a checkpoint.
     #[serde(default = "default_pending")]
     pending_budget: Size,
-    /// On the `inline` layout, how much the refresher may rewrite each second. Zero turns it off.
+    /// How much the gatherer may rewrite each second. Zero turns it off.
     #[serde(default = "default_refresh_rate")]
     refresh_rate: Size,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -126,9 +126,7 @@ impl Config {
 
     pub(crate) fn budgets(&self) -> Budgets {
         let bytes = |size: Size| usize::try_from(size.bytes()).unwrap_or(usize::MAX);
-        // One checkpoint thread feeds the hashers, and a few of them keep up with it.
-        let hashers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(8).min(4));
-        let refresh = NonZero::new(self.refresh_rate.bytes()).map(Refresh::at);
-        Budgets { cache: bytes(self.cache_budget), pending: bytes(self.pending_budget), hashers, refresh }
+        let gather = NonZero::new(self.refresh_rate.bytes()).map(Gather::at);
+        Budgets { cache: bytes(self.cache_budget), pending: bytes(self.pending_budget), gather }
     }
 }

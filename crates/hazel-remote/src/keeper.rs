@@ -66,11 +66,6 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
     ) -> Result<(), OpenError> {
         loop {
             let Some(store) = self.current.lock().clone() else { return Ok(()) };
-            match store.maintain(clock).await {
-                Fault::Closed => return Ok(()),
-                Fault::Abandoned => return Err(Fault::Abandoned.into()),
-                fault => tracing::error!("the store has stopped and will recover: {fault}"),
-            }
             let mut may_have_lost_cache = false;
             let mut note = async |is_lost: bool| {
                 if is_lost && !std::mem::replace(&mut may_have_lost_cache, true) {
@@ -78,6 +73,16 @@ impl<D: Disk, A: Anchor> Keeper<D, A> {
                 }
                 may_have_lost_cache
             };
+            // Maintenance first waits for its I/O, which a failing disk may hold for long.
+            let noting = async {
+                store.stopped().await;
+                note(store.may_have_lost_cache()).await
+            };
+            match futures_lite::future::zip(store.maintain(clock), noting).await.0 {
+                Fault::Closed => return Ok(()),
+                Fault::Abandoned => return Err(Fault::Abandoned.into()),
+                fault => tracing::error!("the store has stopped and will recover: {fault}"),
+            }
             note(store.may_have_lost_cache()).await;
             let acknowledged = store.drained().await;
             let mut is_lost = store.may_have_lost_cache();

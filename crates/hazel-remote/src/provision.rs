@@ -104,13 +104,7 @@ impl NewDisk {
         let sectors = expected_bytes / SECTOR_SIZE as u64;
         let device_blocks = disk.is_device().then(|| disk.capacity()).transpose()?;
         provisioned.capacity = device_blocks.map(|blocks| blocks * SECTOR_SIZE as u64);
-        let blueprint = Blueprint {
-            device,
-            secret,
-            layout,
-            journal_blocks: Blueprint::default_journal_blocks(device_blocks.unwrap_or(sectors)),
-            volumes: Vec::new(),
-        };
+        let blueprint = Blueprint::new(device, secret, layout, device_blocks.unwrap_or(sectors));
         hazel_rt::block_on(hazel_store::create(&disk, &anchor, blueprint))?
             .map_err(|error| Failure::new(error).context(context))?;
         Ok(provisioned)

@@ -101,25 +101,41 @@ impl File {
         (Ok(filled), buf)
     }
 
+    /// Writes all of `parts` side by side from `offset`, as one request where the kernel takes it whole.
+    pub async fn write_parts_at(&self, parts: &[SharedBuf], mut offset: u64) -> io::Result<()> {
+        let position = signed(offset)?;
+        let attempt = match (parts, self.mode) {
+            ([] | [_], _) => Ok(0),
+            (_, Mode::Ring) => ops::write_parts(&self.file, parts.to_vec(), offset).await,
+            (_, Mode::Inline) => {
+                let slices: Vec<_> = parts.iter().map(|part| io::IoSlice::new(part)).collect();
+                nix::sys::uio::pwritev(&self.file, &slices, position).map_err(Into::into)
+            }
+        };
+        let mut written = match attempt {
+            Ok(written) => written,
+            Err(error) => {
+                Retry::default().after(&self.file, "write", error, Verdict::of).await.map(|()| 0)?
+            }
+        };
+        for part in parts {
+            let done = written.min(part.len());
+            if done < part.len() {
+                self.write_at(part.slice(done..part.len()), offset + done as u64).await?;
+            }
+            (written, offset) = (written - done, offset + part.len() as u64);
+        }
+        Ok(())
+    }
+
     /// Writes all of `data` at `offset`.
     pub async fn write_at(&self, data: SharedBuf, offset: u64) -> io::Result<()> {
-        self.write(data, offset, 0).await
-    }
-
-    /// Writes all of `data` at `offset` so that it survives a power cut, using FUA where the device has it.
-    /// It promises nothing about other writes.
-    pub async fn write_durably_at(&self, data: SharedBuf, offset: u64) -> io::Result<()> {
-        self.write(data, offset, libc::RWF_DSYNC).await?;
-        if self.mode == Mode::Inline { self.sync_data().await } else { Ok(()) }
-    }
-
-    async fn write(&self, data: SharedBuf, offset: u64, flags: i32) -> io::Result<()> {
         signed(offset)?;
         let (mut written, mut retry) = (0, Retry::default());
         while written < data.len() {
             let (rest, position) = (data.slice(written..data.len()), offset + written as u64);
             let result = match self.mode {
-                Mode::Ring => ops::write(&self.file, rest, position, flags, retry.issue()).await,
+                Mode::Ring => ops::write(&self.file, rest, position, retry.issue()).await,
                 Mode::Inline => self.file.write_at(&rest, position),
             };
             match result {

@@ -24,7 +24,9 @@ fn a_read_fills_only_its_part_and_stops_at_the_end_of_the_file() {
     in_each_mode(async |mode| {
         let file = scratch(mode);
         file.write_at(Buf::copy_from(b"abc").freeze(), 10).await.unwrap();
-        file.write_durably_at(Buf::copy_from(b"def").freeze(), 13).await.unwrap();
+        file.write_parts_at(&[Buf::copy_from(b"d").freeze(), Buf::copy_from(b"ef").freeze()], 13)
+            .await
+            .unwrap();
         file.sync_data().await.unwrap();
         let (count, buf) = file.read_at(Buf::copy_from(b"........"), 2..6, 11).await;
         assert_eq!((count.unwrap(), &*buf), (4, &b"..bcde.."[..]));

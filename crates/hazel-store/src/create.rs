@@ -1,22 +1,20 @@
 //! Formatting a disk.
 
-use std::collections::BTreeSet;
+use hazel_core::{DeviceId, Key, Layout, SECTOR_SIZE};
 
-use hazel_core::{DeviceId, Key, Layout, MAX_SECTORS, SECTOR_SIZE};
-use hazel_hmt::Hash;
-
-use crate::checkpoint::write_directory;
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
-use crate::format::directory::{self, Directory, MAX_VOLUMES, VolumeEntry};
-use crate::format::geometry::{Geometry, HEADER_BLOCKS, PROGRESS_BLOCKS, Slot};
+use crate::format::geometry::{Geometry, HEADER_BLOCKS, MAX_REGION_BLOCKS};
 use crate::format::journal::Point;
-use crate::format::progress::Progress;
-use crate::format::voids::Voids;
+use crate::format::ring::{self, RingEntry};
+use crate::format::tree::Pointer;
 use crate::format::{Keys, header};
-use crate::media::{check_layout, write_mirrored};
-use crate::{Anchor, Disk, OpenError, VolumeSpec};
+use crate::media::write_fixed;
+use crate::{Anchor, Disk, OpenError};
 
-/// What a new disk is to hold.
+/// The reserve, the smallest tree, and some data.
+const LEAST_REGION_BLOCKS: u64 = 192;
+
+/// How a new disk is to be laid out.
 #[derive(Debug)]
 pub struct Blueprint {
     /// A new, random ID.
@@ -27,69 +25,51 @@ pub struct Blueprint {
     pub layout: Layout,
     /// The journal's length, from 16 to 2^22 blocks.
     pub journal_blocks: u64,
-    /// Volumes are thin, so they may add up to more than the disk.
-    pub volumes: Vec<VolumeSpec>,
+    /// A power of two from 64 to 1024. Only tests gain from less than that.
+    pub region_blocks: u64,
 }
 
 impl Blueprint {
-    /// The usual journal for a disk of this many blocks: an eighth of it, between 1 and 256 MiB.
-    pub fn default_journal_blocks(disk_blocks: u64) -> u64 {
-        (disk_blocks / 8).clamp(256, 65536)
-    }
-
-    fn check(&self) -> Result<Geometry, &'static str> {
-        if self.volumes.len() >= MAX_VOLUMES {
-            return Err("a disk holds at most 4096 volumes");
+    /// The usual one for a disk that is to hold this many blocks. Its journal is a 32nd of that, from 1 to 256 MiB.
+    pub fn new(device: DeviceId, secret: Key, layout: Layout, blocks: u64) -> Self {
+        Self {
+            device,
+            secret,
+            layout,
+            journal_blocks: (blocks / 32).clamp(256, 65536),
+            region_blocks: MAX_REGION_BLOCKS,
         }
-        if self.volumes.iter().map(|volume| volume.id).collect::<BTreeSet<_>>().len() < self.volumes.len() {
-            return Err("two volumes have the same ID");
-        }
-        if self.volumes.iter().any(|volume| !(1..=MAX_SECTORS).contains(&volume.sectors)) {
-            return Err("a volume must have from 4 KiB to 1 PiB");
-        }
-        Geometry::new(self.layout, self.journal_blocks).ok_or("a journal must have from 64 KiB to 16 GiB")
     }
 }
 
-/// Formats a disk and its anchor, overwriting both. It takes the same time for volumes of any size.
+pub(crate) fn check_layout(disk: &impl Disk, layout: Layout) -> Result<(), OpenError> {
+    if layout == Layout::Inline && !disk.has_metadata() { Err(OpenError::NoMetadata) } else { Ok(()) }
+}
+
+/// Formats a disk and its anchor, overwriting both. It writes only to the first 2 MiB.
 pub async fn create(disk: &impl Disk, anchor: &impl Anchor, blueprint: Blueprint) -> Result<(), OpenError> {
-    let geometry = blueprint.check().map_err(OpenError::BadBlueprint)?;
-    check_layout(disk, geometry.layout)?;
-    // One extent for leaf pages, and one for data.
-    let (found, needed) = (disk.capacity().map_err(OpenError::Disk)?, geometry.end_of(2));
+    let Blueprint { device, secret, layout, journal_blocks, region_blocks } = blueprint;
+    let geometry = Geometry::new(layout, journal_blocks, region_blocks).ok_or(OpenError::BadBlueprint)?;
+    check_layout(disk, layout)?;
+    let (found, needed) =
+        (disk.capacity().map_err(OpenError::Disk)?, geometry.regions_start() + LEAST_REGION_BLOCKS);
     if found < needed {
         let [found, needed] = [found, needed].map(|blocks| blocks * SECTOR_SIZE as u64);
         return Err(OpenError::TooSmall { found, needed });
     }
 
-    let entry = |(number, &spec)| VolumeEntry::blank(number, spec);
-    let volumes: Vec<_> = (0..).zip(&blueprint.volumes).map(entry).collect();
-    let next_volume = volumes.last().map_or(0, |last| last.number + 1);
-    let directory = Directory {
-        position: 0,
-        extents: 0,
-        next_volume,
-        volumes,
-        voids: Voids::default(),
-        pages: Vec::new(),
-    };
-    let keys = Keys::derive(&blueprint.secret);
-    let (root, slot) = (directory::root(&keys, Hash::EMPTY, &directory.encode()), Slot::A);
-    let start = Point::restart(&keys, 0, root, 0);
-    let state = AnchorState {
-        device: blueprint.device,
-        secret: blueprint.secret,
-        epoch: 0,
-        checkpoint: Checkpoint { root, slot, replay_from: start, repeats: 0 },
-        flushed: start,
-        salvages: Salvages::default(),
-    };
+    let keys = Keys::derive(&secret);
+    let start = Point::restart(&keys, 0, Pointer::NONE.hash, 0);
+    let checkpoint = Checkpoint { sequence: 0, root: Pointer::NONE, replay_from: start };
+    let state =
+        AnchorState { device, secret, epoch: 0, checkpoint, flushed: start, salvages: Salvages::default() };
+    // The first start needs a region.
+    let end = found.min(geometry.regions_start() + region_blocks);
     let write = async {
-        disk.grow(geometry.end_of(0)).await?;
-        disk.reserve(0..geometry.end_of(0)).await?;
-        write_directory(disk, &keys, geometry, &directory, root, slot).await?;
-        write_mirrored(disk, PROGRESS_BLOCKS, &Progress::of(&state).encode(&keys)).await?;
-        write_mirrored(disk, HEADER_BLOCKS, &header::encode(&keys, blueprint.device, geometry)).await?;
+        disk.grow(end).await?;
+        disk.reserve(0..end).await?;
+        write_fixed(disk, &ring::mirrors(0), &RingEntry::of(&state).encode(&keys)).await?;
+        write_fixed(disk, &HEADER_BLOCKS, &header::encode(&keys, device, geometry)).await?;
         disk.flush().await
     };
     write.await.map_err(OpenError::Disk)?;

@@ -31,7 +31,7 @@ pub enum OpenError {
         /// Its version.
         version: u32,
     },
-    /// The disk cannot hold even one set.
+    /// The disk cannot hold even a little data.
     #[error("the disk has {found} bytes, but needs at least {needed}")]
     TooSmall {
         /// Its capacity.
@@ -39,17 +39,15 @@ pub enum OpenError {
         /// The least that would do.
         needed: u64,
     },
-    /// The volumes or the journal asked for are out of bounds.
-    #[error("{0}")]
-    BadBlueprint(&'static str),
+    /// The journal or the regions asked for are out of bounds.
+    #[error("a journal must have from 64 KiB to 16 GiB, and a region a power of two from 256 KiB to 4 MiB")]
+    BadBlueprint,
     /// The layout needs what the disk lacks.
     #[error(
         "the inline layout needs 64 bytes of metadata with each sector, which this disk does not give; for an SSD, name its generic device, such as /dev/ng0n1, which Linux before 6.2 lets only a process with CAP_SYS_ADMIN use"
     )]
     NoMetadata,
-    /// The tree's threads did not start.
-    #[error("cannot start the hasher threads: {0}")]
-    Hashers(io::Error),
+
     /// Writing the result of recovery failed. Opening can be tried again.
     #[error(transparent)]
     Stopped(#[from] Fault),
@@ -97,14 +95,11 @@ pub enum Refusal {
     #[error("it is newer than its anchor, which must be an old copy; put the latest one back if you have it")]
     Ahead,
     /// Not even an older state of it is authentic.
-    #[error("no copy of its directory is authentic, so nothing says where its data is")]
+    #[error("none of its checkpoints is whole, so nothing says where its data is")]
     NoCheckpoint,
     /// It gave two answers to one question.
     #[error("it was tampered with: its journal changed while it was being read")]
     JournalChanged,
-    /// Its records are authentic, but no store could have written them all.
-    #[error("its metadata contradicts itself: two leaf pages have the same place")]
-    SharedPlace,
 }
 
 /// What stopped a store. It serves nothing more until it is opened again.

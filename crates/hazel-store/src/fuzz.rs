@@ -10,20 +10,22 @@ use std::ops::Range;
 use arbitrary::{Result, Unstructured};
 use hazel_core::Protection::{self, Freshness};
 use hazel_core::{DeviceId, Key, KeyId, Layout, SECTOR_SIZE, Seal, SealedDevice, Version, WriterId};
-use zerocopy::{FromZeros, IntoBytes};
 
 use self::rig::Read::{Refused, Value};
 use self::rig::{Blocks, Rig, spans};
 use crate::OpenError;
+use crate::checkpoint::Occasion;
 use crate::format::anchor::AnchorState;
-use crate::format::directory::{Chunk, Directory};
-use crate::format::geometry::{Cell, Extent, Geometry};
-use crate::format::journal::{AuthenticBlock, Block, Placement, Record, RecordId, WriteEntry};
-use crate::format::stamp::{self, Address, Authentic};
-use crate::format::{Keys, header};
+use crate::format::geometry::Geometry;
+use crate::format::journal::{self, AuthenticBlock, Record};
+use crate::format::leaf_page::{self, Run};
+use crate::format::ring::RingEntry;
+use crate::format::set_sector::Entry;
+use crate::format::tree::VolumeEntry;
+use crate::format::{Address, Keys, header, stamp};
+use crate::maintenance::checkpoint;
 
-/// Each start with a damaged leaf page may cost a group of extents, and a script has at most 64 steps.
-const CAPACITY: u64 = 1 << 21;
+const CAPACITY: u64 = u64::MAX;
 
 /// Appends journal blocks that are signed with the store's own key but say anything, and recovers. A volume that
 /// they do not name must stay right or refused. Other inputs go straight to the parsers.
@@ -96,7 +98,7 @@ impl Lab {
                 ),
                 7 => self.check(sectors(layout, script)?),
                 8 | 9 => {
-                    self.rig.run(self.rig.store.checkpoint(false)).expect("the disk works");
+                    self.rig.run(checkpoint(&self.rig.store, Occasion::Routine)).expect("the disk works");
                     self.history.push(self.rig.media.blocks.borrow().clone());
                 }
                 10 | 11 => {
@@ -182,7 +184,7 @@ fn replay(layout: Layout, script: &mut Unstructured<'_>) -> Result<()> {
     let levels = [Freshness, Protection::None, Freshness];
     let mut rig = Rig::new(layout, CAPACITY, &levels.map(|level| (2 * page, level)));
     const BYSTANDER: usize = 2;
-    let bystander_at = secrets(&rig).0.flushed.position;
+
     rig.write(BYSTANDER, 0..1, 1).expect("the disk works");
     rig.write(0, set - 1..set + 1, 2).expect("the disk works");
     if script.arbitrary()? {
@@ -193,20 +195,18 @@ fn replay(layout: Layout, script: &mut Unstructured<'_>) -> Result<()> {
     let (mut anchored, keys, geometry) = secrets(&rig);
     let mut end = anchored.flushed;
     for _ in 0..script.int_in_range(1..=4)? {
-        let (mut block, at) =
-            (any_block(layout, script, end.position)?, geometry.journal_run(end.position).start);
-        end = block.seal(&keys, anchored.epoch, end);
-        let Some(read) = AuthenticBlock::check(&keys, layout, &whole(block.as_bytes())) else { break };
-        if read.records().any(|(_, record)| concerns(&record, 2, bystander_at)) {
+        let (mut block, at) = ([0; SECTOR_SIZE], geometry.journal_run(end.position).start);
+        end = journal::seal(&keys, anchored.epoch, end, &any_records(layout, script)?, &mut block);
+        let read = AuthenticBlock::check(&keys.journal, &block).expect("it was just sealed");
+        if read.records(layout).any(|record| record.volume() == Some(2)) {
             return Ok(());
         }
-        rig.media.blocks.borrow_mut().insert(at, block.as_bytes().to_vec());
+        rig.media.blocks.borrow_mut().insert(at, block.to_vec());
         if script.arbitrary()? {
             anchored.flushed = end;
         }
     }
     rig.media.anchor.replace(anchored.encode().to_vec());
-    rig.media.length.update(|length| length.max(geometry.end_of(16)));
 
     for _ in 0..2 {
         let Some(reopened) = reopen(&rig) else { break };
@@ -221,61 +221,39 @@ fn replay(layout: Layout, script: &mut Unstructured<'_>) -> Result<()> {
 fn secrets(rig: &Rig) -> (AnchorState, Keys, Geometry) {
     let anchored = AnchorState::decode(&rig.media.anchor.borrow()).expect("the anchor is whole");
     let keys = Keys::derive(&anchored.secret);
-    let geometry = header::decode(&keys, anchored.device, &whole(&rig.media.blocks.borrow()[&0]));
-    (anchored, keys, geometry.expect("the header is whole"))
-}
-
-/// Whether a record changes that volume, whose only write is at `position`.
-fn concerns(record: &Record<'_>, number: u32, position: u64) -> bool {
-    match *record {
-        Record::Write { volume, .. } | Record::Deallocate { volume, .. } => volume == number,
-        Record::Cancel { write, .. } => write.position == position,
-        Record::Writer { .. } => false,
-    }
+    let header = header::decode(&keys, anchored.device, &whole(&rig.media.blocks.borrow()[&0]));
+    (anchored, keys, header.expect("the header is whole").geometry)
 }
 
 /// Plausible records, with a few of their bytes changed.
-fn any_block(layout: Layout, script: &mut Unstructured<'_>, position: u64) -> Result<Block> {
-    let (mut block, (set, _)) = (Block::new_zeroed(), spans(layout));
+fn any_records(layout: Layout, script: &mut Unstructured<'_>) -> Result<Vec<u8>> {
+    let (mut records, (set, _)) = (Vec::new(), spans(layout));
     for _ in 0..script.int_in_range(1..=6)? {
         let (volume, sectors) = (*script.choose(&[0, 0, 1, 3])?, sectors(layout, script)?);
-        let counter = script.int_in_range(0..=3u64)?;
+        let (counter, block) = (script.int_in_range(0..=3u64)?, script.int_in_range(500..=1400)?);
         let seal = Seal::new(Version { generation: 0, key_id: KeyId(0), counter }, [0; 16]);
-        let entries = [WriteEntry { seal, prefix: counter.to_le_bytes() }; 3];
-        block.push(&match script.int_in_range(0..=5)? {
+        let entries = [0, 1, 2].map(|nth| Entry::unchecked(seal, Address::new(block + nth)));
+        let (first, flag) = (sectors.start, script.arbitrary()?);
+        let record = match script.int_in_range(0..=7)? {
             0..3 => {
-                let cell = Cell::new(script.int_in_range(70..=200)?).expect("a low number");
-                let placement = Placement {
-                    extent: Extent(script.int_in_range(0..=9)?),
-                    cell,
-                    lost: script.arbitrary()?,
-                };
-                Record::Write {
-                    volume,
-                    first: sectors.start,
-                    placement,
-                    entries: &entries[..script.choose_index(4)?],
-                }
+                Record::Write { volume, first, entries: &entries[..=script.choose_index(3)?], is_move: flag }
             }
             3 => Record::Deallocate {
                 volume,
-                sectors: *script.choose(&[0, set, sectors.start - 1])?..sectors.end + set,
+                sectors: *script.choose(&[0, set, first - 1])?..sectors.end + set,
             },
-            4 => {
-                let write = RecordId {
-                    position: position.saturating_sub(counter),
-                    index: script.int_in_range(0..=5)?,
-                };
-                Record::Cancel { write, sectors: script.int_in_range(0..=7)? }
-            }
-            _ => Record::Writer { volume, writer: WriterId::from_bytes([1; 16]), keeps_loss: false },
-        });
+            4 => Record::Place { volume, first: first / set * set, start: block },
+            5 => Record::Backed { blocks: block..block + counter * 100 },
+            6 => Record::Activity { volume, is_active: flag },
+            _ => Record::Writer { volume, writer: WriterId::from_bytes([1; 16]), keeps_loss: flag },
+        };
+        record.push_to(&mut records);
     }
     while script.arbitrary::<u8>()? >= 192 {
-        // From the count of records on.
-        block.as_mut_bytes()[script.int_in_range(54..=309)?] ^= script.arbitrary::<u8>()?;
+        let at = script.choose_index(records.len())?;
+        records[at] ^= script.arbitrary::<u8>()?;
     }
-    Ok(block)
+    Ok(records)
 }
 
 fn whole(bytes: &[u8]) -> [u8; SECTOR_SIZE] {
@@ -289,32 +267,31 @@ fn whole(bytes: &[u8]) -> [u8; SECTOR_SIZE] {
 fn parse(layout: Layout, bytes: &[u8]) {
     let (keys, device) = (Keys::derive(&Key::from_bytes(&[7; 32])), DeviceId::from_bytes([0; 16]));
     let mut block = whole(bytes);
-    assert!(AuthenticBlock::check(&keys, layout, &block).is_none() && Chunk::check(&keys, &block).is_none());
+    assert!(
+        AuthenticBlock::check(&keys.journal, &block).is_none() && RingEntry::check(&keys, &block).is_none()
+    );
     assert!(header::decode(&keys, device, &block).is_err());
 
-    let (at, metadata) = (Address { volume: 0, sector: 0 }, std::array::from_fn(|index| block[index]));
-    assert!(Authentic::check(&keys, at, &metadata).is_none());
+    let (run, metadata) =
+        (Run { id: 0.into(), start: Address::new(1) }, std::array::from_fn(|index| block[index]));
+    assert!(stamp::stamped_seal(&keys, run, 0, &metadata).is_none());
     assert!(stamp::unproved_seal(&metadata, &block) != Seal::UNWRITTEN || block == [0; _]);
 
     keys.header.sign(&mut block);
-    if let Ok(geometry) = header::decode(&keys, device, &block) {
-        assert_eq!(header::decode(&keys, device, &header::encode(&keys, device, geometry)), Ok(geometry));
+    if let Ok(header::Header { geometry, .. }) = header::decode(&keys, device, &block) {
+        let again = header::decode(&keys, device, &header::encode(&keys, device, geometry));
+        assert_eq!(again.map(|header| header.geometry), Ok(geometry));
     }
-    keys.directory.sign(&mut block);
-    if let Some(chunk) = Chunk::check(&keys, &block) {
-        assert!(block[56..].starts_with(&chunk.bytes));
+    assert!(leaf_page::decode(layout, &block).all(|(_, leaf, _)| leaf.sectors(layout) > 0));
+    if let Some(volumes) = VolumeEntry::decode_all(&block) {
+        assert_eq!(VolumeEntry::decode_all(&VolumeEntry::encode_all(&volumes)), Some(volumes));
     }
     let covered = SECTOR_SIZE.min(56 + usize::from(u16::from_le_bytes([block[52], block[53]])));
     keys.journal.sign(&mut block[..covered]);
-    if let Some(read) = AuthenticBlock::check(&keys, layout, &block) {
-        let mut copy = Block::new_zeroed();
-        assert!(read.records().all(|(id, record)| copy.push(&record) == Some(id.index)));
-        copy.seal(&keys, 0, read.before);
-        let copy = AuthenticBlock::check(&keys, layout, &whole(copy.as_bytes())).expect("it was just sealed");
-        assert!(copy.records().eq(read.records()));
-    }
-    if let Some(directory) = Directory::decode(layout, bytes) {
-        assert_eq!(Directory::decode(layout, &directory.encode()), Some(directory));
+    if let Some(read) = AuthenticBlock::check(&keys.journal, &block) {
+        let mut bytes = Vec::new();
+        assert!(read.records(layout).all(|record| record.push_to(&mut bytes)));
+        assert!(AuthenticBlock { bytes, ..read.clone() }.records(layout).eq(read.records(layout)));
     }
     if let Ok(anchored) = AnchorState::decode(bytes) {
         assert_eq!(AnchorState::decode(&anchored.encode()).ok(), Some(anchored));
@@ -325,32 +302,6 @@ fn parse(layout: Layout, bytes: &[u8]) {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-
-    use super::*;
-    use crate::Refusal;
-    use crate::format::geometry::Piece;
-
-    #[test]
-    fn a_journal_that_puts_two_pages_in_one_cell_is_refused() {
-        let (layout, (_, page)) = (Layout::Plain, spans(Layout::Plain));
-        let rig = Rig::new(layout, CAPACITY, &[(2 * page, Freshness)]);
-        rig.write(0, 0..1, 1).unwrap();
-        rig.run(rig.volume(0).flush()).unwrap();
-        let placement = rig.store.placement(Piece::starting_at(layout, 0, 0, 1).set).unwrap();
-
-        let ((anchored, keys, geometry), mut block) = (secrets(&rig), Block::new_zeroed());
-        block.push(&Record::Write { volume: 0, first: page, placement, entries: &[] });
-        block.seal(&keys, anchored.epoch, anchored.flushed);
-        let at = geometry.journal_run(anchored.flushed.position).start;
-        rig.media.blocks.borrow_mut().insert(at, block.as_bytes().to_vec());
-        assert!(matches!(rig::open(&rig.media), Err(OpenError::Refused(Refusal::SharedPlace))));
-    }
-
-    /// On the `inline` layout the journal does not start at position 0.
-    #[test]
-    fn a_signed_cancel_of_the_bystanders_write_is_no_finding() {
-        super::journal(b"\r\x10\0\r\x05\0\x16\x16\x16\x16\0\x7f\x009\0\xf9\x7f\x16\x16\x16\0\0MMM\n");
-    }
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 48, max_shrink_iters: 200, ..crate::seeded() })]

@@ -1,10 +1,10 @@
 //! Keeps sealed sectors on a hostile disk, and proves that each one is the latest.
 //!
-//! A write goes to the journal, then to its place, then onto its set's pending list. A flush anchors the
-//! journal. A checkpoint folds the pending lists into set sectors, whose hashes are the leaves of the tree,
-//! and anchors the root. Recovery checks the disk against the anchor and replays the journal.
+//! A write goes to free blocks, then to the journal, and then onto its set's pending changes. A flush anchors the
+//! journal. A checkpoint folds the changes into a new Merkle tree, also in free blocks, and anchors its root. Recovery
+//! checks the disk against the anchor and replays the journal.
 //!
-//! On the `inline` layout each sector also carries a stamp, which often proves it fresh with no set sector.
+//! On the `inline` layout each sector may also carry a stamp, which proves it fresh with no set sector.
 //!
 //! A [`Store`] is shared by all the threads that serve it. Requests run on the caller's thread, and reach the
 //! outside only through [`Disk`], [`Anchor`] and [`hazel_core::Clock`].
@@ -13,35 +13,41 @@
 #[cfg(any(test, fuzzing))]
 extern crate self as hazel_store;
 
+mod census;
+mod changes;
 mod checkpoint;
 mod create;
+mod disk;
 mod error;
-mod failures;
 mod flush;
 mod format;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod gatherer;
+mod health;
 mod journal;
 mod label;
 mod maintenance;
+mod map;
 mod media;
-mod memory;
+mod migration;
 mod recovery;
-mod refresher;
+mod scrub;
 mod space;
 mod store;
 mod table;
 mod volume;
+mod write;
 
 pub use create::{Blueprint, create};
+pub use disk::{Anchor, Disk, Metadata};
 pub use error::{Fault, OpenError, Refusal};
 pub use format::anchor::{AnchorSummary, Salvages};
+pub use gatherer::Gather;
 pub use journal::Acknowledged;
 pub use label::StoredLabel;
-pub use media::{Anchor, Disk, Metadata};
-pub use recovery::{LastRun, Salvage, Salvaged, Verdict, device_of};
-pub use refresher::Refresh;
+pub use recovery::{Holdings, LastRun, Salvage, Salvaged, Verdict, device_of};
 pub use store::{Budgets, Store};
 pub use volume::{Volume, VolumeSpec};
 

@@ -1,66 +1,157 @@
-//! The state of one open disk.
+//! One open disk: its parts, and what a server may ask of them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::SeqCst;
 
-use hazel_core::{DeviceId, VolumeId};
-use hazel_hmt::Tree;
+use hazel_core::{Access, Clock, DeviceId, IoError, VolumeId};
 use parking_lot::RwLock;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 
-use crate::flush::Rounds;
-use crate::format::Keys;
-use crate::format::geometry::Geometry;
-use crate::format::journal::Record;
-use crate::format::voids::Voids;
-use crate::journal::{Admission, Durable, Journal};
-use crate::memory::{CacheClock, Shards};
-use crate::refresher::{Refresh, Refresher};
-use crate::space::Space;
-use crate::volume::VolumeState;
-use crate::{Anchor, Disk, Fault, Volume};
+use crate::checkpoint::{Occasion, Tree};
+use crate::flush::Flusher;
+use crate::format::anchor::AnchorState;
+use crate::format::journal::Point;
+use crate::gatherer::Gatherer;
+use crate::journal::Journal;
+use crate::label::{self, LABEL};
+use crate::map::Map;
+use crate::media::Media;
+use crate::space::Allocator;
+use crate::table::{self, Table};
+use crate::write::{Groups, Runs};
+use crate::{
+    Acknowledged, Anchor, Disk, Fault, Gather, LastRun, OpenError, Salvages, StoredLabel, Volume, VolumeSpec,
+    maintenance, recovery,
+};
 
-/// How much memory and how many threads a store may use. The tree comes on top.
+/// How much memory and background work a store may use. Its leaf pages and its free map come on top.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budgets {
     /// Bytes of cached set sectors.
     pub cache: usize,
-    /// Bytes of pending lists. A checkpoint starts at half, and writers wait at the whole.
+    /// Bytes of changes that await a checkpoint. One starts at half, and writers wait at the whole.
     pub pending: usize,
-    /// Threads that carry changes up the tree. With none, the checkpoint does it itself.
-    pub hashers: usize,
-    /// The refresher of the `inline` layout, if it is to run.
-    pub refresh: Option<Refresh>,
+    /// The gatherer, if it is to run.
+    pub gather: Option<Gather>,
 }
 
 /// A disk that has passed its check against the anchor. [`Store::open`] makes one, and
 /// [`Store::maintain`] must run for as long as it is used.
 pub struct Store<D, A> {
-    pub(crate) disk: D,
-    pub(crate) anchor: A,
-    pub(crate) device: DeviceId,
-    pub(crate) salvaged_at: u64,
-    pub(crate) keys: Keys,
-    pub(crate) geometry: Geometry,
-    /// In order of their numbers.
-    pub(crate) volumes: RwLock<Vec<Arc<VolumeState>>>,
-    pub(crate) next_volume: AtomicU32,
-    pub(crate) voids: Voids,
-    pub(crate) refresher: Refresher,
-    pub(crate) tree: Tree,
-    pub(crate) shards: Shards,
-    pub(crate) cache: CacheClock,
+    device: DeviceId,
+    pub(crate) salvages: Salvages,
+    pub(crate) media: Media<D>,
+    pub(crate) table: Table,
+    pub(crate) map: Map,
+    pub(crate) allocator: Allocator,
     pub(crate) journal: Journal,
-    /// Whether a checkpoint might find extents to release.
-    pub(crate) reclaimable: AtomicBool,
-    pub(crate) rounds_started: AtomicU64,
-    // Whoever holds one of these three may take a later one, never an earlier one.
-    pub(crate) checkpointing: Mutex<()>,
-    pub(crate) space: Mutex<Space>,
-    pub(crate) rounds: Mutex<Rounds>,
+    pub(crate) flusher: Flusher<A>,
+    pub(crate) groups: Groups,
+    pub(crate) runs: Runs,
+    pub(crate) gatherer: Gatherer,
+    /// Whoever holds it may lock the flusher, and no sectors.
+    pub(crate) tree: Mutex<Tree>,
+    /// Shared while a change is logged, and exclusive while a checkpoint freezes those so far.
+    pub(crate) freezing: RwLock<()>,
+    /// Held during a census.
+    pub(crate) counting: Mutex<()>,
+    pub(crate) checkpoint_due: Notify,
+    /// Wakes when a volume becomes active.
+    pub(crate) woken: Notify,
+}
+
+/// What a store is put together from, besides what is on its disk.
+pub(crate) struct Setup<A> {
+    pub(crate) anchor: A,
+    pub(crate) anchored: AnchorState,
+    pub(crate) budgets: Budgets,
+    pub(crate) entropy: u64,
 }
 
 impl<D: Disk, A: Anchor> Store<D, A> {
+    /// One whose journal goes on at `end`, with nothing in its map yet.
+    pub(crate) fn assemble(
+        media: Media<D>,
+        setup: Setup<A>,
+        table: Table,
+        allocator: Allocator,
+        end: Point,
+    ) -> Self {
+        let Setup { anchor, anchored, budgets, entropy } = setup;
+        allocator.lock().set_volumes(table.all().len());
+        Self {
+            device: anchored.device,
+            salvages: anchored.salvages,
+            journal: Journal::new(media.geometry, anchored.epoch, end, budgets.pending),
+            flusher: Flusher::new(anchor, anchored),
+            map: Map::new(budgets.cache),
+            groups: Groups::default(),
+            runs: Runs::new(entropy),
+            gatherer: Gatherer::new(budgets.gather),
+            tree: Mutex::default(),
+            freezing: RwLock::default(),
+            counting: Mutex::default(),
+            checkpoint_due: Notify::new(),
+            woken: Notify::new(),
+            media,
+            table,
+            allocator,
+        }
+    }
+
+    /// Checks and recovers a disk, and migrates one of an earlier release. The caller has made sure that nothing else
+    /// writes to it.
+    ///
+    /// It reads the tree above the set sectors, the journal, and only the data of writes that were never anchored.
+    /// `entropy` must be random.
+    pub async fn open(
+        disk: D,
+        anchor: A,
+        budgets: Budgets,
+        last_run: LastRun<'_>,
+        entropy: u64,
+    ) -> Result<Self, OpenError> {
+        Box::pin(recovery::open(disk, anchor, budgets, last_run, entropy)).await
+    }
+
+    /// Runs checkpoints, anchors idle changes, gathers sets and sizes a file until the store stops, and returns why.
+    pub async fn maintain(&self, clock: &impl Clock) -> Fault {
+        Box::pin(maintenance::run(self, clock)).await
+    }
+
+    /// Flushes, checkpoints and stops, so that the next start has nothing to replay. Once the flush is
+    /// done, giving up on the rest loses nothing.
+    pub async fn close(&self) -> Result<(), Fault> {
+        self.flusher.flush(&self.media, &self.journal).await?;
+        self.flusher.flush_and_anchor(&self.media, &self.journal).await?;
+        self.runs.close_all(self);
+        maintenance::checkpoint(self, Occasion::Routine).await?;
+        self.media.health.stop(Fault::Closed);
+        Ok(())
+    }
+
+    /// Returns as soon as it stops, while some of its I/O may still be under way.
+    pub async fn stopped(&self) {
+        self.media.health.stopped().await;
+    }
+
+    /// Waits until a store that has stopped touches the disk no more. Pass the result to [`Store::open`].
+    pub async fn drained(&self) -> Acknowledged {
+        self.map.drain(None, Access::Shared).await;
+        drop((
+            self.tree.lock().await,
+            self.allocator.resizing.lock().await,
+            self.flusher.round(&self.media).await,
+        ));
+        self.journal.drained().await
+    }
+
+    /// Waits for the changes that are under way, which shows whether the disk still answers.
+    pub async fn catch_up(&self) -> Result<(), Fault> {
+        self.map.drain(None, Access::Shared).await;
+        self.journal.catch_up(&self.media).await
+    }
+
     /// The ID that the disk got when it was formatted.
     pub fn device(&self) -> DeviceId {
         self.device
@@ -68,39 +159,58 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     /// Whether it has failed or was closed, and so will never serve again.
     pub fn is_stopped(&self) -> bool {
-        self.journal.check().is_err()
+        self.media.health.check().is_err()
     }
 
     /// Whether the disk has failed a flush or gone away, and so may have dropped writes that it had taken.
     pub fn may_have_lost_cache(&self) -> bool {
-        self.journal.may_have_lost_cache()
+        self.media.health.may_have_lost_cache()
     }
 
     /// When it was last salvaged, in seconds since 1970, or zero. Each salvage has a later time than the one before.
     pub fn salvaged_at(&self) -> u64 {
-        self.salvaged_at
+        self.salvages.last
     }
 
-    /// Waits for the changes that are under way, which shows whether the disk still answers.
-    pub async fn catch_up(&self) -> Result<(), Fault> {
-        self.journal.catch_up().await
+    /// How many of the disk's blocks are needed, by the journal and metadata too.
+    pub fn used_blocks(&self) -> u64 {
+        let stored = self.allocator.lock().stored();
+        self.media.geometry.regions_start() + stored.saturating_add_signed(self.table.unfolded())
     }
 
     /// A handle on one volume.
     pub fn volume(self: &Arc<Self>, id: VolumeId) -> Option<Volume<D, A>> {
-        Some(Volume::new(Arc::clone(self), self.state_of(id)?))
+        Some(Volume::new(Arc::clone(self), self.table.open(id)?))
     }
 
-    pub(crate) fn state_of(&self, id: VolumeId) -> Option<Arc<VolumeState>> {
-        self.volumes.read().iter().find(|volume| volume.id == id && volume.check_open().is_ok()).cloned()
+    /// The volumes that it holds.
+    pub fn volume_ids(&self) -> Vec<VolumeId> {
+        self.table
+            .all()
+            .iter()
+            .filter(|it| it.id != LABEL.id && !it.is_deleted.load(SeqCst))
+            .map(|it| it.id)
+            .collect()
     }
 
-    /// Appends a record and waits until it is durable.
-    pub(crate) fn log(
-        &self,
-        admission: &Admission<'_>,
-        record: &Record<'_>,
-    ) -> impl Future<Output = Result<Durable, Fault>> + use<'_, D, A> {
-        self.journal.commit(&self.disk, &self.keys, self.journal.append(admission, record))
+    /// Adds those of these volumes that it lacks, and grows those that are smaller. It leaves out, and returns, any
+    /// that is out of bounds, has another protection level by now, or finds no room in the table.
+    pub async fn provide(&self, wanted: &[VolumeSpec]) -> Result<Vec<VolumeId>, Fault> {
+        Box::pin(table::provide(self, wanted)).await
+    }
+
+    /// Deletes those of these volumes that it has, and frees their space. Their requests fail from now on.
+    pub async fn remove(&self, ids: &[VolumeId]) -> Result<(), Fault> {
+        Box::pin(table::remove(self, ids)).await
+    }
+
+    /// Reads the label.
+    pub async fn label(self: &Arc<Self>) -> Result<StoredLabel, IoError> {
+        label::read(self).await
+    }
+
+    /// Replaces the label, atomically and durably. Calls must not overlap.
+    pub async fn set_label(self: &Arc<Self>, bytes: &[u8]) -> Result<(), IoError> {
+        label::write(self, bytes).await
     }
 }

@@ -1,88 +1,164 @@
-//! Changes to the table of volumes. Each is one checkpoint, and so happens whole or not at all.
+//! The table of volumes, and changes to it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicI64, AtomicU32};
 
-use hazel_core::{MAX_SECTORS, VolumeId};
+use hazel_core::{Access, IoError, Layout, MAX_SECTORS, VolumeId};
+use parking_lot::RwLock;
 
-use crate::format::directory::{MAX_VOLUMES, VolumeEntry};
+use crate::checkpoint::{self, Occasion};
+use crate::format::tree::TABLE_ROWS;
+use crate::format::tree::{MAX_VOLUMES, VolumeEntry};
 use crate::label::LABEL;
+use crate::space::Allocator;
+use crate::space::Demand;
 use crate::volume::VolumeState;
+use crate::volume::deallocate::deallocate;
+use crate::write::admission;
 use crate::{Anchor, Disk, Fault, Store, VolumeSpec};
 
-impl<D: Disk, A: Anchor> Store<D, A> {
-    /// Adds those of these volumes that it lacks, and grows those that are smaller. It leaves out, and returns, any
-    /// that is out of bounds, has another protection level by now, or finds the table full.
-    ///
-    /// Recovery would skip the records of a volume that is not anchored, so none can be used before that.
-    pub async fn provide(&self, wanted: &[VolumeSpec]) -> Result<Vec<VolumeId>, Fault> {
-        let alone = self.checkpointing.lock().await;
-        let (mut changed, mut left_out) = (Vec::new(), Vec::new());
-        for spec in wanted {
-            match self.list(spec) {
-                None => left_out.push(spec.id),
-                Some(volume) if volume.spec().sectors < spec.sectors => changed.push(volume),
-                Some(_) => {}
-            }
-        }
-        if !changed.is_empty() {
-            self.checkpoint_while(&alone, false).await?;
-            changed.iter().for_each(|volume| volume.open_as_listed());
-        }
-        Ok(left_out)
+pub(crate) struct Table {
+    /// In order of their numbers.
+    volumes: RwLock<Vec<Arc<VolumeState>>>,
+    next_number: AtomicU32,
+    /// The sectors that the leaves of all volumes count.
+    folded: AtomicI64,
+    /// Held while deleted volumes are emptied.
+    purging: tokio::sync::Mutex<()>,
+}
+
+impl Table {
+    pub(crate) fn new(layout: Layout, entries: &[VolumeEntry], next_number: u32) -> Self {
+        let volumes = RwLock::new(entries.iter().map(|entry| VolumeState::new(layout, entry)).collect());
+        Self { volumes, next_number: next_number.into(), folded: 0.into(), purging: Default::default() }
     }
 
-    fn list(&self, spec: &VolumeSpec) -> Option<Arc<VolumeState>> {
+    pub(crate) fn all(&self) -> Vec<Arc<VolumeState>> {
+        self.volumes.read().clone()
+    }
+
+    pub(crate) fn entries(&self) -> Vec<VolumeEntry> {
+        self.volumes.read().iter().map(|volume| volume.entry()).collect()
+    }
+
+    pub(crate) fn next_number(&self) -> u32 {
+        self.next_number.load(SeqCst)
+    }
+
+    pub(crate) fn numbered(&self, number: u32) -> Option<Arc<VolumeState>> {
+        let volumes = self.volumes.read();
+        volumes.get(volumes.binary_search_by_key(&number, |volume| volume.number).ok()?).cloned()
+    }
+
+    pub(crate) fn open(&self, id: VolumeId) -> Option<Arc<VolumeState>> {
+        self.volumes.read().iter().find(|volume| volume.id == id && volume.check_open().is_ok()).cloned()
+    }
+
+    /// Notes that a volume has more sectors `allocated`, and that its leaves count more as `folded`.
+    pub(crate) fn count(&self, volume: u32, allocated: i64, folded: i64) {
+        self.numbered(volume).inspect(|volume| volume.add_allocated(allocated));
+        self.folded.fetch_add(folded, Relaxed);
+    }
+
+    /// About how many more sectors the volumes will have once all changes are folded.
+    pub(crate) fn unfolded(&self) -> i64 {
+        let allocated: u64 = self.volumes.read().iter().map(|volume| volume.allocated()).sum();
+        allocated.cast_signed() - self.folded.load(Relaxed)
+    }
+
+    /// Finds a volume, or adds it as closed.
+    fn list(&self, layout: Layout, allocator: &Allocator, spec: &VolumeSpec) -> Option<Arc<VolumeState>> {
         if !(1..=MAX_SECTORS).contains(&spec.sectors) {
             return None;
         }
         let mut volumes = self.volumes.write();
-        if let Some(volume) = volumes.iter().find(|volume| volume.id == spec.id) {
+        if let Some(volume) =
+            volumes.iter().find(|volume| volume.id == spec.id && !volume.is_deleted.load(SeqCst))
+        {
             let is_alike = volume.protection == spec.protection;
             return is_alike.then(|| volume.list_at_least(spec.sectors)).map(|()| volume.clone());
         }
-        let is_tenants = |id| id != LABEL.id;
-        if is_tenants(spec.id)
-            && volumes.iter().filter(|volume| is_tenants(volume.id)).count() >= MAX_VOLUMES - 1
+        let tenants = || volumes.iter().filter(|volume| volume.id != LABEL.id).count();
+        if spec.id != LABEL.id && tenants() >= MAX_VOLUMES - 1
+            || !allocator.lock().list_volumes(volumes.len() + 1)
         {
             return None;
         }
-        let number = self.next_volume.fetch_update(SeqCst, SeqCst, |number| number.checked_add(1)).ok()?;
-        let entry = VolumeEntry::blank(number, *spec);
-        let volume = VolumeState::new(self.geometry.layout, &entry);
+        let number = self.next_number.fetch_update(SeqCst, SeqCst, |number| number.checked_add(1)).ok()?;
+        let volume = VolumeState::new(layout, &VolumeEntry::blank(number, *spec));
         volume.close();
         Some(volumes.push_mut(volume).clone())
     }
+}
 
-    /// Deletes those of these volumes that it has, and frees their space. Their requests fail from now on.
-    pub async fn remove(&self, ids: &[VolumeId]) -> Result<(), Fault> {
-        let doomed: Vec<_> =
-            self.volumes.read().iter().filter(|volume| ids.contains(&volume.id)).cloned().collect();
-        if doomed.is_empty() {
-            return self.journal.check();
+/// As [`Store::provide`]. Recovery would skip the records of a volume that is not anchored, so none can be used before.
+pub(crate) async fn provide<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    wanted: &[VolumeSpec],
+) -> Result<Vec<VolumeId>, Fault> {
+    // A young file has yet to grow enough for a long table.
+    drop(admission::try_promise(store, 4 * (wanted.len() / TABLE_ROWS) as u64, Demand::MayGrow).await);
+    let mut tree = store.tree.lock().await;
+    let (mut changed, mut left_out) = (Vec::new(), Vec::new());
+    for spec in wanted {
+        match store.table.list(store.media.layout(), &store.allocator, spec) {
+            None => left_out.push(spec.id),
+            Some(volume) if volume.spec().sectors < spec.sectors => changed.push(volume),
+            Some(_) => {}
         }
-        let alone = self.checkpointing.lock().await;
-        let (mut extents, mut cells) = (Vec::new(), Vec::new());
-        for volume in doomed {
-            volume.close();
-            let _drained = self.shards.lock_volume(self.geometry.layout, volume.number).await;
-            self.volumes.write().retain(|other| other.id != volume.id);
-            for page in self.shards.take_volume(volume.number) {
-                extents.extend(page.extents());
-                cells.push(page.cell());
-                self.journal.add_pending(page.erase(&self.tree));
-            }
-        }
-        self.checkpoint_while(&alone, false).await?;
-        // The lock is kept, since a stopped store counts as drained without it, and its successor reuses these.
-        for &extent in &extents {
-            self.disk.discard(self.geometry.data(extent)).await;
-            // On a disk that never makes us wait, the thread's other tasks would otherwise starve.
-            futures_lite::future::yield_now().await;
-        }
-        let mut space = self.space.lock().await;
-        space.release(extents);
-        space.release_cells(cells);
-        Ok(())
     }
+    if !changed.is_empty() {
+        checkpoint::run(store, &mut tree, Occasion::Routine).await?;
+        changed.iter().for_each(|volume| volume.open_as_listed());
+    }
+    Ok(left_out)
+}
+
+/// As [`Store::remove`]. A volume is anchored as deleted first, so that no crash leaves it half empty and open.
+pub(crate) async fn remove<D: Disk, A: Anchor>(store: &Store<D, A>, ids: &[VolumeId]) -> Result<(), Fault> {
+    let mut tree = store.tree.lock().await;
+    let mut has_any = false;
+    for volume in store.table.all().iter().filter(|volume| ids.contains(&volume.id)) {
+        volume.close();
+        has_any |= !volume.is_deleted.swap(true, SeqCst);
+    }
+    if has_any {
+        checkpoint::run(store, &mut tree, Occasion::Routine).await?;
+    }
+    drop(tree);
+    purge(store).await
+}
+
+/// Deallocates all that the deleted volumes hold, a page at a time and beside other requests, and then drops them.
+pub(crate) async fn purge<D: Disk, A: Anchor>(store: &Store<D, A>) -> Result<(), Fault> {
+    let (Store { media, map, table, .. }, _alone) = (store, store.table.purging.lock().await);
+    let deleted: Vec<_> = {
+        // A flag that was set under this lock is anchored by now.
+        let _no_checkpoint = store.tree.lock().await;
+        table.all().into_iter().filter(|volume| volume.is_deleted.load(SeqCst)).collect()
+    };
+    for volume in &deleted {
+        map.drain(Some(volume.number), Access::Exclusive).await;
+        store.runs.close(store, |set| set.page.volume == volume.number);
+        for page in map.pages_in(media.layout(), volume.number, &(0..MAX_SECTORS)) {
+            let _lock = map.lock(page, page.sectors(), Access::Exclusive).await;
+            if let Err(error @ (IoError::NoSpace | IoError::WriteFailed)) =
+                deallocate(store, volume, page, page.sectors()).await
+            {
+                tracing::warn!(%error, "a deleted volume keeps its space until the next start");
+                return Ok(());
+            }
+            media.health.check()?;
+        }
+    }
+    if !deleted.is_empty() {
+        let mut tree = store.tree.lock().await;
+        checkpoint::run(store, &mut tree, Occasion::Routine).await?;
+        table.volumes.write().retain(|volume| deleted.iter().all(|gone| gone.number != volume.number));
+        let count = table.volumes.read().len();
+        store.allocator.lock().set_volumes(count);
+        checkpoint::run(store, &mut tree, Occasion::Routine).await?;
+    }
+    media.health.check()
 }

@@ -142,9 +142,9 @@ impl Stage<'_> {
         self.expect_refused("Swap       sectors 2 and 3:", 2..4).await?;
         self.expect_text("Read       sector 0, beside them:", 0, texts[0]).await?;
 
-        self.write(0, "alice has 0").await?;
+        let newer = self.write(0, "alice has 0").await?;
         announce("Write      \"alice has 0\" to sector 0");
-        self.disk.write_all_at(&found[0].bytes, found[0].offset)?;
+        self.disk.write_all_at(&found[0].bytes, newer.offset)?;
         self.expect_refused("Replay     the old sector 0:", 0..1).await?;
 
         self.write(1, "bob has 105").await?;
@@ -158,14 +158,20 @@ impl Stage<'_> {
         Ok(bytes)
     }
 
-    /// Writes a sector and finds it as an adversary would: the data is the last block of the disk to change.
+    /// Writes a sector and finds it as an adversary would: of the blocks that change, ciphertext has the fewest zeroes.
     async fn write(&self, sector: u64, text: &str) -> Result<Located, Failure> {
         let mut before = self.copy_disk()?;
         self.queue.write(sector, sector_of(text), true).await?;
         let after = self.copy_disk()?;
         before.resize(after.len(), 0);
-        let changed =
-            before.chunks(SECTOR_SIZE).zip(after.chunks(SECTOR_SIZE)).rposition(|(old, new)| old != new);
+        let changed = before
+            .chunks(SECTOR_SIZE)
+            .zip(after.chunks(SECTOR_SIZE))
+            .enumerate()
+            .filter(|(_, (old, new))| old != new);
+        let changed = changed
+            .min_by_key(|(_, (_, new))| new.iter().filter(|&&byte| byte == 0).count())
+            .map(|(at, _)| at);
         let offset = changed.ok_or_else(|| Failure::new("a write did not change the disk"))? * SECTOR_SIZE;
         Ok(Located { offset: offset as u64, bytes: after[offset..offset + SECTOR_SIZE].into() })
     }

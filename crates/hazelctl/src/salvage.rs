@@ -173,8 +173,7 @@ impl Salvage {
                     keyless.set(keyless.get() + u64::from(is_keyless) * SECTOR);
                     is_keyless || ring.opens(stripes.in_volume(member, sector), seal, data).await
                 };
-                // A disk that is older than a volume has nothing of it.
-                found = Some(examined.salvage.check_volume(volume.id, opens).await.unwrap_or_default());
+                found = examined.salvage.check_volume(volume.id, opens).await;
             }
             volumes.push(Volume::new(volume, found, keyless.get(), member));
         }

@@ -18,7 +18,7 @@ ext4_and_fstrim() {
   mkfs.ext4 -qF "$dev"
   mount "$dev" "$mnt"
   cp -r /run/files "$mnt"
-  dd if=/dev/zero of="$mnt/large" bs=1M count=12 conv=fsync status=none
+  dd if=/dev/zero of="$mnt/large" bs=1M count=20 conv=fsync status=none
   full=$(allocated)
   rm "$mnt/large"
   sync -f "$mnt"

@@ -8,7 +8,7 @@ use hazel_core::{Clock, IoError};
 use crate::disk::LONGEST_STALL;
 use crate::executor::note;
 use crate::network::LONGEST_DELAY;
-use crate::plan::is_untracked;
+
 use crate::storage::SimStorage;
 use crate::tenant::Tenant;
 use crate::world::World;
@@ -41,7 +41,7 @@ impl World {
         let disk = &self.disk.faults;
         let disk = [&disk.reads, &disk.writes, &disk.flushes, &disk.stalls, &self.anchor.failures];
         disk.into_iter().chain([&self.network.losses, &self.network.attacks]).for_each(|it| it.disarm());
-        // A damaged leaf page hides which extents it used, so an adversary can fill any device.
+        // What a damaged leaf page named stays taken until a scrub, so an adversary can fill any device.
         if self.plan.faults.hostile_disk {
             self.disk.enlarge();
         }
@@ -90,22 +90,13 @@ impl World {
 
     /// On a disk too small for everything, each set must fit once the others are trimmed.
     async fn check_room(&self, tenants: Vec<Tenant>) -> Result<(), String> {
-        let (untracked, tracked): (Vec<_>, Vec<_>) =
-            tenants.iter().partition(|tenant| is_untracked(self.plan.layout, tenant.plan().spec.protection));
-        // Untracked sets keep their extents.
-        if !self
-            .plan
-            .holds(1 + untracked.iter().map(|tenant| tenant.plan().sets(self.plan.layout)).sum::<u64>())
-        {
-            return Ok(());
-        }
-        for tenant in &tracked {
+        for tenant in &tenants {
             // While a resend is owed, flushes fail, and with them the trims of a strict volume.
             let _ = tenant.trim(0..tenant.plan().spec.sectors).await;
             self.sim.sleep(LONGEST_DELAY).await;
             must("a flush", tenant.flush().await)?;
         }
-        for tenant in tracked {
+        for tenant in tenants {
             for sector in tenant.transfers().map(|sectors| sectors.start..sectors.start + 1) {
                 must("a write", tenant.write(sector.clone()).await)?;
                 must("a read", tenant.read(sector.clone()).await)?;

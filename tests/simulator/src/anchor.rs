@@ -70,6 +70,7 @@ impl Anchor for SimAnchor {
         }
         note!(self.sim, "anchor: is updated");
         update.1 = None;
+        self.disk.audit(bytes);
         self.stored.replace(Stored { durable: bytes.into(), cached: None });
         if self.disk.checkpointing.take() {
             self.sim.count(Event::Checkpoint);

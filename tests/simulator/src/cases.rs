@@ -18,7 +18,7 @@ use crate::anchor::SimAnchor;
 use crate::disk::SimDisk;
 use crate::executor::{Owner, Sim};
 use crate::gateway::{HOSTS, MACHINE};
-use crate::plan::{Faults, Plan, VolumePlan, set_span};
+use crate::plan::{Faults, LEAST_ROOM, Plan, VolumePlan, set_span};
 use crate::tenant::Tenant;
 use crate::world::World;
 
@@ -27,16 +27,16 @@ const VOLUME: VolumeId = VolumeId::from_bytes([0; 16]);
 /// Long enough for a checkpoint, and too short for any timer to flush.
 const MOMENT: Duration = Duration::from_millis(50);
 
-/// Runs `script` on a disk with room for one set, which caches one set and checkpoints after every change.
+/// Runs `script` on the smallest disk, with a store that caches one set and checkpoints after every change.
 fn play(script: impl AsyncFnOnce(&Rc<World>, Tenant) -> Result<(), IoError> + Copy + 'static) {
     for seed in 0..20 {
         let sim = Rc::new(Sim::new(seed, false));
         let spec = VolumeSpec { id: VOLUME, sectors: 2 * SET, protection: Protection::Freshness };
         let plan = Plan {
             one_process: false,
-            volumes: vec![VolumePlan { spec, strict: false, windows: vec![0..1, SET..SET + 1] }],
-            extents: Some(2),
-            budgets: Budgets { cache: SECTOR_SIZE, pending: 1, hashers: 0, refresh: None },
+            volumes: vec![VolumePlan { spec, strict: false, windows: vec![0..32, SET..SET + 32] }],
+            room: Some(LEAST_ROOM),
+            budgets: Budgets { cache: SECTOR_SIZE, pending: 1, gather: None },
             disk_latency: Duration::from_micros(500),
             network_latency: Duration::from_micros(50),
             faults: Faults::default(),
@@ -72,8 +72,8 @@ fn a_read_ends_even_if_the_cache_evicts_its_set_at_once() {
 #[test]
 fn a_write_waits_for_the_checkpoint_that_frees_its_space() {
     play(async |_, tenant| {
-        for first in [0, SET, 0, SET] {
-            tenant.write(first..first + 1).await?;
+        for first in [0, SET].repeat(5) {
+            tenant.write(first..first + 32).await?;
             tenant.trim(first..first + SET).await?;
         }
         Ok(())

@@ -74,7 +74,7 @@ pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
     if world.plan.one_process {
         sim.count(Event::OneProcess);
     }
-    world.checker.space_is_short(world.plan.extents.is_some());
+    world.checker.space_is_short(world.plan.room.is_some());
     world.spawn(Owner::Nobody, async |world| {
         world.format().await;
         world.start_all();

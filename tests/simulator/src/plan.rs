@@ -6,13 +6,15 @@ use std::ops::Range;
 use std::time::Duration;
 
 use hazel_core::{DeviceId, Layout, Protection, SECTOR_SIZE, VolumeId};
-use hazel_store::{Budgets, Refresh, VolumeSpec};
+use hazel_store::{Budgets, Gather, VolumeSpec};
 
 use crate::random::Random;
 
 pub(crate) const DEVICE: DeviceId = DeviceId::from_bytes([0xD; 16]);
-/// The header, the directory and the first group's set sectors.
-const FIXED_BLOCKS: u64 = 512 + 128;
+/// The header and the ring come before it.
+pub(crate) const JOURNAL_START: u64 = 512;
+/// The fewest blocks that a disk can have after its journal.
+pub(crate) const LEAST_ROOM: u64 = 192;
 
 pub(crate) const fn set_span(layout: Layout) -> u64 {
     layout.set_sectors() as u64
@@ -20,7 +22,7 @@ pub(crate) const fn set_span(layout: Layout) -> u64 {
 
 /// The sectors that one leaf page describes.
 pub(crate) fn page_span(layout: Layout) -> u64 {
-    set_span(layout) * if layout == Layout::Plain { 192 } else { 128 }
+    set_span(layout) * if layout == Layout::Plain { 176 } else { 112 }
 }
 
 /// Whether volumes of this level do without journalled writes and set sectors.
@@ -37,8 +39,9 @@ pub(crate) struct Plan {
     pub(crate) workers: usize,
     pub(crate) tenants: u64,
     pub(crate) journal_blocks: u64,
-    /// How many extents a block device holds. Without it the disk is a file.
-    pub(crate) extents: Option<u64>,
+    pub(crate) region_blocks: u64,
+    /// How many blocks a block device has after its journal. Without it the disk is a file.
+    pub(crate) room: Option<u64>,
     pub(crate) budgets: Budgets,
     pub(crate) resend_budget: usize,
     pub(crate) lease_size: u64,
@@ -96,9 +99,12 @@ impl VolumePlan {
         self.windows.iter().cloned().flatten()
     }
 
-    /// How many sets the windows touch.
-    pub(crate) fn sets(&self, layout: Layout) -> u64 {
-        self.sectors().map(|sector| sector / set_span(layout)).collect::<BTreeSet<_>>().len() as u64
+    /// The most blocks that the windows and their metadata take.
+    fn blocks(&self, layout: Layout) -> u64 {
+        let count = |span| self.sectors().map(|sector| sector / span).collect::<BTreeSet<_>>().len() as u64;
+        let (sectors, sets) = (count(1), count(set_span(layout)));
+        let data = if is_untracked(layout, self.spec.protection) { sets * set_span(layout) } else { sectors };
+        data + sets + 2 * count(page_span(layout)) + 2
     }
 }
 
@@ -107,12 +113,12 @@ impl Plan {
         let one_process = random.one_in(3);
         let volumes: Vec<_> =
             (0..random.pick(&[1, 1, 2, 3])).map(|number| VolumePlan::draw(random, layout, number)).collect();
-        let sets: u64 = volumes.iter().map(|volume| volume.sets(layout)).sum();
+        let blocks: u64 = volumes.iter().map(|volume| volume.blocks(layout)).sum();
         let (hostile, failing) = (random.one_in(2), random.one_in(2));
         let latency = || Duration::from_micros(random.pick(&[2, 50, 1000]));
         // A cached set sector hides the stamps.
         let cached_sets = if layout == Layout::Inline { [0, 0, 1, 64] } else { [1, 1, 2, 64] };
-        let refresh = || Refresh {
+        let gather = || Gather {
             slow_reads: random.pick(&[1, 1, 4]),
             rate: NonZero::new(random.pick(&[1 << 20, 1 << 27, 1 << 33])).expect("it is positive"),
         };
@@ -123,12 +129,12 @@ impl Plan {
             workers: 1 + random.index(3),
             tenants: random.pick(&[1, 2, 3, 4, 8]),
             journal_blocks: random.pick(&[16, 16, 32, 64]),
-            extents: random.one_in(4).then(|| random.within(2..sets + 3)),
+            region_blocks: random.pick(&[64, 64, 256, 1024]),
+            room: random.one_in(3).then(|| LEAST_ROOM + random.pick(&[0, 1, 4]) * random.within(0..blocks)),
             budgets: Budgets {
                 cache: random.pick(&cached_sets) * SECTOR_SIZE,
                 pending: random.pick(&[1, 600, 4000, 1 << 20, 1 << 20]),
-                hashers: 0,
-                refresh: (layout == Layout::Inline && !random.one_in(3)).then(refresh),
+                gather: (!random.one_in(3)).then(gather),
             },
             resend_budget: random.pick(&[1, 20_000, 200_000, 1 << 24]),
             lease_size: random.pick(&[3, 7, 40, 1000, 1 << 28]),
@@ -150,15 +156,12 @@ impl Plan {
 
     /// The size of a block device.
     pub(crate) fn device_blocks(&self) -> Option<u64> {
-        self.extents.map(|extents| FIXED_BLOCKS + self.journal_blocks + extents * set_span(self.layout))
+        self.room.map(|room| JOURNAL_START + self.journal_blocks + room)
     }
 
+    /// Whether the disk may be too small for all that tenants use. The store keeps a part of its room for itself.
     pub(crate) fn is_overcommitted(&self) -> bool {
-        !self.holds(self.volumes.iter().map(|volume| volume.sets(self.layout)).sum())
-    }
-
-    /// Whether the disk holds this many sets, beside its one extent of leaf pages.
-    pub(crate) fn holds(&self, sets: u64) -> bool {
-        self.extents.is_none_or(|extents| extents > sets)
+        let blocks: u64 = self.volumes.iter().map(|volume| volume.blocks(self.layout)).sum();
+        self.room.is_some_and(|room| room < blocks + LEAST_ROOM - 32)
     }
 }

@@ -40,9 +40,15 @@ impl World {
             secret: Key::from_bytes(&self.sim.random.bytes()),
             layout: self.plan.layout,
             journal_blocks: self.plan.journal_blocks,
-            volumes: self.plan.volumes.iter().map(|volume| volume.spec).collect(),
+            region_blocks: self.plan.region_blocks,
         };
         hazel_store::create(&self.disk, &self.anchor, blueprint).await.expect("the blueprint is valid");
+        let opening =
+            Store::open(self.disk.clone(), self.anchor.clone(), self.plan.budgets, LastRun::default(), 0);
+        let store = opening.await.expect("a new disk opens");
+        let volumes: Vec<_> = self.plan.volumes.iter().map(|volume| volume.spec).collect();
+        assert_eq!(store.provide(&volumes).await.expect("the disk works"), []);
+        store.close().await.expect("the disk works");
     }
 
     pub(crate) fn start_server(self: &Rc<Self>) {
@@ -94,8 +100,14 @@ impl World {
             if self.sim.random.one_in(3) {
                 self.disk.flush().await.map_err(OpenError::Disk)?;
             }
-            Store::open(self.disk.clone(), self.anchor.clone(), self.plan.budgets, last_run, self.sim.now())
-                .await
+            Store::open(
+                self.disk.clone(),
+                self.anchor.clone(),
+                self.plan.budgets,
+                last_run,
+                u64::from_le_bytes(self.sim.random.bytes()),
+            )
+            .await
         };
         let opened = opening.await;
         server.recovering.set(false);
@@ -106,6 +118,7 @@ impl World {
         match &opened {
             Ok(_) => {
                 self.may_have_lost_cache.set(false);
+                self.disk.has_unrecorded_loss.set(false);
                 self.sim.count(if is_in_place { Event::RecoveryInPlace } else { Event::Recovery });
                 self.checker.recovered(began, is_in_place);
             }
@@ -150,6 +163,10 @@ impl World {
             self.broker.kill();
         }
         self.sim.kill(Owner::Server);
+        // Only the process that was told of the failed flush knew. It counts as a power cut that nobody saw.
+        if self.disk.has_unrecorded_loss.take() && !self.may_have_lost_cache.get() {
+            self.checker.loss_went_unseen();
+        }
         self.disk.checkpointing.set(false);
         self.disk.stamps.borrow_mut().server_ended();
         if let Some(serving) = self.server.take().as_ref().and_then(|server| server.serving.get()) {

@@ -127,6 +127,7 @@ impl Tenant {
     }
 
     pub(crate) async fn trim(&self, sectors: Range<u64>) -> Result<(), IoError> {
+        self.world.disk.stamps.borrow_mut().trimmed(self.volume, &sectors);
         let request = self.world.checker.begin_trim(self.volume, sectors.clone());
         let outcome = Box::pin(self.stack.deallocate(sectors)).await;
         self.world.checker.end_trim(&request, outcome);

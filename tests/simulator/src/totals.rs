@@ -50,7 +50,8 @@ events! {
     CacheMiss: "set sectors read",
     DiskFlush: "disk flushes",
     AnchorUpdate: "anchor updates",
-    BlockLost: "unflushed blocks lost",
+    Audit: "audits of every block's owner",
+BlockLost: "unflushed blocks lost",
     ReadFailed: "disk reads failed",
     WriteFailed: "disk writes failed",
     FlushFailed: "disk flushes failed",
@@ -72,14 +73,16 @@ events! {
     Forged: "replies forged",
     Cut: "connections cut",
     Violation: "commands refused by hazel-remote",
-    // The rest happen only on the inline layout.
-    Refresh: "sectors refreshed in one process, where no resend looks alike",
+    // These happen only on the inline layout.
+    Refresh: "sectors gathered in one process, where no resend looks alike",
     StampReplayed: "sectors replayed with their old stamps",
     TrimmedStampReplayed: "of those, from before a trim",
     CrashedStampReplayed: "of those, from before a crash or a stop",
     FailedStampReplayed: "of those, from a write that failed or was cut short",
-    RefreshedStampReplayed: "of those, from or before a refresh",
-    ForeignStampReplayed: "of those, from a volume that has given up the extent",
+    RefreshedStampReplayed: "of those, from or before a gathering",
+    ForeignStampReplayed: "of those, from another volume",
+    // The rest happen only on the plain layout.
+    BlockTorn: "unflushed blocks torn",
 }
 
 /// How often each kind of thing happened.
@@ -99,8 +102,13 @@ impl Totals {
 
     /// The kinds that can happen on `layout`, and never did.
     pub fn missing(&self, layout: Layout) -> Vec<&'static str> {
-        let possible = if layout == Layout::Plain { &LABELS[..Event::Refresh as usize] } else { LABELS };
-        possible.iter().zip(self.0).filter(|(_, count)| *count == 0).map(|(label, _)| *label).collect()
+        let (inline, plain) =
+            (Event::Refresh as usize..Event::BlockTorn as usize, Event::BlockTorn as usize..LABELS.len());
+        let impossible = if layout == Layout::Plain { inline } else { plain };
+        (0..LABELS.len())
+            .filter(|kind| self.0[*kind] == 0 && !impossible.contains(kind))
+            .map(|kind| LABELS[kind])
+            .collect()
     }
 }
 

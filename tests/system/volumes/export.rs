@@ -29,21 +29,18 @@ fn a_dash_streams_the_image_and_leaves_the_messages_out_of_it() {
 #[test]
 fn damage_stops_an_export_unless_it_is_to_be_skipped_and_listed() {
     let deployment = Deployment::init(&["--size", "4M"]);
+    // The first export would have the victims gathered.
+    deployment.set("remote.toml", "refresh_rate", 0);
     let (_hazel, disk) = (deployment.start(Mode::Up), deployment.disk());
     let client = open(&deployment, "default");
     let write = |sectors| client.write(sectors, 1).and_then(|()| client.flush()).unwrap();
     [0..10, 12..500, 501..600].into_iter().for_each(write);
-    let before = disk.blocks();
-    [10..12, 500..501].into_iter().for_each(write);
+    let victims = disk.written_by(|| [10..12, 500..501].into_iter().for_each(write));
     drop(client);
     wait_until_unused(&deployment, "default");
     ok(&deployment, "volume export default whole");
-    // Ciphertext has few zero bytes, and metadata has many.
-    let is_data = |block: &[u8]| block.iter().filter(|&&byte| byte == 0).count() < 60;
-    let mut victims = disk.blocks();
-    victims.retain(|number, block| !before.contains_key(number) && is_data(block));
     assert_eq!(victims.len(), 3);
-    victims.keys().for_each(|&number| disk.put(number, &[7; SECTOR]));
+    victims.into_iter().for_each(|(number, _)| disk.put(number, &[7; SECTOR]));
 
     ctl(&deployment, "volume export default stopped").failure(3, &["bytes 40960..", "--skip-damaged"]);
     pipeline(&deployment, "hazelctl volume export default - >short").failure(3, &["--skip-damaged"]);

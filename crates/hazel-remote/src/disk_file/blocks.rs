@@ -3,6 +3,7 @@
 use std::fs::OpenOptions;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -64,6 +65,8 @@ pub(super) fn open(path: &Path, purpose: Purpose) -> io::Result<std::fs::File> {
 #[derive(Clone)]
 pub(super) struct Blocks {
     file: File,
+    /// The same file, without direct I/O.
+    pub(super) cached: File,
     is_device: bool,
     /// The most bytes that it has had. Hazel never shortens a disk.
     longest: Arc<AtomicU64>,
@@ -88,6 +91,10 @@ impl Blocks {
         let flags =
             fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NOATIME)).map_or(OFlag::empty(), |_| OFlag::O_NOATIME);
         let mode = mode_for(&file)?;
+        let is_writable = OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL)?).contains(OFlag::O_RDWR);
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let cached = OpenOptions::new().read(true).write(is_writable).open(path)?;
+        posix_fadvise(&cached, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
         if mode == Mode::Ring {
             match fcntl(&file, FcntlArg::F_SETFL(flags | OFlag::O_DIRECT)) {
                 Ok(_) => {}
@@ -101,7 +108,12 @@ impl Blocks {
         if measure(&file, &longest)? == 0 && is_device {
             return Err(io::Error::other("the device has no size, as when it is offline or has no medium"));
         }
-        Ok(Self { is_device, longest, file: File::from_std(file, mode) })
+        Ok(Self {
+            is_device,
+            longest,
+            file: File::from_std(file, mode),
+            cached: File::from_std(cached, mode),
+        })
     }
 
     pub(super) fn is_device(&self) -> bool {
@@ -147,12 +159,13 @@ impl Blocks {
         (result, buf)
     }
 
-    pub(super) async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        self.file.write_at(data, block * BLOCK).await.map_err(|error| self.explain(error))
+    pub(super) async fn write(&self, block: u64, parts: &[SharedBuf]) -> io::Result<()> {
+        self.file.write_parts_at(parts, block * BLOCK).await.map_err(|error| self.explain(error))
     }
 
-    pub(super) fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
-        self.file.write_durably_at(data, block * BLOCK)
+    pub(super) async fn write_cached(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        let file = if super::memory::is_plentiful() { &self.cached } else { &self.file };
+        file.write_at(data, block * BLOCK).await.map_err(|error| self.explain(error))
     }
 
     pub(super) fn flush(&self) -> impl Future<Output = io::Result<()>> {
@@ -178,14 +191,12 @@ impl Blocks {
     }
 
     pub(super) async fn zero(&self, blocks: Range<u64>) -> io::Result<()> {
-        for flags in [FallocateFlags::FALLOC_FL_PUNCH_HOLE, FallocateFlags::FALLOC_FL_ZERO_RANGE] {
-            if self.fallocate(flags, &blocks).await? {
-                return Ok(());
-            }
+        if self.fallocate(FallocateFlags::FALLOC_FL_ZERO_RANGE, &blocks).await? {
+            return Ok(());
         }
         let zeroes = Buf::zeroed(32 * SECTOR_SIZE).freeze();
         for block in blocks.clone().step_by(32) {
-            self.write(block, zeroes.slice(0..(block..blocks.end).take(32).count() * SECTOR_SIZE)).await?;
+            self.write(block, &[zeroes.slice(0..(block..blocks.end).take(32).count() * SECTOR_SIZE)]).await?;
         }
         Ok(())
     }

@@ -12,16 +12,14 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::SECTOR_SIZE;
 use hazel_store::Metadata;
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::blocks::{Blocks, mode_for};
+use super::blocks::Blocks;
 
 const MARK: &[u8] = b"Hazel: this file emulates an SSD with sectors of 4096+64 bytes, version 1\n";
 const MARK_BLOCKS: u64 = 16;
@@ -100,17 +98,11 @@ pub(super) fn mark(file: &File) -> io::Result<()> {
 #[derive(Clone)]
 pub(super) struct Emulated {
     pub(super) file: Blocks,
-    /// The same file, without direct I/O.
-    records: hazel_rt::fs::File,
 }
 
 impl Emulated {
     pub(super) fn new(file: File) -> io::Result<Self> {
-        let records =
-            File::options().read(true).write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        posix_fadvise(&records, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
-        let mode = mode_for(&records)?;
-        Ok(Self { file: Blocks::new(file)?, records: hazel_rt::fs::File::from_std(records, mode) })
+        Ok(Self { file: Blocks::new(file)? })
     }
 
     /// How many blocks a file of this many holds.
@@ -122,14 +114,14 @@ impl Emulated {
     async fn load(&self, run: &Run) -> io::Result<Vec<Record>> {
         let mut records = vec![Record::new_zeroed(); run.within.len()];
         let len = records.as_bytes().len();
-        let (read, bytes) = self.records.read_at(Buf::recycled(len), 0..len, run.records).await;
+        let (read, bytes) = self.file.cached.read_at(Buf::recycled(len), 0..len, run.records).await;
         let read = read?;
         records.as_mut_bytes()[..read].copy_from_slice(&bytes[..read]);
         Ok(records)
     }
 
     async fn save(&self, run: &Run, records: &[Record]) -> io::Result<()> {
-        self.records.write_at(Buf::copy_from(records.as_bytes()).freeze(), run.records).await
+        self.file.cached.write_at(Buf::copy_from(records.as_bytes()).freeze(), run.records).await
     }
 
     pub(super) async fn read(
@@ -158,30 +150,23 @@ impl Emulated {
         (Ok(()), buf)
     }
 
-    /// Leaves the metadata as it is.
-    pub(super) async fn write(&self, block: u64, data: SharedBuf, durably: bool) -> io::Result<()> {
+    pub(super) async fn write_cached(&self, block: u64, data: SharedBuf) -> io::Result<()> {
         for run in runs(span(block, data.len())) {
-            let (block, data) = (run.data.start, data.slice(run.bytes(0)));
-            if durably {
-                self.file.write_durably(block, data).await?
-            } else {
-                self.file.write(block, data).await?
-            }
+            self.file.write_cached(run.data.start, data.slice(run.bytes(0))).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn write_with_metadata(
-        &self,
-        block: u64,
-        data: SharedBuf,
-        metadata: &[Metadata],
-    ) -> io::Result<()> {
+    /// Without `metadata`, it leaves that as it is.
+    pub(super) async fn write(&self, block: u64, data: SharedBuf, metadata: &[Metadata]) -> io::Result<()> {
         for run in runs(span(block, data.len())) {
-            let (data, metadata) = (data.slice(run.bytes(0)), &metadata[run.within.clone()]);
-            let new =
-                |index: usize| (metadata[index], std::array::from_fn(|at| data[index * SECTOR_SIZE + at]));
-            self.change(&run, new, self.file.write(run.data.start, data.clone())).await?;
+            let parts = [data.slice(run.bytes(0))];
+            let write = self.file.write(run.data.start, &parts);
+            let prefix = |index: usize| std::array::from_fn(|at| parts[0][index * SECTOR_SIZE + at]);
+            match metadata.get(run.within.clone()) {
+                Some(metadata) => self.change(&run, |index| (metadata[index], prefix(index)), write).await?,
+                None => write.await?,
+            }
         }
         Ok(())
     }
@@ -265,7 +250,7 @@ mod tests {
                 disk.grow(blocks).await.unwrap();
                 assert_eq!(Emulated::held_by(disk.file.blocks().unwrap()), blocks);
             }
-            disk.write_with_metadata(GROUP_DATA - 1, filled(&[1, 2]), &[[3; _], [4; _]]).await.unwrap();
+            disk.write(GROUP_DATA - 1, filled(&[1, 2]), &[[3; _], [4; _]]).await.unwrap();
             assert_eq!(pair(disk, GROUP_DATA - 1).await, [(1, 3), (2, 4)]);
             disk.zero(GROUP_DATA - 2..GROUP_DATA).await.unwrap();
             assert_eq!(pair(disk, GROUP_DATA - 1).await, [(0, 0), (2, 4)]);
@@ -276,9 +261,9 @@ mod tests {
     fn writes_that_are_cut_short_leave_each_block_with_its_own_metadata() {
         with_disk(async |disk| {
             let run = runs(0..2).next().unwrap();
-            disk.write_with_metadata(0, filled(&[1, 1]), &[[2; _]; 2]).await.unwrap();
+            disk.write(0, filled(&[1, 1]), &[[2; _]; 2]).await.unwrap();
             let half =
-                async { disk.write(0, filled(&[3]), false).await.and(Err(io::Error::other("cut short"))) };
+                async { disk.write(0, filled(&[3]), &[]).await.and(Err(io::Error::other("cut short"))) };
             disk.change(&run, |_| ([4; _], [3; _]), half).await.unwrap_err();
             assert_eq!(pair(disk, 0).await, [(3, 4), (1, 2)]);
             disk.change(&run, |_| ([6; _], [5; _]), async { Err(io::Error::other("cut short")) })

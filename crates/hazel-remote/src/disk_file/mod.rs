@@ -3,6 +3,7 @@
 
 mod blocks;
 mod emulated;
+mod memory;
 mod ssd;
 
 use std::fs::File;
@@ -20,7 +21,18 @@ use hazel_core::DeviceId;
 use hazel_rt::fs::nvme::Namespace;
 use hazel_store::{Disk, Metadata};
 
-const NO_METADATA: &[Metadata] = &[];
+/// One buffer of `parts`, for a disk that takes no list.
+fn joined(parts: &[SharedBuf]) -> SharedBuf {
+    if let [only] = parts {
+        return only.clone();
+    }
+    let (mut whole, mut at) = (Buf::recycled(parts.iter().map(|part| part.len()).sum()), 0);
+    for part in parts {
+        whole[at..at + part.len()].copy_from_slice(part);
+        at += part.len();
+    }
+    whole.freeze()
+}
 
 /// A disk that is open, and claimed if it is a device. Nothing has been written to it.
 pub(crate) struct Opened {
@@ -137,14 +149,6 @@ impl DiskFile {
         hazel_store::device_of(&Opened::open(path, Purpose::Look)?.disk()?).await
     }
 
-    pub(crate) fn is_device(&self) -> bool {
-        match &self.0 {
-            Kind::Blocks(blocks) => blocks.is_device(),
-            Kind::Emulated(_) => false,
-            Kind::Ssd(_) => true,
-        }
-    }
-
     pub(crate) fn is_emulated_at(path: &Path) -> bool {
         path.is_file() && File::open(path).and_then(|file| emulated::is_marked(&file)).unwrap_or(false)
     }
@@ -184,26 +188,11 @@ impl Disk for DiskFile {
         }
     }
 
-    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
+    fn is_device(&self) -> bool {
         match &self.0 {
-            Kind::Blocks(blocks) => blocks.read(block, buf, part).await,
-            _ => Box::pin(self.read_with_metadata(block, buf, part, &mut [])).await,
-        }
-    }
-
-    async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        match &self.0 {
-            Kind::Blocks(blocks) => blocks.write(block, data).await,
-            Kind::Emulated(emulated) => Box::pin(emulated.write(block, data, false)).await,
-            Kind::Ssd(ssd) => Box::pin(ssd.namespace.write(block, data, NO_METADATA, false)).await,
-        }
-    }
-
-    async fn write_durably(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        match &self.0 {
-            Kind::Blocks(blocks) => blocks.write_durably(block, data).await,
-            Kind::Emulated(emulated) => Box::pin(emulated.write(block, data, true)).await,
-            Kind::Ssd(ssd) => Box::pin(ssd.namespace.write(block, data, NO_METADATA, true)).await,
+            Kind::Blocks(blocks) => blocks.is_device(),
+            Kind::Emulated(_) => false,
+            Kind::Ssd(_) => true,
         }
     }
 
@@ -215,7 +204,7 @@ impl Disk for DiskFile {
         }
     }
 
-    async fn read_with_metadata(
+    async fn read(
         &self,
         block: u64,
         buf: Buf,
@@ -223,22 +212,25 @@ impl Disk for DiskFile {
         metadata: &mut [Metadata],
     ) -> (io::Result<()>, Buf) {
         match &self.0 {
-            Kind::Blocks(_) => (Err(io::ErrorKind::Unsupported.into()), buf),
-            Kind::Emulated(emulated) => emulated.read(block, buf, part, metadata).await,
-            Kind::Ssd(ssd) => ssd.namespace.read(block, buf, part, metadata).await,
+            Kind::Blocks(blocks) => blocks.read(block, buf, part).await,
+            Kind::Emulated(emulated) => Box::pin(emulated.read(block, buf, part, metadata)).await,
+            Kind::Ssd(ssd) => Box::pin(ssd.namespace.read(block, buf, part, metadata)).await,
         }
     }
 
-    async fn write_with_metadata(
-        &self,
-        block: u64,
-        data: SharedBuf,
-        metadata: &[Metadata],
-    ) -> io::Result<()> {
+    async fn write(&self, block: u64, parts: &[SharedBuf], metadata: &[Metadata]) -> io::Result<()> {
         match &self.0 {
-            Kind::Blocks(_) => Err(io::ErrorKind::Unsupported.into()),
-            Kind::Emulated(emulated) => emulated.write_with_metadata(block, data, metadata).await,
-            Kind::Ssd(ssd) => ssd.namespace.write(block, data, metadata, false).await,
+            Kind::Blocks(blocks) => blocks.write(block, parts).await,
+            Kind::Emulated(emulated) => Box::pin(emulated.write(block, joined(parts), metadata)).await,
+            Kind::Ssd(ssd) => Box::pin(ssd.namespace.write(block, joined(parts), metadata, false)).await,
+        }
+    }
+
+    async fn write_cached(&self, block: u64, data: SharedBuf) -> io::Result<()> {
+        match &self.0 {
+            Kind::Blocks(blocks) => blocks.write_cached(block, data).await,
+            Kind::Emulated(emulated) => Box::pin(emulated.write_cached(block, data)).await,
+            Kind::Ssd(_) => Box::pin(self.write(block, &[data], &[])).await,
         }
     }
 

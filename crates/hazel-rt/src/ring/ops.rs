@@ -42,6 +42,10 @@ fn raw(fd: &impl AsFd) -> Fd {
     Fd(fd.as_fd().as_raw_fd())
 }
 
+fn iovec(piece: &[u8]) -> libc::iovec {
+    libc::iovec { iov_base: piece.as_ptr().cast_mut().cast(), iov_len: piece.len() }
+}
+
 /// Cuts a length to what one entry can carry, keeping it aligned for direct I/O.
 fn entry_len(bytes: &[u8]) -> u32 {
     u32::try_from(bytes.len()).unwrap_or(1 << 30)
@@ -67,12 +71,25 @@ pub(crate) async fn write(
     file: &Arc<std::fs::File>,
     data: SharedBuf,
     offset: u64,
-    flags: i32,
     issue: Issue,
 ) -> io::Result<usize> {
-    let entry = opcode::Write::new(raw(file), data.as_ptr(), entry_len(&data)).offset(offset).rw_flags(flags);
+    let entry = opcode::Write::new(raw(file), data.as_ptr(), entry_len(&data)).offset(offset);
     // SAFETY: the bytes of `data` neither move nor change while a view of them exists.
     unsafe { Op::start(entry.build().flags(issue.flags()), (Arc::clone(file), data), OnDrop::Finish) }.await.0
+}
+
+/// Writes the start of `parts`, side by side.
+pub(crate) async fn write_parts(
+    file: &Arc<std::fs::File>,
+    parts: Vec<SharedBuf>,
+    offset: u64,
+) -> io::Result<usize> {
+    let pieces: Vec<_> = parts.iter().take(IOV_MAX).map(|part| iovec(part)).collect();
+    let count = u32::try_from(pieces.len()).expect("IOV_MAX is small");
+    let entry = opcode::Writev::new(raw(file), pieces.as_ptr(), count).offset(offset).build();
+    // SAFETY: the list of pieces and their bytes are on the heap, owned by `pieces` and `parts`. The kernel only
+    // reads them.
+    unsafe { Op::start(entry, (Arc::clone(file), parts, pieces), OnDrop::Finish) }.await.0
 }
 
 pub(crate) async fn sync_data(file: &Arc<std::fs::File>) -> io::Result<()> {
@@ -142,8 +159,7 @@ impl Message {
             // SAFETY: a `msghdr` holds only integers and raw pointers, for which zero is valid.
             Box::new(Self { header: unsafe { std::mem::zeroed() }, pieces: Vec::new() })
         });
-        let iovec =
-            |piece: &[u8]| libc::iovec { iov_base: piece.as_ptr().cast_mut().cast(), iov_len: piece.len() };
+
         message.pieces.clear();
         message.pieces.extend(batch.unsent().take(IOV_MAX).map(iovec));
         message.header.msg_iov = message.pieces.as_mut_ptr();

@@ -5,15 +5,19 @@
 
 use std::ops::Range;
 
-use hazel_core::{Layout, MAX_SECTORS, MAX_TRANSFER, SECTOR_SIZE, Seal, WriterId};
+use hazel_core::{Layout, MAX_SECTORS, MAX_TRANSFER, SECTOR_SIZE, WriterId};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::geometry::{Cell, Extent, Piece};
-use super::{Keys, Mac, VERSION};
+use super::geometry::{PageKey, Piece};
+use super::set_sector::Entry;
+use super::{Address, Block, Keys, Mac, VERSION, take};
+
+/// The most bytes of records in a block.
+pub(crate) const ROOM: usize = SECTOR_SIZE - size_of::<Head>();
 
 /// A place between two journal blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Point {
     /// Counts blocks since the disk was formatted.
     pub(crate) position: u64,
@@ -28,59 +32,21 @@ impl Point {
     }
 }
 
-/// Names a record by its block and its place there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct RecordId {
-    pub(crate) position: u64,
-    pub(crate) index: u8,
-}
-
-/// So that one bit for each record of a block fits a `u128`.
-const MAX_RECORDS: u8 = 128;
-
-/// One sector of a write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(crate) struct WriteEntry {
-    pub(crate) seal: Seal,
-    /// The start of the ciphertext, which tells recovery whether the data reached the disk.
-    pub(crate) prefix: [u8; 8],
-}
-
-impl WriteEntry {
-    pub(crate) fn matches(&self, sector: &[u8]) -> bool {
-        sector.starts_with(&self.prefix)
-    }
-}
-
-/// Where a set is. Every write repeats it, so no write depends on an earlier record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Placement {
-    pub(crate) extent: Extent,
-    /// The cell of the set's leaf page.
-    pub(crate) cell: Cell,
-    /// Whether the set's other sectors are lost, rather than unwritten, if this placement is new.
-    pub(crate) lost: bool,
-}
-
+/// Each follows the completion of whatever it names on the disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Record<'a> {
-    /// A write within one set. With no entries, it only records the placement.
+    /// Sectors of one set have new blocks.
     Write {
         volume: u32,
         first: u64,
-        placement: Placement,
-        entries: &'a [WriteEntry],
+        entries: &'a [Entry],
+        /// Whether the gatherer has only moved what they held.
+        is_move: bool,
     },
-    Deallocate {
-        volume: u32,
-        sectors: Range<u64>,
-    },
-    /// The sectors of an earlier write, one bit each, that the disk did not take.
-    Cancel {
-        write: RecordId,
-        sectors: u32,
-    },
+    /// The set that starts at `first` is kept in place from now on, in zeroed blocks.
+    Place { volume: u32, first: u64, start: u64 },
+    /// Sectors of one leaf page are unwritten.
+    Deallocate { volume: u32, sectors: Range<u64> },
     /// The volume has a new writer.
     Writer {
         volume: u32,
@@ -88,262 +54,189 @@ pub(crate) enum Record<'a> {
         /// Whether it is the same one under a new name, and still has lost writes to resend.
         keeps_loss: bool,
     },
+    /// The volume is about to be changed, or has not been for a while.
+    Activity { volume: u32, is_active: bool },
+    /// The space for these blocks is reserved.
+    Backed { blocks: Range<u64> },
 }
 
 const WRITE: u8 = 1;
-const DEALLOCATE: u8 = 2;
-const CANCEL: u8 = 3;
+const PLACE: u8 = 2;
+const DEALLOCATE: u8 = 3;
 const WRITER: u8 = 4;
-const RENAMED_WRITER: u8 = 5;
+const ACTIVITY: u8 = 5;
+const BACKED: u8 = 6;
 
+/// Starts every record. A write's entries and a writer's ID follow it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct WriteHead {
-    count: u8,
-    lost: u8,
+struct Fields {
+    kind: u8,
+    flag: u8,
     volume: U32,
-    first: U64,
-    extent: U32,
-    cell: U64,
+    numbers: [Address; 2],
 }
 
 impl<'a> Record<'a> {
     pub(crate) fn volume(&self) -> Option<u32> {
         match *self {
-            Self::Write { volume, .. } | Self::Deallocate { volume, .. } | Self::Writer { volume, .. } => {
-                Some(volume)
-            }
-            Self::Cancel { .. } => None,
+            Self::Write { volume, .. }
+            | Self::Place { volume, .. }
+            | Self::Deallocate { volume, .. }
+            | Self::Writer { volume, .. }
+            | Self::Activity { volume, .. } => Some(volume),
+            Self::Backed { .. } => None,
         }
     }
 
-    /// Hands the encoded record to `put`, in parts.
-    fn encode(&self, mut put: impl FnMut(&[&[u8]]) -> Option<()>) -> Option<()> {
-        match *self {
-            Self::Write { volume, first, placement, entries } => {
-                let head = WriteHead {
-                    count: u8::try_from(entries.len()).ok()?,
-                    lost: placement.lost.into(),
-                    volume: volume.into(),
-                    first: first.into(),
-                    extent: placement.extent.0.into(),
-                    cell: placement.cell.number().into(),
-                };
-                put(&[&[WRITE], head.as_bytes(), entries.as_bytes()])
+    /// Whether it is a step in its volume's history, as a gateway sees that.
+    pub(crate) fn is_tenants(&self) -> bool {
+        !matches!(self, Self::Write { is_move: true, .. } | Self::Activity { .. } | Self::Backed { .. })
+    }
+
+    /// Adds it to the records of a block, if there is room.
+    pub(crate) fn push_to(&self, records: &mut Vec<u8>) -> bool {
+        let (kind, flag, numbers, rest): (_, _, _, &[u8]) = match self {
+            Self::Write { first, entries, is_move, .. } => {
+                (WRITE, *is_move, [*first, entries.len() as u64], entries.as_bytes())
             }
-            Self::Deallocate { volume, sectors: Range { start, end } } => {
-                put(&[&[DEALLOCATE], &volume.to_le_bytes(), &start.to_le_bytes(), &end.to_le_bytes()])
-            }
-            Self::Cancel { write, sectors } => {
-                put(&[&[CANCEL, write.index], &write.position.to_le_bytes(), &sectors.to_le_bytes()])
-            }
-            Self::Writer { volume, writer, keeps_loss } => {
-                let kind = if keeps_loss { RENAMED_WRITER } else { WRITER };
-                put(&[&[kind], &volume.to_le_bytes(), &writer.to_bytes()])
-            }
+            Self::Place { first, start, .. } => (PLACE, false, [*first, *start], &[]),
+            Self::Deallocate { sectors, .. } => (DEALLOCATE, false, [sectors.start, sectors.end], &[]),
+            Self::Writer { writer, keeps_loss, .. } => (WRITER, *keeps_loss, [0; 2], &writer.to_bytes()),
+            Self::Activity { is_active, .. } => (ACTIVITY, *is_active, [0; 2], &[]),
+            Self::Backed { blocks } => (BACKED, false, [blocks.start, blocks.end - blocks.start], &[]),
+        };
+        let volume = self.volume().unwrap_or(0).into();
+        let fields = Fields { kind, flag: flag.into(), volume, numbers: numbers.map(Address::new) };
+        let fits = records.len() + size_of::<Fields>() + rest.len() <= ROOM;
+        if fits {
+            records.extend_from_slice(fields.as_bytes());
+            records.extend_from_slice(rest);
         }
+        fits
     }
 
     fn decode(layout: Layout, bytes: &mut &'a [u8]) -> Option<Self> {
-        match take::<u8>(bytes)? {
-            WRITE => Self::decode_write(layout, bytes),
+        let Fields { kind, flag, volume, numbers } = take(bytes)?;
+        let (flag, volume, [first, second]) =
+            (flag != 0, volume.get(), numbers.map(|it| it.block().unwrap_or(0)));
+        let piece = (first < MAX_SECTORS).then(|| Piece::starting_at(layout, volume, first, second));
+        match kind {
+            WRITE => {
+                let count = piece?.within.len();
+                let entries;
+                (entries, *bytes) = <[Entry]>::ref_from_prefix_with_elems(bytes, count).ok()?;
+                let is_sound = count as u64 == second && (1..=MAX_TRANSFER).contains(&count);
+                is_sound.then_some(Self::Write { volume, first, entries, is_move: flag })
+            }
+            PLACE => (piece?.within.start == 0).then_some(Self::Place { volume, first, start: second }),
             DEALLOCATE => {
-                let volume = take::<U32>(bytes)?.get();
-                let [start, end] = take::<[U64; 2]>(bytes)?.map(U64::get);
-                (start < end && end <= MAX_SECTORS)
-                    .then_some(Self::Deallocate { volume, sectors: start..end })
+                let (sectors, page) = (first..second, PageKey::of(layout, volume, piece?.sectors().start));
+                (first < second && page.clip(&sectors) == sectors)
+                    .then_some(Self::Deallocate { volume, sectors })
             }
-            CANCEL => {
-                let write = RecordId { index: take(bytes)?, position: take::<U64>(bytes)?.get() };
-                Some(Self::Cancel { write, sectors: take::<U32>(bytes)?.get() })
+            WRITER => {
+                Some(Self::Writer { volume, writer: WriterId::from_bytes(take(bytes)?), keeps_loss: flag })
             }
-            kind @ (WRITER | RENAMED_WRITER) => {
-                let volume = take::<U32>(bytes)?.get();
-                Some(Self::Writer {
-                    volume,
-                    writer: WriterId::from_bytes(take(bytes)?),
-                    keeps_loss: kind == RENAMED_WRITER,
-                })
-            }
+            ACTIVITY => Some(Self::Activity { volume, is_active: flag }),
+            BACKED => Some(Self::Backed { blocks: first..first + second }),
             _ => None,
         }
     }
-
-    fn decode_write(layout: Layout, bytes: &mut &'a [u8]) -> Option<Self> {
-        let head: WriteHead = take(bytes)?;
-        let (volume, first, count) = (head.volume.get(), head.first.get(), usize::from(head.count));
-        let in_one_set = || Piece::starting_at(layout, volume, first, count as u64).within.len() == count;
-        if count > MAX_TRANSFER || first >= MAX_SECTORS || !in_one_set() {
-            return None;
-        }
-        let entries;
-        (entries, *bytes) = <[WriteEntry]>::ref_from_prefix_with_elems(bytes, count).ok()?;
-        let cell = Cell::new(head.cell.get())?;
-        let placement = Placement { extent: Extent(head.extent.get()), cell, lost: head.lost != 0 };
-        Some(Self::Write { volume, first, placement, entries })
-    }
-}
-
-fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
-    let value;
-    (value, *bytes) = T::read_from_prefix(bytes).ok()?;
-    Some(value)
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(crate) struct Block {
-    /// Covers the rest of the header and the records, but not the padding: small groups stay cheap.
+struct Head {
+    /// Covers the rest of the head and the records, but not the padding: small groups stay cheap.
     mac: Mac,
     previous: Mac,
     epoch: U64,
     position: U64,
     version: U32,
     len: U16,
-    count: u8,
-    reserved: u8,
-    records: [u8; SECTOR_SIZE - BLOCK_HEADER],
+    reserved: [u8; 2],
 }
 
-const BLOCK_HEADER: usize = 56;
-
-impl Block {
-    /// Adds a record to a block that started as zeroes, and returns its index, if there is room.
-    pub(crate) fn push(&mut self, record: &Record<'_>) -> Option<u8> {
-        let index = Some(self.count).filter(|&count| count < MAX_RECORDS)?;
-        record.encode(|parts| {
-            let start = usize::from(self.len.get());
-            let end = start + parts.iter().map(|part| part.len()).sum::<usize>();
-            let mut room = self.records.get_mut(start..end)?;
-            for part in parts {
-                room.split_off_mut(..part.len())?.copy_from_slice(part);
-            }
-            self.len.set(u16::try_from(end).ok()?);
-            Some(())
-        })?;
-        self.count += 1;
-        Some(index)
-    }
-
-    /// Chains the block on at `at`, and returns the point after it.
-    pub(crate) fn seal(&mut self, keys: &Keys, epoch: u64, at: Point) -> Point {
-        self.previous = at.chain;
-        self.epoch.set(epoch);
-        self.position.set(at.position);
-        self.version.set(VERSION);
-        let covered = BLOCK_HEADER + usize::from(self.len.get());
-        Point { position: at.position + 1, chain: keys.journal.sign(&mut self.as_mut_bytes()[..covered]) }
-    }
+/// Fills `block`, which is to be chained on at `at`, and returns the point after it.
+pub(crate) fn seal(keys: &Keys, epoch: u64, at: Point, records: &[u8], block: &mut [u8]) -> Point {
+    let head = Head {
+        mac: Mac::default(),
+        previous: at.chain,
+        epoch: epoch.into(),
+        position: at.position.into(),
+        version: VERSION.into(),
+        len: u16::try_from(records.len()).expect("they fit a block").into(),
+        reserved: [0; _],
+    };
+    let (covered, padding) = block.split_at_mut(size_of::<Head>() + records.len());
+    covered[..size_of::<Head>()].copy_from_slice(head.as_bytes());
+    covered[size_of::<Head>()..].copy_from_slice(records);
+    // The buffer may have held plaintext.
+    padding.fill(0);
+    Point { position: at.position + 1, chain: keys.journal.sign(covered) }
 }
 
 /// A journal block that this store wrote, at some time.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct AuthenticBlock {
     pub(crate) epoch: u64,
     pub(crate) before: Point,
     pub(crate) after: Point,
-    layout: Layout,
-    /// Known to parse.
-    records: Vec<u8>,
+    pub(crate) bytes: Vec<u8>,
 }
 
 impl AuthenticBlock {
-    pub(crate) fn check(keys: &Keys, layout: Layout, bytes: &[u8; SECTOR_SIZE]) -> Option<Self> {
-        let block: &Block = zerocopy::transmute_ref!(bytes);
-        let covered = bytes.get(..BLOCK_HEADER + usize::from(block.len.get()))?;
-        if !keys.journal.verify(covered) || block.version != VERSION || block.count > MAX_RECORDS {
-            return None;
-        }
-        let position = block.position.get();
-        let checked = Self {
-            epoch: block.epoch.get(),
-            before: Point { position, chain: block.previous },
-            after: Point { position: position.checked_add(1)?, chain: block.mac },
-            layout,
-            records: covered[BLOCK_HEADER..].to_vec(),
-        };
-        (checked.records().count() == usize::from(block.count)).then_some(checked)
+    pub(crate) fn check(key: &super::MacKey, block: &Block) -> Option<Self> {
+        let (head, _) = Head::ref_from_prefix(block).ok()?;
+        let covered =
+            block.get(..size_of::<Head>() + usize::from(head.len.get())).filter(|it| key.verify(it))?;
+        let position = head.position.get();
+        Some(Self {
+            epoch: head.epoch.get(),
+            before: Point { position, chain: head.previous },
+            after: Point { position: position.checked_add(1)?, chain: head.mac },
+            bytes: covered[size_of::<Head>()..].to_vec(),
+        })
     }
 
-    pub(crate) fn records(&self) -> impl Iterator<Item = (RecordId, Record<'_>)> {
-        let (mut rest, position) = (&self.records[..], self.before.position);
-        (0..MAX_RECORDS).map_while(move |index| {
-            Some((RecordId { position, index }, Record::decode(self.layout, &mut rest)?))
-        })
+    pub(crate) fn records(&self, layout: Layout) -> impl Iterator<Item = Record<'_>> {
+        let mut rest = &self.bytes[..];
+        std::iter::from_fn(move || Record::decode(layout, &mut rest)).fuse()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use hazel_core::{Key, Seal};
     use proptest::prelude::*;
-    use zerocopy::FromZeros;
 
     use super::*;
-    use crate::format::test_keys;
-
-    const START: Point = Point { position: 9, chain: [3; 16] };
-
-    fn record<'a>(kind: u8, number: u32, entries: &'a [WriteEntry]) -> Record<'a> {
-        let (volume, wide) = (number / 3, u64::from(number));
-        match kind {
-            WRITE => {
-                let placement = Placement {
-                    extent: Extent(number),
-                    cell: Cell::new(wide).unwrap(),
-                    lost: number % 2 == 1,
-                };
-                Record::Write {
-                    volume,
-                    first: wide / 144 * 144,
-                    placement,
-                    entries: &entries[..number as usize % 33],
-                }
-            }
-            DEALLOCATE => Record::Deallocate { volume, sectors: wide..2 * wide + 1 },
-            CANCEL => Record::Cancel { write: RecordId { position: wide, index: kind }, sectors: number },
-            _ => Record::Writer {
-                volume,
-                writer: WriterId::from_bytes([kind; 16]),
-                keeps_loss: number % 2 == 1,
-            },
-        }
-    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_block_gives_back_the_records_that_fitted_unless_a_bit_changed(
-            wanted in prop::collection::vec((1..=4u8, any::<u32>()), 1..200),
-            flipped: prop::sample::Index,
+        fn records_come_back_as_they_were_unless_a_bit_has_changed(
+            (volume, flag, bit) in (any::<u32>(), any::<bool>(), 0..200 * 8usize),
+            (set, count) in (0..MAX_SECTORS / 96, 1..=MAX_TRANSFER),
         ) {
-            let (keys, entries) = (test_keys(), [WriteEntry { seal: Seal::LOST, prefix: [6; 8] }; 32]);
-            let mut block = Block::new_zeroed();
-            let records = wanted.into_iter().map(|(kind, number)| record(kind, number, &entries));
-            let fitted: Vec<_> = records.filter(|record| block.push(record).is_some()).collect();
-            let after = block.seal(&keys, 4, START);
-            let bit = flipped.index((BLOCK_HEADER + usize::from(block.len.get())) * 8);
-
-            let mut bytes: [u8; SECTOR_SIZE] = zerocopy::transmute!(block);
-            let read = AuthenticBlock::check(&keys, Layout::Plain, &bytes).unwrap();
-            prop_assert_eq!((read.epoch, read.before, read.after), (4, START, after));
-            prop_assert_eq!(read.records().map(|(_, record)| record).collect::<Vec<_>>(), fitted);
-            bytes[bit / 8] ^= 1 << (bit % 8);
-            prop_assert!(AuthenticBlock::check(&keys, Layout::Plain, &bytes).is_none());
-        }
-
-        #[test]
-        fn whatever_parses_as_a_write_lies_in_one_set(kind in 0..6u8, count in 0..40u8, first in 0..1000u64, fill: u8) {
-            let mut bytes = [fill; 1500];
-            (bytes[0], bytes[1]) = (kind, count);
-            bytes[7..15].copy_from_slice(&first.to_le_bytes());
-            bytes[23..27].fill(0);
-            for layout in Layout::ALL {
-                if let Some(Record::Write { first, entries, .. }) = Record::decode(layout, &mut &bytes[..]) {
-                    let set = layout.set_sectors() as u64;
-                    prop_assert!(first % set + entries.len() as u64 <= set && entries.len() <= MAX_TRANSFER);
-                }
-            }
+            let (keys, first, entries) = (Keys::derive(&Key::from_bytes(&[1; 32])), 96 * set, [Entry::of(Seal::LOST, b"x"); 32]);
+            let records = [
+                Record::Write { volume, first, entries: &entries[..count], is_move: flag },
+                Record::Place { volume, first, start: set + 1 },
+                Record::Deallocate { volume, sectors: first..first + 96 },
+                Record::Writer { volume, writer: WriterId::from_bytes([3; 16]), keeps_loss: flag },
+                Record::Activity { volume, is_active: flag },
+                Record::Backed { blocks: set..set + 9 },
+            ];
+            let (mut bytes, mut block) = (Vec::new(), [1; SECTOR_SIZE]);
+            prop_assert!(records.iter().all(|record| record.push_to(&mut bytes)));
+            let after = seal(&keys, 7, Point::default(), &bytes, &mut block);
+            let found = AuthenticBlock::check(&keys.journal, &block).unwrap();
+            prop_assert_eq!((found.after, found.records(Layout::Plain).collect::<Vec<_>>()), (after, records.to_vec()));
+            block[bit / 8] ^= 1 << (bit % 8);
+            prop_assert!(AuthenticBlock::check(&keys.journal, &block).is_none());
         }
     }
 }

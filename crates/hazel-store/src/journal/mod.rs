@@ -1,280 +1,166 @@
 //! The running journal: admission, group commit, and the points that may be anchored.
 //!
-//! There is no journal thread. The first writer that finds no commit under way leads one for everybody, so a
-//! request never leaves its thread.
+//! There is no journal thread. The first writer that finds no commit under way leads one for everybody. A commit
+//! waits for no flush, and the last block is written again as it fills.
 
 mod state;
 
-use std::future::poll_fn;
-use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Poll, Waker};
-
+use hazel_buf::Buf;
+use hazel_core::SECTOR_SIZE;
 use parking_lot::Mutex;
 pub use state::Acknowledged;
-use state::State;
+pub(crate) use state::Ticket;
+use state::{BLOCKS_PER_ADMISSION, State};
+use tokio::sync::Notify;
 
-use crate::format::Keys;
 use crate::format::geometry::Geometry;
-use crate::format::journal::{Point, Record, RecordId};
+use crate::format::journal::{self, Point, Record};
+use crate::health::Health;
+use crate::media::Media;
 use crate::{Disk, Fault};
 
 pub(crate) struct Journal {
-    geometry: Geometry,
-    epoch: u64,
-    shared: Mutex<Shared>,
-    /// Mirrors `Shared::fault`, so that reads need not take the lock.
-    stopped: AtomicBool,
-    may_have_lost_cache: AtomicBool,
+    state: Mutex<State>,
+    room: Notify,
+    committed: Notify,
+    unanchored: Notify,
 }
 
-struct Shared {
-    state: State,
-    committing: bool,
-    fault: Option<Fault>,
-    /// Indexed by [`Event`].
-    waiters: [Vec<Waker>; 6],
-}
-
-#[derive(Clone, Copy)]
-enum Event {
-    Room,
-    Commit,
-    Settle,
-    Append,
-    CheckpointDue,
-    Stop,
-}
-
-impl Shared {
-    fn wake(&mut self, event: Event) {
-        self.waiters[event as usize].drain(..).for_each(Waker::wake);
-    }
-
-    /// Wakes whoever a change in space or memory concerns.
-    fn wake_on_pressure(&mut self) {
-        if self.state.has_room() {
-            self.wake(Event::Room);
-        }
-        if self.state.checkpoint_due() {
-            self.wake(Event::CheckpointDue);
-        }
-    }
-
-    fn check(&self) -> Result<(), Fault> {
-        self.fault.clone().map_or(Ok(()), Err)
-    }
-}
-
-/// The right to make one change: room for its records and for its pending entries.
+/// The right to make one change or one group of writes: room for its records and for its pending entries.
 #[must_use]
 pub(crate) struct Admission<'a>(&'a Journal);
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        let mut shared = self.0.shared.lock();
-        shared.state.unreserve();
-        shared.wake_on_pressure();
-        if shared.fault.is_some() {
-            shared.wake(Event::Stop);
-        }
+        self.0.state.lock().reserved -= BLOCKS_PER_ADMISSION;
+        self.0.room.notify_waiters();
     }
 }
 
-/// Proof that a record is on the disk, along with all before it. Only then may its change touch the disk.
-/// Nothing after it can be anchored until it is finished.
-#[must_use]
-pub(crate) struct Durable(RecordId);
-
-impl Durable {
-    pub(crate) fn id(&self) -> RecordId {
-        self.0
+impl Admission<'_> {
+    /// Adds records in memory, and tells `placed` the position of each.
+    pub(crate) fn append<'a, T>(
+        self,
+        records: impl Iterator<Item = (T, Record<'a>)>,
+        mut placed: impl FnMut(T, &Record<'a>, u64),
+    ) -> Ticket {
+        let mut state = self.0.state.lock();
+        if state.is_anchored() {
+            self.0.unanchored.notify_waiters();
+        }
+        records.for_each(|(owner, record)| placed(owner, &record, state.append(&record).0));
+        state.end()
     }
+}
+
+/// The end of a journal whose last block has been closed.
+#[derive(Clone, Copy)]
+pub(crate) struct Closed {
+    last: Ticket,
+    pub(crate) position: u64,
 }
 
 impl Journal {
     pub(crate) fn new(geometry: Geometry, epoch: u64, at: Point, pending_budget: usize) -> Self {
-        let state = State::new(geometry, at, pending_budget);
-        let shared =
-            Mutex::new(Shared { state, committing: false, fault: None, waiters: Default::default() });
-        Self { geometry, epoch, shared, stopped: false.into(), may_have_lost_cache: false.into() }
+        let (room, committed, unanchored) = Default::default();
+        Self { state: State::new(geometry, epoch, at, pending_budget).into(), room, committed, unanchored }
     }
 
-    async fn wait<T>(&self, event: Event, mut ready: impl FnMut(&mut Shared) -> Option<T>) -> T {
-        poll_fn(|context| {
-            let mut shared = self.shared.lock();
-            ready(&mut shared).map(Poll::Ready).unwrap_or_else(|| {
-                let waiters = &mut shared.waiters[event as usize];
-                if !waiters.last().is_some_and(|last| last.will_wake(context.waker())) {
-                    waiters.push(context.waker().clone());
-                }
-                Poll::Pending
-            })
-        })
-        .await
+    pub(crate) fn restart(&self, epoch: u64, at: Point) {
+        self.state.lock().restart(epoch, at);
     }
 
-    /// Waits for `ready`, unless the store stops first.
-    async fn wait_running<T>(
-        &self,
-        event: Event,
-        mut ready: impl FnMut(&mut Shared) -> Option<T>,
-    ) -> Result<T, Fault> {
-        self.wait(event, |shared| shared.check().map(|()| ready(shared)).transpose()).await
-    }
-
-    pub(crate) async fn admit(&self) -> Result<Admission<'_>, Fault> {
-        self.wait_running(Event::Room, |shared| shared.state.has_room().then(|| shared.state.reserve()))
-            .await?;
-        Ok(Admission(self))
-    }
-
-    /// Adds a record in memory. An admission covers one record and its cancellation.
-    pub(crate) fn append(&self, _: &Admission<'_>, record: &Record<'_>) -> RecordId {
-        let mut shared = self.shared.lock();
-        shared.wake(Event::Append);
-        shared.state.append(record)
-    }
-
-    pub(crate) async fn commit(
-        &self,
-        disk: &impl Disk,
-        keys: &Keys,
-        record: RecordId,
-    ) -> Result<Durable, Fault> {
-        loop {
-            let leading = self.wait_running(Event::Commit, |shared| {
-                if shared.state.durable.position > record.position {
-                    return Some(false);
-                }
-                (!std::mem::replace(&mut shared.committing, true)).then_some(true)
-            });
-            if !leading.await? {
-                return Ok(Durable(record));
-            }
-            // Lets the other requests that arrived with this one join its group.
-            futures_lite::future::yield_now().await;
-            self.write_batch(disk, keys).await?;
-        }
-    }
-
-    async fn write_batch(&self, disk: &impl Disk, keys: &Keys) -> Result<(), Fault> {
-        let (batch, at) = {
-            let state = &mut self.shared.lock().state;
-            (state.take_batch().expect("the leader's own record is waiting"), state.durable)
+    pub(crate) async fn admit(&self, health: &Health, is_deallocation: bool) -> Result<Admission<'_>, Fault> {
+        let reserve = || {
+            let mut state = self.state.lock();
+            state.has_room(is_deallocation).then(|| state.reserved += BLOCKS_PER_ADMISSION)
         };
-        let (blocks, chains) = batch.seal(keys, self.epoch, at);
-        let written = disk.write_durably(self.geometry.journal_run(at.position).start, blocks.freeze()).await;
-        self.vital_to_cache("writing the journal", written)?;
-        let mut shared = self.shared.lock();
-        shared.state.committed(&chains);
-        shared.committing = false;
-        shared.wake(Event::Commit);
+        health.until(&self.room, reserve).await.map(|()| Admission(self))
+    }
+
+    /// Waits until a record and all before it would outlive this process.
+    pub(crate) async fn commit(&self, media: &Media<impl Disk>, ticket: Ticket) -> Result<(), Fault> {
+        let lead = || {
+            let mut state = self.state.lock();
+            if state.is_written(ticket) {
+                return Some(None);
+            }
+            (!std::mem::replace(&mut state.is_writing, true)).then(|| Some((state.epoch, state.batch())))
+        };
+        while let Some((epoch, (start, batch))) = media.health.until(&self.committed, lead).await? {
+            let (mut blocks, mut at) = (Buf::recycled(batch.len() * SECTOR_SIZE), start);
+            let seal = |(records, block): (&Vec<u8>, _)| {
+                at = journal::seal(&media.keys, epoch, at, records, block);
+                (at, records.len())
+            };
+            let ends: Vec<_> = batch.iter().zip(blocks.chunks_mut(SECTOR_SIZE)).map(seal).collect();
+            let first = media.geometry.journal_run(start.position).start;
+            let written = media.disk.write_cached(first, blocks.freeze()).await;
+            let written = media.health.vital_to_cache("writing the journal", written);
+            let mut state = self.state.lock();
+            ends.into_iter().filter(|_| written.is_ok()).for_each(|(after, len)| state.wrote(after, len));
+            state.is_writing = false;
+            drop(state);
+            self.committed.notify_waiters();
+        }
         Ok(())
     }
 
-    /// Ends a change, which made the pending lists grow by `pending_bytes`.
-    pub(crate) fn finish(&self, record: Durable, cancelled_by: Option<Durable>, pending_bytes: isize) {
-        let mut shared = self.shared.lock();
-        let before = shared.state.settled;
-        shared.state.finish(record.0, cancelled_by.map(|cancel| cancel.0));
-        shared.state.add_pending(pending_bytes);
-        if shared.state.settled != before {
-            shared.wake(Event::Settle);
+    pub(crate) fn close(&self) -> Closed {
+        let mut state = self.state.lock();
+        state.close();
+        Closed { last: state.end(), position: state.next() }
+    }
+
+    /// Commits all up to `closed`, and returns the point there. The caller keeps others from anchoring meanwhile.
+    pub(crate) async fn settle(&self, media: &Media<impl Disk>, closed: Closed) -> Result<Point, Fault> {
+        self.commit(media, closed.last).await?;
+        Ok(self.state.lock().point_at(closed.position))
+    }
+
+    /// Commits all that it has now.
+    pub(crate) async fn catch_up(&self, media: &Media<impl Disk>) -> Result<(), Fault> {
+        let end = self.state.lock().end();
+        self.commit(media, end).await
+    }
+
+    /// Every record is before this position.
+    pub(crate) fn next(&self) -> u64 {
+        self.state.lock().next()
+    }
+
+    pub(crate) fn anchored(&self, at: Point) {
+        self.state.lock().anchor(at);
+    }
+
+    /// Waits until it has records that are not anchored.
+    pub(crate) async fn grown(&self, health: &Health) -> Result<(), Fault> {
+        health.until(&self.unanchored, || (!self.state.lock().is_anchored()).then_some(())).await
+    }
+
+    /// Accounts for the memory of pending changes, and returns whether that or the journal asks for a checkpoint.
+    pub(crate) fn add_pending(&self, bytes: isize) -> bool {
+        let mut state = self.state.lock();
+        state.pending_bytes += bytes;
+        if bytes < 0 {
+            self.room.notify_waiters();
         }
-    }
-
-    pub(crate) fn add_pending(&self, bytes: isize) {
-        let mut shared = self.shared.lock();
-        shared.state.add_pending(bytes);
-        shared.wake_on_pressure();
-    }
-
-    /// Every acknowledged change is before this position.
-    pub(crate) fn durable(&self) -> u64 {
-        self.shared.lock().state.durable.position
-    }
-
-    /// Waits for a point that may be anchored, and that covers every change acknowledged so far.
-    pub(crate) async fn settle(&self) -> Result<Point, Fault> {
-        let target = self.durable();
-        self.wait_running(Event::Settle, |shared| {
-            Some(shared.state.settled).filter(|at| at.position >= target)
-        })
-        .await
-    }
-
-    /// Waits until the changes that are under way have reached the disk.
-    pub(crate) async fn catch_up(&self) -> Result<(), Fault> {
-        let target = self.shared.lock().state.next();
-        self.wait_running(Event::Settle, |shared| (shared.state.settled.position >= target).then_some(()))
-            .await
-    }
-
-    /// Waits until there are records at or after `position`.
-    pub(crate) async fn grown_past(&self, position: u64) -> Result<(), Fault> {
-        let grown = |state: &State| state.durable.position > position || state.has_uncommitted();
-        self.wait_running(Event::Append, |shared| grown(&shared.state).then_some(())).await
-    }
-
-    pub(crate) async fn checkpoint_due(&self) -> Result<(), Fault> {
-        self.wait_running(Event::CheckpointDue, |shared| shared.state.checkpoint_due().then_some(())).await
-    }
-
-    /// Starts to ration space. Call the result with the number of steps done, out of `total`.
-    pub(crate) fn pace(&self, total: u64) -> impl Fn(u64) {
-        let used = self.shared.lock().state.used();
-        let advance = move |done| {
-            let mut shared = self.shared.lock();
-            shared.state.pace(used, done, total.max(1));
-            shared.wake_on_pressure();
-        };
-        advance(0);
-        advance
+        state.is_half_full()
     }
 
     pub(crate) fn free_until(&self, position: u64) {
-        let mut shared = self.shared.lock();
-        shared.state.free_until(position);
-        shared.wake_on_pressure();
+        self.state.lock().free_until(position);
+        self.room.notify_waiters();
     }
 
-    /// Stops the store if this failed: after such an error, nobody knows what the disk holds.
-    pub(crate) fn vital<T>(&self, action: &'static str, result: io::Result<T>) -> Result<T, Fault> {
-        result.map_err(|error| self.stop(Fault::Io { action, error: Arc::new(error) }))
-    }
-
-    /// The same for an error that may have cost earlier writes: of a flush, a durable write, or a disk that is away.
-    pub(crate) fn vital_to_cache<T>(&self, action: &'static str, result: io::Result<T>) -> Result<T, Fault> {
-        self.vital(action, result.inspect_err(|_| self.may_have_lost_cache.store(true, Ordering::SeqCst)))
-    }
-
-    pub(crate) fn may_have_lost_cache(&self) -> bool {
-        self.may_have_lost_cache.load(Ordering::SeqCst)
-    }
-
-    /// Fails all waiting and later requests. The first fault is the one that is kept.
-    pub(crate) fn stop(&self, fault: Fault) -> Fault {
-        let mut shared = self.shared.lock();
-        self.stopped.store(true, Ordering::SeqCst);
-        shared.waiters.iter_mut().flat_map(|waiters| waiters.drain(..)).for_each(Waker::wake);
-        shared.fault.get_or_insert(fault).clone()
-    }
-
-    pub(crate) fn check(&self) -> Result<(), Fault> {
-        if self.stopped.load(Ordering::SeqCst) { self.shared.lock().check() } else { Ok(()) }
-    }
-
-    pub(crate) async fn stopped(&self) -> Fault {
-        self.wait(Event::Stop, |shared| shared.fault.clone()).await
-    }
-
-    /// Waits until the store has stopped and its last change has left the disk alone.
+    /// Waits until it leaves the disk alone, in a store that has stopped.
     pub(crate) async fn drained(&self) -> Acknowledged {
-        self.wait(Event::Stop, |shared| {
-            (shared.fault.is_some() && shared.state.is_idle()).then(|| shared.state.acknowledged(self.epoch))
-        })
-        .await
+        loop {
+            let committed = self.committed.notified();
+            if let Some(state) = Some(self.state.lock()).filter(|state| !state.is_writing) {
+                return state.acknowledged();
+            }
+            committed.await;
+        }
     }
 }

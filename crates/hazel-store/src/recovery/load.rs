@@ -1,115 +1,212 @@
-//! Reading the anchored checkpoint back: header, directory and leaf pages.
+//! Reading a checkpoint back: the header, the ring, and the tree down to the leaf pages.
 
 use std::cell::RefCell;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use hazel_core::DeviceId;
-use hazel_hmt::Tree;
+use futures_util::{StreamExt, stream};
+use hazel_core::{DeviceId, Key, SECTOR_SIZE};
+use zerocopy::FromZeros;
 
-use crate::format::anchor::Checkpoint;
-use crate::format::directory::{self, Chunk, Directory, PageEntry};
-use crate::format::geometry::{Cell, Geometry, HEADER_BLOCKS};
-use crate::format::leaf_page::LeafPage;
-use crate::format::{Keys, header};
-use crate::media::{Mirrored, check_layout, confirm_unreadable, read_mirrored};
-use crate::memory::{Page, Shards};
-use crate::{Disk, OpenError, Refusal};
+use crate::changes::{self, Debt};
+use crate::checkpoint::{Flaws, Index, READS_AT_ONCE, Tree};
+use crate::create::check_layout;
+use crate::format::geometry::{HEADER_BLOCKS, PageKey};
+use crate::format::header::{self, Header};
+use crate::format::ring::{self, RingEntry};
+use crate::format::tree::{MapPage, Pointer, Root, VolumeEntry};
+use crate::format::{Keys, VERSION};
+use crate::health::Health;
+use crate::map::Page;
+use crate::media::{Media, read_checked, read_mirrored};
+use crate::{Disk, OpenError, Refusal, Store};
 
-const PAGES_AT_ONCE: usize = 32;
+/// The most leaf pages that a salvage replaces with lost ones, since each takes memory.
+const MAX_LOST_PAGES: u64 = 1 << 16;
 
 /// The ID that a disk carries, if it is one of Hazel's. Nothing vouches for it until the disk is opened.
 pub async fn device_of(disk: &impl Disk) -> std::io::Result<Option<DeviceId>> {
     Ok(read_mirrored(disk, HEADER_BLOCKS, header::claimed_device).await?.map(|found| found.value))
 }
 
-pub(super) async fn header(disk: &impl Disk, keys: &Keys, device: DeviceId) -> Result<Geometry, OpenError> {
-    let refusal = RefCell::new(Refusal::Blank);
-    let check = |block: &_| match header::decode(keys, device, block) {
-        Ok(geometry) => Some(geometry),
+/// Checks the header, and also returns the later of its mirrors' versions.
+pub(crate) async fn media<D: Disk>(
+    disk: D,
+    device: DeviceId,
+    secret: &Key,
+) -> Result<(Media<D>, u32), OpenError> {
+    let (keys, refusal, newest) =
+        (Keys::derive(secret), RefCell::new(Refusal::Blank), std::cell::Cell::new(0));
+    let check = |block: &_| match header::decode(&keys, device, block) {
+        Ok(Header { version, geometry }) => Some(geometry).inspect(|_| newest.update(|it| it.max(version))),
         Err(Refusal::Blank) => None,
         Err(other) => {
             refusal.replace(other);
             None
         }
     };
-    let found = read_mirrored(disk, HEADER_BLOCKS, check).await.map_err(OpenError::Disk)?;
+    let found = read_mirrored(&disk, HEADER_BLOCKS, check).await.map_err(OpenError::Disk)?;
     let geometry = found.ok_or_else(|| refusal.into_inner())?.value;
-    check_layout(disk, geometry.layout).map(|()| geometry)
-}
-
-/// Reads the bytes of a checkpoint's directory, from blocks that name its root.
-pub(crate) async fn read_directory(
-    disk: &impl Disk,
-    keys: &Keys,
-    geometry: Geometry,
-    checkpoint: Checkpoint,
-) -> Result<Mirrored<Vec<u8>>, OpenError> {
-    let (mut bytes, mut degraded) = (Vec::new(), false);
-    let (mut next, mut index) = (Some(Cell::FIRST), 0);
-    while let Some(cell) = next {
-        let check = |block: &_| {
-            Chunk::check(keys, block).filter(|chunk| (chunk.root, chunk.index) == (checkpoint.root, index))
-        };
-        let found = read_mirrored(disk, geometry.mirrors(cell, checkpoint.slot), check).await;
-        let found = found.map_err(OpenError::Disk)?.ok_or(Refusal::WrongRoot)?;
-        bytes.extend(found.value.bytes);
-        degraded |= found.degraded;
-        (next, index) = (found.value.next, index + 1);
+    if newest.get() > VERSION {
+        return Err(OpenError::UnknownFormat { what: "disk", version: newest.get() });
     }
-    Ok(Mirrored { value: bytes, degraded })
+    check_layout(&disk, geometry.layout)?;
+    Ok((Media { disk, keys, geometry, health: Health::default() }, newest.get()))
 }
 
-/// Reads the directory, grafts its pages into `tree`, and compares the result with the anchored root.
-pub(super) async fn directory(
-    disk: &impl Disk,
-    keys: &Keys,
-    geometry: Geometry,
-    tree: &Tree,
-    checkpoint: Checkpoint,
-) -> Result<Mirrored<Directory>, OpenError> {
-    let Mirrored { value: bytes, degraded } = read_directory(disk, keys, geometry, checkpoint).await?;
-    let value = Directory::decode(geometry.layout, &bytes).ok_or(Refusal::WrongRoot)?;
-    value.pages.iter().for_each(|page| tree.graft(page.cell.number(), page.digest));
-    if directory::root(keys, tree.settle().await, &bytes) != checkpoint.root {
-        return Err(Refusal::WrongRoot.into());
+pub(crate) fn check_length(disk: &impl Disk, end: u64) -> Result<(), OpenError> {
+    let [found, expected] =
+        [disk.blocks().map_err(OpenError::Disk)?, end].map(|it| it.saturating_mul(SECTOR_SIZE as u64));
+    if found < expected { Err(Refusal::Truncated { found, expected }.into()) } else { Ok(()) }
+}
+
+/// The ring's authentic entries, the newest first.
+pub(super) async fn ring(media: &Media<impl Disk>) -> Vec<RingEntry> {
+    let mut entries = Vec::new();
+    for at in (0..ring::SLOTS).flat_map(ring::mirrors) {
+        // Most are blank at first, which is no reason to ask again.
+        let found = read_checked(&media.disk, at, |block| Some(RingEntry::check(&media.keys, block))).await;
+        entries.extend(found.ok().flatten().flatten());
     }
-    Ok(Mirrored { value, degraded })
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.sequence));
+    entries.dedup();
+    entries
 }
 
-/// Loads every leaf page into `shards` and `tree`, and returns how many were damaged.
-pub(super) async fn pages(
-    disk: &impl Disk,
-    geometry: Geometry,
-    tree: &Tree,
-    entries: &[PageEntry],
-    shards: &Shards,
-) -> Result<usize, OpenError> {
-    let load = |&PageEntry { key, cell, slot, digest }: &PageEntry| async move {
-        let read = || {
-            read_mirrored(disk, geometry.mirrors(cell, slot), |block| {
-                LeafPage::check(key.layout, tree, digest, block)
-            })
+/// All of a checkpoint that a start cannot do without.
+pub(super) struct Top {
+    pub(super) root: Root,
+    pub(super) volumes: Vec<VolumeEntry>,
+    pub(super) tree: Tree,
+    /// The free map's pages with their numbers, and whether they have a bad mirror.
+    pub(super) map_pages: Vec<(u64, MapPage, bool)>,
+    flaws: Vec<(u32, Flaws)>,
+}
+
+/// How much damage a checkpoint may have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Strictness {
+    /// Only its leaf pages and set sectors may have any.
+    Start,
+    /// Its indexes may too, and its free map is not used.
+    Salvage,
+}
+
+impl Top {
+    pub(super) async fn read(
+        media: &Media<impl Disk>,
+        pointer: Pointer,
+        strictness: Strictness,
+    ) -> Result<Self, OpenError> {
+        let need = async |pointer| {
+            media.follow(pointer).await.map_err(OpenError::Disk)?.ok_or(OpenError::from(Refusal::WrongRoot))
         };
-        let found = match read().await {
-            Err(_) => confirm_unreadable(disk, read()).await,
-            found => found,
+        let root = if pointer == Pointer::NONE {
+            Root::new_zeroed()
+        } else {
+            Root::decode(&need(pointer).await?.value)
         };
-        if let Some(Mirrored { value, degraded }) = found.map_err(OpenError::Disk)? {
-            shards.insert(key, Page::loaded(key.layout, cell, slot, &value, degraded, tree));
-            return Ok(0);
+        let migration = Some(root.migration).filter(|migration| *migration != [0; _]);
+        let tree = Tree { root: pointer, leaks: root.has_leaks.into(), migration, ..Tree::default() };
+        let mut top = Self { root, volumes: Vec::new(), tree, map_pages: Vec::new(), flaws: Vec::new() };
+        // Only the free map knows what a migration has yet to convert.
+        let is_strict = strictness == Strictness::Start || migration.is_some();
+
+        for pointer in top.root.table.into_iter().take_while(|pointer| *pointer != Pointer::NONE) {
+            let found = need(pointer).await?;
+            top.volumes.extend(VolumeEntry::decode_all(&found.value).ok_or(Refusal::WrongRoot)?);
+            top.tree.table.push((pointer, (!found.degraded).then_some(found.value)));
         }
-        let sectors = key.clip(&(0..u64::MAX));
-        tracing::error!(
-            volume = key.volume,
-            ?sectors,
-            "a leaf page is damaged: its sectors are refused until rewritten"
-        );
-        shards.insert(key, Page::damaged(key.layout, cell, slot));
-        Ok(1)
-    };
-    stream::iter(entries)
-        .map(load)
-        .buffer_unordered(PAGES_AT_ONCE)
-        .try_fold(0, async |sum, damaged| Ok(sum + damaged))
-        .await
+        let load = async |volume: &VolumeEntry| (volume.number, Index::load(media, volume.index).await);
+        let indexes: Vec<_> = stream::iter(&top.volumes).map(load).buffered(READS_AT_ONCE).collect().await;
+        for ((number, loaded), volume) in indexes.into_iter().zip(&top.volumes) {
+            let (index, mut flaws) = loaded.map_err(OpenError::Disk)?;
+            let end = PageKey::of(media.layout(), number, volume.spec.sectors - 1).index + 1;
+            flaws.lost.iter_mut().for_each(|pages| *pages = pages.start.min(end)..pages.end.min(end));
+            if flaws.lost.iter().map(|it| it.end - it.start).sum::<u64>()
+                > if is_strict { 0 } else { MAX_LOST_PAGES }
+            {
+                return Err(Refusal::WrongRoot.into());
+            }
+            top.tree.indexes.insert(number, index);
+            top.flaws.push((number, flaws));
+        }
+        if is_strict {
+            let (index, flaws) = Index::load(media, top.root.free_map).await.map_err(OpenError::Disk)?;
+            flaws.lost.is_empty().then_some(()).ok_or(Refusal::WrongRoot)?;
+            let mut pages = stream::iter(index.pages())
+                .map(async |(it, pointer)| (it, need(pointer).await))
+                .buffered(READS_AT_ONCE);
+            while let Some((number, found)) = pages.next().await {
+                let found = found?;
+                top.map_pages.push((
+                    number,
+                    MapPage::decode(&found.value),
+                    found.degraded || flaws.degraded.contains(&number),
+                ));
+            }
+            drop(pages);
+            top.tree.free_map = index;
+        }
+        Ok(top)
+    }
+
+    /// Puts it into a new store along with its leaf pages. Returns the pages that should be written again.
+    pub(super) async fn install<D: Disk, A>(
+        self,
+        store: &Store<D, A>,
+        strictness: Strictness,
+    ) -> Result<Vec<PageKey>, OpenError> {
+        let (Self { mut tree, map_pages, flaws, .. }, layout) = (self, store.media.layout());
+        for (number, page, is_degraded) in map_pages {
+            let mut space = store.allocator.lock();
+            space.load_page(number, &page);
+            is_degraded.then(|| space.rewrite_page(number));
+        }
+        store.allocator.lock().hold(tree.unlisted_blocks());
+
+        let (mut degraded, mut lost) = (Vec::new(), Vec::new());
+        for (volume, flaws) in flaws {
+            degraded.extend(flaws.degraded.into_iter().map(|index| PageKey { volume, index, layout }));
+            lost.extend(flaws.lost.into_iter().flatten().map(|index| PageKey { volume, index, layout }));
+        }
+        let pages = tree.indexes.iter().flat_map(|(&volume, it)| {
+            it.pages().map(move |(index, at)| (PageKey { volume, index, layout }, at))
+        });
+        let read = async |(key, pointer)| (key, store.media.follow(pointer).await);
+        let all = pages.chain(lost.iter().map(|&key| (key, Pointer::LOST))).collect::<Vec<_>>();
+        let mut pages = stream::iter(all).map(read).buffer_unordered(READS_AT_ONCE);
+        while let Some((key, found)) = pages.next().await {
+            let found = found.map_err(OpenError::Disk)?;
+            degraded.extend(found.as_ref().is_some_and(|found| found.degraded).then_some(key));
+            let page =
+                found.map_or_else(|| Page::damaged(layout), |found| Page::loaded(layout, &found.value));
+            let sectors = page.leaves().map(|(_, leaf)| leaf.sectors(layout).cast_signed() as i64).sum();
+            store.table.count(key.volume, sectors, sectors);
+            let is_damaged = page.is_stand_in();
+            store.map.insert(key, page);
+            if is_damaged {
+                tracing::error!(volume = key.volume, sectors = ?key.sectors(), "a leaf page is damaged: its sectors are refused until rewritten");
+            }
+            // A salvage gives its blocks to others, so the page must not come back.
+            if let Some(volume) =
+                store.table.numbered(key.volume).filter(|_| is_damaged && strictness == Strictness::Salvage)
+            {
+                tree.indexes.entry(key.volume).or_default().replace(key.index, Some(Pointer::LOST));
+                let mut debt = Debt::default();
+                debt.incur(store, &volume, key, Page::touch);
+                debt.book(store, None);
+            }
+        }
+        *store.tree.lock().await = tree;
+        Ok(degraded)
+    }
+}
+
+/// Has the next checkpoint write pages again, as far as there is room.
+pub(super) fn repair<D, A>(store: &Store<D, A>, pages: Vec<PageKey>) {
+    for key in pages {
+        store
+            .table
+            .numbered(key.volume)
+            .inspect(|volume| changes::try_unlogged(store, volume, key, Page::touch));
+    }
 }

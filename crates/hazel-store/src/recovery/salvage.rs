@@ -1,25 +1,23 @@
 //! The way back for a disk that its anchor does not vouch for: take the newest state that is authentic, check
 //! every sector of it, and anchor that. It gives up freshness, so only an operator may start it.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::time::Duration;
 
-use hazel_core::{DeviceId, Key};
-use hazel_hmt::Tree;
+use hazel_core::{DeviceId, Key, Seal, VolumeId};
 use parking_lot::Mutex;
 use zeroize::Zeroizing;
 
-use super::replay::{self, Certain};
-use super::{Loaded, ahead, check_cells, check_length, for_each_block, load};
+use super::load::{self, Strictness, Top};
+use super::replay::Replay;
+use super::rescue::{self, Salvaged};
+use super::{Scan, Strays, assemble, check, checkpoint_unadmitted, read_stray, rebuild};
+use crate::checkpoint::Occasion;
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
-use crate::format::directory::Chunk;
-use crate::format::geometry::{Cell, Extent, GROUP_EXTENTS, Geometry, Slot};
 use crate::format::journal::Point;
-use crate::format::{Keys, Mac};
-use crate::media::read_checked;
-use crate::memory::Shards;
-use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store};
+use crate::format::ring::RingEntry;
+use crate::media::Media;
+use crate::store::Setup;
+use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store, migration};
 
 /// What the anchor says of the disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +30,28 @@ pub enum Verdict {
     AnchorIsOlder,
     /// There is no anchor to ask.
     AnchorIsLost,
+}
+
+impl Verdict {
+    /// For the outcome of a start's checks, if there was an anchor to check with.
+    pub(crate) fn of<T>(checked: Option<Result<T, OpenError>>) -> Result<(Self, Option<T>), OpenError> {
+        Ok(match checked {
+            None => (Self::AnchorIsLost, None),
+            Some(Ok(checked)) => (Self::Fresh, Some(checked)),
+            Some(Err(OpenError::Refused(Refusal::Ahead))) => (Self::AnchorIsOlder, None),
+            Some(Err(OpenError::Refused(refusal))) => (Self::Refused(refusal), None),
+            // Metadata that cannot be read is as good as gone.
+            Some(Err(OpenError::Disk(_))) => (Self::Refused(Refusal::WrongRoot), None),
+            Some(Err(other)) => return Err(other),
+        })
+    }
+}
+
+impl Salvages {
+    /// The record after one more at `now`. Gateways tell salvages apart by their times.
+    pub(crate) fn and_one_more(self, now: u64) -> Self {
+        Self { count: self.count + 1, last: now.max(self.last.saturating_add(1)) }
+    }
 }
 
 /// Holds the new anchor state until the caller has a place for it.
@@ -51,10 +71,20 @@ impl Anchor for Captured {
 
 /// A disk as it can be salvaged. Nothing is written before [`commit`](Self::commit).
 pub struct Salvage<D> {
-    pub(super) store: Store<D, Captured>,
+    found: Found<D>,
     verdict: Verdict,
-    end: Point,
-    pub(super) changed: bool,
+    has_changed: bool,
+}
+
+enum Found<D> {
+    Store {
+        store: Box<Store<D, Captured>>,
+        is_migrating: bool,
+        /// The block after the last that is known to have been used.
+        end: u64,
+    },
+    /// It is of an earlier release, and is migrated at its next start.
+    Older(Box<migration::Salvage>),
 }
 
 impl<D: Disk> Salvage<D> {
@@ -66,59 +96,88 @@ impl<D: Disk> Salvage<D> {
         secret: Key,
         budgets: Budgets,
     ) -> Result<Self, OpenError> {
-        let old = anchor.map(AnchorState::decode).transpose()?;
+        let old = anchor.map(migration::decode_anchor).transpose()?;
         if let Some(old) = old.as_ref().filter(|old| old.device != device) {
             return Err(OpenError::ForeignAnchor(old.device));
         }
-        let keys = Keys::derive(&secret);
-        let geometry = load::header(&disk, &keys, device).await?;
-        let mut epochs = BTreeMap::new();
-        for_each_block(&disk, &keys, geometry, u64::MAX, |block| {
-            epochs.insert(block.before.position, block.epoch);
-        })
-        .await;
-        let progress = ahead::read_progress(&disk, &keys).await;
-        let newest_epoch = epochs.values().copied().chain(progress.map(|it| it.epoch)).max().unwrap_or(0);
+        let (media, version) = load::media(disk, device, &secret).await?;
+        let checked = match (&old, anchor) {
+            (_, Some(anchor)) if migration::is_due(anchor) => Some(Err(Refusal::Ahead.into())),
+            (Some(old), _) => Some(check(&media, old, &[]).await),
+            (None, _) => None,
+        };
+        let (mut verdict, mut checked) = Verdict::of(checked)?;
+        if checked.is_none() && migration::is_older(version) {
+            let (verdict, found) = migration::Salvage::examine(&media, anchor, device, secret).await?;
+            return Ok(Self { found: Found::Older(found.into()), verdict, has_changed: false });
+        }
+        let (ring, strays) = (load::ring(&media).await, Strays::find(&media, &media.keys.journal).await);
+        let newest_epoch = ring.iter().map(|entry| entry.epoch.get()).fold(strays.newest_epoch(), u64::max);
+        if old.as_ref().is_some_and(|old| newest_epoch > old.epoch) {
+            (verdict, checked) = (Verdict::AnchorIsOlder, None);
+        }
+        let mut entries: Vec<_> = ring
+            .iter()
+            .copied()
+            .chain(old.as_ref().filter(|_| verdict != Verdict::AnchorIsOlder).map(RingEntry::of))
+            .collect();
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.sequence));
+        let (entry, top) = newest_readable(&media, &entries).await?;
 
-        let verdict = judge(&disk, &keys, geometry, old.as_ref(), newest_epoch).await?;
-        let checkpoint = match &old {
-            Some(old) if verdict == Verdict::Fresh => old.checkpoint,
-            _ => best_checkpoint(&disk, &keys, geometry, progress.map(|it| it.root)).await?,
-        };
-        let loaded = Loaded::read(&disk, keys, geometry, checkpoint, budgets).await?;
-        let start = loaded.directory.value.position;
-        // Positions and epochs never repeat, whichever of the disk and the anchor has come further.
-        let known_end = epochs.last_key_value().map_or(0, |(position, _)| position + 1).max(start);
-        let end = Point {
-            position: known_end.max(old.as_ref().map_or(0, |old| old.flushed.position)),
-            chain: [0; 16],
-        };
-        let certain = old.as_ref().filter(|_| verdict == Verdict::Fresh).map(|old| Certain::new(old, None));
-        let (epoch, salvages) = old.map_or((0, Salvages::default()), |old| (old.epoch, old.salvages));
+        // Positions, epochs and sequence numbers never repeat, whichever of the disk and the anchor has come further.
+        let position = entries
+            .iter()
+            .map(|it| it.position.get())
+            .chain(old.as_ref().map(|it| it.flushed.position))
+            .fold(strays.end(), u64::max);
+        let sequence = entries
+            .iter()
+            .map(|it| it.sequence.get())
+            .chain(old.as_ref().map(|it| it.checkpoint.sequence))
+            .max();
+        let end = Point { position, ..Point::default() };
         let anchored = AnchorState {
             device,
             secret,
-            epoch: epoch.max(newest_epoch),
-            checkpoint,
+            epoch: old.as_ref().map_or(0, |old| old.epoch).max(newest_epoch),
+            checkpoint: Checkpoint { sequence: sequence.unwrap_or(0), root: entry.root, replay_from: end },
             flushed: end,
-            salvages,
+            salvages: old.as_ref().map(|old| old.salvages).unwrap_or_default(),
         };
-        let mut store = Store::assemble(disk, Captured::default(), anchored, loaded, end, budgets).await?;
+        let (is_migrating, used) = (top.tree.migration.is_some(), top.root.end.get());
+        let length =
+            if is_migrating { used } else { used.max(media.disk.blocks().map_err(OpenError::Disk)?) };
+        let setup = Setup { anchor: Captured::default(), anchored, budgets, entropy: 0 };
+        let store = Box::new(assemble(media, setup, &top, length, end)?);
+        top.install(&store, if is_migrating { Strictness::Start } else { Strictness::Salvage }).await?;
 
-        let survey = match certain {
+        let mut replay = Replay::default();
+        replay.is_salvage = true;
+        match checked.zip(old) {
             // As an ordinary start would, so that a sector that was rolled back is not passed as the latest.
-            Some(certain) => {
-                let survey =
-                    replay::survey(&store.disk, &store.keys, geometry, checkpoint.replay_from, &certain)
-                        .await?;
-                store.replay(&survey, &certain, None).await?;
-                survey
+            Some((checked, old)) => {
+                replay.anchored = old.flushed.position;
+                replay
+                    .chain(
+                        &store,
+                        Scan::new(&store.media, old.checkpoint.replay_from, &[]),
+                        checked.survey.end,
+                    )
+                    .await?;
             }
-            None => store.replay_strays(&epochs, start, end).await.map_err(OpenError::Disk)?,
-        };
-        check_cells(&store.shards)?;
-        store.survey_space(survey.extents);
-        Ok(Self { store, verdict, end, changed: false })
+            None => {
+                for position in strays.positions(entry.epoch.get(), entry.position.get()) {
+                    if let Some(block) = read_stray(&store.media, &store.media.keys.journal, position)
+                        .await
+                        .map_err(OpenError::Disk)?
+                    {
+                        replay.block(&store, &block).await.map_err(OpenError::Disk)?;
+                    }
+                }
+            }
+        }
+        replay.note_losses(&store);
+        Ok(Self { found: Found::Store { store, is_migrating, end: used }, verdict, has_changed: false })
     }
 
     /// What the anchor says of the disk.
@@ -128,101 +187,64 @@ impl<D: Disk> Salvage<D> {
 
     /// Whether committing would do anything that an ordinary start does not.
     pub fn is_needed(&self) -> bool {
-        self.verdict != Verdict::Fresh || self.changed
+        self.verdict != Verdict::Fresh || self.has_changed
+    }
+
+    /// Checks every written sector of a protected volume with `opens`, which gets its number, a seal and its
+    /// ciphertext. A volume that the disk does not have has no sectors.
+    ///
+    /// Returns `None` for a disk that has yet to be migrated, whose sectors cannot be checked before that.
+    pub async fn check_volume(
+        &mut self,
+        id: VolumeId,
+        opens: impl AsyncFn(u64, &Seal, &[u8]) -> bool,
+    ) -> Option<Salvaged> {
+        let Found::Store { store, is_migrating: false, end } = &self.found else { return None };
+        let Some(volume) = store.table.open(id) else { return Some(Salvaged::default()) };
+        let (found, has_changed) = Box::pin(rescue::check_volume(store, &volume, *end, opens)).await;
+        self.has_changed |= has_changed;
+        Some(found)
     }
 
     /// Writes the salvaged state, and returns what the anchor must hold from now on. Until it does, the disk
     /// can be salvaged again. `now` is in seconds since 1970.
     pub async fn commit(self, now: u64) -> Result<Zeroizing<Vec<u8>>, OpenError> {
-        let Self { mut store, end, .. } = self;
-        let (extents, geometry) = (store.space.get_mut().extents, store.geometry);
-        if check_length(&store.disk, geometry, extents).is_err() {
-            store.disk.grow(geometry.end_of(extents)).await.map_err(OpenError::Disk)?;
-            store.disk.reserve(0..geometry.end_of(0)).await.map_err(OpenError::Disk)?;
-            for first in (0..extents).step_by(GROUP_EXTENTS as usize) {
-                store.disk.reserve(geometry.group_slots(Extent(first))).await.map_err(OpenError::Disk)?;
-            }
+        let (store, is_migrating) = match self.found {
+            Found::Store { store, is_migrating, .. } => (store, is_migrating),
+            Found::Older(older) => return Ok(older.commit(now)),
+        };
+        let (disk, end) = (&store.media.disk, store.allocator.lock().end());
+        if disk.blocks().map_err(OpenError::Disk)? < end.max(store.media.geometry.regions_start()) {
+            disk.grow(end)
+                .await
+                .and(disk.reserve(0..store.media.geometry.regions_start()).await)
+                .map_err(OpenError::Disk)?;
+        }
+        if !is_migrating {
+            rebuild::free_map(&store).await.map_err(OpenError::Disk)?;
         }
         // A writer from before must not resend into a history that is no longer its own.
-        store.volumes.get_mut().iter().for_each(|volume| volume.set_writer(None, false));
-        let anchored = &mut store.rounds.get_mut().anchored;
-        // Gateways tell salvages apart by their times.
-        let last = now.max(anchored.salvages.last.saturating_add(1));
-        anchored.salvages = Salvages { count: anchored.salvages.count + 1, last };
-        // With the anchor lost, epochs that the disk does not show may have been used. None was this high.
-        anchored.epoch = anchored.epoch.max(now);
-        // No earlier stamp may prove anything from now on, not even one from within this second.
-        let horizon = end.position + geometry.journal_blocks();
-        let end = store.skip_void(end, 0..horizon, Duration::from_secs(now.saturating_add(1)));
-        store.start_epoch(end, true).await?;
-        store.anchor.load().await.map_err(OpenError::Anchor)
+        store.table.all().iter().for_each(|volume| volume.set_writer(None, false));
+        store.flusher.round(&store.media).await.amend(|anchored| {
+            // With the anchor lost, epochs that the disk does not show may have been used. None was this high.
+            (anchored.salvages, anchored.epoch) =
+                (anchored.salvages.and_one_more(now), anchored.epoch.max(now));
+        });
+        checkpoint_unadmitted(&store, Occasion::Salvage).await?;
+        store.flusher.anchor.load().await.map_err(OpenError::Anchor)
     }
 }
 
-/// Runs the checks of an ordinary start.
-async fn judge(
-    disk: &impl Disk,
-    keys: &Keys,
-    geometry: Geometry,
-    old: Option<&AnchorState>,
-    newest_epoch: u64,
-) -> Result<Verdict, OpenError> {
-    let Some(old) = old else { return Ok(Verdict::AnchorIsLost) };
-    if newest_epoch > old.epoch || ahead::is_ahead(disk, keys, geometry, old).await {
-        return Ok(Verdict::AnchorIsOlder);
-    }
-    let check = async {
-        let directory = load::directory(disk, keys, geometry, &scratch_tree(keys)?, old.checkpoint).await?;
-        let survey =
-            replay::survey(disk, keys, geometry, old.checkpoint.replay_from, &Certain::new(old, None))
-                .await?;
-        check_length(disk, geometry, directory.value.extents.max(survey.extents))
-    };
-    match check.await {
-        Ok(()) => Ok(Verdict::Fresh),
-        Err(OpenError::Refused(refusal)) => Ok(Verdict::Refused(refusal)),
-        // Metadata that cannot be read is as good as gone.
-        Err(OpenError::Disk(_)) => Ok(Verdict::Refused(Refusal::WrongRoot)),
-        Err(other) => Err(other),
-    }
-}
-
-fn scratch_tree(keys: &Keys) -> Result<Tree, OpenError> {
-    Tree::new(keys.tree.expose(), 0).map_err(OpenError::Hashers)
-}
-
-/// Of the checkpoints whose directories are whole, the one that was `last_anchored`, if all its pages are good. Failing
-/// that, the one with the most good pages, and then the newest, which a power failure may have cut short.
-async fn best_checkpoint(
-    disk: &impl Disk,
-    keys: &Keys,
-    geometry: Geometry,
-    last_anchored: Option<Mac>,
-) -> Result<Checkpoint, OpenError> {
-    let mut candidates = Vec::new();
-    for (slot, mirror) in [Slot::A, Slot::B]
-        .into_iter()
-        .flat_map(|slot| geometry.mirrors(Cell::FIRST, slot).map(|at| (slot, at)))
-    {
-        let Ok(Some(first)) = read_checked(disk, mirror, |block| Chunk::check(keys, block)).await else {
-            continue;
-        };
-        let checkpoint = Checkpoint {
-            root: first.root,
-            slot,
-            replay_from: Point { position: 0, chain: [0; 16] },
-            repeats: 0,
-        };
-        let tree = scratch_tree(keys)?;
-        if candidates.iter().all(|(_, known)| *known != checkpoint)
-            && let Ok(directory) = load::directory(disk, keys, geometry, &tree, checkpoint).await
-        {
-            let pages = &directory.value.pages;
-            let whole = pages.len() - load::pages(disk, geometry, &tree, pages, &Shards::new()).await?;
-            let is_sure = last_anchored == Some(checkpoint.root) && whole == pages.len();
-            candidates.push(((is_sure, whole, directory.value.position), checkpoint));
+/// The first of these checkpoints whose root and table can be read.
+async fn newest_readable(
+    media: &Media<impl Disk>,
+    entries: &[RingEntry],
+) -> Result<(RingEntry, Top), OpenError> {
+    for &entry in entries {
+        match Top::read(media, entry.root, Strictness::Salvage).await {
+            Err(OpenError::Refused(_)) => {}
+            top => return Ok((entry, top?)),
         }
     }
-    let best = candidates.into_iter().max_by_key(|(merit, _)| *merit);
-    best.map(|(_, checkpoint)| checkpoint).ok_or(Refusal::NoCheckpoint.into())
+    Err(Refusal::NoCheckpoint.into())
 }

@@ -1,70 +1,54 @@
-//! Deallocation: one record for each leaf page that has anything in the range.
+//! Deallocation: one record for each leaf page that has anything in the range. The next checkpoint frees the blocks.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 
-use hazel_core::{Access, IoError};
+use hazel_core::IoError;
 
-use super::Volume;
+use super::VolumeState;
 use crate::format::geometry::{PageKey, Piece};
 use crate::format::journal::Record;
-use crate::format::leaf_page::Place;
+use crate::map::Page;
+use crate::space::Demand;
+use crate::write::admission;
+use crate::{Anchor, Disk, Store, changes};
 
-use crate::{Anchor, Disk};
-
-impl<D: Disk, A: Anchor> Volume<D, A> {
-    pub(super) async fn deallocate_in(&self, key: PageKey, sectors: Range<u64>) -> Result<(), IoError> {
-        let (store, tracked) = (&*self.store, self.state().tracked);
-        // A lost set needs an extent before it can record that some of its sectors are no longer lost.
-        for (piece, place) in self.places(key, &sectors) {
-            if place == Place::Lost(None) && (!tracked || piece != piece.set.whole()) {
-                self.place_ahead(piece.set).await?;
+/// Deallocates sectors of one page, which the caller has locked.
+pub(crate) async fn deallocate<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    volume: &VolumeState,
+    key: PageKey,
+    sectors: Range<u64>,
+) -> Result<(), IoError> {
+    let Store { media, map, journal, .. } = store;
+    let look = |page: &mut Page| -> Vec<(Piece, Option<u64>)> {
+        let touched = key.pieces(&sectors).filter(|piece| !page.is_blank(piece.set.entry));
+        touched
+            .map(|piece| (page.start_in_place(piece.set.entry), piece))
+            .map(|(start, piece)| (piece, start))
+            .collect()
+    };
+    let mut needs_record = false;
+    for (piece, start) in map.with(key, look).unwrap_or_default() {
+        match start.filter(|_| piece != piece.set.whole()) {
+            Some(start) => {
+                let blocks = start + piece.within.start as u64..start + piece.within.end as u64;
+                media.check_change(media.disk.zero(blocks).await).await?;
             }
+            None => needs_record = true,
         }
-        let admission = store.journal.admit().await?;
-        let _lock = store.shards.lock(key, sectors.clone(), Access::Exclusive).await;
-        let places = self.places(key, &sectors);
-        if !tracked {
-            for run in self.runs(&places) {
-                store.check_change(store.disk.zero(run).await).await?;
-            }
-        } else if !places.is_empty() {
-            let record = store.log(&admission, &Record::Deallocate { volume: key.volume, sectors }).await?;
-            let position = record.id().position;
-            let growth = store
-                .shards
-                .with(key, |page| places.iter().map(|(piece, _)| page.deallocate(piece, position)).sum());
-            self.finish(record, None, growth.unwrap_or(0));
-            store.reclaimable.store(true, Ordering::SeqCst);
-            // Recovery always applies a durable deallocation, so the data can go at once.
-            for run in self.runs(&places) {
-                store.disk.discard(run).await;
-            }
-        }
-        Ok(())
     }
-
-    /// The pieces of the range whose sets were ever touched.
-    fn places(&self, key: PageKey, sectors: &Range<u64>) -> Vec<(Piece, Place)> {
-        let found = self.store.shards.with(key, |page| {
-            let pieces = key.pieces(sectors);
-            pieces.filter_map(|piece| page.place(piece.set.entry).map(|place| (piece, place))).collect()
-        });
-        found.unwrap_or_default()
+    if !needs_record {
+        return Ok(());
     }
-
-    /// Their blocks on the disk, with neighbours joined.
-    fn runs(&self, places: &[(Piece, Place)]) -> Vec<Range<u64>> {
-        let mut runs: Vec<Range<u64>> = Vec::new();
-        for blocks in places
-            .iter()
-            .filter_map(|(piece, place)| Some(self.store.geometry.blocks(place.extent()?, piece)))
-        {
-            match runs.last_mut() {
-                Some(run) if run.end == blocks.start => run.end = blocks.end,
-                _ => runs.push(blocks),
-            }
-        }
-        runs
-    }
+    store.runs.before_change(store, key.volume, &sectors);
+    // Only the sets at its two ends keep a set sector.
+    let promise =
+        admission::promise(store, 2 + changes::page_blocks(key.layout, volume), Demand::Neutral).await?;
+    let ticket =
+        changes::make(store, Some(volume), Record::Deallocate { volume: key.volume, sectors }, Some(promise))
+            .await?;
+    journal.commit(media, ticket).await?;
+    // On a disk that never makes us wait, the thread's other tasks would otherwise starve.
+    futures_lite::future::yield_now().await;
+    Ok(())
 }

@@ -1,138 +1,129 @@
-//! Reads: the current seals from memory or a checked set sector, and the data from the disk.
+//! Reads: each sector's seal and address from the map, and then its data.
+//!
+//! On the `inline` layout a sector's tag comes from its metadata. If its set is whole, the stamp there proves its
+//! version too, and the set sector need not be read.
 
-use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hazel_buf::Buf;
-use hazel_core::{Access, IoError, SECTOR_SIZE, Seal, SetSector};
-use zerocopy::FromZeros;
+use hazel_core::{Access, IoError, Layout, MAX_TRANSFER, Protection, Seal};
 
-use super::Volume;
-use crate::format::geometry::{Extent, Piece, SetKey};
-use crate::format::leaf_page::Place;
-use crate::media::read_or_give_up;
-use crate::memory::StoredSet;
-use crate::{Anchor, Disk, Store};
+use super::{Volume, VolumeState};
+use crate::format::geometry::Piece;
+use crate::format::leaf_page::Run;
+use crate::format::set_sector::Entry;
+use crate::format::stamp;
+use crate::map::Missing;
+use crate::media::{bytes, stretches};
+use crate::{Anchor, Disk, Metadata};
 
-/// An untracked set has no set sector: all its sectors have data once it has an extent.
-pub(super) fn untracked_seal(place: Option<Place>) -> Seal {
-    match place {
-        None => Seal::UNWRITTEN,
-        Some(Place::Lost(_)) => Seal::LOST,
-        Some(Place::Blank(_) | Place::Stored(..)) => Seal::new_zeroed(),
+/// Shorter reads gain little from sectors that lie side by side.
+const LARGE_SECTORS: usize = 8;
+
+impl VolumeState {
+    /// The seal to open a sector of the `inline` layout with, given what the store knows of it.
+    pub(crate) fn seal_on_disk(&self, known: &Seal, metadata: &Metadata, data: &[u8]) -> Seal {
+        if self.is_tracked {
+            known.with_tag_of(&stamp::own_seal(metadata))
+        } else {
+            stamp::unproved_seal(metadata, data)
+        }
     }
 }
 
 impl<D: Disk, A: Anchor> Volume<D, A> {
-    /// Reads a piece into `buf`, from its sector `at` on.
+    /// Returns whether a read is large, and starts where the last such one has ended.
+    pub(super) fn note_read(&self, first: u64, count: usize) -> bool {
+        self.store.gatherer.note_request();
+        count >= LARGE_SECTORS && self.state.next_read.swap(first + count as u64, Relaxed) == first
+    }
+
+    /// Reads a piece into a buffer, from its sector `at` on.
     pub(super) async fn read_piece(
         &self,
         piece: &Piece,
         seals: &mut [Seal],
-        mut buf: Buf,
-        at: usize,
+        (mut buf, at): (Buf, usize),
+        is_in_order: bool,
     ) -> Result<Buf, IoError> {
-        let store = &*self.store;
-        let _lock = store.shards.lock(piece.set.page, piece.sectors(), Access::Shared).await;
-        let extent = self.seals(piece, seals).await;
-        let bytes = |sector: usize| (at + sector) * SECTOR_SIZE;
-        if let Some(extent) = extent
-            && let Some(first) = seals.iter().position(Seal::has_data)
-            && let Some(last) = seals.iter().rposition(Seal::has_data)
-        {
-            let block = store.geometry.blocks(extent, piece).start + first as u64;
-            let result;
-            (result, buf) = store.disk.read(block, buf, bytes(first)..bytes(last + 1)).await;
-            let sector = piece.sectors().start + first as u64;
-            if let Err(error) = result {
-                return Err(Box::pin(store.read_error(&error, sector)).await);
+        let (store, blocks) = (&*self.store, &mut [0; MAX_TRANSFER][..seals.len()]);
+        let has_tags_beside = self.layout() == Layout::Inline && self.state.protection != Protection::None;
+        let _lock = store.map.lock(piece.set.page, piece.sectors(), Access::Shared).await;
+        if has_tags_beside {
+            self.state.reads[0].fetch_add(1, Relaxed);
+        }
+        if let Err(Missing { run, .. }) = store.map.find(piece, keep(seals, blocks)) {
+            // Each is boxed, or every read would carry room for them.
+            if let Some(run) = run {
+                let is_proved;
+                (is_proved, buf) = Box::pin(self.read_run(run, piece, seals, (buf, at))).await;
+                if is_proved {
+                    return Ok(buf);
+                }
+            }
+            Box::pin(store.map.load(&store.media, piece, keep(seals, blocks))).await;
+            if has_tags_beside {
+                self.note_slow_read(piece, run);
             }
         }
-        for (sector, _) in seals.iter().enumerate().filter(|(_, seal)| !seal.has_data()) {
-            buf[bytes(sector)..bytes(sector + 1)].fill(0);
+        let (mut metadata, result);
+        metadata = if has_tags_beside { store.media.metadata(seals.len()) } else { Vec::new() };
+        (result, buf) = store.media.read_data(blocks, buf, at, &mut metadata).await;
+        if let Err((index, error)) = result {
+            return Err(Box::pin(store.media.read_error(&error, piece.sectors().start + index as u64)).await);
+        }
+        for (index, seal) in seals.iter_mut().enumerate() {
+            let data = &mut buf[bytes(at + index..at + index + 1)];
+            match metadata.get(index) {
+                _ if blocks[index] == 0 && seal.has_data() => *seal = Seal::LOST,
+                Some(metadata) if seal.has_data() => *seal = self.state.seal_on_disk(seal, metadata, data),
+                _ => {}
+            }
+            if !seal.has_data() {
+                data.fill(0);
+            }
+        }
+        if is_in_order
+            && self.state.is_tracked
+            && crate::gatherer::is_scattered(stretches(blocks).count(), seals.len())
+        {
+            store.gatherer.ask(piece.set);
         }
         Ok(buf)
     }
 
-    /// Fills in a piece's current seals, and returns its extent. On the `inline` layout they have no tags.
-    pub(super) async fn seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
-        if self.state().tracked {
-            self.store.checked_seals(piece, seals).await
-        } else {
-            self.store.untracked_seals(piece, seals)
+    /// Reads a piece from its set's run, and returns whether its stamps prove it all.
+    async fn read_run(
+        &self,
+        run: Run,
+        piece: &Piece,
+        seals: &mut [Seal],
+        (buf, at): (Buf, usize),
+    ) -> (bool, Buf) {
+        let (media, count) = (&self.store.media, seals.len());
+        let (first, mut metadata) =
+            (run.start.block().unwrap_or(0) + piece.within.start as u64, media.metadata(count));
+        // An error may concern a block that is no longer this set's.
+        let (result, buf) = media.disk.read(first, buf, bytes(at..at + count), &mut metadata).await;
+        let prove = |((seal, metadata), sector): ((&mut Seal, &Metadata), u64)| {
+            stamp::stamped_seal(&media.keys, run, sector, metadata)
+                .filter(Seal::has_data)
+                .map(|it| *seal = it)
+                .is_some()
+        };
+        (result.is_ok() && seals.iter_mut().zip(&metadata).zip(piece.sectors()).all(prove), buf)
+    }
+
+    fn note_slow_read(&self, piece: &Piece, run: Option<Run>) {
+        self.state.reads[1].fetch_add(1, Relaxed);
+        // In a set that is whole, the read has met an unwritten or a damaged sector, and no new run would help.
+        if run.is_none() && self.state.is_tracked {
+            let count = self.store.map.with(piece.set.page, |page| page.count_slow_read(piece.set.entry));
+            self.store.gatherer.ask_after_slow_reads(piece.set, count.unwrap_or(0));
         }
     }
 }
 
-impl<D: Disk, A: Anchor> Store<D, A> {
-    pub(crate) async fn checked_seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
-        match self.seals_in_memory(piece, None, seals) {
-            Ok(extent) => extent,
-            Err(_) => Box::pin(self.seals_from_disk(piece, seals)).await,
-        }
-    }
-
-    /// Fills in a piece's seals and returns its extent, or names the set sector that it needs.
-    fn seals_in_memory(
-        &self,
-        piece: &Piece,
-        loaded: Option<(StoredSet, Option<&SetSector>)>,
-        seals: &mut [Seal],
-    ) -> Result<Option<Extent>, StoredSet> {
-        let found = self.shards.with(piece.set.page, |page| {
-            page.seals(piece, &self.tree, loaded, seals)?;
-            Ok(page.place(piece.set.entry).and_then(Place::extent))
-        });
-        found.unwrap_or_else(|| {
-            seals.fill(Seal::UNWRITTEN);
-            Ok(None)
-        })
-    }
-
-    async fn seals_from_disk(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
-        let _loading = self.shards.lock_loading(piece.set).await;
-        let mut loaded: Option<(StoredSet, Option<Box<SetSector>>)> = None;
-        // A checkpoint may replace the set sector while it is being read. That shows as another one being
-        // needed, and so is never taken for damage.
-        let extent = loop {
-            let at_hand = loaded.as_ref().map(|(stored, sector)| (*stored, sector.as_deref()));
-            match self.seals_in_memory(piece, at_hand, seals) {
-                Ok(extent) => break extent,
-                // Once the store has stopped, the caller drops whatever this finds.
-                Err(stored) => {
-                    let read =
-                        self.journal.vital_to_cache("reading a set sector", self.load_set(stored).await);
-                    loaded = Some((stored, read.unwrap_or(None)));
-                }
-            }
-        };
-        // Only now, since the cache may evict it at once.
-        if let Some((stored, Some(sector))) = loaded {
-            self.cache_set(piece.set, stored, sector);
-        }
-        extent
-    }
-
-    pub(crate) fn untracked_seals(&self, piece: &Piece, seals: &mut [Seal]) -> Option<Extent> {
-        let place = self.shards.with(piece.set.page, |page| page.place(piece.set.entry)).flatten();
-        seals.fill(untracked_seal(place));
-        place.and_then(Place::extent)
-    }
-
-    /// Reads a set sector, and returns it only if it matches its leaf. It fails if the whole disk does.
-    pub(crate) async fn load_set(&self, stored: StoredSet) -> io::Result<Option<Box<SetSector>>> {
-        let check = |block: &[u8; SECTOR_SIZE]| {
-            let sector: &SetSector = zerocopy::transmute_ref!(block);
-            (self.tree.hash_block(block) == stored.leaf).then(|| Box::new(sector.clone()))
-        };
-        read_or_give_up(&self.disk, self.geometry.set_sector(stored.extent, stored.slot), check).await
-    }
-
-    pub(crate) fn cache_set(&self, set: SetKey, stored: StoredSet, sector: Box<SetSector>) {
-        if self.cache.is_enabled()
-            && self.shards.with(set.page, |page| page.cache(set.entry, stored, sector, &self.tree))
-                == Some(true)
-        {
-            self.cache.admit(set, &self.shards);
-        }
-    }
+fn keep(seals: &mut [Seal], blocks: &mut [u64]) -> impl FnMut(usize, Entry) {
+    |index, entry| (seals[index], blocks[index]) = (entry.seal, entry.data_block().unwrap_or(0))
 }

@@ -11,7 +11,7 @@ use crate::rig::Read::Value;
 use crate::rig::{BUDGETS, DEVICE_SECRET, Ram, Rig, seal_of, volume_id};
 use crate::{one_volume, refusal};
 
-const PROGRESS_BLOCKS: [u64; 2] = [384, 448];
+const RING: [u64; 8] = [320, 321, 322, 323, 368, 369, 370, 371];
 
 /// Takes a copy of the anchor, has `go_on` write 2 to the first sector of some volume, and puts the copy back.
 fn is_refused_and_salvaged(volume: usize, go_on: impl Fn(&mut Rig)) {
@@ -39,7 +39,10 @@ fn is_refused_and_salvaged(volume: usize, go_on: impl Fn(&mut Rig)) {
 }
 
 fn lap_the_journal(rig: &mut Rig) {
-    (0..40).for_each(|_| rig.write(0, 0..1, 2).unwrap());
+    for _ in 0..40 {
+        rig.write(0, 0..1, 2).unwrap();
+        rig.run(rig.volume(0).flush()).unwrap();
+    }
 }
 
 #[test]
@@ -65,39 +68,40 @@ fn an_anchor_from_before_a_volume_was_made_is_noticed() {
 }
 
 #[test]
-fn without_a_progress_block_the_journal_shows_an_old_anchor() {
-    for restarts in [false, true] {
-        is_refused_and_salvaged(0, |rig| {
-            if restarts {
-                rig.reopen();
-                rig.write(0, 0..1, 2).unwrap();
-            } else {
-                lap_the_journal(rig);
-            }
-            rig.flip(&PROGRESS_BLOCKS);
-        });
+fn without_the_ring_the_journal_shows_an_old_anchor() {
+    for (layout, restarts) in Layout::ALL.into_iter().flat_map(|layout| [(layout, false), (layout, true)]) {
+        let mut rig = one_volume(layout);
+        rig.restart();
+        let old = rig.media.anchor.borrow().clone();
+        if restarts {
+            rig.reopen();
+            rig.write(0, 0..1, 2).unwrap();
+        } else {
+            lap_the_journal(&mut rig);
+        }
+        rig.media.blocks.borrow_mut().retain(|at, _| !RING.contains(at));
+        rig.media.anchor.replace(old);
+        assert_eq!(refusal(&rig), Refusal::Ahead, "{layout}");
     }
 }
 
 #[test]
 fn a_lost_write_is_remembered_until_the_volume_has_a_new_writer() {
-    for (layout, is_overwritten) in
-        Layout::ALL.into_iter().flat_map(|layout| [(layout, false), (layout, true)])
-    {
+    for layout in Layout::ALL {
         let mut rig = one_volume(layout);
         rig.write(0, 0..1, 1).unwrap();
         rig.run(rig.volume(0).flush()).unwrap();
-        let [block] = rig.blocks_starting_with(&1u64.to_le_bytes())[..] else { panic!("one data block") };
-        let old = rig.media.blocks.borrow()[&block].clone();
+        let flushed = rig.media.blocks.borrow().clone();
         rig.write(0, 0..1, 2).unwrap();
-        rig.media.blocks.borrow_mut().insert(block, old);
-        if is_overwritten {
-            rig.write(0, 0..1, 3).unwrap();
-        }
+        rig.media.blocks.replace(flushed);
         rig.media.lost_power.set(true);
         for _ in 0..2 {
             rig.reopen();
-            assert_eq!(rig.volume(0).may_lack_writes(), !is_overwritten, "{layout}");
+            assert_eq!(
+                (rig.volume(0).may_lack_writes(), rig.read(0, 0..1)),
+                (true, vec![Value(1)]),
+                "{layout}"
+            );
         }
         rig.run(rig.volume(0).claim(WriterId::random())).unwrap();
         rig.reopen();

@@ -44,7 +44,7 @@ fn a_label_that_is_cut_short_leaves_the_one_before() {
             rig.reopen();
             assert_eq!(
                 rig.run(rig.store.label()),
-                Ok(StoredLabel { bytes: vec![1; 9000], is_degraded: true })
+                Ok(StoredLabel { bytes: vec![1; 9000], is_degraded: false })
             );
         }
     }

@@ -3,8 +3,10 @@
 mod ahead;
 mod inline;
 mod label;
+mod migration;
 mod rig;
 mod salvage;
+mod space;
 mod table;
 
 use std::collections::BTreeMap;
@@ -49,7 +51,10 @@ proptest! {
             let first = page - 300 + first;
             match kind {
                 0 => rig.reopen(),
-                1 => rig.restart(),
+                1 => {
+                    rig.restart();
+                    rig.audit();
+                }
                 2 => drop(rig.run(rig.volume(volume).flush()).unwrap()),
                 3..6 => {
                     let sectors = first..first + count * count / 2 + 1;
@@ -74,6 +79,8 @@ fn a_rolled_back_disk_is_refused_after_a_checkpoint_or_a_flush() {
         let mut rig = one_volume(layout);
         rig.write(0, 0..1, 1).unwrap();
         rig.restart();
+        rig.write(0, 1..2, 1).unwrap();
+        rig.run(rig.volume(0).flush()).unwrap();
         let old = rig.media.blocks.borrow().clone();
         rig.write(0, 0..1, 2).unwrap();
         rig.run(rig.volume(0).flush()).unwrap();
@@ -110,7 +117,7 @@ fn a_damaged_set_sector_loses_only_its_set_and_heals_when_rewritten() {
         let mut rig = one_volume(layout);
         rig.write(0, set - 2..set, 1).unwrap();
         rig.restart();
-        rig.flip(&rig.blocks_starting_with(b"HazelSet"));
+        rig.flip(&rig.live(b"HazelSet"));
         rig.write(0, set - 1..set + 1, 2).unwrap();
         for _ in 0..2 {
             assert_eq!(rig.read(0, set - 3..set + 2), [Refused, Refused, Value(2), Value(2), Value(0)]);
@@ -129,7 +136,7 @@ fn a_leaf_page_survives_one_bad_mirror_and_loses_only_its_sets_with_two() {
         let mut rig = one_volume(layout);
         rig.write(0, 0..3, 1).unwrap();
         rig.restart();
-        let mirrors = rig.blocks_starting_with(b"HazelLef");
+        let mirrors = rig.live(b"HazelLef");
         rig.write(0, page..page + 1, 2).unwrap();
         rig.restart();
 
@@ -147,38 +154,13 @@ fn a_leaf_page_survives_one_bad_mirror_and_loses_only_its_sets_with_two() {
 }
 
 #[test]
-fn a_disk_that_cannot_grow_is_full_until_its_damaged_page_is_back_or_rewritten() {
-    for layout in Layout::ALL {
-        for passes in [true, false] {
-            let (set, page) = spans(layout);
-            let mut rig = Rig::new(layout, 672 + 7 * set / 2, &[(MAX_SECTORS, Freshness)]);
-            rig.write(0, 0..1, 1).unwrap();
-            rig.restart();
-            let mirrors = rig.blocks_starting_with(b"HazelLef");
-            rig.flip(&mirrors);
-            rig.reopen();
-            assert_eq!(rig.write(0, page..page + 1, 2), Err(IoError::NoSpace));
-
-            if passes {
-                rig.flip(&mirrors);
-            } else {
-                rig.run(rig.volume(0).deallocate(0..page)).unwrap();
-            }
-            rig.restart();
-            rig.write(0, page..page + 1, 2).unwrap();
-            assert_eq!(rig.read(0, 0..1), [Value(passes.into())]);
-        }
-    }
-}
-
-#[test]
 fn a_page_that_is_damaged_on_one_side_of_a_crash_never_reads_as_zeroes() {
     for layout in Layout::ALL {
         for damaged_before in [true, false] {
             let mut rig = one_volume(layout);
             rig.write(0, 0..3, 1).unwrap();
             rig.restart();
-            let mirrors = rig.blocks_starting_with(b"HazelLef");
+            let mirrors = rig.live(b"HazelLef");
             if damaged_before {
                 rig.flip(&mirrors);
                 rig.reopen();
@@ -187,7 +169,10 @@ fn a_page_that_is_damaged_on_one_side_of_a_crash_never_reads_as_zeroes() {
             rig.run(rig.volume(0).deallocate(2..3)).unwrap();
             rig.flip(&mirrors);
             rig.reopen();
-            assert_eq!(rig.read(0, 0..3), [Refused, Value(2), Value(0)]);
+            assert_eq!(
+                rig.read(0, 0..3),
+                [if damaged_before { Value(1) } else { Refused }, Value(2), Value(0)]
+            );
         }
     }
 }
@@ -211,7 +196,7 @@ fn an_outage_of_any_length_during_a_checkpoint_loses_nothing() {
 }
 
 #[test]
-fn a_failed_write_leaves_each_sector_old_or_new_even_once_anchored() {
+fn a_failed_write_changes_nothing() {
     for layout in Layout::ALL {
         let mut rig = one_volume(layout);
         rig.write(0, 0..2, 1).unwrap();
@@ -220,35 +205,15 @@ fn a_failed_write_leaves_each_sector_old_or_new_even_once_anchored() {
         rig.media.full.set(false);
         rig.run(rig.volume(0).flush()).unwrap();
         for _ in 0..2 {
-            assert_eq!(rig.read(0, 0..3), [Value(2), Value(1), Value(0)]);
+            assert_eq!(rig.read(0, 0..3), [Value(1), Value(1), Value(0)]);
             rig.reopen();
         }
     }
 }
 
 #[test]
-fn a_full_disk_takes_writes_again_after_a_deallocation_or_once_it_has_grown() {
-    for layout in Layout::ALL {
-        let (set, _) = spans(layout);
-        let mut rig = Rig::new(layout, 672 + 7 * set / 2, &[(MAX_SECTORS, Freshness)]);
-        let write_set = |rig: &Rig, nth: u64| rig.write(0, nth * set..nth * set + 1, nth + 1);
-        assert_eq!([0, 1, 2].map(|nth| write_set(&rig, nth)), [Ok(()), Ok(()), Err(IoError::NoSpace)]);
-        rig.run(rig.volume(0).deallocate(0..set)).unwrap();
-        assert_eq!([2, 3].map(|nth| write_set(&rig, nth)), [Ok(()), Err(IoError::NoSpace)]);
-        rig.media.capacity.set(40_000);
-        (3..100).for_each(|nth| write_set(&rig, nth).unwrap());
-        rig.reopen();
-        assert_eq!(
-            [0, set, 2 * set, 99 * set].map(|at| rig.read(0, at..at + 1)[0]),
-            [0, 2, 3, 100].map(Value)
-        );
-    }
-}
-
-#[test]
 fn the_largest_volume_costs_only_what_was_touched() {
     for layout in Layout::ALL {
-        let (set, _) = spans(layout);
         let mut rig = one_volume(layout);
         for (value, at) in (1..).zip([0, MAX_SECTORS / 2, MAX_SECTORS - 1]) {
             rig.write(0, at..at + 1, value).unwrap();
@@ -256,7 +221,7 @@ fn the_largest_volume_costs_only_what_was_touched() {
         assert_eq!(rig.write(0, MAX_SECTORS..MAX_SECTORS + 1, 9), Err(IoError::OutOfRange));
         rig.media.blocks_read.take();
         rig.restart();
-        assert!(rig.media.blocks_read.get() < 100 && rig.media.length.get() < 64 * set + 1000);
+        assert!(rig.media.blocks_read.get() < 100 && rig.media.length.get() < 2000);
         assert_eq!(rig.read(0, MAX_SECTORS - 1..MAX_SECTORS), [Value(3)]);
         rig.run(rig.volume(0).deallocate(0..MAX_SECTORS)).unwrap();
         rig.reopen();

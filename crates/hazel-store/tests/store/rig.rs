@@ -17,7 +17,8 @@ use hazel_core::{
     Version, VolumeId,
 };
 use hazel_store::{
-    Anchor, Blueprint, Budgets, Disk, Fault, LastRun, Metadata, OpenError, Refresh, Store, Volume, VolumeSpec,
+    Anchor, Blueprint, Budgets, Disk, Fault, Gather, Holdings, LastRun, Metadata, OpenError, Store, Volume,
+    VolumeSpec,
 };
 use zeroize::Zeroizing;
 
@@ -31,33 +32,33 @@ pub(crate) struct Media {
     pub(crate) capacity: Cell<u64>,
     pub(crate) anchor: RefCell<Vec<u8>>,
     pub(crate) blocks_read: Cell<u64>,
-    /// Makes ordinary writes fail, after their first block.
+    /// Makes writes of data fail, after their first block.
     pub(crate) full: Cell<bool>,
     /// How many reads fail before the disk is back.
     pub(crate) outage: Cell<u32>,
     pub(crate) has_metadata: Cell<bool>,
     /// Every block with metadata that the disk was ever asked to write, and where.
     pub(crate) offered: RefCell<Vec<(u64, Vec<u8>)>>,
-    /// Makes updates of the anchor wait for ever.
-    pub(crate) anchor_hangs: Cell<bool>,
+    /// How many more changes, of the disk or the anchor, succeed.
+    pub(crate) changes_left: Cell<Option<u32>>,
+    /// What each change since the last flush has replaced.
+    pub(crate) unflushed: RefCell<Vec<(u64, Option<Vec<u8>>)>>,
+    pub(crate) writes: Cell<u64>,
+    pub(crate) flushes: Cell<u64>,
     /// Makes the next read of several blocks get a bit of the first one wrong.
     pub(crate) misreads: Cell<bool>,
     /// What the next start is told.
     pub(crate) lost_power: Cell<bool>,
-    /// The time of day, which stands still unless a test sets it.
-    pub(crate) now: Cell<Duration>,
+    pub(crate) starts: Cell<u64>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Ram(pub(crate) Rc<Media>);
 
 impl Ram {
-    fn put(&self, first: u64, blocks: impl Iterator<Item = Vec<u8>>, full: bool) -> io::Result<()> {
-        for (at, block) in (first..).zip(blocks).take(if full { 1 } else { usize::MAX }) {
-            assert!(at < self.0.length.get());
-            self.0.blocks.borrow_mut().insert(at, block);
-        }
-        if full { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    fn change(&self) -> io::Result<()> {
+        let left = self.0.changes_left.replace(self.0.changes_left.get().map(|left| left.saturating_sub(1)));
+        if left == Some(0) { Err(io::Error::other("the machine is off")) } else { Ok(()) }
     }
 }
 
@@ -70,23 +71,15 @@ impl Disk for Ram {
         Ok(self.0.capacity.get())
     }
 
-    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
-        self.read_with_metadata(block, buf, part, &mut []).await
-    }
-
-    async fn write(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        self.put(block, data.chunks(SECTOR_SIZE).map(Vec::from), self.0.full.get())
-    }
-
-    async fn write_durably(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        self.put(block, data.chunks(SECTOR_SIZE).map(Vec::from), false)
+    fn is_device(&self) -> bool {
+        self.0.capacity.get() < u64::MAX
     }
 
     fn has_metadata(&self) -> bool {
         self.0.has_metadata.get()
     }
 
-    async fn read_with_metadata(
+    async fn read(
         &self,
         block: u64,
         mut buf: Buf,
@@ -110,19 +103,25 @@ impl Disk for Ram {
         (Ok(()), buf)
     }
 
-    async fn write_with_metadata(
-        &self,
-        block: u64,
-        data: SharedBuf,
-        metadata: &[Metadata],
-    ) -> io::Result<()> {
-        let blocks = data.chunks(SECTOR_SIZE).zip(metadata).map(|(data, metadata)| [data, metadata].concat());
-        self.0.offered.borrow_mut().extend((block..).zip(blocks.clone()));
-        self.put(block, blocks, self.0.full.get())
+    async fn write(&self, first: u64, parts: &[SharedBuf], metadata: &[Metadata]) -> io::Result<()> {
+        self.change()?;
+        self.0.writes.update(|count| count + 1);
+        let join =
+            |(index, data): (usize, &[u8])| [data, metadata.get(index).map_or(&[], |it| &it[..])].concat();
+        let blocks: Vec<_> =
+            (first..).zip(parts.iter().flat_map(|it| it.chunks(SECTOR_SIZE)).enumerate().map(join)).collect();
+        self.0.offered.borrow_mut().extend(blocks.iter().take(metadata.len()).cloned());
+        let fails = self.0.full.get() && first >= REGIONS_START && !parts[0].starts_with(b"Hazel");
+        for (at, block) in blocks.into_iter().take(if fails { 1 } else { usize::MAX }) {
+            assert!(at < self.0.length.get());
+            self.0.unflushed.borrow_mut().push((at, self.0.blocks.borrow_mut().insert(at, block)));
+        }
+        if fails { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
 
     async fn flush(&self) -> io::Result<()> {
-        Ok(())
+        self.0.flushes.update(|count| count + 1);
+        self.change().map(|()| self.0.unflushed.borrow_mut().clear())
     }
 
     async fn grow(&self, blocks: u64) -> io::Result<()> {
@@ -136,12 +135,19 @@ impl Disk for Ram {
     }
 
     async fn zero(&self, blocks: Range<u64>) -> io::Result<()> {
+        self.change()?;
         self.discard(blocks).await;
         Ok(())
     }
 
     async fn discard(&self, blocks: Range<u64>) {
-        self.0.blocks.borrow_mut().extract_if(blocks, |_, _| true).for_each(drop);
+        if self.0.changes_left.get() != Some(0) {
+            let all = &mut *self.0.blocks.borrow_mut();
+            self.0
+                .unflushed
+                .borrow_mut()
+                .extend(all.extract_if(blocks, |_, _| true).map(|(at, old)| (at, Some(old))));
+        }
     }
 }
 
@@ -151,9 +157,7 @@ impl Anchor for Ram {
     }
 
     async fn store(&self, bytes: &[u8]) -> io::Result<()> {
-        if self.0.anchor_hangs.get() {
-            std::future::pending::<()>().await;
-        }
+        self.change()?;
         self.0.anchor.replace(bytes.into());
         Ok(())
     }
@@ -185,19 +189,19 @@ pub(crate) enum Read {
     Refused,
 }
 
-/// No time passes, so the refresher does one set each time the store is opened.
+/// No time passes, so the gatherer does one set each time the store is opened.
 pub(crate) const BUDGETS: Budgets = Budgets {
     cache: 2 * SECTOR_SIZE,
     pending: 16 << 10,
-    hashers: 0,
-    refresh: Some(Refresh { slow_reads: 1, rate: NonZero::<u64>::MIN }),
+    gather: Some(Gather { slow_reads: 1, rate: NonZero::<u64>::MIN }),
 };
+pub(crate) const REGIONS_START: u64 = 512 + 32;
 pub(crate) const DEVICE_SECRET: [u8; 32] = [9; 32];
 
 /// The sectors of a set, and those that one leaf page describes.
 pub(crate) fn spans(layout: Layout) -> (u64, u64) {
     let set = layout.set_sectors() as u64;
-    (set, set * if layout == Layout::Plain { 192 } else { 128 })
+    (set, set * if layout == Layout::Plain { 176 } else { 112 })
 }
 
 pub(crate) fn seal_of(value: u64) -> Seal {
@@ -215,7 +219,7 @@ pub(crate) fn open(media: &Rc<Media>) -> Result<Rig, OpenError> {
         Ram(media.clone()),
         BUDGETS,
         LastRun { acknowledged: None, may_have_lost_cache: media.lost_power.take() },
-        media.now.get(),
+        media.starts.replace(media.starts.get() + 1) << 32,
     ))?);
     let maintained = store.clone();
     let maintenance = RefCell::new(Box::pin(async move { maintained.maintain(&Stopped).await }) as _);
@@ -227,11 +231,14 @@ impl Rig {
         let has_metadata = (layout == Layout::Inline).into();
         let ram = Ram(Rc::new(Media { capacity: capacity.into(), has_metadata, ..Media::default() }));
         let spec = |(index, &(sectors, protection))| VolumeSpec { id: volume_id(index), sectors, protection };
-        let volumes = volumes.iter().enumerate().map(spec).collect();
+        let volumes = volumes.iter().enumerate().map(spec).collect::<Vec<_>>();
         let secret = Key::from_bytes(&DEVICE_SECRET);
-        let blueprint = Blueprint { device: DeviceId::random(), secret, layout, journal_blocks: 32, volumes };
+        let blueprint =
+            Blueprint { device: DeviceId::random(), secret, layout, journal_blocks: 32, region_blocks: 256 };
         block_on(hazel_store::create(&ram, &ram, blueprint)).expect("the blueprint is valid");
-        open(&ram.0).expect("a new disk opens")
+        let rig = open(&ram.0).expect("a new disk opens");
+        assert_eq!(rig.run(rig.store.provide(&volumes)).expect("the disk works"), []);
+        rig
     }
 
     /// Opens the disk again without closing it, as after a kill.
@@ -275,6 +282,21 @@ impl Rig {
             }
         };
         seals.iter().zip(data.chunks(SECTOR_SIZE)).map(judge).collect()
+    }
+
+    /// Checks that no block has two owners, is free while in use, or has leaked. Returns those that the tree names.
+    pub(crate) fn audit(&self) -> Vec<u64> {
+        let holdings = block_on(Holdings::of(Ram(self.media.clone()), &self.media.anchor.borrow()));
+        let Holdings { mut named, listed, may_leak, .. } = holdings.expect("the disk is sound");
+        named.sort_unstable();
+        assert_eq!((&named, may_leak), (&listed, false));
+        named
+    }
+
+    /// Those of the blocks with this magic number that are in use.
+    pub(crate) fn live(&self, magic: &[u8]) -> Vec<u64> {
+        let named = self.audit();
+        self.blocks_starting_with(magic).into_iter().filter(|block| named.contains(block)).collect()
     }
 
     /// The blocks that carry one of the formats' magic numbers.

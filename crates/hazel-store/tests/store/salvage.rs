@@ -12,12 +12,12 @@ use crate::rig::Read::Value;
 use crate::rig::{BUDGETS, Blocks, DEVICE_SECRET, Ram, Rig, seal_of, spans, volume_id};
 
 /// The blocks between the headers and the journal.
-const DIRECTORY: Range<u64> = 16..512;
+const RING: Range<u64> = 16..512;
 
-/// Undoes the checkpoints since `before`, as far as their directories go, and salvages without the anchor.
+/// Undoes the checkpoints since `before`, as far as the ring goes, and salvages without the anchor.
 fn salvage_from(rig: &mut Rig, before: &Blocks) {
-    rig.media.blocks.borrow_mut().retain(|at, _| !DIRECTORY.contains(at));
-    rig.media.blocks.borrow_mut().extend(before.range(DIRECTORY).map(|(at, block)| (*at, block.clone())));
+    rig.media.blocks.borrow_mut().retain(|at, _| !RING.contains(at));
+    rig.media.blocks.borrow_mut().extend(before.range(RING).map(|(at, block)| (*at, block.clone())));
     let salvaging = async {
         let (disk, secret) = (Ram(rig.media.clone()), Key::from_bytes(&DEVICE_SECRET));
         let mut salvage = Salvage::examine(disk, None, rig.store.device(), secret, BUDGETS).await?;

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::rig::Read::Value;
-use crate::rig::{Rig, spans, volume_id};
+use crate::rig::{REGIONS_START, Rig, spans, volume_id};
 
 const LEVELS: [Protection; 3] = [Freshness, Integrity, Protection::None];
 
@@ -62,16 +62,19 @@ proptest! {
 fn a_removed_volume_gives_all_its_space_back_and_fails_its_old_handles() {
     for layout in Layout::ALL {
         let ((set, page), rig) = (spans(layout), Rig::new(layout, u64::MAX, &[]));
-        let mut lengths = Vec::new();
+
         for index in 0..60 {
             rig.run(rig.store.provide(&[spec(index, 2 * page)])).unwrap();
             [0, set, page].into_iter().for_each(|first| rig.write(index, first..first + 1, 1).unwrap());
             let handle = rig.volume(index);
             rig.run(rig.store.remove(&[volume_id(index)])).unwrap();
             assert_eq!(rig.run(handle.read(0, &mut [Seal::LOST])).err(), Some(IoError::OutOfRange));
-            lengths.push(rig.media.length.get());
+            assert_eq!(rig.audit(), []);
         }
-        assert_eq!(lengths.first(), lengths.last());
+        assert!(
+            rig.media.length.get() <= REGIONS_START + 12 * 256,
+            "an empty file has at most its twelve regions of slack"
+        );
     }
 }
 

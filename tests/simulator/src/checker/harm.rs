@@ -20,7 +20,7 @@ pub(crate) enum Role {
     /// Marks a sector of an untracked set as lost.
     Filler,
     Journal,
-    /// The header or the directory.
+    /// The header, the ring, or a block of the tree above the leaf pages.
     Root,
 }
 
@@ -63,7 +63,7 @@ impl State {
         }
     }
 
-    /// An untracked set shows whatever its extent holds, also in blocks that were last written as something else.
+    /// An untracked set shows whatever its blocks hold, also those that were last written as something else.
     fn damage_untracked(&mut self, now: Tick) {
         for protection in [Protection::None, Protection::Integrity] {
             if is_untracked(self.layout, protection) {
@@ -140,7 +140,7 @@ impl Checker {
         self.state.borrow_mut().harm.must_refuse = true;
     }
 
-    /// The header, the directory and the journal are genuine again.
+    /// The header, the top of the tree and the journal are genuine again.
     pub(crate) fn vitals_restored(&self) {
         let harm = &mut self.state.borrow_mut().harm;
         (harm.may_refuse, harm.must_refuse) = (false, false);

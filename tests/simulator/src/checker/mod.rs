@@ -272,6 +272,12 @@ impl Checker {
         self.state.borrow_mut().volumes[volume].sectors.values_mut().for_each(Sector::accept_loss);
     }
 
+    /// The server was killed between a failed flush and its record of that. Flushed writes are still checked.
+    pub(crate) fn loss_went_unseen(&self) {
+        let volumes = self.state.borrow().volumes.len();
+        (0..volumes).for_each(|volume| self.loss_accepted(volume));
+    }
+
     pub(crate) fn gateway_is_closing(&self) {
         self.state.borrow_mut().gateway_is_closing = true;
     }

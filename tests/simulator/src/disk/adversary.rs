@@ -57,8 +57,14 @@ impl Adversary {
         let (odds, length) = (sim.random.pick(&[1, 1, 4]), self.disk.platter.borrow().length);
         replays.retain(|replay| replay.block < length && sim.random.one_in(odds));
         for Replay { block, address: (volume, sector), bytes, kinds } in &replays {
-            self.disk.platter.borrow_mut().blocks.entry(*block).or_default().role =
-                Some(Role::Data(*volume, *sector));
+            self.disk
+                .platter
+                .borrow_mut()
+                .blocks
+                .entry(*block)
+                .or_default()
+                .role
+                .get_or_insert(Role::Data(*volume, *sector));
             self.replace(*block, Bytes::Data(bytes.clone()));
             kinds.iter().for_each(|kind| sim.count(*kind));
         }
@@ -70,9 +76,9 @@ impl Adversary {
         self.replace(self.disk.last_journal_block.get(), Bytes::Hole);
     }
 
-    /// What an operator does with a refused disk: puts back the genuine header, directory and journal.
+    /// What an operator does with a refused disk: puts back the genuine header, top of the tree and journal.
     pub(crate) fn restore_vitals(&self) {
-        note!(self.disk.sim, "operator: restores the header, the directory and the journal");
+        note!(self.disk.sim, "operator: restores the header, the top of the tree and the journal");
         let mut platter = self.disk.platter.borrow_mut();
         platter.truncated = None;
         for block in platter.blocks.values_mut().filter(|block| block.role.is_some_and(Role::is_vital)) {

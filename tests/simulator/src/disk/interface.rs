@@ -22,15 +22,15 @@ impl Disk for SimDisk {
         if self.is_device { self.blocks() } else { Ok(1 << 40) }
     }
 
-    async fn read(&self, block: u64, buf: Buf, part: Range<usize>) -> (io::Result<()>, Buf) {
-        self.read_with_metadata(block, buf, part, &mut []).await
+    fn is_device(&self) -> bool {
+        self.is_device
     }
 
     fn has_metadata(&self) -> bool {
         self.has_metadata
     }
 
-    async fn read_with_metadata(
+    async fn read(
         &self,
         block: u64,
         mut buf: Buf,
@@ -49,21 +49,8 @@ impl Disk for SimDisk {
         (Err(io::Error::other("the disk failed a read")), buf)
     }
 
-    fn write(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
-        self.put(block, data, &[], false)
-    }
-
-    fn write_with_metadata(
-        &self,
-        block: u64,
-        data: SharedBuf,
-        metadata: &[Metadata],
-    ) -> impl Future<Output = io::Result<()>> {
-        self.put(block, data, metadata, false)
-    }
-
-    fn write_durably(&self, block: u64, data: SharedBuf) -> impl Future<Output = io::Result<()>> {
-        self.put(block, data, &[], true)
+    async fn write(&self, block: u64, parts: &[SharedBuf], metadata: &[Metadata]) -> io::Result<()> {
+        self.put(block, parts, metadata).await
     }
 
     async fn flush(&self) -> io::Result<()> {
@@ -79,9 +66,10 @@ impl Disk for SimDisk {
         note!(self.sim, "disk: fails a flush");
         self.sim.count(Event::FlushFailed);
         if !self.sim.random.one_in(3) {
-            for role in platter.lose_cache(&self.sim.random) {
+            for role in platter.lose_cache(&self.sim, |role| self.may_tear(role)) {
                 note!(self.sim, "disk: drops a change to {role:?}");
                 self.checker.disk_dropped(role);
+                self.has_unrecorded_loss.set(true);
             }
         }
         Err(io::Error::other("the disk failed a flush"))
@@ -100,7 +88,7 @@ impl Disk for SimDisk {
 
     async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
         self.change(|_| {}).await?;
-        if self.is_full() {
+        if self.is_full() && !blocks.clone().all(|at| self.platter.borrow().has_space(at)) {
             return Err(self.out_of_space());
         }
         self.platter.borrow_mut().reserve(blocks, self.sim.tick());
@@ -112,7 +100,7 @@ impl Disk for SimDisk {
     }
 
     async fn discard(&self, blocks: Range<u64>) {
-        self.stamps.borrow_mut().trimmed(&blocks);
+        self.platter.borrow_mut().release(&blocks);
         let left = match self.sim.random.within(0..4) {
             0 => return self.delay().await,
             1 => Bytes::Data([0xEE; SECTOR_SIZE].into()),

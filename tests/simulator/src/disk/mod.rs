@@ -1,11 +1,13 @@
 //! A disk that reorders, tears, stalls, fails and fills up.
 
 mod adversary;
+mod audit;
 mod interface;
 mod platter;
 mod stamps;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
@@ -20,7 +22,7 @@ use stamps::Stamps;
 
 use crate::checker::{Checker, Role};
 use crate::executor::{Sim, note};
-use crate::plan::Plan;
+use crate::plan::{JOURNAL_START, Plan, is_untracked};
 use crate::totals::Event;
 
 /// The store asks three times, so a block that failed more often would count as damaged.
@@ -67,6 +69,11 @@ pub(crate) struct Drive {
     is_device: bool,
     has_metadata: bool,
     keeps_history: bool,
+    journal: Range<u64>,
+    /// For each volume, whether its sectors are overwritten in place.
+    untracked: Vec<bool>,
+    /// The blocks that the anchor needs as they are, if it was audited.
+    anchored: RefCell<BTreeSet<u64>>,
     pub(crate) stamps: RefCell<Stamps>,
     platter: RefCell<Platter>,
     pub(crate) faults: DiskFaults,
@@ -75,6 +82,8 @@ pub(crate) struct Drive {
     /// Whether metadata was written since the anchor last was.
     pub(crate) checkpointing: Cell<bool>,
     last_journal_block: Cell<u64>,
+    /// Whether a failed flush has dropped changes, and the server has yet to record that.
+    pub(crate) has_unrecorded_loss: Cell<bool>,
 }
 
 #[derive(Clone)]
@@ -105,7 +114,14 @@ impl SimDisk {
             sim,
             checker,
             latency: plan.disk_latency,
-            is_device: plan.extents.is_some(),
+            is_device: plan.room.is_some(),
+            journal: JOURNAL_START..JOURNAL_START + plan.journal_blocks,
+            untracked: plan
+                .volumes
+                .iter()
+                .map(|volume| is_untracked(plan.layout, volume.spec.protection))
+                .collect(),
+            anchored: RefCell::default(),
             has_metadata: plan.layout == Layout::Inline,
             stamps: Stamps::new(plan).into(),
             keeps_history: plan.faults.hostile_disk,
@@ -114,6 +130,7 @@ impl SimDisk {
             changes: Cell::default(),
             checkpointing: Cell::default(),
             last_journal_block: Cell::default(),
+            has_unrecorded_loss: Cell::default(),
         }))
     }
 }
@@ -121,17 +138,29 @@ impl SimDisk {
 impl Drive {
     pub(crate) fn cut_power(&self) {
         let mut platter = self.platter.borrow_mut();
-        for role in platter.lose_cache(&self.sim.random) {
+        for role in platter.lose_cache(&self.sim, |role| self.may_tear(role)) {
             note!(self.sim, "disk: loses a change to {role:?}");
             self.sim.count(Event::BlockLost);
         }
         platter.lose_growth(&self.sim.random);
     }
 
+    /// A device without metadata may have sectors of 512 bytes. A volume with no protection is then torn as any disk
+    /// is, which the checker has no model of.
+    fn may_tear(&self, role: Option<Role>) -> bool {
+        !self.has_metadata && !matches!(role, Some(Role::Data(volume, _)) if self.untracked[volume])
+    }
+
+    fn check_unanchored(&self, at: u64) {
+        if self.anchored.borrow().contains(&at) {
+            self.sim.fail(format!("block {at} was changed while the anchor needs it"));
+        }
+    }
+
     /// What an operator does with a block device that is too small.
     pub(crate) fn enlarge(&self) {
         if self.is_device {
-            self.platter.borrow_mut().resize(1 << 20);
+            self.platter.borrow_mut().resize(1 << 14);
         }
     }
 
@@ -145,16 +174,16 @@ impl Drive {
         }
     }
 
-    fn role_of(&self, block: &[u8], durably: bool) -> Role {
+    fn role_of(&self, at: u64, block: &[u8]) -> Role {
         let volume = usize::from(block[12]);
         let index = u64::from_le_bytes(block[16..24].try_into().expect("eight bytes"));
         match (self.checker.secrecy.origin(block), &block[..8]) {
             (Some((volume, sector)), _) => Role::Data(volume, sector),
-            (None, _) if block.len() > SECTOR_SIZE => Role::Filler,
+            (None, _) if self.journal.contains(&at) => Role::Journal,
             (None, b"HazelSet") => Role::Set(volume, index),
             (None, b"HazelLef") => Role::Page(volume, index),
-            (None, _) if durably => Role::Journal,
-            (None, _) => Role::Root,
+            (None, magic) if at < JOURNAL_START || magic.starts_with(b"Hazel") => Role::Root,
+            (None, _) => Role::Filler,
         }
     }
 
@@ -184,43 +213,38 @@ impl Drive {
         io::ErrorKind::StorageFull.into()
     }
 
-    async fn put(&self, first: u64, data: SharedBuf, metadata: &[Metadata], durably: bool) -> io::Result<()> {
-        self.checker.secrecy.inspect(&data, "the disk");
+    async fn put(&self, first: u64, parts: &[SharedBuf], metadata: &[Metadata]) -> io::Result<()> {
+        parts.iter().for_each(|data| self.checker.secrecy.inspect(data, "the disk"));
         let block = |(index, data): (usize, &[u8])| {
             let bytes: Rc<[u8]> =
                 metadata.get(index).map_or_else(|| data.into(), |metadata| [data, metadata].concat().into());
-            (first + index as u64, self.role_of(&bytes, durably), bytes)
+            (first + index as u64, self.role_of(first + index as u64, &bytes), bytes)
         };
-        let blocks: Vec<_> = data.chunks(SECTOR_SIZE).enumerate().map(block).collect();
-        let offered = self.stamps.borrow_mut().offer(&self.sim, &blocks, &self.platter.borrow());
-        let short_of_space = Cell::new(false);
+        let blocks: Vec<_> =
+            parts.iter().flat_map(|data| data.chunks(SECTOR_SIZE)).enumerate().map(block).collect();
+        let offered = self.stamps.borrow_mut().offer(&self.sim, &blocks);
         let land = |whole: bool| {
             let odds = self.sim.random.pick(&[1, 2, 2, u64::MAX]);
             for (at, role, bytes) in &blocks {
                 if whole || self.sim.random.one_in(odds) {
-                    short_of_space.update(|short| short || !self.land(*at, bytes, *role, whole && durably));
+                    self.land(*at, bytes, *role);
                 }
             }
         };
         self.change(land).await?;
-        if short_of_space.get() {
-            return Err(self.out_of_space());
-        }
+
         self.stamps.borrow_mut().completed(offered);
         Ok(())
     }
 
-    /// Returns whether there was space.
-    fn land(&self, at: u64, bytes: &Rc<[u8]>, role: Role, durably: bool) -> bool {
+    fn land(&self, at: u64, bytes: &Rc<[u8]>, role: Role) {
+        self.check_unanchored(at);
         let mut platter = self.platter.borrow_mut();
         if at >= platter.length {
             self.sim.fail(format!("block {at} was written, past the end of the disk"));
         }
         if self.is_full() && !platter.has_space(at) {
-            if !matches!(role, Role::Data(..) | Role::Filler) {
-                self.sim.fail(format!("a full disk stopped the store: no space was reserved for {role:?}"));
-            }
-            return false;
+            self.sim.fail(format!("a full disk stopped the store: no space was reserved for {role:?}"));
         }
         note!(self.sim, "disk: block {at} is written as {role:?}");
         self.sim.record(at ^ u64::from_le_bytes(*bytes.first_chunk().expect("a whole block")));
@@ -230,10 +254,6 @@ impl Drive {
         // No tenant uses most of these, so the adversary spends no time on them.
         block.role = Some(role).filter(|role| *role != Role::Filler);
         block.history.extend(self.keeps_history.then_some(bytes));
-        if durably {
-            block.persist(block.cached.len());
-        }
-        true
     }
 
     fn tally(&self, at: u64, role: Role) {
@@ -257,6 +277,7 @@ impl Drive {
             note!(self.sim, "disk: blocks {blocks:?} are cleared (all of them: {whole})");
             let mut platter = self.platter.borrow_mut();
             for at in platter.occupied(blocks.clone()) {
+                self.check_unanchored(at);
                 if whole || self.sim.random.one_in(2) {
                     platter.change(at, bytes.clone(), self.sim.tick());
                 }
@@ -281,14 +302,7 @@ impl Drive {
             if alone && block.is_some_and(|block| matches!(block.role, Some(Role::Set(..)))) {
                 self.sim.count(Event::CacheMiss);
             }
-            let (data, rest) = match block.map_or(&Bytes::Hole, |block| block.current()) {
-                Bytes::Hole => (&[0; SECTOR_SIZE][..], &[][..]),
-                Bytes::Data(bytes) => bytes.split_at(SECTOR_SIZE),
-                Bytes::Unreadable => return false,
-            };
-            out.copy_from_slice(data);
-            metadata.next().into_iter().for_each(|metadata| *metadata = rest.try_into().unwrap_or([0; _]));
-            true
+            block.map_or(&Bytes::Hole, |block| block.current()).copy_to(out, metadata.next())
         })
     }
 }

@@ -5,9 +5,12 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use hazel_core::{SECTOR_SIZE, Seal};
+use hazel_store::Metadata;
 
 use crate::checker::Role;
+use crate::executor::Sim;
 use crate::random::Random;
+use crate::totals::Event;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) enum Bytes {
@@ -20,10 +23,30 @@ pub(super) enum Bytes {
 }
 
 impl Bytes {
+    /// Returns whether it can be read.
+    pub(super) fn copy_to(&self, data: &mut [u8], metadata: Option<&mut Metadata>) -> bool {
+        let (bytes, rest) = match self {
+            Self::Hole => (&[0; SECTOR_SIZE][..], &[][..]),
+            Self::Data(bytes) => bytes.split_at(SECTOR_SIZE),
+            Self::Unreadable => return false,
+        };
+        data.copy_from_slice(bytes);
+        metadata.into_iter().for_each(|metadata| *metadata = rest.try_into().unwrap_or([0; _]));
+        true
+    }
+
+    /// Takes each 512 bytes from this or from `newer`.
+    fn torn(&self, newer: &Self, random: &Random) -> Option<Self> {
+        let (mut bytes, mut new) = ([0; SECTOR_SIZE], [0; SECTOR_SIZE]);
+        (self.copy_to(&mut bytes, None) && newer.copy_to(&mut new, None)).then_some(())?;
+        let parts = bytes.chunks_mut(512).zip(new.chunks(512)).filter(|_| random.one_in(2));
+        parts.for_each(|(old, new)| old.copy_from_slice(new));
+        Some(Self::Data(bytes.into()))
+    }
     /// Whether both are one sealed sector, whatever their stamps.
     pub(super) fn is_restamped(&self, other: &[u8]) -> bool {
         const SEALED: usize = SECTOR_SIZE + size_of::<Seal>();
-        matches!(self, Self::Data(bytes) if bytes.len() > SECTOR_SIZE && bytes.get(..SEALED) == other.get(..SEALED))
+        matches!(self, Self::Data(bytes) if bytes.iter().take(SEALED).eq(other.iter().take(SEALED)))
     }
 }
 
@@ -100,6 +123,15 @@ impl Platter {
         self.reservations.push((now, blocks));
     }
 
+    /// Gives up the reservations of these blocks.
+    pub(super) fn release(&mut self, blocks: &Range<u64>) {
+        let rest = |(made, held): (u64, Range<u64>)| {
+            [(made, held.start..held.end.min(blocks.start)), (made, held.start.max(blocks.end)..held.end)]
+        };
+        self.reservations =
+            self.reservations.drain(..).flat_map(rest).filter(|(_, it)| !it.is_empty()).collect();
+    }
+
     pub(super) fn has_space(&self, at: u64) -> bool {
         self.reservations.iter().any(|(_, blocks)| blocks.contains(&at))
             || self.blocks.get(&at).is_some_and(|block| *block.current() != Bytes::Hole)
@@ -116,8 +148,13 @@ impl Platter {
         self.durable_length = self.durable_length.max(length);
     }
 
-    /// Leaves each block with any one of its versions. Returns the roles of those that lost their newest.
-    pub(super) fn lose_cache(&mut self, random: &Random) -> Vec<Option<Role>> {
+    /// Leaves each block with any one of its versions, or torn. Returns the roles of those that lost their newest.
+    pub(super) fn lose_cache(
+        &mut self,
+        sim: &Sim,
+        may_tear: impl Fn(Option<Role>) -> bool,
+    ) -> Vec<Option<Role>> {
+        let random = &sim.random;
         let (mut lost, kept_percent) = (Vec::new(), random.pick(&[0, 20, 50, 90]));
         for at in self.dirty.drain(..) {
             let block = self.blocks.entry(at).or_default();
@@ -125,9 +162,13 @@ impl Platter {
             if count > 0 && random.within(0..100) >= kept_percent {
                 let newest = block.current().clone();
                 block.cached.truncate(random.index(count));
-                // Losing only a refresh excuses nothing.
-                if !matches!(newest, Bytes::Data(newest) if block.current().is_restamped(&newest)) {
-                    lost.push(block.role);
+                lost.push(block.role);
+                if may_tear(block.role)
+                    && random.one_in(3)
+                    && let Some(torn) = block.current().torn(&newest, random)
+                {
+                    sim.count(Event::BlockTorn);
+                    block.cached.push((0, torn));
                 }
             }
             block.persist(block.cached.len());

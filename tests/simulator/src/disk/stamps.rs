@@ -1,7 +1,7 @@
 //! What an adversary remembers on the `inline` layout: every sector that the disk was ever offered, whole and with
 //! its valid stamp, whether it landed or not.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -10,12 +10,11 @@ use hazel_core::{Layout, SECTOR_SIZE};
 use super::platter::{Bytes, Platter};
 use crate::checker::Role;
 use crate::executor::Sim;
-use crate::plan::{Plan, set_span};
+use crate::plan::Plan;
 use crate::totals::Event;
 
-const SET: u64 = set_span(Layout::Inline);
-/// Setting a bit here makes a sector claim to be newer than any floor.
-const TOP_OF_SEQUENCE: usize = SECTOR_SIZE + 35;
+/// A byte of the stamp, for forgeries.
+const IN_STAMP: usize = SECTOR_SIZE + 63;
 
 struct Offer {
     block: u64,
@@ -41,8 +40,8 @@ pub(crate) struct Stamps {
     offers: Vec<Offer>,
     /// How many of them were made by servers that have ended.
     bygone: usize,
-    /// The volume and set that last wrote to each extent, by its first block.
-    owners: BTreeMap<u64, (usize, u64)>,
+    /// What each sector was last written as.
+    newest: BTreeMap<(usize, u64), Bytes>,
 }
 
 impl Stamps {
@@ -53,44 +52,29 @@ impl Stamps {
             one_process: plan.one_process,
             offers: Vec::new(),
             bygone: 0,
-            owners: BTreeMap::new(),
+            newest: BTreeMap::new(),
         }
     }
 
     /// Takes note of a write, and returns what to pass to [`completed`](Self::completed).
-    pub(super) fn offer(
-        &mut self,
-        sim: &Sim,
-        blocks: &[(u64, Role, Rc<[u8]>)],
-        platter: &Platter,
-    ) -> Range<usize> {
+    pub(super) fn offer(&mut self, sim: &Sim, blocks: &[(u64, Role, Rc<[u8]>)]) -> Range<usize> {
         let start = self.offers.len();
         for &(block, role, ref bytes) in blocks {
-            let is_there = || platter.blocks.get(&block).is_some_and(|it| it.current().is_restamped(bytes));
-            let refreshed = self.one_process && is_there();
+            let Role::Data(volume, sector) = role else { continue };
+            let address = (volume, sector);
+            let before = self.newest.insert(address, Bytes::Data(bytes.clone()));
+            let refreshed = self.one_process && before.is_some_and(|before| before.is_restamped(bytes));
             if refreshed {
                 sim.count(Event::Refresh);
+                self.offers
+                    .iter_mut()
+                    .rfind(|it| it.address == address)
+                    .into_iter()
+                    .for_each(|old| old.refreshed = true);
             }
-            match role {
-                _ if !self.enabled => {}
-                Role::Data(volume, sector) => {
-                    self.owners.insert(block - sector % SET, (volume, sector / SET));
-                    let address = (volume, sector);
-                    if refreshed && let Some(old) = self.offers.iter_mut().rfind(|it| it.address == address) {
-                        old.refreshed = true;
-                    }
-                    let offer = Offer {
-                        block,
-                        address,
-                        bytes: bytes.clone(),
-                        completed: false,
-                        trimmed: false,
-                        refreshed,
-                    };
-                    self.offers.extend((bytes.len() > SECTOR_SIZE).then_some(offer));
-                }
-                _ => self.owners.retain(|first, _| !(*first..first + SET).contains(&block)),
-            }
+            let offer =
+                Offer { block, address, bytes: bytes.clone(), completed: false, trimmed: false, refreshed };
+            self.offers.extend((self.enabled && bytes.len() > SECTOR_SIZE).then_some(offer));
         }
         start..self.offers.len()
     }
@@ -99,8 +83,10 @@ impl Stamps {
         self.offers[offers].iter_mut().for_each(|offer| offer.completed = true);
     }
 
-    pub(super) fn trimmed(&mut self, blocks: &Range<u64>) {
-        self.offers.iter_mut().for_each(|offer| offer.trimmed |= blocks.contains(&offer.block));
+    pub(crate) fn trimmed(&mut self, volume: usize, sectors: &Range<u64>) {
+        self.offers
+            .iter_mut()
+            .for_each(|it| it.trimmed |= it.address.0 == volume && sectors.contains(&it.address.1));
     }
 
     pub(crate) fn server_ended(&mut self) {
@@ -112,17 +98,18 @@ impl Stamps {
         let (odds, only_last_run) = (sim.random.pick(&[1, 1, 2, 8]), sim.random.one_in(3));
         let forge = sim.random.one_in(8);
         let offers = &self.offers[..if only_last_run { self.bygone } else { self.offers.len() }];
-        let mut chosen = BTreeMap::new();
+        let (mut chosen, mut places) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
+        for offer in &self.offers {
+            places.entry(offer.address.1).or_default().insert((offer.block, offer.address.0));
+        }
         for (index, offer) in offers.iter().enumerate().rev() {
             let (volume, sector) = offer.address;
-            // Wherever its set has been, and where it was itself, which may be another volume's by now.
-            let fits = |&(&first, &owner): &(&u64, &(usize, u64))| {
-                owner == (volume, sector / SET) || (owner.0 != volume && first + sector % SET == offer.block)
-            };
-            for (first, &(owner, set)) in self.owners.iter().filter(fits) {
-                let block = first + sector % SET;
-                let current = platter.blocks.get(&block).map_or(&Bytes::Hole, |it| it.current());
+            // Wherever a sector of that number has been, in any volume.
+            for &(block, owner) in &places[&sector] {
+                let there = platter.blocks.get(&block);
+                let current = there.map_or(&Bytes::Hole, |it| it.current());
                 if chosen.contains_key(&block)
+                    || there.and_then(|it| it.role).is_some_and(|role| !matches!(role, Role::Data(..)))
                     || current.is_restamped(&offer.bytes)
                     || !sim.random.one_in(odds)
                 {
@@ -138,9 +125,9 @@ impl Stamps {
                 ];
                 let kinds =
                     kinds.into_iter().filter_map(|(is, kind)| (is && !forge).then_some(kind)).collect();
-                let address = (owner, set * SET + sector % SET);
+                let address = (owner, sector);
                 let mut bytes = offer.bytes.to_vec();
-                bytes[TOP_OF_SEQUENCE] |= u8::from(forge);
+                bytes[IN_STAMP] ^= u8::from(forge);
                 chosen.insert(block, Replay { block, address, bytes: bytes.into(), kinds });
             }
         }

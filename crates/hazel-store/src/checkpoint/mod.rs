@@ -1,0 +1,284 @@
+//! Checkpoints: folding the changes up to one journal position into a new tree, and anchoring its root.
+//!
+//! A checkpoint runs beside the traffic, and holds exactly the records before its position: one that was replayed
+//! twice would free a block twice. It writes only what has changed, and only to free blocks. Those that it replaces
+//! are free once it is anchored.
+
+mod fold;
+mod index;
+mod writer;
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use fold::{Fold, fold};
+use futures_util::future::join_all;
+pub(crate) use index::{Flaws, Index, READS_AT_ONCE, height_for};
+use writer::{BATCH, Writer};
+use zerocopy::FromZeros;
+
+use crate::format::Block;
+use crate::format::anchor::{AnchorState, Checkpoint};
+use crate::format::geometry::{PageKey, SetKey};
+use crate::format::journal::Point;
+use crate::format::leaf_page::{Leaf, StoredSet};
+use crate::format::tree::{Migration, Pointer, Root, TABLE_ROWS, VolumeEntry};
+use crate::health::Health;
+
+use crate::map::{Cost, Page};
+use crate::media::finish_all;
+use crate::space::Class;
+use crate::{Anchor, Disk, Fault, Store};
+
+const BATCHES_AT_ONCE: usize = 2;
+/// How many leaf pages are folded before they are written. It bounds the lists that a checkpoint makes.
+const PAGES_AT_ONCE: usize = 256;
+
+/// The top of the newest checkpoint's tree. Whoever holds it may write the next.
+#[derive(Default)]
+pub(crate) struct Tree {
+    pub(crate) root: Pointer,
+    /// The blocks of the table of volumes, each with what it holds unless it is to be written again.
+    pub(crate) table: Vec<(Pointer, Option<Box<Block>>)>,
+    /// By the volumes' numbers.
+    pub(crate) indexes: BTreeMap<u32, Index>,
+    pub(crate) free_map: Index,
+    /// Rises whenever blocks may have been left in the free map with nothing to name them. A census resets it.
+    pub(crate) leaks: u64,
+    pub(crate) migration: Option<Migration>,
+}
+
+impl Tree {
+    /// Its blocks that the free map lists.
+    pub(crate) fn listed_blocks(&self) -> impl Iterator<Item = u64> {
+        self.table
+            .iter()
+            .flat_map(|(pointer, _)| pointer.blocks())
+            .chain(self.indexes.values().flat_map(Index::blocks))
+    }
+
+    /// The others.
+    pub(crate) fn unlisted_blocks(&self) -> impl Iterator<Item = u64> {
+        self.root.blocks().chain(self.free_map.blocks())
+    }
+}
+
+/// Why a checkpoint is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    Routine,
+    /// The disk has been idle for long, so it gives back all the space that it can spare.
+    Idle,
+    /// It ends a recovery, and starts a new epoch with a chain that no old journal block continues.
+    Restart,
+    /// The same for a salvage, whose free map already leaves out the data that a fold replaces.
+    Salvage,
+}
+
+/// A checkpoint that was abandoned has taken frozen changes with it, and may have writes in flight.
+struct StopOnDrop<'a>(&'a Health);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.stop(Fault::Abandoned);
+    }
+}
+
+/// One checkpoint while it is written.
+struct Draft<'a, D, A> {
+    store: &'a Store<D, A>,
+    writer: Writer<'a, D>,
+    occasion: Occasion,
+    /// It holds the records before this.
+    point: Point,
+    leaks: Cell<u64>,
+}
+
+pub(crate) async fn run<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    tree: &mut Tree,
+    occasion: Occasion,
+) -> Result<(), Fault> {
+    let Store { media, journal, map, allocator, table, .. } = store;
+    media.health.check()?;
+    let unfinished = StopOnDrop(&media.health);
+    // A flush would let the journal forget the point at which it is frozen.
+    let round = store.flusher.round(media).await;
+    let (end, pages, volumes) = {
+        let _no_change = store.freezing.write();
+        allocator.lock().freeze();
+        (journal.close(), map.freeze(), table.entries())
+    };
+    let point = journal.settle(media, end).await?;
+    drop(round);
+    let writer = Writer { media, allocator, is_listed: true };
+    let draft = Draft { store, writer, occasion, point, leaks: tree.leaks.into() };
+    for pages in pages.chunk_by(|one, other| one.volume == other.volume) {
+        draft.write_volume(tree.indexes.entry(pages[0].volume).or_default(), pages).await?;
+    }
+    tree.leaks = draft.leaks.get();
+    draft.write_table(tree, volumes).await?;
+    allocator.lock().retire(occasion == Occasion::Idle);
+    Draft { writer: Writer { is_listed: false, ..draft.writer }, ..draft }.finish(tree).await?;
+    journal.free_until(end.position);
+    allocator.release().await;
+    std::mem::forget(unfinished);
+    Ok(())
+}
+
+impl<D: Disk, A: Anchor> Draft<'_, D, A> {
+    fn with_page<T>(&self, key: PageKey, action: impl FnOnce(&mut Page) -> T) -> T {
+        self.store.map.with(key, action).expect("a page with frozen changes stays")
+    }
+
+    async fn write_volume(&self, index: &mut Index, pages: &[PageKey]) -> Result<(), Fault> {
+        for pages in pages.chunks(PAGES_AT_ONCE) {
+            let were_damaged: Vec<_> =
+                pages.iter().map(|&key| self.with_page(key, |page| page.is_stand_in())).collect();
+            let sets_of = |&page: &PageKey| {
+                self.with_page(page, |it| it.frozen_sets()).iter().map(move |entry| SetKey { page, entry })
+            };
+            let sets: Vec<_> = pages.iter().flat_map(sets_of).collect();
+            finish_all(sets.chunks(BATCH).map(|sets| self.write_sets(sets)), BATCHES_AT_ONCE).await?;
+            let finish = |(&key, was_damaged): (&PageKey, bool)| {
+                Some((key.index, self.finish_page(key, was_damaged)?))
+            };
+            let blocks = pages.iter().zip(were_damaged).filter_map(finish).collect();
+            index.write_level(&self.writer, 0, blocks).await?;
+        }
+        index.write_nodes(&self.writer, pages.iter().map(|key| key.index).collect()).await
+    }
+
+    async fn fold(&self, set: SetKey) -> Result<Fold, Fault> {
+        let (media, mut frozen) =
+            (&self.store.media, self.with_page(set.page, |page| page.frozen(set.entry)));
+        if let Some(stored) =
+            frozen.old.leaf.and_then(|leaf| leaf.stored_set()).filter(|_| frozen.old.sector.is_none())
+        {
+            frozen.old.sector = media.health.vital("reading a set sector", media.read_set(stored).await)?;
+            if frozen.old.sector.is_none() && frozen.changes.reset.is_none() {
+                let (volume, sectors) = (set.page.volume, set.whole().sectors());
+                tracing::error!(
+                    volume,
+                    ?sectors,
+                    "a set sector is damaged: its sectors are lost until rewritten"
+                );
+            }
+        }
+        Ok(fold(set, frozen, self.point.position))
+    }
+
+    async fn write_sets(&self, sets: &[SetKey]) -> Result<(), Fault> {
+        let Store { media, map, allocator, .. } = self.store;
+        let folds = join_all(sets.iter().map(|&set| self.fold(set)))
+            .await
+            .into_iter()
+            .collect::<Result<Vec<_>, _>>()?;
+        let blocks: Vec<_> =
+            folds.iter().filter_map(|fold| Some(fold.new.sector.as_ref()?.as_block())).collect();
+        let mut addresses = self.writer.write(Class::Metadata, &blocks).await?.into_iter();
+        for (&set, Fold { mut new, gained, lost, replaced, leaks }) in sets.iter().zip(folds) {
+            let layout = set.page.layout;
+            let stored = new.sector.as_ref().and_then(|sector| {
+                let stored =
+                    StoredSet { block: addresses.next()?, hash: media.keys.tree.mac(sector.as_block()) };
+                new.leaf = Some(Leaf::stored(
+                    stored,
+                    sector.entries(layout).filter(|it| !it.is_unwritten()).count(),
+                ));
+                Some(stored)
+            });
+            let mut space = allocator.lock();
+            gained.into_iter().for_each(|block| _ = space.store(block));
+            let lost = lost.into_iter().filter(|_| self.occasion != Occasion::Salvage);
+            lost.chain(replaced).for_each(|block| space.free(block));
+            drop(space);
+            self.leaks.update(|count| count + u64::from(leaks));
+
+            let (old, cost) =
+                self.with_page(set.page, |page| (page.leaf(set.entry), page.install(set, &new)));
+            let [before, after] =
+                [old, new.leaf].map(|leaf| leaf.map_or(0, |it| it.sectors(layout)).cast_signed() as i64);
+            self.store.table.count(set.page.volume, cost.allocated, after - before);
+            self.store.journal.add_pending(cost.memory);
+            // What was written lately tends to be read soon, but is not worth an eviction.
+            if let Some((stored, sector)) = stored.zip(new.sector) {
+                self.store.gatherer.consider_when_idle(set, &sector, new.run.is_some());
+                map.cache(set, stored, sector, false);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the page's new block, or none if it is empty. The result is absent if the stored page is to stay.
+    fn finish_page(&self, key: PageKey, was_damaged: bool) -> Option<Option<Box<Block>>> {
+        let (changes, block) =
+            self.with_page(key, |page| (page.thaw(), (!page.is_stand_in()).then(|| page.encode(key))));
+        self.store.map.change(key, |_| Cost::default());
+        self.store.journal.add_pending(-changes.cost().cast_signed());
+        self.leaks.update(|count| count + u64::from(was_damaged && block.is_some()));
+        if self.occasion != Occasion::Salvage {
+            let mut space = self.store.allocator.lock();
+            changes.superseded.iter().for_each(|&block| space.free(block));
+        }
+        block
+    }
+
+    async fn write_table(&self, tree: &mut Tree, mut volumes: Vec<VolumeEntry>) -> Result<(), Fault> {
+        let numbers: BTreeSet<_> = volumes.iter().map(|volume| volume.number).collect();
+        tree.indexes.retain(|number, _| numbers.contains(number));
+        for volume in &mut volumes {
+            volume.index = tree.indexes.get(&volume.number).map(Index::top).unwrap_or_default();
+        }
+        let blocks: Vec<_> = volumes.chunks(TABLE_ROWS).map(VolumeEntry::encode_all).collect();
+        tree.table.drain(blocks.len().min(tree.table.len())..).for_each(|(old, _)| self.writer.free(old));
+        tree.table.resize(blocks.len(), (Pointer::NONE, None));
+        let (slots, blocks): (Vec<_>, Vec<_>) =
+            tree.table.iter_mut().zip(blocks).filter(|((_, old), new)| old.as_ref() != Some(new)).unzip();
+        for ((slot, pointer), block) in
+            slots.into_iter().zip(self.writer.write_mirrored(&blocks).await?).zip(blocks)
+        {
+            self.writer.free(std::mem::replace(slot, (pointer, Some(block))).0);
+        }
+        Ok(())
+    }
+
+    /// Writes the free map and the root, and anchors them.
+    async fn finish(&self, tree: &mut Tree) -> Result<(), Fault> {
+        let Store { media, journal, allocator, .. } = self.store;
+        let dirty = allocator.lock().dirty_pages();
+        for numbers in dirty.chunks(BATCH) {
+            let save = |&number: &u64| (number, Some(allocator.lock().save_page(number).encode(number)));
+            tree.free_map.write_level(&self.writer, 0, numbers.iter().map(save).collect()).await?;
+        }
+        tree.free_map.write_nodes(&self.writer, dirty.into_iter().collect()).await?;
+
+        let mut root = Root {
+            end: allocator.lock().end().into(),
+            next_volume: self.store.table.next_number().into(),
+            has_leaks: (tree.leaks > 0).into(),
+            free_map: tree.free_map.top(),
+            migration: tree.migration.unwrap_or([0; _]),
+            ..Root::new_zeroed()
+        };
+        root.table.iter_mut().zip(&tree.table).for_each(|(slot, (pointer, _))| *slot = *pointer);
+        let sequence = self.store.flusher.round(media).await.anchored().checkpoint.sequence + 1;
+        let root = self.writer.write_mirrored(&[root.encode(sequence)]).await?[0];
+        self.writer.free(std::mem::replace(&mut tree.root, root));
+
+        let mut round = self.store.flusher.round(media).await;
+        let old = round.anchored().clone();
+        if matches!(self.occasion, Occasion::Restart | Occasion::Salvage) {
+            let epoch = old.epoch + 1;
+            let start = Point::restart(&media.keys, epoch, root.hash, self.point.position);
+            round.flush().await?;
+            let checkpoint = Checkpoint { sequence, root, replay_from: start };
+            round.store(AnchorState { epoch, checkpoint, flushed: start, ..old }).await?;
+            journal.restart(epoch, start);
+        } else {
+            let checkpoint = Checkpoint { sequence, root, replay_from: self.point };
+            round.advance(journal, AnchorState { checkpoint, ..old }).await?;
+        }
+        round.record_in_ring().await
+    }
+}

@@ -1,0 +1,145 @@
+//! What a store keeps in memory for a volume as a whole.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+
+use hazel_core::{FlushMark, IoError, Layout, Protection, VolumeId, WriterId};
+use parking_lot::Mutex;
+
+use super::activity::Activity;
+use crate::format::tree::{Top, VolumeEntry};
+
+/// What a volume is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VolumeSpec {
+    /// Its ID.
+    pub id: VolumeId,
+    /// Its size.
+    pub sectors: u64,
+    /// With [`Protection::None`], the store ignores seals and overwrites sectors in place. With
+    /// [`Protection::Integrity`], a flush does not wait for the anchor, and on the `inline` layout sectors are
+    /// overwritten in place too.
+    pub protection: Protection,
+}
+
+pub(crate) struct VolumeState {
+    pub(crate) number: u32,
+    pub(crate) id: VolumeId,
+    pub(crate) protection: Protection,
+    /// Whether the journal and the set sectors keep track of its sectors' seals.
+    pub(crate) is_tracked: bool,
+    /// The size that checkpoints store.
+    listed_sectors: AtomicU64,
+    /// The size that requests may use, which is never more than is anchored. It is zero while the volume is closed.
+    open_sectors: AtomicU64,
+    pub(crate) is_deleted: AtomicBool,
+    writer: Mutex<Option<WriterId>>,
+    may_lack_writes: AtomicBool,
+    /// The journal position just past the volume's newest record.
+    mark: AtomicU64,
+    allocated: AtomicI64,
+    pub(crate) activity: Activity,
+    /// On the `inline` layout, all reads, and those that needed a set sector from the disk.
+    pub(super) reads: [AtomicU64; 2],
+    /// The sector after its last large read.
+    pub(super) next_read: AtomicU64,
+}
+
+impl VolumeState {
+    pub(crate) fn new(layout: Layout, entry: &VolumeEntry) -> Arc<Self> {
+        Arc::new(Self {
+            number: entry.number,
+            id: entry.spec.id,
+            protection: entry.spec.protection,
+            is_tracked: match entry.spec.protection {
+                Protection::Freshness => true,
+                Protection::Integrity => layout == Layout::Plain,
+                Protection::None => false,
+            },
+            listed_sectors: entry.spec.sectors.into(),
+            open_sectors: if entry.is_deleted { 0 } else { entry.spec.sectors }.into(),
+            is_deleted: entry.is_deleted.into(),
+            writer: Mutex::new(entry.writer),
+            may_lack_writes: entry.may_lack_writes.into(),
+            mark: entry.mark.0.into(),
+            allocated: 0.into(),
+            activity: Activity::new(entry.is_active),
+            reads: Default::default(),
+            next_read: 0.into(),
+        })
+    }
+
+    pub(crate) fn spec(&self) -> VolumeSpec {
+        VolumeSpec { id: self.id, sectors: self.open_sectors.load(SeqCst), protection: self.protection }
+    }
+
+    pub(crate) fn listed_sectors(&self) -> u64 {
+        self.listed_sectors.load(SeqCst)
+    }
+
+    pub(crate) fn list_at_least(&self, sectors: u64) {
+        self.listed_sectors.fetch_max(sectors, SeqCst);
+    }
+
+    pub(crate) fn open_as_listed(&self) {
+        self.open_sectors.store(self.listed_sectors(), SeqCst);
+    }
+
+    pub(crate) fn close(&self) {
+        self.open_sectors.store(0, SeqCst);
+    }
+
+    /// A request that waited for its lock while the volume was removed must not give it anything again.
+    pub(crate) fn check_open(&self) -> Result<(), IoError> {
+        if self.spec().sectors == 0 { Err(IoError::VolumeFailed) } else { Ok(()) }
+    }
+
+    /// Its row of the table, without its index.
+    pub(crate) fn entry(&self) -> VolumeEntry {
+        VolumeEntry {
+            number: self.number,
+            spec: VolumeSpec { sectors: self.listed_sectors(), ..self.spec() },
+            writer: *self.writer.lock(),
+            mark: self.mark(),
+            may_lack_writes: self.may_lack_writes(),
+            is_active: self.activity.is_recorded(),
+            is_deleted: self.is_deleted.load(SeqCst),
+            index: Top::default(),
+        }
+    }
+
+    pub(crate) fn may_lack_writes(&self) -> bool {
+        self.may_lack_writes.load(SeqCst)
+    }
+
+    pub(crate) fn note_loss(&self) {
+        self.may_lack_writes.store(true, SeqCst);
+    }
+
+    /// A loss is that of one writer's changes, so it ends with that writer.
+    pub(crate) fn set_writer(&self, writer: Option<WriterId>, keeps_loss: bool) {
+        *self.writer.lock() = writer;
+        self.may_lack_writes.fetch_and(keeps_loss, SeqCst);
+    }
+
+    pub(crate) fn mark(&self) -> FlushMark {
+        FlushMark(self.mark.load(SeqCst))
+    }
+
+    /// Notes a record in the block at `position`.
+    pub(crate) fn note(&self, position: u64) {
+        self.mark.fetch_max(position + 1, SeqCst);
+    }
+
+    /// Its sectors that are not unwritten. Until the next checkpoint, some overwrites may count too.
+    pub(crate) fn allocated(&self) -> u64 {
+        self.allocated.load(Relaxed).try_into().unwrap_or(0)
+    }
+
+    pub(crate) fn add_allocated(&self, sectors: i64) {
+        if sectors != 0 {
+            self.allocated.fetch_add(sectors, Relaxed);
+        }
+    }
+}
