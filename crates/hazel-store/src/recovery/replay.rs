@@ -132,9 +132,13 @@ impl Replay {
                 .inspect(|volume| volume.note(position));
             match record {
                 Record::Write { volume: number, first, entries, is_move } if volume.is_some() => {
+                    // Without a set's seals to fail its reads, a sector that is absent would read as whatever is there.
+                    let is_kept_if_absent = is_acknowledged
+                        && !is_move
+                        && volume.as_ref().is_some_and(|volume| volume.is_tracked);
                     for ((index, entry), sector) in entries.iter().enumerate().zip(first..) {
                         let is_absent = absent >> index & 1 == 1;
-                        match (is_absent, is_acknowledged && !is_move) {
+                        match (is_absent, is_kept_if_absent) {
                             (true, false) => continue,
                             (true, true) => self.missing.insert((number, sector)),
                             (false, _) => self.missing.remove(&(number, sector)),
