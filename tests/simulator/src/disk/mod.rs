@@ -177,7 +177,13 @@ impl Drive {
     fn role_of(&self, at: u64, block: &[u8]) -> Role {
         let volume = usize::from(block[12]);
         let index = u64::from_le_bytes(block[16..24].try_into().expect("eight bytes"));
-        match (self.checker.secrecy.origin(block), &block[..8]) {
+        // The store's own blocks are mostly zeroes, and so may have the fingerprint of some data.
+        let is_data = at >= self.journal.end
+            && !matches!(
+                &block[..8],
+                b"HazelSet" | b"HazelLef" | b"HazelNod" | b"HazelTab" | b"HazelMap" | b"HazelTop"
+            );
+        match (self.checker.secrecy.origin(block).filter(|_| is_data), &block[..8]) {
             (Some((volume, sector)), _) => Role::Data(volume, sector),
             (None, _) if self.journal.contains(&at) => Role::Journal,
             (None, b"HazelSet") => Role::Set(volume, index),
