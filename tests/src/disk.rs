@@ -14,6 +14,12 @@ const BLOCK: u64 = SECTOR as u64;
 /// The bytes of one block of a disk.
 pub type Block = Vec<u8>;
 
+/// Ciphertext has about 16 zero bytes in a block, and metadata many more, unless it is full of hashes or records.
+pub fn is_ciphertext(block: &Block) -> bool {
+    let (is_of_tree, is_of_journal) = (block.starts_with(b"Hazel"), block[48..52] == [2, 0, 0, 0]);
+    !is_of_tree && !is_of_journal && block.iter().filter(|&&byte| byte == 0).nth(60).is_none()
+}
+
 /// A file of 4096-byte blocks.
 pub struct Disk(PathBuf);
 
@@ -52,15 +58,9 @@ impl Disk {
         blocks
     }
 
-    /// The blocks that hold ciphertext, current or not. That has about 16 zero bytes in a block, and metadata many more.
+    /// The blocks that hold ciphertext, current or not.
     pub fn ciphertext(&self) -> BTreeMap<u64, Block> {
-        let mut blocks = self.blocks();
-        blocks.retain(|_, block| {
-            !block.starts_with(b"Hazel") && block.iter().filter(|&&byte| byte == 0).nth(60).is_none()
-        });
-        // The journal's records are dense too.
-        blocks.retain(|_, block| block[48..52] != [2, 0, 0, 0]);
-        blocks
+        self.blocks().into_iter().filter(|(_, block)| is_ciphertext(block)).collect()
     }
 
     /// The ciphertext that `write` brings, in the order of its blocks.

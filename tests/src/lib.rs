@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 pub use crate::binaries::{binaries, command, repository, temp_dir};
 pub use crate::client::{Client, Connection, MARKER, SECTOR, Stamp, refusal};
 pub use crate::deployment::{Deployment, Mode, Service};
-pub use crate::disk::{Block, Disk, Snapshot};
+pub use crate::disk::{Block, Disk, Snapshot, is_ciphertext};
 pub use crate::isolation::{Tmpfs, isolated};
 pub use crate::model::{Load, Mix, Model};
 pub use crate::port::Port;

@@ -4,15 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hazel_nvmf::Status;
-use hazel_tests::{Block, Client, Deployment, Disk, Hazel, Mode, SECTOR, Service, Stamp, refusal, wait_for};
+use hazel_tests::{
+    Block, Client, Deployment, Disk, Hazel, Mode, SECTOR, Service, Stamp, is_ciphertext, refusal, wait_for,
+};
 
 /// Sectors in a set.
 const SET: u64 = 96;
-
-/// Ciphertext has about 16 zero bytes in a block, and metadata has many more.
-fn is_data(block: &Block) -> bool {
-    described_set(block).is_none() && block.iter().filter(|&&byte| byte == 0).nth(60).is_none()
-}
 
 /// The number of the set that a block describes, if it is a set sector.
 fn described_set(block: &Block) -> Option<u64> {
@@ -143,7 +140,9 @@ fn attack_set_one(attack: Attack, disk: &Disk, old: &BTreeMap<u64, Block>) {
             (Attack::Zero, Some(1)) => disk.put(number, &[0; SECTOR]),
             (Attack::Replay, Some(1)) => {
                 disk.put(number, find(1));
-                let data = old.iter().filter(|(at, block)| is_data(block) && now.get(at).is_none_or(is_data));
+                let data = old
+                    .iter()
+                    .filter(|(at, block)| is_ciphertext(block) && now.get(at).is_none_or(is_ciphertext));
                 data.for_each(|(&at, block)| disk.put(at, block));
             }
             _ => {}
@@ -238,7 +237,7 @@ fn random_damage_to_metadata_never_shows_wrong_data() {
 
         let intact = disk.blocks();
         history.extend(
-            intact.iter().filter(|(_, block)| !is_data(block)).map(|(&at, block)| (at, block.clone())),
+            intact.iter().filter(|(_, block)| !is_ciphertext(block)).map(|(&at, block)| (at, block.clone())),
         );
         for _ in 0..history.len().min(40) {
             let (number, old) = &history[rng.usize(..history.len())];
