@@ -157,13 +157,12 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
             }
             seats.claimed_in = Arc::downgrade(&store);
         }
-        if hello.resume.is_none() || is_new {
-            let claimed = match hello.resume {
-                Some(resume) if resume.has_unsent => volume.rename_writer(writer.into()).await,
-                _ => volume.claim(writer.into()).await,
-            };
-            claimed.map_err(|_| Refusal::Recovering)?;
-        }
+        // A name that the volume has already is anchored again, since the attempt that gave it that may have failed.
+        let claimed = match hello.resume {
+            Some(resume) if resume.has_unsent || !is_new => volume.rename_writer(writer.into()).await,
+            _ => volume.claim(writer.into()).await,
+        };
+        claimed.map_err(|_| Refusal::Recovering)?;
         let spec = volume.spec();
         let facts =
             VolumeFacts { device: store.device(), sectors: spec.sectors, protection: spec.protection };

@@ -117,6 +117,26 @@ fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
     });
 }
 
+#[test]
+fn a_repeated_hello_is_not_welcomed_under_a_name_that_was_never_anchored() {
+    play(async |world, _| {
+        world.end_gateway();
+        let server = world.server.borrow().clone().unwrap();
+        let sessions = &server.serving.get().unwrap().sessions;
+        let admit = async |name, resume| {
+            let hello =
+                Hello { volume: VOLUME, writer: WriterName(name), resume, hosts: HOSTS, shared: false };
+            sessions.admit(sessions.arrival(), MACHINE, hello).await.map(|(_, welcome)| welcome.mark)
+        };
+        let mark = admit(2, None).await.unwrap();
+        let resume = Some(Resume { has_unsent: false, writer: WriterName(2), mark, salvaged_at: 0 });
+        world.disk.faults.writes.strike_next();
+        let answers = futures_lite::future::zip(admit(3, resume), admit(3, resume)).await;
+        assert_eq!(answers, (Err(Refusal::Recovering), Err(Refusal::Recovering)));
+        Ok(())
+    });
+}
+
 /// A queue straight into a session, whose commands take `delay` to get there.
 struct Delayed {
     world: Rc<World>,

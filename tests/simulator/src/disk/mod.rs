@@ -42,6 +42,12 @@ impl Trouble {
         self.odds.set(sim.random.scale(16));
     }
 
+    #[cfg(test)]
+    pub(crate) fn strike_next(&self) {
+        self.left.set(1);
+        self.odds.set(1);
+    }
+
     pub(crate) fn disarm(&self) {
         self.left.set(0);
     }
