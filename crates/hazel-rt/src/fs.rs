@@ -162,6 +162,18 @@ impl File {
 
     /// Allocates, zeroes or frees a range, as `fallocate` does.
     pub async fn fallocate(&self, flags: FallocateFlags, offset: u64, len: u64) -> io::Result<()> {
+        /// tmpfs takes time for each page, during which this thread serves nobody else.
+        const INLINE_STEP: u64 = 512 << 10;
+        let mut done = 0;
+        while self.mode == Mode::Inline && len - done > INLINE_STEP {
+            self.fallocate_at_once(flags, offset.saturating_add(done), INLINE_STEP).await?;
+            done += INLINE_STEP;
+            futures_lite::future::yield_now().await;
+        }
+        self.fallocate_at_once(flags, offset.saturating_add(done), len - done).await
+    }
+
+    async fn fallocate_at_once(&self, flags: FallocateFlags, offset: u64, len: u64) -> io::Result<()> {
         let mut retry = Retry::default();
         loop {
             let result = match self.mode {
