@@ -8,11 +8,9 @@ use hazel_core::{Access, IoError, Layout, MAX_SECTORS, VolumeId};
 use parking_lot::RwLock;
 
 use crate::checkpoint::{self, Occasion};
-use crate::format::tree::TABLE_ROWS;
-use crate::format::tree::{MAX_VOLUMES, VolumeEntry};
+use crate::format::tree::{MAX_VOLUMES, TABLE_ROWS, VolumeEntry};
 use crate::label::LABEL;
-use crate::space::Allocator;
-use crate::space::Demand;
+use crate::space::{Allocator, Demand};
 use crate::volume::VolumeState;
 use crate::volume::deallocate::deallocate;
 use crate::write::admission;

@@ -1,27 +1,27 @@
 //! The gatherer, which writes a scattered set again in order. On the `inline` layout that also makes it whole.
 //!
-//! It has no key, and a misread that it copied would replace the only good block. So it moves only sectors whose
-//! checksums fit. It journals a move like a write, and a recovery keeps the old block unless the new one is there.
+//! This module decides what is due, and sets the pace. When the disk has no adjacent free blocks left, it compacts.
+
+mod moves;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::num::NonZero;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hazel_core::{Access, Clock, Layout, MAX_TRANSFER, SECTOR_SIZE, Seal};
+use hazel_core::{Clock, SECTOR_SIZE};
+use moves::Stop;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::format::geometry::{Piece, SetKey, set_sectors};
-use crate::format::set_sector::{Entry, SetSector, checksum};
-use crate::format::stamp;
-use crate::media::{bytes, stretches};
-use crate::volume::VolumeState;
-use crate::write::{self, Batch};
-use crate::{Anchor, Disk, Fault, Store};
+use crate::checkpoint::Occasion;
+use crate::format::geometry::{SetKey, set_sectors};
+use crate::format::set_sector::SetSector;
+use crate::health::Health;
+use crate::media::stretches;
+use crate::{Anchor, Disk, Fault, Store, maintenance};
 
 /// A set that finds its list full is noticed again later.
 const MAX_SETS: usize = 1 << 16;
@@ -29,6 +29,8 @@ const MAX_SETS: usize = 1 << 16;
 pub(crate) const IDLE_TIME: Duration = Duration::from_secs(60);
 /// Beside requests, it rests this many times as long as it has worked.
 const REST_FACTOR: u32 = 3;
+/// A compaction reads every set sector, so it starts only once one stored block in this many waits for a run.
+const COMPACTION_SHARE: u64 = 64;
 
 /// When and how fast sets are gathered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,40 +110,25 @@ impl Gatherer {
         }
     }
 
-    /// Waits for the next set that is due. `is_idle` says whether the disk was idle before the last one.
-    async fn next<D, A>(
-        &self,
-        store: &Store<D, A>,
-        clock: &impl Clock,
-        is_idle: &mut bool,
-    ) -> Result<SetKey, Fault> {
-        let health = &store.media.health;
-        loop {
-            *is_idle &= !self.was_busy.swap(false, Relaxed);
-            let has_any = || {
-                Some(self.lists.lock())
-                    .filter(|it| !it.wanted.is_empty() || !it.when_idle.is_empty())
-                    .map(drop)
-            };
-            *is_idle &= has_any().is_some();
-            health.until(&self.listed, has_any).await?;
-            let pop = |is_idle: bool| {
-                let mut lists = self.lists.lock();
-                let set = lists
-                    .wanted
-                    .pop_first()
-                    .or_else(|| lists.when_idle.first().copied().filter(|_| is_idle))?;
-                lists.when_idle.remove(&set);
-                Some(set)
-            };
-            if let Some(set) = pop(*is_idle) {
-                return Ok(set);
-            }
-            match clock.timeout(IDLE_TIME, health.until(&self.listed, || pop(false))).await {
-                Ok(set) => return set,
-                Err(_) => *is_idle = true,
-            }
-        }
+    /// How many sets are due.
+    fn listed(&self, is_idle: bool) -> usize {
+        let lists = self.lists.lock();
+        lists.wanted.len() + if is_idle { lists.when_idle.len() } else { 0 }
+    }
+
+    fn pop(&self, is_idle: bool) -> Option<SetKey> {
+        let mut lists = self.lists.lock();
+        let set =
+            lists.wanted.pop_first().or_else(|| lists.when_idle.first().copied().filter(|_| is_idle))?;
+        lists.when_idle.remove(&set);
+        Some(set)
+    }
+
+    /// Waits until a set may be due, and returns whether that is because the disk may have been idle.
+    async fn wait(&self, health: &Health, clock: &impl Clock) -> Result<bool, Fault> {
+        let is_due = |is_idle| health.until(&self.listed, move || (self.listed(is_idle) > 0).then_some(()));
+        is_due(true).await?;
+        clock.timeout(IDLE_TIME, is_due(false)).await.map_or(Ok(true), |due| due.map(|()| false))
     }
 }
 
@@ -149,91 +136,76 @@ pub(crate) async fn keep_gathering<D: Disk, A: Anchor>(
     store: &Store<D, A>,
     clock: &impl Clock,
 ) -> Result<Infallible, Fault> {
-    let (gatherer, mut is_idle) = (&store.gatherer, false);
+    let (gatherer, set_size) = (&store.gatherer, set_sectors(store.media.layout()));
+    let Some(policy) = gatherer.policy else { return Err(store.media.health.stopped().await) };
+    let (pace, mut is_idle) = (Pace { store, clock, rate: policy.rate }, false);
+    // The sets that found no run, and how many blocks have yet to be gathered for the last compaction to have paid off.
+    let (mut deferred, mut expected, mut was_in_vain) = (BTreeSet::new(), 0u64, false);
     loop {
-        let set = gatherer.next(store, clock, &mut is_idle).await?;
-        let (Some(volume), Some(policy)) = (store.table.numbered(set.page.volume), gatherer.policy) else {
+        if gatherer.was_busy.swap(false, Relaxed) {
+            (is_idle, was_in_vain) = (false, false);
+        }
+        let Some(set) = gatherer.pop(is_idle) else {
+            store.allocator.lock().release_runs();
+            (expected, is_idle) = (0, gatherer.wait(&store.media.health, clock).await?);
             continue;
         };
         let began = clock.now();
-        if volume.is_tracked {
-            gather(store, &volume, set).await;
+        match moves::gather(store, set).await {
+            Ok(()) => expected = expected.saturating_sub(set_size),
+            Err(Stop::NoRun) => drop(deferred.insert(set)),
+            Err(Stop::Failed) => {}
         }
-        let (worked, set_bytes) =
-            (clock.now().saturating_sub(began), set_sectors(set.page.layout) * SECTOR_SIZE as u64);
-        let rest = if gatherer.was_busy.load(Relaxed) { REST_FACTOR * worked } else { Duration::ZERO };
-        let pause =
-            Duration::from_nanos(set_bytes * 1_000_000_000 / policy.rate).saturating_sub(worked).max(rest);
-        store.media.health.sleep(clock, pause).await?;
+        pace.rest(began, set_size).await?;
+
+        let least =
+            (store.allocator.lock().stored() / COMPACTION_SHARE / set_size).clamp(1, MAX_SETS as u64 / 2);
+        if deferred.len() as u64 >= least {
+            let waiting = std::mem::take(&mut deferred);
+            was_in_vain |= std::mem::take(&mut expected) > 0;
+            if !was_in_vain {
+                let wanted = (waiting.len() + gatherer.listed(is_idle)) as u64 * set_size;
+                expected = compact(&pace, wanted).await? / 2;
+            }
+            waiting.into_iter().filter(|_| expected > 0).for_each(|set| gatherer.ask(set));
+        }
+    }
+}
+
+/// Empties regions of up to `wanted` blocks in all, and returns how many blocks that is. Nothing maps a block to its
+/// sector, so it goes through all sets.
+async fn compact<D: Disk, A: Anchor>(pace: &Pace<'_, D, A, impl Clock>, wanted: u64) -> Result<u64, Fault> {
+    let store = pace.store;
+    // The blocks that gathering has replaced are free only afterwards.
+    maintenance::checkpoint(store, Occasion::Routine).await?;
+    let kept = store.allocator.lock().keep_for_runs(wanted);
+    if kept > 0 {
+        for set in store.map.pages().into_iter().flat_map(|page| store.map.sets_of(page)) {
+            let began = pace.clock.now();
+            let moved = moves::evacuate(store, set).await;
+            pace.rest(began, 1 + moved).await?;
+        }
+        maintenance::checkpoint(store, Occasion::Routine).await?;
+    }
+    Ok(kept)
+}
+
+struct Pace<'a, D, A, C> {
+    store: &'a Store<D, A>,
+    clock: &'a C,
+    rate: NonZero<u64>,
+}
+
+impl<D, A, C: Clock> Pace<'_, D, A, C> {
+    /// Waits for as long as is due after going through this many `blocks`.
+    async fn rest(&self, began: Duration, blocks: u64) -> Result<(), Fault> {
+        let worked = self.clock.now().saturating_sub(began);
+        let least =
+            if self.store.gatherer.was_busy.load(Relaxed) { REST_FACTOR * worked } else { Duration::ZERO };
+        let allowed = Duration::from_nanos(blocks * SECTOR_SIZE as u64 * 1_000_000_000 / self.rate);
+        self.store.media.health.sleep(self.clock, allowed.saturating_sub(worked).max(least)).await?;
         // On a disk that never makes us wait, the thread's other tasks would otherwise starve.
         futures_lite::future::yield_now().await;
+        Ok(())
     }
-}
-
-async fn gather<D: Disk, A: Anchor>(store: &Store<D, A>, volume: &Arc<VolumeState>, set: SetKey) {
-    let is_inline = set.page.layout == Layout::Inline;
-    if is_inline {
-        store.runs.close(store, |open| open == set);
-        write::open_run(store, volume, set).await;
-    }
-    for first in set.whole().within.step_by(MAX_TRANSFER) {
-        if gather_piece(store, volume, Piece { set, within: first..first + MAX_TRANSFER }).await.is_none() {
-            break;
-        }
-    }
-    store.runs.close(store, |open| open == set);
-}
-
-/// Returns nothing if the rest of its set is not worth trying.
-async fn gather_piece<D: Disk, A: Anchor>(
-    store: &Store<D, A>,
-    volume: &Arc<VolumeState>,
-    piece: Piece,
-) -> Option<()> {
-    let (media, is_inline) = (&store.media, piece.set.page.layout == Layout::Inline);
-    let _lock = store.map.lock(piece.set.page, piece.sectors(), Access::Exclusive).await;
-    media.health.check().ok().and(volume.check_open().ok())?;
-    let entries = store.map.entries(media, &piece).await;
-    let blocks: Vec<_> = entries.iter().map(|entry| entry.data_block().unwrap_or(0)).collect();
-    let written_stretches = blocks.split(|&block| block == 0).filter(|it| !it.is_empty()).count();
-    match is_inline {
-        true => store.runs.is_open(volume.number, piece.sectors().start).then_some(())?,
-        false if stretches(&blocks).count() == written_stretches => return Some(()),
-        false => {}
-    }
-    let (data, metadata) = media.try_read_data(&blocks).await?;
-    // A sector from before there were checksums has to read the same twice.
-    let needs_second = entries.iter().any(|entry| entry.data_block().is_some() && entry.checksum().is_none());
-    let second = if needs_second { Some(media.try_read_data(&blocks).await?) } else { None };
-    let sound_seal = |(index, entry): (usize, &Entry)| {
-        let (sector, own) = (bytes(index..index + 1), metadata.get(index));
-        let seal = own.map_or(entry.seal, stamp::own_seal);
-        let fits = match (entry.checksum(), &second) {
-            (Some(stored), _) => own.map_or(stored, stamp::own_checksum) == checksum(&seal, &data[sector]),
-            (None, Some((again, its_metadata))) => {
-                again[sector.clone()] == data[sector] && its_metadata.get(index) == own
-            }
-            (None, None) => false,
-        };
-        (blocks[index] != 0 && seal.untagged() == entry.seal.untagged() && fits).then_some(seal)
-    };
-    let seals: Vec<Option<Seal>> = entries.iter().enumerate().map(sound_seal).collect();
-    let (data, mut done) = (data.freeze(), 0);
-    for part in seals.chunk_by(|one, other| one.is_some() == other.is_some()) {
-        let (start, seals) = (done, part.iter().copied().flatten().collect::<Vec<_>>());
-        done += part.len();
-        if !seals.is_empty() {
-            let mut batch =
-                Batch::of(volume, &piece.part(start, seals.len()), &data.slice(bytes(start..done)), &seals);
-            batch.is_move = true;
-            if is_inline {
-                batch.commit_in_run(store).await.ok()?.ok()?;
-            } else {
-                let (promise, _) =
-                    write::take_run(store, batch.sectors(), batch.blocks() - batch.sectors()).await?;
-                batch.commit(store, promise, None).await.ok()?;
-            }
-        }
-    }
-    Some(())
 }

@@ -224,7 +224,7 @@ impl Map {
 }
 
 /// Gives each volume a stretch of its own. Two that share one, 2^24 numbers apart, only wait needlessly.
-fn lock_range(volume: u32, sectors: Range<u64>) -> Range<u64> {
+pub(crate) fn lock_range(volume: u32, sectors: Range<u64>) -> Range<u64> {
     let base = u64::from(volume).wrapping_mul(4 * MAX_SECTORS);
     base + sectors.start..base + sectors.end
 }

@@ -1,12 +1,12 @@
 //! Which free blocks a write gets.
 //!
 //! Each kind of write fills a region of its own from front to back, and then moves on to the emptiest. So neighbours
-//! in time are neighbours on the disk, and small writes do not break up the stretches that large ones need. Nothing is
-//! ever moved to make room.
+//! in time are neighbours on the disk, and small writes do not break up the stretches that large ones need. No write
+//! waits for anything to be moved.
 
 use std::ops::Range;
 
-use super::regions::Regions;
+use super::regions::{Pool, Regions};
 
 /// How many of the emptiest regions are searched for adjacent blocks.
 const RUN_CANDIDATES: usize = 8;
@@ -18,6 +18,19 @@ pub(crate) enum Class {
     Metadata,
     /// The second mirror of metadata.
     Mirror,
+}
+
+impl Class {
+    /// Its own pool, unless another is much better, or the only one with room.
+    fn pool(self, regions: &Regions) -> Option<Pool> {
+        let most = |pool| regions.emptiest(pool).next().map_or(0, |(_, free)| free);
+        let preferred = match self {
+            Self::Metadata | Self::Mirror if 2 * most(Pool::Metadata) >= most(Pool::Data) => Pool::Metadata,
+            Self::Large if most(Pool::Runs) >= regions.mostly_empty() => Pool::Runs,
+            _ => Pool::Data,
+        };
+        [preferred, Pool::Data, Pool::Metadata, Pool::Runs].into_iter().find(|&pool| most(pool) > 0)
+    }
 }
 
 /// For each class, its region and where it goes on there.
@@ -33,8 +46,9 @@ impl Cursors {
             };
             self.0.iter().enumerate().any(holds)
         };
-        let (best, most) = regions.emptiest().next()?;
-        let own = regions.emptiest().find(|&(region, _)| !is_others(region));
+        let pool = class.pool(regions)?;
+        let (best, most) = regions.emptiest(pool).next()?;
+        let own = regions.emptiest(pool).find(|&(region, _)| !is_others(region));
         Some(own.filter(|&(_, free)| 2 * free >= most).map_or(best, |(region, _)| region))
     }
 
@@ -68,9 +82,10 @@ impl Cursors {
         taken
     }
 
-    /// Takes `count` adjacent blocks, if they are easy to find, and returns the first.
-    pub(super) fn take_run(&mut self, regions: &mut Regions, count: u64) -> Option<u64> {
-        let others = regions.emptiest().take(RUN_CANDIDATES).map(|(region, _)| (region, 0));
+    /// Takes `count` adjacent blocks, if they are easy to find in these pools, and returns the first.
+    pub(super) fn take_run(&mut self, regions: &mut Regions, pools: &[Pool], count: u64) -> Option<u64> {
+        let candidates = |pool| regions.emptiest(pool).take(RUN_CANDIDATES).map(|(region, _)| (region, 0));
+        let others = pools.iter().copied().flat_map(candidates);
         let next = self.next_region(regions, Class::Large).map(|region| (region, 0));
         let search = |(region, offset)| {
             let stretch = regions.free_stretches(region, offset).find(|it| it.end - it.start >= count)?;

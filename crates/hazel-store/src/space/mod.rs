@@ -1,5 +1,6 @@
 //! The allocator: who may have how many blocks, which ones, and how much of the disk is used for that.
 
+mod compaction;
 mod cursors;
 pub(crate) mod growth;
 mod ledger;
@@ -13,7 +14,7 @@ use cursors::Cursors;
 use ledger::Ledger;
 pub(crate) use ledger::{Demand, Remedy};
 use parking_lot::{Mutex, MutexGuard};
-use regions::{Backing, Bits, Regions};
+use regions::{Backing, Bits, Pool, Regions};
 use tokio::sync::Notify;
 
 use crate::format::Address;
@@ -57,6 +58,8 @@ pub(crate) struct Space {
     retired: BTreeSet<usize>,
     /// Blocks that were deallocated, and whose worth in regions has not been retired yet.
     credit: u64,
+    /// The regions of [`Pool::Runs`].
+    for_runs: Vec<usize>,
     /// During a census, the blocks that something is known to name.
     seen: Option<Vec<Bits>>,
 }
@@ -83,8 +86,11 @@ impl Promise<'_> {
     /// Takes adjacent blocks, if there are any, and returns the first.
     pub(crate) fn take_run(&mut self, count: u64) -> Option<u64> {
         let mut space = self.allocator.lock();
+        // The regions for metadata are the last resort of a disk that cannot grow.
+        let pools = [Pool::Runs, Pool::Data, Pool::Metadata];
+        let pools = if space.headroom() > 0 { &pools[..2] } else { &pools };
         let Space { regions, cursors, .. } = &mut *space;
-        let first = cursors.take_run(regions, count);
+        let first = cursors.take_run(regions, pools, count);
         self.spend(&mut space, first.map_or(0, |_| count));
         self.adopt(first?..first? + count);
         first
@@ -151,6 +157,7 @@ impl Allocator {
             retiring,
             retired,
             credit: 0,
+            for_runs: Vec::new(),
             seen,
         };
         space.extend(end);
@@ -194,6 +201,12 @@ impl Space {
         self.regions.free.saturating_sub(self.ledger.floor())
     }
 
+    /// What is spare in the pool for data, given that a checkpoint takes from the pool for metadata first.
+    fn spare_for_data(&self) -> u64 {
+        let [data, metadata] = [Pool::Data, Pool::Metadata].map(|pool| self.regions.free_in_pool(pool));
+        (data + metadata).saturating_sub(self.ledger.floor()).min(data)
+    }
+
     /// How many more blocks it may back unasked. A file stays within one and a half times its data.
     fn headroom(&self) -> u64 {
         let Regions { stored, backed, size, end, .. } = self.regions;
@@ -207,19 +220,19 @@ impl Space {
         }
     }
 
-    /// Even a few used blocks cut a region into stretches that are shorter than a group of writes. A file puts up with
-    /// more of that before it grows, since its space is not the store's alone.
+    /// A file puts up with shorter stretches before it grows, since its space is not the store's alone.
     fn is_cramped(&self) -> bool {
         let size = self.regions.size;
-        let most_used = if self.is_device { size / 64 } else { size / 8 };
-        self.spare() < self.reserve() + SPARE_REGIONS * size
-            || self.regions.emptiest().next().is_none_or(|(_, free)| free < size - most_used)
+        let wanted = if self.is_device { size - size / 64 } else { self.regions.mostly_empty() };
+        self.spare_for_data() < self.reserve() + SPARE_REGIONS * size
+            || self.regions.emptiest(Pool::Data).next().is_none_or(|(_, free)| free < wanted)
     }
 
     /// A checkpoint starts while the writes that come during it still have as much room as those before it took.
     pub(crate) fn is_checkpoint_due(&self) -> bool {
         let outstanding = self.ledger.live.taken + self.ledger.live.owed;
-        outstanding > 0 && outstanding >= self.spare() + self.headroom()
+        let spare = self.spare().saturating_sub(self.regions.free_in_pool(Pool::Runs));
+        outstanding > 0 && outstanding >= spare + self.headroom()
     }
 
     pub(crate) fn remedy(&self, blocks: u64, demand: Demand) -> Remedy {
@@ -301,7 +314,8 @@ impl Space {
         if self.credit < size && !all {
             return;
         }
-        let empty = regions.emptiest().take_while(|&(_, free)| free == size);
+        let empty = |pool| regions.emptiest(pool).take_while(|&(_, free)| free == size);
+        let empty = [Pool::Data, Pool::Metadata, Pool::Runs].into_iter().flat_map(empty);
         let vacated = empty.chain(freeing()).map(|(index, _)| index);
         let vacated: BTreeSet<_> =
             vacated.filter(|it| regions.is_vacated(*it) && !self.fresh.contains(it)).collect();

@@ -14,6 +14,8 @@ use crate::format::geometry::{Geometry, MAX_REGION_BLOCKS};
 use crate::format::tree::{MAP_PAGE_REGIONS, MapPage};
 
 const WORDS: usize = (MAX_REGION_BLOCKS / 64) as usize;
+/// One region in this many is for metadata. That is room for all set sectors twice, as a checkpoint may need.
+const METADATA_EVERY: usize = 40;
 
 /// A bit for each block of a region.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -73,36 +75,68 @@ pub(super) enum Backing {
     Retired,
 }
 
+/// What a region's free blocks are kept for. Anything may take them when there are no others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pool {
+    Data,
+    /// Metadata is replaced far sooner than data, so by itself it leaves long free stretches even on a full disk.
+    Metadata,
+    /// Runs of adjacent blocks. A compaction empties these regions.
+    Runs,
+}
+
 #[derive(Default, PartialEq)]
 struct Held {
     taken: Bits,
     freeing: Bits,
 }
 
+struct Bitmaps {
+    stored: Bits,
+    held: Option<Box<Held>>,
+}
+
 #[derive(Default)]
 struct Region {
-    /// Absent if they are the first `stored_count`, as in a region that is empty or full.
-    stored: Option<Box<Bits>>,
-    held: Option<Box<Held>>,
+    /// Absent if nothing is held and the first `stored_count` blocks are stored, as in a region that is empty or full.
+    bitmaps: Option<Box<Bitmaps>>,
     stored_count: u16,
     free: u16,
     backing: Backing,
     is_dirty: bool,
     is_freeing: bool,
+    is_for_runs: bool,
 }
 
 impl Region {
     fn stored(&self) -> Bits {
-        self.stored.as_deref().copied().unwrap_or_else(|| Bits::prefix(self.stored_count.into()))
+        self.bitmaps.as_ref().map_or_else(|| Bits::prefix(self.stored_count.into()), |it| it.stored)
+    }
+
+    fn held(&self) -> Option<&Held> {
+        self.bitmaps.as_ref()?.held.as_deref()
     }
 
     fn in_use(&self) -> Bits {
-        let held = self.held.as_ref().map(|held| held.taken.with(held.freeing, |one, other| one | other));
+        let held = self.held().map(|held| held.taken.with(held.freeing, |one, other| one | other));
         self.stored().with(held.unwrap_or_default(), |one, other| one | other)
     }
 
-    fn held(&mut self) -> &mut Held {
-        self.held.get_or_insert_default()
+    fn bitmaps_mut(&mut self) -> &mut Bitmaps {
+        let count = self.stored_count.into();
+        self.bitmaps.get_or_insert_with(|| Bitmaps { stored: Bits::prefix(count), held: None }.into())
+    }
+
+    fn held_mut(&mut self) -> &mut Held {
+        self.bitmaps_mut().held.get_or_insert_default()
+    }
+
+    /// Drops the bitmaps that say nothing.
+    fn shrink(&mut self) {
+        self.bitmaps.take_if(|bitmaps| {
+            bitmaps.held.take_if(|held| **held == Held::default());
+            bitmaps.held.is_none() && bitmaps.stored == Bits::prefix(self.stored_count.into())
+        });
     }
 }
 
@@ -114,8 +148,10 @@ pub(super) struct Regions {
     /// The block after the last region, which may be a short one.
     pub(super) end: u64,
     regions: Vec<Region>,
-    /// Those with free blocks, from the fullest to the emptiest.
-    by_free: BTreeSet<(u16, Reverse<usize>)>,
+    /// For each pool, those with free blocks, from the fullest to the emptiest.
+    by_free: [BTreeSet<(u16, Reverse<usize>)>; 3],
+    /// How many of the free blocks each pool has.
+    free_in_pool: [u64; 3],
     unbacked: BTreeSet<usize>,
     freeing: Vec<usize>,
     /// Pages of the stored map that have changed.
@@ -133,6 +169,11 @@ impl Regions {
 
     pub(super) fn len(&self) -> usize {
         self.regions.len()
+    }
+
+    /// Even a few used blocks cut a region into short stretches. One with this many free blocks still has long ones.
+    pub(super) fn mostly_empty(&self) -> u64 {
+        self.size - self.size / 8
     }
 
     /// The region of a block, and its place there.
@@ -157,14 +198,36 @@ impl Regions {
         Bits::prefix(usable).without(region.in_use())
     }
 
+    pub(super) fn pool(&self, index: usize) -> Pool {
+        match self.regions[index].is_for_runs {
+            true => Pool::Runs,
+            false if index.is_multiple_of(METADATA_EVERY) => Pool::Metadata,
+            false => Pool::Data,
+        }
+    }
+
+    pub(super) fn set_for_runs(&mut self, index: usize, is_for_runs: bool) {
+        self.list(index, 0);
+        self.regions[index].is_for_runs = is_for_runs;
+        self.recount(index);
+    }
+
+    /// Lists a region in its pool as having this many free blocks.
+    fn list(&mut self, index: usize, free: u16) {
+        let (pool, before) =
+            (self.pool(index) as usize, std::mem::replace(&mut self.regions[index].free, free));
+        if before != free {
+            self.by_free[pool].remove(&(before, Reverse(index)));
+            self.by_free[pool].extend((free > 0).then_some((free, Reverse(index))));
+            for total in [&mut self.free, &mut self.free_in_pool[pool]] {
+                *total = *total - u64::from(before) + u64::from(free);
+            }
+        }
+    }
+
     fn recount(&mut self, index: usize) {
-        let free = u16::try_from(self.free_bits(index).count()).expect("a region is that small");
-        let region = &mut self.regions[index];
-        region.held.take_if(|held| **held == Held::default());
-        let before = std::mem::replace(&mut region.free, free);
-        self.by_free.remove(&(before, Reverse(index)));
-        self.by_free.extend((free > 0).then_some((free, Reverse(index))));
-        self.free = self.free - u64::from(before) + u64::from(free);
+        self.regions[index].shrink();
+        self.list(index, u16::try_from(self.free_bits(index).count()).expect("a region is that small"));
     }
 
     pub(super) fn touch(&mut self, index: usize) {
@@ -208,9 +271,13 @@ impl Regions {
         self.unbacked.iter().copied()
     }
 
-    /// The regions with free blocks and how many, the emptiest first.
-    pub(super) fn emptiest(&self) -> impl Iterator<Item = (usize, u64)> {
-        self.by_free.iter().rev().map(|&(free, Reverse(index))| (index, free.into()))
+    /// A pool's regions with free blocks and how many, the emptiest first.
+    pub(super) fn emptiest(&self, pool: Pool) -> impl Iterator<Item = (usize, u64)> {
+        self.by_free[pool as usize].iter().rev().map(|&(free, Reverse(index))| (index, free.into()))
+    }
+
+    pub(super) fn free_in_pool(&self, pool: Pool) -> u64 {
+        self.free_in_pool[pool as usize]
     }
 
     pub(super) fn free_in(&self, index: usize) -> u64 {
@@ -220,7 +287,7 @@ impl Regions {
     /// Whether it will hold nothing once the checkpoint that is being written is anchored.
     pub(super) fn is_vacated(&self, index: usize) -> bool {
         let region = &self.regions[index];
-        region.stored_count == 0 && region.held.as_ref().is_none_or(|held| held.taken == Bits::default())
+        region.stored_count == 0 && region.held().is_none_or(|held| held.taken == Bits::default())
     }
 
     /// The free stretches of a region, from its block `offset` on.
@@ -238,7 +305,7 @@ impl Regions {
         let mut last = None;
         for block in blocks {
             let Some((index, offset)) = self.locate(block) else { continue };
-            self.regions[index].held().taken.put(offset, is_taken);
+            self.regions[index].held_mut().taken.put(offset, is_taken);
             last.replace(index).filter(|&last| last != index).into_iter().for_each(|last| self.recount(last));
         }
         last.into_iter().for_each(|last| self.recount(last));
@@ -247,10 +314,7 @@ impl Regions {
     /// Returns whether that has changed anything.
     fn set_stored(&mut self, index: usize, offset: u64, is_stored: bool) -> bool {
         let region = &mut self.regions[index];
-        let prefix = region.stored_count.into();
-        if region.stored.get_or_insert_with(|| Bits::prefix(prefix).into()).put(offset, is_stored)
-            == is_stored
-        {
+        if region.bitmaps_mut().stored.put(offset, is_stored) == is_stored {
             return false;
         }
         let step = if is_stored { 1 } else { -1 };
@@ -263,7 +327,8 @@ impl Regions {
     /// Puts a block into the checkpoint that is being written. Returns whether it was not there yet.
     pub(super) fn store(&mut self, block: u64) -> bool {
         let Some((index, offset)) = self.locate(block) else { return false };
-        let was_taken = self.regions[index].held.as_mut().is_some_and(|held| held.taken.put(offset, false));
+        let held = &mut self.regions[index].bitmaps_mut().held;
+        let was_taken = held.as_mut().is_some_and(|held| held.taken.put(offset, false));
         let is_new = self.set_stored(index, offset, true);
         if is_new && !was_taken {
             self.recount(index);
@@ -276,8 +341,8 @@ impl Regions {
         let Some((index, offset)) = self.locate(block) else { return };
         let was_stored = self.set_stored(index, offset, false);
         let region = &mut self.regions[index];
-        if region.held().taken.put(offset, false) || was_stored {
-            region.held().freeing.put(offset, true);
+        if region.held_mut().taken.put(offset, false) || was_stored {
+            region.held_mut().freeing.put(offset, true);
             if !std::mem::replace(&mut region.is_freeing, true) {
                 self.freeing.push(index);
             }
@@ -288,13 +353,13 @@ impl Regions {
     pub(super) fn freeing(&self) -> impl Iterator<Item = (usize, u64)> {
         self.freeing
             .iter()
-            .map(|&index| (index, self.regions[index].held.as_ref().map_or(0, |held| held.freeing.count())))
+            .map(|&index| (index, self.regions[index].held().map_or(0, |held| held.freeing.count())))
     }
 
     /// Frees what an anchored checkpoint has replaced in one more region, and returns that region.
     pub(super) fn release_next(&mut self) -> Option<usize> {
         let index = self.freeing.pop()?;
-        (self.regions[index].held().freeing, self.regions[index].is_freeing) = (Bits::default(), false);
+        (self.regions[index].held_mut().freeing, self.regions[index].is_freeing) = (Bits::default(), false);
         self.recount(index);
         Some(index)
     }
@@ -312,7 +377,8 @@ impl Regions {
         let region = &mut self.regions[index];
         self.stored = self.stored - u64::from(region.stored_count) + stored.count();
         region.stored_count = u16::try_from(stored.count()).expect("a region is that small");
-        region.stored = (stored != Bits::prefix(stored.count())).then(|| stored.into());
+        region.bitmaps_mut().stored = stored;
+        region.shrink();
     }
 
     fn page_regions(&self, page: u64) -> Range<usize> {
@@ -335,8 +401,8 @@ impl Regions {
     pub(super) fn save_page(&mut self, number: u64) -> MapPage {
         let mut page = MapPage::new_zeroed();
         for (slot, index) in self.page_regions(number).enumerate() {
+            self.regions[index].shrink();
             let stored = self.regions[index].stored();
-            self.restore(index, Some(stored));
             self.regions[index].is_dirty = false;
             page.regions[slot] = stored.0.map(Into::into);
             page.backed |= u32::from(self.backing(index) == Backing::Backed) << slot;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub(crate) use groups::Groups;
 use hazel_buf::SharedBuf;
-use hazel_core::{IoError, Layout, MAX_TRANSFER, SECTOR_SIZE, Seal};
+use hazel_core::{Access, IoError, Layout, MAX_TRANSFER, SECTOR_SIZE, Seal};
 pub(crate) use runs::Runs;
 
 use crate::format::geometry::{Piece, SetKey, set_sectors};
@@ -130,7 +130,7 @@ impl Batch {
     }
 
     /// Writes it wherever there is room, unless that is short.
-    async fn try_commit<D: Disk, A: Anchor>(self, store: &Store<D, A>, class: Class) -> bool {
+    pub(crate) async fn try_commit<D: Disk, A: Anchor>(self, store: &Store<D, A>, class: Class) -> bool {
         let Some(mut promise) = admission::try_promise(store, self.blocks(), Demand::MayGrow).await else {
             return false;
         };
@@ -172,16 +172,16 @@ pub(crate) async fn take_run<D: Disk, A: Anchor>(
     promise.take_run(count).map(|start| (promise, start))
 }
 
-/// Gives a set a run, if there is room for one.
+/// Gives a set a run, and returns whether there was room for one.
 pub(crate) async fn open_run<D: Disk, A: Anchor>(
     store: &Store<D, A>,
     volume: &Arc<VolumeState>,
     set: SetKey,
-) {
-    if let Some((promise, start)) = take_run(store, set_sectors(Layout::Inline), 0).await {
-        store.runs.open(store, volume, set, start);
-        promise.detach();
-    }
+) -> bool {
+    let Some((promise, start)) = take_run(store, set_sectors(Layout::Inline), 0).await else { return false };
+    store.runs.open(store, volume, set, start);
+    promise.detach();
+    true
 }
 
 /// Writes a piece, whose sectors the caller has locked. `is_large` is of the request that it is a part of.
@@ -197,10 +197,13 @@ pub(crate) async fn write<D: Disk, A: Anchor>(
     // Each rare way is boxed, or every write would carry room for it.
     if piece.set.page.layout == Layout::Inline && volume.is_tracked {
         let (number, first) = (volume.number, piece.sectors().start);
-        let follows_run = first > 0 && store.runs.is_open(number, first - 1);
-        if piece.within.start == 0 && (is_large || follows_run) {
+        let starts_stream = || is_large || first > 0 && store.runs.is_open(number, first - 1);
+        if piece.within.start == 0 && starts_stream() {
+            let _opening = store.runs.lock(piece.set, Access::Exclusive).await;
             store.runs.before_change(store, number, &piece.sectors());
             Box::pin(open_run(store, volume, piece.set)).await;
+        } else {
+            drop(store.runs.lock(piece.set, Access::Shared).await);
         }
         if store.runs.is_open(number, first)
             && let Ok(Ok(())) = Box::pin(alone().commit_in_run(store)).await

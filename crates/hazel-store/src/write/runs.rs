@@ -10,13 +10,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hazel_core::Layout;
+use hazel_core::{Access, Layout, RangeGuard, RangeLocks};
 use parking_lot::Mutex;
 
 use crate::format::Address;
 use crate::format::geometry::{Piece, SetKey, set_sectors};
 use crate::format::leaf_page::Run;
-use crate::map::Bits;
+use crate::map::{Bits, lock_range};
 use crate::volume::VolumeState;
 use crate::{Store, changes};
 
@@ -24,7 +24,11 @@ use crate::{Store, changes};
 const MAX_OPEN: usize = 16;
 const SET_SECTORS: usize = Layout::Inline.set_sectors();
 
-pub(crate) struct Runs(Mutex<State>);
+pub(crate) struct Runs {
+    state: Mutex<State>,
+    /// On sets. Opening a run may wait for the disk to grow, and the set's next writes must not overtake that.
+    opening: RangeLocks,
+}
 
 struct State {
     /// It starts at random, since even the anchor may have been put back.
@@ -63,17 +67,22 @@ impl Open {
 /// A run is closed under the lock, so that no change can come between that and its set becoming whole.
 impl Runs {
     pub(crate) fn new(entropy: u64) -> Self {
-        Self(Mutex::new(State { next_id: entropy, open: Vec::new() }))
+        Self { state: Mutex::new(State { next_id: entropy, open: Vec::new() }), opening: Default::default() }
+    }
+
+    /// A write locks its set exclusively to open a run, and otherwise only to wait for that.
+    pub(super) async fn lock(&self, set: SetKey, access: Access) -> RangeGuard<'_> {
+        self.opening.lock(lock_range(set.page.volume, set.number()..set.number() + 1), access).await
     }
 
     pub(crate) fn is_open(&self, volume: u32, sector: u64) -> bool {
         let set = Piece::starting_at(Layout::Inline, volume, sector, 1).set;
-        self.0.lock().open.iter().any(|open| open.set == set)
+        self.state.lock().open.iter().any(|open| open.set == set)
     }
 
     /// Starts a run in the blocks from `start` on, which have been taken for it.
     pub(crate) fn open<D, A>(&self, store: &Store<D, A>, volume: &Arc<VolumeState>, set: SetKey, start: u64) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         // Another write may have opened one meanwhile.
         if state.open.iter().any(|open| open.set == set) {
             return store.allocator.lock().give_back(start..start + set_sectors(Layout::Inline));
@@ -90,7 +99,7 @@ impl Runs {
     /// holds the lock on those.
     pub(crate) fn offer<D, A>(&self, store: &Store<D, A>, piece: &Piece) -> Option<(Run, Range<u64>)> {
         self.before_change(store, piece.set.page.volume, &piece.sectors());
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let open = state.open.iter_mut().find(|open| open.set == piece.set)?;
         piece.within.clone().for_each(|index| open.offered.insert(index));
         Some((open.run, open.blocks(piece.within.clone())))
@@ -105,7 +114,7 @@ impl Runs {
                 && sectors.start < first + set_sectors(Layout::Inline)
                 && open.offered.iter().any(|index| sectors.contains(&(first + index as u64)))
         };
-        self.0.lock().open.extract_if(.., is_changed).for_each(|open| open.close(store, false));
+        self.state.lock().open.extract_if(.., is_changed).for_each(|open| open.close(store, false));
     }
 
     /// Notes how the write of `count` offered sectors has ended.
@@ -114,11 +123,15 @@ impl Runs {
             open.current += if open.run == run && is_written { count } else { 0 };
             open.run == run && (open.current == SET_SECTORS || !is_written)
         };
-        self.0.lock().open.extract_if(.., is_over).for_each(|open| open.close(store, true));
+        self.state.lock().open.extract_if(.., is_over).for_each(|open| open.close(store, true));
     }
 
     pub(crate) fn close<D, A>(&self, store: &Store<D, A>, is_due: impl Fn(SetKey) -> bool) {
-        self.0.lock().open.extract_if(.., |open| is_due(open.set)).for_each(|open| open.close(store, true));
+        self.state
+            .lock()
+            .open
+            .extract_if(.., |open| is_due(open.set))
+            .for_each(|open| open.close(store, true));
     }
 
     pub(crate) fn close_all<D, A>(&self, store: &Store<D, A>) {

@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use futures_lite::future::{block_on, yield_now};
+use futures_util::{StreamExt, stream};
+use hazel_buf::Buf;
 use hazel_core::Protection::{Freshness, Integrity};
 use hazel_core::{Inspect, IoError, Key, Layout, Query, SECTOR_SIZE, Seal, SealedDevice, Usage};
 use hazel_store::{OpenError, Salvage};
@@ -65,6 +67,19 @@ fn data_that_was_written_in_order_costs_one_read_after_any_number_of_crashes() {
     rig.media.blocks_read.take();
     (0..4).for_each(|set| assert_eq!(rig.read(0, set * SET + 9..set * SET + 10), [Value(7)]));
     assert_eq!((rig.media.blocks_read.get(), rig.fast_and_slow()), (4, (4, 0)));
+}
+
+#[test]
+fn writes_that_are_sent_together_make_whole_sets_while_the_disk_grows() {
+    const SETS: u64 = 40;
+    let mut rig = one_volume(Layout::Inline);
+    let (volume, seals) = (rig.volume(0), [seal_of(7); 32]);
+    let data = Buf::copy_from(&7u64.to_le_bytes().repeat(32 * SECTOR_SIZE / 8)).freeze();
+    let writes = (0..SETS * SET).step_by(32).map(|first| volume.write(first, data.clone(), &seals));
+    assert!(rig.run(stream::iter(writes).buffered(8).all(async |outcome| outcome.is_ok())));
+    rig.restart();
+    (0..SETS).for_each(|set| assert_eq!(rig.read(0, set * SET + 99..set * SET + 100), [Value(7)]));
+    assert_eq!(rig.fast_and_slow(), (SETS, 0));
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The store through its public interface, one request at a time.
 
+mod aged;
 mod ahead;
+mod format_1;
 mod inline;
 mod label;
 mod migration;

@@ -1,62 +1,22 @@
-//! Disks of format 1, which the store of release 0.1.0 wrote through this rig. They are never made again.
-//!
-//! Each file is gzipped, and its numbers are little-endian `u64`s: the disk's length, the anchor with its length
-//! before it, a count of blocks, each block's number, length and bytes, and then a volume, a sector and its value for
-//! each sector that was written. The three volumes have `freshness`, `integrity` and no protection.
+//! Migrating the disks of format 1.
 
 #![allow(clippy::unwrap_used, reason = "its helpers are tests too")]
 
-use std::process::Command;
 use std::rc::Rc;
 
 use hazel_core::Layout;
 
 use crate::UNLIMITED;
+use crate::format_1::{Ending, OldDisk};
 use crate::rig::Read::Value;
-use crate::rig::{self, Blocks, Media, Rig};
+use crate::rig::{self, Media, Rig};
 
-struct Stored {
-    layout: Layout,
-    length: u64,
-    capacity: u64,
-    anchor: Vec<u8>,
-    blocks: Blocks,
-    values: Vec<[u64; 3]>,
-}
-
-fn number(bytes: &mut &[u8]) -> u64 {
-    u64::from_le_bytes(bytes.split_off(..8).unwrap().try_into().unwrap())
-}
-
-fn counted(bytes: &mut &[u8]) -> Vec<u8> {
-    let len = usize::try_from(number(bytes)).unwrap();
-    bytes.split_off(..len).unwrap().into()
-}
-
-impl Stored {
-    fn load(layout: Layout, state: &str) -> Self {
-        let path = format!("{}/tests/store/format-1/{layout}-{state}.gz", env!("CARGO_MANIFEST_DIR"));
-        let unpacked = Command::new("gzip").args(["-dc", &path]).output().unwrap().stdout;
-        let bytes = &mut &unpacked[..];
-        let (length, anchor) = (number(bytes), counted(bytes));
-        let blocks = (0..number(bytes)).map(|_| (number(bytes), counted(bytes))).collect();
-        let values: Vec<_> = (0..bytes.len() / 24).map(|_| [(); 3].map(|()| number(bytes))).collect();
-        assert!(!values.is_empty());
-        Self {
-            layout,
-            length,
-            capacity: if state == "full" { length } else { UNLIMITED },
-            anchor,
-            blocks,
-            values,
-        }
-    }
-
+impl OldDisk {
     fn media(&self) -> Rc<Media> {
         Rc::new(Media {
             blocks: self.blocks.clone().into(),
             length: self.length.into(),
-            capacity: self.capacity.into(),
+            capacity: if self.is_full { self.length } else { UNLIMITED }.into(),
             anchor: self.anchor.clone().into(),
             has_metadata: (self.layout == Layout::Inline).into(),
             ..Media::default()
@@ -71,10 +31,9 @@ impl Stored {
     }
 }
 
-fn all() -> impl Iterator<Item = (String, Stored)> {
-    let of = |layout| {
-        ["stopped", "killed", "full"].map(|state| (format!("{layout}, {state}"), Stored::load(layout, state)))
-    };
+fn all() -> impl Iterator<Item = (String, OldDisk)> {
+    let of =
+        |layout| Ending::ALL.map(|ending| (format!("{layout}, {ending:?}"), OldDisk::load(layout, ending)));
     Layout::ALL.into_iter().flat_map(of)
 }
 

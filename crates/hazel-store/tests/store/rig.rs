@@ -31,6 +31,7 @@ pub(crate) struct Media {
     pub(crate) length: Cell<u64>,
     pub(crate) capacity: Cell<u64>,
     pub(crate) anchor: RefCell<Vec<u8>>,
+    pub(crate) reads: Cell<u64>,
     pub(crate) blocks_read: Cell<u64>,
     /// Makes writes of data fail, after their first block.
     pub(crate) full: Cell<bool>,
@@ -50,6 +51,8 @@ pub(crate) struct Media {
     /// What the next start is told.
     pub(crate) lost_power: Cell<bool>,
     pub(crate) starts: Cell<u64>,
+    /// What the next start gets in place of [`BUDGETS`].
+    pub(crate) budgets: Cell<Option<Budgets>>,
 }
 
 #[derive(Clone)]
@@ -89,6 +92,7 @@ impl Disk for Ram {
         if self.0.outage.replace(self.0.outage.get().saturating_sub(1)) > 0 {
             return (Err(io::Error::other("the disk is away")), buf);
         }
+        self.0.reads.update(|count| count + 1);
         let (blocks, mut metadata) = (self.0.blocks.borrow(), metadata.iter_mut());
         for (at, bytes) in (block..).zip(buf[part.clone()].chunks_mut(SECTOR_SIZE)) {
             self.0.blocks_read.update(|count| count + 1);
@@ -131,6 +135,7 @@ impl Disk for Ram {
     }
 
     async fn reserve(&self, _: Range<u64>) -> io::Result<()> {
+        futures_lite::future::yield_now().await;
         Ok(())
     }
 
@@ -171,8 +176,10 @@ impl Clock for Stopped {
         Duration::ZERO
     }
 
-    async fn sleep(&self, _: Duration) {
-        std::future::pending().await
+    async fn sleep(&self, time: Duration) {
+        if !time.is_zero() {
+            std::future::pending().await
+        }
     }
 }
 
@@ -217,7 +224,7 @@ pub(crate) fn open(media: &Rc<Media>) -> Result<Rig, OpenError> {
     let store = Arc::new(block_on(Store::open(
         Ram(media.clone()),
         Ram(media.clone()),
-        BUDGETS,
+        media.budgets.get().unwrap_or(BUDGETS),
         LastRun { acknowledged: None, may_have_lost_cache: media.lost_power.take() },
         media.starts.replace(media.starts.get() + 1) << 32,
     ))?);

@@ -1,0 +1,166 @@
+//! Moving sectors to other blocks.
+//!
+//! The store has no key, and a misread that it copied would replace the only good block. So it moves only sectors whose
+//! checksums fit. It journals a move like a write, and a recovery keeps the old block unless the new one is there.
+
+use std::sync::Arc;
+
+use hazel_core::{Access, Layout, MAX_TRANSFER, RangeGuard, Seal};
+
+use crate::format::geometry::{Piece, SetKey};
+use crate::format::set_sector::{Entry, checksum};
+use crate::format::stamp;
+use crate::media::{Addresses, bytes, stretches};
+use crate::space::Class;
+use crate::volume::VolumeState;
+use crate::write::{self, Batch, LARGE_SECTORS};
+use crate::{Anchor, Disk, Store};
+
+/// Why the rest of a set is not worth trying.
+pub(super) enum Stop {
+    /// There are not enough adjacent free blocks.
+    NoRun,
+    Failed,
+}
+
+/// Writes a set again in order.
+pub(super) async fn gather<D: Disk, A: Anchor>(store: &Store<D, A>, set: SetKey) -> Result<(), Stop> {
+    let (volume, is_inline) =
+        (tracked_volume(store, set).ok_or(Stop::Failed)?, set.page.layout == Layout::Inline);
+    if is_inline {
+        store.runs.close(store, |open| open == set);
+        write::open_run(store, &volume, set).await.then_some(()).ok_or(Stop::NoRun)?;
+    }
+    let gathering = async {
+        for piece in pieces(set) {
+            let locked = Locked::new(store, &volume, piece).await.ok_or(Stop::Failed)?;
+            if is_inline { locked.move_into_run().await? } else { locked.move_side_by_side().await? }
+        }
+        Ok(())
+    };
+    let outcome = gathering.await;
+    store.runs.close(store, |open| open == set);
+    outcome
+}
+
+/// Moves a set's scattered sectors out of the regions that are kept for runs, and returns how many there were.
+pub(super) async fn evacuate<D: Disk, A: Anchor>(store: &Store<D, A>, set: SetKey) -> u64 {
+    let Some(volume) = tracked_volume(store, set) else { return 0 };
+    // Most sets of a large disk have nothing there, and need no lock.
+    let (seen, mut moved) = (strays(store, &store.map.entries(&store.media, &set.whole()).await), 0);
+    for piece in pieces(set).filter(|piece| seen[piece.within.clone()].iter().any(|&block| block != 0)) {
+        let Some(locked) = Locked::new(store, &volume, piece).await else { break };
+        store.runs.before_change(store, volume.number, &locked.piece.sectors());
+        for batch in locked.read(&strays(store, &locked.entries)).await.unwrap_or_default() {
+            moved += batch.sectors();
+            batch.try_commit(store, Class::Small).await;
+        }
+    }
+    moved
+}
+
+fn tracked_volume<D, A>(store: &Store<D, A>, set: SetKey) -> Option<Arc<VolumeState>> {
+    store.table.numbered(set.page.volume).filter(|volume| volume.is_tracked)
+}
+
+fn pieces(set: SetKey) -> impl Iterator<Item = Piece> {
+    set.whole()
+        .within
+        .step_by(MAX_TRANSFER)
+        .map(move |first| Piece { set, within: first..first + MAX_TRANSFER })
+}
+
+fn blocks_of(entries: &[Entry]) -> Vec<u64> {
+    entries.iter().map(|entry| entry.data_block().unwrap_or(0)).collect()
+}
+
+/// The blocks of those entries that lie in a region for runs, in short stretches. Moving long ones would scatter them.
+fn strays<D, A>(store: &Store<D, A>, entries: &[Entry]) -> Vec<u64> {
+    let (blocks, mut strays, space) = (blocks_of(entries), vec![0; entries.len()], store.allocator.lock());
+    for stretch in
+        stretches(&blocks).filter(|it| it.len() < LARGE_SECTORS && space.is_kept_for_runs(blocks[it.start]))
+    {
+        strays[stretch.clone()].copy_from_slice(&blocks[stretch]);
+    }
+    strays
+}
+
+/// A piece that nothing else reads or changes.
+struct Locked<'a, D, A> {
+    store: &'a Store<D, A>,
+    volume: &'a Arc<VolumeState>,
+    piece: Piece,
+    entries: Vec<Entry>,
+    _lock: RangeGuard<'a>,
+}
+
+impl<'a, D: Disk, A: Anchor> Locked<'a, D, A> {
+    async fn new(store: &'a Store<D, A>, volume: &'a Arc<VolumeState>, piece: Piece) -> Option<Self> {
+        let lock = store.map.lock(piece.set.page, piece.sectors(), Access::Exclusive).await;
+        store.media.health.check().ok().and(volume.check_open().ok())?;
+        let entries = store.map.entries(&store.media, &piece).await;
+        Some(Self { store, volume, piece, entries, _lock: lock })
+    }
+
+    async fn move_into_run(&self) -> Result<(), Stop> {
+        let store = self.store;
+        store
+            .runs
+            .is_open(self.volume.number, self.piece.sectors().start)
+            .then_some(())
+            .ok_or(Stop::Failed)?;
+        for batch in self.read(&blocks_of(&self.entries)).await.ok_or(Stop::Failed)? {
+            batch.commit_in_run(store).await.ok().and_then(Result::ok).ok_or(Stop::Failed)?;
+        }
+        Ok(())
+    }
+
+    async fn move_side_by_side(&self) -> Result<(), Stop> {
+        let (store, blocks) = (self.store, blocks_of(&self.entries));
+        if stretches(&blocks).count() == blocks.split(|&block| block == 0).filter(|it| !it.is_empty()).count()
+        {
+            return Ok(());
+        }
+        for batch in self.read(&blocks).await.ok_or(Stop::Failed)? {
+            let run = write::take_run(store, batch.sectors(), batch.blocks() - batch.sectors()).await;
+            batch.commit(store, run.ok_or(Stop::NoRun)?.0, None).await.map_err(|_| Stop::Failed)?;
+        }
+        Ok(())
+    }
+
+    /// Reads the sectors that have a place in `blocks`, and returns a move for each series of sound ones.
+    async fn read(&self, blocks: &Addresses) -> Option<Vec<Batch>> {
+        let media = &self.store.media;
+        let (data, metadata) = media.try_read_data(blocks).await?;
+        // A sector from before there were checksums has to read the same twice.
+        let needs_second =
+            self.entries.iter().zip(blocks).any(|(entry, &block)| block != 0 && entry.checksum().is_none());
+        let second = if needs_second { Some(media.try_read_data(blocks).await?) } else { None };
+        let sound_seal = |(index, entry): (usize, &Entry)| {
+            let (sector, own) = (bytes(index..index + 1), metadata.get(index));
+            let seal = own.map_or(entry.seal, stamp::own_seal);
+            let fits = || match (entry.checksum(), &second) {
+                (Some(stored), _) => {
+                    own.map_or(stored, stamp::own_checksum) == checksum(&seal, &data[sector])
+                }
+                (None, Some((again, its_metadata))) => {
+                    again[sector.clone()] == data[sector] && its_metadata.get(index) == own
+                }
+                (None, None) => false,
+            };
+            (blocks[index] != 0 && seal.untagged() == entry.seal.untagged() && fits()).then_some(seal)
+        };
+        let seals: Vec<Option<Seal>> = self.entries.iter().enumerate().map(sound_seal).collect();
+        let (data, mut done) = (data.freeze(), 0);
+        let batch = |part: &[Option<Seal>]| {
+            let start = done;
+            done += part.len();
+            let seals = part.iter().copied().collect::<Option<Vec<_>>>()?;
+            let piece = self.piece.part(start, seals.len());
+            let mut batch = Batch::of(self.volume, &piece, &data.slice(bytes(start..done)), &seals);
+            batch.is_move = true;
+            Some(batch)
+        };
+        Some(seals.chunk_by(|one, other| one.is_some() == other.is_some()).filter_map(batch).collect())
+    }
+}
