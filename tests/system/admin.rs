@@ -46,9 +46,7 @@ fn write_and_find(deployment: &Deployment, client: &Client, sector: u64, stamp: 
 }
 
 fn data_block(deployment: &Deployment, client: &Client, sector: u64, stamp: Stamp) -> (u64, Block) {
-    let write =
-        || client.write(sector..sector + 1, stamp).and_then(|()| client.flush()).expect("the write succeeds");
-    deployment.disk().written_by(write).pop().expect("the disk has changed")
+    crate::tampering::watch_write(client, &deployment.disk(), sector, stamp)
 }
 
 /// Flips a bit in the first seal of a set sector, and somewhere harmful in any other block.

@@ -28,7 +28,7 @@ fn flipped(block: &Block, byte: usize) -> Block {
 }
 
 /// Writes a sector, and finds its place and its ciphertext by what changes on the disk.
-fn watch_write(client: &Client, disk: &Disk, sector: u64, stamp: Stamp) -> (u64, Block) {
+pub(crate) fn watch_write(client: &Client, disk: &Disk, sector: u64, stamp: Stamp) -> (u64, Block) {
     let mut changed = disk.written_by(|| {
         client.write(sector..sector + 1, stamp).and_then(|()| client.flush()).expect("a write")
     });

@@ -99,8 +99,9 @@ impl World {
         for tenant in tenants {
             for sector in tenant.transfers().map(|sectors| sectors.start..sectors.start + 1) {
                 must("a write", tenant.write(sector.clone()).await)?;
-                must("a read", tenant.read(sector.clone()).await)?;
-                must("a trim", tenant.trim(sector).await)?;
+                must("a read", tenant.read(sector).await)?;
+                // A set that is kept in place gives its blocks back only as a whole.
+                must("a trim", tenant.trim(0..tenant.plan().spec.sectors).await)?;
             }
         }
         Ok(())

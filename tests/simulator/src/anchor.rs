@@ -24,6 +24,8 @@ pub(crate) struct SimAnchor {
     /// The disk in the same machine, whose pace it shares.
     disk: SimDisk,
     stored: Rc<RefCell<Stored>>,
+    /// An anchor of an earlier format, which no audit can read.
+    installed: Rc<RefCell<Vec<u8>>>,
     pub(crate) failures: Rc<Trouble>,
 }
 
@@ -41,7 +43,13 @@ impl Drop for Update<'_> {
 
 impl SimAnchor {
     pub(crate) fn new(sim: Rc<Sim>, disk: SimDisk) -> Self {
-        Self { sim, disk, stored: Rc::default(), failures: Rc::default() }
+        Self { sim, disk, stored: Rc::default(), installed: Rc::default(), failures: Rc::default() }
+    }
+
+    /// Gives it what an earlier release has stored.
+    pub(crate) fn install(&self, bytes: &[u8]) {
+        self.stored.borrow_mut().durable = bytes.into();
+        self.installed.replace(bytes.into());
     }
 
     pub(crate) fn cut_power(&self) {
@@ -70,7 +78,9 @@ impl Anchor for SimAnchor {
         }
         note!(self.sim, "anchor: is updated");
         update.1 = None;
-        self.disk.audit(bytes);
+        if *self.installed.borrow() != bytes {
+            self.disk.audit(bytes);
+        }
         self.stored.replace(Stored { durable: bytes.into(), cached: None });
         if self.disk.checkpointing.take() {
             self.sim.count(Event::Checkpoint);

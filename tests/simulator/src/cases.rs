@@ -29,10 +29,17 @@ const MOMENT: Duration = Duration::from_millis(50);
 
 /// Runs `script` on the smallest disk, with a store that caches one set and checkpoints after every change.
 fn play(script: impl AsyncFnOnce(&Rc<World>, Tenant) -> Result<(), IoError> + Copy + 'static) {
+    play_with(|_| {}, script);
+}
+
+fn play_with(
+    amend: impl Fn(&mut Plan),
+    script: impl AsyncFnOnce(&Rc<World>, Tenant) -> Result<(), IoError> + Copy + 'static,
+) {
     for seed in 0..20 {
         let sim = Rc::new(Sim::new(seed, false));
         let spec = VolumeSpec { id: VOLUME, sectors: 2 * SET, protection: Protection::Freshness };
-        let plan = Plan {
+        let mut plan = Plan {
             one_process: false,
             volumes: vec![VolumePlan { spec, strict: false, windows: vec![0..32, SET..SET + 32] }],
             room: Some(LEAST_ROOM),
@@ -42,6 +49,7 @@ fn play(script: impl AsyncFnOnce(&Rc<World>, Tenant) -> Result<(), IoError> + Co
             faults: Faults::default(),
             ..Plan::draw(&sim.random, Layout::Plain)
         };
+        amend(&mut plan);
         let world = World::new(sim.clone(), plan);
         world.calm.set(true);
         world.spawn(Owner::Nobody, async move |world| {
@@ -76,6 +84,27 @@ fn a_write_waits_for_the_checkpoint_that_frees_its_space() {
             tenant.write(first..first + 32).await?;
             tenant.trim(first..first + SET).await?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_unprotected_sector_that_a_failed_flush_drops_keeps_its_old_value() {
+    // No set fits a region, so none is kept in place.
+    let amend = |plan: &mut Plan| {
+        (plan.volumes[0].spec.protection, plan.region_blocks) = (Protection::None, 64);
+        (plan.budgets.pending, plan.one_process) = (1 << 20, true);
+    };
+    play_with(amend, async |world, tenant| {
+        tenant.write(0..8).await?;
+        tenant.flush().await?;
+        tenant.write(0..8).await?;
+        world.disk.faults.flushes.strike_next();
+        let _ = tenant.flush().await;
+        world.sim.sleep(Duration::from_secs(2)).await;
+        let store = world.server.borrow().as_ref().unwrap().serving.get().unwrap().keeper.store().unwrap();
+        let data = store.volume(VOLUME).unwrap().read(0, &mut [Seal::LOST; 8]).await?;
+        assert!(data.chunks(SECTOR_SIZE).all(|sector| sector.iter().any(|&byte| byte != 0)));
         Ok(())
     });
 }

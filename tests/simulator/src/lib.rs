@@ -12,7 +12,10 @@ mod cases;
 mod checker;
 mod disk;
 mod executor;
+#[path = "../../../crates/hazel-store/tests/store/format_1.rs"]
+mod format_1;
 mod gateway;
+mod migration;
 mod nemesis;
 mod network;
 mod plan;
@@ -68,7 +71,11 @@ impl fmt::Display for Failure {
 /// Runs one seed. With `trace`, it prints every event.
 pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
     let sim = Rc::new(Sim::new(seed, trace));
-    let world = World::new(sim.clone(), Plan::draw(&sim.random, layout));
+    let (plan, old_disk) = (Plan::draw(&sim.random, layout), migration::draw(&sim.random, layout));
+    let world = World::new(
+        sim.clone(),
+        if let Some(old) = &old_disk { migration::plan_for(old, plan) } else { plan },
+    );
     note!(sim, "{:#?}", world.plan);
     sim.count(Event::Seed);
     if world.plan.one_process {
@@ -76,6 +83,9 @@ pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
     }
     world.checker.space_is_short(world.plan.room.is_some());
     world.spawn(Owner::Nobody, async |world| {
+        if let Some(old) = old_disk {
+            return world.sim.end(world.check_migration(&old).await);
+        }
         world.format().await;
         world.start_all();
         world.wreak_havoc().await;

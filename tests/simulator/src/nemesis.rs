@@ -84,7 +84,7 @@ impl World {
     }
 
     /// Waits for a while, or for a delicate moment.
-    async fn bide(&self) {
+    pub(crate) async fn bide(&self) {
         let random = &self.sim.random;
         let (moment, most) = match random.within(0..12) {
             0 => (Moment::Of(Event::MetadataWrite), 8),

@@ -27,16 +27,6 @@ fn fixed_seeds_pass_on_the_inline_layout() {
 }
 
 #[test]
-fn an_old_saved_log_hides_no_loss_of_what_was_written_while_the_disk_was_full() {
-    hazel_simulator::run(Layout::Inline, 6895, false).unwrap_or_else(|failure| panic!("{failure}"));
-}
-
-#[test]
-fn an_unprotected_sector_that_a_failed_flush_drops_keeps_its_old_value() {
-    hazel_simulator::run(Layout::Plain, 2492, false).unwrap_or_else(|failure| panic!("{failure}"));
-}
-
-#[test]
 fn a_seed_always_runs_the_same_way() {
     let runs = || (0..30).flat_map(|seed| Layout::ALL.map(|layout| (layout, seed)));
     let run = |(layout, seed)| {

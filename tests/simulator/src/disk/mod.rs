@@ -7,7 +7,7 @@ mod platter;
 mod stamps;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
@@ -142,6 +142,15 @@ impl SimDisk {
 }
 
 impl Drive {
+    /// Gives it the blocks that an earlier release has stored.
+    pub(crate) fn install(&self, length: u64, blocks: &BTreeMap<u64, Vec<u8>>) {
+        let mut platter = self.platter.borrow_mut();
+        platter.resize(length);
+        for (at, bytes) in blocks {
+            platter.blocks.entry(*at).or_default().durable.bytes = Bytes::Data(bytes[..].into());
+        }
+    }
+
     pub(crate) fn cut_power(&self) {
         let mut platter = self.platter.borrow_mut();
         for role in platter.lose_cache(&self.sim, |role| self.may_tear(role)) {
