@@ -1,7 +1,7 @@
 //! The servers that are compared.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use hazel_nvmf::{Credentials, Nqn, Psk};
@@ -14,7 +14,7 @@ use crate::nvme::{self, Target};
 use crate::options::Options;
 use crate::peer::Peer;
 use crate::site::Site;
-use crate::workload::{LARGE_WRITE, Sample, WRITE, Workload};
+use crate::workload::{LARGE_READ, LARGE_WRITE, Sample, WRITE, Workload};
 use crate::{fio, spdk};
 
 /// `up` and `daemons` are reached over NVMe-oF. `nbd` is `up` reached over NBD, as nbdkit and QEMU are.
@@ -201,6 +201,19 @@ impl<'a> Contestant<'a> {
     /// Scatters its volume, as long use would.
     pub(crate) fn age(&mut self) {
         self.run(WRITE, None);
+    }
+
+    /// Reads its volume in order, and waits until its server has nothing left to do.
+    pub(crate) fn gather(&mut self) {
+        const LOOK: Duration = Duration::from_secs(2);
+        let began = Instant::now();
+        self.run(LARGE_READ, None);
+        let mut cpu_time = self.cpu_time();
+        while let Some(before) = cpu_time {
+            std::thread::sleep(LOOK);
+            cpu_time = self.cpu_time().filter(|&now| now > before + LOOK / 200);
+        }
+        eprintln!("{} was read and at rest after {:.0?}", self.kind.name(), began.elapsed());
     }
 
     pub(crate) fn processes(&self) -> impl Iterator<Item = &Process> {

@@ -10,7 +10,8 @@ use serde::Serialize;
 use crate::contestant::Kind::{self, *};
 use crate::slow_disk::Speed;
 use crate::workload::{
-    FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE, READ, WRITE, Workload,
+    FLUSHED_WRITE, GATHERED_READ, GATHERED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE,
+    READ, WRITE, Workload,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
@@ -20,6 +21,8 @@ pub(crate) enum Experiment {
     Nvme,
     /// The same in memory, where the CPU sets the pace
     Memory,
+    /// Large transfers in a file, before and after the gatherer has undone the ageing
+    Gathered,
     /// On a loop device held to 3,000 requests and 125 MiB a second, a quarter full; needs root
     Cloud,
     /// The same, 90% full
@@ -65,7 +68,9 @@ impl Experiment {
             }
             Self::Nbd => &[NbdNone, NbdIntegrity, NbdFreshness, NbdkitFile, NbdkitLuks, QemuLuks],
             Self::Spdk => &[SpdkRam, UpFreshness],
-            Self::Cloud | Self::CloudFull | Self::Connections | Self::Uncached => &[UpNone, UpFreshness],
+            Self::Gathered | Self::Cloud | Self::CloudFull | Self::Connections | Self::Uncached => {
+                &[UpNone, UpFreshness]
+            }
             Self::Throttled | Self::Flushes => &[UpNone, UpFreshness, DaemonsNone, DaemonsFreshness],
             Self::Scaling => &[OneDisk, TwoDisks, FourDisks],
             Self::Large | Self::Sustained => &[UpFreshness],
@@ -75,12 +80,15 @@ impl Experiment {
     }
 
     pub(crate) fn workloads(self) -> Vec<Workload> {
-        let deep = [ORDERED_READ, ORDERED_WRITE, READ, WRITE, MIX, LARGE_READ, LARGE_WRITE];
+        let small = [READ, WRITE, MIX];
         match self {
-            Self::Cloud => vec![WRITE, WRITE.alone(), READ, LARGE_READ],
+            Self::Gathered => vec![LARGE_READ, GATHERED_READ, GATHERED_WRITE],
+            Self::Cloud => vec![WRITE, WRITE.alone(), READ, LARGE_READ, GATHERED_READ],
             Self::CloudFull => vec![WRITE],
             Self::Nvme | Self::Memory | Self::Nbd => {
-                [&deep[..], &[READ, WRITE, MIX].map(Workload::alone), &[FLUSHED_WRITE]].concat()
+                // The large reads start the gatherer, which would go on during any later workload.
+                let last = [FLUSHED_WRITE, LARGE_READ, LARGE_WRITE];
+                [&[ORDERED_READ, ORDERED_WRITE][..], &small, &small.map(Workload::alone), &last].concat()
             }
             Self::Spdk => {
                 let from_spdk =
@@ -107,7 +115,10 @@ impl Experiment {
     }
 
     pub(crate) fn is_in_memory(self) -> bool {
-        !matches!(self, Self::Nvme | Self::Nbd | Self::Uncached | Self::Large | Self::Applications)
+        !matches!(
+            self,
+            Self::Nvme | Self::Gathered | Self::Nbd | Self::Uncached | Self::Large | Self::Applications
+        )
     }
 
     /// What percentage of its throttled loop device a volume takes, if it has one.

@@ -36,7 +36,7 @@ use options::Options;
 use results::{Results, Row};
 use site::Site;
 use steal::Ticks;
-use workload::{Sample, Workload};
+use workload::{Sample, Stage, Workload};
 
 const IDLE_TIME: Duration = Duration::from_secs(20);
 
@@ -184,17 +184,24 @@ fn run(
         }
         _ => {
             report::print_heading();
-            let (fresh, aged): (Vec<_>, Vec<_>) =
-                experiment.workloads().into_iter().partition(|it| it.before_ageing);
-            for (is_aged, workloads) in [(false, fresh), (true, aged)] {
+            let wanted = |it: &Workload| it.to_string().contains(&options.workloads);
+            let workloads: Vec<_> = experiment.workloads().into_iter().filter(wanted).collect();
+            let has = |stage| workloads.iter().any(|it| it.stage == stage);
+            for stage in [Stage::Filled, Stage::Aged, Stage::Gathered] {
                 // A stand-in's rate is all that counts there, and ageing at that rate would take minutes.
-                if is_aged && experiment.speed().is_none() {
+                if stage == Stage::Aged
+                    && experiment.speed().is_none()
+                    && (has(stage) || has(Stage::Gathered))
+                {
                     contestants.iter_mut().for_each(Contestant::age);
                     for (disk, contestant) in cloud_disks.iter().zip(&contestants) {
                         disk.throttle(contestant.processes().map(Process::id))?;
                     }
                 }
-                for workload in workloads {
+                if stage == Stage::Gathered && has(stage) {
+                    contestants.iter_mut().for_each(Contestant::gather);
+                }
+                for &workload in workloads.iter().filter(|it| it.stage == stage) {
                     let mut turn = |at: usize| contestants[at].measure(workload, turn);
                     take_turns(workload.to_string(), Some(workload), &mut turn);
                 }

@@ -77,7 +77,7 @@ fn latency(Sample { seconds, stolen, .. }: &Sample, path: &Path) -> Result<(), B
         .y_desc("Latency in each second, µs");
     mesh.y_label_formatter(&|micros| format!("{micros:.0}")).draw()?;
     let grey = RGBColor(215, 215, 215).filled();
-    let bands = (0..seconds.len()).zip(stolen).filter(|(_, share)| **share > 0.02);
+    let bands = (0..seconds.len()).zip(stolen).filter(|(_, share)| **share > crate::steal::NOTICEABLE);
     chart
         .draw_series(bands.map(|(at, _)| Rectangle::new([(at, bottom), (at + 1, top)], grey)))?
         .label("a hypervisor took over 2%")

@@ -3,6 +3,9 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+/// A second of which a hypervisor took a greater share says little about Hazel.
+pub(crate) const NOTICEABLE: f64 = 0.02;
+
 /// The clock ticks of all CPUs since the machine started.
 #[derive(Clone, Copy)]
 pub(crate) struct Ticks {

@@ -9,12 +9,14 @@ use hazel_core::{Cipher, Key, KeyId, SECTOR_SIZE, SoftwareCipher, Version};
 
 use crate::contestant::Kind::{self, *};
 use crate::experiment::Experiment::{
-    self, Cloud, CloudFull, Flushes, Memory, Nbd, Nvme, Scaling, Spdk, Sustained, Throttled,
+    self, Cloud, CloudFull, Flushes, Gathered, Memory, Nbd, Nvme, Scaling, Spdk, Sustained, Throttled,
 };
 use crate::experiment::STRIPED;
 use crate::results::{Results, Row};
+use crate::steal;
 use crate::workload::{
-    FLUSHED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE, READ, WRITE, Workload,
+    FLUSHED_WRITE, GATHERED_READ, GATHERED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE,
+    READ, Sample, WRITE, Workload,
 };
 
 #[derive(Clone, Copy)]
@@ -36,7 +38,8 @@ const TARGETS: &[(Experiment, &[Workload], Kind, Kind, Goal)] = &[
     (Nvme, &[ORDERED_WRITE, LARGE_WRITE], UpFreshness, UpNone, Goal::Rate(0.9)),
     (Nvme, &[READ, ORDERED_READ], UpFreshness, UpNone, Goal::Rate(0.95)),
     (Cloud, &[WRITE], UpFreshness, UpNone, Goal::Rate(4.0)),
-    (Cloud, &[WRITE.alone(), LARGE_READ], UpFreshness, UpNone, Goal::Rate(0.9)),
+    (Gathered, &[GATHERED_READ, GATHERED_WRITE], UpFreshness, UpNone, Goal::Rate(0.9)),
+    (Cloud, &[WRITE.alone(), GATHERED_READ], UpFreshness, UpNone, Goal::Rate(0.9)),
     (CloudFull, &[WRITE], UpFreshness, UpNone, Goal::Rate(0.9)),
     (Memory, &[WRITE], UpFreshness, UpNone, Goal::Rate(0.95)),
     (Nbd, &[READ, WRITE], NbdFreshness, NbdkitLuks, Goal::Rate(1.1)),
@@ -127,9 +130,20 @@ pub(crate) fn print(results: &Results) {
             }
         }
     }
-    if let Some(ios) = results.row(Sustained, WRITE, UpFreshness).and_then(|row| row.median(|it| it.ios)) {
-        let verdict = ("≤ 1.35 I/Os a write".into(), format!("{ios:.2}"), ios <= 1.35);
-        line(&format!("{WRITE}, sustained"), UpFreshness, "the paper's 3", verdict);
+    if let Some(row) = results.row(Sustained, WRITE, UpFreshness) {
+        let (work, Sample { ios, seconds, stolen, .. }) = (format!("{WRITE}, sustained"), &row.samples[0]);
+        if let Some(ios) = *ios {
+            line(
+                &work,
+                UpFreshness,
+                "the paper's 3",
+                ("≤ 1.35 I/Os a write".into(), format!("{ios:.2}"), ios <= 1.35),
+            );
+        }
+        let own_seconds = seconds.iter().zip(stolen).filter(|(_, share)| **share <= steal::NOTICEABLE);
+        let longest = own_seconds.map(|(second, _)| second.max / 1e3).fold(0.0, f64::max);
+        let goal = "no write over 50 ms, unless a hypervisor paused it".into();
+        line(&work, UpFreshness, "", (goal, format!("{longest:.0} ms"), longest <= 50.0));
     }
     for &(kind, percent) in &results.idle {
         line("Idle", kind, "", ("< 1% of a core".into(), format!("{percent:.1}%"), percent < 1.0));

@@ -16,8 +16,19 @@ pub(crate) struct Workload {
     pub(crate) flush_each: bool,
     /// Whether `spdk_nvme_perf` makes the load, instead of Hazel's own host.
     pub(crate) from_spdk: bool,
-    /// Whether it runs while the volume's data still lies in order.
-    pub(crate) before_ageing: bool,
+    pub(crate) stage: Stage,
+}
+
+/// How a volume's data lies on its disk. Each volume goes through these in turn.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Stage {
+    /// It has been written in order.
+    Filled,
+    /// Then overwritten at random.
+    Aged,
+    /// Then read in order, and left to the gatherer.
+    Gathered,
 }
 
 pub(crate) const READ: Workload = Workload {
@@ -28,14 +39,16 @@ pub(crate) const READ: Workload = Workload {
     random: true,
     flush_each: false,
     from_spdk: false,
-    before_ageing: false,
+    stage: Stage::Aged,
 };
 pub(crate) const WRITE: Workload = Workload { read_percent: 0, ..READ };
 pub(crate) const MIX: Workload = Workload { read_percent: 70, ..READ };
 pub(crate) const LARGE_READ: Workload = Workload { sectors: 32, depth: 8, random: false, ..READ };
 pub(crate) const LARGE_WRITE: Workload = Workload { read_percent: 0, ..LARGE_READ };
-pub(crate) const ORDERED_READ: Workload = Workload { before_ageing: true, ..LARGE_READ };
-pub(crate) const ORDERED_WRITE: Workload = Workload { before_ageing: true, ..LARGE_WRITE };
+pub(crate) const ORDERED_READ: Workload = Workload { stage: Stage::Filled, ..LARGE_READ };
+pub(crate) const ORDERED_WRITE: Workload = Workload { stage: Stage::Filled, ..LARGE_WRITE };
+pub(crate) const GATHERED_READ: Workload = Workload { stage: Stage::Gathered, ..LARGE_READ };
+pub(crate) const GATHERED_WRITE: Workload = Workload { stage: Stage::Gathered, ..LARGE_WRITE };
 pub(crate) const FLUSHED_WRITE: Workload = Workload { flush_each: true, ..WRITE.alone() };
 
 impl Workload {
@@ -60,7 +73,11 @@ impl fmt::Display for Workload {
         if self.connections > 1 {
             write!(f, " × {} connections", self.connections)?;
         }
-        f.write_str(if self.before_ageing { ", before ageing" } else { "" })?;
+        f.write_str(match self.stage {
+            Stage::Filled => ", before ageing",
+            Stage::Aged => "",
+            Stage::Gathered => ", once gathered",
+        })?;
         f.write_str(if self.from_spdk { ", from SPDK" } else { "" })
     }
 }

@@ -32,8 +32,8 @@ struct Options {
     /// How often each is repeated
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// The size of the volume whose overhead is measured, which takes no space; 0 skips that
-    #[arg(long, default_value = "128G")]
+    /// The size of the volume whose overhead is measured, beside one a tenth of that. They take no space; 0 skips them
+    #[arg(long, default_value = "20G")]
     span: Size,
     /// Also writes every figure to this file
     #[arg(long, value_name = "FILE")]
@@ -53,18 +53,20 @@ fn main() -> Outcome<()> {
         rows = hazel_rt::block_on(sweep::run(disks.path(), *size, *rounds, Duration::from_millis(*millis)))??;
     }
     if options.span.bytes() > 0 {
-        println!("\nOverhead with {} written in order.\n", options.span);
+        println!("\nOverhead, and the checkpoint after {} random overwrites.\n", overhead::CHANGES);
         println!(
-            "| Layout | Disk | Disk, GiB per TiB | Memory, MiB per TiB | Memory, GB per PB |\n|---|--:|--:|--:|--:|"
+            "| Layout | Volume | Disk | Memory, MiB per TiB | Once aged | Checkpoint, blocks | ms |\n|---|--:|--:|--:|--:|--:|--:|"
         );
-        for layout in Layout::ALL {
-            let found = hazel_rt::block_on(overhead::measure(layout, options.span))??;
+        let spans = [Size::new(options.span.bytes() / 10), options.span];
+        for (layout, span) in Layout::ALL.into_iter().flat_map(|layout| spans.map(|span| (layout, span))) {
+            let found = hazel_rt::block_on(overhead::measure(layout, span))??;
             println!(
-                "| `{layout}` | {:.2}% | {:.1} | {:.1} | {:.1} |",
+                "| `{layout}` | {span} | {:.2}% | {:.1} | {:.1} | {} | {:.0} |",
                 found.disk * 100.0,
-                found.disk * 1024.0,
                 found.memory * 1024.0 * 1024.0,
-                found.memory * 1e6
+                found.aged_memory * 1024.0 * 1024.0,
+                found.checkpoint_blocks,
+                found.checkpoint_seconds * 1e3
             );
             overheads.push(found);
         }

@@ -28,6 +28,7 @@ pub(crate) struct State {
     anchor: RefCell<Vec<u8>>,
     /// Reads and writes, of any length.
     pub(crate) commands: Cell<u64>,
+    pub(crate) blocks_written: Cell<u64>,
 
     counter: Cell<u64>,
 }
@@ -46,8 +47,8 @@ pub(crate) struct Open {
 impl Media {
     pub(crate) async fn format(file: DiskFile, sectors: u64, forgetful: bool) -> Outcome<Self> {
         let layout = if file.has_metadata() { Layout::Inline } else { Layout::Plain };
-        let (anchor, commands, counter) = Default::default();
-        let media = Self(Rc::new(State { file, forgetful, anchor, commands, counter }));
+        let (anchor, commands, blocks_written, counter) = Default::default();
+        let media = Self(Rc::new(State { file, forgetful, anchor, commands, blocks_written, counter }));
         let blueprint = Blueprint::new(DeviceId::random(), Key::random(), layout, sectors);
         hazel_store::create(&media, &media, blueprint).await?;
         let budgets = Budgets { cache: 0, pending: 1 << 20, gather: None };
@@ -123,6 +124,8 @@ impl Disk for Media {
     }
 
     async fn write(&self, block: u64, parts: &[SharedBuf], metadata: &[Metadata]) -> io::Result<()> {
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
+        self.0.blocks_written.update(|blocks| blocks + (bytes / SECTOR_SIZE) as u64);
         if self.keeps(&parts[0]) { self.count().write(block, parts, metadata).await } else { Ok(()) }
     }
 

@@ -1,4 +1,6 @@
-//! What the metadata takes on the disk and in memory, once a volume has been written in order.
+//! What the metadata takes on the disk and in memory, and what a checkpoint costs.
+
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hazel_core::{Layout, MAX_TRANSFER, SECTOR_SIZE};
@@ -7,12 +9,15 @@ use hazel_service::Size;
 use hazel_store::Budgets;
 use serde::Serialize;
 
-use crate::media::Media;
+use crate::media::{Media, Open};
 use crate::{Outcome, heap};
 
 const BUDGETS: Budgets = Budgets { cache: 0, pending: 64 << 20, gather: None };
 
-/// Each figure is in bytes for each byte of data.
+/// How many random overwrites the checkpoint that is measured has to fold.
+pub(crate) const CHANGES: u64 = 1000;
+
+/// Each size is in bytes for each byte of data.
 #[derive(Serialize)]
 pub(crate) struct Overhead {
     layout: String,
@@ -20,6 +25,10 @@ pub(crate) struct Overhead {
     pub(crate) disk: f64,
     /// The heap of a store that has just been opened, over that of an empty one. Caches come on top.
     pub(crate) memory: f64,
+    /// The same after as many random overwrites as there are sectors.
+    pub(crate) aged_memory: f64,
+    pub(crate) checkpoint_blocks: u64,
+    pub(crate) checkpoint_seconds: f64,
 }
 
 pub(crate) async fn measure(layout: Layout, span: Size) -> Outcome<Overhead> {
@@ -40,12 +49,32 @@ pub(crate) async fn measure(layout: Layout, span: Size) -> Outcome<Overhead> {
     open.close().await?;
 
     let (data, used) = ((sets * set) as f64, used_blocks(&media).await? - unused);
-    let memory = heap_when_opened(&media).await? - empty;
+    let memory = async || Outcome::Ok((heap_when_opened(&media).await? - empty) / data / SECTOR_SIZE as f64);
+    let fresh_memory = memory().await?;
+
+    let open = overwritten(&media, sets * set, CHANGES).await?;
+    let (blocks, began) = (media.0.blocks_written.get(), Instant::now());
+    open.close().await?;
+    let (checkpoint_blocks, checkpoint_seconds) =
+        (media.0.blocks_written.get() - blocks, began.elapsed().as_secs_f64());
+
+    overwritten(&media, sets * set, sets * set).await?.close().await?;
     Ok(Overhead {
         layout: layout.to_string(),
         disk: used as f64 / data - 1.0,
-        memory: memory / data / SECTOR_SIZE as f64,
+        memory: fresh_memory,
+        aged_memory: memory().await?,
+        checkpoint_blocks,
+        checkpoint_seconds,
     })
+}
+
+/// Opens the store, and overwrites `count` of its `sectors` at random.
+async fn overwritten(media: &Media, sectors: u64, count: u64) -> Outcome<Open> {
+    let open = media.open(BUDGETS).await?;
+    let writes = stream::iter(0..count).map(|_| open.write(fastrand::u64(..sectors), 1));
+    writes.buffer_unordered(64).try_collect::<()>().await?;
+    Ok(open)
 }
 
 async fn used_blocks(media: &Media) -> Outcome<u64> {
