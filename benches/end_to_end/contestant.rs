@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
-use hazel_nvmf::{Credentials, Nqn, Psk};
+use hazel_nvmf::{Credentials, Nqn, Psk, TlsKey};
 use hazel_service::Size;
 use hazel_tests::{Deployment, Hazel, Mode, Port, Process, command, run};
 use nix::sys::signal::Signal;
@@ -126,7 +126,7 @@ fn tls_key(deployment: &Deployment, subsystem: &Nqn) -> Psk {
     let mut secrets = printed.split_whitespace().filter_map(|word| word.parse().ok());
     let (host, controller) = secrets.next().zip(secrets.next()).expect("two secrets");
     let credentials = Credentials::new(host, controller).expect("they differ");
-    credentials.tls_key().psk(&nvme::HOST.parse().expect("it is an NQN"), subsystem)
+    TlsKey::of(&credentials).psk(&nvme::HOST.parse().expect("it is an NQN"), subsystem)
 }
 
 pub(crate) enum Door {

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use hazel_nvmf::host::{Controller, Options};
-use hazel_nvmf::{Credentials, Secret, Status};
+use hazel_nvmf::{Credentials, Secret, Status, TlsKey};
 use hazel_tests::{Client, Deployment, Mode, Model, isolated, refusal, run};
 
 use crate::ctl::{connect, ctl, host_options, json, ok};
@@ -36,7 +36,7 @@ fn off_loopback_only_a_hosts_own_key_for_the_volume_lets_it_in() {
             let plain = refusal(with(None));
             assert!(plain.code() == Status::HOST_NOT_ALLOWED.code() && plain.is_retryable());
             let guess = Credentials::new(Secret::random(), Secret::random()).unwrap();
-            with(Some(guess.tls_key().psk(&friend.host_nqn, &friend.subsystem))).unwrap_err();
+            with(Some(TlsKey::of(&guess).psk(&friend.host_nqn, &friend.subsystem))).unwrap_err();
             ok(&deployment, "volume create second --size 4M");
             for other in ["default --host nqn.2026-01.test:other".into(), format!("second --host {FRIEND}")] {
                 assert_eq!(refusal(with(attach(&other).1.tls)), Status::HOST_NOT_ALLOWED, "{other}");
@@ -86,7 +86,8 @@ fn settings_that_only_plaintext_can_serve_name_the_option() {
         let attached = json(&old, "attach default --host nqn.2026-01.test:other");
         let (address, options) = host_options(&attached);
         connect(&attached).unwrap().write(0..1, 1).unwrap();
-        let key = options.credentials.as_ref().unwrap().tls_key().psk(&options.host_nqn, &options.subsystem);
+        let key =
+            TlsKey::of(options.credentials.as_ref().unwrap()).psk(&options.host_nqn, &options.subsystem);
         Client::connect(address, Options { tls: Some(key), credentials: None, ..options })
             .unwrap()
             .assert_holds(0..1, 1);

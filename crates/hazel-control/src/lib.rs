@@ -18,12 +18,10 @@ pub use catalog::{
     Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Tenant, Traits, View, Volume,
 };
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};
-pub use identity::{
-    Authority, Distrust, Fingerprint, Identity, IdentityConfig, IdentityError, Peer, Policy, Private,
-    PrivateKey, PublicKey, Role, Side, Subject, Trust,
+pub use hazel_trust::{
+    Authority, Distrust, Envelope, EnvelopeError, Fingerprint, Peer, Policy, PrivateKey, PublicKey, Role,
+    SecretBuffer, Side, Subject, Trust, agreement, stored_key,
 };
-pub use secrets::{
-    Envelope, EnvelopeError, KeyDirectory, KeySource, KeySourceError, Progress, Record, SecretBuffer,
-    agreement, stored_key,
-};
+pub use identity::{Identity, IdentityConfig, IdentityError, Private};
+pub use secrets::{KeyDirectory, KeySource, KeySourceError, Progress, Record};
 pub use transport::{Stalled, StartError, while_progressing};

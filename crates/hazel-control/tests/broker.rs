@@ -21,7 +21,7 @@ use hazel_core::{
     CounterRange, DeviceId, Key, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection, VolumeId,
     VolumeKeys,
 };
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::HostRule;
 use hazel_service::{Address, Shutdown};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;

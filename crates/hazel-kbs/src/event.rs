@@ -2,7 +2,7 @@
 
 use hazel_control::{Change, Fingerprint, Limits, Name, Policy, Role, Traits};
 use hazel_core::{DeviceId, LeaseId, VolumeId};
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::HostRule;
 use hazel_service::Address;
 use serde::Serialize;
 

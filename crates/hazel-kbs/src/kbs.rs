@@ -10,7 +10,7 @@ use hazel_control::{
     LabelCheck, Name, Occasion, Peer, PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
 };
 use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::HostRule;
 use hazel_service::{Causes, RateLimit, VmGeneration};
 use parking_lot::Mutex;
 

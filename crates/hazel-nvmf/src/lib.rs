@@ -18,13 +18,12 @@ pub mod target;
 mod tcp;
 mod tls;
 
+pub use hazel_hosts::{Credentials, Nqn, NqnError, Secret, SecretError};
 pub use uuid::Uuid;
 
-pub use crate::dhchap::{Credentials, Secret, SecretError};
 pub use crate::endpoint::{Endpoint, Transport};
 pub use crate::payload::Payload;
 pub use crate::spec::command::Command;
-pub use crate::spec::nqn::{Nqn, NqnError};
 pub use crate::spec::opcode;
 pub use crate::spec::status::{RetryDelay, Status};
 pub use crate::tcp::pdu::{Digests, ProtocolError};

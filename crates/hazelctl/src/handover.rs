@@ -7,7 +7,7 @@ use clap::Args;
 use hazel_control::SecretBuffer;
 use hazel_control::admin::Portal;
 use hazel_nvmf::target::HostRule;
-use hazel_nvmf::{Credentials, Nqn, Uuid};
+use hazel_nvmf::{Credentials, Nqn, TlsKey, Uuid};
 use hazel_service::{Failure, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
@@ -114,7 +114,7 @@ impl Handover {
     ) -> Result<(), Failure> {
         if all.prepare.is_empty() {
             let line = Zeroizing::new(
-                [&secrets.tls_key().psk(guest.name, &guest.subsystem).expose(), "\n"].concat(),
+                [&TlsKey::of(secrets).psk(guest.name, &guest.subsystem).expose(), "\n"].concat(),
             );
             let file = self.save(target, guest, "psk", line.as_bytes(), all)?;
             all.prepare.push(words(["nvme", "tls-key", "--import", "--keyfile", &file]));
@@ -164,7 +164,7 @@ fn note_timeout(guest: &Guest, all: &mut Instructions) {
 
 fn secret_options(secrets: &Credentials, portal: &Portal) -> Vec<String> {
     match portal.needs_tls {
-        true => words(["--tls-key", &secrets.tls_key().expose()]),
+        true => words(["--tls-key", &TlsKey::of(secrets).expose()]),
         false => words([
             "--dhchap-secret",
             &secrets.host().expose(),

@@ -1,8 +1,7 @@
 //! The changes that the catalog takes. `change.proto` says who may make each.
 
 use hazel_core::{DeviceId, Key, VolumeId};
-use hazel_nvmf::Nqn;
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::{HostRule, Nqn};
 use hazel_service::Address;
 
 use super::{Attachment, Limits, Machine, Name, Traits};

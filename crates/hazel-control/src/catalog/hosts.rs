@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hazel_nvmf::target::HostRule;
-use hazel_nvmf::{Credentials, Nqn};
+use hazel_hosts::{Credentials, HostRule, Nqn};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use zeroize::Zeroizing;

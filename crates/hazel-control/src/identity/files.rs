@@ -7,13 +7,13 @@ use hazel_attest::{AttestError, AttesterConfig, Kind};
 use hazel_core::Key;
 use hazel_service::config;
 use hazel_service::files::{self, FileError};
+use hazel_trust::{Distrust, PrivateKey, Role, Trust};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::trust_file::TrustFile;
-use super::{Distrust, PrivateKey, Role, Trust};
 use crate::{Envelope, EnvelopeError, KeyDirectory, KeySource, KeySourceError};
 
 const MAX_FILE_LEN: usize = 16 << 20;

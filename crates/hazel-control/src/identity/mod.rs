@@ -1,11 +1,6 @@
 //! Who a program is, how it proves that, and whom it accepts.
 
-mod authority;
 mod files;
-mod keys;
-mod peer;
-mod role;
-mod trust;
 mod trust_file;
 mod verify;
 
@@ -14,15 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
-pub use authority::{Authority, Subject};
 pub use files::{IdentityConfig, IdentityError, Private};
 use files::{Vault, read};
 use hazel_attest::{Attester, Binding, Kind};
 use hazel_core::{Key, random_bytes};
-pub use keys::{Fingerprint, PrivateKey, PublicKey};
+use hazel_trust::{Peer, PublicKey, Role, Trust};
 use parking_lot::RwLock;
-pub use peer::{Peer, Side};
-pub use role::Role;
 use rustls::client::{ResolvesClientCert, Resumption};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
@@ -31,7 +23,6 @@ use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig, SignatureScheme};
-pub use trust::{Distrust, Policy, Trust};
 use trust_file::TrustFile;
 use verify::Root;
 use zeroize::Zeroizing;

@@ -6,10 +6,11 @@
 use std::path::PathBuf;
 
 use hazel_attest::Tpm;
+use hazel_trust::{Role, Trust};
 use serde::{Deserialize, Serialize};
 
 use super::files::{Private, Vault};
-use super::{IdentityConfig, IdentityError, Role, Trust};
+use super::{IdentityConfig, IdentityError};
 use crate::{EnvelopeError, KeySource, SecretBuffer};
 
 const VERSION: u32 = 1;

@@ -7,9 +7,8 @@ use hazel_attest::{AttestError, Pcrs, Tpm};
 use hazel_core::Key;
 use hazel_service::config;
 use hazel_service::files::{self, FileError};
+use hazel_trust::stored_key;
 use serde::{Deserialize, Serialize};
-
-use super::stored_key;
 
 const MAX_SEALED_LEN: usize = 16 << 10;
 

@@ -3,9 +3,9 @@
 use aws_lc_rs::agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral};
 use aws_lc_rs::rand::SystemRandom;
 use hazel_core::{Key, VolumeKeys};
+use hazel_trust::Envelope;
 use zeroize::Zeroizing;
 
-use super::Envelope;
 use crate::wire::{Malformed, pb};
 
 /// One side of one transfer.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use hazel_core::{CounterRange, KeyId, Lease};
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::HostRule;
 use zeroize::Zeroize;
 
 use super::{Malformed, Wire, convert, pb};

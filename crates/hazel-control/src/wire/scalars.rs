@@ -1,7 +1,7 @@
 //! Types that travel as a number, a text or bytes.
 
 use hazel_core::{DeviceId, Key, LeaseId, Protection, VolumeId};
-use hazel_nvmf::Nqn;
+use hazel_hosts::Nqn;
 use hazel_service::Address;
 use zeroize::Zeroizing;
 

@@ -1,6 +1,5 @@
 use hazel_core::{DeviceId, Lease, Protection, VolumeId};
-use hazel_nvmf::target::HostRule;
-use hazel_nvmf::{Credentials, Secret};
+use hazel_hosts::{Credentials, HostRule, Secret};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use prost::Message;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use hazel_control::{Device, Machine, Name, Policy, Tenant, Volume};
 use hazel_core::{DeviceId, VolumeId};
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::HostRule;
 use serde::{Deserialize, Serialize};
 
 use super::history::{Ages, DEVICE, Record};

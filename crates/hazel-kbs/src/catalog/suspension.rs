@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use hazel_control::{Fingerprint, Name, Role, Volume};
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::HostRule;
 
 use super::{Catalog, Objection};
 

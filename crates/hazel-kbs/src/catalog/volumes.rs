@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use hazel_control::{Attachment, Hosts, KeyState, Name, Role, Traits, Volume};
 use hazel_core::{DeviceId, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, VolumeKeys};
-use hazel_nvmf::Nqn;
-use hazel_nvmf::target::HostRule;
+use hazel_hosts::{HostRule, Nqn};
 
 use super::{Catalog, KeySource, Member, Objection, Secret};
 

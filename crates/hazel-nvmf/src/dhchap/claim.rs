@@ -2,13 +2,13 @@
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::hmac::Tag;
+use hazel_hosts::{Credentials, Hash};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::exchange::{Parties, Prover, Terms};
 use super::group::{Exponent, GROUPS};
-use super::hash::Hash;
 use super::message::{self, Header, Kind};
-use super::{Credentials, random_challenge};
+use super::random_challenge;
 use crate::Nqn;
 
 /// Each authentication has a connection to itself, so one number serves them all.

@@ -4,12 +4,12 @@ use std::mem;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::hmac::Tag;
+use hazel_hosts::{Credentials, Hash};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::group::{Exponent, GROUPS};
-use super::hash::Hash;
 use super::message::{self, Header, Kind};
-use super::{Credentials, random_challenge};
+use super::random_challenge;
 use crate::Nqn;
 
 /// Why an authentication has failed.

@@ -1,8 +1,9 @@
 //! A stranger's messages to either end.
 
 use arbitrary::{Result, Unstructured};
+use hazel_hosts::{Credentials, Secret};
 
-use super::{Claim, Credentials, Exchange, Secret, claim};
+use super::{Claim, Exchange, claim};
 use crate::fuzz::alter;
 use crate::{Nqn, Uuid};
 

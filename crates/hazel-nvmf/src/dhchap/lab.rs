@@ -2,9 +2,11 @@
 
 use std::mem::offset_of;
 
+use hazel_hosts::{Credentials, Secret};
+
 use super::claim::{self, Owed};
 use super::message::{self, Header};
-use super::{Claim, Credentials, Doubt, Secret};
+use super::{Claim, Doubt};
 use crate::Nqn;
 
 pub(crate) fn credentials() -> Credentials {

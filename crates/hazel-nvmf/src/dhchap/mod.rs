@@ -5,24 +5,21 @@ mod exchange;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod group;
-mod hash;
 #[cfg(test)]
 pub(crate) mod lab;
 mod message;
-mod secret;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use self::claim::{Claim, Doubt};
 pub(crate) use self::exchange::Exchange;
-pub use self::secret::{Credentials, Secret, SecretError};
 
 fn fill_randomly(bytes: &mut [u8]) {
     aws_lc_rs::rand::fill(bytes).expect("the kernel has random numbers");
 }
 
 /// A challenge and its sequence number.
-fn random_challenge(hash: hash::Hash) -> (Vec<u8>, u32) {
+fn random_challenge(hash: hazel_hosts::Hash) -> (Vec<u8>, u32) {
     let (mut challenge, mut sequence) = (vec![0; hash.output_len().into()], [0; 4]);
     fill_randomly(&mut challenge);
     fill_randomly(&mut sequence);

@@ -1,12 +1,13 @@
 //! The guest's tests check the arithmetic against Linux. These check the refusals.
 
+use hazel_hosts::{Credentials, Secret, SecretError};
 use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::exchange::Fault;
 use super::group::{Exponent, GROUPS};
 use super::lab::{Host, credentials, offer, refusal_code, verdict};
-use super::{Claim, Credentials, Exchange, Secret, SecretError};
+use super::{Claim, Exchange};
 use crate::tcp::tests::seeded;
 use crate::{Nqn, Uuid};
 

@@ -3,8 +3,6 @@
 pub(crate) mod command;
 pub(crate) mod fabrics;
 pub(crate) mod identify;
-pub(crate) mod key_text;
-pub(crate) mod nqn;
 pub(crate) mod status;
 
 /// The opcodes of an I/O queue. Those from 0x80 up are left to vendors.

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+pub use hazel_hosts::HostRule;
+
 use super::port::Port;
-use crate::{Credentials, Nqn, Transport};
+use crate::{Nqn, Transport};
 
 /// Who is served. A host's name is only what it claims to be, unless its rule makes it prove that.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,17 +18,6 @@ pub struct Access {
     pub allows_plaintext: bool,
     /// Whether the rules are in doubt. A host that has one is then told "busy", but keeps the controllers that it has.
     pub is_suspended: bool,
-}
-
-/// What becomes of a host with a certain name.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HostRule {
-    /// It is refused.
-    Denied,
-    /// Its name is enough.
-    Named,
-    /// Each of its queues must pass DH-HMAC-CHAP, or use TLS with [their key](Credentials::tls_key).
-    Authenticated(Credentials),
 }
 
 /// What becomes of all other hosts.
@@ -73,29 +64,5 @@ impl Access {
             Others::OnLoopback if is_on_loopback => &HostRule::Named,
             _ => &HostRule::Denied,
         })
-    }
-}
-
-impl HostRule {
-    /// `denied`, `named` or `authenticated`.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Denied => "denied",
-            Self::Named => "named",
-            Self::Authenticated(_) => "authenticated",
-        }
-    }
-
-    /// The secrets, if the rule has any.
-    pub fn credentials(&self) -> Option<&Credentials> {
-        if let Self::Authenticated(credentials) = self { Some(credentials) } else { None }
-    }
-
-    pub(super) fn is_met_by(&self, proof: Option<&Credentials>) -> bool {
-        match self {
-            Self::Denied => false,
-            Self::Named => true,
-            Self::Authenticated(credentials) => proof == Some(credentials),
-        }
     }
 }

@@ -6,10 +6,10 @@ use std::str::FromStr;
 use aws_lc_rs::{hkdf, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use hazel_hosts::key_text;
 use zeroize::Zeroizing;
 
 use crate::Nqn;
-use crate::spec::key_text;
 
 const PREFIX: &str = "NVMeTLSkey-1:01:";
 
@@ -58,7 +58,12 @@ impl Encoding {
 }
 
 impl TlsKey {
-    pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
+    /// The key of a host that has these secrets.
+    pub fn of(credentials: &crate::Credentials) -> Self {
+        Self(credentials.tls_secret())
+    }
+
+    fn new(bytes: &[u8]) -> Option<Self> {
         Some(Self(Zeroizing::new(bytes.try_into().ok()?)))
     }
 

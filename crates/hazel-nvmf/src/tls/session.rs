@@ -21,7 +21,7 @@ use s2n_tls::security::Policy;
 
 use super::key::names_in;
 use super::{Psk, hello};
-use crate::{Credentials, Nqn};
+use crate::{Credentials, Nqn, TlsKey};
 
 /// It has TLS 1.3 alone, with the cipher and the groups that NVMe asks for.
 const POLICY: &str = "AWS-CRT-SDK-TLSv1.3";
@@ -69,7 +69,8 @@ impl ClientHelloCallback for Chooser {
         let chosen = offered().find_map(|identity| {
             let (host, subsystem) = names_in(&identity)?;
             let credentials = (choice.find)(&host, &subsystem)?;
-            let psk = credentials.tls_key().psks(&host, &subsystem).find(|psk| psk.identity == identity)?;
+            let psk =
+                TlsKey::of(&credentials).psks(&host, &subsystem).find(|psk| psk.identity == identity)?;
             Some((psk, Peer { host, subsystem, credentials }))
         });
         let (psk, peer) = chosen.unzip();
@@ -280,7 +281,7 @@ mod tests {
     #[test]
     fn each_derivation_proves_its_host_and_carries_data_unseen() {
         let ((host, subsystem), known, message) = (names(), credentials(), b"a tenant's secret".repeat(3000));
-        for psk in known.tls_key().psks(&host, &subsystem) {
+        for psk in TlsKey::of(&known).psks(&host, &subsystem) {
             let (mut client, mut server) = shake_hands(&psk, known.clone()).unwrap();
             let peer = server.take_peer().unwrap();
             assert_eq!((&peer.host, &peer.subsystem, &peer.credentials), (&host, &subsystem, &known));
@@ -295,7 +296,7 @@ mod tests {
     #[test]
     fn a_wrong_key_is_refused_whether_or_not_its_identity_shows_that() {
         let (host, subsystem) = names();
-        for psk in credentials().tls_key().psks(&host, &subsystem) {
+        for psk in TlsKey::of(&credentials()).psks(&host, &subsystem) {
             let error = shake_hands(&psk, credentials()).err().unwrap();
             assert_eq!(
                 matches!(error, TlsError::UnknownKey(_)),

@@ -19,8 +19,7 @@ use hazel_control::{
     Subject, Traits, Trust, View,
 };
 use hazel_core::{Protection, VolumeKeys};
-use hazel_nvmf::target::HostRule;
-use hazel_nvmf::{Credentials, Secret as HostSecret};
+use hazel_hosts::{Credentials, HostRule, Secret as HostSecret};
 
 use super::*;
 

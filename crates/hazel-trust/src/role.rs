@@ -37,7 +37,7 @@ impl Role {
     }
 
     /// The one role that a certificate claims, whoever signed it.
-    pub(crate) fn named_by(certificate: &CertificateDer<'_>) -> Option<Self> {
+    pub fn named_by(certificate: &CertificateDer<'_>) -> Option<Self> {
         let parsed = ParsedCertificate::try_from(certificate).ok()?;
         let mut named =
             Self::ALL.into_iter().filter(|role| verify_server_name(&parsed, &role.server_name()).is_ok());

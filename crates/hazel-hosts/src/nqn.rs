@@ -6,8 +6,6 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::text_field;
-
 const MAX_LEN: usize = 223;
 const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
@@ -40,21 +38,27 @@ impl Nqn {
         &self.0
     }
 
-    pub(crate) fn discovery() -> Self {
+    /// The name of the subsystem that lists the others.
+    pub fn discovery() -> Self {
         Self(DISCOVERY.into())
     }
 
-    pub(crate) fn is_discovery(&self) -> bool {
+    /// Whether it is that of [discovery](Self::discovery).
+    pub fn is_discovery(&self) -> bool {
         self.as_str() == DISCOVERY
     }
 
-    pub(crate) fn from_field(field: &[u8; 256]) -> Result<Self, NqnError> {
+    /// Reads one as messages carry it, padded with zeroes.
+    pub fn from_field(field: &[u8; 256]) -> Result<Self, NqnError> {
         let text = field.split(|&byte| byte == 0).next().unwrap_or_default();
         str::from_utf8(text).map_err(|_| NqnError::Character)?.parse()
     }
 
-    pub(crate) fn to_field(&self) -> [u8; 256] {
-        text_field(self.as_str(), 0)
+    /// The reverse of [`from_field`](Self::from_field).
+    pub fn to_field(&self) -> [u8; 256] {
+        let mut field = [0; _];
+        field[..self.0.len()].copy_from_slice(self.0.as_bytes());
+        field
     }
 }
 
@@ -92,6 +96,10 @@ mod tests {
 
     use super::*;
 
+    fn text_field(text: &str, padding: u8) -> [u8; 256] {
+        std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(padding))
+    }
+
     #[test]
     fn bad_names_are_refused_by_cause() {
         assert_eq!("iqn.x".parse::<Nqn>(), Err(NqnError::Prefix));
@@ -102,7 +110,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::tcp::tests::seeded())]
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn a_field_gives_back_exactly_the_names_that_parse(text in "nqn\\.(\\PC{0,90}|[^\\x00]{0,20})") {

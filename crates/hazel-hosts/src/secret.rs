@@ -5,12 +5,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-
 use zeroize::Zeroizing;
 
-use super::hash::Hash;
-use crate::spec::key_text;
-use crate::{Nqn, TlsKey};
+use crate::{Hash, Nqn, key_text};
 
 const PREFIX: &str = "DHHC-1:0";
 
@@ -44,7 +41,7 @@ impl Secret {
     /// A new secret of 32 random bytes.
     pub fn random() -> Self {
         let mut bytes = Zeroizing::new(vec![0; 32]);
-        super::fill_randomly(&mut bytes);
+        aws_lc_rs::rand::fill(&mut bytes).expect("the kernel has random numbers");
         Self { transform: None, bytes: Arc::new(bytes) }
     }
 
@@ -54,7 +51,8 @@ impl Secret {
         key_text::encode(&format!("{PREFIX}{transform}:"), &self.bytes)
     }
 
-    pub(super) fn key_of(&self, owner: &Nqn) -> Zeroizing<Vec<u8>> {
+    /// The key that its owner proves itself with.
+    pub fn key_of(&self, owner: &Nqn) -> Zeroizing<Vec<u8>> {
         Zeroizing::new(match self.transform {
             Some(hash) => {
                 hash.mac(&self.bytes, &[owner.as_str().as_bytes(), b"NVMe-over-Fabrics"]).as_ref().into()
@@ -110,9 +108,9 @@ impl Credentials {
     }
 
     /// The key with which the two prove the same by TLS. It follows from both secrets, and reveals neither.
-    pub fn tls_key(&self) -> TlsKey {
+    pub fn tls_secret(&self) -> Zeroizing<[u8; 32]> {
         let key = Hash::Sha256.mac(&self.host.bytes, &[b"hazel tls key", &self.controller.bytes]);
-        TlsKey::new(key.as_ref()).expect("that hash has a key's length")
+        Zeroizing::new(key.as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
     /// What `nvme connect` takes as `--dhchap-secret`.

@@ -7,13 +7,14 @@ use zeroize::Zeroizing;
 
 use crate::SecretError;
 
-pub(crate) fn encode(prefix: &str, bytes: &[u8]) -> Zeroizing<String> {
+/// Writes the whole text.
+pub fn encode(prefix: &str, bytes: &[u8]) -> Zeroizing<String> {
     let checked = Zeroizing::new([bytes, &crc32_iso_hdlc(bytes).to_le_bytes()].concat());
     Zeroizing::new([prefix, &Zeroizing::new(STANDARD.encode(&checked)), ":"].concat())
 }
 
 /// Reads the part that is in Base64.
-pub(crate) fn decode(encoded: &str) -> Result<Zeroizing<Vec<u8>>, SecretError> {
+pub fn decode(encoded: &str) -> Result<Zeroizing<Vec<u8>>, SecretError> {
     let checked = Zeroizing::new(STANDARD.decode(encoded).map_err(|_| SecretError::Form)?);
     let parts = checked.split_last_chunk().filter(|(bytes, _)| [32, 48, 64].contains(&bytes.len()));
     let (bytes, checksum) = parts.ok_or(SecretError::Length)?;

@@ -43,7 +43,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// The end at `side` of a session that an [`Identity`](crate::Identity) configured, given the evidence that it
+    /// The end at `side` of a session whose handshake has verified its certificate, given the evidence that it
     /// sent there, if any.
     pub fn verify<T>(
         session: &ConnectionCommon<T>,
@@ -54,7 +54,8 @@ impl Peer {
         Self::of(certificate, &side.binding(session)?, evidence)
     }
 
-    pub(super) fn of(
+    /// The holder of a certificate that the caller has verified, given its evidence for `binding`, if any.
+    pub fn of(
         certificate: &CertificateDer<'_>,
         binding: &Binding,
         evidence: Option<&[u8]>,
@@ -89,7 +90,8 @@ impl Peer {
         Self::describe(self.claims.kind())
     }
 
-    pub(super) fn describe(kind: Kind) -> String {
+    /// A kind of evidence, as people are told.
+    pub fn describe(kind: Kind) -> String {
         if kind == Kind::Certificate { "unattested".into() } else { kind.to_string() }
     }
 }

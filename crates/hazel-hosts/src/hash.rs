@@ -1,9 +1,11 @@
-//! The hash functions that the protocol numbers.
+//! The hash functions that DH-HMAC-CHAP numbers.
 
 use aws_lc_rs::{digest, hmac};
 
+/// A hash function, as its number in messages and in secrets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Hash {
+#[allow(missing_docs, reason = "their names say it all")]
+pub enum Hash {
     Sha256 = 1,
     Sha384 = 2,
     Sha512 = 3,
@@ -11,9 +13,10 @@ pub(super) enum Hash {
 
 impl Hash {
     /// The preferred one first.
-    pub(super) const ALL: [Self; 3] = [Self::Sha512, Self::Sha384, Self::Sha256];
+    pub const ALL: [Self; 3] = [Self::Sha512, Self::Sha384, Self::Sha256];
 
-    pub(super) fn from_id(id: u8) -> Option<Self> {
+    /// The one with this number.
+    pub fn from_id(id: u8) -> Option<Self> {
         Self::ALL.into_iter().find(|&hash| hash as u8 == id)
     }
 
@@ -25,15 +28,18 @@ impl Hash {
         }
     }
 
-    pub(super) fn output_len(self) -> u8 {
+    /// The length of a digest, in bytes.
+    pub fn output_len(self) -> u8 {
         16 + 16 * self as u8
     }
 
-    pub(super) fn digest(self, data: &[u8]) -> digest::Digest {
+    /// The digest of `data`.
+    pub fn digest(self, data: &[u8]) -> digest::Digest {
         digest::digest(self.algorithm().digest_algorithm(), data)
     }
 
-    pub(super) fn mac(self, key: &[u8], parts: &[&[u8]]) -> hmac::Tag {
+    /// The HMAC of `parts`, one after another.
+    pub fn mac(self, key: &[u8], parts: &[&[u8]]) -> hmac::Tag {
         let mut context = hmac::Context::with_key(&hmac::Key::new(self.algorithm(), key));
         parts.iter().for_each(|part| context.update(part));
         context.sign()

@@ -53,15 +53,18 @@ impl PublicKey {
         }
     }
 
-    pub(crate) fn from_der(der: &[u8]) -> Option<Self> {
+    /// The key in a SubjectPublicKeyInfo.
+    pub fn from_der(der: &[u8]) -> Option<Self> {
         der.strip_prefix(P256_HEAD)?.try_into().ok().map(Self)
     }
 
-    pub(crate) fn in_certificate(certificate: &CertificateDer<'_>) -> Option<Self> {
+    /// The key that a certificate is for.
+    pub fn in_certificate(certificate: &CertificateDer<'_>) -> Option<Self> {
         Self::from_der(&ParsedCertificate::try_from(certificate).ok()?.subject_public_key_info())
     }
 
-    pub(crate) fn to_der(&self) -> Vec<u8> {
+    /// Its SubjectPublicKeyInfo.
+    pub fn to_der(&self) -> Vec<u8> {
         [P256_HEAD, &self.0].concat()
     }
 
