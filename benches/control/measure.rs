@@ -4,7 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use futures_lite::future::block_on;
-use hazel_control::{Attachment, Broker, Change};
+use hazel_catalog::{Attachment, Change};
+use hazel_control::Broker;
 use serde::Serialize;
 
 use crate::Outcome;

@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io, slice};
 
 use futures_lite::future::block_on;
+use hazel_catalog::{Change, Limits, Machine, Name, Traits};
 use hazel_control::admin::Door;
 use hazel_control::{
-    Authority, Broker, Change, Identity, IdentityConfig, KeySource, Limits, Machine, Name, PrivateKey, Role,
-    Subject, Traits, Trust, etcd,
+    Authority, Broker, Identity, IdentityConfig, KeySource, PrivateKey, Role, Subject, Trust, etcd,
 };
 use hazel_core::{DeviceId, VolumeId};
 use hazel_kbs::{Config, Provisioned, Running};

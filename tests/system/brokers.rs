@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use futures_lite::future::block_on;
-use hazel_control::{Change, Limits};
+use hazel_catalog::{Change, Limits};
 use hazel_tests::{Deployment, Mix, Mode, Model, Port, Process, Service, run, wait_for};
 use serde_json::Value;
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_lite::future::block_on;
-use hazel_control::{Change, Volume};
+use hazel_catalog::{Change, Volume};
 use hazel_nvmf::host::{Controller, Options};
 use hazel_nvmf::{Credentials, Secret, Status};
 use hazel_tests::{Client, Deployment, Mode, Service, refusal, wait_for};

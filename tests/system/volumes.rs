@@ -6,7 +6,7 @@ mod import;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::Command;
 
-use hazel_control::{Attachment, Change, Traits};
+use hazel_catalog::{Attachment, Change, Traits};
 use hazel_core::VolumeId;
 use hazel_tests::{Deployment, Exit, Mode, Model, binaries, run, wait_for};
 use serde_json::json;

@@ -2,7 +2,7 @@
 
 pub mod admin;
 mod broker;
-mod catalog;
+
 pub mod etcd;
 mod identity;
 pub mod monitor;
@@ -11,12 +11,10 @@ mod transport;
 mod wire;
 
 pub use broker::{
-    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, DeviceLeases, Follower, Label,
-    LabelCheck, Occasion, Refusal, RefusalLimit, Witnessed,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, DeviceLeases, Follower, LabelCheck,
+    Occasion, Refusal, RefusalLimit, Witnessed,
 };
-pub use catalog::{
-    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Tenant, Traits, View, Volume,
-};
+
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};
 pub use hazel_trust::{
     Authority, Distrust, Envelope, EnvelopeError, Fingerprint, Peer, Policy, PrivateKey, PublicKey, Role,
@@ -25,3 +23,4 @@ pub use hazel_trust::{
 pub use identity::{Identity, IdentityConfig, IdentityError, Private};
 pub use secrets::{KeyDirectory, KeySource, KeySourceError, Progress, Record};
 pub use transport::{Stalled, StartError, while_progressing};
+pub use wire::{decode_view, encode_view};

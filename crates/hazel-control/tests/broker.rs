@@ -12,10 +12,11 @@ use std::time::Duration;
 
 use common::Deployment;
 use futures_lite::future::block_on;
+use hazel_catalog::{Change, KeyState, Limits, Traits, View, Volume};
 use hazel_control::admin::Door;
 use hazel_control::{
-    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Limits,
-    Occasion, PublicKey, Refusal, Role, Traits, View, Volume, Witnessed,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, Identity, Occasion, PublicKey,
+    Refusal, Role, Witnessed,
 };
 use hazel_core::{
     CounterRange, DeviceId, Key, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection, VolumeId,
@@ -120,7 +121,7 @@ impl BrokerBackend for Fixed {
         &self,
         _: &Caller,
         _: DeviceId,
-        label: &hazel_control::Label,
+        label: &hazel_catalog::Label,
         _: &[VolumeId],
     ) -> Result<hazel_control::LabelCheck, BrokerError> {
         Ok(hazel_control::LabelCheck::Replace(label.clone()))
@@ -134,7 +135,7 @@ impl BrokerBackend for Fixed {
         Ok(AuditPage { text: cursor.into(), cursor: b"next".into() })
     }
 
-    fn has_tenant(&self, _: &Caller, name: &hazel_control::Name) -> Result<bool, BrokerError> {
+    fn has_tenant(&self, _: &Caller, name: &hazel_catalog::Name) -> Result<bool, BrokerError> {
         Ok(name.as_str() == "tenant")
     }
 

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use hazel_control::{Fingerprint, Name, Role};
+use hazel_catalog::Name;
+use hazel_control::{Fingerprint, Role};
 use parking_lot::Mutex;
 use serde::Serialize;
 

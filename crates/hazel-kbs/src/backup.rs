@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use argon2::{Algorithm, Argon2, Params};
+use hazel_catalog::{Catalog, Recipients, Secret, recipient};
 use hazel_control::{Envelope, EnvelopeError, SecretBuffer};
 use hazel_core::Key;
 use hazel_service::{Failure, files};
@@ -13,10 +14,8 @@ use unicode_normalization::UnicodeNormalization;
 use zeroize::Zeroizing;
 
 use crate::audit::{Actor, Audit};
-use crate::catalog::{Catalog, Secret};
 use crate::event::Event;
 use crate::kbs::now_micros;
-use crate::sealed_keys::{Recipients, recipient};
 use crate::store::{self, MAX_CATALOG_LEN, Store};
 use crate::vault::Vault;
 use crate::{Config, StoreError};

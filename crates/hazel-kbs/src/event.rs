@@ -1,6 +1,7 @@
 //! What the audit trail records. No event has room for a secret.
 
-use hazel_control::{Change, Fingerprint, Limits, Name, Policy, Role, Traits};
+use hazel_catalog::{Change, Limits, Name, Traits};
+use hazel_control::{Fingerprint, Policy, Role};
 use hazel_core::{DeviceId, LeaseId, VolumeId};
 use hazel_hosts::HostRule;
 use hazel_service::Address;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
+use hazel_catalog::{Catalog, Change, KeyState, Label, Member, Name, SUSPENDED, View};
 use hazel_control::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Fingerprint, KeyState, Label,
-    LabelCheck, Name, Occasion, Peer, PublicKey, Refusal, RefusalLimit, Role, View, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Fingerprint, LabelCheck, Occasion, Peer,
+    PublicKey, Refusal, RefusalLimit, Role, Witnessed,
 };
 use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_hosts::HostRule;
@@ -15,7 +16,6 @@ use hazel_service::{Causes, RateLimit, VmGeneration};
 use parking_lot::Mutex;
 
 use crate::audit::{Actor, Audit};
-use crate::catalog::{Catalog, Member, SUSPENDED};
 use crate::event::Event;
 use crate::store::{self, Claim, Claimant, MAX_CATALOG_LEN, Store, Urgency};
 use crate::vault::Vault;

@@ -1,14 +1,13 @@
 //! The broker's side of keeping labels: it learns from one that is ahead of the catalog, and replaces one that is behind.
 
-use hazel_control::{BrokerError, Caller, Label, LabelCheck};
+use hazel_catalog::label::{self, Head};
+use hazel_catalog::{Catalog, Label, Recipients};
+use hazel_control::{BrokerError, Caller, LabelCheck};
 use hazel_core::{DeviceId, VolumeId};
 
 use crate::Kbs;
-use crate::catalog::Catalog;
 use crate::event::Event;
 use crate::kbs::{Author, now_micros};
-use crate::label::{self, Head};
-use crate::sealed_keys::Recipients;
 use crate::store::Urgency;
 
 impl Kbs {

@@ -14,16 +14,13 @@
 
 mod audit;
 mod backup;
-mod catalog;
 mod config;
 mod daemon;
 mod event;
 mod kbs;
-mod label;
 mod labelling;
 mod leases;
 mod provision;
-mod sealed_keys;
 mod store;
 mod vault;
 mod witness;

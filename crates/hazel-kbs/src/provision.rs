@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use hazel_control::{Authority, Machine};
+use hazel_catalog::{Catalog, Machine};
+use hazel_control::Authority;
 use hazel_service::{Failure, files};
 
 use crate::audit::{Actor, Audit};
-use crate::catalog::Catalog;
 use crate::event::Event;
 use crate::store::{self, Store};
 use crate::vault::Vault;

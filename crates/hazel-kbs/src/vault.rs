@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use hazel_catalog::Catalog;
 use hazel_control::{Envelope, Progress, Record};
 use hazel_core::Key;
 use parking_lot::Mutex;
 
-use crate::catalog::Catalog;
 use crate::store::{MAX_CATALOG_LEN, Stamp, Store, Urgency};
 use crate::{Config, StoreError};
 

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use hazel_catalog::Name;
 use hazel_control::admin::Portal;
 use hazel_control::admin::Socket;
-use hazel_control::{Broker, IdentityConfig, Name};
+use hazel_control::{Broker, IdentityConfig};
 use hazel_nvmf::{Nqn, NqnError};
 use hazel_service::config::{self, BadSetting, ConfigError};
 use hazel_service::{Address, Failure, Size, WorkerCount};

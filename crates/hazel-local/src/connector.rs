@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use hazel_control::{Peer, Volume};
+use hazel_catalog::Volume;
+use hazel_control::Peer;
 use hazel_core::{Inspect, SealedDevice};
 use hazel_link::{Hosts, Refusal, VolumeFacts};
 use hazel_service::{Failure, Shutdown};

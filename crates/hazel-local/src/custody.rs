@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use hazel_control::{BrokerError, Change, Follower, View, Volume};
+use hazel_catalog::{Change, View, Volume};
+use hazel_control::{BrokerError, Follower};
 use hazel_core::{VolumeId, VolumeKeys};
 
 /// Gives the broker those of a volume's keys that it says it lacks.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::{Broker, Follower, Identity, Role, Volume};
+use hazel_catalog::Volume;
+use hazel_control::{Broker, Follower, Identity, Role};
 use hazel_core::{DeviceId, random_bytes};
 use hazel_link::{Hosts, VolumeFacts, WriterName};
 use hazel_nvmf::host;

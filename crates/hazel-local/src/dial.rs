@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_control::{Follower, Peer, Role, Side, View};
+use hazel_catalog::View;
+use hazel_control::{Follower, Peer, Role, Side};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_link::{ClientTunnel, Hello, SECURITY_CHUNK, SECURITY_PROTOCOL};
 use hazel_nvmf::host::{self, Controller, IoQueue, Options};

@@ -1,6 +1,6 @@
 //! How a volume appears to hosts, which of them get in, and what people are told about it.
 
-use hazel_control::Volume;
+use hazel_catalog::Volume;
 use hazel_core::Protection;
 use hazel_nvmf::target::{Access, HostRule, Others};
 use hazel_nvmf::{Endpoint, Nqn, Transport, Uuid};

@@ -1,6 +1,7 @@
 //! Holds the policies against the services in the gateway's own process, which no handshake does.
 
-use hazel_control::{Follower, Peer, Volume};
+use hazel_catalog::Volume;
+use hazel_control::{Follower, Peer};
 use hazel_service::Causes;
 
 /// Those services, as one volume's tenant and the deployment judge them.

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use futures_lite::future::{or, zip};
 use futures_util::future::{join_all, try_join_all};
-use hazel_control::{BrokerError, Change, Volume};
+use hazel_catalog::{Change, Volume};
+use hazel_control::BrokerError;
 use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, Query, Usage, VolumeKeys};
 use hazel_link::{Hosts, VolumeFacts};
 use hazel_nvmf::target::{Namespace, Presentation};

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
 use hazel_buf::Buf;
+use hazel_catalog::{Limits, Name};
 use hazel_control::admin::RefusedRead;
-use hazel_control::{Limits, Name};
 use hazel_core::{Asker, BlockDevice, Impatient, IoError, SECTOR_SIZE, SealedDevice, random_bytes};
 use hazel_rt::serve::{Rates, Throttle, Turn};
 use hazel_service::{RateLimit, Shutdown};

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use hazel_catalog::{Attachment, Volume};
+use hazel_control::Follower;
 use hazel_control::admin::Portal;
-use hazel_control::{Attachment, Follower, Volume};
 use hazel_core::{Inspect, SealedDevice, VolumeId};
 use hazel_doca::HybridCipher;
 use hazel_nvmf::Endpoint;

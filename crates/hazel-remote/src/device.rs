@@ -6,7 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_control::{BrokerError, Change, Fingerprint, Follower, Identity, View, Volume};
+use hazel_catalog::{Change, View, Volume};
+use hazel_control::{BrokerError, Fingerprint, Follower, Identity};
 use hazel_core::{DeviceId, Inspect, IoError, SealedDevice, VolumeId};
 use hazel_link::{Hello, Refusal, Welcome};
 use hazel_rt::WorkerHandle;

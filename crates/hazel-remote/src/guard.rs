@@ -3,7 +3,8 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use hazel_control::{BrokerError, Follower, Peer, View, Volume};
+use hazel_catalog::{View, Volume};
+use hazel_control::{BrokerError, Follower, Peer};
 use hazel_core::{Key, VolumeId};
 use hazel_link::{Hello, Refusal, Welcome};
 use hazel_nvmf::target::ControllerHandle;

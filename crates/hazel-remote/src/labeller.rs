@@ -7,7 +7,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use hazel_control::{BrokerError, Follower, Label, LabelCheck, View};
+use hazel_catalog::{Label, View};
+use hazel_control::{BrokerError, Follower, LabelCheck};
 use hazel_core::{IoError, VolumeId};
 use hazel_store::StoredLabel;
 

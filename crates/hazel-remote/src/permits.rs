@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use hazel_control::View;
+use hazel_catalog::View;
 use hazel_core::DeviceId;
 use hazel_service::files;
 
@@ -36,14 +36,14 @@ impl Permits {
         let path = place.anchor.with_added_extension("permits");
         let bytes = files::read_secret(&path, MAX_LEN).ok();
         let vouched = bytes.filter(|bytes| digest(bytes) == anchor.condition().permits);
-        Self { at_start: vouched.and_then(|bytes| View::from_bytes(&bytes)), path, device, anchor }
+        Self { at_start: vouched.and_then(|bytes| hazel_control::decode_view(&bytes)), path, device, anchor }
     }
 
     pub(crate) async fn save(&self, view: &View) {
         let used =
             view.volumes.iter().filter(|it| it.devices.contains(&self.device) && !it.attachments.is_empty());
         let (trust, tenants, volumes) = (view.trust.clone(), view.tenants.clone(), used.cloned().collect());
-        let bytes = View { trust, tenants, volumes, ..View::default() }.into_bytes();
+        let bytes = hazel_control::encode_view(View { trust, tenants, volumes, ..View::default() });
         let digest = digest(&bytes);
         if digest == self.anchor.condition().permits
             && files::read_secret(&self.path, MAX_LEN).is_ok_and(|old| *old == bytes)

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use hazel_catalog::{Change, Volume};
 use hazel_control::admin::Door;
-use hazel_control::{Change, Fingerprint, Follower, Volume, monitor};
+use hazel_control::{Fingerprint, Follower, monitor};
 use hazel_core::DeviceId;
 use hazel_link::{Hello, Refusal, Welcome};
 use hazel_rt::Worker;

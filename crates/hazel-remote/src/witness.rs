@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
-use hazel_control::{AnchorMark, Broker, Occasion, Traits};
+use hazel_catalog::Traits;
+use hazel_control::{AnchorMark, Broker, Occasion};
 use hazel_core::{DeviceId, Protection};
 use tokio::sync::{Notify, watch};
 

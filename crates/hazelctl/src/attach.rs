@@ -1,8 +1,9 @@
 //! `hazelctl attach` and `detach`: a tenant's leave for one gateway to have a volume's keys.
 
 use clap::Args;
+use hazel_catalog::{Attachment, Change, Name, Volume};
 use hazel_control::admin::{DetachRequest, OpenRequest, OpenResponse};
-use hazel_control::{Attachment, Change, Fingerprint, Name, Peer, Role, Volume};
+use hazel_control::{Fingerprint, Peer, Role};
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Nqn, Uuid};

@@ -4,9 +4,8 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use hazel_control::{
-    BrokerError, Change, Fingerprint, Identity, IdentityConfig, Name, PrivateKey, PublicKey, Role,
-};
+use hazel_catalog::{Change, Name};
+use hazel_control::{BrokerError, Fingerprint, Identity, IdentityConfig, PrivateKey, PublicKey, Role};
 use hazel_service::{Failure, announce, files};
 use nix::unistd::geteuid;
 use zeroize::Zeroizing;

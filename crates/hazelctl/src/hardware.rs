@@ -5,9 +5,8 @@ use std::time::SystemTime;
 
 use clap::Args;
 use hazel_attest::Claims;
-use hazel_control::{
-    AttesterConfig, EvidenceKind, Fingerprint, IdentityConfig, KeySource, Machine, Name, Pcrs, Role, Tpm,
-};
+use hazel_catalog::{Machine, Name};
+use hazel_control::{AttesterConfig, EvidenceKind, Fingerprint, IdentityConfig, KeySource, Pcrs, Role, Tpm};
 use hazel_core::random_bytes;
 use hazel_service::Failure;
 

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
+use hazel_catalog::{Change, Name, Volume};
+use hazel_control::Role;
 use hazel_control::admin::{OpenRequest, Portal};
-use hazel_control::{Change, Name, Role, Volume};
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Secret};

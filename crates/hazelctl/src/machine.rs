@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use clap::{Args, Subcommand, ValueEnum};
-use hazel_control::{AttesterConfig, Change, Identity, IdentityConfig, KeySource, Name, PrivateKey, Role};
+use hazel_catalog::{Change, Name};
+use hazel_control::{AttesterConfig, Identity, IdentityConfig, KeySource, PrivateKey, Role};
 use hazel_service::{Address, Failure, announce, config};
 use serde::Serialize;
 
@@ -125,7 +126,7 @@ impl Enrolment {
                     admin.identity.public_key().fingerprint(),
                     &AttesterConfig::default(),
                 )?;
-                let change = |key| Change::Enrol { machine: hazel_control::Machine { key, ..template } };
+                let change = |key| Change::Enrol { machine: hazel_catalog::Machine { key, ..template } };
                 let file = self.recipient.issue(admin, name, change).await?;
                 announce(format_args!("enrolled admin {name:?}; its credential is {file:?}"));
                 return Ok(());

@@ -35,7 +35,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use hazel_control::Name;
+use hazel_catalog::Name;
 use hazel_service::{Failure, Size, run_command, run_main};
 use options::Options;
 use report::Format;

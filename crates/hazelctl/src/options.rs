@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::Args;
-use hazel_control::Name;
+use hazel_catalog::Name;
 use hazel_core::{MAX_SECTORS, Protection, SECTOR_SIZE};
 use hazel_local::{HostName, NbdAddress};
 use hazel_service::{Address, Failure, Size};

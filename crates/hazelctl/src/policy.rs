@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use hazel_control::{Change, Identity, Policy, Role};
+use hazel_catalog::Change;
+use hazel_control::{Identity, Policy, Role};
 use hazel_service::{Causes, Failure, announce, config};
 
 use crate::deployment::SERVICES;

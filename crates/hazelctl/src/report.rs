@@ -6,7 +6,7 @@ use std::io::{IsTerminal, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use hazel_control::Limits;
+use hazel_catalog::Limits;
 use hazel_service::{Failure, announce};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use clap::Args;
-use hazel_control::{Change, Occasion, Role};
+use hazel_catalog::Change;
+use hazel_control::{Occasion, Role};
 use hazel_core::{DeviceId, Protection, SECTOR_SIZE, SoftwareCipher, Stripes};
 use hazel_kbs::Kbs;
 use hazel_local::KeyRing;
@@ -204,7 +205,7 @@ impl Salvage {
 }
 
 impl Volume {
-    fn new(volume: &hazel_control::Volume, found: Option<Salvaged>, keyless: u64, member: usize) -> Self {
+    fn new(volume: &hazel_catalog::Volume, found: Option<Salvaged>, keyless: u64, member: usize) -> Self {
         let spans = |ranges: Vec<Range<u64>>| in_volume(ranges, Stripes::over(volume.devices.len()), member);
         let authentic = found.as_ref().map(|found| (found.authentic * SECTOR).saturating_sub(keyless));
         let Salvaged { rescued, lost, .. } = found.unwrap_or_default();

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use hazel_catalog::Name;
+use hazel_control::Role;
 use hazel_control::admin::{Cause, DamagedRange, ScrubRequest, VolumeStatus};
-use hazel_control::{Name, Role};
 use hazel_core::SECTOR_SIZE;
 use hazel_service::{Failure, Size, announce};
 use serde::Serialize;

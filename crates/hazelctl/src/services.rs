@@ -3,11 +3,12 @@
 use std::error::Error;
 use std::time::Duration;
 
+use hazel_catalog::Volume;
 use hazel_control::admin::{
     self, Channel, GatewayClient, GatewayStatus, GetStatusRequest, RefreshRequest, RescanRequest,
     ServerClient, ServerStatus, Socket, VolumeStatus,
 };
-use hazel_control::{BrokerError, Identity, Peer, Role, Volume};
+use hazel_control::{BrokerError, Identity, Peer, Role};
 use hazel_service::{Causes, Failure};
 use tonic::Code;
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
+use hazel_catalog::{Change, Name, View, Volume};
 use hazel_control::{
-    AttesterConfig, Broker, BrokerError, Change, Fingerprint, Identity, IdentityConfig, Name, Policy, Role,
-    Trust, View, Volume,
+    AttesterConfig, Broker, BrokerError, Fingerprint, Identity, IdentityConfig, Policy, Role, Trust,
 };
 use hazel_kbs::Kbs;
 use hazel_service::{Address, Failure, config};
@@ -202,7 +202,7 @@ impl Session {
     }
 
     /// The tenant whose credential this is.
-    pub(crate) fn tenant(&self) -> Option<&hazel_control::Tenant> {
+    pub(crate) fn tenant(&self) -> Option<&hazel_catalog::Tenant> {
         self.view.tenants.iter().find(|tenant| tenant.key == self.identity.public_key().fingerprint())
     }
 

@@ -1,7 +1,8 @@
 //! `hazelctl tenant`: those who own volumes.
 
 use clap::Subcommand;
-use hazel_control::{Change, Limits, Name, Role, Tenant};
+use hazel_catalog::{Change, Limits, Name, Tenant};
+use hazel_control::Role;
 use hazel_service::{Failure, announce};
 use serde::Serialize;
 

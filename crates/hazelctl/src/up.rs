@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::{Broker, Fingerprint, Follower, Identity, IdentityConfig, Peer, Role, Volume};
+use hazel_catalog::Volume;
+use hazel_control::{Broker, Fingerprint, Follower, Identity, IdentityConfig, Peer, Role};
 use hazel_core::{DeviceId, Inspect, SealedDevice, random_bytes};
 use hazel_kbs::Running;
 use hazel_link::{Hello, Hosts, Refusal, VolumeFacts, WriterName};
@@ -187,7 +188,7 @@ fn check_settings(
     same("--kbs-listen", options.kbs_listen.as_ref(), kbs.map(|kbs| &kbs.listen))?;
     same("--remote-listen", options.remote_listen.as_ref(), Some(&remote.listen))?;
     same("--remote-advertise", options.remote_advertise.as_ref(), remote.advertise.as_ref())?;
-    let quoted = |name: &hazel_control::Name| format!("{name:?}");
+    let quoted = |name: &hazel_catalog::Name| format!("{name:?}");
     same("--name", options.name.as_ref().map(quoted), local.tenant.as_ref().map(quoted))?;
     same("--control", options.control.as_ref(), local.control.as_ref())?;
     same("--metrics", options.metrics_addresses()?[0].as_ref(), local.metrics.as_ref())?;

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use hazel_catalog::{Change, KeyState, Label, Name, View};
 use hazel_core::{DeviceId, Key, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
 
-use crate::{Change, KeyState, Name, Peer, PublicKey, Refusal, View};
+use crate::{Peer, PublicKey, Refusal};
 
 /// Who makes a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,15 +88,6 @@ pub struct Witnessed {
     pub newest: AnchorMark,
     /// The one run whose progress counts.
     pub run: u64,
-}
-
-/// The catalog's records for one disk, which only brokers can read or make. It is empty for a disk that has none.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Label {
-    /// The part that tells whether it is up to date.
-    pub head: Vec<u8>,
-    /// The rest, which a server shows only when asked.
-    pub body: Vec<u8>,
 }
 
 /// What the broker makes of a label.

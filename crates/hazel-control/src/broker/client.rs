@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
+use hazel_catalog::{Change, KeyState, Label, Name, View};
 use hazel_core::{DeviceId, Key, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
 use hazel_service::{Address, Causes, Failure, RateLimit};
 use tonic::{Code, Status};
@@ -17,8 +18,8 @@ use crate::transport::{Channel, DialError, Failover, Place, is_unreachable};
 use crate::wire::pb::broker_client::BrokerClient;
 use crate::wire::{Malformed, Wire, pb};
 use crate::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, KeyState, Label, LabelCheck,
-    Name, Occasion, Peer, PublicKey, Role, StartError, View, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Identity, LabelCheck, Occasion, Peer,
+    PublicKey, Role, StartError, Witnessed,
 };
 
 /// For a broker that answers pings, and so may only be waiting for a slow store. A silent one is given up far sooner.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use hazel_catalog::View;
 use hazel_service::Causes;
 use tokio::sync::{Mutex, watch};
 
-use crate::{Broker, BrokerError, Fingerprint, Identity, View};
+use crate::{Broker, BrokerError, Fingerprint, Identity};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A wrong clock keeps a certificate due, and each try leaves a record in the audit trail.

@@ -6,9 +6,7 @@ mod follower;
 mod refusal;
 pub(crate) mod server;
 
-pub use api::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Label, LabelCheck, Occasion, Witnessed,
-};
+pub use api::{AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, LabelCheck, Occasion, Witnessed};
 pub use client::{Broker, DeviceLeases};
 pub use follower::Follower;
 pub use refusal::{Refusal, RefusalLimit};

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use hazel_catalog::{Change, Label};
 use hazel_service::Shutdown;
 use tonic::{Request, Response, Status};
 
@@ -11,8 +12,8 @@ use crate::transport::Listener;
 use crate::wire::pb::broker_server::{Broker, BrokerServer};
 use crate::wire::{Wire, pb};
 use crate::{
-    AuditPage, BrokerBackend, BrokerError, Caller, Change, Identity, Label, LabelCheck, RefusalLimit, Role,
-    Witnessed, transport,
+    AuditPage, BrokerBackend, BrokerError, Caller, Identity, LabelCheck, RefusalLimit, Role, Witnessed,
+    transport,
 };
 
 const CLIENTS: &[Role] = &[Role::Local, Role::Remote, Role::Admin, Role::Tenant];

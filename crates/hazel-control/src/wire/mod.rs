@@ -5,26 +5,25 @@ mod scalars;
 #[cfg(test)]
 mod tests;
 
+use hazel_catalog::View;
 use prost::Message;
 use tonic::Status;
 
-use crate::{BrokerError, View};
+use crate::BrokerError;
 
 #[allow(unreachable_pub, reason = "generated code")]
 pub(crate) mod pb {
     tonic::include_proto!("hazel.v1");
 }
 
-impl View {
-    /// As the broker sends it.
-    pub fn into_bytes(self) -> Vec<u8> {
-        Wire::<pb::View>::send(self).encode_to_vec()
-    }
+/// A view as the broker sends it.
+pub fn encode_view(view: View) -> Vec<u8> {
+    Wire::<pb::View>::send(view).encode_to_vec()
+}
 
-    /// The reverse of [`into_bytes`](Self::into_bytes).
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        Self::receive(pb::View::decode(bytes).ok()?).ok()
-    }
+/// The reverse of [`encode_view`].
+pub fn decode_view(bytes: &[u8]) -> Option<View> {
+    View::receive(pb::View::decode(bytes).ok()?).ok()
 }
 
 /// Names the part of a message that is missing or out of range.

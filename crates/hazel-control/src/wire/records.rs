@@ -2,16 +2,16 @@
 
 use std::fmt;
 
+use hazel_catalog::{
+    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Tenant, Traits, View, Volume,
+};
 use hazel_core::{CounterRange, KeyId, Lease};
 use hazel_hosts::HostRule;
 use zeroize::Zeroize;
 
 use super::{Malformed, Wire, convert, pb};
-use crate::catalog::hosts;
-use crate::{
-    AnchorMark, Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Tenant, Traits, Trust, View,
-    Volume,
-};
+
+use crate::{AnchorMark, Trust};
 
 /// Lets a type be a field that must be present.
 macro_rules! required {
@@ -141,7 +141,8 @@ impl Wire<pb::HostRule> for HostRule {
             (pb::Admission::Denied, None) => Ok(Self::Denied),
             (pb::Admission::Named, None) => Ok(Self::Named),
             (pb::Admission::Authenticated, Some(secrets)) => {
-                hosts::authenticated(&secrets.host, &secrets.controller).ok_or(Malformed("host secret"))
+                hazel_catalog::authenticated(&secrets.host, &secrets.controller)
+                    .ok_or(Malformed("host secret"))
             }
             _ => Err(Malformed("host rule")),
         }

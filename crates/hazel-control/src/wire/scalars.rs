@@ -1,12 +1,13 @@
 //! Types that travel as a number, a text or bytes.
 
+use hazel_catalog::Name;
 use hazel_core::{DeviceId, Key, LeaseId, Protection, VolumeId};
 use hazel_hosts::Nqn;
 use hazel_service::Address;
 use zeroize::Zeroizing;
 
 use super::{Malformed, Wire, convert, pb};
-use crate::{Fingerprint, Name, Occasion, Policy, PublicKey, Role};
+use crate::{Fingerprint, Occasion, Policy, PublicKey, Role};
 
 convert!(bool as bool, "flag", |it| it, Some);
 convert!(u64 as u64, "number", |it| it, Some);

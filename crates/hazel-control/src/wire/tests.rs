@@ -1,3 +1,4 @@
+use hazel_catalog::{Attachment, KeyState, Limits, Traits, View, Volume};
 use hazel_core::{DeviceId, Lease, Protection, VolumeId};
 use hazel_hosts::{Credentials, HostRule, Secret};
 use proptest::prelude::*;
@@ -5,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use prost::Message;
 
 use super::{Malformed, Wire, pb};
-use crate::{Attachment, Fingerprint, KeyState, Limits, Traits, View, Volume};
+use crate::Fingerprint;
 
 fn authenticated() -> HostRule {
     HostRule::Authenticated(Credentials::new(Secret::random(), Secret::random()).unwrap())

@@ -5,7 +5,8 @@ use std::net::TcpStream;
 use std::time::SystemTime;
 
 use futures_lite::future::block_on;
-use hazel_control::{AnchorMark, Change, Follower, Occasion, Role, View};
+use hazel_catalog::{Change, View};
+use hazel_control::{AnchorMark, Follower, Occasion, Role};
 use hazel_core::VolumeId;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 

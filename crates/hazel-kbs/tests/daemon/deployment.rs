@@ -6,9 +6,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
+use hazel_catalog::{Attachment, Change, Limits, Machine, Name, Traits};
 use hazel_control::{
-    Attachment, Authority, Broker, BrokerBackend, Caller, Change, Fingerprint, Identity, IdentityConfig,
-    KeySource, Limits, Machine, Name, PrivateKey, Role, Subject, Traits, Trust, etcd,
+    Authority, Broker, BrokerBackend, Caller, Fingerprint, Identity, IdentityConfig, KeySource, PrivateKey,
+    Role, Subject, Trust, etcd,
 };
 use hazel_core::{DeviceId, VolumeId};
 use hazel_kbs::{Config, Kbs, Provisioned};

@@ -4,7 +4,8 @@ use std::fs;
 
 use futures_lite::future::block_on;
 use hazel_attest::Claims;
-use hazel_control::{Change, Follower, Identity, Machine, Policy, Role};
+use hazel_catalog::{Change, Machine};
+use hazel_control::{Follower, Identity, Policy, Role};
 use hazel_service::config;
 
 use crate::deployment::{Deployment, machine};

@@ -3,7 +3,8 @@
 use std::fmt::Debug;
 
 use futures_lite::future::block_on;
-use hazel_control::{Broker, BrokerError, Change, Identity, Limits, Role};
+use hazel_catalog::{Change, Limits};
+use hazel_control::{Broker, BrokerError, Identity, Role};
 use hazel_service::Address;
 use hazel_tests::wait_for;
 use serde_json::Value;

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::{env, thread};
 
 use futures_lite::future::block_on;
+use hazel_catalog::Change;
 use hazel_control::etcd::Client;
-use hazel_control::{Broker, BrokerError, Change, Role};
+use hazel_control::{Broker, BrokerError, Role};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_service::Address;
 

@@ -1,7 +1,8 @@
 //! Nothing of one tenant's volume is open to another.
 
 use futures_lite::future::block_on;
-use hazel_control::{Attachment, Change, Role};
+use hazel_catalog::{Attachment, Change};
+use hazel_control::Role;
 use hazel_core::VolumeId;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Secret};

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hazel_control::Volume;
+use hazel_catalog::Volume;
 use hazel_core::{Inspect, SealedDevice};
 use hazel_nbd::{Limits, Server, Writers};
 use hazel_rt::WorkerHandle;

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Subcommand;
+use hazel_catalog::{Change, Name};
 use hazel_control::admin::DiskStatus;
-use hazel_control::{Change, Identity, Name, Role};
+use hazel_control::{Identity, Role};
 use hazel_core::DeviceId;
 use hazel_remote::{NewDisk, Place};
 use hazel_service::{Failure, Size, announce};

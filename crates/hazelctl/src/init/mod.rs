@@ -6,9 +6,10 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use hazel_catalog::{Attachment, Change, Limits, Name};
 use hazel_control::{
-    Attachment, AttesterConfig, Authority, Broker, Change, EvidenceKind, Identity, IdentityConfig, Limits,
-    Name, Policy, PrivateKey, Role, Subject, Trust,
+    AttesterConfig, Authority, Broker, EvidenceKind, Identity, IdentityConfig, Policy, PrivateKey, Role,
+    Subject, Trust,
 };
 use hazel_core::{DeviceId, VolumeId, random_bytes};
 use hazel_kbs::Kbs;

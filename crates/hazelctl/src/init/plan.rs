@@ -3,7 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 
-use hazel_control::{IdentityConfig, KeyDirectory, Role, Traits, etcd};
+use hazel_catalog::Traits;
+use hazel_control::{IdentityConfig, KeyDirectory, Role, etcd};
 use hazel_core::random_bytes;
 use hazel_local::NbdAddress;
 use hazel_service::{Address, Failure, Size};

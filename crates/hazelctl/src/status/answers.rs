@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_lite::future::zip;
+use hazel_catalog::View;
 use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
-use hazel_control::{Fingerprint, Identity, Role, View};
+use hazel_control::{Fingerprint, Identity, Role};
 use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
 use hazel_remote::{Outage, Place};
 use hazel_service::Failure;
@@ -191,7 +192,7 @@ impl Disk {
 }
 
 impl Volume {
-    fn listed(volume: &hazel_control::Volume, view: &View) -> Self {
+    fn listed(volume: &hazel_catalog::Volume, view: &View) -> Self {
         let disk = |id: &DeviceId| {
             view.device(*id).map_or_else(|| id.to_string(), |device| device.name.as_str().into())
         };

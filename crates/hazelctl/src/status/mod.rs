@@ -4,7 +4,8 @@ mod answers;
 mod text;
 
 use answers::Answers;
-use hazel_control::{Identity, Limits, Role, View};
+use hazel_catalog::{Limits, View};
+use hazel_control::{Identity, Role};
 use hazel_core::{DeviceId, SECTOR_SIZE};
 use hazel_service::Failure;
 use serde::Serialize;

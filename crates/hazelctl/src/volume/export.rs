@@ -7,8 +7,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use hazel_catalog::{Name, Volume};
 use hazel_control::admin::{ExportRequest, Extent, Gap};
-use hazel_control::{Name, Volume};
 use hazel_service::{Failure, announce, files};
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::linkat;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use clap::Args;
 use futures_lite::future::or;
+use hazel_catalog::{Change, Name, Traits, Volume};
 use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
-use hazel_control::{Change, Name, Traits, Volume};
 use hazel_core::{MAX_SECTORS, SECTOR_SIZE, VolumeId};
 use hazel_service::{Failure, Size, announce};
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use hazel_catalog::{Attachment, Change, Name, Volume};
+use hazel_control::Role;
 use hazel_control::admin::ResealRequest;
-use hazel_control::{Attachment, Change, Name, Role, Volume};
 use hazel_service::{Failure, announce};
 
 use crate::attach::Gate;

@@ -1,6 +1,7 @@
 //! Making, changing and deleting volumes.
 
-use hazel_control::{Attachment, Change, Fingerprint, Name, Role, Traits, Volume};
+use hazel_catalog::{Attachment, Change, Name, Traits, Volume};
+use hazel_control::{Fingerprint, Role};
 use hazel_core::VolumeId;
 use hazel_service::{Failure, Size, announce};
 

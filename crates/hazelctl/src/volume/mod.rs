@@ -9,7 +9,7 @@ mod recognise;
 mod sparse;
 
 use clap::{Args, Subcommand};
-use hazel_control::{Limits, Name, Traits, Volume};
+use hazel_catalog::{Limits, Name, Traits, Volume};
 use hazel_core::Protection;
 use hazel_service::{Failure, Size, announce};
 

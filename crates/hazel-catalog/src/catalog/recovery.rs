@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use hazel_control::{Device, Volume};
 use hazel_core::{DeviceId, VolumeId};
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +9,7 @@ use super::history::{DEVICE, Record};
 use super::{Catalog, Edition, Objection, Secret};
 use crate::label::Body;
 use crate::sealed_keys::SealedKeys;
+use crate::{Device, Volume};
 
 /// It lasts until every disk has shown its label, or was removed.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ impl Catalog {
     }
 
     /// The disks whose labels may hold what it lacks.
-    pub(crate) fn awaited(&self) -> impl Iterator<Item = &Device> {
+    pub fn awaited(&self) -> impl Iterator<Item = &Device> {
         self.devices
             .iter()
             .filter(|device| self.recovery.as_ref().is_some_and(|it| !it.heard.contains(&device.id)))
@@ -49,7 +49,7 @@ impl Catalog {
     }
 
     /// Whether a label of this device and edition may add anything.
-    pub(crate) fn is_news(&self, device: DeviceId, edition: Edition) -> bool {
+    pub fn is_news(&self, device: DeviceId, edition: Edition) -> bool {
         let was_ever_listed =
             self.device(device).is_ok() || self.age_of(&format!("{DEVICE}{device}")).is_some();
         let was_merged = self.history.as_ref().is_some_and(|it| it.labels.get(&device) == Some(&edition));
@@ -62,7 +62,7 @@ impl Catalog {
     }
 
     /// Makes a backup's catalog that of a store which has none.
-    pub(crate) fn start_recovery(&mut self, backup_key: Option<&Secret>) {
+    pub fn start_recovery(&mut self, backup_key: Option<&Secret>) {
         if self.recovery.is_none() {
             self.history_mut().complete_until = self.serial;
         }
@@ -72,7 +72,7 @@ impl Catalog {
     }
 
     /// Adds what a backup has and it lacks.
-    pub(crate) fn merge_backup(&mut self, backup: &Self, backup_key: Option<&Secret>) {
+    pub fn merge_backup(&mut self, backup: &Self, backup_key: Option<&Secret>) {
         let (is_news, mut records) = (!self.contains(backup.edition()), backup.records(None));
         // Disks that had no labels yet could not say what they hold.
         let is_wanted = |theirs: &Volume| match self.volumes.iter().find(|ours| ours.id == theirs.id) {
@@ -104,7 +104,7 @@ impl Catalog {
     }
 
     /// Takes in what a disk has shown: the volumes that it holds, and its label if that is [news](Self::is_news).
-    pub(crate) fn hear(&mut self, device: DeviceId, held: &[VolumeId], news: Option<(Edition, Body)>) {
+    pub fn hear(&mut self, device: DeviceId, held: &[VolumeId], news: Option<(Edition, Body)>) {
         let held: BTreeSet<_> = held.iter().collect();
         let recovery = self.recovery.get_or_insert_default();
         recovery.heard.insert(device);

@@ -12,7 +12,7 @@ use crate::sealed_keys::{Recipients, recipient};
 struct Site {
     catalog: Catalog,
     recipients: Recipients,
-    labels: BTreeMap<DeviceId, hazel_control::Label>,
+    labels: BTreeMap<DeviceId, crate::Label>,
     clock: u64,
 }
 

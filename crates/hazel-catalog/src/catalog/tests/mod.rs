@@ -14,14 +14,14 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use hazel_control::{
-    Attachment, Change, Fingerprint, Identity, IdentityConfig, KeyState, Limits, Peer, PrivateKey, Role,
-    Subject, Traits, Trust, View,
-};
 use hazel_core::{Protection, VolumeKeys};
 use hazel_hosts::{Credentials, HostRule, Secret as HostSecret};
+use hazel_trust::{Fingerprint, Peer, PrivateKey, Role, Subject, Trust};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use super::*;
+use crate::{Attachment, Change, KeyState, Limits, Traits, View};
 
 const DISKS: [DeviceId; 2] = [DeviceId::from_bytes([1; 16]), DeviceId::from_bytes([2; 16])];
 /// On the first disk, and not attached.
@@ -48,12 +48,9 @@ static PEERS: LazyLock<BTreeMap<&str, Peer>> = LazyLock::new(|| {
 });
 
 fn peer(key: &PrivateKey, role: Role) -> Peer {
-    let (dir, authority) = (tempfile::tempdir().unwrap(), Authority::random());
     let subject = Subject { key: key.public(), role, attestation_key: None };
-    let (files, certificate) =
-        (IdentityConfig::in_dir(dir.path(), role), authority.certify(&subject, SystemTime::now()));
-    files.create(key, &certificate.unwrap(), authority.certificate(), &Trust::default()).unwrap();
-    Identity::load(&files, role).unwrap().as_peer().unwrap()
+    let certificate = Authority::random().certify(&subject, SystemTime::now()).unwrap();
+    Peer::of(&CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap(), &[0; _], None).unwrap()
 }
 
 fn name(text: &str) -> Name {

@@ -1,10 +1,10 @@
 //! An import fills a volume of its own, which one change then turns into an ordinary one or swaps in for another.
 
-use hazel_control::{Attachment, Name, Traits, Volume};
 use hazel_core::VolumeId;
 
 use super::volumes::check_size;
 use super::{Catalog, Member, Objection};
+use crate::{Attachment, Name, Traits, Volume};
 
 impl Catalog {
     pub(super) fn begin_import(

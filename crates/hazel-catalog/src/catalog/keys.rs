@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hazel_control::{KeyState, Volume};
 use hazel_core::{DeviceId, Key, Protection, VolumeId, VolumeKeys};
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Secret};
 use crate::sealed_keys::Recipients;
+use crate::{KeyState, Volume};
 
 /// Keys by their fingerprints.
 pub(crate) type Keyring = BTreeMap<String, Secret>;
@@ -74,7 +74,7 @@ impl Catalog {
     }
 
     /// Absent too while a label may still show that they are out of date.
-    pub(crate) fn keys_of(&self, id: VolumeId) -> Option<VolumeKeys> {
+    pub fn keys_of(&self, id: VolumeId) -> Option<VolumeKeys> {
         let volume =
             self.volumes.iter().find(|volume| volume.id == id && self.awaited_for(volume).is_none())?;
         Some(self.keys(volume)?.1)
@@ -106,7 +106,7 @@ impl Catalog {
     }
 
     /// What a backup's receipts call the keys that it has.
-    pub(crate) fn fingerprints(&self) -> impl Iterator<Item = (VolumeId, String)> {
+    pub fn fingerprints(&self) -> impl Iterator<Item = (VolumeId, String)> {
         let name = |source: &KeySource| match source {
             KeySource::Salt(salt) => fingerprint(&salt.0),
             KeySource::Recovered { fingerprint, .. } => fingerprint.clone(),
@@ -117,7 +117,7 @@ impl Catalog {
     /// The volumes that a loss of the store would cost, given these receipts.
     ///
     /// There are none once a backup can open labels: each key is in it, or was in a label before its first use.
-    pub(crate) fn unsaved(&self, saved: &BTreeSet<String>) -> impl Iterator<Item = &Volume> + use<'_> {
+    pub fn unsaved(&self, saved: &BTreeSet<String>) -> impl Iterator<Item = &Volume> + use<'_> {
         let are_labelled = Recipients::from_receipts(&self.label_key(), saved).current().next().is_some();
         let lacking = self.fingerprints().filter(|(_, name)| !are_labelled && !saved.contains(name));
         let lacking: BTreeSet<_> = lacking.map(|(id, _)| id).collect();

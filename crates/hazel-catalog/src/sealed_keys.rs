@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base16ct::lower::{decode_vec, encode_string};
-use hazel_control::{Envelope, SecretBuffer, agreement};
 use hazel_core::Key;
+use hazel_trust::{Envelope, SecretBuffer, agreement};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Keyring, Secret};
@@ -18,13 +18,15 @@ type Hex = String;
 /// The public halves of the backups' keys.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Recipients {
-    pub(crate) all: BTreeSet<Hex>,
+pub struct Recipients {
+    /// Retired ones too.
+    pub all: BTreeSet<Hex>,
     /// Those that get no further keys.
-    pub(crate) retired: BTreeSet<Hex>,
+    pub retired: BTreeSet<Hex>,
 }
 
-pub(crate) fn recipient(private: &Key) -> Hex {
+/// The public half of a backup's key.
+pub fn recipient(private: &Key) -> Hex {
     encode_string(&agreement::public_half(private))
 }
 
@@ -35,7 +37,8 @@ fn receipt(key: &Key, kind: &str, public: &str) -> String {
 }
 
 impl Recipients {
-    pub(crate) fn from_receipts(key: &Key, receipts: &BTreeSet<String>) -> Self {
+    /// Those that genuine receipts name.
+    pub fn from_receipts(key: &Key, receipts: &BTreeSet<String>) -> Self {
         let of_kind = |kind: &str| {
             let public = |name: &String| {
                 let public = name.strip_prefix(kind)?.split('-').nth(1)?;
@@ -46,12 +49,14 @@ impl Recipients {
         Self { all: of_kind("backup"), retired: of_kind("retired") }
     }
 
-    pub(crate) fn receipts(&self, key: &Key) -> BTreeSet<String> {
+    /// The receipts that name them.
+    pub fn receipts(&self, key: &Key) -> BTreeSet<String> {
         let all = self.all.iter().map(|public| receipt(key, "backup", public));
         all.chain(self.retired.iter().map(|public| receipt(key, "retired", public))).collect()
     }
 
-    pub(crate) fn current(&self) -> impl Iterator<Item = &Hex> {
+    /// Those that still get new keys.
+    pub fn current(&self) -> impl Iterator<Item = &Hex> {
         self.all.difference(&self.retired)
     }
 }

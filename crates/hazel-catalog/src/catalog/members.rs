@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use hazel_control::{Device, Fingerprint, Limits, Machine, Name, Policy, Role, Tenant};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_service::Address;
+use hazel_trust::{Fingerprint, Policy, Role};
 
 use super::{Catalog, Member, Objection, Secret};
+use crate::{Device, Limits, Machine, Name, Tenant};
 
 const MAX_DEVICES: usize = 1 << 16;
 /// As JSON. Policies are in every view, so no tenant may make them huge.

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use hazel_control::{Attachment, Hosts, KeyState, Name, Role, Traits, Volume};
 use hazel_core::{DeviceId, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, VolumeKeys};
 use hazel_hosts::{HostRule, Nqn};
+use hazel_trust::Role;
 
 use super::{Catalog, KeySource, Member, Objection, Secret};
+use crate::{Attachment, Hosts, KeyState, Name, Traits, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes.
 pub(super) const MAX_VOLUMES: usize = 4096;
@@ -271,13 +272,13 @@ impl Catalog {
     }
 
     /// The volumes whose newest keys wait for this device's label, with the revisions of their keys.
-    pub(crate) fn rotations_awaiting(&self, device: DeviceId) -> BTreeMap<VolumeId, u64> {
+    pub fn rotations_awaiting(&self, device: DeviceId) -> BTreeMap<VolumeId, u64> {
         let waiting = self.volumes.iter().filter(|volume| volume.keys.unlabelled.contains(&device));
         waiting.map(|volume| (volume.id, volume.keys.revision)).collect()
     }
 
     /// Notes that a device's label has the keys of these revisions.
-    pub(crate) fn confirm_label(&mut self, device: DeviceId, rotations: &BTreeMap<VolumeId, u64>) {
+    pub fn confirm_label(&mut self, device: DeviceId, rotations: &BTreeMap<VolumeId, u64>) {
         for volume in self.volumes.iter_mut().filter(|it| rotations.get(&it.id) == Some(&it.keys.revision)) {
             volume.keys.unlabelled.retain(|other| *other != device);
             promote_if_held(volume);

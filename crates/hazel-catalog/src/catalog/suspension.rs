@@ -5,15 +5,17 @@
 
 use std::collections::BTreeMap;
 
-use hazel_control::{Fingerprint, Name, Role, Volume};
 use hazel_hosts::HostRule;
+use hazel_trust::{Fingerprint, Role};
 
 use super::{Catalog, Objection};
+use crate::{Name, Volume};
 
 /// Stands for a restriction that there may or may not have been.
 const UNKNOWN: u64 = u64::MAX;
 
-pub(crate) const SUSPENDED: &str = "the catalog was restored, and may lack a revocation or a denial, so other tenants, \
+/// Why a suspended catalog refuses a caller.
+pub const SUSPENDED: &str = "the catalog was restored, and may lack a revocation or a denial, so other tenants, \
     other gateways and all listed hosts have to wait; if the disks' labels do not bring it once the servers run, repeat \
     it and run `hazelctl tenant confirm`";
 
@@ -26,7 +28,8 @@ fn takes_hosts_away(old: &Volume, new: &Volume) -> bool {
 }
 
 impl Catalog {
-    pub(crate) fn is_suspended(&self) -> bool {
+    /// Whether it may lack a revocation or a denial.
+    pub fn is_suspended(&self) -> bool {
         self.awaited_restriction.is_some()
     }
 
@@ -48,14 +51,14 @@ impl Catalog {
     }
 
     /// Takes note that some copy of it had a restriction with this serial.
-    pub(crate) fn await_restriction(&mut self, serial: u64) {
+    pub fn await_restriction(&mut self, serial: u64) {
         if serial > self.last_restriction {
             self.awaited_restriction = self.awaited_restriction.max(Some(serial));
         }
     }
 
     /// Takes note that a label which it is about to learn from has no anchor to vouch for it.
-    pub(crate) fn doubt_label(&mut self) {
+    pub fn doubt_label(&mut self) {
         self.awaited_restriction = Some(UNKNOWN);
     }
 

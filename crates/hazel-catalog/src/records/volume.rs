@@ -2,10 +2,10 @@
 
 use hazel_core::{DeviceId, Protection, SECTOR_SIZE, Stripes, VolumeId};
 use hazel_service::Address;
+use hazel_trust::Fingerprint;
 use serde::{Deserialize, Serialize};
 
 use super::{Hosts, Name, hosts};
-use crate::Fingerprint;
 
 /// A volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

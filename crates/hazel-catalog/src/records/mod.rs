@@ -8,12 +8,11 @@ mod volume;
 pub use change::Change;
 use hazel_core::{DeviceId, VolumeId};
 use hazel_service::Address;
+use hazel_trust::{Distrust, Fingerprint, Peer, Policy, Role, Trust};
 pub use hosts::Hosts;
 pub use name::{BadName, Name};
 use serde::{Deserialize, Serialize};
 pub use volume::{Attachment, KeyState, Limits, Traits, Volume};
-
-use crate::{Distrust, Fingerprint, Peer, Policy, Role, Trust};
 
 /// Someone who owns volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

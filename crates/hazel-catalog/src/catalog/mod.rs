@@ -18,37 +18,43 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use hazel_control::{Authority, Device, Machine, Name, Policy, SecretBuffer, Tenant, Volume, stored_key};
 use hazel_core::{DeviceId, Key, VolumeId};
+use hazel_trust::{Authority, Policy, SecretBuffer, stored_key};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::admit::Member;
-pub(crate) use self::history::Edition;
+pub use self::admit::Member;
+pub use self::history::Edition;
 use self::history::History;
 use self::keys::KeySource;
 pub(crate) use self::keys::Keyring;
 pub(crate) use self::merge::Records;
 use self::recovery::Recovery;
-pub(crate) use self::suspension::SUSPENDED;
+pub use self::suspension::SUSPENDED;
 use crate::sealed_keys::SealedKeys;
+use crate::{Device, Machine, Name, Tenant, Volume};
 
 /// Why a change or a call is refused, in words that the caller may see.
-pub(crate) type Objection = String;
+pub type Objection = String;
 
+/// Everything that the broker knows of a deployment. A change is made on a copy, which then takes its place.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Catalog {
+pub struct Catalog {
     /// Rises with each change.
     pub(crate) serial: u64,
     /// Random for each change, so that it differs after a restore too.
-    pub(crate) revision: u64,
-    pub(crate) authority: Authority,
+    pub revision: u64,
+    /// Signs every certificate of the deployment.
+    pub authority: Authority,
     anchor_secret: Secret,
     policy: Policy,
     pub(crate) machines: Vec<Machine>,
-    pub(crate) tenants: Vec<Tenant>,
-    pub(crate) devices: Vec<Device>,
-    pub(crate) volumes: Vec<Volume>,
+    /// Oldest first.
+    pub tenants: Vec<Tenant>,
+    /// Oldest first.
+    pub devices: Vec<Device>,
+    /// Oldest first.
+    pub volumes: Vec<Volume>,
     tenant_secrets: BTreeMap<Name, Secret>,
     /// What each generation's key comes from, in the order of the generations.
     salts: BTreeMap<VolumeId, Vec<KeySource>>,
@@ -65,7 +71,7 @@ pub(crate) struct Catalog {
     unlisted: BTreeSet<VolumeId>,
     /// The serial of the last change that took away anyone's access.
     #[serde(default, skip_serializing_if = "is_zero")]
-    pub(crate) last_restriction: u64,
+    pub last_restriction: u64,
     /// That of one which it lacks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     awaited_restriction: Option<u64>,
@@ -75,12 +81,13 @@ fn is_zero(serial: &u64) -> bool {
     *serial == 0
 }
 
-/// Copies of a catalog share it, since each key takes locked memory.
+/// A key that a catalog holds. Its copies share it, since each key takes locked memory.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Secret(pub(crate) Arc<Key>);
+pub struct Secret(pub Arc<Key>);
 
 impl Secret {
-    pub(crate) fn random() -> Self {
+    /// Draws one.
+    pub fn random() -> Self {
         Self(Key::random().into())
     }
 }
@@ -98,7 +105,8 @@ impl<'a> Deserialize<'a> for Secret {
 }
 
 impl Catalog {
-    pub(crate) fn new(authority: Authority, machines: Vec<Machine>) -> Self {
+    /// That of a new deployment, which has only these machines.
+    pub fn new(authority: Authority, machines: Vec<Machine>) -> Self {
         Self {
             serial: 0,
             revision: 0,
@@ -120,7 +128,8 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn device(&self, id: DeviceId) -> Result<&Device, Objection> {
+    /// Looks one up.
+    pub fn device(&self, id: DeviceId) -> Result<&Device, Objection> {
         self.devices.iter().find(|device| device.id == id).ok_or_else(|| format!("there is no device {id}"))
     }
 
@@ -132,20 +141,22 @@ impl Catalog {
     }
 
     /// What labels and receipts are made with. A server gets only its devices' secrets, from which this does not follow.
-    pub(crate) fn label_key(&self) -> Key {
+    pub fn label_key(&self) -> Key {
         self.anchor_secret.0.derive(&[b"hazel label"])
     }
 
-    pub(crate) fn anchor_secret(&self, device: DeviceId) -> Key {
+    /// The secret in a device's anchor.
+    pub fn anchor_secret(&self, device: DeviceId) -> Key {
         self.anchor_secret.0.for_device(device)
     }
 
-    pub(crate) fn encode(&self) -> SecretBuffer {
+    /// Its stored form, with all its secrets.
+    pub fn encode(&self) -> SecretBuffer {
         SecretBuffer::json(self)
     }
 
     /// The parser's error is left out, as it may quote a secret.
-    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
         serde_json::from_slice(bytes).ok()
     }
 }

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use hazel_control::{Device, Hosts, Role, View, Volume};
+use hazel_trust::Role;
 
 use super::{Catalog, Member};
+use crate::{Device, Hosts, View, Volume};
 
 impl Catalog {
-    pub(crate) fn view(&self, member: &Member) -> View {
+    /// As much of it as this member may see.
+    pub fn view(&self, member: &Member) -> View {
         let (role, key) = (member.role(), member.key());
         let sees_all = matches!(role, Role::Admin | Role::Kbs);
         let served: BTreeSet<_> = self.devices.iter().filter(|it| it.server == key).map(|it| it.id).collect();

@@ -1,27 +1,32 @@
 //! Who a caller is to the catalog, and which secrets it gets.
 
-use hazel_control::{Change, Fingerprint, KeyState, Name, Peer, PublicKey, Role, Subject, Trust, Volume};
 use hazel_core::{DeviceId, VolumeId, VolumeKeys};
 use hazel_service::Causes;
+use hazel_trust::{Fingerprint, Peer, PublicKey, Role, Subject, Trust};
 
 use super::{Catalog, Objection};
+use crate::{Change, KeyState, Name, Volume};
 
 /// A caller that is enrolled, is not revoked, and passes the deployment's policy.
-pub(crate) struct Member<'a> {
-    pub(crate) name: Name,
+pub struct Member<'a> {
+    /// What it is enrolled as.
+    pub name: Name,
     pub(super) peer: &'a Peer,
 }
 
 impl Member<'_> {
-    pub(crate) fn role(&self) -> Role {
+    /// What its certificate says that it is.
+    pub fn role(&self) -> Role {
         self.peer.role()
     }
 
-    pub(crate) fn key(&self) -> Fingerprint {
+    /// Who it is.
+    pub fn key(&self) -> Fingerprint {
         self.peer.key()
     }
 
-    pub(crate) fn require(&self, roles: &[Role]) -> Result<(), Objection> {
+    /// Refuses it unless it has one of these roles.
+    pub fn require(&self, roles: &[Role]) -> Result<(), Objection> {
         if roles.contains(&self.role()) {
             Ok(())
         } else {
@@ -41,7 +46,7 @@ impl Catalog {
     }
 
     /// The name of whoever has this key, revoked or not.
-    pub(crate) fn name_of(&self, key: Fingerprint) -> Option<&Name> {
+    pub fn name_of(&self, key: Fingerprint) -> Option<&Name> {
         let machine = self.machines.iter().find(|machine| machine.key == key).map(|machine| &machine.name);
         machine.or_else(|| self.tenants.iter().find(|tenant| tenant.key == key).map(|tenant| &tenant.name))
     }
@@ -59,7 +64,8 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn admit<'a>(&self, peer: &'a Peer) -> Result<Member<'a>, Objection> {
+    /// Checks that a peer belongs to the deployment.
+    pub fn admit<'a>(&self, peer: &'a Peer) -> Result<Member<'a>, Objection> {
         let (name, role, attestation_key) = self.standing(peer.key())?;
         if role != peer.role() {
             return Err(format!("{name:?} is enrolled for the {role} role, not for {}", peer.role()));
@@ -82,7 +88,7 @@ impl Catalog {
     }
 
     /// What the certificate of an enrolled key says.
-    pub(crate) fn subject(&self, key: PublicKey) -> Result<Subject, Objection> {
+    pub fn subject(&self, key: PublicKey) -> Result<Subject, Objection> {
         let (_, role, attestation_key) = self.standing(key.fingerprint())?;
         Ok(Subject { key, role, attestation_key })
     }
@@ -93,11 +99,8 @@ impl Catalog {
             .map_err(|cause| format!("volume {} is withheld by its tenant: {}", volume.id, Causes(&cause)))
     }
 
-    pub(crate) fn keys_for(
-        &self,
-        gateway: &Member,
-        id: VolumeId,
-    ) -> Result<(KeyState, VolumeKeys), Objection> {
+    /// A volume's keys, if this gateway may have them now.
+    pub fn keys_for(&self, gateway: &Member, id: VolumeId) -> Result<(KeyState, VolumeKeys), Objection> {
         gateway.require(&[Role::Local])?;
         let volume = self.volumes.iter().find(|it| it.id == id && it.attachment_to(gateway.key()).is_some());
         let volume =
@@ -111,14 +114,15 @@ impl Catalog {
         self.keys(volume).ok_or_else(|| format!("it has lost the current key of volume {:?}: run `hazelctl restore` with a backup, or go on without what that key sealed by `hazelctl volume rotate`", volume.name))
     }
 
-    pub(crate) fn check_server(&self, server: &Member, device: DeviceId) -> Result<(), Objection> {
+    /// Refuses anyone but the server that has this device.
+    pub fn check_server(&self, server: &Member, device: DeviceId) -> Result<(), Objection> {
         server.require(&[Role::Remote])?;
         let is_its_own = self.device(device)?.server == server.key();
         if is_its_own { Ok(()) } else { Err(format!("device {device} belongs to another server")) }
     }
 
     /// Makes a change, if its author may. After an objection, this copy must be thrown away.
-    pub(crate) fn apply(&mut self, author: &Member, change: &Change) -> Result<(), Objection> {
+    pub fn apply(&mut self, author: &Member, change: &Change) -> Result<(), Objection> {
         use Role::{Admin, Kbs, Local, Remote, Tenant};
         let by = |roles: &[Role]| author.require(roles);
         if author.role() == Tenant {

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use hazel_control::{Device, Machine, Policy, Tenant, Volume};
 use hazel_core::{DeviceId, random_bytes};
+use hazel_trust::Policy;
 use serde::{Deserialize, Serialize};
 
 use super::Catalog;
+use crate::{Device, Machine, Tenant, Volume};
 
 /// How many changes an old copy can take before a disk's label no longer shows that it is old.
 const RECENT: usize = 64;
@@ -14,7 +15,7 @@ const RECENT: usize = 64;
 /// Names one state of the catalog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Edition {
+pub struct Edition {
     pub(crate) serial: u64,
     revision: u64,
 }
@@ -101,7 +102,8 @@ fn note_changes<R: Record>(ages: &mut Ages, old: &[R], new: &[R], serial: u64) {
 }
 
 impl Catalog {
-    pub(crate) fn edition(&self) -> Edition {
+    /// Names its present state.
+    pub fn edition(&self) -> Edition {
         Edition { serial: self.serial, revision: self.revision }
     }
 
@@ -114,7 +116,7 @@ impl Catalog {
     }
 
     /// Whether it has all that was in that edition, or has done away with it.
-    pub(crate) fn contains(&self, edition: Edition) -> bool {
+    pub fn contains(&self, edition: Edition) -> bool {
         match &self.history {
             None => edition.serial <= self.serial,
             Some(history) => edition.serial <= history.complete_until || history.recent.contains(&edition),
@@ -131,7 +133,7 @@ impl Catalog {
     }
 
     /// Makes it a new edition, and dates the records in which it differs from `old`.
-    pub(crate) fn count_change(&mut self, old: &Self, now_micros: u64) {
+    pub fn count_change(&mut self, old: &Self, now_micros: u64) {
         self.count_merge(now_micros);
         self.note_restriction(old);
         let Self { history: Some(History { ages, .. }), serial, .. } = self else { return };
@@ -146,7 +148,7 @@ impl Catalog {
     /// Makes it a new edition whose records keep their ages.
     ///
     /// The serial follows the clock, so that a change after a restore counts as later than those that were lost.
-    pub(crate) fn count_merge(&mut self, now_micros: u64) {
+    pub fn count_merge(&mut self, now_micros: u64) {
         let is_recovering = self.recovery.is_some();
         self.history_mut();
         self.serial = self.serial.saturating_add(1).max(now_micros);

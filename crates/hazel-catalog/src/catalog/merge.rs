@@ -5,19 +5,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hazel_control::{Device, Machine, Name, Policy, Tenant, Volume};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_hosts::HostRule;
+use hazel_trust::Policy;
 use serde::{Deserialize, Serialize};
 
 use super::history::{Ages, DEVICE, Record};
 use super::keys::{KeySource, has_keys};
 use super::{Catalog, Secret};
+use crate::{Device, Machine, Name, Tenant, Volume};
 
 /// A catalog without its keys, and perhaps without the volumes of other disks.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Records {
+pub struct Records {
     policy: Policy,
     machines: Vec<Machine>,
     tenants: Vec<Tenant>,
@@ -83,7 +84,7 @@ impl Catalog {
     }
 
     /// With the volumes on one device, or on all.
-    pub(crate) fn records(&self, device: Option<DeviceId>) -> Records {
+    pub fn records(&self, device: Option<DeviceId>) -> Records {
         let volumes: Vec<_> = self.volumes_on(device).cloned().collect();
         let fingerprints =
             |volume: &Volume| self.sources(volume).iter().map(|it| self.fingerprint_of(volume, it)).collect();
@@ -144,7 +145,7 @@ impl Catalog {
     ///
     /// A new key is used only once it is in the labels. So if the two have gone separate ways, the higher revision is
     /// the one that data was written under.
-    fn merge_keys(&mut self, theirs: &Records) -> BTreeMap<VolumeId, hazel_control::KeyState> {
+    fn merge_keys(&mut self, theirs: &Records) -> BTreeMap<VolumeId, crate::KeyState> {
         let ours: BTreeMap<_, _> = self.volumes.iter().map(|volume| (volume.id, volume)).collect();
         let (mut states, mut replaced) = (BTreeMap::new(), Vec::new());
         for volume in &theirs.volumes {

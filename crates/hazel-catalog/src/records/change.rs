@@ -3,9 +3,9 @@
 use hazel_core::{DeviceId, Key, VolumeId};
 use hazel_hosts::{HostRule, Nqn};
 use hazel_service::Address;
+use hazel_trust::{Fingerprint, Policy};
 
 use super::{Attachment, Limits, Machine, Name, Traits};
-use crate::{Fingerprint, Policy};
 
 /// A change. Each may be repeated without harm.
 #[derive(Clone, Debug, PartialEq, Eq)]

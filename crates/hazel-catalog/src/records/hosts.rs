@@ -18,7 +18,8 @@ enum Stored {
     Authenticated { host: Zeroizing<String>, controller: Zeroizing<String> },
 }
 
-pub(crate) fn authenticated(host: &str, controller: &str) -> Option<HostRule> {
+/// The rule for a host with these two secrets, in their text form.
+pub fn authenticated(host: &str, controller: &str) -> Option<HostRule> {
     Credentials::new(host.parse().ok()?, controller.parse().ok()?).ok().map(HostRule::Authenticated)
 }
 

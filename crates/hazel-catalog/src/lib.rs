@@ -1,0 +1,17 @@
+//! The catalog: the records of a deployment, the [changes](Change) that it takes, and the rules for who may make and
+//! see what. No I/O.
+//!
+//! The broker keeps the [`Catalog`], which has the secrets too. Every other program gets a [`View`] of it.
+
+mod catalog;
+pub mod label;
+mod records;
+mod sealed_keys;
+
+pub use catalog::{Catalog, Edition, Member, Objection, SUSPENDED, Secret};
+pub use label::Label;
+pub use records::hosts::authenticated;
+pub use records::{
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Tenant, Traits, View, Volume,
+};
+pub use sealed_keys::{Recipients, recipient};
