@@ -19,7 +19,7 @@ pub use state::VolumeSpec;
 pub(crate) use state::VolumeState;
 use zerocopy::FromZeros;
 
-use crate::format::geometry::{PageKey, Piece};
+use crate::format::geometry::{PageKey, Piece, set_sectors};
 use crate::format::journal::Record;
 use crate::write::{self, LARGE_SECTORS};
 use crate::{Anchor, Disk, Store, changes};
@@ -170,9 +170,17 @@ impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
         if sectors.is_empty() || sectors.end > self.spec().sectors {
             return Err(IoError::OutOfRange);
         }
+        // A volume may end inside a set, whose blocks would never come back if it is kept in place.
+        let reach = |end: u64| match end == self.state.listed_sectors() {
+            true => sectors.start..end.next_multiple_of(set_sectors(self.layout())),
+            false => sectors.clone(),
+        };
         for page in self.store.map.pages_in(self.layout(), self.state.number, &sectors) {
-            let _lock = self.begin_change(page, page.clip(&sectors)).await?;
-            Box::pin(deallocate::deallocate(&self.store, &self.state, page, page.clip(&sectors))).await?;
+            let locked = page.clip(&reach(sectors.end));
+            let _lock = self.begin_change(page, locked.clone()).await?;
+            // The volume may have grown meanwhile, and been written to.
+            let sectors = locked.start..locked.end.min(reach(sectors.end).end);
+            Box::pin(deallocate::deallocate(&self.store, &self.state, page, sectors)).await?;
         }
         Ok(self.store.media.health.check()?)
     }

@@ -5,7 +5,7 @@
 use futures_lite::future::{yield_now, zip};
 use hazel_buf::Buf;
 use hazel_core::Protection::Freshness;
-use hazel_core::{IoError, Layout, MAX_SECTORS, SECTOR_SIZE, SealedDevice};
+use hazel_core::{IoError, Layout, MAX_SECTORS, Protection, SECTOR_SIZE, SealedDevice};
 
 use crate::one_volume;
 use crate::rig::Read::Value;
@@ -55,6 +55,17 @@ fn metadata_comes_back_with_the_data() {
     for layout in Layout::ALL {
         let (mut rig, _) = filled(layout, spans(layout).1);
         rig.run(rig.volume(0).deallocate(0..MAX_SECTORS)).unwrap();
+        rig.restart();
+        assert_eq!(rig.audit().len(), 2, "only the table of volumes is left");
+    }
+}
+
+#[test]
+fn an_unprotected_volume_that_ends_inside_a_set_gives_all_its_space_back() {
+    for layout in Layout::ALL {
+        let mut rig = Rig::new(layout, crate::UNLIMITED, &[(250, Protection::None)]);
+        rig.write(0, 240..250, 1).unwrap();
+        rig.run(rig.volume(0).deallocate(0..250)).unwrap();
         rig.restart();
         assert_eq!(rig.audit().len(), 2, "only the table of volumes is left");
     }
