@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io, slice};
 
 use futures_lite::future::block_on;
-use hazel_catalog::{Change, Limits, Machine, Name, Traits};
-use hazel_control::admin::Door;
+use hazel_catalog::{Change, Limits, Machine, Name, Settings};
+use hazel_control::admin::ApiListener;
 use hazel_control::{
     Authority, Broker, Identity, IdentityConfig, KeySource, PrivateKey, Role, Subject, Trust, etcd,
 };
@@ -70,7 +70,7 @@ impl Site {
                 id,
                 name: name(id),
                 size: 1 << 40,
-                traits: Traits::default(),
+                settings: Settings::default(),
                 disks: vec![name(disk)],
             };
             server.apply(&tenant, batch.iter().map(create))?;
@@ -121,8 +121,9 @@ impl Server {
         let running = runtime.block_on(Running::start(config, identity.clone(), &shutdown));
         let kbs = running.map_err(|failure| failure.to_string())?.ok_or("the broker has stopped")?.kbs();
         let (address, stop) = (listener.local_addr()?.into(), shutdown.clone());
-        let thread =
-            thread::spawn(move || runtime.block_on(Door::Port(listener).serve_broker(&identity, kbs, &stop)));
+        let thread = thread::spawn(move || {
+            runtime.block_on(ApiListener::Port(listener).serve_broker(&identity, kbs, &stop))
+        });
         Ok(Self { address, shutdown, thread: Some(thread) })
     }
 

@@ -76,9 +76,9 @@ impl Kind {
     /// Hazel's level of protection, unless this is another server.
     pub(crate) fn protection(self) -> Option<String> {
         let name = self.name();
-        let (door, level) = name.split_once('-')?;
+        let (interface, level) = name.split_once('-')?;
         ["up", "daemons", "nbd"]
-            .contains(&door)
+            .contains(&interface)
             .then(|| level.replace("tls", "freshness"))
             .or(self.stripes().map(|_| "freshness".into()))
     }
@@ -129,7 +129,7 @@ fn tls_key(deployment: &Deployment, subsystem: &Nqn) -> Psk {
     TlsKey::of(&credentials).psk(&nvme::HOST.parse().expect("it is an NQN"), subsystem)
 }
 
-pub(crate) enum Door {
+pub(crate) enum Interface {
     Nvme(Target),
     Nbd(PathBuf),
 }
@@ -137,7 +137,7 @@ pub(crate) enum Door {
 /// A running server with a full volume.
 pub(crate) struct Contestant<'a> {
     pub(crate) kind: Kind,
-    pub(crate) door: Door,
+    pub(crate) interface: Interface,
     pub(crate) hazel: Option<Hazel<'a>>,
     peer: Option<Process>,
     site: &'a Site,
@@ -159,12 +159,12 @@ impl<'a> Contestant<'a> {
             Mode::Up
         };
         let hazel = deployment.map(|deployment| deployment.start(mode));
-        let (peer, door) = match (kind.socket(site), &hazel) {
+        let (peer, interface) = match (kind.socket(site), &hazel) {
             (Some(socket), _) => {
                 crate::install(&["fio"]);
                 (
                     kind.peer().map(|peer| peer.start(site.dir(), &kind.name(), size, &socket)),
-                    Door::Nbd(socket),
+                    Interface::Nbd(socket),
                 )
             }
             (None, Some(hazel)) => {
@@ -172,15 +172,17 @@ impl<'a> Contestant<'a> {
                 let tls = deployment
                     .filter(|_| kind == Kind::UpTls)
                     .map(|deployment| tls_key(deployment, &subsystem));
-                (None, Door::Nvme(Target { endpoint, subsystem, tls }))
+                (None, Interface::Nvme(Target { endpoint, subsystem, tls }))
             }
             (None, None) if kind == Kind::SpdkRam => {
                 let (process, target) = spdk::start_target(site.dir(), size);
-                (Some(process), Door::Nvme(target))
+                (Some(process), Interface::Nvme(target))
             }
-            (None, None) => (None, Door::Nvme(options.overwrite_target.clone().expect("--overwrite-target"))),
+            (None, None) => {
+                (None, Interface::Nvme(options.overwrite_target.clone().expect("--overwrite-target")))
+            }
         };
-        let mut contestant = Self { kind, door, hazel, peer, site, disk };
+        let mut contestant = Self { kind, interface, hazel, peer, site, disk };
         contestant.run(LARGE_WRITE, None);
         contestant
     }
@@ -189,10 +191,12 @@ impl<'a> Contestant<'a> {
     fn run(&mut self, workload: Workload, time: Option<Duration>) -> Sample {
         let mut poller = self.peer.as_mut().filter(|_| self.kind == Kind::SpdkRam);
         poller.iter_mut().for_each(|poller| poller.signal(Signal::SIGCONT));
-        let sample = match (&self.door, time) {
-            (Door::Nvme(target), Some(time)) if workload.from_spdk => spdk::run_perf(target, workload, time),
-            (Door::Nvme(target), _) => nvme::run(target, workload, time),
-            (Door::Nbd(socket), _) => fio::run_on(socket, workload, time),
+        let sample = match (&self.interface, time) {
+            (Interface::Nvme(target), Some(time)) if workload.from_spdk => {
+                spdk::run_perf(target, workload, time)
+            }
+            (Interface::Nvme(target), _) => nvme::run(target, workload, time),
+            (Interface::Nbd(socket), _) => fio::run_on(socket, workload, time),
         };
         poller.iter_mut().for_each(|poller| poller.signal(Signal::SIGSTOP));
         sample

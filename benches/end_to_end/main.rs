@@ -29,7 +29,7 @@ use std::time::Duration;
 use applications::{Application, FileSystem};
 use clap::{Parser, ValueEnum};
 use cloud_disk::CloudDisk;
-use contestant::{Contestant, Door, Kind};
+use contestant::{Contestant, Interface, Kind};
 use experiment::Experiment;
 use hazel_tests::{Process, binaries, repository};
 use options::Options;
@@ -170,9 +170,9 @@ fn run(
         Experiment::Idle => results.idle = idle(&contestants),
         Experiment::Applications => {
             install(&applications::PACKAGES);
-            let mount = |contestant: &Contestant| match &contestant.door {
-                Door::Nbd(socket) => Ok(FileSystem::new(socket)),
-                Door::Nvme(_) => Err("applications run only over NBD"),
+            let mount = |contestant: &Contestant| match &contestant.interface {
+                Interface::Nbd(socket) => Ok(FileSystem::new(socket)),
+                Interface::Nvme(_) => Err("applications run only over NBD"),
             };
             let mounts = contestants.iter().map(mount).collect::<Result<Vec<_>, _>>()?;
             report::print_application_heading();

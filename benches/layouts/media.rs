@@ -1,4 +1,4 @@
-//! A store's surroundings: a disk that counts, and an anchor in memory.
+//! What a store runs on: a disk that counts, and an anchor in memory.
 
 use std::cell::{Cell, RefCell};
 use std::io;

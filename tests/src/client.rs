@@ -11,7 +11,7 @@ use hazel_nvmf::host::{Controller, Error, IoQueue, Options};
 use hazel_nvmf::{Endpoint, Status};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use crate::PATIENCE;
+use crate::TIME_LIMIT;
 
 /// Bytes in a sector.
 pub const SECTOR: usize = 4096;
@@ -146,7 +146,7 @@ impl Client {
         };
         let sent = self.jobs.as_ref().is_some_and(|jobs| jobs.send(Box::new(start)).is_ok());
         assert!(sent, "the client's thread has panicked");
-        move || outcome.recv_timeout(PATIENCE).expect("the client neither hangs nor panics")
+        move || outcome.recv_timeout(TIME_LIMIT).expect("the client neither hangs nor panics")
     }
 
     /// Runs `job` on the client's thread.

@@ -33,12 +33,12 @@ pub use crate::process::{Exit, Process, run};
 pub use crate::running::Hazel;
 
 /// How long to wait for something that has to happen. It is generous, as the machine may be busy.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 /// Waits until `reached` holds. `what` completes "timed out waiting for".
 #[track_caller]
 pub fn wait_for(what: &str, mut reached: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     while !reached() {
         assert!(Instant::now() < deadline, "timed out waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));

@@ -96,8 +96,8 @@ impl<'a> Hazel<'a> {
         let (address, subsystem) = self.export();
         let options = Options {
             io_queues: 2,
-            keep_alive_timeout: crate::PATIENCE,
-            connect_timeout: crate::PATIENCE,
+            keep_alive_timeout: crate::TIME_LIMIT,
+            connect_timeout: crate::TIME_LIMIT,
             ..Options::new(subsystem)
         };
         Client::connect(address, options)

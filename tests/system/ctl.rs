@@ -6,7 +6,7 @@ use std::process::Command;
 use hazel_control::{Broker, Identity, IdentityConfig};
 use hazel_nvmf::Credentials;
 use hazel_nvmf::host::{Error, Options};
-use hazel_tests::{Client, Deployment, Exit, PATIENCE, Port, Process, command, run};
+use hazel_tests::{Client, Deployment, Exit, Port, Process, TIME_LIMIT, command, run};
 use serde_json::Value;
 
 /// The options that make a command the first tenant's, on another machine.
@@ -56,7 +56,7 @@ pub(crate) fn host_options(attached: &Value) -> (SocketAddr, Options) {
     let after = |flag| words.iter().skip_while(|word| *word != flag).nth(1);
     let [ip, port, nqn] = ["-a", "-s", "-n"].map(|flag| after(flag).expect("a whole command"));
     let mut options = Options::new(nqn.parse().expect("an NQN"));
-    (options.io_queues, options.keep_alive_timeout, options.connect_timeout) = (2, PATIENCE, PATIENCE);
+    (options.io_queues, options.keep_alive_timeout, options.connect_timeout) = (2, TIME_LIMIT, TIME_LIMIT);
     options.host_nqn = after("--hostnqn").map_or(options.host_nqn, |name| name.parse().expect("an NQN"));
     let read = |path: &str| std::fs::read_to_string(path).expect("the file that a command names");
     let entry = after("--config").map(|file| {

@@ -27,7 +27,8 @@ fn host(deployment: &Deployment, arguments: &[&str]) -> Exit {
 fn connect(hazel: &Hazel, name: &str) -> Result<Client, Status> {
     let (endpoint, subsystem) = hazel.export();
     let host_nqn = name.parse().expect("a valid name");
-    let options = Options { host_nqn, keep_alive_timeout: hazel_tests::PATIENCE, ..Options::new(subsystem) };
+    let options =
+        Options { host_nqn, keep_alive_timeout: hazel_tests::TIME_LIMIT, ..Options::new(subsystem) };
     Client::connect(endpoint, options).map_err(|error| refusal::<()>(Err(error)))
 }
 

@@ -10,7 +10,7 @@ use hazel_tests::{Client, Deployment, Mode, Port, run};
 use crate::ctl::{attach, host_options, json, ok};
 
 #[test]
-fn a_backlog_far_beyond_the_patience_waits_and_gets_no_error() {
+fn a_backlog_far_beyond_the_time_limit_waits_and_gets_no_error() {
     let nbd = Port::free();
     let deployment = Deployment::init(&["--size", "8M", "--nbd", &nbd.to_string()]);
     deployment.set("local.toml", "patience_seconds", 1);

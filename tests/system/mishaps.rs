@@ -149,11 +149,11 @@ impl Operator {
             (4, _) => format!("detach {}", self.pick(&["default", "other", "wide"])),
             _ => self.pick(&["scrub", "volume export wide -", "volume resize other --size 8M"]).into(),
         };
-        let patience = self.rng.bool().then(|| Duration::from_millis(self.rng.u64(..150)));
-        println!("hazelctl {line}, killed after {patience:?}");
+        let time_limit = self.rng.bool().then(|| Duration::from_millis(self.rng.u64(..150)));
+        println!("hazelctl {line}, killed after {time_limit:?}");
         let mut process = Process::spawn(&mut typed(&self.deployment, &line));
-        match patience {
-            Some(patience) => thread::sleep(patience),
+        match time_limit {
+            Some(time_limit) => thread::sleep(time_limit),
             None => drop(process.wait()),
         }
     }

@@ -45,7 +45,7 @@ fn restarts_of_the_other_daemons_are_a_pause() {
 }
 
 #[test]
-fn past_its_patience_a_host_is_dropped_and_told_busy_until_the_server_is_back() {
+fn past_its_time_limit_a_host_is_dropped_and_told_busy_until_the_server_is_back() {
     let deployment = Deployment::init(&["--size", "4M"]);
     deployment.set("local.toml", "patience_seconds", 2);
     let mut hazel = deployment.start(Mode::Daemons);

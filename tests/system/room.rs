@@ -6,7 +6,7 @@ use std::process::Command;
 
 use std::fs;
 
-use hazel_tests::{Deployment, Hazel, Mode, PATIENCE, Port, Process, Service, Tmpfs, isolated, wait_for};
+use hazel_tests::{Deployment, Hazel, Mode, Port, Process, Service, TIME_LIMIT, Tmpfs, isolated, wait_for};
 use serde_json::json;
 
 use crate::ctl::{attach, column, ctl, events, json, ok};
@@ -108,7 +108,7 @@ fn hosts_and_strangers_leave_descriptors_for_the_operator() {
 
     let greeted = || {
         let mut stream = TcpStream::connect(nbd.address()).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
         (stream.read(&mut [0; 8]).expect("a greeting, or a refusal") > 0).then_some(stream)
     };
     let hosts: Vec<_> = std::iter::from_fn(greeted).take(256).collect();

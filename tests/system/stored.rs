@@ -108,9 +108,9 @@ fn the_keys_of_the_first_release_move_out_wherever_that_is_killed() {
         for ((layout, end), step) in KINDS.into_iter().zip([3, 7, 13, 29]) {
             let deployment = unpack(&archives().join(format!("0.1.0-{layout}-{end}.tar.gz")));
             assert!(ctl(&deployment, "doctor").stdout.contains("move-keys"));
-            for patience in (0..).step_by(step) {
+            for time_limit in (0..).step_by(step) {
                 let mut process = Process::spawn(&mut typed(&deployment, "move-keys"));
-                std::thread::sleep(Duration::from_millis(patience));
+                std::thread::sleep(Duration::from_millis(time_limit));
                 if !process.is_running() {
                     process.wait().success();
                     break;

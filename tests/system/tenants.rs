@@ -179,14 +179,14 @@ fn a_volume_that_reuses_anothers_ids_does_not_inherit_its_keys() {
     let [victim, mallory] =
         ["hazel/trusted/tenant.pem", "mallory.pem"].map(|file| broker_for(&deployment, file));
     hazel.process(Service::Local).signal(Signal::SIGSTOP);
-    let Volume { id, name, size, traits, mut attachments, .. } =
+    let Volume { id, name, size, settings, mut attachments, .. } =
         block_on(victim.view()).unwrap().volumes.remove(0);
     let attachment = attachments.remove(0);
     let removal =
         [Change::Detach { volume: id, attachment: attachment.id }, Change::DeleteVolume { volume: id }];
     block_on(victim.apply(removal)).unwrap();
     wait_for("the ID to be free", || !events(&deployment, "space_freed").is_empty());
-    let again = Change::CreateVolume { id, name, size, traits, disks: Vec::new() };
+    let again = Change::CreateVolume { id, name, size, settings, disks: Vec::new() };
     block_on(mallory.apply([again, Change::Attach { volume: id, attachment, takeover: false }])).unwrap();
     hazel.process(Service::Local).signal(Signal::SIGCONT);
     hazel.gateway().wait_log(&["erased its keys"]);

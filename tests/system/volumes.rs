@@ -6,7 +6,7 @@ mod import;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::Command;
 
-use hazel_catalog::{Attachment, Change, Traits};
+use hazel_catalog::{Attachment, Change, Settings};
 use hazel_core::VolumeId;
 use hazel_tests::{Deployment, Exit, Mode, Model, binaries, run, wait_for};
 use serde_json::json;
@@ -81,7 +81,7 @@ fn a_volume_appears_grows_and_gives_its_space_back() {
 }
 
 #[test]
-fn a_read_only_volume_takes_no_change_by_any_door() {
+fn a_read_only_volume_takes_no_change_by_any_protocol() {
     let deployment = with_nbd();
     let _hazel = deployment.start(Mode::Up);
     open(&deployment, "default").write(0..8, 1).unwrap();
@@ -174,14 +174,14 @@ fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
     futures_lite::future::block_on(async {
         let gateway = broker.view().await.unwrap().volumes[0].attachments[0].machine;
         let volume = |number| {
-            let (id, name, traits) =
-                (VolumeId::random(), format!("v{number}").parse().unwrap(), Traits::default());
+            let (id, name, settings) =
+                (VolumeId::random(), format!("v{number}").parse().unwrap(), Settings::default());
             let attach = Change::Attach {
                 volume: id,
                 attachment: Attachment::new(gateway, false, Vec::new()),
                 takeover: false,
             };
-            [Change::CreateVolume { id, name, size: 1 << 40, traits, disks: Vec::new() }, attach]
+            [Change::CreateVolume { id, name, size: 1 << 40, settings, disks: Vec::new() }, attach]
         };
         broker.apply((2..1000).flat_map(volume).collect::<Vec<_>>()).await.unwrap();
     });

@@ -113,7 +113,7 @@ fn a_flush_waits_for_a_witness_that_is_behind_and_a_strict_write_for_any() {
         client.write(0..1, 1).and_then(|()| client.flush()).and_then(|()| strict.write(0..1, 1)).unwrap();
 
         kbs.signal(Signal::SIGSTOP);
-        // That takes all of the patience, and so the witness is 2 s behind afterwards.
+        // That takes all of the time limit, and so the witness is 2 s behind afterwards.
         assert_unanswered(strict.write(0..1, 2));
         client.write(0..1, 2).unwrap();
         client.assert_holds(0..1, 2);

@@ -17,7 +17,7 @@ const SHARES: usize = 32;
 /// How much of one size moves between a thread and the shared lists at a time.
 const BATCH_PAGES: usize = 64;
 
-pub(crate) type Piece = &'static mut [Page];
+pub(crate) type Extent = &'static mut [Page];
 
 static ARENA: OnceLock<Arena> = OnceLock::new();
 
@@ -29,8 +29,8 @@ pub struct Arena {
 }
 
 struct Free {
-    classes: [Vec<Piece>; CLASSES],
-    uncut: Piece,
+    classes: [Vec<Extent>; CLASSES],
+    uncut: Extent,
 }
 
 impl Arena {
@@ -77,21 +77,21 @@ impl Arena {
 }
 
 impl Free {
-    fn cut(&mut self, class: usize) -> Option<Piece> {
+    fn cut(&mut self, class: usize) -> Option<Extent> {
         self.uncut.split_off_mut(..1 << class)
     }
 }
 
 /// The free pieces of one thread. It keeps few, since the other threads cannot make more.
 #[derive(Default)]
-pub(crate) struct Cache([Vec<Piece>; CLASSES]);
+pub(crate) struct Cache([Vec<Extent>; CLASSES]);
 
 fn batch(class: usize) -> usize {
     (BATCH_PAGES >> class).max(1)
 }
 
 impl Cache {
-    pub(crate) fn pop(&mut self, arena: &Arena, class: usize) -> Option<Piece> {
+    pub(crate) fn pop(&mut self, arena: &Arena, class: usize) -> Option<Extent> {
         let own = self.0.get_mut(class)?;
         if own.is_empty() {
             let mut free = arena.free();
@@ -102,7 +102,7 @@ impl Cache {
         own.pop()
     }
 
-    pub(crate) fn push(&mut self, piece: Piece) {
+    pub(crate) fn push(&mut self, piece: Extent) {
         let class = piece.len().trailing_zeros() as usize;
         self.0[class].push(piece);
         if self.0[class].len() > 2 * batch(class) {
@@ -118,7 +118,7 @@ impl Drop for Cache {
 }
 
 /// Makes pieces available to every thread.
-pub(crate) fn give_back(pieces: impl IntoIterator<Item = Piece>) {
+pub(crate) fn give_back(pieces: impl IntoIterator<Item = Extent>) {
     if let Some(arena) = Arena::get() {
         let mut free = arena.free();
         pieces.into_iter().for_each(|piece| free.classes[piece.len().trailing_zeros() as usize].push(piece));

@@ -24,7 +24,7 @@ impl Page {
 
 pub(crate) enum Pages {
     Heap(Box<[Page]>),
-    Arena(arena::Piece),
+    Arena(arena::Extent),
 }
 
 impl Default for Pages {

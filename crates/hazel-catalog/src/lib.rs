@@ -12,6 +12,7 @@ pub use catalog::{Catalog, Edition, Member, Objection, SUSPENDED, Secret};
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
-    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Tenant, Traits, View, Volume,
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Settings, Tenant, View,
+    Volume,
 };
 pub use sealed_keys::{Recipients, recipient};

@@ -16,8 +16,8 @@ pub use self::pb::server_server::Server;
 pub use self::pb::*;
 use crate::broker::server;
 pub use crate::transport::Channel;
-use crate::transport::{self, Listener, Place};
-use crate::{BrokerBackend, Caller, Follower, Identity, Refusal, Role};
+use crate::transport::{self, DialTarget, Listener};
+use crate::{BrokerBackend, Caller, CatalogWatcher, Identity, RefusedCall, Role};
 
 #[allow(missing_docs, unreachable_pub, reason = "generated code")]
 mod pb {
@@ -38,7 +38,7 @@ pub fn caller<T>(request: &Request<T>) -> Result<&Caller, Status> {
 
 /// A way to the program of the `expected` role at an address. It connects at its first call, on a tokio runtime.
 pub fn dial(address: &Address, identity: &Identity, expected: Role) -> Channel {
-    Channel::attested(Place::Tcp(address.clone()), identity, expected)
+    Channel::attested(DialTarget::Tcp(address.clone()), identity, expected)
 }
 
 /// Where a service answers on its own machine. A file or directory that only this service has stands for it.
@@ -58,8 +58,8 @@ impl Socket {
         Ok(Self(format!("hazel/{}/{}/{name}", directory.dev(), directory.ino())))
     }
 
-    pub(crate) fn place(&self) -> io::Result<Place> {
-        SocketAddr::from_abstract_name(&self.0).map(Place::Unix)
+    pub(crate) fn place(&self) -> io::Result<DialTarget> {
+        SocketAddr::from_abstract_name(&self.0).map(DialTarget::Unix)
     }
 
     /// A way to the program of the `expected` role there. It connects at its first call, on a tokio runtime.
@@ -69,14 +69,14 @@ impl Socket {
 }
 
 /// Where to serve an API, on the current tokio runtime.
-pub enum Door<'a> {
+pub enum ApiListener<'a> {
     /// For this machine.
     Socket(&'a Socket),
     /// For others.
     Port(TcpListener),
 }
 
-impl Door<'_> {
+impl ApiListener<'_> {
     fn listen(self) -> io::Result<Listener> {
         match self {
             Self::Port(listener) => Listener::tcp(listener),
@@ -91,7 +91,7 @@ impl Door<'_> {
     /// Serves `hazel-local`'s API until `shutdown`.
     pub async fn serve_gateway(
         self,
-        own: &Follower,
+        own: &CatalogWatcher,
         api: Arc<impl Gateway>,
         shutdown: &Shutdown,
     ) -> io::Result<()> {
@@ -105,7 +105,7 @@ impl Door<'_> {
     /// Serves `hazel-remote`'s API until `shutdown`.
     pub async fn serve_server(
         self,
-        own: &Follower,
+        own: &CatalogWatcher,
         api: Arc<impl Server>,
         shutdown: &Shutdown,
     ) -> io::Result<()> {
@@ -126,15 +126,15 @@ impl Door<'_> {
     }
 }
 
-fn reporter(own: &Follower) -> Arc<dyn Fn(Refusal) + Send + Sync> {
+fn reporter(own: &CatalogWatcher) -> Arc<dyn Fn(RefusedCall) + Send + Sync> {
     let broker = own.broker().clone();
-    Arc::new(move |Refusal { address, cause, .. }| {
+    Arc::new(move |RefusedCall { address, cause, .. }| {
         let place = address.map_or("this machine".into(), |address| address.to_string());
         broker.report_refusal(format_args!("a control connection from {place}: {cause}"));
     })
 }
 
 /// Whether a caller is an admin who is not revoked, or the service's own identity.
-pub fn is_operator(own: &Follower, Caller { peer, .. }: &Caller) -> bool {
+pub fn is_operator(own: &CatalogWatcher, Caller { peer, .. }: &Caller) -> bool {
     peer.key() == own.key() || (peer.role() == Role::Admin && own.identity().trust().admit(peer).is_ok())
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsConnector;
 
 use self::pb::kv_client::KvClient;
-use crate::transport::{ALPN_HTTP2, Channel, Failover, Place, Progress, Stream};
+use crate::transport::{ALPN_HTTP2, Channel, DialTarget, Failover, Progress, Stream};
 
 #[allow(unreachable_pub, reason = "generated code")]
 mod pb {
@@ -22,7 +22,7 @@ mod pb {
 }
 
 /// Longer than an election, and short enough for a broker to try three members before a host's request fails.
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIME_LIMIT: Duration = Duration::from_secs(4);
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
 
 /// Where a cluster is, as a section of a configuration file.
@@ -144,7 +144,7 @@ impl Client {
                 )));
             }
             let name = ServerName::try_from(address.host()).map_err(io::Error::other)?;
-            let (place, tls) = (Place::Tcp(address.clone()), tls.clone());
+            let (place, tls) = (DialTarget::Tcp(address.clone()), tls.clone());
             let dial = move |progress: Progress| {
                 let (place, tls, name) = (place.clone(), tls.clone(), name.clone());
                 async move {
@@ -159,7 +159,7 @@ impl Client {
         };
         let members = config.endpoints.iter().map(member).collect::<io::Result<_>>()?;
         Ok(Self {
-            members: Failover::start("etcd.endpoints", members, PATIENCE).map_err(io::Error::other)?,
+            members: Failover::start("etcd.endpoints", members, TIME_LIMIT).map_err(io::Error::other)?,
             prefix: config.prefix.clone(),
         })
     }

@@ -11,8 +11,8 @@ mod transport;
 mod wire;
 
 pub use broker::{
-    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, DeviceLeases, Follower, LabelCheck,
-    Occasion, Refusal, RefusalLimit, Witnessed,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DeviceLeases,
+    LabelCheck, Occasion, RefusalLimit, RefusedCall, Witnessed,
 };
 
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};

@@ -12,11 +12,11 @@ use std::time::Duration;
 
 use common::Deployment;
 use futures_lite::future::block_on;
-use hazel_catalog::{Change, KeyState, Limits, Traits, View, Volume};
-use hazel_control::admin::Door;
+use hazel_catalog::{Change, KeyState, Limits, Settings, View, Volume};
+use hazel_control::admin::ApiListener;
 use hazel_control::{
     AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, Identity, Occasion, PublicKey,
-    Refusal, Role, Witnessed,
+    RefusedCall, Role, Witnessed,
 };
 use hazel_core::{
     CounterRange, DeviceId, Key, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection, VolumeId,
@@ -54,7 +54,7 @@ fn view() -> View {
         tenant: "tenant".parse().unwrap(),
         devices: vec![DEVICE],
         size: 8 << 40,
-        traits: Traits { protection, strict: protection == Protection::Integrity, ..Traits::default() },
+        settings: Settings { protection, strict: protection == Protection::Integrity, ..Settings::default() },
         limits: Limits { iops: 1, bandwidth: 2 },
         keys: key_state(),
         attachments: Vec::new(),
@@ -143,7 +143,7 @@ impl BrokerBackend for Fixed {
         Ok(Vec::new())
     }
 
-    fn note_refusal(&self, _: Refusal, _: u64) {}
+    fn note_refusal(&self, _: RefusedCall, _: u64) {}
 }
 
 fn ping(broker: &Broker) -> Result<(), BrokerError> {
@@ -167,7 +167,9 @@ impl Server {
         let stop = shutdown.clone();
         let thread = thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(Door::Port(listener).serve_broker(&identity, Arc::new(Fixed), &stop)).unwrap();
+            runtime
+                .block_on(ApiListener::Port(listener).serve_broker(&identity, Arc::new(Fixed), &stop))
+                .unwrap();
         });
         Self { socket, shutdown, thread: Some(thread) }
     }

@@ -54,9 +54,9 @@ pub trait Asker {
 
 /// An asker that waits for the answer, and takes an error if the volume stays unavailable.
 #[derive(Clone, Copy, Debug)]
-pub struct Impatient;
+pub struct FailFast;
 
-impl Asker for Impatient {
+impl Asker for FailFast {
     fn has_left(&self) -> bool {
         false
     }

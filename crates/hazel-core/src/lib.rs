@@ -18,7 +18,7 @@ mod stripes;
 
 pub use cipher::{Cipher, OpenJob, SoftwareCipher, SoftwareKey};
 pub use clock::{Clock, TimedOut};
-pub use device::{Asker, BlockDevice, FlushMark, Impatient, IoError, SealedDevice};
+pub use device::{Asker, BlockDevice, FailFast, FlushMark, IoError, SealedDevice};
 pub use id::{DeviceId, KeyId, LeaseId, VolumeId, WriterId, random_bytes};
 pub use inspect::{Inspect, Query, SealSource, SetReport, Usage};
 pub use key::{Key, VolumeKeys};

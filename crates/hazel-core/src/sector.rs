@@ -57,7 +57,7 @@ pub enum Damage {
     /// Nothing is left to check the sector against.
     #[error("the metadata that describes it is damaged")]
     Lost,
-    /// It may be whole.
+    /// The sector may be undamaged, but cannot be opened without its key.
     #[error("it is sealed under a key that the broker lacks; restore a later backup of the keys")]
     NoKey,
 }

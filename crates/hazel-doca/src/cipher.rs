@@ -10,7 +10,7 @@ use hazel_core::{Cipher, Key, Nonce, OpenJob, SECTOR_SIZE, SoftwareCipher, Softw
 
 use crate::Error;
 use crate::device::{Context, Direction, SectorKey, Transfer};
-use crate::queue::{Place, Queue, Request, Sector, drive};
+use crate::queue::{Queue, Request, Sector, SectorSlot, drive};
 
 /// A forged sector may take down every other task in flight, so this is well above their number.
 const MAX_STRIKES: u32 = 1024;
@@ -92,7 +92,7 @@ impl HybridCipher {
         Self { cpu, offload: None }
     }
 
-    pub(crate) fn on_device(context: Context<Place>) -> Result<Self, Error> {
+    pub(crate) fn on_device(context: Context<SectorSlot>) -> Result<Self, Error> {
         let notifications = Arc::new(context.notifications()?);
         let queue = Rc::new(RefCell::new(Queue::new(context)));
         let driver = hazel_rt::spawn(drive(Rc::downgrade(&queue), notifications));

@@ -13,7 +13,7 @@ use futures_lite::FutureExt;
 use hazel_core::{Nonce, Tag};
 
 use crate::Error;
-use crate::device::{Context, Direction, Job, Refusal, SectorKey, Transfer};
+use crate::device::{Context, Direction, Job, SectorKey, SubmitError, Transfer};
 
 /// How long after the last sign of life the worker polls in each tick, before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
@@ -21,7 +21,7 @@ const SPIN: Duration = Duration::from_micros(100);
 const NAP: Duration = Duration::from_millis(10);
 /// The watchdog counts rounds instead of time, so that a process that was paused does not blame the device.
 const ROUND: Duration = Duration::from_millis(250);
-const PATIENCE_ROUNDS: u64 = 8;
+const TIME_LIMIT_ROUNDS: u64 = 8;
 
 /// One sector of a request.
 pub(crate) struct Sector {
@@ -77,7 +77,7 @@ impl Request {
 }
 
 /// A sector of a request, and the watchdog's round in which it last moved.
-pub(crate) struct Place {
+pub(crate) struct SectorSlot {
     request: Weak<Request>,
     index: usize,
     round: u64,
@@ -92,10 +92,10 @@ enum Pause {
 
 pub(crate) struct Queue {
     /// Once the device is given up, the reason.
-    context: Result<Context<Place>, Error>,
-    /// The next sector of each request that is not wholly submitted. This is the back-pressure: the front doors
+    context: Result<Context<SectorSlot>, Error>,
+    /// The next sector of each request that is not wholly submitted. This is the back-pressure: the front ends
     /// limit how many requests wait here.
-    waiting: VecDeque<Place>,
+    waiting: VecDeque<SectorSlot>,
     round: u64,
     next_round: Instant,
     /// When a sector last went to the device or came back.
@@ -111,7 +111,7 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(context: Context<Place>) -> Self {
+    pub(crate) fn new(context: Context<SectorSlot>) -> Self {
         let now = Instant::now();
         Self {
             context: Ok(context),
@@ -136,7 +136,7 @@ impl Queue {
         if self.context.is_err() {
             return request.settle(usize::MAX);
         }
-        self.waiting.push_back(Place { request: Rc::downgrade(request), index: 0, round: self.round });
+        self.waiting.push_back(SectorSlot { request: Rc::downgrade(request), index: 0, round: self.round });
         self.has_news = true;
         if let Some(driver) = self.driver.take() {
             driver.wake();
@@ -218,11 +218,12 @@ impl Queue {
                     nonce: sector.nonce,
                     tag: sector.tag.get(),
                 };
-                let place = Place { request: next.request.clone(), index: next.index, round: self.round };
+                let place =
+                    SectorSlot { request: next.request.clone(), index: next.index, round: self.round };
                 match context.submit(&job, place) {
                     Ok(()) => {}
-                    Err(Refusal::Busy) => break,
-                    Err(Refusal::Failed(failure)) => {
+                    Err(SubmitError::Busy) => break,
+                    Err(SubmitError::Failed(failure)) => {
                         self.last_failure = Some(failure);
                         request.settle(1);
                     }
@@ -241,7 +242,7 @@ impl Queue {
             return Ok(());
         }
         (self.round, self.next_round) = (self.round + 1, now + ROUND);
-        let is_overdue = |since: u64| self.round - since > PATIENCE_ROUNDS;
+        let is_overdue = |since: u64| self.round - since > TIME_LIMIT_ROUNDS;
         if context.tokens().any(|place| is_overdue(place.round)) {
             return Err(Error::Fault("the device has not finished a task in 2 s"));
         }

@@ -126,7 +126,7 @@ impl Config {
     }
 
     /// How long a new certificate lasts.
-    pub fn certificate_life(&self) -> Duration {
+    pub fn certificate_lifetime(&self) -> Duration {
         Duration::from_secs(self.certificate_seconds.get().into())
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::admin::{Door, Socket};
+use hazel_control::admin::{ApiListener, Socket};
 use hazel_control::monitor::{self, Report};
 use hazel_control::{BrokerError, Identity, Role};
 use hazel_service::{Causes, Failure, Shutdown};
@@ -29,7 +29,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     let services = async {
         let attestation = running.identity.attestation();
         hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}, {attestation}"));
-        Door::Port(listener).serve_broker(&running.identity, running.kbs(), shutdown).await
+        ApiListener::Port(listener).serve_broker(&running.identity, running.kbs(), shutdown).await
     };
     Ok(or(running.attend(shutdown), services).await?)
 }
@@ -99,7 +99,7 @@ impl Running {
             // Whoever took the socket's name must not be able to keep the volumes down.
             if let Some(socket) = &self.socket
                 && let Err(error) =
-                    Door::Socket(socket).serve_broker(&self.identity, self.kbs(), shutdown).await
+                    ApiListener::Socket(socket).serve_broker(&self.identity, self.kbs(), shutdown).await
             {
                 tracing::warn!(%error, "cannot open the broker's admin socket, so hazelctl cannot reach it there");
             }
@@ -140,7 +140,7 @@ impl Running {
 }
 
 fn renew_if_due(kbs: &Kbs, identity: &Identity) -> Result<(), Failure> {
-    if identity.is_due(kbs.certificate_life) {
+    if identity.is_due(kbs.certificate_lifetime) {
         let (catalog, key) = (kbs.vault.current().map_err(BrokerError::from)?.1, identity.public_key());
         let certificate = kbs.sign(&catalog, key.clone())?;
         kbs.audit.note(&Actor::owner(), Event::Certified { subject: key.fingerprint() });

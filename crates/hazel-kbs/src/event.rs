@@ -1,6 +1,6 @@
 //! What the audit trail records. No event has room for a secret.
 
-use hazel_catalog::{Change, Limits, Name, Traits};
+use hazel_catalog::{Change, Limits, Name, Settings};
 use hazel_control::{Fingerprint, Policy, Role};
 use hazel_core::{DeviceId, LeaseId, VolumeId};
 use hazel_hosts::HostRule;
@@ -12,45 +12,145 @@ use serde::Serialize;
 pub(crate) enum Event {
     Created,
     Started,
-    BackedUp { file: String },
+    BackedUp {
+        file: String,
+    },
     Restored,
-    RecordsLost { count: u64 },
-    RecordsDropped { count: u64 },
-    Refused { action: &'static str, cause: String, suppressed: u64 },
-    Certified { subject: Fingerprint },
-    KeysReleased { volume: VolumeId },
-    AnchorSecretReleased { device: DeviceId },
-    Leased { device: DeviceId, lease: LeaseId, counters: u64 },
-    LeaseReturned { lease: LeaseId, counters: u64 },
-    Salvaged { device: DeviceId },
-    Enrolled { machine: Name, machine_role: Role, subject: Fingerprint, attestation_key: Option<Fingerprint> },
-    MachineRevoked { machine: Name },
-    Advertised { server: Option<Address> },
-    TenantCreated { tenant: Name, subject: Fingerprint },
-    TenantRevoked { tenant: Name },
-    TenantRecovered { tenant: Name, subject: Fingerprint },
+    RecordsLost {
+        count: u64,
+    },
+    RecordsDropped {
+        count: u64,
+    },
+    Refused {
+        action: &'static str,
+        cause: String,
+        suppressed: u64,
+    },
+    Certified {
+        subject: Fingerprint,
+    },
+    KeysReleased {
+        volume: VolumeId,
+    },
+    AnchorSecretReleased {
+        device: DeviceId,
+    },
+    Leased {
+        device: DeviceId,
+        lease: LeaseId,
+        counters: u64,
+    },
+    LeaseReturned {
+        lease: LeaseId,
+        counters: u64,
+    },
+    Salvaged {
+        device: DeviceId,
+    },
+    Enrolled {
+        machine: Name,
+        machine_role: Role,
+        subject: Fingerprint,
+        attestation_key: Option<Fingerprint>,
+    },
+    MachineRevoked {
+        machine: Name,
+    },
+    Advertised {
+        server: Option<Address>,
+    },
+    TenantCreated {
+        tenant: Name,
+        subject: Fingerprint,
+    },
+    TenantRevoked {
+        tenant: Name,
+    },
+    TenantRecovered {
+        tenant: Name,
+        subject: Fingerprint,
+    },
     AccessConfirmed,
-    PolicyChanged { policy: Policy },
-    DiskAdded { device: DeviceId },
-    DiskRemoved { device: DeviceId },
-    SpaceFreed { device: DeviceId, volumes: usize },
-    VolumeCreated { volume: VolumeId, volume_name: Name, size: u64, traits: Traits },
-    VolumeGrown { volume: VolumeId, size: u64 },
-    TraitsChanged { volume: VolumeId, strict: bool, read_only: bool },
-    LimitsChanged { volume: VolumeId, limits: Limits },
-    VolumeDeleted { volume: VolumeId },
-    ImportBegun { volume: VolumeId },
-    ImportFinished { volume: VolumeId, volume_name: Name, size: u64, replaces: Option<VolumeId> },
-    ImportAbandoned { volume: VolumeId },
-    HostChanged { volume: VolumeId, host: String, rule: &'static str },
-    Attached { volume: VolumeId, gateway: Fingerprint, shared: bool, takeover: bool },
-    Detached { volume: VolumeId },
-    KeyRotated { volume: VolumeId },
-    KeysConfirmed { volume: VolumeId },
-    KeysRetired { volume: VolumeId },
-    KeysLabelled { device: DeviceId },
+    PolicyChanged {
+        policy: Policy,
+    },
+    DiskAdded {
+        device: DeviceId,
+    },
+    DiskRemoved {
+        device: DeviceId,
+    },
+    SpaceFreed {
+        device: DeviceId,
+        volumes: usize,
+    },
+    VolumeCreated {
+        volume: VolumeId,
+        volume_name: Name,
+        size: u64,
+        #[serde(rename = "traits")]
+        settings: Settings,
+    },
+    VolumeGrown {
+        volume: VolumeId,
+        size: u64,
+    },
+    TraitsChanged {
+        volume: VolumeId,
+        strict: bool,
+        read_only: bool,
+    },
+    LimitsChanged {
+        volume: VolumeId,
+        limits: Limits,
+    },
+    VolumeDeleted {
+        volume: VolumeId,
+    },
+    ImportBegun {
+        volume: VolumeId,
+    },
+    ImportFinished {
+        volume: VolumeId,
+        volume_name: Name,
+        size: u64,
+        replaces: Option<VolumeId>,
+    },
+    ImportAbandoned {
+        volume: VolumeId,
+    },
+    HostChanged {
+        volume: VolumeId,
+        host: String,
+        rule: &'static str,
+    },
+    Attached {
+        volume: VolumeId,
+        gateway: Fingerprint,
+        shared: bool,
+        takeover: bool,
+    },
+    Detached {
+        volume: VolumeId,
+    },
+    KeyRotated {
+        volume: VolumeId,
+    },
+    KeysConfirmed {
+        volume: VolumeId,
+    },
+    KeysRetired {
+        volume: VolumeId,
+    },
+    KeysLabelled {
+        device: DeviceId,
+    },
     KeyReturned,
-    LabelRead { device: DeviceId, was_ahead: bool },
+    LabelRead {
+        device: DeviceId,
+        was_ahead: bool,
+    },
 }
 
 impl From<Change> for Event {
@@ -72,11 +172,11 @@ impl From<Change> for Event {
             Change::AddDevice { id, .. } => Self::DiskAdded { device: id },
             Change::RemoveDevice { id } => Self::DiskRemoved { device: id },
             Change::ConfirmFreed { device, volumes } => Self::SpaceFreed { device, volumes: volumes.len() },
-            Change::CreateVolume { id, name, size, traits, .. } => {
-                Self::VolumeCreated { volume: id, volume_name: name, size, traits }
+            Change::CreateVolume { id, name, size, settings, .. } => {
+                Self::VolumeCreated { volume: id, volume_name: name, size, settings }
             }
             Change::GrowVolume { volume, size } => Self::VolumeGrown { volume, size },
-            Change::SetTraits { volume, strict, read_only } => {
+            Change::SetSettings { volume, strict, read_only } => {
                 Self::TraitsChanged { volume, strict, read_only }
             }
             Change::SetLimits { volume, limits } => Self::LimitsChanged { volume, limits },

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use hazel_catalog::{Catalog, Change, KeyState, Label, Member, Name, SUSPENDED, View};
 use hazel_control::{
     AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Fingerprint, LabelCheck, Occasion, Peer,
-    PublicKey, Refusal, RefusalLimit, Role, Witnessed,
+    PublicKey, RefusalLimit, RefusedCall, Role, Witnessed,
 };
 use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_hosts::HostRule;
@@ -39,7 +39,7 @@ pub struct Kbs {
     pub(crate) audit: Audit,
     pub(crate) vault: Vault,
     pub(crate) store: Arc<dyn Store>,
-    pub(crate) certificate_life: Duration,
+    pub(crate) certificate_lifetime: Duration,
     pub(crate) refused: AtomicU64,
     refusals: RefusalLimit,
     changing: Mutex<()>,
@@ -93,7 +93,7 @@ fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
             Change::DeleteVolume { .. }
                 | Change::Detach { .. }
                 | Change::Attach { .. }
-                | Change::SetTraits { .. }
+                | Change::SetSettings { .. }
                 | Change::AbandonImport { .. }
                 | Change::FinishImport { .. }
                 | Change::SetHost { rule: None | Some(HostRule::Denied), .. }
@@ -133,7 +133,7 @@ impl Kbs {
             vault: Vault::open(store.clone(), config)?,
             audit: Audit::new(store.clone()),
             store,
-            certificate_life: config.certificate_life(),
+            certificate_lifetime: config.certificate_lifetime(),
             refused: 0.into(),
             refusals: RefusalLimit::default(),
             changing: Mutex::default(),
@@ -169,14 +169,14 @@ impl Kbs {
         self.audit.note(&self.actor(Some(&caller.peer), caller.address), event);
     }
 
-    fn refuse(&self, refusal: Refusal) {
+    fn refuse(&self, refusal: RefusedCall) {
         self.refused.fetch_add(1, Ordering::Relaxed);
         if let Some(suppressed) = self.refusals.admit(&refusal) {
             self.record_refusal(refusal, suppressed);
         }
     }
 
-    fn record_refusal(&self, Refusal { peer, address, action, cause }: Refusal, suppressed: u64) {
+    fn record_refusal(&self, RefusedCall { peer, address, action, cause }: RefusedCall, suppressed: u64) {
         self.audit.note(&self.actor(peer.as_ref(), address), Event::Refused { action, cause, suppressed });
     }
 
@@ -196,7 +196,7 @@ impl Kbs {
             if let Some(suppressed) = REFUSALS.admit() {
                 tracing::warn!(peer = %caller.peer, ?cause, suppressed, "refused to let it {action}");
             }
-            self.refuse(Refusal::of(caller, action, cause));
+            self.refuse(RefusedCall::of(caller, action, cause));
         }
         outcome
     }
@@ -246,7 +246,7 @@ impl Kbs {
 
     pub(crate) fn sign(&self, catalog: &Catalog, key: PublicKey) -> Result<String, BrokerError> {
         let subject = catalog.subject(key).map_err(BrokerError::Refused)?;
-        let until = time_now().map_err(BrokerError::Refused)? + self.certificate_life;
+        let until = time_now().map_err(BrokerError::Refused)? + self.certificate_lifetime;
         let certificate = catalog.authority.certify(&subject, until);
         certificate.map_err(|error| BrokerError::Refused(error.to_string()))
     }
@@ -301,10 +301,12 @@ impl BrokerBackend for Kbs {
             }
             let view = View {
                 revision,
-                certificate_seconds: self.certificate_life.as_secs(),
+                certificate_seconds: self.certificate_lifetime.as_secs(),
                 ..catalog.view(member)
             };
-            view.withheld.iter().for_each(|cause| self.refuse(Refusal::of(caller, "serve a volume", cause)));
+            view.withheld
+                .iter()
+                .for_each(|cause| self.refuse(RefusedCall::of(caller, "serve a volume", cause)));
             Ok(Some(view))
         })
     }
@@ -425,7 +427,7 @@ impl BrokerBackend for Kbs {
             })?;
             if occasion != Occasion::Salvage && known.newest > mark {
                 let cause = format!("device {device} has gone back from {} to {mark}", known.newest);
-                self.refuse(Refusal::of(caller, "serve a disk", cause));
+                self.refuse(RefusedCall::of(caller, "serve a disk", cause));
             }
             Ok(known)
         })
@@ -445,7 +447,7 @@ impl BrokerBackend for Kbs {
         self.answer(caller, "report a refusal", |_, member| {
             member.require(&[Role::Local, Role::Remote]).map_err(BrokerError::Refused)?;
             cause.truncate(cause.floor_char_boundary(MAX_REPORT_LEN));
-            self.refuse(Refusal::of(caller, "serve a peer", cause));
+            self.refuse(RefusedCall::of(caller, "serve a peer", cause));
             Ok(())
         })
     }
@@ -468,7 +470,7 @@ impl BrokerBackend for Kbs {
         self.answer(caller, "ask for the broker's health", |_, _| Ok(self.own_problems()))
     }
 
-    fn note_refusal(&self, refusal: Refusal, suppressed: u64) {
+    fn note_refusal(&self, refusal: RefusedCall, suppressed: u64) {
         self.refused.fetch_add(suppressed + 1, Ordering::Relaxed);
         self.record_refusal(refusal, suppressed);
     }

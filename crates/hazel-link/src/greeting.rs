@@ -97,7 +97,7 @@ pub struct Welcome {
 
 /// Why `hazel-remote` started no session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum SessionRefusal {
     /// Trying again later may work.
     #[error("its store is recovering")]
     Recovering = 1,
@@ -185,10 +185,10 @@ impl Hello {
         })
     }
 
-    pub(crate) fn decode(bytes: [u8; MESSAGE_LEN]) -> Result<Self, Refusal> {
+    pub(crate) fn decode(bytes: [u8; MESSAGE_LEN]) -> Result<Self, SessionRefusal> {
         let wire: WireHello = zerocopy::transmute!(bytes);
         if wire.version != VERSION {
-            return Err(Refusal::Version);
+            return Err(SessionRefusal::Version);
         }
         Ok(Self {
             volume: VolumeId::from_bytes(wire.volume),
@@ -209,7 +209,7 @@ impl Hello {
     }
 }
 
-pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LEN] {
+pub(crate) fn encode_answer(answer: Result<Welcome, SessionRefusal>) -> [u8; MESSAGE_LEN] {
     let empty = WireWelcome { version: VERSION.into(), ..WireWelcome::new_zeroed() };
     zerocopy::transmute!(match answer {
         Ok(Welcome { facts, mark, kept_all, may_lack_writes, salvaged_at }) => WireWelcome {
@@ -226,8 +226,8 @@ pub(crate) fn encode_answer(answer: Result<Welcome, Refusal>) -> [u8; MESSAGE_LE
     })
 }
 
-pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Refusal> {
-    use Refusal::{
+pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, SessionRefusal> {
+    use SessionRefusal::{
         LostWrites, NotAllowed, OtherWriter, Overtaken, Recovering, Salvaged, Unconfirmed, UnknownVolume,
         Unlabelled, Version, WentBack,
     };
@@ -281,11 +281,11 @@ mod tests {
             let mut bytes = hello.encode();
             prop_assert_eq!(Hello::decode(bytes), Ok(hello));
             bytes[0] += 1;
-            prop_assert_eq!(Hello::decode(bytes), Err(Refusal::Version));
+            prop_assert_eq!(Hello::decode(bytes), Err(SessionRefusal::Version));
 
             let facts = VolumeFacts { device: DeviceId::from_bytes(ids[0]), sectors, protection: Protection::Integrity };
             let welcome = |Resume { mark, .. }| Welcome { facts, mark, kept_all: flags[0], may_lack_writes: flags[1], salvaged_at };
-            let answer = resume.map(welcome).ok_or(Refusal::Unconfirmed);
+            let answer = resume.map(welcome).ok_or(SessionRefusal::Unconfirmed);
             prop_assert_eq!(decode_answer(encode_answer(answer)), answer);
         }
     }

@@ -15,7 +15,7 @@ mod tunnel;
 mod wire;
 
 pub use client::{Broken, Client, Transport};
-pub use greeting::{Hello, Hosts, Refusal, Resume, VolumeFacts, Welcome, WriterName};
+pub use greeting::{Hello, Hosts, Resume, SessionRefusal, VolumeFacts, Welcome, WriterName};
 use hazel_nvmf::{Nqn, Uuid};
 pub use server::{Server, Violation};
 pub use tunnel::{ClientTunnel, Greeting, ServerTunnel, TunnelError};

@@ -13,7 +13,7 @@ use rustls::{ClientConfig, ClientConnection, ConnectionCommon, ServerConfig, Ser
 use zeroize::Zeroizing;
 
 use crate::greeting::{MESSAGE_LEN, decode_answer, encode_answer};
-use crate::{Hello, Refusal, SECURITY_CHUNK, Welcome};
+use crate::{Hello, SECURITY_CHUNK, SessionRefusal, Welcome};
 
 /// Far more than any handshake needs, evidence included.
 const MAX_HANDSHAKE: usize = 256 << 10;
@@ -35,7 +35,7 @@ pub enum TunnelError {
 /// What the holder of a certificate has said. It counts only once its evidence has passed.
 pub struct Greeting<T> {
     /// Its message.
-    pub message: Result<T, Refusal>,
+    pub message: Result<T, SessionRefusal>,
     /// What it shows of itself.
     pub evidence: Vec<u8>,
 }
@@ -53,7 +53,7 @@ impl Inbox {
         &mut self,
         tls: &mut ConnectionCommon<D>,
         mut bytes: &[u8],
-        decode: fn([u8; MESSAGE_LEN]) -> Result<T, Refusal>,
+        decode: fn([u8; MESSAGE_LEN]) -> Result<T, SessionRefusal>,
     ) -> Result<Option<Greeting<T>>, TunnelError> {
         self.received += bytes.len();
         if self.received > MAX_HANDSHAKE || self.is_complete {
@@ -157,7 +157,11 @@ impl ServerTunnel {
     }
 
     /// Answers the hello, and returns the session's secret.
-    pub fn answer(&mut self, answer: Result<Welcome, Refusal>, evidence: &[u8]) -> Result<Key, TunnelError> {
+    pub fn answer(
+        &mut self,
+        answer: Result<Welcome, SessionRefusal>,
+        evidence: &[u8],
+    ) -> Result<Key, TunnelError> {
         greet(&mut self.0, encode_answer(answer), evidence)?;
         secret(&self.0)
     }

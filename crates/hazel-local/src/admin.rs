@@ -18,9 +18,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
 use crate::Problem;
+use crate::attachment::FLUSH_TIME;
 use crate::copy::Undisturbed;
-use crate::life::FLUSH_TIME;
-use crate::tenant::Tenant;
+use crate::handle::VolumeHandle;
 use crate::volumes::{Entry, Phase, Plain, Volumes};
 
 const OPEN_TIME: Duration = Duration::from_secs(10);
@@ -34,7 +34,7 @@ type Reply<T> = Result<Response<T>, Status>;
 
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     fn owns(&self, Caller { peer, .. }: &Caller, entry: &Entry<D>) -> bool {
-        let view = self.follower.view().unwrap_or_default();
+        let view = self.watcher.view().unwrap_or_default();
         let tenant = view.tenant_of(&entry.volume.borrow());
         peer.role() == Role::Tenant
             && tenant.is_some_and(|tenant| tenant.key == peer.key() && !tenant.revoked)
@@ -44,10 +44,10 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     fn entry(&self, caller: &Caller, id: &str, operators_too: bool) -> Result<Arc<Entry<D>>, Status> {
         let entry = id.parse().ok().and_then(|id| self.entries.lock().get(&id).cloned());
         let is_allowed = |entry: &Entry<D>| {
-            self.owns(caller, entry) || operators_too && admin::is_operator(&self.follower, caller)
+            self.owns(caller, entry) || operators_too && admin::is_operator(&self.watcher, caller)
         };
         if entry.as_ref().is_some_and(|entry| !is_allowed(entry)) {
-            self.follower
+            self.watcher
                 .broker()
                 .report_refusal(format_args!("{} asked for volume {id}, which is not its own", caller.peer));
         }
@@ -57,7 +57,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     }
 
     async fn catch_up(&self) -> Result<(), Status> {
-        let refreshed = self.follower.refresh().await;
+        let refreshed = self.watcher.refresh().await;
         self.conform();
         Ok(refreshed.map(drop)?)
     }
@@ -66,7 +66,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     pub(crate) async fn on_worker<T: Send + 'static, F: Future<Output = Result<T, IoError>> + 'static>(
         &self,
         entry: &Entry<D>,
-        work: impl FnOnce(Rc<Tenant<Plain<D>>>) -> F + Send + 'static,
+        work: impl FnOnce(Rc<VolumeHandle<Plain<D>>>) -> F + Send + 'static,
     ) -> Result<T, Status> {
         let stack = entry.served().map_err(Status::failed_precondition)?.stack.clone();
         let outcome = self.workers[0].spawn(move || work(stack.get())).await;
@@ -114,7 +114,7 @@ async fn until_served<D>(entry: &Entry<D>) -> Result<(), Status> {
 impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GatewayStatus> {
         let caller = admin::caller(&request)?;
-        let is_operator = admin::is_operator(&self.follower, caller);
+        let is_operator = admin::is_operator(&self.watcher, caller);
         let mut status =
             self.status(request.get_ref().is_brief, |entry| is_operator || self.owns(caller, entry)).await;
         status.withheld.retain(|_| is_operator);
@@ -186,7 +186,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     async fn scrub(&self, request: Request<ScrubRequest>) -> Reply<ScrubResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, true)?;
         let ScrubRequest { offset, journal_searches, .. } = request.into_inner();
-        self.on_worker(&entry, async move |tenant| tenant.device.scrub(offset, journal_searches).await)
+        self.on_worker(&entry, async move |handle| handle.device.scrub(offset, journal_searches).await)
             .await
             .map(Response::new)
     }
@@ -202,13 +202,13 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         }
         if offset == 0 {
             // The old keys are about to be destroyed, so the broker must really have the one that is used here.
-            let (revision, keys) = self.follower.broker().volume_keys(volume.id).await?;
+            let (revision, keys) = self.watcher.broker().volume_keys(volume.id).await?;
             let secrets = entry.served().map_err(Status::failed_precondition)?.secrets.clone();
             if revision != key_revision || !secrets.is_some_and(|secrets| secrets.has(&keys)) {
                 return Err(Status::unavailable("this gateway has other keys than hazel-kbs"));
             }
         }
-        self.on_worker(&entry, async move |tenant| tenant.reseal(offset).await).await.map(Response::new)
+        self.on_worker(&entry, async move |handle| handle.reseal(offset).await).await.map(Response::new)
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<ExportResponse> {

@@ -63,7 +63,7 @@ pub struct Config {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metrics: Option<Address>,
     /// Linux gives a command 30 s, and then resets the connection.
-    #[serde(default = "default_patience")]
+    #[serde(default = "default_time_limit")]
     patience_seconds: NonZero<u16>,
     /// Where writes that were acknowledged but not yet flushed are saved while their server is away.
     #[serde(default = "default_resend_dir")]
@@ -85,7 +85,7 @@ fn yes() -> bool {
     true
 }
 
-fn default_patience() -> NonZero<u16> {
+fn default_time_limit() -> NonZero<u16> {
     const { NonZero::new(25).expect("it is not zero") }
 }
 
@@ -115,7 +115,7 @@ impl Config {
             metrics: None,
             open_on_loopback: true,
             loopback_users: Vec::new(),
-            patience_seconds: default_patience(),
+            patience_seconds: default_time_limit(),
             resend_budget: default_resend_budget(),
             resend_dir: default_resend_dir(),
             cipher: CipherChoice::default(),
@@ -230,7 +230,7 @@ impl Config {
     }
 
     /// How long a request waits for another service before its NVMe host has to reconnect, or a command fails.
-    pub fn patience(&self) -> Duration {
+    pub fn time_limit(&self) -> Duration {
         Duration::from_secs(self.patience_seconds.get().into())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hazel_catalog::Volume;
 use hazel_control::Peer;
 use hazel_core::{Inspect, SealedDevice};
-use hazel_link::{Hosts, Refusal, VolumeFacts};
+use hazel_link::{Hosts, SessionRefusal, VolumeFacts};
 use hazel_service::{Failure, Shutdown};
 
 use crate::VolumeFailure;
@@ -34,8 +34,8 @@ pub enum Problem {
 impl From<VolumeFailure> for Problem {
     fn from(failure: VolumeFailure) -> Self {
         match failure {
-            VolumeFailure::Refused(Refusal::WentBack) => Self::WentBack,
-            VolumeFailure::Refused(Refusal::LostWrites) => Self::LostWrites,
+            VolumeFailure::Refused(SessionRefusal::WentBack) => Self::WentBack,
+            VolumeFailure::Refused(SessionRefusal::LostWrites) => Self::LostWrites,
             other => Self::Failed(format!("it has failed, since {other}")),
         }
     }
@@ -58,7 +58,7 @@ pub trait Connector {
 
     /// The other services in the gateway's process. No session with them could be ended, so a volume is served only
     /// while the deployment and its tenant accept them all.
-    fn housemates(&self) -> &[Peer] {
+    fn colocated(&self) -> &[Peer] {
         &[]
     }
 }

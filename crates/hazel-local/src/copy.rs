@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use tonic::Status;
 
-use crate::tenant::{Common, Tenant};
+use crate::handle::{SharedState, VolumeHandle};
 use crate::volumes::{Entry, Plain, Volumes};
 
 /// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
@@ -30,7 +30,7 @@ const POLL_TIME: Duration = Duration::from_millis(500);
 
 /// A volume that no host has used since a copy of it, or into it, began.
 pub(crate) struct Undisturbed {
-    common: Arc<Common>,
+    common: Arc<SharedState>,
     visit: u64,
 }
 
@@ -94,7 +94,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             return Err(Status::failed_precondition("it holds an import that has not finished"));
         }
         let answer = self.on_worker(&entry, async move |tenant| tenant.export(offset).await).await?;
-        if !volume.traits.read_only {
+        if !volume.settings.read_only {
             Undisturbed::since(&entry, visit)?;
         }
         Ok(answer)
@@ -122,7 +122,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 sleep(POLL_TIME).await;
                 if *entry.import_deadline.0.lock() <= Instant::now()
                     && self
-                        .follower
+                        .watcher
                         .broker()
                         .apply([Change::AbandonImport { volume: volume.id }])
                         .await
@@ -136,7 +136,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     }
 }
 
-impl<D: SealedDevice + Inspect> Tenant<Plain<D>> {
+impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
     async fn export(&self, offset: u64) -> Result<ExportResponse, IoError> {
         let (mut answer, mut bytes) =
             (ExportResponse { next_offset: Some(offset), ..ExportResponse::default() }, 0);

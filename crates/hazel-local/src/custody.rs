@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 
 use hazel_catalog::{Change, View, Volume};
-use hazel_control::{BrokerError, Follower};
+use hazel_control::{BrokerError, CatalogWatcher};
 use hazel_core::{VolumeId, VolumeKeys};
 
 /// Gives the broker those of a volume's keys that it says it lacks.
 pub(crate) async fn hand_back(
-    follower: &Follower,
+    watcher: &CatalogWatcher,
     volume: &Volume,
     keys: &VolumeKeys,
 ) -> Result<(), BrokerError> {
     let lacking = keys.generations().iter().filter(|(number, _)| volume.keys.missing.contains(number));
     let changes: Vec<_> = lacking.map(|(_, key)| Change::ReturnKey { key: key.clone() }).collect();
-    if changes.is_empty() { Ok(()) } else { follower.broker().apply(changes).await }
+    if changes.is_empty() { Ok(()) } else { watcher.broker().apply(changes).await }
 }
 
 /// The keys of volumes that have left the catalog while that may be an old copy. They may be the last ones.

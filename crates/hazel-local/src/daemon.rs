@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_catalog::Volume;
-use hazel_control::{Broker, Follower, Identity, Role};
+use hazel_control::{Broker, CatalogWatcher, Identity, Role};
 use hazel_core::{DeviceId, random_bytes};
 use hazel_link::{Hosts, VolumeFacts, WriterName};
 use hazel_nvmf::host;
@@ -31,24 +31,25 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     }
     let identity = Identity::load(&config.identity, Role::Local)?;
     identity.check_usable()?;
-    let follower = Follower::new(Broker::remote(&config.kbs, &identity).map_err(Failure::usage)?, identity);
+    let watcher =
+        CatalogWatcher::new(Broker::remote(&config.kbs, &identity).map_err(Failure::usage)?, identity);
     let ports = Ports::open(config)?;
     let network = Network {
         config,
-        follower: follower.clone(),
+        watcher: watcher.clone(),
         thread: Worker::start("hazel-link")?,
         turns: RefCell::default(),
         budget: Arc::new(ResendBudget::new(hazel_service::plaintext_budget(
             usize::try_from(config.resend_budget.bytes()).unwrap_or(usize::MAX),
         ))),
-        files: LogFiles::new(&config.resend_dir, follower.identity().machine_key()),
+        files: LogFiles::new(&config.resend_dir, watcher.identity().machine_key()),
     };
-    or(network.files.tidy(&follower), crate::serve(config, follower.clone(), ports, &network, shutdown)).await
+    or(network.files.tidy(&watcher), crate::serve(config, watcher.clone(), ports, &network, shutdown)).await
 }
 
 struct Network<'a> {
     config: &'a Config,
-    follower: Arc<Follower>,
+    watcher: Arc<CatalogWatcher>,
     /// Handshakes and resends run here, so that they never hold up a tenant's keep-alives.
     thread: Worker,
     turns: RefCell<BTreeMap<DeviceId, Turns>>,
@@ -84,15 +85,15 @@ impl Connector for Network<'_> {
         let (file, writer) =
             (self.files.of(volume.id, device), WriterName(u64::from_le_bytes(random_bytes())));
         let mut uplink =
-            Uplink::new(volume.id, expected, writer, hosts(), self.budget.clone(), config.patience());
+            Uplink::new(volume.id, expected, writer, hosts(), self.budget.clone(), config.time_limit());
         if let Some(saved) = file.load().await? {
             uplink = uplink.restored(saved);
         }
-        let is_shared = volume.attachment_to(self.follower.key()).is_some_and(|attachment| attachment.shared);
+        let is_shared = volume.attachment_to(self.watcher.key()).is_some_and(|attachment| attachment.shared);
         let uplink = Arc::new(if is_shared { uplink.shared() } else { uplink });
         let turns = self.turns.borrow_mut().entry(device).or_default().clone();
         let dialer =
-            NvmeDialer { follower: self.follower.clone(), configured: config.remote.clone(), device, turns };
+            NvmeDialer { watcher: self.watcher.clone(), configured: config.remote.clone(), device, turns };
         let (maintained, name, guard) = (uplink.clone(), volume.name.clone(), CloseOnDrop(uplink.clone()));
         let released = Shutdown::new();
         let release = released.clone();

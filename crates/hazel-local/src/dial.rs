@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_catalog::View;
-use hazel_control::{Follower, Peer, Role, Side};
+use hazel_control::{CatalogWatcher, Peer, Role, Side};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_link::{ClientTunnel, Hello, SECURITY_CHUNK, SECURITY_PROTOCOL};
 use hazel_nvmf::host::{self, Controller, IoQueue, Options};
@@ -30,7 +30,7 @@ impl Default for Turns {
 
 #[derive(Clone)]
 pub(crate) struct NvmeDialer {
-    pub(crate) follower: Arc<Follower>,
+    pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) configured: Option<Address>,
     pub(crate) device: DeviceId,
     pub(crate) turns: Turns,
@@ -43,8 +43,8 @@ fn unreachable(error: impl std::error::Error + 'static) -> DialError {
 impl NvmeDialer {
     /// Those that the tenant has named, or else those that are known.
     fn addresses(&self, volume: VolumeId) -> Vec<Address> {
-        let view = self.follower.view().unwrap_or_default();
-        let attachment = view.volume(volume).and_then(|volume| volume.attachment_to(self.follower.key()));
+        let view = self.watcher.view().unwrap_or_default();
+        let attachment = view.volume(volume).and_then(|volume| volume.attachment_to(self.watcher.key()));
         if let Some(attachment) = attachment.filter(|attachment| !attachment.servers.is_empty()) {
             return attachment.servers.clone();
         }
@@ -101,7 +101,7 @@ impl NvmeDialer {
 
     /// It must be the disk's own server, and run what both the deployment and the tenant accept.
     fn check(&self, server: &Peer, volume: VolumeId) -> Result<(), DialError> {
-        let view = self.follower.view().unwrap_or_default();
+        let view = self.watcher.view().unwrap_or_default();
         let tenant = view.volume(volume).and_then(|volume| view.tenant_of(volume));
         let cause = match tenant.zip(view.device(self.device)) {
             None => return Err(DialError::Unreachable("the volume is no longer attached".into())),
@@ -114,7 +114,7 @@ impl NvmeDialer {
             },
         };
         let refusal = format!("refusing {server}: {cause}");
-        self.follower.broker().report_refusal(&refusal);
+        self.watcher.broker().report_refusal(&refusal);
         Err(DialError::Unreachable(refusal))
     }
 }
@@ -124,7 +124,7 @@ impl Dialer for NvmeDialer {
     type Ticket = host::Ticket;
 
     async fn dial(&self, hello: Hello) -> Result<Dialed<Self>, DialError> {
-        let (_turn, identity) = (self.turns.0.acquire().await, self.follower.identity());
+        let (_turn, identity) = (self.turns.0.acquire().await, self.watcher.identity());
         let controller = self.connect(hello.volume).await?;
         let mut tunnel = ClientTunnel::new(identity.client_config(Role::Remote), Role::Remote.server_name())
             .map_err(unreachable)?;
@@ -153,7 +153,7 @@ impl Dialer for NvmeDialer {
             }
         };
         let server = Peer::verify(tunnel.tls(), Side::Server, Some(&answer.evidence)).map_err(unreachable)?;
-        let views = self.follower.subscribe();
+        let views = self.watcher.subscribe();
         self.check(&server, hello.volume)?;
         let (welcome, secret, ticket) =
             (answer.message?, tunnel.secret().map_err(unreachable)?, controller.ticket());

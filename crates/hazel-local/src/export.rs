@@ -36,7 +36,7 @@ pub(crate) fn access(config: &Config, volume: &Volume, is_at_home: bool, is_susp
 }
 
 pub(crate) fn headline(volume: &Volume) -> String {
-    let (name, size, protection) = (&volume.name, Size::new(volume.size), volume.traits.protection);
+    let (name, size, protection) = (&volume.name, Size::new(volume.size), volume.settings.protection);
     format!("ready: volume {name:?}, {size}, protection {protection}. Connect to it, as root, with")
 }
 
@@ -69,7 +69,7 @@ pub(crate) fn notes(
         format!("note: on {endpoint}, {who}")
     };
     let warning = format!("warning: volume {:?} is stored as plaintext, and nothing checks it", volume.name);
-    (volume.traits.protection == Protection::None)
+    (volume.settings.protection == Protection::None)
         .then_some(warning)
         .into_iter()
         .chain(endpoints.iter().map(note))

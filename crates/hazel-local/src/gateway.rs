@@ -6,17 +6,17 @@ use std::time::Duration;
 use futures_lite::future::{or, zip};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use hazel_control::admin::Door;
-use hazel_control::{Follower, monitor};
+use hazel_control::admin::ApiListener;
+use hazel_control::{CatalogWatcher, monitor};
 use hazel_core::{Inspect, SealedDevice};
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Limits, Target};
 use hazel_service::{Failure, Shutdown, VmGeneration, announce};
 use tokio::time::timeout;
 
+use crate::attachment::{AttachmentRunner, DRAIN_TIME, FLUSH_TIME, SAVE_TIME};
 use crate::cipher::Ciphers;
-use crate::life::{DRAIN_TIME, FLUSH_TIME, Keeper, SAVE_TIME};
-use crate::nbd::NbdDoor;
+use crate::nbd::NbdFrontEnd;
 use crate::ports::transport_of;
 use crate::volumes::Volumes;
 use crate::{Config, Connector, Ports};
@@ -29,7 +29,7 @@ const MAX_CONNECTIONS: usize = 1 << 15;
 /// Waits for the other services, prints `ready`, and serves until `shutdown`. It needs a tokio runtime.
 pub async fn serve<C: Connector>(
     config: &Config,
-    follower: Arc<Follower>,
+    watcher: Arc<CatalogWatcher>,
     Ports { listeners, nbd, control, metrics, workers }: Ports,
     connector: &C,
     shutdown: &Shutdown,
@@ -38,7 +38,7 @@ pub async fn serve<C: Connector>(
     let users = crate::users::check(config)?;
     let volumes = Arc::new(Volumes {
         config: config.clone(),
-        follower: follower.clone(),
+        watcher: watcher.clone(),
         target: Target::new(
             Limits {
                 connections: MAX_CONNECTIONS,
@@ -48,7 +48,7 @@ pub async fn serve<C: Connector>(
             workers.handles(),
         )?
         .check_users(users.clone()),
-        nbd: NbdDoor::new(nbd, config, users, workers.handles())?,
+        nbd: NbdFrontEnd::new(nbd, config, users, workers.handles())?,
         workers: workers.handles().into(),
         endpoints: Default::default(),
         entries: Default::default(),
@@ -56,9 +56,10 @@ pub async fn serve<C: Connector>(
         is_suspended: false.into(),
         arrivals,
     });
-    let broker = follower.broker().clone();
+    let broker = watcher.broker().clone();
     volumes.target.observe_refused_hosts(move |cause| broker.report_refusal(cause));
-    let keeper = Keeper::new(&volumes, connector, Ciphers::start(config.cipher, workers.handles()).await?);
+    let runner =
+        AttachmentRunner::new(&volumes, connector, Ciphers::start(config.cipher, workers.handles()).await?);
     hazel_service::lock_buffers();
     hazel_service::prepare_for_write_back();
     let mut generation = VmGeneration::current();
@@ -66,7 +67,7 @@ pub async fn serve<C: Connector>(
         loop {
             generation = generation.changed().await;
             // The machine that this was copied from may have used the same counters, and TLS's too.
-            keeper.discard_leases();
+            runner.discard_leases();
             volumes.target.end_tls_controllers();
             tracing::warn!(
                 "this virtual machine may have been reverted or cloned, so it has dropped its leases"
@@ -75,9 +76,9 @@ pub async fn serve<C: Connector>(
     };
 
     let serving = async {
-        let mut views = follower.subscribe();
-        follower.first_view().await?;
-        config.check_tenant(follower.broker()).await?;
+        let mut views = watcher.subscribe();
+        watcher.first_view().await?;
+        config.check_tenant(watcher.broker()).await?;
         volumes.conform();
         let listen = |(listener, address)| {
             Ok(Endpoint { transport: transport_of(address), address: volumes.target.listen(listener)? })
@@ -100,27 +101,28 @@ pub async fn serve<C: Connector>(
         };
         let living = async {
             let entries = futures_util::stream::poll_fn(|context| arrived.poll_recv(context));
-            entries.for_each_concurrent(None, |entry| keeper.live(entry)).await;
+            entries.for_each_concurrent(None, |entry| runner.run(entry)).await;
             Ok(())
         };
         let announcing = async {
             announce_ready(&volumes).await?;
-            keeper.has_announced.set(true);
+            runner.has_announced.set(true);
             std::future::pending().await
         };
-        or(or(conforming, follower.follow()), or(living, announcing)).await
+        or(or(conforming, watcher.follow()), or(living, announcing)).await
     };
-    let answer = async |door: Option<Door<'_>>| {
+    let answer = async |door: Option<ApiListener<'_>>| {
         // Whoever took the socket's name must not be able to keep the volumes down.
         if let Some(door) = door
-            && let Err(error) = door.serve_gateway(&follower, volumes.clone(), shutdown).await
+            && let Err(error) = door.serve_gateway(&watcher, volumes.clone(), shutdown).await
         {
             tracing::warn!(%error, "cannot open the admin socket, so hazelctl cannot reach this gateway");
         }
         shutdown.requested().await;
         Ok(())
     };
-    let answering = or(answer(config.admin_socket().map(Door::Socket)), answer(control.map(Door::Port)));
+    let answering =
+        or(answer(config.admin_socket().map(ApiListener::Socket)), answer(control.map(ApiListener::Port)));
     let reporting = monitor::serve(metrics.as_ref(), async || volumes.report().await);
     let outcome = or(watching, or(or(answering, reporting), serving)).await;
 
@@ -133,7 +135,7 @@ pub async fn serve<C: Connector>(
         );
         let _ = timeout(SAVE_TIME, join_all(served.iter().map(|served| served.disconnect()))).await;
     }
-    keeper.return_leases(|_| true).await;
+    runner.return_leases(|_| true).await;
     outcome
 }
 
@@ -167,7 +169,7 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
         );
     }
     lines.extend(volumes.config.plaintext_problem().map(|problem| format!("warning: {problem}")));
-    lines.push(format!("note: this gateway's attestation: {}", volumes.follower.identity().attestation()));
+    lines.push(format!("note: this gateway's attestation: {}", volumes.watcher.identity().attestation()));
     announce(lines.join("\n"));
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use hazel_control::{Envelope, Follower, IdentityConfig};
+use hazel_control::{CatalogWatcher, Envelope, IdentityConfig};
 use hazel_core::{DeviceId, Key, VolumeId};
 use hazel_service::{Failure, files};
 
@@ -34,16 +34,16 @@ impl LogFiles {
     }
 
     /// Removes the files of volumes that are no longer attached, for ever. Only `detach --force` leaves one.
-    pub(crate) async fn tidy<T>(&self, follower: &Follower) -> T {
-        let (mut views, mut history) = (follower.subscribe(), crate::custody::History::default());
+    pub(crate) async fn tidy<T>(&self, watcher: &CatalogWatcher) -> T {
+        let (mut views, mut history) = (watcher.subscribe(), crate::custody::History::default());
         loop {
             drop(views.changed().await);
             // An old catalog may not know an attachment, and a broker that denies this gateway shows none.
-            let Some(view) = follower.view().filter(|view| !history.may_be_old(view) && view.serial > 0)
+            let Some(view) = watcher.view().filter(|view| !history.may_be_old(view) && view.serial > 0)
             else {
                 continue;
             };
-            let (files, machine) = (self.clone(), follower.key());
+            let (files, machine) = (self.clone(), watcher.key());
             let tidy = move || {
                 for entry in fs::read_dir(&files.dir).into_iter().flatten().flatten() {
                     let name = entry.file_name().to_string_lossy().into_owned();

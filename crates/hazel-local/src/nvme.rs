@@ -1,7 +1,7 @@
-//! The NVMe front door.
+//! The NVMe front end.
 //!
 //! Linux fails a command after six tries, whatever their status, but waits for a lost controller for as long as it
-//! was told to. So a command that runs out of patience gets no answer: its controller is dropped, and hosts are told
+//! was told to. So a command that reaches its time limit gets no answer: its controller is dropped, and hosts are told
 //! "busy" until the volume serves again.
 
 use std::cell::Cell;
@@ -18,16 +18,16 @@ use hazel_nvmf::target::{BlockQueue, BlockService, ControllerHandle};
 use hazel_rt::serve::Throttle;
 
 use crate::asked::RETRY;
-use crate::tenant::{Common, Tenant};
+use crate::handle::{SharedState, VolumeHandle};
 use crate::volumes::{Plain, Stack};
 
 /// How long a volume may take to show that it is available, after a host has given up on it.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
 
-pub(crate) struct NvmeService<D>(pub(crate) Stack<D>, pub(crate) Arc<Common>);
+pub(crate) struct NvmeService<D>(pub(crate) Stack<D>, pub(crate) Arc<SharedState>);
 
 pub(crate) struct NvmeQueue<D> {
-    tenant: Rc<Tenant<Plain<D>>>,
+    tenant: Rc<VolumeHandle<Plain<D>>>,
     controller: ControllerHandle,
     /// Its place after the NBD connections that were there before it, until its first change has fenced those.
     newcomer: Cell<Option<hazel_nbd::Newcomer>>,

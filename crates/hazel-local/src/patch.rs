@@ -20,7 +20,7 @@ const STRIPE: u64 = MAX_TRANSFER as u64;
 #[repr(align(128))]
 struct Shard(RangeLocks);
 
-/// The locks of one volume, for all threads and all front doors.
+/// The locks of one volume, for all threads and both front ends.
 #[derive(Default)]
 pub(crate) struct ChangeLocks {
     /// Everyone locks them in rising order, so nobody waits for another in a circle.

@@ -8,13 +8,13 @@ use hazel_core::{
     BlockDevice, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealState, SealedDevice, SetReport,
 };
 
-use crate::tenant::Tenant;
+use crate::handle::VolumeHandle;
 use crate::volumes::Plain;
 
 const SETS_PER_STEP: usize = 8;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
-impl<D: SealedDevice + Inspect> Tenant<Plain<D>> {
+impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
     /// Once it returns, no sector before the next offset needs an older key, not even after a power cut.
     pub(crate) async fn reseal(&self, offset: u64) -> Result<ResealResponse, IoError> {
         if offset == 0 {

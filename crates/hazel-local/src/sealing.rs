@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Asker, BlockDevice, Cipher, Clock, Damage, Impatient, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
+    Asker, BlockDevice, Cipher, Clock, Damage, FailFast, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
     SECTOR_SIZE, Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
 };
 use parking_lot::Mutex;
@@ -68,13 +68,13 @@ pub struct Sealing<D, C: Cipher, K> {
     /// With the edition that it was made from.
     ring: RefCell<(u64, Option<Rc<KeyRing<C>>>)>,
     pub(crate) clock: K,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
-    /// Without `secrets`, data passes through unprotected. A write waits up to `patience` for a lease.
-    pub fn new(device: D, cipher: C, secrets: Option<Arc<Secrets>>, clock: K, patience: Duration) -> Self {
-        Self { device, cipher, secrets, ring: RefCell::default(), clock, patience }
+    /// Without `secrets`, data passes through unprotected. A write waits up to `time_limit` for a lease.
+    pub fn new(device: D, cipher: C, secrets: Option<Arc<Secrets>>, clock: K, time_limit: Duration) -> Self {
+        Self { device, cipher, secrets, ring: RefCell::default(), clock, time_limit }
     }
 
     /// The newest keys, unless the volume has no protection. It fails once they are erased.
@@ -128,7 +128,7 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
                 }
                 secrets.leases.take(counters).await
             };
-            match self.clock.timeout(self.patience, taken).await {
+            match self.clock.timeout(self.time_limit, taken).await {
                 Ok(outcome) => return outcome,
                 Err(_) if asker.outwaits_outages() && !asker.has_left() => {}
                 Err(_) => return Err(IoError::Unavailable),
@@ -191,7 +191,7 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> BlockDevice for Sealing<D, C,
 
     async fn write(&self, first: u64, data: Buf) -> Result<(), IoError> {
         let seals = &mut [Seal::new_zeroed(); MAX_TRANSFER];
-        let (data, seals) = self.seal(&Impatient, first, data, seals).await?;
+        let (data, seals) = self.seal(&FailFast, first, data, seals).await?;
         self.device.write(first, data, seals).await
     }
 

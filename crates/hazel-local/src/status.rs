@@ -20,10 +20,10 @@ const PROBE_TIME: Duration = Duration::from_secs(3);
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     /// Unless it is brief, it asks the other services, so that none is called well that does not answer.
     pub(crate) async fn status(&self, is_brief: bool, is_shown: impl Fn(&Entry<D>) -> bool) -> GatewayStatus {
-        let follower = &self.follower;
+        let watcher = &self.watcher;
         let broker = async {
-            let is_silent = !is_brief && timeout(PROBE_TIME, follower.refresh()).await.is_err();
-            follower.problem().map(|it| it.to_string()).or(is_silent.then(|| "it does not answer".into()))
+            let is_silent = !is_brief && timeout(PROBE_TIME, watcher.refresh()).await.is_err();
+            watcher.problem().map(|it| it.to_string()).or(is_silent.then(|| "it does not answer".into()))
         };
         let entries: Vec<_> = self.all().into_iter().filter(|entry| is_shown(entry)).collect();
         let (broker_problem, volumes) =
@@ -31,9 +31,9 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         GatewayStatus {
             broker_problem,
             volumes,
-            attestation: follower.identity().attestation(),
-            broker_attestation: follower.broker().peer().map(|peer| peer.attestation()),
-            withheld: follower.view().unwrap_or_default().withheld.clone(),
+            attestation: watcher.identity().attestation(),
+            broker_attestation: watcher.broker().peer().map(|peer| peer.attestation()),
+            withheld: watcher.view().unwrap_or_default().withheld.clone(),
         }
     }
 
@@ -78,7 +78,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     }
 
     pub(crate) async fn report(&self) -> Report {
-        let (status, mut report) = (self.status(true, |_| true).await, Report::new(self.follower.identity()));
+        let (status, mut report) = (self.status(true, |_| true).await, Report::new(self.watcher.identity()));
         report.broker(status.broker_problem);
         status.withheld.iter().for_each(|cause| report.problem(cause));
         for volume in status.volumes {

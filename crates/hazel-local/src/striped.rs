@@ -6,8 +6,8 @@ use futures_lite::future::zip;
 use futures_util::future::join_all;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Asker, FlushMark, Impatient, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealedDevice, SetReport,
-    Stripes, Usage,
+    Asker, FailFast, FlushMark, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealedDevice, SetReport, Stripes,
+    Usage,
 };
 use zerocopy::little_endian::U64;
 use zerocopy::{FromZeros, IntoBytes};
@@ -75,11 +75,11 @@ impl<D: SealedDevice> SealedDevice for Striped<D> {
         data: SharedBuf,
         seals: &[Seal],
     ) -> impl Future<Output = Result<(), IoError>> {
-        self.write_for(&Impatient, first, data, seals)
+        self.write_for(&FailFast, first, data, seals)
     }
 
     fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {
-        self.deallocate_for(&Impatient, sectors)
+        self.deallocate_for(&FailFast, sectors)
     }
 
     async fn write_for(

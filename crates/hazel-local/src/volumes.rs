@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use hazel_catalog::{Attachment, Volume};
-use hazel_control::Follower;
+use hazel_control::CatalogWatcher;
 use hazel_control::admin::Portal;
 use hazel_core::{Inspect, SealedDevice, VolumeId};
 use hazel_doca::HybridCipher;
@@ -19,19 +19,19 @@ use tokio::sync::{mpsc, watch};
 
 use crate::copy::ImportDeadline;
 use crate::custody::Custody;
-use crate::nbd::NbdDoor;
+use crate::handle::{SharedState, VolumeHandle};
+use crate::nbd::NbdFrontEnd;
 use crate::per_thread::PerThread;
 use crate::striped::Striped;
-use crate::tenant::{Common, Tenant};
 use crate::{Config, Connected, Problem, Sealing, Secrets, export};
 
 pub(crate) type Plain<D> = Sealing<Striped<D>, HybridCipher, WorkerClock>;
-pub(crate) type Stack<D> = Arc<PerThread<Tenant<Plain<D>>>>;
+pub(crate) type Stack<D> = Arc<PerThread<VolumeHandle<Plain<D>>>>;
 
 /// The layers of a volume that is served.
 pub(crate) struct Served<D> {
     pub(crate) stack: Stack<D>,
-    pub(crate) common: Arc<Common>,
+    pub(crate) common: Arc<SharedState>,
     pub(crate) secrets: Option<Arc<Secrets>>,
     pub(crate) links: Mutex<Vec<Connected<D>>>,
     pub(crate) is_on_nbd: bool,
@@ -90,7 +90,7 @@ impl<D> Entry<D> {
     fn is_for(&self, listed: &Volume, attachment: &Attachment) -> bool {
         let own = self.volume.borrow();
         (attachment.id, attachment.shared) == (self.attachment.id, self.attachment.shared)
-            && (&listed.tenant, &listed.devices, listed.traits) == (&own.tenant, &own.devices, own.traits)
+            && (&listed.tenant, &listed.devices, listed.settings) == (&own.tenant, &own.devices, own.settings)
             && (listed.importing, listed.known_as) == (own.importing, own.known_as)
     }
 
@@ -153,31 +153,31 @@ impl<D> Entry<D> {
 
 pub(crate) struct Volumes<D> {
     pub(crate) config: Config,
-    pub(crate) follower: Arc<Follower>,
+    pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) target: Target,
-    pub(crate) nbd: NbdDoor<D>,
+    pub(crate) nbd: NbdFrontEnd<D>,
     pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) endpoints: OnceLock<Vec<Endpoint>>,
     pub(crate) custody: Mutex<Custody>,
     /// As of the view that is in force.
     pub(crate) is_suspended: AtomicBool,
     pub(crate) entries: Mutex<BTreeMap<VolumeId, Arc<Entry<D>>>>,
-    /// Each new entry, for whoever brings it to life.
+    /// Each new entry, for the task that serves it.
     pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
 }
 
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     /// Oldest first.
     pub(crate) fn all(&self) -> Vec<Arc<Entry<D>>> {
-        let (view, mut entries) = (self.follower.view().unwrap_or_default(), self.entries.lock().clone());
+        let (view, mut entries) = (self.watcher.view().unwrap_or_default(), self.entries.lock().clone());
         let listed: Vec<_> = view.volumes.iter().filter_map(|volume| entries.remove(&volume.id)).collect();
         listed.into_iter().chain(entries.into_values()).collect()
     }
 
     /// Puts the newest view into force. When this returns, no host is served that it does not allow.
     pub(crate) fn conform(&self) {
-        let (mut entries, key) = (self.entries.lock(), self.follower.key());
-        let Some(view) = self.follower.view() else { return };
+        let (mut entries, key) = (self.entries.lock(), self.watcher.key());
+        let Some(view) = self.watcher.view() else { return };
         self.custody.lock().follow(&view);
         let was_suspended = self.is_suspended.swap(view.is_suspended, Ordering::SeqCst);
         let attached =

@@ -26,7 +26,7 @@ impl Latch {
     }
 
     pub(crate) async fn wait(&self) {
-        let place = Place { latch: self, key: self.waiters.lock().insert(Waker::noop().clone()) };
+        let place = WaitSlot { latch: self, key: self.waiters.lock().insert(Waker::noop().clone()) };
         poll_fn(|cx| {
             self.waiters.lock()[place.key].clone_from(cx.waker());
             if self.is_set() { Poll::Ready(()) } else { Poll::Pending }
@@ -36,12 +36,12 @@ impl Latch {
 }
 
 /// Keeps waits that were given up from piling up.
-struct Place<'a> {
+struct WaitSlot<'a> {
     latch: &'a Latch,
     key: usize,
 }
 
-impl Drop for Place<'_> {
+impl Drop for WaitSlot<'_> {
     fn drop(&mut self) {
         self.latch.waiters.lock().remove(self.key);
     }

@@ -17,7 +17,7 @@ use hazel_buf::Buf;
 use hazel_nbd::{Allocation, BLOCK_SIZE, Blocks, Error, Export, Limits, Server, ServerError};
 use hazel_rt::Worker;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(200);
 const READ: u8 = 0;
 const WRITE: u8 = 1;
@@ -124,7 +124,7 @@ impl Rig {
     /// Returns `None` if the server closes the connection instead of greeting.
     fn greeted(&self) -> Option<TcpStream> {
         let mut stream = TcpStream::connect(self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
         stream.read_exact(&mut [0; 18]).ok().map(|()| stream)
     }
 
@@ -163,7 +163,7 @@ fn expect_end(mut stream: TcpStream) {
 }
 
 fn wait_until(condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     while !condition() {
         assert!(Instant::now() < deadline);
         std::thread::sleep(Duration::from_millis(10));
@@ -208,7 +208,7 @@ fn a_client_that_stops_reading_loses_its_seat() {
 
 #[test]
 fn stalled_readers_leave_memory_for_others() {
-    let rig = Rig::new(Limits { buffered_bytes: 64 << 20, send_time: 10 * PATIENCE, ..Limits::default() });
+    let rig = Rig::new(Limits { buffered_bytes: 64 << 20, send_time: 10 * TIME_LIMIT, ..Limits::default() });
     let mut stalled: Vec<_> = (0..3).map(|_| rig.connect(&request(READ, 31 << 20))).collect();
     expect_success(&mut rig.connect(&request(READ, 128 << 10)), 128 << 10);
     // Only one of these fits at a time, and each must notice when its turn has come.
@@ -274,7 +274,7 @@ fn a_removal_waits_neither_for_a_stalled_reader_nor_for_a_handshake() {
         (rig.connect(&request(READ, 1 << 20).repeat(200)), rig.greeted().unwrap());
     expect_success(&mut stalled, 0);
     let removed = rig.server.remove("disk");
-    hazel_rt::block_on(async { hazel_rt::timeout(PATIENCE, removed).await }).unwrap().unwrap();
+    hazel_rt::block_on(async { hazel_rt::timeout(TIME_LIMIT, removed).await }).unwrap().unwrap();
     assert_eq!(Arc::strong_count(&rig.export.begun), 1);
     greeted.write_all(&[&[0, 0, 0, 3], &option(1, b"disk")[..]].concat()).unwrap();
     expect_end(greeted);

@@ -52,7 +52,7 @@ pub(crate) struct Layout {
 }
 
 /// A run of bytes in one of a payload's buffers.
-pub(crate) enum Piece {
+pub(crate) enum PayloadRange {
     Data(Range<usize>),
     Metadata(Range<usize>),
 }
@@ -87,7 +87,7 @@ impl Layout {
     }
 
     /// Where the bytes in a range of the wire belong, in order.
-    pub(crate) fn pieces(self, mut wire: Range<usize>) -> impl Iterator<Item = Piece> {
+    pub(crate) fn pieces(self, mut wire: Range<usize>) -> impl Iterator<Item = PayloadRange> {
         let stride = self.block_len + self.metadata_len;
         std::iter::from_fn(move || {
             if wire.is_empty() {
@@ -99,10 +99,10 @@ impl Layout {
             wire.start += len;
             Some(if is_data {
                 let start = block * self.block_len + offset;
-                Piece::Data(start..start + len)
+                PayloadRange::Data(start..start + len)
             } else {
                 let start = block * self.metadata_len + offset - self.block_len;
-                Piece::Metadata(start..start + len)
+                PayloadRange::Metadata(start..start + len)
             })
         })
     }
@@ -121,8 +121,8 @@ impl Layout {
     pub(crate) fn weave(self, payload: &Payload<SharedBuf>, mut wire: &mut [u8]) {
         for piece in self.pieces(0..wire.len()) {
             let bytes = match piece {
-                Piece::Data(range) => &payload.data[range],
-                Piece::Metadata(range) => &payload.metadata[range],
+                PayloadRange::Data(range) => &payload.data[range],
+                PayloadRange::Metadata(range) => &payload.metadata[range],
             };
             let room;
             (room, wire) = wire.split_at_mut(bytes.len());
@@ -159,8 +159,8 @@ impl Assembler {
         self.received = wire.end;
         for piece in self.layout.pieces(wire) {
             let room = match piece {
-                Piece::Data(range) => &mut self.payload.data[range],
-                Piece::Metadata(range) => &mut self.payload.metadata[range],
+                PayloadRange::Data(range) => &mut self.payload.data[range],
+                PayloadRange::Metadata(range) => &mut self.payload.metadata[range],
             };
             let (head, rest) = bytes.split_at(room.len());
             room.copy_from_slice(head);

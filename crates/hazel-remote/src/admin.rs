@@ -6,28 +6,28 @@ use hazel_control::monitor::Report;
 use hazel_core::SECTOR_SIZE;
 use tonic::{Request, Response, Status};
 
-use crate::Shelf;
-use crate::bay::{Bay, State};
+use crate::DiskPool;
+use crate::disk_task::{DiskTask, State};
 
 /// A disk that holds a status up for this long has stopped answering.
 const PROBE_TIME: std::time::Duration = std::time::Duration::from_secs(3);
 
-impl Shelf {
+impl DiskPool {
     async fn status(&self) -> ServerStatus {
-        let follower = &self.around.follower;
-        let disks = join_all(self.bays().iter().map(|bay| self.disk_status(bay))).await;
-        let broker_problem = follower.problem().map(|problem| problem.to_string());
-        ServerStatus { broker_problem, disks, attestation: follower.identity().attestation() }
+        let watcher = &self.around.watcher;
+        let disks = join_all(self.tasks().iter().map(|task| self.disk_status(task))).await;
+        let broker_problem = watcher.problem().map(|problem| problem.to_string());
+        ServerStatus { broker_problem, disks, attestation: watcher.identity().attestation() }
     }
 
-    async fn disk_status(&self, bay: &Bay) -> DiskStatus {
-        let (follower, state) = (&self.around.follower, bay.state());
-        let id = bay.device();
-        let name = follower.view().zip(id).and_then(|(view, id)| Some(view.device(id)?.name.as_str().into()));
+    async fn disk_status(&self, task: &DiskTask) -> DiskStatus {
+        let (watcher, state) = (&self.around.watcher, task.state());
+        let id = task.device();
+        let name = watcher.view().zip(id).and_then(|(view, id)| Some(view.device(id)?.name.as_str().into()));
         let mut status = DiskStatus {
             id: id.map(|id| id.to_string()).unwrap_or_default(),
             name: name.unwrap_or_default(),
-            path: bay.place().disk.display().to_string(),
+            path: task.place().disk.display().to_string(),
             is_opening: matches!(state, State::Opening),
             ..DiskStatus::default()
         };
@@ -37,7 +37,7 @@ impl Shelf {
                 (status.problem, status.is_refused) = (Some(cause), is_refused)
             }
             State::Open(device) => {
-                let (store, unwitnessed) = (device.keeper.store(), device.unwitnessed.lock().clone());
+                let (store, unwitnessed) = (device.supervisor.store(), device.unwitnessed.lock().clone());
                 status.is_witnessed = device.is_witnessed();
                 let probed = device.clone();
                 let probe = device.worker.spawn(async move || {
@@ -70,7 +70,7 @@ impl Shelf {
     }
 
     pub(crate) async fn report(&self) -> Report {
-        let (status, mut report) = (self.status().await, Report::new(self.around.follower.identity()));
+        let (status, mut report) = (self.status().await, Report::new(self.around.watcher.identity()));
         report.broker(status.broker_problem);
         for DiskStatus { name, path, problem, is_refused, capacity, used, .. } in status.disks {
             let labels = &[("disk", &*name), ("path", &*path)];
@@ -96,7 +96,7 @@ impl Shelf {
     }
 
     fn check<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        let is_allowed = admin::is_operator(&self.around.follower, admin::caller(request)?);
+        let is_allowed = admin::is_operator(&self.around.watcher, admin::caller(request)?);
         if is_allowed {
             Ok(())
         } else {
@@ -106,19 +106,19 @@ impl Shelf {
 }
 
 #[tonic::async_trait]
-impl Server for Shelf {
+impl Server for DiskPool {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Result<Response<ServerStatus>, Status> {
         self.check(&request)?;
         if !request.get_ref().is_brief {
-            drop(tokio::time::timeout(PROBE_TIME, self.around.follower.refresh()).await);
+            drop(tokio::time::timeout(PROBE_TIME, self.around.watcher.refresh()).await);
         }
         Ok(Response::new(self.status().await))
     }
 
     async fn rescan(&self, request: Request<RescanRequest>) -> Result<Response<ServerStatus>, Status> {
         self.check(&request)?;
-        drop(self.around.follower.refresh().await);
-        Shelf::rescan(self).await.map_err(|failure| Status::failed_precondition(failure.to_string()))?;
+        drop(self.around.watcher.refresh().await);
+        DiskPool::rescan(self).await.map_err(|failure| Status::failed_precondition(failure.to_string()))?;
         Ok(Response::new(self.status().await))
     }
 }

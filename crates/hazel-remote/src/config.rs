@@ -31,7 +31,8 @@ pub struct Config {
     /// The trusted file that tells whether that disk is the latest.
     pub anchor: PathBuf,
     /// A trusted directory with an anchor, and a link, for each disk that was added.
-    pub shelf: PathBuf,
+    #[serde(rename = "shelf")]
+    pub pool_dir: PathBuf,
     /// Whether the anchors could be rolled back too, so that only what the broker has witnessed is safe. If not set,
     /// that is so on a machine with a key of its own but no key directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -77,7 +78,7 @@ impl Config {
             kbs,
             disk: None,
             anchor: trusted.join("anchor"),
-            shelf: trusted.join("disks"),
+            pool_dir: trusted.join("disks"),
             wait_for_witness: None,
             admin_socket: None,
             file: None,
@@ -100,7 +101,7 @@ impl Config {
         Self {
             disk: self.disk.as_ref().map(|disk| config::resolve(config_file, disk)),
             anchor: config::resolve(config_file, &self.anchor),
-            shelf: config::resolve(config_file, &self.shelf),
+            pool_dir: config::resolve(config_file, &self.pool_dir),
             identity: self.identity.resolve(config_file),
             admin_socket: Socket::of(config_file).ok(),
             file: Some(config_file.into()),

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_control::{Broker, Follower, Identity, Role};
+use hazel_control::{Broker, CatalogWatcher, Identity, Role};
 use hazel_nvmf::target::{Limits, Listener, Target};
 use hazel_nvmf::{Endpoint, Transport};
 use hazel_service::{Failure, Shutdown, WorkerCount};
 
 use crate::link_service::Link;
-use crate::{Config, Shelf};
+use crate::{Config, DiskPool};
 
 /// How long a stop waits for commands in flight.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
@@ -21,7 +21,8 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     config.listen.check_transport().map_err(Failure::usage)?;
     let identity = Identity::load(&config.identity, Role::Remote)?;
     identity.check_usable()?;
-    let follower = Follower::new(Broker::remote(&config.kbs, &identity).map_err(Failure::usage)?, identity);
+    let watcher =
+        CatalogWatcher::new(Broker::remote(&config.kbs, &identity).map_err(Failure::usage)?, identity);
     let workers = config.workers.unwrap_or_default().start()?;
     // Opening a store starts a new epoch, so it comes last: a start that fails changes nothing.
     let (transport, listener) = match config.listen.is_rdma() {
@@ -36,10 +37,10 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         Limits { io_queues, connections: MAX_CONNECTIONS, buffered_bytes, ..Limits::default() },
         workers.handles(),
     )?;
-    let link = Arc::new(Link { target, follower: follower.clone() });
-    let serve = async |shelf: &Arc<Shelf>| {
+    let link = Arc::new(Link { target, watcher: watcher.clone() });
+    let serve = async |pool: &Arc<DiskPool>| {
         let address = Endpoint { transport, address: link.target.listen(listener)? };
-        let (count, attestation) = (shelf.bays().len(), follower.identity().attestation());
+        let (count, attestation) = (pool.tasks().len(), watcher.identity().attestation());
         hazel_service::announce(format_args!(
             "ready: hazel-remote has {count} disk(s) on {address}, {attestation}"
         ));
@@ -47,5 +48,5 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         let _ = tokio::time::timeout(DRAIN_TIME, link.target.shutdown()).await;
         Ok(())
     };
-    Shelf::serve_over(config, follower.clone(), Some(link.clone()), shutdown, serve).await
+    DiskPool::serve_over(config, watcher.clone(), Some(link.clone()), shutdown, serve).await
 }

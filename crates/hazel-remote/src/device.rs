@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_catalog::{Change, View, Volume};
-use hazel_control::{BrokerError, Fingerprint, Follower, Identity};
+use hazel_control::{BrokerError, CatalogWatcher, Fingerprint, Identity};
 use hazel_core::{DeviceId, Inspect, IoError, SealedDevice, VolumeId};
-use hazel_link::{Hello, Refusal, Welcome};
+use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_rt::WorkerHandle;
 use hazel_service::{Failure, RateLimit, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
@@ -17,12 +17,12 @@ use parking_lot::Mutex;
 
 use crate::anchor_file::{self, AnchorFile};
 use crate::disk_file::{DiskFile, Opened};
+use crate::disk_paths::WAY_BACK;
+use crate::file_identity::FileIdentity;
 use crate::labeller::{LabelError, Labeller};
-use crate::place::WAY_BACK;
 use crate::search::WAY_ONLINE;
-use crate::seen::Seen;
 use crate::witness::{WitnessWait, Witnessed};
-use crate::{Direct, DirectSession, Keeper, Place, Sessions};
+use crate::{Direct, DirectSession, DiskPaths, Sessions, Supervisor};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -49,21 +49,21 @@ fn open_locked<T>(
     Ok(file)
 }
 
-pub(crate) fn lock_anchor(place: &Place, identity: &Identity) -> Result<AnchorFile, Failure> {
+pub(crate) fn lock_anchor(place: &DiskPaths, identity: &Identity) -> Result<AnchorFile, Failure> {
     Ok(AnchorFile::new(open_locked("anchor", &place.anchor, anchor_file::open, |file| file)?, identity)?)
 }
 
-pub(crate) fn lock_disk(place: &Place) -> Result<DiskFile, Failure> {
+pub(crate) fn lock_disk(place: &DiskPaths) -> Result<DiskFile, Failure> {
     let disk = open_locked("disk", &place.disk, Opened::at, |opened| &opened.file)?.disk();
     disk.map_err(|error| Failure::new(error).context(format!("cannot open the disk {:?}", place.disk)))
 }
 
 pub(crate) struct Device {
     pub(crate) id: DeviceId,
-    pub(crate) keeper: Arc<Keeper<DiskFile, AnchorFile>>,
+    pub(crate) supervisor: Arc<Supervisor<DiskFile, AnchorFile>>,
     pub(crate) sessions: Arc<Sessions<DiskFile, AnchorFile>>,
     /// Only the disk's own thread takes it, since looking at a disk may block.
-    pub(crate) disk: Mutex<(DiskFile, Seen)>,
+    pub(crate) disk: Mutex<(DiskFile, FileIdentity)>,
     pub(crate) anchor: AnchorFile,
     /// The disk's own thread. What is spawned there runs to its end, as a checkpoint must.
     pub(crate) worker: WorkerHandle,
@@ -73,19 +73,19 @@ pub(crate) struct Device {
     pub(crate) waits_for_witness: bool,
     /// A gateway has shown that it was rolled back, and the anchor says so by now.
     pub(crate) went_back: Shutdown,
-    pub(crate) follower: Arc<Follower>,
+    pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) labeller: tokio::sync::Mutex<Labeller>,
 }
 
 fn spec_of(volume: &Volume) -> VolumeSpec {
-    VolumeSpec { id: volume.id, sectors: volume.sectors_per_device(), protection: volume.traits.protection }
+    VolumeSpec { id: volume.id, sectors: volume.sectors_per_device(), protection: volume.settings.protection }
 }
 
 impl Device {
     /// The disk to recover from. A device that has dropped out comes back as another.
-    pub(crate) fn disk_at(&self, place: &Place) -> Result<DiskFile, Failure> {
+    pub(crate) fn disk_at(&self, place: &DiskPaths) -> Result<DiskFile, Failure> {
         if self.disk.lock().1.is_replaced(&place.disk) {
-            *self.disk.lock() = (lock_disk(place)?, Seen::at(&place.disk));
+            *self.disk.lock() = (lock_disk(place)?, FileIdentity::at(&place.disk));
         }
         Ok(self.disk.lock().0.clone())
     }
@@ -95,10 +95,10 @@ impl Device {
     }
 
     pub(crate) fn witness_wait(&self, volume: &Volume) -> Option<WitnessWait> {
-        if volume.traits.strict {
+        if volume.settings.strict {
             self.anchor.let_record_lag(false);
         }
-        WitnessWait::new(self.witnessed.clone(), volume.traits).filter(|_| self.waits_for_witness)
+        WitnessWait::new(self.witnessed.clone(), volume.settings).filter(|_| self.waits_for_witness)
     }
 
     /// Brings the label and the catalog into line, and returns volumes that are sure to be in both.
@@ -106,7 +106,7 @@ impl Device {
         let device = self.clone();
         let update = self
             .worker
-            .spawn(async move || device.labeller.lock().await.update(&device, &device.follower).await);
+            .spawn(async move || device.labeller.lock().await.update(&device, &device.watcher).await);
         let outcome = update.await.unwrap_or(Err(IoError::Unavailable.into()));
         if let Err(error @ LabelError::Disk(IoError::NoSpace | IoError::WriteFailed | IoError::OutOfRange)) =
             &outcome
@@ -124,12 +124,12 @@ impl Device {
     pub(crate) async fn provide<'a>(
         self: &Arc<Self>,
         volumes: impl IntoIterator<Item = &'a Volume>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), SessionRefusal> {
         let labelled = match self.relabel().await {
-            Err(LabelError::Broker(_)) => return Err(Refusal::Unconfirmed),
+            Err(LabelError::Broker(_)) => return Err(SessionRefusal::Unconfirmed),
             labelled => labelled.unwrap_or_default(),
         };
-        let store = self.keeper.store().ok_or(Refusal::Recovering)?;
+        let store = self.supervisor.store().ok_or(SessionRefusal::Recovering)?;
         let is_lacking =
             |spec: &VolumeSpec| store.volume(spec.id).is_none_or(|it| it.spec().sectors < spec.sectors);
         let (lacking, unlabelled): (Vec<_>, Vec<_>) = volumes
@@ -137,20 +137,20 @@ impl Device {
             .map(spec_of)
             .filter(is_lacking)
             .partition(|spec| labelled.contains(&spec.id) || store.volume(spec.id).is_some());
-        let done = if unlabelled.is_empty() { Ok(()) } else { Err(Refusal::Unlabelled) };
+        let done = if unlabelled.is_empty() { Ok(()) } else { Err(SessionRefusal::Unlabelled) };
         if lacking.is_empty() {
             return done;
         }
         match self.worker.spawn(async move || store.provide(&lacking).await).await {
             Ok(Ok(left_out)) if left_out.is_empty() => done,
-            Ok(Ok(_)) => Err(Refusal::UnknownVolume),
-            _ => Err(Refusal::Recovering),
+            Ok(Ok(_)) => Err(SessionRefusal::UnknownVolume),
+            _ => Err(SessionRefusal::Recovering),
         }
     }
 
     /// Keeps its volumes as the broker lists them, for ever.
     pub(crate) async fn tend<T>(self: &Arc<Self>) -> T {
-        let mut views = self.follower.subscribe();
+        let mut views = self.watcher.subscribe();
         loop {
             let view = views.borrow_and_update().clone().unwrap_or_default();
             if self.conform_to(&view).await.is_some() {
@@ -163,18 +163,20 @@ impl Device {
 
     async fn conform_to(self: &Arc<Self>, view: &View) -> Option<()> {
         let mut own = view.volumes.iter().filter(|volume| volume.devices.contains(&self.id));
-        self.anchor.let_record_lag(view.device(self.id).is_some() && own.all(|volume| !volume.traits.strict));
+        self.anchor
+            .let_record_lag(view.device(self.id).is_some() && own.all(|volume| !volume.settings.strict));
         // It comes first, since a catalog that is old may not even know this disk. Deletions go on if it fails.
         let labelled = self.relabel().await;
         let Some(listed) = view.device(self.id) else {
             return (!matches!(labelled, Err(LabelError::Broker(BrokerError::Unreachable(_))))).then_some(());
         };
         // A copy that may be old is left as it is.
-        let (store, volumes) = (self.keeper.store().filter(|_| self.is_witnessed())?, listed.deleted.clone());
+        let (store, volumes) =
+            (self.supervisor.store().filter(|_| self.is_witnessed())?, listed.deleted.clone());
         if !volumes.is_empty() {
             let doomed = volumes.clone();
             self.worker.spawn(async move || store.remove(&doomed).await).await.ok()?.ok()?;
-            self.follower.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
+            self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
         }
         self.provide(view.volumes.iter().filter(|volume| volume.devices.contains(&self.id)))
             .await
@@ -188,28 +190,28 @@ impl Device {
         volume: &Volume,
         machine: Fingerprint,
         hello: Hello,
-    ) -> Result<(DeviceVolume, Welcome), Refusal> {
+    ) -> Result<(DeviceVolume, Welcome), SessionRefusal> {
         // The gateway may have heard of it first.
-        if self.follower.view().is_none_or(|view| view.volume(volume.id).is_none()) {
-            self.follower.refresh().await.map_err(|_| Refusal::Unconfirmed)?;
+        if self.watcher.view().is_none_or(|view| view.volume(volume.id).is_none()) {
+            self.watcher.refresh().await.map_err(|_| SessionRefusal::Unconfirmed)?;
         }
         self.provide([volume]).await?;
         let sessions = self.sessions.clone();
         let started =
             self.worker.spawn(async move || DirectSession::start(&sessions, machine, hello).await).await;
-        let (session, welcome) = started.map_err(|_| Refusal::Recovering)??;
+        let (session, welcome) = started.map_err(|_| SessionRefusal::Recovering)??;
         Ok((DeviceVolume(Arc::new(session), self.witness_wait(volume)), welcome))
     }
 }
 
-/// A volume's part on one disk of a [`Shelf`](crate::Shelf), for any thread.
+/// A volume's part on one disk of a [`DiskPool`](crate::DiskPool), for any thread.
 #[derive(Clone)]
 pub struct DeviceVolume(Arc<DirectSession<DiskFile, AnchorFile>>, Option<WitnessWait>);
 
 impl DeviceVolume {
-    /// A handle for the calling worker thread, whose requests wait up to `patience` for a recovery.
-    pub fn attach(&self, patience: Duration) -> impl SealedDevice + Inspect + use<> {
-        Direct::new(self.0.clone(), WorkerClock, patience).releasing().waiting_for(self.1.clone())
+    /// A handle for the calling worker thread, whose requests wait up to `time_limit` for a recovery.
+    pub fn attach(&self, time_limit: Duration) -> impl SealedDevice + Inspect + use<> {
+        Direct::new(self.0.clone(), WorkerClock, time_limit).releasing().waiting_for(self.1.clone())
     }
 
     /// Fails every request that has not reached the store yet.
@@ -218,7 +220,7 @@ impl DeviceVolume {
     }
 
     /// Why requests would wait or fail now, if so.
-    pub fn problem(&self) -> Option<Refusal> {
+    pub fn problem(&self) -> Option<SessionRefusal> {
         self.0.problem()
     }
 }

@@ -14,17 +14,17 @@ use std::time::Duration;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::Fingerprint;
 use hazel_core::{Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice, VolumeId};
-use hazel_link::{Hello, Refusal, Welcome};
+use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_store::{Anchor, Disk, Store, Volume};
 
 use crate::sessions::Ticket;
 use crate::witness::WitnessWait;
 use crate::writer::Writer;
-use crate::{Keeper, Sessions};
+use crate::{Sessions, Supervisor};
 
 /// The right to one volume, for all the threads of a gateway. Unlike a session, it outlives the store.
 pub struct DirectSession<D, A> {
-    keeper: Arc<Keeper<D, A>>,
+    supervisor: Arc<Supervisor<D, A>>,
     id: VolumeId,
     ticket: Ticket<D, A>,
     writer: Writer,
@@ -40,10 +40,10 @@ impl<D: Disk, A: Anchor> DirectSession<D, A> {
         sessions: &Sessions<D, A>,
         machine: Fingerprint,
         hello: Hello,
-    ) -> Result<(Self, Welcome), Refusal> {
+    ) -> Result<(Self, Welcome), SessionRefusal> {
         let (session, welcome) = sessions.admit(sessions.arrival(), machine, hello).await?;
         let session = Self {
-            keeper: sessions.keeper.clone(),
+            supervisor: sessions.supervisor.clone(),
             id: hello.volume,
             ticket: session.ticket,
             writer: Writer::of(machine, hello, hello.writer),
@@ -60,18 +60,18 @@ impl<D: Disk, A: Anchor> DirectSession<D, A> {
     }
 
     /// Why requests would wait or fail now, if so.
-    pub fn problem(&self) -> Option<Refusal> {
-        let Some(store) = self.keeper.store() else { return Some(Refusal::Recovering) };
+    pub fn problem(&self) -> Option<SessionRefusal> {
+        let Some(store) = self.supervisor.store() else { return Some(SessionRefusal::Recovering) };
         match self.check(&store) {
-            Ok(volume) => volume.may_lack_writes().then_some(Refusal::LostWrites),
-            Err(Refusal::Salvaged) => None,
+            Ok(volume) => volume.may_lack_writes().then_some(SessionRefusal::LostWrites),
+            Err(SessionRefusal::Salvaged) => None,
             Err(refusal) => Some(refusal),
         }
     }
 
     /// The volume, if a store that may be new continues the history that this writer knows.
-    fn check(&self, store: &Arc<Store<D, A>>) -> Result<Volume<D, A>, Refusal> {
-        let volume = store.volume(self.id).ok_or(Refusal::UnknownVolume)?;
+    fn check(&self, store: &Arc<Store<D, A>>) -> Result<Volume<D, A>, SessionRefusal> {
+        let volume = store.volume(self.id).ok_or(SessionRefusal::UnknownVolume)?;
         let flushed = FlushMark(self.flushed.load(Ordering::SeqCst));
         let known = (self.salvaged_at.load(Ordering::SeqCst), flushed);
         crate::sessions::check_history(store, &volume, known, |last| last.is(self.writer)).map(|()| volume)
@@ -80,7 +80,7 @@ impl<D: Disk, A: Anchor> DirectSession<D, A> {
     async fn volume(&self, store: &Arc<Store<D, A>>) -> Result<Volume<D, A>, IoError> {
         match self.check(store) {
             // The operator has accepted this state, and no writer has used it yet.
-            Err(Refusal::Salvaged) => {
+            Err(SessionRefusal::Salvaged) => {
                 let _running = self.ticket.enter().await.ok_or(IoError::VolumeFailed)?;
                 let volume = store.volume(self.id).ok_or(IoError::VolumeFailed)?;
                 volume.claim(self.writer.into()).await?;
@@ -99,32 +99,32 @@ type Cached<D, A> = RefCell<Option<Rc<Volume<D, A>>>>;
 pub struct Direct<D, A, C> {
     session: Arc<DirectSession<D, A>>,
     clock: C,
-    patience: Duration,
+    time_limit: Duration,
     volume: Rc<Cached<D, A>>,
     witness: Option<WitnessWait>,
     _release: Option<hazel_rt::Task<()>>,
 }
 
 impl<D: Disk, A: Anchor, C: Clock> Direct<D, A, C> {
-    /// A handle whose requests fail with [`IoError::Unavailable`] after waiting for `patience`.
-    pub fn new(session: Arc<DirectSession<D, A>>, clock: C, patience: Duration) -> Self {
-        Self { session, clock, patience, volume: Rc::default(), witness: None, _release: None }
+    /// A handle whose requests fail with [`IoError::Unavailable`] after waiting for `time_limit`.
+    pub fn new(session: Arc<DirectSession<D, A>>, clock: C, time_limit: Duration) -> Self {
+        Self { session, clock, time_limit, volume: Rc::default(), witness: None, _release: None }
     }
 
     pub(crate) fn waiting_for(self, witness: Option<WitnessWait>) -> Self {
         Self { witness, ..self }
     }
 
-    /// One that lets go of a store as soon as its keeper does, even if it lies idle. It needs a worker thread.
+    /// One that lets go of a store as soon as its supervisor does, even if it lies idle. It needs a worker thread.
     pub(crate) fn releasing(self) -> Self
     where
         D: 'static,
         A: 'static,
     {
-        let (volume, keeper) = (self.volume.clone(), self.session.keeper.clone());
+        let (volume, supervisor) = (self.volume.clone(), self.session.supervisor.clone());
         let release = async move {
             loop {
-                let changed = keeper.changed();
+                let changed = supervisor.changed();
                 volume.take();
                 changed.await;
             }
@@ -151,8 +151,8 @@ impl<D: Disk, A: Anchor, C: Clock> Direct<D, A, C> {
             }
             let now = self.clock.now();
             let left =
-                deadline.get_or_insert(now + self.patience).checked_sub(now).ok_or(IoError::Unavailable)?;
-            let store = Box::pin(self.clock.timeout(left, session.keeper.opened())).await;
+                deadline.get_or_insert(now + self.time_limit).checked_sub(now).ok_or(IoError::Unavailable)?;
+            let store = Box::pin(self.clock.timeout(left, session.supervisor.opened())).await;
             match Box::pin(session.volume(&store.map_err(|_| IoError::Unavailable)?)).await {
                 Err(IoError::Unavailable) => {}
                 volume => drop(self.volume.replace(Some(Rc::new(volume?)))),
@@ -187,7 +187,7 @@ impl<D: Disk, A: Anchor, C: Clock> SealedDevice for Direct<D, A, C> {
         });
         let mark = flushed.await?;
         if let Some(witness) = &self.witness {
-            Box::pin(self.clock.timeout(self.patience, witness.after_flush()))
+            Box::pin(self.clock.timeout(self.time_limit, witness.after_flush()))
                 .await
                 .map_err(|_| IoError::Unavailable)?;
         }

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hazel_catalog::{Label, View};
-use hazel_control::{BrokerError, Follower, LabelCheck};
+use hazel_control::{BrokerError, CatalogWatcher, LabelCheck};
 use hazel_core::{IoError, VolumeId};
 use hazel_store::StoredLabel;
 
@@ -53,21 +53,21 @@ impl Labeller {
     pub(crate) async fn update(
         &mut self,
         device: &Device,
-        follower: &Follower,
+        watcher: &CatalogWatcher,
     ) -> Result<BTreeSet<VolumeId>, LabelError> {
-        let before: Arc<View> = follower.view().unwrap_or_default();
+        let before: Arc<View> = watcher.view().unwrap_or_default();
         if self.revision == Some(before.revision) {
             return Ok(ids(&before).collect());
         }
-        self.exchange(device, follower).await?;
+        self.exchange(device, watcher).await?;
         self.revision = Some(before.revision);
         // The label may have shown the broker that some were deleted.
-        let after: BTreeSet<_> = ids(&*follower.refresh().await?).collect();
+        let after: BTreeSet<_> = ids(&*watcher.refresh().await?).collect();
         Ok(ids(&before).filter(|id| after.contains(id)).collect())
     }
 
-    async fn exchange(&mut self, device: &Device, follower: &Follower) -> Result<(), LabelError> {
-        let store = device.keeper.store().ok_or(IoError::Unavailable)?;
+    async fn exchange(&mut self, device: &Device, watcher: &CatalogWatcher) -> Result<(), LabelError> {
+        let store = device.supervisor.store().ok_or(IoError::Unavailable)?;
         let mut is_whole_wanted = false;
         for _ in 0..ROUNDS {
             let shown = match self.head.clone().filter(|_| !is_whole_wanted) {
@@ -82,7 +82,7 @@ impl Labeller {
                     Label { body: if is_whole_wanted { label.body } else { Vec::new() }, ..label }
                 }
             };
-            let check = follower.broker().check_label(device.id, shown, store.volume_ids()).await?;
+            let check = watcher.broker().check_label(device.id, shown, store.volume_ids()).await?;
             is_whole_wanted = check == LabelCheck::WantsBody;
             match check {
                 LabelCheck::Current => return Ok(()),
@@ -94,7 +94,7 @@ impl Labeller {
                     store.set_label(&encode(&label)?).await?;
                     self.head = Some(label.head);
                     // Only a new key needs the broker to hear that it has arrived.
-                    let view = follower.view().unwrap_or_default();
+                    let view = watcher.view().unwrap_or_default();
                     if view.volumes.iter().all(|volume| !volume.keys.unlabelled.contains(&device.id)) {
                         return Ok(());
                     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_buf::Buf;
-use hazel_control::{Follower, Peer, Role, Side};
+use hazel_control::{CatalogWatcher, Peer, Role, Side};
 use hazel_core::MAX_SECTORS;
 use hazel_link::{Greeting, Hello, SECURITY_PROTOCOL, Server, ServerTunnel};
 use hazel_nvmf::target::{
@@ -17,8 +17,8 @@ use rustls::ServerConfig;
 use tokio::sync::Mutex;
 
 use crate::Arrival;
+use crate::authorizer::{Authorizer, Requester};
 use crate::device::Device;
-use crate::guard::{Guard, Guest};
 use crate::permits::Permits;
 
 /// How long a controller may exist without a session.
@@ -27,23 +27,23 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
 /// Where gateways reach the disks.
 pub(crate) struct Link {
     pub(crate) target: Target,
-    pub(crate) follower: Arc<Follower>,
+    pub(crate) watcher: Arc<CatalogWatcher>,
 }
 
 /// One disk's subsystem there.
 pub(crate) struct LinkDoor {
     subsystem: Subsystem,
-    guard: Arc<Guard>,
+    guard: Arc<Authorizer>,
 }
 
 impl Link {
     pub(crate) fn open(&self, device: &Arc<Device>, permits: Permits) -> Result<LinkDoor, Failure> {
-        let guard = Arc::new(Guard::new(device.clone(), self.follower.clone(), permits));
+        let guard = Arc::new(Authorizer::new(device.clone(), self.watcher.clone(), permits));
         // Host names prove nothing here: a session needs a certificate. Each has a size of its own.
         let subsystem = self.target.add_subsystem(hazel_link::subsystem(device.id), Access::ANY_HOST)?;
         let uuid = Uuid::from_bytes(device.id.to_bytes());
         let namespace = Namespace { uuid, blocks: MAX_SECTORS, metadata_size: hazel_link::METADATA_SIZE };
-        let tls = self.follower.identity().server_config(&[Role::Local]);
+        let tls = self.watcher.identity().server_config(&[Role::Local]);
         subsystem.serve(namespace, LinkService { guard: guard.clone(), tls })?;
         Ok(LinkDoor { subsystem, guard })
     }
@@ -53,7 +53,7 @@ impl LinkDoor {
     /// Ends sessions as the broker takes them back, for ever.
     pub(crate) async fn guard<T>(&self) -> T {
         let enforcing = async {
-            let mut views = self.guard.follower.subscribe();
+            let mut views = self.guard.watcher.subscribe();
             loop {
                 drop(views.changed().await);
                 self.guard.enforce(None).await;
@@ -61,7 +61,7 @@ impl LinkDoor {
         };
         // Neither waits for the other, since a session's last command and the anchor can both be slow.
         let saving = async {
-            let mut views = self.guard.follower.subscribe();
+            let mut views = self.guard.watcher.subscribe();
             loop {
                 let view = views.borrow_and_update().clone();
                 if let Some(view) = view {
@@ -79,16 +79,16 @@ impl LinkDoor {
 }
 
 struct LinkService {
-    guard: Arc<Guard>,
+    guard: Arc<Authorizer>,
     tls: Arc<ServerConfig>,
 }
 
 struct Controller {
     handle: ControllerHandle,
-    guard: Arc<Guard>,
+    guard: Arc<Authorizer>,
     arrival: Arrival,
     tunnel: Mutex<ServerTunnel>,
-    established: Arc<OnceLock<Arc<Guest>>>,
+    established: Arc<OnceLock<Arc<Requester>>>,
 }
 
 impl Service for LinkService {
@@ -114,17 +114,17 @@ impl Service for LinkService {
 impl Controller {
     async fn greet(&self, tunnel: &mut ServerTunnel, greeting: Greeting<Hello>) -> Result<(), Failure> {
         let peer = Peer::verify(tunnel.tls(), Side::Client, Some(&greeting.evidence))?;
-        let evidence = self.guard.follower.identity().evidence(Side::Server.binding(tunnel.tls())?).await?;
+        let evidence = self.guard.watcher.identity().evidence(Side::Server.binding(tunnel.tls())?).await?;
         let admitted = async {
             Ok((greeting.message?, self.guard.admit(self.arrival, &peer, greeting.message?).await?))
         };
         match admitted.await {
             Ok((hello, (session, welcome, witness))) => {
                 let (secret, controller) = (tunnel.answer(Ok(welcome), &evidence)?, self.handle.clone());
-                let guest = self
-                    .established
-                    .get_or_init(|| Arc::new(Guest { session, secret, peer, hello, controller, witness }));
-                self.guard.watch(guest).await;
+                let requester = self.established.get_or_init(|| {
+                    Arc::new(Requester { session, secret, peer, hello, controller, witness })
+                });
+                self.guard.watch(requester).await;
             }
             Err(refusal) => drop(tunnel.answer(Err(refusal), &evidence)?),
         }
@@ -146,8 +146,8 @@ impl target::Session for Controller {
 
     /// The target opens each queue ID once, so no replay window ever starts afresh under the same key.
     fn open_queue(self: &Arc<Self>, queue_id: u16) -> Result<Queue, Status> {
-        let guest = self.established.get().ok_or(Status::COMMAND_SEQUENCE_ERROR)?.clone();
-        Ok(Queue { server: Server::new(&guest.secret, queue_id), guard: self.guard.clone(), guest })
+        let requester = self.established.get().ok_or(Status::COMMAND_SEQUENCE_ERROR)?.clone();
+        Ok(Queue { server: Server::new(&requester.secret, queue_id), guard: self.guard.clone(), requester })
     }
 
     async fn security_send(&self, command: &Command, data: Buf) -> Result<(), Status> {
@@ -167,22 +167,22 @@ impl target::Session for Controller {
 
 struct Queue {
     server: Server,
-    guard: Arc<Guard>,
-    guest: Arc<Guest>,
+    guard: Arc<Authorizer>,
+    requester: Arc<Requester>,
 }
 
 impl Handler for Queue {
     async fn execute(&self, command: &Command, payload: Payload) -> Reply {
-        let mut outcome = self.guest.session.execute(&self.server, command, payload).await;
+        let mut outcome = self.requester.session.execute(&self.server, command, payload).await;
         if let Some(witness) =
-            self.guest.witness.as_ref().filter(|_| outcome.is_ok() && hazel_link::is_flush(command))
+            self.requester.witness.as_ref().filter(|_| outcome.is_ok() && hazel_link::is_flush(command))
         {
             let witnessed = async {
                 witness.after_flush().await;
                 true
             };
             let ended = async {
-                self.guest.controller.ended().await;
+                self.requester.controller.ended().await;
                 false
             };
             if !Box::pin(or(witnessed, ended)).await {
@@ -192,7 +192,7 @@ impl Handler for Queue {
         }
         outcome.unwrap_or_else(|violation| {
             self.guard.log_refusal(violation);
-            self.guest.controller.end();
+            self.requester.controller.end();
             Status::ACCESS_DENIED.into()
         })
     }

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use hazel_service::{Failure, files};
 
-use crate::Place;
+use crate::DiskPaths;
 
 const REFUSED: &str = "refused: ";
 const FAILED: &str = "failed: ";
@@ -25,7 +25,7 @@ pub struct Outage {
     pub time: u64,
 }
 
-impl Place {
+impl DiskPaths {
     fn outage_file(&self) -> PathBuf {
         self.anchor.with_added_extension("outage")
     }

@@ -9,7 +9,7 @@ use hazel_catalog::View;
 use hazel_core::DeviceId;
 use hazel_service::files;
 
-use crate::Place;
+use crate::DiskPaths;
 use crate::anchor_file::AnchorFile;
 
 const MAX_LEN: usize = 64 << 20;
@@ -32,7 +32,7 @@ pub(crate) struct Permits {
 }
 
 impl Permits {
-    pub(crate) fn load(place: &Place, device: DeviceId, anchor: AnchorFile) -> Self {
+    pub(crate) fn load(place: &DiskPaths, device: DeviceId, anchor: AnchorFile) -> Self {
         let path = place.anchor.with_added_extension("permits");
         let bytes = files::read_secret(&path, MAX_LEN).ok();
         let vouched = bytes.filter(|bytes| digest(bytes) == anchor.condition().permits);

@@ -11,14 +11,14 @@ use crate::anchor_file::{AnchorFile, Condition};
 use crate::device::{lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
 use crate::search::Search;
-use crate::{Config, Place};
+use crate::{Config, DiskPaths};
 
 /// A locked disk that has been examined, and not changed.
 pub struct Examined {
     /// What was found. Check its volumes before committing.
     pub salvage: Salvage<DiskFile>,
     anchor: Option<AnchorFile>,
-    place: Place,
+    place: DiskPaths,
     identity: Identity,
 }
 
@@ -27,12 +27,12 @@ impl Examined {
     pub async fn examine(
         config: &Config,
         identity: Identity,
-        place: Place,
+        place: DiskPaths,
         device: DeviceId,
         secret: Key,
     ) -> Result<Self, Failure> {
         // Other devices are left out: one of them may be an old copy, which nobody meant to salvage.
-        let search = Search { places: &Place::all(config)?, identity: &identity, all_devices: false };
+        let search = Search { places: &DiskPaths::all(config)?, identity: &identity, all_devices: false };
         let place = search.locate(&place, device).await?;
         let disk = lock_disk(&place)?;
         let (mut anchor, mut state) = (None, None);

@@ -11,7 +11,7 @@ use hazel_service::Failure;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use crate::{DiskFile, Place};
+use crate::{DiskFile, DiskPaths};
 
 /// How long other devices get to show their headers.
 const SEARCH_TIME: Duration = Duration::from_secs(3);
@@ -22,7 +22,7 @@ static PROBES: Mutex<BTreeSet<(PathBuf, DeviceId)>> = Mutex::new(BTreeSet::new()
 /// Which disks a search may look at.
 pub(crate) struct Search<'a> {
     /// All of this server's.
-    pub(crate) places: &'a [Place],
+    pub(crate) places: &'a [DiskPaths],
     pub(crate) identity: &'a Identity,
     /// Whether a disk that was a device may be any block device now.
     pub(crate) all_devices: bool,
@@ -30,7 +30,7 @@ pub(crate) struct Search<'a> {
 
 impl Search<'_> {
     /// Where the disk of `place` is now. If it is nowhere, that is `place` itself, for recovery to judge.
-    pub(crate) async fn locate(&self, place: &Place, id: DeviceId) -> Result<Place, Failure> {
+    pub(crate) async fn locate(&self, place: &DiskPaths, id: DeviceId) -> Result<DiskPaths, Failure> {
         let here = DiskFile::device_at(&place.disk).await.ok().flatten();
         if here == Some(id) {
             return Ok(place.clone());
@@ -41,7 +41,7 @@ impl Search<'_> {
         }
         paths.remove(&place.disk);
         if let Ok(Some(disk)) = hazel_rt::timeout(SEARCH_TIME, first_with(id, paths)).await {
-            return Ok(Place { disk, ..place.clone() });
+            return Ok(DiskPaths { disk, ..place.clone() });
         }
         match here.filter(|&here| self.places.iter().any(|other| other.device(self.identity) == Some(here))) {
             Some(other) => Err(Failure::new(format!(

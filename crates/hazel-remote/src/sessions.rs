@@ -7,14 +7,14 @@ use std::sync::{Arc, Weak};
 
 use hazel_control::Fingerprint;
 use hazel_core::{FlushMark, VolumeId};
-use hazel_link::{Hello, Refusal, Server, Violation, VolumeFacts, Welcome};
+use hazel_link::{Hello, Server, SessionRefusal, Violation, VolumeFacts, Welcome};
 use hazel_nvmf::target::Reply;
 use hazel_nvmf::{Command, Payload, Status};
 use hazel_store::{Anchor, Disk, Store, Volume};
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
-use crate::Keeper;
+use crate::Supervisor;
 use crate::rivals::{Rival, Rivals};
 use crate::writer::Writer;
 
@@ -27,7 +27,7 @@ pub(crate) struct Seats<D, A> {
     rivals: Arc<Rivals>,
     /// The store that the volume's writer began with. While that runs, it has all that it acknowledged.
     claimed_in: Weak<Store<D, A>>,
-    /// Whether that held of the writer before.
+    /// Whether the store still had all of the previous writer's acknowledged changes when this writer began.
     kept_all: bool,
 }
 
@@ -40,7 +40,7 @@ struct Seat {
 
 /// The sessions of one disk.
 pub struct Sessions<D, A> {
-    pub(crate) keeper: Arc<Keeper<D, A>>,
+    pub(crate) supervisor: Arc<Supervisor<D, A>>,
     gates: Mutex<BTreeMap<VolumeId, Gate<D, A>>>,
     arrivals: AtomicU64,
 }
@@ -83,15 +83,15 @@ pub(crate) fn check_history<D: Disk, A: Anchor>(
     volume: &Volume<D, A>,
     (salvaged_at, flushed): (u64, FlushMark),
     is_own: impl Fn(Writer) -> bool,
-) -> Result<(), Refusal> {
+) -> Result<(), SessionRefusal> {
     let (writer, mark) = volume.history();
     let is_other = writer.map(|writer| !is_own(writer.into()));
     if store.salvaged_at() > salvaged_at {
-        Err(if is_other == Some(true) { Refusal::OtherWriter } else { Refusal::Salvaged })
+        Err(if is_other == Some(true) { SessionRefusal::OtherWriter } else { SessionRefusal::Salvaged })
     } else if store.salvaged_at() < salvaged_at || mark < flushed {
-        Err(Refusal::WentBack)
+        Err(SessionRefusal::WentBack)
     } else if is_other != Some(false) {
-        Err(Refusal::OtherWriter)
+        Err(SessionRefusal::OtherWriter)
     } else {
         Ok(())
     }
@@ -99,8 +99,8 @@ pub(crate) fn check_history<D: Disk, A: Anchor>(
 
 impl<D: Disk, A: Anchor> Sessions<D, A> {
     /// No sessions yet.
-    pub fn new(keeper: Arc<Keeper<D, A>>) -> Self {
-        Self { keeper, gates: Mutex::default(), arrivals: AtomicU64::new(1) }
+    pub fn new(supervisor: Arc<Supervisor<D, A>>) -> Self {
+        Self { supervisor, gates: Mutex::default(), arrivals: AtomicU64::new(1) }
     }
 
     /// Notes a new connection. Call it before answering any of its handshake.
@@ -114,9 +114,9 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
         Arrival(number): Arrival,
         machine: Fingerprint,
         hello: Hello,
-    ) -> Result<(Session<D, A>, Welcome), Refusal> {
-        let store = self.keeper.store().ok_or(Refusal::Recovering)?;
-        let volume = store.volume(hello.volume).ok_or(Refusal::UnknownVolume)?;
+    ) -> Result<(Session<D, A>, Welcome), SessionRefusal> {
+        let store = self.supervisor.store().ok_or(SessionRefusal::Recovering)?;
+        let volume = store.volume(hello.volume).ok_or(SessionRefusal::UnknownVolume)?;
         let vacant = || {
             Arc::new(
                 Seats { taken: Vec::new(), rivals: Arc::default(), claimed_in: Weak::new(), kept_all: false }
@@ -130,7 +130,7 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
         let is_rival = |seat: &Seat| seat.machine == machine || !(seat.shared && hello.shared);
         match hello.resume {
             _ if seats.taken.iter().any(|seat| is_rival(seat) && number <= seat.number) => {
-                return Err(Refusal::Overtaken);
+                return Err(SessionRefusal::Overtaken);
             }
             // The current session goes on: a writer that was replaced must not disturb its successor.
             Some(resume) => {
@@ -143,7 +143,7 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
                 && !hello.hosts.accept_loss
                 && last_writer.is_none_or(|last| last.may_share_hosts(hello.hosts)) =>
             {
-                return Err(Refusal::LostWrites);
+                return Err(SessionRefusal::LostWrites);
             }
             None => {}
         }
@@ -162,7 +162,7 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
             Some(resume) if resume.has_unsent || !is_new => volume.rename_writer(writer.into()).await,
             _ => volume.claim(writer.into()).await,
         };
-        claimed.map_err(|_| Refusal::Recovering)?;
+        claimed.map_err(|_| SessionRefusal::Recovering)?;
         let spec = volume.spec();
         let facts =
             VolumeFacts { device: store.device(), sectors: spec.sectors, protection: spec.protection };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
-use hazel_catalog::Traits;
+use hazel_catalog::Settings;
 use hazel_control::{AnchorMark, Broker, Occasion};
 use hazel_core::{DeviceId, Protection};
 use tokio::sync::{Notify, watch};
@@ -35,9 +35,9 @@ pub(crate) struct WitnessWait {
 
 impl WitnessWait {
     /// `None` for a volume that is not promised to be fresh.
-    pub(crate) fn new(witnessed: Arc<Witnessed>, traits: Traits) -> Option<Self> {
-        let lag = if traits.strict { Duration::ZERO } else { GREATEST_LAG };
-        (traits.protection == Protection::Freshness).then_some(Self { witnessed, lag })
+    pub(crate) fn new(witnessed: Arc<Witnessed>, settings: Settings) -> Option<Self> {
+        let lag = if settings.strict { Duration::ZERO } else { GREATEST_LAG };
+        (settings.protection == Protection::Freshness).then_some(Self { witnessed, lag })
     }
 
     /// Call it once the flush is in the anchor.

@@ -11,11 +11,11 @@ use hazel_buf::SharedBuf;
 pub struct SendBatch {
     copied: Vec<u8>,
     /// What is still to be sent, in order. No piece is empty.
-    pieces: VecDeque<Piece>,
+    pieces: VecDeque<Segment>,
     len: usize,
 }
 
-enum Piece {
+enum Segment {
     Copied(Range<usize>),
     Shared(SharedBuf),
 }
@@ -35,8 +35,8 @@ impl SendBatch {
         self.copied.extend_from_slice(bytes);
         self.len += bytes.len();
         match self.pieces.back_mut() {
-            Some(Piece::Copied(last)) => last.end = self.copied.len(),
-            _ => self.pieces.push_back(Piece::Copied(start..self.copied.len())),
+            Some(Segment::Copied(last)) => last.end = self.copied.len(),
+            _ => self.pieces.push_back(Segment::Copied(start..self.copied.len())),
         }
     }
 
@@ -44,7 +44,7 @@ impl SendBatch {
     pub fn push_shared(&mut self, data: SharedBuf) {
         if !data.is_empty() {
             self.len += data.len();
-            self.pieces.push_back(Piece::Shared(data));
+            self.pieces.push_back(Segment::Shared(data));
         }
     }
 
@@ -61,8 +61,8 @@ impl SendBatch {
     /// What is still to be sent, in order.
     pub fn unsent(&self) -> impl Iterator<Item = &[u8]> {
         self.pieces.iter().map(|piece| match piece {
-            Piece::Copied(range) => &self.copied[range.clone()],
-            Piece::Shared(data) => &data[..],
+            Segment::Copied(range) => &self.copied[range.clone()],
+            Segment::Shared(data) => &data[..],
         })
     }
 
@@ -71,10 +71,10 @@ impl SendBatch {
         self.len -= sent;
         while let Some(first) = self.pieces.front_mut() {
             match first {
-                Piece::Copied(range) if sent < range.len() => return range.start += sent,
-                Piece::Shared(data) if sent < data.len() => return *data = data.slice(sent..data.len()),
-                Piece::Copied(range) => sent -= range.len(),
-                Piece::Shared(data) => sent -= data.len(),
+                Segment::Copied(range) if sent < range.len() => return range.start += sent,
+                Segment::Shared(data) if sent < data.len() => return *data = data.slice(sent..data.len()),
+                Segment::Copied(range) => sent -= range.len(),
+                Segment::Shared(data) => sent -= data.len(),
             }
             self.pieces.pop_front();
         }

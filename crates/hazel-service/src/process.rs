@@ -1,4 +1,4 @@
-//! The life of a service's process, from its first signal to its exit status.
+//! Runs a service's process, from its first signal to its exit status.
 
 use std::fmt::Display;
 use std::io::{self, Write};

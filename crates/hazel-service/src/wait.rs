@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{Address, ResolveError, process};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIME_LIMIT: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 pub(crate) const BACKLOG: i32 = 4096;
 
@@ -90,7 +90,7 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub(crate) fn retry_while<T>(busy: ErrorKind, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     loop {
         match attempt() {
             Err(error) if error.kind() == busy && !process::abandon_start() && Instant::now() < deadline => {

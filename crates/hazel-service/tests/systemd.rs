@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 
 const AS_SERVICE: &str = "HAZEL_TEST_AS_SERVICE";
 const WATCHDOG: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 fn main() -> ExitCode {
     if env::var_os(AS_SERVICE).is_some() {
@@ -50,9 +50,9 @@ fn service() -> ExitCode {
 }
 
 fn follow_a_life(systemd: &UnixDatagram, socket: &str) {
-    let receive = |patience| {
+    let receive = |time_limit| {
         let mut message = [0; 64];
-        systemd.set_read_timeout(Some(patience)).unwrap();
+        systemd.set_read_timeout(Some(time_limit)).unwrap();
         systemd.recv(&mut message).ok().map(|len| String::from_utf8_lossy(&message[..len]).into_owned())
     };
     let mut child = Command::new(env::current_exe().unwrap())
@@ -73,7 +73,7 @@ fn follow_a_life(systemd: &UnixDatagram, socket: &str) {
     assert_eq!(receive(WATCHDOG), None, "a service that is still starting says nothing");
     step();
     for expected in ["READY=1", "WATCHDOG=1", "WATCHDOG=1"] {
-        assert_eq!(receive(PATIENCE).unwrap(), expected);
+        assert_eq!(receive(TIME_LIMIT).unwrap(), expected);
     }
 
     step();
@@ -83,7 +83,7 @@ fn follow_a_life(systemd: &UnixDatagram, socket: &str) {
         "a stuck service feeds the watchdog"
     );
     kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGTERM).unwrap();
-    assert_eq!(receive(PATIENCE).unwrap(), "STOPPING=1");
+    assert_eq!(receive(TIME_LIMIT).unwrap(), "STOPPING=1");
     step();
     assert!(child.wait().unwrap().success());
 }

@@ -10,7 +10,7 @@ use hazel_core::{DeviceId, IoError};
 pub enum OpenError {
     /// The disk is not what the anchor describes. Nothing was changed.
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(#[from] DiskMismatch),
     /// The disk reports an error.
     #[error("the disk failed: {0}")]
     Disk(io::Error),
@@ -55,7 +55,7 @@ pub enum OpenError {
 
 /// How a disk differs from what its anchor describes.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum DiskMismatch {
     /// Its header is all zeroes.
     #[error("it is blank, but the anchor says that it holds data")]
     Blank,

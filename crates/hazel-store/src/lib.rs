@@ -42,7 +42,7 @@ mod write;
 
 pub use create::{Blueprint, create};
 pub use disk::{Anchor, Disk, Metadata};
-pub use error::{Fault, OpenError, Refusal};
+pub use error::{DiskMismatch, Fault, OpenError};
 pub use format::anchor::{AnchorSummary, Salvages};
 pub use gatherer::Gather;
 pub use journal::Acknowledged;

@@ -44,7 +44,7 @@ impl Drop for Window {
     }
 }
 
-enum Door {
+enum RemoteAccess {
     Window,
     /// The device has been asked to close the window.
     Closing,
@@ -52,10 +52,10 @@ enum Door {
 }
 
 struct Exposed {
-    /// Handed out or freed only once the door is known to be shut.
+    /// Handed out or freed only once the peer is known to have lost its access.
     region: ManuallyDrop<Region>,
     len: usize,
-    door: Door,
+    access: RemoteAccess,
 }
 
 /// One place for an exposure. It must be dropped before its queue pair and its domain.
@@ -108,7 +108,7 @@ impl Slot {
             mw_access_flags: access.flags().0,
         };
         let request = bind_mw_t { mw: window.raw.as_ptr(), rkey: window.key, bind_info };
-        self.exposed = Some(Exposed { region: ManuallyDrop::new(region), len, door: Door::Window });
+        self.exposed = Some(Exposed { region: ManuallyDrop::new(region), len, access: RemoteAccess::Window });
         Ok((Remote { address, key: window.key, len }, request))
     }
 
@@ -123,19 +123,22 @@ impl Slot {
         // SAFETY: the region stays in `exposed`, unused, until this is released.
         let registration = unsafe { domain.register(region.pointer(&(0..len)), len, flags) }?;
         let remote = Remote { address: region.piece(0..len).addr, key: registration.remote_key(), len };
-        self.exposed =
-            Some(Exposed { region: ManuallyDrop::new(region), len, door: Door::Registered(registration) });
+        self.exposed = Some(Exposed {
+            region: ManuallyDrop::new(region),
+            len,
+            access: RemoteAccess::Registered(registration),
+        });
         Ok(remote)
     }
 
     pub(crate) fn withdraw(&mut self) -> io::Result<Withdrawal> {
         match (self.exposed.take(), &self.window) {
-            (Some(Exposed { region, len, door: Door::Registered(registration) }), _) => {
+            (Some(Exposed { region, len, access: RemoteAccess::Registered(registration) }), _) => {
                 registration.release()?;
                 Ok(Withdrawal::Done(ManuallyDrop::into_inner(region), len))
             }
-            (Some(exposed @ Exposed { door: Door::Window, .. }), Some(window)) => {
-                self.exposed = Some(Exposed { door: Door::Closing, ..exposed });
+            (Some(exposed @ Exposed { access: RemoteAccess::Window, .. }), Some(window)) => {
+                self.exposed = Some(Exposed { access: RemoteAccess::Closing, ..exposed });
                 Ok(Withdrawal::Invalidate(window.key))
             }
             (exposed, _) => {
@@ -148,7 +151,7 @@ impl Slot {
     /// Whether `key` is that of an open window, which this end has not begun to close.
     pub(crate) fn is_open_under(&self, key: u32) -> bool {
         self.window.as_ref().is_some_and(|window| window.key == key)
-            && matches!(self.exposed, Some(Exposed { door: Door::Window, .. }))
+            && matches!(self.exposed, Some(Exposed { access: RemoteAccess::Window, .. }))
     }
 
     /// # Safety
@@ -161,10 +164,10 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.window = None;
-        if let Some(Exposed { region, door, .. }) = self.exposed.take() {
-            let is_shut = match door {
-                Door::Registered(registration) => registration.release().is_ok(),
-                Door::Window | Door::Closing => true,
+        if let Some(Exposed { region, access, .. }) = self.exposed.take() {
+            let is_shut = match access {
+                RemoteAccess::Registered(registration) => registration.release().is_ok(),
+                RemoteAccess::Window | RemoteAccess::Closing => true,
             };
             if is_shut {
                 drop(ManuallyDrop::into_inner(region));

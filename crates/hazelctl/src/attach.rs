@@ -11,7 +11,7 @@ use hazel_service::{Address, Causes, Failure, announce};
 use serde::Serialize;
 use std::path::PathBuf;
 
-use crate::handover::{Guest, Handover, Instructions, OWN_HOST_NAME};
+use crate::handover::{Handover, HostGrant, Instructions, OWN_HOST_NAME};
 use crate::host::{self, SecretOptions};
 use crate::options::daemon_address;
 use crate::report::{self, Format};
@@ -74,13 +74,13 @@ pub(crate) fn nqn(volume: &Volume) -> Nqn {
 }
 
 /// A tenant's session, and a gateway that the tenant accepts.
-pub(crate) struct Gate {
+pub(crate) struct AttestedGateway {
     pub(crate) session: Session,
     pub(crate) gateway: Gateway,
     peer: Peer,
 }
 
-impl Gate {
+impl AttestedGateway {
     pub(crate) async fn pass(target: &Target) -> Result<Self, Failure> {
         let session = target.session(&[Role::Tenant]).await?;
         let gateway = Gateway::needed(target, &session.identity)?;
@@ -127,7 +127,7 @@ impl Gate {
         work: impl AsyncFnOnce(&mut Self, &Attachment, OpenResponse) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let rival = volume.attachments.iter().find(|it| it.machine != self.key());
-        if let Some(rival) = rival.filter(|rival| !(volume.traits.read_only && rival.shared)) {
+        if let Some(rival) = rival.filter(|rival| !(volume.settings.read_only && rival.shared)) {
             let (name, machine) = (&volume.name, self.session.machine_name(rival.machine));
             return Err(Failure::new(format!(
                 "volume {name:?} is attached to machine {machine:?}, which may be writing to it"
@@ -196,7 +196,7 @@ pub(crate) async fn end(
 impl Attach {
     pub(crate) async fn run(&self, target: &Target) -> Result<(), Failure> {
         hazel_service::harden()?;
-        let mut gate = Gate::pass(target).await?;
+        let mut gate = AttestedGateway::pass(target).await?;
         let (volume, key) = (gate.session.volume(&self.volume)?, gate.key());
         let present = volume.attachment_to(key);
         // What is left out stays as it was, so that a unit can run this at every boot.
@@ -235,15 +235,16 @@ impl Attach {
         let mut connect: Vec<_> =
             portals.iter().map(|portal| hazel_local::connect_command(portal, &subsystem)).collect();
         if let Some((name, rule)) = &host {
-            instructions = self.handover.instruct(target, &Guest { name, rule, subsystem }, &portals)?;
+            instructions = self.handover.instruct(target, &HostGrant { name, rule, subsystem }, &portals)?;
             notes.extend(instructions.notes.drain(..).chain(host::kernel_warning(rule)));
             connect
                 .iter_mut()
                 .zip(&*instructions.options)
                 .for_each(|(words, options)| words.extend_from_slice(options));
         }
-        let was_durable =
-            volume.traits.strict || volume.traits.read_only || volume.attachments.iter().all(|it| it.shared);
+        let was_durable = volume.settings.strict
+            || volume.settings.read_only
+            || volume.attachments.iter().all(|it| it.shared);
         let attached = Attached {
             nqn: nqn(&volume).to_string(),
             gateway: gate.session.machine_name(key),
@@ -257,7 +258,7 @@ impl Attach {
         if self.format.json { report::print_json(&attached) } else { attached.print(&volume) }
     }
 
-    async fn check_idle(&self, gate: &Gate, volume: &Volume) -> Result<(), Failure> {
+    async fn check_idle(&self, gate: &AttestedGateway, volume: &Volume) -> Result<(), Failure> {
         match gate.gateway.status_of(volume, true).await?.and_then(|status| status.hosts.into_iter().next()) {
             Some(host) => Err(Failure::new(format!(
                 "host {host:?} is connected; disconnect it before the volume's sharing changes"

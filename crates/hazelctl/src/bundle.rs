@@ -6,12 +6,12 @@ use std::path::{Component, Path, PathBuf};
 
 use clap::Args;
 use hazel_control::{IdentityConfig, KeySource, Private, Role};
-use hazel_remote::Place;
+use hazel_remote::DiskPaths;
 use hazel_service::{Address, Failure, announce, config, files};
 
 use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, SERVICES, TRUSTED, config_name};
 use crate::keys::{self, STORE_KEY};
-use crate::made::Made;
+use crate::new_files::NewFiles;
 use crate::options::{control_address, daemon_address, usable_address};
 use crate::session::Target;
 
@@ -72,7 +72,7 @@ impl Bundle {
         local.allow_plaintext |= self.allow_plaintext;
         crate::options::check_new_gateway(&local)?;
 
-        let mut made = Made::default();
+        let mut made = NewFiles::default();
         made.tree(self.out.clone())?;
         // A bundle has to carry its keys to its machine.
         let key_directory = deployment.needed_kbs()?.identity.key_directory();
@@ -107,10 +107,10 @@ impl Bundle {
         }
 
         let part = self.part(dir, Role::Remote, &remote, &remote.identity, &sealed[2])?;
-        [&remote.anchor, &remote.anchor.with_added_extension("removed"), &remote.shelf]
+        [&remote.anchor, &remote.anchor.with_added_extension("removed"), &remote.pool_dir]
             .iter()
             .try_for_each(|path| part.copy(path))?;
-        for anchor in Place::anchor_files(&remote.resolve(&part.to.join(REMOTE_CONFIG))) {
+        for anchor in DiskPaths::anchor_files(&remote.resolve(&part.to.join(REMOTE_CONFIG))) {
             if sealed[2].machine_key.is_some() && !anchor.starts_with(&part.to) {
                 return Err(Failure::usage(format!(
                     "{anchor:?} is under this machine's key; move it into the deployment first"
@@ -122,7 +122,7 @@ impl Bundle {
                 .map(|_| hazel_remote::reseal_anchor(&anchor, &sealed[2], &part.identity))
                 .transpose()?;
         }
-        Place::all(&deployment.needed_remote()?)?.iter().try_for_each(|place| part.link(&place.disk))?;
+        DiskPaths::all(&deployment.needed_remote()?)?.iter().try_for_each(|place| part.link(&place.disk))?;
         // The original loses its settings before the bundle gains them, so wherever this is killed, only one can start.
         for file in SERVICES.map(|role| dir.join(config_name(role))) {
             made.rename(file.clone(), config::bundled(&file))?;

@@ -120,7 +120,8 @@ impl<'a> Deployment<'a> {
 
     /// Keeps all of its services from starting, and fails if one runs, until the result is dropped.
     pub(crate) fn lock_stopped(self) -> Result<Vec<File>, Failure> {
-        let places = self.remote()?.as_ref().map(hazel_remote::Place::all).transpose()?.unwrap_or_default();
+        let places =
+            self.remote()?.as_ref().map(hazel_remote::DiskPaths::all).transpose()?.unwrap_or_default();
         let store = self.kbs()?.filter(|kbs| !kbs.is_shared()).map(|kbs| kbs.directory);
         let lock_file = |path: PathBuf| {
             let file = File::open(&path)

@@ -46,7 +46,7 @@ pub(crate) struct Instructions {
 }
 
 /// One host of one volume.
-pub(crate) struct Guest<'a> {
+pub(crate) struct HostGrant<'a> {
     pub(crate) name: &'a Nqn,
     pub(crate) rule: &'a HostRule,
     pub(crate) subsystem: Nqn,
@@ -60,30 +60,30 @@ impl Handover {
     pub(crate) fn instruct(
         &self,
         target: &Target,
-        guest: &Guest,
+        grant: &HostGrant,
         portals: &[Portal],
     ) -> Result<Instructions, Failure> {
         let (mut all, known_id) =
-            (Instructions::default(), self.host_id.or_else(|| id_on_this_machine(guest.name)));
+            (Instructions::default(), self.host_id.or_else(|| id_on_this_machine(grant.name)));
         for portal in portals {
-            let secrets = guest.rule.credentials();
+            let secrets = grant.rule.credentials();
             // Linux pairs each name with one ID. A name that nvme-cli has made is a machine's own, and goes with the
             // ID that nvme-cli finds there. Any other needs one that differs from that, and so does a config file.
             let has_config = secrets.is_some() && !portal.needs_tls && !self.print_secrets;
-            let needs_id = has_config || !guest.name.as_str().starts_with(UUID_PREFIX);
-            let id = known_id.or_else(|| needs_id.then(|| id_from(guest.name)));
-            let mut options = words(["--hostnqn", guest.name.as_str()]);
+            let needs_id = has_config || !grant.name.as_str().starts_with(UUID_PREFIX);
+            let id = known_id.or_else(|| needs_id.then(|| id_from(grant.name)));
+            let mut options = words(["--hostnqn", grant.name.as_str()]);
             options.extend(id.into_iter().flat_map(|id| words(["--hostid", &id.to_string()])));
             match secrets {
                 None => {}
                 Some(secrets) if self.print_secrets => options.extend(secret_options(secrets, portal)),
-                Some(secrets) if portal.needs_tls => self.hand_tls_key(target, guest, secrets, &mut all)?,
+                Some(secrets) if portal.needs_tls => self.hand_tls_key(target, grant, secrets, &mut all)?,
                 Some(secrets) => {
-                    let config = nvme_config(guest, id.unwrap_or_default(), secrets, portal);
+                    let config = nvme_config(grant, id.unwrap_or_default(), secrets, portal);
                     let file =
-                        self.save(target, guest, &format!("{}.json", all.options.len()), &config, &mut all)?;
+                        self.save(target, grant, &format!("{}.json", all.options.len()), &config, &mut all)?;
                     options.extend(words(["--config", &file]));
-                    note_timeout(guest, &mut all);
+                    note_timeout(grant, &mut all);
                 }
             }
             if known_id != id {
@@ -108,15 +108,15 @@ impl Handover {
     fn hand_tls_key(
         &self,
         target: &Target,
-        guest: &Guest,
+        grant: &HostGrant,
         secrets: &Credentials,
         all: &mut Instructions,
     ) -> Result<(), Failure> {
         if all.prepare.is_empty() {
             let line = Zeroizing::new(
-                [&TlsKey::of(secrets).psk(guest.name, &guest.subsystem).expose(), "\n"].concat(),
+                [&TlsKey::of(secrets).psk(grant.name, &grant.subsystem).expose(), "\n"].concat(),
             );
-            let file = self.save(target, guest, "psk", line.as_bytes(), all)?;
+            let file = self.save(target, grant, "psk", line.as_bytes(), all)?;
             all.prepare.push(words(["nvme", "tls-key", "--import", "--keyfile", &file]));
             all.notes.push(
                 "note: for TLS, the host needs Linux 6.12, nvme-cli 2.13 and a running tlshd, and imports its key after each boot".into(),
@@ -129,7 +129,7 @@ impl Handover {
     fn save(
         &self,
         target: &Target,
-        guest: &Guest,
+        grant: &HostGrant,
         ending: &str,
         contents: &[u8],
         all: &mut Instructions,
@@ -138,8 +138,8 @@ impl Handover {
             Some(dir) => dir.clone(),
             None => crate::keys::usual_place(target.dir.as_deref(), "--out DIR")?.join("hosts"),
         };
-        let volume = guest.subsystem.as_str().trim_start_matches(UUID_PREFIX);
-        let path = dir.join(format!("{volume:.8}-{:.8}.{ending}", id_from(guest.name).to_string()));
+        let volume = grant.subsystem.as_str().trim_start_matches(UUID_PREFIX);
+        let path = dir.join(format!("{volume:.8}-{:.8}.{ending}", id_from(grant.name).to_string()));
         let text = path
             .to_str()
             .ok_or_else(|| Failure::usage(format!("{path:?} is not UTF-8; give another --out")))?
@@ -156,8 +156,8 @@ fn note_once(all: &mut Instructions, note: String) {
     }
 }
 
-fn note_timeout(guest: &Guest, all: &mut Instructions) {
-    let find = format!("grep -lxF {} /sys/class/nvme/*/subsysnqn", shell_word(guest.subsystem.as_str()));
+fn note_timeout(grant: &HostGrant, all: &mut Instructions) {
+    let find = format!("grep -lxF {} /sys/class/nvme/*/subsysnqn", shell_word(grant.subsystem.as_str()));
     let note = "note: beside --config, nvme-cli 2.13 drops --ctrl-loss-tmo, so there also run";
     note_once(all, format!("{note}: for f in $({find}); do echo -1 >\"${{f%/*}}/ctrl_loss_tmo\"; done"));
 }
@@ -175,7 +175,7 @@ fn secret_options(secrets: &Credentials, portal: &Portal) -> Vec<String> {
 }
 
 /// The file that `nvme connect --config` takes. Some versions connect to all that it lists, so it has one portal.
-fn nvme_config(guest: &Guest, id: Uuid, secrets: &Credentials, portal: &Portal) -> SecretBuffer {
+fn nvme_config(grant: &HostGrant, id: Uuid, secrets: &Credentials, portal: &Portal) -> SecretBuffer {
     #[derive(Serialize)]
     struct Host<'a> {
         hostnqn: &'a str,
@@ -200,8 +200,8 @@ fn nvme_config(guest: &Guest, id: Uuid, secrets: &Credentials, portal: &Portal) 
     let (dhchap_key, dhchap_ctrl_key) = (&*secrets.host().expose(), &*secrets.controller().expose());
     let (transport, traddr, trsvcid) = (&portal.transport, &portal.host, portal.port.to_string());
     let ports = [Port { transport, traddr, trsvcid, reconnect_delay: 2, dhchap_key, dhchap_ctrl_key }];
-    let subsystems = [Subsystem { nqn: guest.subsystem.as_str(), ports }];
-    SecretBuffer::json(&[Host { hostnqn: guest.name.as_str(), hostid: id, dhchap_key, subsystems }])
+    let subsystems = [Subsystem { nqn: grant.subsystem.as_str(), ports }];
+    SecretBuffer::json(&[Host { hostnqn: grant.name.as_str(), hostid: id, dhchap_key, subsystems }])
 }
 
 /// The ID that this machine pairs with a name: in a connection that it has, or else as its own.

@@ -13,7 +13,7 @@ use hazel_service::{Failure, announce, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
-use crate::handover::{Guest, Handover};
+use crate::handover::{Handover, HostGrant};
 use crate::report::{self, Format};
 use crate::services::{self, Gateway, WORK_TIME, answer};
 use crate::session::{Session, Target, key_here};
@@ -126,9 +126,9 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Some(_) => {}
     }
     if let (Command::Allow { handover, .. }, Some(rule)) = (&command, &rule) {
-        let guest = Guest { name: nqn, rule, subsystem: crate::attach::nqn(&volume) };
+        let grant = HostGrant { name: nqn, rule, subsystem: crate::attach::nqn(&volume) };
         let portals = portals(target, &session, &volume, home.is_some()).await?;
-        print_options(target, handover, &guest, &subject, &portals)?;
+        print_options(target, handover, &grant, &subject, &portals)?;
     }
     let is_configured = home.as_ref().is_some_and(|local| local.allowed_hosts.contains(&host.nqn));
     if rule == Some(HostRule::Denied) && old.is_none() && !is_configured {
@@ -172,14 +172,14 @@ async fn portals(
 fn print_options(
     target: &Target,
     handover: &Handover,
-    guest: &Guest,
+    grant: &HostGrant,
     subject: &str,
     portals: &[Portal],
 ) -> Result<(), Failure> {
     // The options for TLS are the same wherever the gateway is.
     let anywhere = [Portal { needs_tls: true, ..Portal::default() }];
     let shown = if portals.is_empty() { &anywhere } else { portals };
-    let instructions = handover.instruct(target, guest, shown)?;
+    let instructions = handover.instruct(target, grant, shown)?;
     if instructions.prepare.is_empty() {
         announce(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
     } else {
@@ -191,15 +191,15 @@ fn print_options(
         if shown.len() > 1 {
             announce(report::plain(&format!("for -t {transport} -a {host} -s {port},")));
         }
-        let tls = if *needs_tls && guest.rule.credentials().is_some() { " --tls" } else { "" };
+        let tls = if *needs_tls && grant.rule.credentials().is_some() { " --tls" } else { "" };
         announce(format_args!("{}{tls}", *Zeroizing::new(report::command(options))));
     }
-    instructions.notes.iter().chain(&kernel_warning(guest.rule)).for_each(announce);
+    instructions.notes.iter().chain(&kernel_warning(grant.rule)).for_each(announce);
     if portals.is_empty() {
         announce(
             "note: `hazelctl attach VOLUME --host NQN` gives the whole command, also for loopback or plaintext",
         );
-    } else if guest.rule.credentials().is_none() && portals.iter().any(|portal| portal.needs_tls) {
+    } else if grant.rule.credentials().is_none() && portals.iter().any(|portal| portal.needs_tls) {
         announce(
             "warning: without secrets it cannot use TLS, so off loopback it is refused unless local.toml has allow_plaintext = true",
         );

@@ -12,7 +12,7 @@ use crate::credential::Recipient;
 use crate::deployment::{KBS_CONFIG, SERVICES, TRUSTED, config_name};
 use crate::hardware::{self, Hardware};
 use crate::keys::{self, STORE_KEY};
-use crate::made::Made;
+use crate::new_files::NewFiles;
 use crate::options::{control_address, daemon_address, dialled, usable_address};
 use crate::report::{self, Format};
 use crate::services;
@@ -138,7 +138,7 @@ impl Enrolment {
                 "a service needs --out DIR and --listen ADDR, and takes no --public-key",
             ));
         };
-        let (mut made, mut undo, file) = (Made::default(), Vec::new(), dir.join(config_name(role)));
+        let (mut made, mut undo, file) = (NewFiles::default(), Vec::new(), dir.join(config_name(role)));
         let _lock = made.claim(dir)?;
         made.trusted(dir)?;
         let files = self.hardware.identity(role, self.hardware.seal && role != Role::Kbs)?;
@@ -179,7 +179,7 @@ impl Enrolment {
         role: Role,
         identity: IdentityConfig,
         file: &Path,
-        made: &mut Made,
+        made: &mut NewFiles,
     ) -> Result<(), Failure> {
         let brokers = || match target.broker.is_empty() {
             false => Ok(target.broker.clone()),

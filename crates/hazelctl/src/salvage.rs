@@ -10,7 +10,7 @@ use hazel_control::{Occasion, Role};
 use hazel_core::{DeviceId, Protection, SECTOR_SIZE, SoftwareCipher, Stripes};
 use hazel_kbs::Kbs;
 use hazel_local::KeyRing;
-use hazel_remote::{DiskFile, Examined, Place};
+use hazel_remote::{DiskFile, DiskPaths, Examined};
 use hazel_service::{Failure, announce};
 use hazel_store::{Salvaged, Verdict};
 use serde::Serialize;
@@ -121,10 +121,10 @@ impl Salvage {
         owner.session.apply([Change::AddDevice { id, name: Some(name.parse()?) }]).await
     }
 
-    fn choose(&self, owner: &Owner) -> Result<(Place, DeviceId), Failure> {
+    fn choose(&self, owner: &Owner) -> Result<(DiskPaths, DeviceId), Failure> {
         let found = match (&self.disk, &owner.places()?[..]) {
             (Some(disk), _) => match (owner.find(disk)?, owner.device_named(disk).zip(self.path.as_ref())) {
-                (None, Some((id, path))) => (Place::on_shelf(&owner.config, id, path)?, Some(id)),
+                (None, Some((id, path))) => (DiskPaths::in_pool(&owner.config, id, path)?, Some(id)),
                 (Some(_), Some(_)) => {
                     return Err(Failure::usage(format!(
                         "this machine knows where disk {disk:?} is; leave --path out"
@@ -165,7 +165,7 @@ impl Salvage {
             let Some(member) = volume.devices.iter().position(|id| *id == device) else { continue };
             let (stripes, mut found) = (Stripes::over(volume.devices.len()), None);
             let keyless = std::cell::Cell::new(0);
-            let store = store.as_ref().filter(|_| volume.traits.protection != Protection::None);
+            let store = store.as_ref().filter(|_| volume.settings.protection != Protection::None);
             if let Some(keys) = store.and_then(|store| store.owners_keys(volume.id)) {
                 let ring = KeyRing::new(SoftwareCipher::default(), keys);
                 let opens = async |sector, seal: &_, data: &_| {

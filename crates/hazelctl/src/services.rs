@@ -52,13 +52,13 @@ pub(crate) fn explain_silence(error: &BrokerError) -> String {
     if is_refused_connection(&cause) { CallError::NotRunning.to_string() } else { cause }
 }
 
-/// What a call returns, or why it does not. `patience` is for a service that is alive, but sends and takes nothing.
+/// What a call returns, or why it does not. `time_limit` is for a service that is alive, but sends and takes nothing.
 pub(crate) async fn answer<T>(
-    patience: Duration,
+    time_limit: Duration,
     call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
 ) -> Result<T, CallError> {
     let status =
-        match hazel_control::while_progressing(patience, call).await.map_err(|_| CallError::Silent)? {
+        match hazel_control::while_progressing(time_limit, call).await.map_err(|_| CallError::Silent)? {
             Ok(answer) => return Ok(answer.into_inner()),
             Err(status) => status,
         };

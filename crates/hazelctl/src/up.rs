@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_catalog::Volume;
-use hazel_control::{Broker, Fingerprint, Follower, Identity, IdentityConfig, Peer, Role};
+use hazel_control::{Broker, CatalogWatcher, Fingerprint, Identity, IdentityConfig, Peer, Role};
 use hazel_core::{DeviceId, Inspect, SealedDevice, random_bytes};
 use hazel_kbs::Running;
-use hazel_link::{Hello, Hosts, Refusal, VolumeFacts, WriterName};
+use hazel_link::{Hello, Hosts, SessionRefusal, VolumeFacts, WriterName};
 use hazel_local::{Connected, Connector, Ports, Problem, VolumeFailure};
-use hazel_remote::{DeviceVolume, Place, Shelf, Unserved};
+use hazel_remote::{DeviceVolume, DiskPaths, DiskPool, Unserved};
 use hazel_service::{Address, Failure, Shutdown, Size, config};
 
 use crate::deployment::{self, Deployment, config_name};
@@ -55,26 +55,26 @@ async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdow
     options.set_access(&mut local);
     let ports = ports.map_or_else(|| Ports::open(&local), Ok)?;
 
-    let (mut running, mut housemates) = (None, Vec::new());
+    let (mut running, mut colocated) = (None, Vec::new());
     if let Some(kbs) = &kbs {
         let identity = Identity::load(&kbs.identity, Role::Kbs)?;
-        housemates.push(identity.as_peer()?);
+        colocated.push(identity.as_peer()?);
         running = Running::start(kbs, identity, shutdown).await?;
         if running.is_none() {
             return Ok(());
         }
     }
-    let server = follower(running.as_ref(), &remote.identity, Role::Remote, &remote.kbs)
+    let server = watcher(running.as_ref(), &remote.identity, Role::Remote, &remote.kbs)
         // Both files have a `kbs`.
         .map_err(|failure| config::trace(failure, &[options.dir.join(config_name(Role::Remote))]))?;
-    let gateway = follower(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
-    housemates.push(server.identity().as_peer()?);
-    let serving = Shelf::serve(&remote, server, shutdown, async |shelf| {
+    let gateway = watcher(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
+    colocated.push(server.identity().as_peer()?);
+    let serving = DiskPool::serve(&remote, server, shutdown, async |pool| {
         let hop = Hop {
-            shelf,
+            pool,
             machine: gateway.key(),
-            housemates: &housemates,
-            patience: local.patience(),
+            colocated: &colocated,
+            time_limit: local.time_limit(),
             attach: DeviceVolume::attach,
         };
         hazel_local::serve(&local, gateway.clone(), ports, &hop, shutdown).await
@@ -85,12 +85,12 @@ async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdow
     }
 }
 
-fn follower(
+fn watcher(
     broker: Option<&Running>,
     files: &IdentityConfig,
     role: Role,
     elsewhere: &[Address],
-) -> Result<Arc<Follower>, Failure> {
+) -> Result<Arc<CatalogWatcher>, Failure> {
     let identity = Identity::load(files, role)?;
     let broker = match broker {
         Some(running) => Broker::in_process(running.kbs(), identity.as_peer()?)?,
@@ -99,16 +99,16 @@ fn follower(
             Broker::remote(elsewhere, &identity).map_err(Failure::usage)?
         }
     };
-    Ok(Follower::new(broker, identity))
+    Ok(CatalogWatcher::new(broker, identity))
 }
 
 /// From the gateway straight to the disks.
 struct Hop<'a, D> {
-    shelf: &'a Arc<Shelf>,
+    pool: &'a Arc<DiskPool>,
     /// The gateway's key.
     machine: Fingerprint,
-    housemates: &'a [Peer],
-    patience: Duration,
+    colocated: &'a [Peer],
+    time_limit: Duration,
     /// It gives a name to the type of a handle.
     attach: fn(&DeviceVolume, Duration) -> D,
 }
@@ -116,14 +116,14 @@ struct Hop<'a, D> {
 /// A part of a volume, whose requests fail once this is dropped.
 struct Part {
     volume: DeviceVolume,
-    shelf: Arc<Shelf>,
+    pool: Arc<DiskPool>,
     device: DeviceId,
 }
 
 impl Part {
     fn problem(&self) -> Option<Problem> {
         self.volume.problem().map(|refusal| match refusal {
-            Refusal::Recovering => Problem::Waiting(self.shelf.outage(self.device)),
+            SessionRefusal::Recovering => Problem::Waiting(self.pool.outage(self.device)),
             other => VolumeFailure::Refused(other).into(),
         })
     }
@@ -149,31 +149,31 @@ impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
         let shared = volume.attachment_to(self.machine).is_some_and(|attachment| attachment.shared);
         let (taken, welcome) = loop {
             let hello = Hello { volume: volume.id, writer, resume: None, shared, hosts: hosts() };
-            match self.shelf.take(volume, expected.device, self.machine, hello).await {
+            match self.pool.take(volume, expected.device, self.machine, hello).await {
                 Ok(taken) => break taken,
-                Err(Unserved::Refused(Refusal::LostWrites)) => waiting(Problem::LostWrites),
+                Err(Unserved::Refused(SessionRefusal::LostWrites)) => waiting(Problem::LostWrites),
                 Err(Unserved::Refused(refusal)) => waiting(Problem::Waiting(refusal.to_string())),
                 Err(Unserved::Disk(cause)) => waiting(Problem::Waiting(cause)),
             }
             tokio::time::sleep(RETRY).await;
         };
-        let part = Part { volume: taken.clone(), shelf: self.shelf.clone(), device: expected.device };
+        let part = Part { volume: taken.clone(), pool: self.pool.clone(), device: expected.device };
         if !welcome.facts.satisfies(expected) {
             return Err(VolumeFailure::Mismatch { expected, found: welcome.facts }.into());
         }
         // Nothing is resent on this hop, so nothing has to be saved.
-        let (released, attach, patience) = (Shutdown::new(), self.attach, self.patience);
+        let (released, attach, time_limit) = (Shutdown::new(), self.attach, self.time_limit);
         released.request();
         Ok(Connected {
-            open: Arc::new(move || attach(&taken, patience)),
+            open: Arc::new(move || attach(&taken, time_limit)),
             problem: Box::new(move || part.problem()),
             released,
             kept_all: welcome.kept_all,
         })
     }
 
-    fn housemates(&self) -> &[Peer] {
-        self.housemates
+    fn colocated(&self) -> &[Peer] {
+        self.colocated
     }
 }
 
@@ -211,7 +211,11 @@ fn check_settings(
     )?;
     same("--disk", options.disk.as_deref().map(resolved), remote.disk.as_deref().map(resolved))?;
     if options.emulate_metadata {
-        same("--emulate-metadata", Some(true), Place::all(remote)?.first().map(Place::emulates_metadata))?;
+        same(
+            "--emulate-metadata",
+            Some(true),
+            DiskPaths::all(remote)?.first().map(DiskPaths::emulates_metadata),
+        )?;
     }
     Ok(())
 }
@@ -224,8 +228,8 @@ async fn check_first_volume(options: &Options) -> Result<(), Failure> {
         Target { dir: Some(options.dir.clone()), ..Target::default() }.session(&[Role::Tenant]).await?;
     let volume = session.volume(&hazel_local::FIRST_VOLUME.parse()?).ok();
     same("--size", options.size, volume.as_ref().map(|volume| Size::new(volume.size)))?;
-    same("--protection", options.protection, volume.as_ref().map(|volume| volume.traits.protection))?;
-    same("--strict", options.strict.then_some(true), volume.map(|volume| volume.traits.strict))
+    same("--protection", options.protection, volume.as_ref().map(|volume| volume.settings.protection))?;
+    same("--strict", options.strict.then_some(true), volume.map(|volume| volume.settings.strict))
 }
 
 fn same<T: PartialEq + Display>(flag: &str, given: Option<T>, stored: Option<T>) -> Result<(), Failure> {

@@ -7,7 +7,7 @@ use hazel_core::{Seal, SealedDevice};
 use hazel_link::Client;
 use hazel_nvmf::host::{Controller, Options};
 use hazel_rt::sleep;
-use hazel_tests::PATIENCE;
+use hazel_tests::TIME_LIMIT;
 
 use super::link::{session, subsystem, variable};
 use super::{IPS, endpoint, objects, options, run};
@@ -20,7 +20,7 @@ fn held(pid: u32) -> [usize; 6] {
 
 /// Waits until the two processes hold no connection, and returns what they do hold.
 async fn at_rest(expected: Option<[[usize; 6]; 2]>) -> [[usize; 6]; 2] {
-    let (deadline, mut last) = (Instant::now() + PATIENCE, None);
+    let (deadline, mut last) = (Instant::now() + TIME_LIMIT, None);
     loop {
         sleep(Duration::from_millis(200)).await;
         let now = [variable("REMOTE_PID"), std::process::id()].map(held);

@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use hazel_buf::Buf;
 use hazel_nvmf::host::{IoQueue, Options};
 use hazel_nvmf::{Endpoint, Nqn, Payload, Transport, opcode};
-use hazel_tests::{PATIENCE, SECTOR};
+use hazel_tests::{SECTOR, TIME_LIMIT};
 
 use crate::passes;
 
@@ -35,11 +35,11 @@ fn endpoint(ip: [u8; 4], port: u16) -> Endpoint {
 }
 
 fn options(subsystem: Nqn) -> Options {
-    Options { keep_alive_timeout: PATIENCE, connect_timeout: PATIENCE, ..Options::new(subsystem) }
+    Options { keep_alive_timeout: TIME_LIMIT, connect_timeout: TIME_LIMIT, ..Options::new(subsystem) }
 }
 
 fn run<T>(test: impl Future<Output = T>) -> T {
-    hazel_rt::block_on(async { hazel_rt::timeout(4 * PATIENCE, test).await })
+    hazel_rt::block_on(async { hazel_rt::timeout(4 * TIME_LIMIT, test).await })
         .expect("io_uring works")
         .expect("the test ends")
 }

@@ -10,7 +10,7 @@ use hazel_nvmf::target::{
 };
 use hazel_nvmf::{Command, Nqn, Payload, Status, Uuid, opcode};
 use hazel_rt::{Workers, sleep};
-use hazel_tests::{PATIENCE, SECTOR};
+use hazel_tests::{SECTOR, TIME_LIMIT};
 use parking_lot::Mutex;
 
 use super::{IPS, endpoint, objects, options, run, write_and_read_back};
@@ -62,7 +62,7 @@ impl Fixture {
     fn new(limits: Limits) -> Self {
         let workers = Workers::start("target", 1).expect("a worker");
         let limits =
-            Limits { handshake_time: PATIENCE, receive_time: PATIENCE, send_time: PATIENCE, ..limits };
+            Limits { handshake_time: TIME_LIMIT, receive_time: TIME_LIMIT, send_time: TIME_LIMIT, ..limits };
         let target = Target::new(limits, workers.handles()).expect("a target");
         let listener = Listener::rdma(([0; 4], 0).into()).expect("a port");
         let port = target.listen(listener).expect("a listener").port();
@@ -124,7 +124,7 @@ fn each_peer_has_its_own_domain_and_limit_and_refusals_are_logged() {
 
         drop(first);
         while connect(IPS[0]).await.is_err() {
-            sleep(PATIENCE / 1000).await;
+            sleep(TIME_LIMIT / 1000).await;
         }
     });
     let log = std::fs::read_to_string(log).unwrap();

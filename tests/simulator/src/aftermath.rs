@@ -46,7 +46,7 @@ impl World {
             self.disk.enlarge();
         }
         // Whatever was held up has arrived by then, and whatever was lost has been given up on.
-        let settling = LONGEST_STALL + LONGEST_DELAY + 3 * self.plan.patience;
+        let settling = LONGEST_STALL + LONGEST_DELAY + 3 * self.plan.time_limit;
         self.sim.sleep(settling).await;
         if self.gateway.borrow().as_ref().is_some_and(|gateway| gateway.needs_restart.get()) {
             self.end_gateway();

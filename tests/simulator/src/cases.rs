@@ -8,7 +8,7 @@ use hazel_control::Fingerprint;
 use hazel_core::{
     IoError, Key, KeyId, Layout, Protection, SECTOR_SIZE, Seal, SealedDevice, Tag, Version, VolumeId,
 };
-use hazel_link::{Hello, Refusal, Resume, WriterName};
+use hazel_link::{Hello, Resume, SessionRefusal, WriterName};
 use hazel_nvmf::host::{self, Completion};
 use hazel_nvmf::{Command, Payload};
 use hazel_remote::Session;
@@ -102,7 +102,8 @@ fn an_unprotected_sector_that_a_failed_flush_drops_keeps_its_old_value() {
         world.disk.faults.flushes.strike_next();
         let _ = tenant.flush().await;
         world.sim.sleep(Duration::from_secs(2)).await;
-        let store = world.server.borrow().as_ref().unwrap().serving.get().unwrap().keeper.store().unwrap();
+        let store =
+            world.server.borrow().as_ref().unwrap().serving.get().unwrap().supervisor.store().unwrap();
         let data = store.volume(VOLUME).unwrap().read(0, &mut [Seal::LOST; 8]).await?;
         assert!(data.chunks(SECTOR_SIZE).all(|sector| sector.iter().any(|&byte| byte != 0)));
         Ok(())
@@ -123,7 +124,10 @@ fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
         };
         let dead = sessions.arrival();
         let (_, welcome) = sessions.admit(sessions.arrival(), MACHINE, hello(2, None)).await.unwrap();
-        assert_eq!(sessions.admit(dead, MACHINE, hello(1, None)).await.err(), Some(Refusal::Overtaken));
+        assert_eq!(
+            sessions.admit(dead, MACHINE, hello(1, None)).await.err(),
+            Some(SessionRefusal::Overtaken)
+        );
         assert!(
             sessions
                 .admit(
@@ -161,7 +165,7 @@ fn a_repeated_hello_is_not_welcomed_under_a_name_that_was_never_anchored() {
         let resume = Some(Resume { has_unsent: false, writer: WriterName(2), mark, salvaged_at: 0 });
         world.disk.faults.writes.strike_next();
         let answers = futures_lite::future::zip(admit(3, resume), admit(3, resume)).await;
-        assert_eq!(answers, (Err(Refusal::Recovering), Err(Refusal::Recovering)));
+        assert_eq!(answers, (Err(SessionRefusal::Recovering), Err(SessionRefusal::Recovering)));
         Ok(())
     });
 }

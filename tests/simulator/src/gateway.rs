@@ -9,7 +9,7 @@ use std::time::Duration;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::Fingerprint;
 use hazel_core::{Clock, FlushMark, IoError, Key, Protection, Seal, SealedDevice, VolumeKeys};
-use hazel_link::{Hello, Hosts, Refusal, VolumeFacts, WriterName};
+use hazel_link::{Hello, Hosts, SessionRefusal, VolumeFacts, WriterName};
 use hazel_local::{LeasePool, Problem, ResendBudget, Resending, Sealing, Secrets, Uplink, VolumeFailure};
 use hazel_remote::{Direct, DirectSession};
 
@@ -101,14 +101,14 @@ impl World {
             self.watch(gateway, volume, move || {
                 watched
                     .problem()
-                    .filter(|&it| it != Refusal::Recovering)
+                    .filter(|&it| it != SessionRefusal::Recovering)
                     .map(|it| VolumeFailure::Refused(it).into())
             });
-            let hop = |_| Hop::Direct(Direct::new(session.clone(), self.clock(), plan.patience));
+            let hop = |_| Hop::Direct(Direct::new(session.clone(), self.clock(), plan.time_limit));
             return Some((0..plan.workers).map(hop).collect());
         }
         let facts = VolumeFacts { device: DEVICE, sectors: spec.sectors, protection: spec.protection };
-        let mut uplink = Uplink::new(spec.id, facts, writer, HOSTS, gateway.budget.clone(), plan.patience);
+        let mut uplink = Uplink::new(spec.id, facts, writer, HOSTS, gateway.budget.clone(), plan.time_limit);
         if let Some(saved) = self.saved_logs[volume].load() {
             self.sim.count(Event::SavedLogLoaded);
             uplink = uplink.restored(saved);
@@ -151,7 +151,7 @@ impl World {
         loop {
             match DirectSession::start(&server.serving.get()?.sessions, MACHINE, hello).await {
                 Ok((session, _)) => return Some(session),
-                Err(Refusal::LostWrites) => {
+                Err(SessionRefusal::LostWrites) => {
                     self.accept_loss(volume);
                     hello.hosts.accept_loss = true;
                 }
@@ -201,7 +201,7 @@ impl World {
             Arc::new(Secrets::new(keys, gateway.leases.clone()))
         });
         let cipher = RecordingCipher(self.checker.secrecy.clone());
-        Sealing::new(hop, cipher, secrets, self.clock(), self.plan.patience)
+        Sealing::new(hop, cipher, secrets, self.clock(), self.plan.time_limit)
     }
 
     pub(crate) fn end_gateway(&self) {

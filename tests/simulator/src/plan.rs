@@ -45,7 +45,7 @@ pub(crate) struct Plan {
     pub(crate) budgets: Budgets,
     pub(crate) resend_budget: usize,
     pub(crate) lease_size: u64,
-    pub(crate) patience: Duration,
+    pub(crate) time_limit: Duration,
     pub(crate) disk_latency: Duration,
     pub(crate) network_latency: Duration,
     /// One request in this many is a flush, and likewise for the others.
@@ -138,7 +138,7 @@ impl Plan {
             },
             resend_budget: random.pick(&[1, 20_000, 200_000, 1 << 24]),
             lease_size: random.pick(&[3, 7, 40, 1000, 1 << 28]),
-            patience: Duration::from_millis(random.pick(&[700, 3000, 25_000])),
+            time_limit: Duration::from_millis(random.pick(&[700, 3000, 25_000])),
             disk_latency: latency(),
             network_latency: latency(),
             flush_odds: random.pick(&[4, 12, 100]),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_core::{Clock, Key};
-use hazel_remote::{Keeper, Sessions};
+use hazel_remote::{Sessions, Supervisor};
 use hazel_store::{Blueprint, Disk, LastRun, OpenError, Store};
 
 use crate::anchor::SimAnchor;
@@ -28,7 +28,7 @@ pub(crate) struct Server {
 }
 
 pub(crate) struct Serving {
-    pub(crate) keeper: Arc<Keeper<SimDisk, SimAnchor>>,
+    pub(crate) supervisor: Arc<Supervisor<SimDisk, SimAnchor>>,
     pub(crate) sessions: Sessions<SimDisk, SimAnchor>,
     pub(crate) controllers: Controllers,
 }
@@ -67,16 +67,16 @@ impl World {
         });
     }
 
-    #[expect(clippy::arc_with_non_send_sync, reason = "the services share their keeper through an Arc")]
+    #[expect(clippy::arc_with_non_send_sync, reason = "the services share their supervisor through an Arc")]
     async fn serve(self: &Rc<Self>, server: &Server) -> Result<(), OpenError> {
-        let keeper = Arc::new(Keeper::default());
+        let supervisor = Arc::new(Supervisor::default());
         let opened = self
             .open(server, LastRun { acknowledged: None, may_have_lost_cache: self.may_have_lost_cache.get() })
             .await;
-        keeper.replace(Some(opened?));
-        let sessions = Sessions::new(keeper.clone());
+        supervisor.replace(Some(opened?));
+        let sessions = Sessions::new(supervisor.clone());
         server.serving.get_or_init(|| Serving {
-            keeper: keeper.clone(),
+            supervisor: supervisor.clone(),
             sessions,
             controllers: Controllers::default(),
         });
@@ -84,7 +84,9 @@ impl World {
             self.start_gateway();
         }
         let note_lost_cache = async || self.may_have_lost_cache.set(true);
-        keeper.run(&self.clock(), note_lost_cache, async |last_run| self.open(server, last_run).await).await
+        supervisor
+            .run(&self.clock(), note_lost_cache, async |last_run| self.open(server, last_run).await)
+            .await
     }
 
     async fn open(
@@ -176,7 +178,7 @@ impl World {
 
     /// What the process does on SIGTERM, before it ends.
     pub(crate) async fn wind_down_server(&self) {
-        let store = self.server.borrow().as_ref().and_then(|server| server.serving.get()?.keeper.store());
+        let store = self.server.borrow().as_ref().and_then(|server| server.serving.get()?.supervisor.store());
         if let Some(store) = store {
             let _ = self.clock().timeout(CLOSE_TIME, store.close()).await;
         }

@@ -1,4 +1,4 @@
-//! The NBD front door, against clients that other people wrote.
+//! The NBD front end, against clients that other people wrote.
 
 mod clients;
 mod faults;

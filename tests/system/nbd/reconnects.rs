@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use hazel_tests::{Deployment, Mode, PATIENCE, Port, Process, Service, isolated, wait_for};
+use hazel_tests::{Deployment, Mode, Port, Process, Service, TIME_LIMIT, isolated, wait_for};
 use serde_json::json;
 
 use super::{qemu_io, tool, uri, with_nbd};
@@ -45,7 +45,7 @@ impl<S: Read + Write> Raw<S> {
 
 fn over_tcp(address: &str) -> TcpStream {
     let stream = TcpStream::connect(address).expect("it listens");
-    stream.set_read_timeout(Some(PATIENCE)).expect("a socket");
+    stream.set_read_timeout(Some(TIME_LIMIT)).expect("a socket");
     stream
 }
 
@@ -96,7 +96,7 @@ fn nor_does_that_of_a_unix_socket() {
     deployment.try_init(&["--size", "128M", "--nbd", &format!("unix:{}", path.display())]).success();
     closed_backlog_is_dropped(&deployment, |timeout| {
         let stream = UnixStream::connect(&path).unwrap();
-        stream.set_write_timeout(timeout).and(stream.set_read_timeout(Some(PATIENCE))).unwrap();
+        stream.set_write_timeout(timeout).and(stream.set_read_timeout(Some(TIME_LIMIT))).unwrap();
         stream
     });
 }

@@ -10,7 +10,7 @@ use super::device::{HEADER_LEN, Tpm, Transport};
 use crate::AttestError;
 use crate::wire::Reader;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 const ST_NO_SESSIONS: u16 = 0x8001;
@@ -81,7 +81,7 @@ pub(super) struct Connection<'a> {
 
 impl<'a> Connection<'a> {
     pub(super) fn open(tpm: &'a Tpm) -> Result<Self, AttestError> {
-        Self::open_until(tpm, Instant::now() + PATIENCE)
+        Self::open_until(tpm, Instant::now() + TIME_LIMIT)
     }
 
     pub(super) fn open_until(tpm: &'a Tpm, deadline: Instant) -> Result<Self, AttestError> {

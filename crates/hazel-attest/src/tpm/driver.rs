@@ -91,9 +91,9 @@ mod tests {
     const MESSAGE: [u8; 10] = [0x80, 1, 0, 0, 0, 10, 0, 0, 0, 0];
 
     /// Returns the driver of a device, and the TPM's end of it.
-    fn start(name: &str, patience: Duration) -> io::Result<(Driver, UnixStream)> {
+    fn start(name: &str, time_limit: Duration) -> io::Result<(Driver, UnixStream)> {
         let (device, tpm) = UnixStream::pair()?;
-        Ok((Driver::start(Path::new(name), OwnedFd::from(device).into(), Instant::now() + patience)?, tpm))
+        Ok((Driver::start(Path::new(name), OwnedFd::from(device).into(), Instant::now() + time_limit)?, tpm))
     }
 
     #[test]

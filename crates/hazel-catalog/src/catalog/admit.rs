@@ -153,12 +153,12 @@ impl Catalog {
             Change::ConfirmFreed { device, volumes } => {
                 self.check_server(author, *device).map(|()| self.confirm_freed(*device, volumes))
             }
-            Change::CreateVolume { id, name, size, traits, disks } => {
-                by(&[Tenant]).and_then(|()| self.create_volume(author, *id, name, *size, *traits, disks))
+            Change::CreateVolume { id, name, size, settings, disks } => {
+                by(&[Tenant]).and_then(|()| self.create_volume(author, *id, name, *size, *settings, disks))
             }
             Change::GrowVolume { volume, size } => self.grow_volume(author, *volume, *size),
-            Change::SetTraits { volume, strict, read_only } => {
-                self.set_traits(author, *volume, *strict, *read_only)
+            Change::SetSettings { volume, strict, read_only } => {
+                self.set_settings(author, *volume, *strict, *read_only)
             }
             Change::SetLimits { volume, limits } => {
                 by(&[Admin]).and_then(|()| self.volume_mut(*volume, |_| true)).map(|it| it.limits = *limits)

@@ -4,7 +4,7 @@ use hazel_core::VolumeId;
 
 use super::volumes::check_size;
 use super::{Catalog, Member, Objection};
-use crate::{Attachment, Name, Traits, Volume};
+use crate::{Attachment, Name, Settings, Volume};
 
 impl Catalog {
     pub(super) fn begin_import(
@@ -75,12 +75,12 @@ fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume,
     if !old.attachments.iter().map(|it| it.id).eq(attachment) {
         return Err(format!("volume {:?} was attached or detached meanwhile", old.name));
     }
-    if old.importing || old.traits != (Traits { strict: old.traits.strict, ..new.traits }) {
+    if old.importing || old.settings != (Settings { strict: old.settings.strict, ..new.settings }) {
         return Err(format!("the settings of volume {:?} have changed meanwhile", old.name));
     }
     Ok(Volume {
         size: new.size.max(old.size),
-        traits: old.traits,
+        settings: old.settings,
         limits: old.limits,
         attachments: old.attachments.iter().map(|it| Attachment { keys_held: 0, ..it.clone() }).collect(),
         hosts: old.hosts.clone(),

@@ -28,7 +28,7 @@ fn fingerprint(secret: &Key) -> String {
 }
 
 pub(super) fn has_keys(volume: &Volume) -> bool {
-    volume.traits.protection != Protection::None
+    volume.settings.protection != Protection::None
 }
 
 impl Catalog {

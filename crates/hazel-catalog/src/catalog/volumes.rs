@@ -1,4 +1,4 @@
-//! Changes to volumes: their life, hosts, attachments and key generations.
+//! Changes to volumes: their creation and deletion, hosts, attachments and key generations.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
 use super::{Catalog, KeySource, Member, Objection, Secret};
-use crate::{Attachment, Hosts, KeyState, Name, Traits, Volume};
+use crate::{Attachment, Hosts, KeyState, Name, Settings, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes.
 pub(super) const MAX_VOLUMES: usize = 4096;
@@ -71,7 +71,7 @@ impl Catalog {
         id: VolumeId,
         name: &Name,
         size: u64,
-        traits: Traits,
+        settings: Settings,
         disks: &[Name],
     ) -> Result<(), Objection> {
         let own = || self.volumes.iter().filter(|volume| tenant.owns(volume));
@@ -94,7 +94,7 @@ impl Catalog {
             tenant: tenant.name.clone(),
             devices: self.place(disks)?,
             size,
-            traits,
+            settings,
             limits: self.tenant(&tenant.name)?.limits,
             keys: KeyState { revision: 1, generations: vec![0], ..KeyState::default() },
             attachments: Vec::new(),
@@ -149,7 +149,7 @@ impl Catalog {
         check_size(size).map(|()| volume.size = size)
     }
 
-    pub(super) fn set_traits(
+    pub(super) fn set_settings(
         &mut self,
         tenant: &Member,
         id: VolumeId,
@@ -157,7 +157,7 @@ impl Catalog {
         read_only: bool,
     ) -> Result<(), Objection> {
         let volume = self.own_volume(tenant, id)?;
-        check_detached(volume).map(|()| volume.traits = Traits { strict, read_only, ..volume.traits })
+        check_detached(volume).map(|()| volume.settings = Settings { strict, read_only, ..volume.settings })
     }
 
     pub(super) fn delete_volume(&mut self, author: &Member, id: VolumeId) -> Result<(), Objection> {
@@ -209,7 +209,7 @@ impl Catalog {
         if volume.importing && !(new.automatic && volume.attachments.iter().all(|it| it.id == new.id)) {
             return Err(format!("volume {:?} holds an import that has not finished", volume.name));
         }
-        if new.shared && volume.traits.small_sectors && !volume.traits.read_only {
+        if new.shared && volume.settings.small_sectors && !volume.settings.read_only {
             return Err("a volume with 512-byte sectors cannot have several writers".into());
         }
         if new.servers.len() > MAX_SERVERS {
@@ -255,7 +255,7 @@ impl Catalog {
         check_revision(volume, revision)?;
         let (name, keys) = (&volume.name, &mut volume.keys);
         let next = (keys.current + 1) % VolumeKeys::GENERATIONS;
-        if volume.traits.protection == Protection::None {
+        if volume.settings.protection == Protection::None {
             return Err(format!("volume {name:?} has no protection, and so no key"));
         }
         if keys.is_rotating() {

@@ -5,7 +5,7 @@ use hazel_hosts::{HostRule, Nqn};
 use hazel_service::Address;
 use hazel_trust::{Fingerprint, Policy};
 
-use super::{Attachment, Limits, Machine, Name, Traits};
+use super::{Attachment, Limits, Machine, Name, Settings};
 
 /// A change. Each may be repeated without harm.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,14 +51,14 @@ pub enum Change {
         id: VolumeId,
         name: Name,
         size: u64,
-        traits: Traits,
+        settings: Settings,
         disks: Vec<Name>,
     },
     GrowVolume {
         volume: VolumeId,
         size: u64,
     },
-    SetTraits {
+    SetSettings {
         volume: VolumeId,
         strict: bool,
         read_only: bool,

@@ -12,7 +12,7 @@ use hazel_trust::{Distrust, Fingerprint, Peer, Policy, Role, Trust};
 pub use hosts::Hosts;
 pub use name::{BadName, Name};
 use serde::{Deserialize, Serialize};
-pub use volume::{Attachment, KeyState, Limits, Traits, Volume};
+pub use volume::{Attachment, KeyState, Limits, Settings, Volume};
 
 /// Someone who owns volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

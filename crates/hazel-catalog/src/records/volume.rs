@@ -22,7 +22,8 @@ pub struct Volume {
     /// In bytes, as the tenant sees it.
     pub size: u64,
     /// How it behaves.
-    pub traits: Traits,
+    #[serde(rename = "traits")]
+    pub settings: Settings,
     /// What each gateway lets it take.
     pub limits: Limits,
     /// Which keys it has.
@@ -65,7 +66,7 @@ impl Volume {
 /// How a volume behaves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Traits {
+pub struct Settings {
     /// What it is protected against.
     pub protection: Protection,
     /// Whether every write is treated as FUA.

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use hazel_catalog::{Change, KeyState, Label, Name, View};
 use hazel_core::{DeviceId, Key, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
 
-use crate::{Peer, PublicKey, Refusal};
+use crate::{Peer, PublicKey, RefusedCall};
 
 /// Who makes a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -169,5 +169,5 @@ pub trait BrokerBackend: Send + Sync + 'static {
     fn problems(&self, caller: &Caller) -> Result<Vec<String>, BrokerError>;
 
     /// Hears of a connection that was turned away, as far as a [`RefusalLimit`](crate::RefusalLimit) lets it.
-    fn note_refusal(&self, refusal: Refusal, suppressed: u64);
+    fn note_refusal(&self, refusal: RefusedCall, suppressed: u64);
 }

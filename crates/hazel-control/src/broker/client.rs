@@ -14,7 +14,7 @@ use tonic::{Code, Status};
 use super::server;
 use crate::admin::Socket;
 use crate::secrets::wrap::Party;
-use crate::transport::{Channel, DialError, Failover, Place, is_unreachable};
+use crate::transport::{Channel, DialError, DialTarget, Failover, is_unreachable};
 use crate::wire::pb::broker_client::BrokerClient;
 use crate::wire::{Malformed, Wire, pb};
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// For a broker that answers pings, and so may only be waiting for a slow store. A silent one is given up far sooner.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(60);
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 static REPORTS: RateLimit = RateLimit::new();
@@ -51,8 +51,9 @@ impl Broker {
     /// The brokers at these addresses, which share one store.
     pub fn remote(addresses: &[Address], identity: &Identity) -> Result<Self, StartError> {
         addresses.iter().try_for_each(Address::check_tcp)?;
-        let server =
-            |at: &Address| (at.to_string(), Channel::attested(Place::Tcp(at.clone()), identity, Role::Kbs));
+        let server = |at: &Address| {
+            (at.to_string(), Channel::attested(DialTarget::Tcp(at.clone()), identity, Role::Kbs))
+        };
         Self::over(addresses.iter().map(server).collect())
     }
 
@@ -77,7 +78,7 @@ impl Broker {
     }
 
     fn over(servers: Vec<(String, Channel)>) -> Result<Self, StartError> {
-        Failover::start("kbs", servers, PATIENCE).map(Self)
+        Failover::start("kbs", servers, TIME_LIMIT).map(Self)
     }
 
     /// The broker that was called last, unless it is in this process.

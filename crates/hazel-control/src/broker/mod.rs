@@ -2,11 +2,11 @@
 
 mod api;
 mod client;
-mod follower;
-mod refusal;
+mod refused_call;
 pub(crate) mod server;
+mod watcher;
 
 pub use api::{AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, LabelCheck, Occasion, Witnessed};
 pub use client::{Broker, DeviceLeases};
-pub use follower::Follower;
-pub use refusal::{Refusal, RefusalLimit};
+pub use refused_call::{RefusalLimit, RefusedCall};
+pub use watcher::CatalogWatcher;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service, StdError};
 
-use super::{CONNECTION_LIFE, DialError, Place, Progress, Stream, dial_attested};
+use super::{CONNECTION_LIFE, DialError, DialTarget, Progress, Stream, dial_attested};
 use crate::{Caller, Identity, Peer, Role};
 
 /// One of Hazel's services gets a ping after this much silence.
@@ -42,7 +42,7 @@ struct Connection {
 
 impl Channel {
     /// To a program of the `expected` role, which each call checks against what `identity` trusts by then.
-    pub(crate) fn attested(place: Place, identity: &Identity, expected: Role) -> Self {
+    pub(crate) fn attested(place: DialTarget, identity: &Identity, expected: Role) -> Self {
         let own = identity.clone();
         let dial = move |progress| {
             let dialling = dial_attested(place.clone(), own.clone(), expected, progress);
@@ -127,7 +127,7 @@ impl Connection {
     async fn over((stream, peer): (Stream, Option<Peer>), progress: Progress) -> Result<Self, DialError> {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         // etcd hangs up on a client that pings.
-        let patience = if peer.is_some() {
+        let time_limit = if peer.is_some() {
             builder
                 .timer(TokioTimer::new())
                 .adaptive_window(true)
@@ -140,7 +140,7 @@ impl Connection {
         };
         // hyper runs the connection on a task of its own, which only a failure of the stream would end.
         let (sender, connection) =
-            builder.handshake(TokioIo::new(progress.failing_after(patience, stream))).await?;
+            builder.handshake(TokioIo::new(progress.failing_after(time_limit, stream))).await?;
         tokio::spawn(connection);
         Ok(Self { sender, peer, opened: Instant::now() })
     }

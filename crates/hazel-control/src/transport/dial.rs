@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::{ALPN_ATTESTED, HANDSHAKE_PATIENCE, Progress, Stream, attest};
+use super::{ALPN_ATTESTED, HANDSHAKE_TIME_LIMIT, Progress, Stream, attest};
 use crate::{Distrust, Identity, IdentityError, Peer, Role};
 
 /// For each of a name's addresses, so that a silent one leaves time for the next.
@@ -57,13 +57,13 @@ impl From<io::Error> for DialError {
 }
 
 #[derive(Clone)]
-pub(crate) enum Place {
+pub(crate) enum DialTarget {
     /// Each connection looks the name up afresh.
     Tcp(Address),
     Unix(std::os::unix::net::SocketAddr),
 }
 
-impl Place {
+impl DialTarget {
     pub(crate) async fn connect(&self) -> Result<Stream, DialError> {
         let mut outcome: io::Result<Stream> = Err(io::ErrorKind::AddrNotAvailable.into());
         match self {
@@ -82,7 +82,7 @@ impl Place {
 }
 
 pub(crate) async fn dial_attested(
-    place: Place,
+    place: DialTarget,
     identity: Identity,
     expected: Role,
     progress: Progress,
@@ -95,7 +95,7 @@ pub(crate) async fn dial_attested(
         let peer = attest::as_client(&mut stream, &identity).await?;
         Ok((Box::new(stream) as Stream, peer))
     };
-    progress.while_heard(HANDSHAKE_PATIENCE, handshake).await.map_err(io::Error::from)?
+    progress.while_heard(HANDSHAKE_TIME_LIMIT, handshake).await.map_err(io::Error::from)?
 }
 
 async fn connect_tcp(address: SocketAddr) -> io::Result<Stream> {

@@ -43,7 +43,7 @@ pub(crate) struct Failover {
     servers: Vec<(String, Channel)>,
     current: AtomicUsize,
     /// How long a server may make no progress. The last one that a call tries gets twice as long.
-    patience: Duration,
+    time_limit: Duration,
     runtime: Handle,
     stop: Shutdown,
 }
@@ -53,7 +53,7 @@ impl Failover {
     pub(crate) fn start(
         key: &'static str,
         servers: Vec<(String, Channel)>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Arc<Self>, StartError> {
         if servers.is_empty() {
             return Err(StartError::NoAddress(BadSetting { key, problem: "has no address".into() }));
@@ -72,7 +72,7 @@ impl Failover {
             }
         })?;
         let runtime = outcome.recv().map_err(io::Error::other)??;
-        Ok(Arc::new(Self { servers, current: 0.into(), patience, runtime, stop }))
+        Ok(Arc::new(Self { servers, current: 0.into(), time_limit, runtime, stop }))
     }
 
     /// The server that the next call tries first.
@@ -91,8 +91,8 @@ impl Failover {
         loop {
             let index = (first + tried) % count;
             let (name, channel) = &self.servers[index];
-            let patience = if tried + 1 == count { 2 * self.patience } else { self.patience };
-            let call = while_progressing(patience, call(channel.clone()));
+            let time_limit = if tried + 1 == count { 2 * self.time_limit } else { self.time_limit };
+            let call = while_progressing(time_limit, call(channel.clone()));
             // Tokio makes a task yield after 128 steps. One that blocks on this call cannot, and would wait for ever.
             let outcome = match unconstrained(self.runtime.spawn(call)).await {
                 Ok(Ok(outcome)) => outcome.map(Response::into_inner),

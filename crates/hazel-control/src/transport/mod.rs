@@ -10,7 +10,7 @@ mod serve;
 use std::time::Duration;
 
 pub use channel::Channel;
-pub(crate) use dial::{DialError, Place, dial_attested};
+pub(crate) use dial::{DialError, DialTarget, dial_attested};
 pub use failover::StartError;
 pub(crate) use failover::{Failover, is_unreachable};
 pub(crate) use progress::Progress;
@@ -22,7 +22,7 @@ pub(crate) const ALPN_HTTP2: &[u8] = b"h2";
 /// HTTP/2 after an exchange of evidence.
 const ALPN_ATTESTED: &[u8] = b"hazel-attested/1";
 /// How long the other end of a handshake may be silent.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIME_LIMIT: Duration = Duration::from_secs(10);
 /// A client makes a new connection after this long, and so attests anew. A server waits twice as long for that.
 const CONNECTION_LIFE: Duration = Duration::from_secs(300);
 

@@ -38,25 +38,25 @@ impl From<Stalled> for io::Error {
 }
 
 /// Awaits a call on a [`Channel`](super::Channel), unless no part of a message comes or goes on that for as long as
-/// `patience`. It needs a tokio runtime.
-pub async fn while_progressing<T>(patience: Duration, call: impl Future<Output = T>) -> Result<T, Stalled> {
+/// `time_limit`. It needs a tokio runtime.
+pub async fn while_progressing<T>(time_limit: Duration, call: impl Future<Output = T>) -> Result<T, Stalled> {
     let payloads = || AWAITED.with(|progress| progress.borrow().0.payloads.load(Relaxed));
-    AWAITED.scope(RefCell::default(), while_counting(patience, payloads, call)).await
+    AWAITED.scope(RefCell::default(), while_counting(time_limit, payloads, call)).await
 }
 
 async fn while_counting<T>(
-    patience: Duration,
+    time_limit: Duration,
     count: impl Fn() -> u64,
     work: impl Future<Output = T>,
 ) -> Result<T, Stalled> {
     let standstill = async {
         let (mut last, mut waited) = (count(), Duration::ZERO);
-        while waited < patience {
+        while waited < time_limit {
             tokio::time::sleep(TICK).await;
             let now = count();
             waited = if std::mem::replace(&mut last, now) == now { waited + TICK } else { Duration::ZERO };
         }
-        Err(Stalled(patience))
+        Err(Stalled(time_limit))
     };
     or(async { Ok(work.await) }, standstill).await
 }
@@ -84,24 +84,24 @@ impl Progress {
         let _ = AWAITED.try_with(|awaited| awaited.replace(self.clone()));
     }
 
-    /// Awaits some work, unless nothing at all arrives for as long as `patience`.
+    /// Awaits some work, unless nothing at all arrives for as long as `time_limit`.
     pub(crate) async fn while_heard<T>(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         work: impl Future<Output = T>,
     ) -> Result<T, Stalled> {
-        while_counting(patience, || self.0.arrivals.load(Relaxed), work).await
+        while_counting(time_limit, || self.0.arrivals.load(Relaxed), work).await
     }
 
-    /// Makes a stream above a watched one fail, once nothing at all has arrived for as long as `patience`.
-    pub(crate) fn failing_after(&self, patience: Duration, stream: Stream) -> Stream {
+    /// Makes a stream above a watched one fail, once nothing at all has arrived for as long as `time_limit`.
+    pub(crate) fn failing_after(&self, time_limit: Duration, stream: Stream) -> Stream {
         let progress = self.clone();
         let silence = Box::pin(async move {
-            let Err(stalled) = progress.while_heard(patience, std::future::pending::<Infallible>()).await;
+            let Err(stalled) = progress.while_heard(time_limit, std::future::pending::<Infallible>()).await;
             stalled
         });
         let (reader, writer) = tokio::io::split(stream);
-        Box::new(tokio::io::join(Impatient { reader, silence: Some(silence) }, writer))
+        Box::new(tokio::io::join(FailFast { reader, silence: Some(silence) }, writer))
     }
 
     fn moved(&self, len: usize) {
@@ -109,13 +109,13 @@ impl Progress {
     }
 }
 
-struct Impatient {
+struct FailFast {
     reader: ReadHalf<Stream>,
     /// Absent once it has ended.
     silence: Option<Pin<Box<dyn Future<Output = Stalled> + Send>>>,
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for FailFast {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -22,8 +22,8 @@ use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
-use super::{ALPN_ATTESTED, ALPN_HTTP2, CONNECTION_LIFE, HANDSHAKE_PATIENCE, Progress, Stream, attest};
-use crate::{Caller, Fingerprint, Identity, Refusal, Role};
+use super::{ALPN_ATTESTED, ALPN_HTTP2, CONNECTION_LIFE, HANDSHAKE_TIME_LIMIT, Progress, Stream, attest};
+use crate::{Caller, Fingerprint, Identity, RefusedCall, Role};
 
 /// Anyone can start a handshake, so the oldest makes way: silent strangers cannot lock others out.
 const MAX_HANDSHAKES: usize = 256;
@@ -41,7 +41,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 static REFUSALS: RateLimit = RateLimit::new();
 
 /// Hears of each connection that is refused. It must not block.
-pub(crate) type Observer = Arc<dyn Fn(Refusal) + Send + Sync>;
+pub(crate) type Observer = Arc<dyn Fn(RefusedCall) + Send + Sync>;
 
 pub(crate) enum Listener {
     Tcp(TcpListener),
@@ -143,7 +143,7 @@ impl Handshakes {
         };
         self.oldest_first.push_back(self.tasks.spawn(async move {
             let outcome = progress
-                .while_heard(HANDSHAKE_PATIENCE, handshake)
+                .while_heard(HANDSHAKE_TIME_LIMIT, handshake)
                 .await
                 .unwrap_or_else(|late| Err(late.into()));
             outcome.inspect_err(|error| refuse(&observer, None, peer, error)).ok()
@@ -194,7 +194,7 @@ where
 }
 
 fn refuse(observer: &Observer, caller: Option<Caller>, peer: Option<SocketAddr>, error: &io::Error) {
-    observer(Refusal {
+    observer(RefusedCall {
         peer: caller.map(|caller| caller.peer),
         address: peer,
         action: "connect",

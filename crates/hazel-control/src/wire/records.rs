@@ -3,7 +3,7 @@
 use std::fmt;
 
 use hazel_catalog::{
-    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Tenant, Traits, View, Volume,
+    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Settings, Tenant, View, Volume,
 };
 use hazel_core::{CounterRange, KeyId, Lease};
 use hazel_hosts::HostRule;
@@ -49,8 +49,8 @@ records! {
     Tenant { name, key, revoked, policy, limits }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
-    Volume { id, name, tenant, devices, size, traits, limits, keys, attachments, hosts, importing, known_as }
-    Traits { protection, strict, read_only, small_sectors }
+    Volume { id, name, tenant, devices, size, settings, limits, keys, attachments, hosts, importing, known_as }
+    Settings { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
     KeyState { revision, generations, current, unlabelled, missing }
     Attachment { id, machine, shared, servers, keys_held, automatic }
@@ -88,9 +88,9 @@ changes! {
     AddDevice { id, name }
     RemoveDevice { id }
     ConfirmFreed { device, volumes }
-    CreateVolume { id, name, size, traits, disks }
+    CreateVolume { id, name, size, settings, disks }
     GrowVolume { volume, size }
-    SetTraits { volume, strict, read_only }
+    SetSettings { volume, strict, read_only }
     SetLimits { volume, limits }
     DeleteVolume { volume }
     BeginImport { volume, replaces }

@@ -1,4 +1,4 @@
-use hazel_catalog::{Attachment, KeyState, Limits, Traits, View, Volume};
+use hazel_catalog::{Attachment, KeyState, Limits, Settings, View, Volume};
 use hazel_core::{DeviceId, Lease, Protection, VolumeId};
 use hazel_hosts::{Credentials, HostRule, Secret};
 use proptest::prelude::*;
@@ -60,7 +60,7 @@ proptest! {
             tenant: name.parse().unwrap(),
             devices: vec![DeviceId::from_bytes(ids[1])],
             size,
-            traits: Traits { protection: Protection::from_code(code).unwrap(), strict, read_only, small_sectors },
+            settings: Settings { protection: Protection::from_code(code).unwrap(), strict, read_only, small_sectors },
             limits: Limits { iops, bandwidth: 0 },
             keys: KeyState { revision, generations: vec![code], current: code, missing: vec![code], ..KeyState::default() },
             attachments: vec![Attachment::new(Fingerprint([code; 32]), shared, vec!["[::1]:9".parse().unwrap()])],

@@ -13,7 +13,7 @@ use hazel_core::{Key, Nonce, SECTOR_SIZE, Tag};
 
 use super::gcm::{DeviceKey, Gcm, Task, wait_until};
 use super::listing::{Candidate, Device};
-use super::memory::{Descriptor, Inventory, Piece, Region, Role, SEALED_SIZE, TAG_SIZE, Transfer};
+use super::memory::{Descriptor, Inventory, Region, Role, SEALED_SIZE, Slice, TAG_SIZE, Transfer};
 use super::progress::ProgressEngine;
 use super::{Direction, Refused};
 use crate::Error;
@@ -46,7 +46,7 @@ pub(crate) struct Job<'a> {
 }
 
 /// Why a job was not taken.
-pub(crate) enum Refusal {
+pub(crate) enum SubmitError {
     /// It may be after some progress.
     Busy,
     Failed(Error),
@@ -148,13 +148,13 @@ impl<T> Context<T> {
     }
 
     /// Hands a sector to the device, which may not start on it before [`flush`](Self::flush).
-    pub(crate) fn submit(&mut self, job: &Job<'_>, token: T) -> Result<(), Refusal> {
+    pub(crate) fn submit(&mut self, job: &Job<'_>, token: T) -> Result<(), SubmitError> {
         let Some(&slot) = self.free_slots.last().filter(|_| self.known_to_run) else {
-            return Err(Refusal::Busy);
+            return Err(SubmitError::Busy);
         };
         let key = self.keys.load(&self.gcm, job.key).map_err(|refused| {
             self.known_to_run = false;
-            Refusal::Failed(refused.into())
+            SubmitError::Failed(refused.into())
         })?;
         match self.launch(slot, job, key, token) {
             Ok(flight) => {
@@ -163,11 +163,11 @@ impl<T> Context<T> {
                 self.unflushed = true;
                 Ok(())
             }
-            Err(Refused { status: Status::AGAIN | Status::NO_MEMORY, .. }) => Err(Refusal::Busy),
+            Err(Refused { status: Status::AGAIN | Status::NO_MEMORY, .. }) => Err(SubmitError::Busy),
             Err(refused) => {
                 self.known_to_run = false;
                 let stopped = refused.status == Status::BAD_STATE;
-                Err(if stopped { Refusal::Busy } else { Refusal::Failed(refused.into()) })
+                Err(if stopped { SubmitError::Busy } else { SubmitError::Failed(refused.into()) })
             }
         }
     }
@@ -189,10 +189,10 @@ impl<T> Context<T> {
     ) -> Result<(Descriptor, *mut u8), Refused> {
         let arena =
             self.arena.as_ref().filter(|arena| arena.holds_sector(sector) && (self.chains || !tagged));
-        let in_slot = |start, len| Piece { region: &self.slots, start, len };
+        let in_slot = |start, len| Slice { region: &self.slots, start, len };
         let (head, tail) = match arena {
             Some(region) => (
-                Piece { region, start: sector, len: SECTOR_SIZE },
+                Slice { region, start: sector, len: SECTOR_SIZE },
                 tagged.then(|| in_slot(area.wrapping_add(SECTOR_SIZE), TAG_SIZE)),
             ),
             None => (in_slot(area, if tagged { SEALED_SIZE } else { SECTOR_SIZE }), None),

@@ -130,7 +130,7 @@ impl Drop for Inventory {
 
 /// Bytes in a region.
 #[derive(Clone, Copy)]
-pub(super) struct Piece<'a> {
+pub(super) struct Slice<'a> {
     pub(super) region: &'a Rc<Region>,
     pub(super) start: *mut u8,
     pub(super) len: usize,
@@ -154,11 +154,11 @@ impl Descriptor {
     pub(super) fn new(
         inventory: &Rc<Inventory>,
         role: Role,
-        head: Piece<'_>,
-        tail: Option<Piece<'_>>,
+        head: Slice<'_>,
+        tail: Option<Slice<'_>>,
     ) -> Result<Self, Refused> {
         let api = inventory.api;
-        let get = |Piece { region, start, len }| {
+        let get = |Slice { region, start, len }| {
             let (start, filled) = (start.cast(), if role == Role::Source { len } else { 0 });
             // SAFETY: the inventory and the map are started, and DOCA checks that the map has these bytes.
             create(api, "buf_inventory_buf_get_by_args", |raw| unsafe {

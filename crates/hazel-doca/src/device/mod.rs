@@ -12,7 +12,7 @@ mod progress;
 
 use std::ffi::{CStr, c_char};
 
-pub(crate) use context::{Context, Job, Refusal, SectorKey};
+pub(crate) use context::{Context, Job, SectorKey, SubmitError};
 use doca_sys::{Api, Status, TaskCalls};
 pub(crate) use listing::{Candidate, candidates, version};
 pub(crate) use memory::Transfer;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use futures_lite::future::block_on;
 use hazel_catalog::{Change, View};
-use hazel_control::{AnchorMark, Follower, Occasion, Role};
+use hazel_control::{AnchorMark, CatalogWatcher, Occasion, Role};
 use hazel_core::VolumeId;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
@@ -99,17 +99,17 @@ fn a_revoked_machine_is_denied_on_its_open_connection_and_drops_its_volumes() {
     let served = Served::new();
     let (Deployment { volume, device, .. }, gateway) =
         (&served.deployment, served.deployment.identity(Role::Local));
-    let follower = Follower::new(served.connect(&gateway), gateway.clone());
-    assert_eq!(block_on(follower.refresh()).unwrap().volumes.len(), 1);
+    let watcher = CatalogWatcher::new(served.connect(&gateway), gateway.clone());
+    assert_eq!(block_on(watcher.refresh()).unwrap().volumes.len(), 1);
     served.apply(Role::Admin, Change::RevokeMachine { name: name("local") });
     let words = "machine \"local\" is revoked";
-    for broker in [follower.broker(), &served.connect(&gateway)] {
+    for broker in [watcher.broker(), &served.connect(&gateway)] {
         assert_denied(broker.volume_keys(*volume), words);
         assert_denied(broker.lease(*device), words);
         assert_denied(broker.certify(gateway.public_key()), words);
     }
-    assert_denied(follower.refresh(), words);
-    assert_eq!(follower.view().as_deref(), Some(&View::default()));
+    assert_denied(watcher.refresh(), words);
+    assert_eq!(watcher.view().as_deref(), Some(&View::default()));
     assert_refused(served.client(Role::Admin).certify(gateway.public_key()), words);
     assert_eq!(served.audited_refusal(words)["name"], "local");
 }

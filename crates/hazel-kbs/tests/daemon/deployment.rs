@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
-use hazel_catalog::{Attachment, Change, Limits, Machine, Name, Traits};
+use hazel_catalog::{Attachment, Change, Limits, Machine, Name, Settings};
 use hazel_control::{
     Authority, Broker, BrokerBackend, Caller, Fingerprint, Identity, IdentityConfig, KeySource, PrivateKey,
     Role, Subject, Trust, etcd,
@@ -45,7 +45,7 @@ pub(crate) fn create_volume(id: VolumeId, called: &str) -> Change {
         id,
         name: name(called),
         size: 8 << 30,
-        traits: Traits::default(),
+        settings: Settings::default(),
         disks: Vec::new(),
     }
 }

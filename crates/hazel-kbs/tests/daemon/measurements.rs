@@ -5,7 +5,7 @@ use std::fs;
 use futures_lite::future::block_on;
 use hazel_attest::Claims;
 use hazel_catalog::{Change, Machine};
-use hazel_control::{Follower, Identity, Policy, Role};
+use hazel_control::{CatalogWatcher, Identity, Policy, Role};
 use hazel_service::config;
 
 use crate::deployment::{Deployment, machine};
@@ -116,10 +116,10 @@ fn a_service_refuses_a_broker_with_a_changed_pcr_even_after_a_restart() {
     let served = broker_with(&tpm);
     served.apply(Role::Admin, accept(Role::Kbs, &[&tpm.claims()]));
     let gateway = served.deployment.identity(Role::Local);
-    let follower = Follower::new(served.connect(&gateway), gateway);
-    block_on(follower.refresh()).unwrap();
+    let watcher = CatalogWatcher::new(served.connect(&gateway), gateway);
+    block_on(watcher.refresh()).unwrap();
     block_on(served.client(Role::Local).view()).unwrap();
-    assert_eq!(follower.broker().peer().unwrap().attestation(), "tpm");
+    assert_eq!(watcher.broker().peer().unwrap().attestation(), "tpm");
     tpm.extend(9);
     assert_refused(served.client(Role::Local).view(), "PCR 9 is ");
 }

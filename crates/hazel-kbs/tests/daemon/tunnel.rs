@@ -4,7 +4,7 @@ use futures_lite::future::block_on;
 use hazel_attest::EvidenceError;
 use hazel_control::{Distrust, Identity, Peer, Role, Side};
 use hazel_core::{Key, VolumeId};
-use hazel_link::{ClientTunnel, Hello, Hosts, Refusal, ServerTunnel, TunnelError, WriterName};
+use hazel_link::{ClientTunnel, Hello, Hosts, ServerTunnel, SessionRefusal, TunnelError, WriterName};
 
 use crate::deployment::Deployment;
 use crate::swtpm::Swtpm;
@@ -51,11 +51,11 @@ impl Link {
         };
         client.greet(hello, clients).unwrap();
         let heard = (0..1000).find_map(|_| server.receive(&client.take_output().unwrap()).unwrap()).unwrap();
-        let secret = server.answer(Err(Refusal::Recovering), servers).unwrap();
+        let secret = server.answer(Err(SessionRefusal::Recovering), servers).unwrap();
         let answer =
             (0..10_000).find_map(|_| client.receive(&server.take_output(50).unwrap()).unwrap()).unwrap();
         assert_eq!((heard.message, &heard.evidence), (Ok(hello), clients));
-        assert_eq!((answer.message, &answer.evidence), (Err(Refusal::Recovering), servers));
+        assert_eq!((answer.message, &answer.evidence), (Err(SessionRefusal::Recovering), servers));
         let peers = [
             Peer::verify(server.tls(), Side::Client, Some(&heard.evidence)),
             Peer::verify(client.tls(), Side::Server, Some(&answer.evidence)),

@@ -11,7 +11,7 @@ use hazel_nbd::{Allocation, Blocks, Client, Error, Export};
 use hazel_rt::serve::Throttle;
 
 use crate::asked::RETRY;
-use crate::tenant::Tenant;
+use crate::handle::VolumeHandle;
 use crate::volumes::{Plain, Stack};
 
 /// Each set costs a read of its metadata, so this bounds the time of one block status request.
@@ -23,7 +23,7 @@ const _: () = assert!(hazel_nbd::MAX_TRANSFER <= hazel_core::MAX_TRANSFER);
 pub(super) struct NbdExport<D>(pub(super) Stack<D>, pub(super) Arc<Throttle>);
 
 pub(super) struct NbdBlocks<D> {
-    tenant: Rc<Tenant<Plain<D>>>,
+    tenant: Rc<VolumeHandle<Plain<D>>>,
     client: Arc<Client>,
 }
 

@@ -1,4 +1,4 @@
-//! The NBD front door.
+//! The NBD front end.
 
 mod address;
 mod export;
@@ -25,7 +25,7 @@ use self::export::NbdExport;
 use crate::Config;
 use crate::volumes::Stack;
 
-/// An open port, on which clients wait until the door opens.
+/// An open port, on which clients wait until the server starts.
 pub(crate) struct NbdPort {
     listener: Listener,
     file: Option<SocketFile>,
@@ -53,7 +53,7 @@ impl NbdPort {
 }
 
 /// Serves volumes on a port, if there is one. Dropping it removes a Unix socket.
-pub(crate) struct NbdDoor<D> {
+pub(crate) struct NbdFrontEnd<D> {
     server: Server<NbdExport<D>>,
     listener: Mutex<Option<Listener>>,
     users: Option<UserCheck>,
@@ -98,7 +98,7 @@ impl Directions {
     }
 }
 
-impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
+impl<D: SealedDevice + Inspect + 'static> NbdFrontEnd<D> {
     pub(crate) fn new(
         port: Option<NbdPort>,
         config: &Config,
@@ -139,8 +139,10 @@ impl<D: SealedDevice + Inspect + 'static> NbdDoor<D> {
         throttle: Arc<Throttle>,
         is_default: bool,
     ) -> bool {
-        let (name, add) =
-            (volume.name.as_str(), if volume.traits.read_only { Server::add_read_only } else { Server::add });
+        let (name, add) = (
+            volume.name.as_str(),
+            if volume.settings.read_only { Server::add_read_only } else { Server::add },
+        );
         let added = || {
             add(&self.server, name, volume.sectors(), NbdExport(stack, throttle))?;
             if is_default { self.server.set_default(name) } else { Ok(()) }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Access, Asker, Clock, Damage, FlushMark, Impatient, Inspect, IoError, Query, Seal, SealedDevice,
+    Access, Asker, Clock, Damage, FailFast, FlushMark, Inspect, IoError, Query, Seal, SealedDevice,
 };
 
 use super::{Queue, Ticket, Uplink};
@@ -136,7 +136,7 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
                 None => queue.client.read(first, seals).await,
             }
         }));
-        self.uplink.patiently(&self.clock, read).await
+        self.uplink.within_time_limit(&self.clock, read).await
     }
 
     fn write(
@@ -145,11 +145,11 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
         data: SharedBuf,
         seals: &[Seal],
     ) -> impl Future<Output = Result<(), IoError>> {
-        self.write_for(&Impatient, first, data, seals)
+        self.write_for(&FailFast, first, data, seals)
     }
 
     fn deallocate(&self, sectors: Range<u64>) -> impl Future<Output = Result<(), IoError>> {
-        self.deallocate_for(&Impatient, sectors)
+        self.deallocate_for(&FailFast, sectors)
     }
 
     async fn write_for(
@@ -160,16 +160,18 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
         seals: &[Seal],
     ) -> Result<(), IoError> {
         let sectors = first..first.saturating_add(seals.len() as u64);
-        self.uplink.patiently(&self.clock, pin!(self.change(asker, sectors, Some((&data, seals))))).await
+        self.uplink
+            .within_time_limit(&self.clock, pin!(self.change(asker, sectors, Some((&data, seals)))))
+            .await
     }
 
     async fn deallocate_for(&self, asker: &impl Asker, sectors: Range<u64>) -> Result<(), IoError> {
-        self.uplink.patiently(&self.clock, pin!(self.change(asker, sectors, None))).await
+        self.uplink.within_time_limit(&self.clock, pin!(self.change(asker, sectors, None))).await
     }
 
     async fn flush(&self) -> Result<FlushMark, IoError> {
         self.uplink
-            .patiently(&self.clock, pin!(self.retry(async |queue| self.uplink.flush(queue).await)))
+            .within_time_limit(&self.clock, pin!(self.retry(async |queue| self.uplink.flush(queue).await)))
             .await
     }
 }
@@ -177,6 +179,6 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
 impl<T: Ticket, K: Clock> Inspect for Resending<T, K> {
     async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
         let inspect = pin!(self.retry(async move |queue| queue.client.inspect(query).await));
-        self.uplink.patiently(&self.clock, inspect).await
+        self.uplink.within_time_limit(&self.clock, inspect).await
     }
 }

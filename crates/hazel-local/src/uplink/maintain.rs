@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_lite::future::or;
 use futures_util::future::join_all;
 use hazel_core::{Clock, IoError, SealedDevice};
-use hazel_link::{Hello, Refusal, Resume, Welcome};
+use hazel_link::{Hello, Resume, SessionRefusal, Welcome};
 use hazel_service::RateLimit;
 
 use super::log::{Index, Resend};
@@ -25,7 +25,7 @@ const RESEND_BATCH: usize = 64;
 
 static SAVE_FAILURES: RateLimit = RateLimit::new();
 
-const WENT_BACK: VolumeFailure = VolumeFailure::Refused(Refusal::WentBack);
+const WENT_BACK: VolumeFailure = VolumeFailure::Refused(SessionRefusal::WentBack);
 
 impl<T> State<T> {
     fn take_new_name(&mut self) {
@@ -70,7 +70,7 @@ impl<T: Ticket> Uplink<T> {
                 let resume = resume.map(|resume| Resume { has_unsent: log.kept_bytes() > 0, ..resume });
                 Hello { volume: self.volume, writer, resume, shared: self.is_shared, hosts }
             };
-            let Some(dialed) = self.unless_closed(clock.timeout(self.patience, dialer.dial(hello))).await
+            let Some(dialed) = self.unless_closed(clock.timeout(self.time_limit, dialer.dial(hello))).await
             else {
                 break VolumeFailure::Closed;
             };
@@ -91,18 +91,22 @@ impl<T: Ticket> Uplink<T> {
                     }
                 }
                 // What an earlier run has saved says nothing of who may have the volume now.
-                Err(DialError::Refused(refusal @ (Refusal::Salvaged | Refusal::OtherWriter)))
-                    if hello.resume.is_some() && (refusal == Refusal::Salvaged || !has_served) =>
-                {
+                Err(DialError::Refused(
+                    refusal @ (SessionRefusal::Salvaged | SessionRefusal::OtherWriter),
+                )) if hello.resume.is_some() && (refusal == SessionRefusal::Salvaged || !has_served) => {
                     tracing::info!(volume = %self.volume, "starting afresh, since {refusal}");
                     self.state.lock().start_afresh();
                     continue;
                 }
-                Err(DialError::Refused(refusal @ (Refusal::UnknownVolume | Refusal::OtherWriter))) => {
+                Err(DialError::Refused(
+                    refusal @ (SessionRefusal::UnknownVolume | SessionRefusal::OtherWriter),
+                )) => {
                     break VolumeFailure::Refused(refusal);
                 }
                 Err(error) => {
-                    if let DialError::Refused(refusal @ (Refusal::WentBack | Refusal::LostWrites)) = error
+                    if let DialError::Refused(
+                        refusal @ (SessionRefusal::WentBack | SessionRefusal::LostWrites),
+                    ) = error
                         && self.state.lock().set_failure(Some(VolumeFailure::Refused(refusal)))
                     {
                         let problem = Problem::from(VolumeFailure::Refused(refusal));
@@ -270,7 +274,7 @@ impl<T: Ticket> Uplink<T> {
                 self.state.lock().log.sweep(usize::MAX);
             }
             if self.state.lock().log.kept_bytes() > 0 {
-                self.patiently(clock, self.attempt(&queue, self.flush(&queue))).await?;
+                self.within_time_limit(clock, self.attempt(&queue, self.flush(&queue))).await?;
             }
         }
     }
@@ -290,7 +294,7 @@ impl<T: Ticket> Uplink<T> {
             None => queue.client.deallocate(sectors.clone()).await,
         };
         for (resend, outcome) in
-            batch.iter().zip(join_all(batch.iter().map(|it| self.patiently(clock, send(it)))).await)
+            batch.iter().zip(join_all(batch.iter().map(|it| self.within_time_limit(clock, send(it)))).await)
         {
             match outcome {
                 Err(IoError::Unavailable) | Ok(()) => outcome?,
@@ -298,7 +302,7 @@ impl<T: Ticket> Uplink<T> {
             }
         }
         if owed.is_empty() {
-            self.patiently(clock, self.flush_until(queue, end)).await.map(drop)
+            self.within_time_limit(clock, self.flush_until(queue, end)).await.map(drop)
         } else {
             Ok(())
         }

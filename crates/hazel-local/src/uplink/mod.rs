@@ -20,7 +20,7 @@ use std::time::Duration;
 pub use budget::ResendBudget;
 pub use device::Resending;
 use hazel_core::{Clock, FlushMark, IoError, Key, RangeLocks, SealedDevice, VolumeId};
-use hazel_link::{Client, Hello, Hosts, Refusal, Resume, Transport, VolumeFacts, Welcome, WriterName};
+use hazel_link::{Client, Hello, Hosts, Resume, SessionRefusal, Transport, VolumeFacts, Welcome, WriterName};
 use hazel_nvmf::host;
 use log::{Index, Log};
 use parking_lot::Mutex;
@@ -72,7 +72,7 @@ pub enum DialError {
     Unreachable(String),
     /// The server answered no.
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(#[from] SessionRefusal),
 }
 
 /// Why a volume is given up.
@@ -80,7 +80,7 @@ pub enum DialError {
 pub enum VolumeFailure {
     /// The server does not take this writer. An operator can put a rollback or a loss right.
     #[error("hazel-remote refuses it: {0}")]
-    Refused(Refusal),
+    Refused(SessionRefusal),
     /// Its owner has closed the link.
     #[error("it is detached")]
     Closed,
@@ -100,7 +100,7 @@ pub struct Uplink<T> {
     facts: VolumeFacts,
     /// Another writer's later change must never be undone, so each is flushed and none is kept.
     is_shared: bool,
-    patience: Duration,
+    time_limit: Duration,
     /// Changes with time while requests are being answered.
     answered: AtomicU64,
     /// Allows one change in flight for each sector, so that the log's order is the server's.
@@ -186,14 +186,14 @@ struct Queue<T: Ticket> {
 }
 
 impl<T: Ticket> Uplink<T> {
-    /// A link whose requests wait up to `patience`. Its `writer` must be random.
+    /// A link whose requests wait up to `time_limit`. Its `writer` must be random.
     pub fn new(
         volume: VolumeId,
         facts: VolumeFacts,
         writer: WriterName,
         hosts: Hosts,
         budget: Arc<ResendBudget>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Self {
         let state = Mutex::new(State {
             session: None,
@@ -214,7 +214,7 @@ impl<T: Ticket> Uplink<T> {
             volume,
             facts,
             is_shared: false,
-            patience,
+            time_limit,
             answered: 0.into(),
             locks: RangeLocks::default(),
             state,
@@ -229,7 +229,7 @@ impl<T: Ticket> Uplink<T> {
         (state.writer, state.resume) = (saved.writer, Some(saved.resume));
         (state.stored, state.needs_new_name) = (Stored::Log { went_back: saved.went_back }, true);
         state.is_name_saved = !self.is_shared;
-        state.failure = saved.went_back.then_some(VolumeFailure::Refused(Refusal::WentBack));
+        state.failure = saved.went_back.then_some(VolumeFailure::Refused(SessionRefusal::WentBack));
         saved.fill(&mut state.log);
         self
     }
@@ -300,12 +300,12 @@ impl<T: Ticket> Uplink<T> {
         }
     }
 
-    /// Gives up on `work` once the server has answered no request of this link for as long as the patience. A slow
+    /// Gives up on `work` once the server has answered no request of this link for as long as the time limit. A slow
     /// link is no reason to start again, since it would be as slow then.
     ///
     /// On the data path, pin `work` first, here and for [`attempt`](Self::attempt). A future that is passed by value
     /// takes its room once more at each level, and every request copies all of that.
-    async fn patiently<R>(
+    async fn within_time_limit<R>(
         &self,
         clock: &impl Clock,
         work: impl Future<Output = Result<R, IoError>>,
@@ -313,7 +313,7 @@ impl<T: Ticket> Uplink<T> {
         let mut work = pin!(work);
         let outcome = loop {
             let answered = self.answered.load(Ordering::Relaxed);
-            match clock.timeout(self.patience, &mut work).await {
+            match clock.timeout(self.time_limit, &mut work).await {
                 Ok(outcome) => break outcome,
                 Err(_) if self.answered.load(Ordering::Relaxed) == answered => {
                     return Err(IoError::Unavailable);
@@ -321,8 +321,8 @@ impl<T: Ticket> Uplink<T> {
                 Err(_) => {}
             }
         };
-        // It changes only a few times within the patience, so that threads do not fight over its cache line.
-        let period = u64::try_from(clock.now().as_millis() / (self.patience.as_millis() / 8).max(1))
+        // It changes only a few times within the time limit, so that threads do not fight over its cache line.
+        let period = u64::try_from(clock.now().as_millis() / (self.time_limit.as_millis() / 8).max(1))
             .unwrap_or(u64::MAX);
         if !matches!(outcome, Err(IoError::Unavailable)) && self.answered.load(Ordering::Relaxed) != period {
             self.answered.store(period, Ordering::Relaxed);

@@ -17,7 +17,7 @@ const EXPORT_FLAGS: u16 = export_flag::HAS_FLAGS
 
 /// Why an option is refused. The client may go on with another.
 #[derive(Debug, thiserror::Error)]
-enum Refusal {
+enum OptionError {
     #[error("this option is not supported")]
     Unsupported,
     #[error("the option's data is malformed")]
@@ -34,7 +34,7 @@ enum Refusal {
     TlsStarted,
 }
 
-impl Refusal {
+impl OptionError {
     fn code(&self) -> u32 {
         match self {
             Self::Unsupported => option_reply::UNSUPPORTED,
@@ -82,7 +82,7 @@ impl Haggling {
             return Ok(Some(self.choose(index, exports)));
         }
         let mut replies = Replies { option, output };
-        let outcome = self.consider(data.map(Fields).ok_or(Refusal::TooLong), exports, &mut replies);
+        let outcome = self.consider(data.map(Fields).ok_or(OptionError::TooLong), exports, &mut replies);
         match &outcome {
             Ok(_) => replies.put(option_reply::ACK, &[]),
             Err(refusal) => replies.put(refusal.code(), &[refusal.to_string().as_bytes()]),
@@ -92,19 +92,19 @@ impl Haggling {
 
     fn consider<E>(
         &mut self,
-        data: Result<Fields<'_>, Refusal>,
+        data: Result<Fields<'_>, OptionError>,
         exports: &[Listing<E>],
         replies: &mut Replies<'_>,
-    ) -> Result<Option<Conclusion>, Refusal> {
+    ) -> Result<Option<Conclusion>, OptionError> {
         match replies.option {
             option::ABORT => return Ok(Some(Conclusion::Aborted)),
-            option::START_TLS if self.tls == Tls::Started => return Err(Refusal::TlsStarted),
+            option::START_TLS if self.tls == Tls::Started => return Err(OptionError::TlsStarted),
             option::START_TLS if self.tls == Tls::Due => {
                 data?.end()?;
                 self.tls = Tls::Started;
                 return Ok(Some(Conclusion::StartTls));
             }
-            _ if self.tls == Tls::Due => return Err(Refusal::TlsRequired),
+            _ if self.tls == Tls::Due => return Err(OptionError::TlsRequired),
             option::GO => return Ok(Some(self.choose(self.describe(data?, exports, replies)?, exports))),
             option::INFO => _ = self.describe(data?, exports, replies)?,
             option::LIST => {
@@ -129,7 +129,7 @@ impl Haggling {
                 // Even a refused selection replaces the one before it.
                 self.mapped_export = None;
                 if !self.structured {
-                    return Err(Refusal::Unstructured);
+                    return Err(OptionError::Unstructured);
                 }
                 let (index, queries) = data?.context_queries(exports)?;
                 if queries.contains(&ALLOCATION_CONTEXT) {
@@ -138,7 +138,7 @@ impl Haggling {
                     replies.put(option_reply::META_CONTEXT, &[&id, ALLOCATION_CONTEXT]);
                 }
             }
-            _ => return Err(Refusal::Unsupported),
+            _ => return Err(OptionError::Unsupported),
         }
         Ok(None)
     }
@@ -164,7 +164,7 @@ impl Haggling {
         mut data: Fields<'_>,
         exports: &[Listing<E>],
         replies: &mut Replies<'_>,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<usize, OptionError> {
         let name = data.string()?;
         let count = u16::from_be_bytes(data.array()?);
         let wanted =
@@ -187,34 +187,34 @@ impl Haggling {
     }
 }
 
-fn find<E>(exports: &[Listing<E>], name: &[u8]) -> Result<usize, Refusal> {
+fn find<E>(exports: &[Listing<E>], name: &[u8]) -> Result<usize, OptionError> {
     let found = exports
         .iter()
         .position(|listing| name.is_empty() && listing.is_default || listing.name.as_bytes() == name);
-    found.ok_or(Refusal::UnknownExport)
+    found.ok_or(OptionError::UnknownExport)
 }
 
 /// What remains of an option's data.
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Refusal> {
-        let (array, rest) = self.0.split_first_chunk().ok_or(Refusal::Malformed)?;
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], OptionError> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(OptionError::Malformed)?;
         self.0 = rest;
         Ok(*array)
     }
 
-    fn string(&mut self) -> Result<&'a [u8], Refusal> {
+    fn string(&mut self) -> Result<&'a [u8], OptionError> {
         let len = u32::from_be_bytes(self.array()?) as usize;
-        self.0.split_off(..len).ok_or(Refusal::Malformed)
+        self.0.split_off(..len).ok_or(OptionError::Malformed)
     }
 
-    fn end(self) -> Result<(), Refusal> {
-        if self.0.is_empty() { Ok(()) } else { Err(Refusal::Malformed) }
+    fn end(self) -> Result<(), OptionError> {
+        if self.0.is_empty() { Ok(()) } else { Err(OptionError::Malformed) }
     }
 
     /// The index of an export, and the names of the metadata contexts that are asked for.
-    fn context_queries<E>(mut self, exports: &[Listing<E>]) -> Result<(usize, Vec<&'a [u8]>), Refusal> {
+    fn context_queries<E>(mut self, exports: &[Listing<E>]) -> Result<(usize, Vec<&'a [u8]>), OptionError> {
         let name = self.string()?;
         let mut queries = Vec::new();
         for _ in 0..u32::from_be_bytes(self.array()?) {

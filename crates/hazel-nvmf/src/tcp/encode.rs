@@ -8,7 +8,7 @@ use hazel_rt::serve::Sink;
 use zerocopy::IntoBytes;
 
 use super::pdu::{CommonHeader, DIGEST_LEN, Digests, Handshake, Pdu, shape};
-use crate::payload::{Layout, Payload, Piece};
+use crate::payload::{Layout, Payload, PayloadRange};
 use crate::spec::wire_len;
 
 #[derive(Clone, Copy)]
@@ -79,16 +79,16 @@ impl Encoder {
 fn put_data(
     sink: &mut impl Sink,
     payload: &Payload<SharedBuf>,
-    pieces: impl Iterator<Item = Piece>,
+    pieces: impl Iterator<Item = PayloadRange>,
     mut observe: impl FnMut(&[u8]),
 ) {
     for piece in pieces {
         match piece {
-            Piece::Data(range) => {
+            PayloadRange::Data(range) => {
                 observe(&payload.data[range.clone()]);
                 sink.share(payload.data.slice(range));
             }
-            Piece::Metadata(range) => {
+            PayloadRange::Metadata(range) => {
                 observe(&payload.metadata[range.clone()]);
                 sink.copy(&payload.metadata[range]);
             }

@@ -1,4 +1,4 @@
-//! Tells a disk that asks for patience from one that has failed, and logs the errors of both.
+//! Tells a disk that asks to be tried again from one that has failed, and logs the errors of both.
 
 use std::collections::BTreeMap;
 use std::fs::File;

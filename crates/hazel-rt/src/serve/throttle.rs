@@ -54,10 +54,10 @@ struct State {
 
 /// One request's place in the order of a [`Throttle`].
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Turn(Place);
+pub struct Turn(QueuePosition);
 
 #[derive(Clone, Copy, Debug, Default)]
-enum Place {
+enum QueuePosition {
     #[default]
     Unbooked,
     Booked {
@@ -70,7 +70,7 @@ enum Place {
 impl Turn {
     /// When to ask again, if the request is waiting for its turn.
     pub fn retry_time(&self, now: Instant) -> Option<Instant> {
-        let Place::Booked { start, .. } = self.0 else { return None };
+        let QueuePosition::Booked { start, .. } = self.0 else { return None };
         Some(start.clamp(now + SHORTEST_WAIT, now + LONGEST_WAIT))
     }
 }
@@ -95,19 +95,19 @@ impl Throttle {
     pub fn lets_pass(&self, turn: &mut Turn, now: Instant, bytes: usize) -> bool {
         let edition = self.edition.load(Relaxed);
         let start = match turn.0 {
-            Place::Passed => now,
+            QueuePosition::Passed => now,
             _ if edition == 0 => now,
-            Place::Booked { start, edition: booked } if booked == edition => start,
+            QueuePosition::Booked { start, edition: booked } if booked == edition => start,
             _ => self.book(now, bytes),
         };
-        turn.0 = if start <= now { Place::Passed } else { Place::Booked { start, edition } };
+        turn.0 = if start <= now { QueuePosition::Passed } else { QueuePosition::Booked { start, edition } };
         start <= now
     }
 
     /// Lets a request start at once. Later ones wait until it is paid for.
     pub fn overdraw(&self, turn: &mut Turn, now: Instant, bytes: usize) {
         self.lets_pass(turn, now, bytes);
-        turn.0 = Place::Passed;
+        turn.0 = QueuePosition::Passed;
     }
 
     /// How long a request that arrived now would wait.

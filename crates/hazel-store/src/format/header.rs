@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::geometry::{Geometry, MAX_REGION_BLOCKS};
 use super::{Block, Keys, Mac, VERSION};
-use crate::Refusal;
+use crate::DiskMismatch;
 
 const MAGIC: [u8; 8] = *b"HazelDsk";
 
@@ -53,13 +53,13 @@ pub(crate) fn claimed_device(block: &Block) -> Option<DeviceId> {
     (header.magic == MAGIC).then(|| DeviceId::from_bytes(header.device))
 }
 
-pub(crate) fn decode(keys: &Keys, device: DeviceId, block: &Block) -> Result<Header, Refusal> {
+pub(crate) fn decode(keys: &Keys, device: DeviceId, block: &Block) -> Result<Header, DiskMismatch> {
     let header: &Stored = zerocopy::transmute_ref!(block);
     if block.iter().all(|&byte| byte == 0) {
-        return Err(Refusal::Blank);
+        return Err(DiskMismatch::Blank);
     }
     if let Some(found) = claimed_device(block).filter(|&found| found != device) {
-        return Err(Refusal::Foreign { found, expected: device });
+        return Err(DiskMismatch::Foreign { found, expected: device });
     }
     let parse = || {
         let layout = Layout::from_code(u8::try_from(header.layout.get()).ok()?)?;
@@ -67,5 +67,5 @@ pub(crate) fn decode(keys: &Keys, device: DeviceId, block: &Block) -> Result<Hea
         let geometry = Geometry::new(layout, header.journal_blocks.get(), region_blocks)?;
         Some(Header { version: header.version.get(), geometry })
     };
-    parse().filter(|_| keys.header.verify(block)).ok_or(Refusal::BadHeader)
+    parse().filter(|_| keys.header.verify(block)).ok_or(DiskMismatch::BadHeader)
 }

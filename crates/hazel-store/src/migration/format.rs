@@ -218,7 +218,7 @@ pub(super) enum Base {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Location {
     pub(super) extent: Option<u32>,
     pub(super) base: Base,
 }
@@ -236,14 +236,14 @@ impl PageEntry {
 }
 
 /// The place of a set of a leaf page, if it was ever touched.
-pub(super) fn place_in(page: &Block, entry: usize) -> Option<Place> {
+pub(super) fn place_in(page: &Block, entry: usize) -> Option<Location> {
     let extent = Some(u32::from_le_bytes(page[256..].as_chunks().0[entry]));
     let hash = Hash::from_bytes(page[PAGE_MAP..].as_chunks().0[entry]);
     Some(match page[64 + entry] {
         0 => return None,
-        1 => Place { extent, base: Base::Blank },
-        state @ (2 | 3) => Place { extent, base: Base::Stored(state - 2, hash) },
-        state => Place { extent: extent.filter(|_| state == 4), base: Base::Lost },
+        1 => Location { extent, base: Base::Blank },
+        state @ (2 | 3) => Location { extent, base: Base::Stored(state - 2, hash) },
+        state => Location { extent: extent.filter(|_| state == 4), base: Base::Lost },
     })
 }
 

@@ -30,7 +30,7 @@ use crate::space::{Allocator, Demand};
 use crate::store::Setup;
 use crate::table::Table;
 use crate::volume::VolumeState;
-use crate::{Anchor, Disk, OpenError, Refusal, Store, Verdict, census};
+use crate::{Anchor, Disk, DiskMismatch, OpenError, Store, Verdict, census};
 
 /// How far a migration has come. The root keeps it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -96,7 +96,7 @@ pub(crate) async fn begin<D: Disk, A: Anchor>(
     may_have_lost_cache: bool,
 ) -> Result<Store<D, A>, OpenError> {
     let (fields, secret) = old_anchor(anchor)?;
-    is_older(version).then_some(()).ok_or(Refusal::Ahead)?;
+    is_older(version).then_some(()).ok_or(DiskMismatch::Ahead)?;
     let old = OldStore::open(&media, &fields, &secret).await?;
     // The anchor that was read may not be durable yet, and the one before it needs the spare slots.
     setup.anchor.store(anchor).await.map_err(OpenError::Anchor)?;
@@ -236,7 +236,7 @@ impl Salvage {
                 let (fields, _) = old_anchor(anchor)?;
                 Some(OldStore::open(media, &fields, &secret).await.map(|_| fields))
             }
-            Some(_) => Some(Err(Refusal::WrongRoot.into())),
+            Some(_) => Some(Err(DiskMismatch::WrongRoot.into())),
             None => None,
         };
         let (verdict, checked) = Verdict::of(checked)?;
@@ -282,5 +282,5 @@ async fn best_checkpoint(media: &Media<impl Disk>, secret: &Key) -> Result<Ancho
         }
     }
     let best = candidates.into_iter().max_by_key(|(merit, _)| *merit);
-    best.map(|(_, fields)| fields).ok_or(Refusal::NoCheckpoint.into())
+    best.map(|(_, fields)| fields).ok_or(DiskMismatch::NoCheckpoint.into())
 }

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use hazel_core::{FlushMark, Key, Protection, Seal};
 
 use super::format::{
-    self, AnchorFields, Base, Chunk, Directory, GROUP_EXTENTS, Keys, Place, Places, Record, Written,
+    self, AnchorFields, Base, Chunk, Directory, GROUP_EXTENTS, Keys, Location, Places, Record, Written,
 };
 use crate::checkpoint::READS_AT_ONCE;
 use crate::format::journal::AuthenticBlock;
@@ -18,14 +18,14 @@ use crate::map::{Bits, RankMap};
 use crate::media::{Media, or_give_up, read_checked, read_mirrored};
 use crate::recovery::load::check_length;
 use crate::recovery::{Scan, Strays, read_stray, survey};
-use crate::{Disk, OpenError, Refusal};
+use crate::{Disk, DiskMismatch, OpenError};
 
 /// A volume's number, and that of a set or a leaf page in it.
 type Numbers = (u32, u64);
 
 /// A set that the journal has changed.
 struct Changed {
-    place: Place,
+    place: Location,
     written: RankMap<Seal, 6>,
     deallocated: Bits<6>,
 }
@@ -57,15 +57,15 @@ pub(super) async fn read_directory(
         let check =
             |block: &_| Chunk::check(keys, block).filter(|chunk| (chunk.root, chunk.index) == (root, index));
         let found = read_mirrored(&media.disk, Places(media.geometry).mirrors(cell, slot), check).await;
-        let chunk = found.map_err(OpenError::Disk)?.ok_or(Refusal::WrongRoot)?.value;
+        let chunk = found.map_err(OpenError::Disk)?.ok_or(DiskMismatch::WrongRoot)?.value;
         bytes.extend(chunk.bytes);
         (next, index) = (chunk.next, index + 1);
     }
-    let directory = Directory::decode(&bytes).ok_or(Refusal::WrongRoot)?;
+    let directory = Directory::decode(&bytes).ok_or(DiskMismatch::WrongRoot)?;
     if keys.root_of(&directory, &bytes).await == root {
         Ok(directory)
     } else {
-        Err(Refusal::WrongRoot.into())
+        Err(DiskMismatch::WrongRoot.into())
     }
 }
 
@@ -106,7 +106,7 @@ impl OldStore {
         let (keys, start) = (Keys::derive(secret), anchor.replay_from.position.get());
         let strays = Strays::find(media, &keys.journal).await;
         if anchor.is_salvaged == 0 && strays.are_ahead_of(media, anchor.epoch.get(), start) {
-            return Err(Refusal::Ahead.into());
+            return Err(DiskMismatch::Ahead.into());
         }
         let mut old = Self::checkpoint(media, secret, anchor.root, anchor.slot).await?;
         let (mut blocks, mut scan) =
@@ -117,9 +117,9 @@ impl OldStore {
                     .await?
                     .end;
             while scan.at.position < end.position {
-                blocks.push(scan.next().await.map_err(OpenError::Disk)?.ok_or(Refusal::JournalChanged)?);
+                blocks.push(scan.next().await.map_err(OpenError::Disk)?.ok_or(DiskMismatch::JournalChanged)?);
             }
-            (scan.at == end).then_some(()).ok_or(Refusal::JournalChanged)?;
+            (scan.at == end).then_some(()).ok_or(DiskMismatch::JournalChanged)?;
         } else {
             for position in strays.positions(0, start) {
                 blocks.extend(read_stray(media, &keys.journal, position).await.map_err(OpenError::Disk)?);
@@ -212,7 +212,7 @@ impl OldStore {
                 let old = self.place(set);
                 let is_lost = is_lost || old.is_some_and(|old| old.extent.is_none());
                 let new =
-                    Place { extent: Some(extent), base: if is_lost { Base::Lost } else { Base::Blank } };
+                    Location { extent: Some(extent), base: if is_lost { Base::Lost } else { Base::Blank } };
                 let changed = self.change(set, new);
                 changed.place = if changed.place.extent == new.extent { changed.place } else { new };
                 let indices = (0..)
@@ -245,7 +245,7 @@ impl OldStore {
         }
     }
 
-    fn change(&mut self, set: Numbers, if_new: Place) -> &mut Changed {
+    fn change(&mut self, set: Numbers, if_new: Location) -> &mut Changed {
         let place = self.place(set).unwrap_or(if_new);
         self.changed.entry(set).or_insert_with(|| Changed {
             place,
@@ -255,22 +255,23 @@ impl OldStore {
     }
 
     /// Where a set is, if it was ever touched.
-    fn place(&self, (volume, number): Numbers) -> Option<Place> {
+    fn place(&self, (volume, number): Numbers) -> Option<Location> {
         let per_page = self.places.page_sets() as u64;
         match (self.changed.get(&(volume, number)), self.pages.get(&(volume, number / per_page))) {
             (Some(changed), _) => Some(changed.place),
             (None, Some(Some(page))) => format::place_in(page, usize::try_from(number % per_page).ok()?),
-            (None, page) => page.map(|_| Place { extent: None, base: Base::Lost }),
+            (None, page) => page.map(|_| Location { extent: None, base: Base::Lost }),
         }
     }
 
     /// The same, but in a journal with holes its deallocation may be missing, and its extent another's by now.
-    fn final_place(&self, set: Numbers) -> Option<Place> {
-        let is_displaced = |place: &Place| {
+    fn final_place(&self, set: Numbers) -> Option<Location> {
+        let is_displaced = |place: &Location| {
             place.extent.and_then(|it| self.owners.get(&it)).is_some_and(|owner| *owner != Some(set))
         };
-        self.place(set)
-            .map(|place| if is_displaced(&place) { Place { extent: None, base: Base::Lost } } else { place })
+        self.place(set).map(|place| {
+            if is_displaced(&place) { Location { extent: None, base: Base::Lost } } else { place }
+        })
     }
 
     /// The sets that were ever touched, in order.
@@ -286,7 +287,7 @@ impl OldStore {
 
     /// The block of a set's set sector.
     pub(super) fn slot_in_use(&self, set: Numbers) -> Option<u64> {
-        let Place { extent, base: Base::Stored(slot, _) } = self.final_place(set)? else { return None };
+        let Location { extent, base: Base::Stored(slot, _) } = self.final_place(set)? else { return None };
         Some(self.places.slot(extent?, slot))
     }
 

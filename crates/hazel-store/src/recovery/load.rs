@@ -17,7 +17,7 @@ use crate::format::{Keys, VERSION};
 use crate::health::Health;
 use crate::map::Page;
 use crate::media::{Media, read_checked, read_mirrored};
-use crate::{Disk, OpenError, Refusal, Store};
+use crate::{Disk, DiskMismatch, OpenError, Store};
 
 /// The most leaf pages that a salvage replaces with lost ones, since each takes memory.
 const MAX_LOST_PAGES: u64 = 1 << 16;
@@ -34,10 +34,10 @@ pub(crate) async fn media<D: Disk>(
     secret: &Key,
 ) -> Result<(Media<D>, u32), OpenError> {
     let (keys, refusal, newest) =
-        (Keys::derive(secret), RefCell::new(Refusal::Blank), std::cell::Cell::new(0));
+        (Keys::derive(secret), RefCell::new(DiskMismatch::Blank), std::cell::Cell::new(0));
     let check = |block: &_| match header::decode(&keys, device, block) {
         Ok(Header { version, geometry }) => Some(geometry).inspect(|_| newest.update(|it| it.max(version))),
-        Err(Refusal::Blank) => None,
+        Err(DiskMismatch::Blank) => None,
         Err(other) => {
             refusal.replace(other);
             None
@@ -55,7 +55,7 @@ pub(crate) async fn media<D: Disk>(
 pub(crate) fn check_length(disk: &impl Disk, end: u64) -> Result<(), OpenError> {
     let [found, expected] =
         [disk.blocks().map_err(OpenError::Disk)?, end].map(|it| it.saturating_mul(SECTOR_SIZE as u64));
-    if found < expected { Err(Refusal::Truncated { found, expected }.into()) } else { Ok(()) }
+    if found < expected { Err(DiskMismatch::Truncated { found, expected }.into()) } else { Ok(()) }
 }
 
 /// The ring's authentic entries, the newest first.
@@ -97,7 +97,11 @@ impl Top {
         strictness: Strictness,
     ) -> Result<Self, OpenError> {
         let need = async |pointer| {
-            media.follow(pointer).await.map_err(OpenError::Disk)?.ok_or(OpenError::from(Refusal::WrongRoot))
+            media
+                .follow(pointer)
+                .await
+                .map_err(OpenError::Disk)?
+                .ok_or(OpenError::from(DiskMismatch::WrongRoot))
         };
         let root = if pointer == Pointer::NONE {
             Root::new_zeroed()
@@ -112,7 +116,7 @@ impl Top {
 
         for pointer in top.root.table.into_iter().take_while(|pointer| *pointer != Pointer::NONE) {
             let found = need(pointer).await?;
-            top.volumes.extend(VolumeEntry::decode_all(&found.value).ok_or(Refusal::WrongRoot)?);
+            top.volumes.extend(VolumeEntry::decode_all(&found.value).ok_or(DiskMismatch::WrongRoot)?);
             top.tree.table.push((pointer, (!found.degraded).then_some(found.value)));
         }
         let load = async |volume: &VolumeEntry| (volume.number, Index::load(media, volume.index).await);
@@ -124,14 +128,14 @@ impl Top {
             if flaws.lost.iter().map(|it| it.end - it.start).sum::<u64>()
                 > if is_strict { 0 } else { MAX_LOST_PAGES }
             {
-                return Err(Refusal::WrongRoot.into());
+                return Err(DiskMismatch::WrongRoot.into());
             }
             top.tree.indexes.insert(number, index);
             top.flaws.push((number, flaws));
         }
         if is_strict {
             let (index, flaws) = Index::load(media, top.root.free_map).await.map_err(OpenError::Disk)?;
-            flaws.lost.is_empty().then_some(()).ok_or(Refusal::WrongRoot)?;
+            flaws.lost.is_empty().then_some(()).ok_or(DiskMismatch::WrongRoot)?;
             let mut pages = stream::iter(index.pages())
                 .map(async |(it, pointer)| (it, need(pointer).await))
                 .buffered(READS_AT_ONCE);

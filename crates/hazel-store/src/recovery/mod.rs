@@ -29,7 +29,7 @@ use crate::media::{Media, is_out_of_space};
 use crate::space::{Allocator, growth};
 use crate::store::Setup;
 use crate::table::Table;
-use crate::{Acknowledged, Anchor, Budgets, Disk, OpenError, Refusal, Store, maintenance, migration};
+use crate::{Acknowledged, Anchor, Budgets, Disk, DiskMismatch, OpenError, Store, maintenance, migration};
 
 /// What the caller knows of how a disk's last use ended.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,7 +87,7 @@ async fn check(
                 checkpoint.replay_from.position,
             )
     {
-        return Err(Refusal::Ahead.into());
+        return Err(DiskMismatch::Ahead.into());
     }
     let top = Top::read(media, checkpoint.root, Strictness::Start).await;
     if matches!(top, Err(OpenError::Refused(_))) {

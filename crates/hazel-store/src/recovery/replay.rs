@@ -17,7 +17,7 @@ use crate::format::journal::{AuthenticBlock, Point, Record};
 use crate::format::set_sector::{Entry, checksum};
 use crate::format::stamp;
 use crate::media::{Media, or_give_up};
-use crate::{Disk, Metadata, OpenError, Refusal, Store};
+use crate::{Disk, DiskMismatch, Metadata, OpenError, Store};
 
 /// What a first pass over the journal found. It keeps no records, so memory does not follow their number.
 pub(crate) struct Survey {
@@ -51,7 +51,7 @@ pub(crate) async fn survey(
         survey.anchored_length = if has_reached { survey.anchored_length } else { survey.length };
     }
     if !has_reached {
-        return Err(Refusal::JournalShort { end: scan.at.position, anchored: flushed.position }.into());
+        return Err(DiskMismatch::JournalShort { end: scan.at.position, anchored: flushed.position }.into());
     }
     Ok(Survey { end: scan.at, ..survey })
 }
@@ -99,10 +99,10 @@ impl Replay {
         end: Point,
     ) -> Result<(), OpenError> {
         while scan.at.position < end.position {
-            let block = scan.next().await.map_err(OpenError::Disk)?.ok_or(Refusal::JournalChanged)?;
+            let block = scan.next().await.map_err(OpenError::Disk)?.ok_or(DiskMismatch::JournalChanged)?;
             self.block(store, &block).await.map_err(OpenError::Disk)?;
         }
-        if scan.at == end { Ok(()) } else { Err(Refusal::JournalChanged.into()) }
+        if scan.at == end { Ok(()) } else { Err(DiskMismatch::JournalChanged.into()) }
     }
 
     pub(super) async fn block<D: Disk, A>(

@@ -17,7 +17,7 @@ use crate::format::journal::Point;
 use crate::format::ring::RingEntry;
 use crate::media::Media;
 use crate::store::Setup;
-use crate::{Anchor, Budgets, Disk, OpenError, Refusal, Store, migration};
+use crate::{Anchor, Budgets, Disk, DiskMismatch, OpenError, Store, migration};
 
 /// What the anchor says of the disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub enum Verdict {
     /// The disk is the latest one, and opens as it is.
     Fresh,
     /// A start refuses it for this reason.
-    Refused(Refusal),
+    Refused(DiskMismatch),
     /// The disk has been used since, so the anchor is an old copy.
     AnchorIsOlder,
     /// There is no anchor to ask.
@@ -38,10 +38,10 @@ impl Verdict {
         Ok(match checked {
             None => (Self::AnchorIsLost, None),
             Some(Ok(checked)) => (Self::Fresh, Some(checked)),
-            Some(Err(OpenError::Refused(Refusal::Ahead))) => (Self::AnchorIsOlder, None),
+            Some(Err(OpenError::Refused(DiskMismatch::Ahead))) => (Self::AnchorIsOlder, None),
             Some(Err(OpenError::Refused(refusal))) => (Self::Refused(refusal), None),
             // Metadata that cannot be read is as good as gone.
-            Some(Err(OpenError::Disk(_))) => (Self::Refused(Refusal::WrongRoot), None),
+            Some(Err(OpenError::Disk(_))) => (Self::Refused(DiskMismatch::WrongRoot), None),
             Some(Err(other)) => return Err(other),
         })
     }
@@ -102,7 +102,7 @@ impl<D: Disk> Salvage<D> {
         }
         let (media, version) = load::media(disk, device, &secret).await?;
         let checked = match (&old, anchor) {
-            (_, Some(anchor)) if migration::is_due(anchor) => Some(Err(Refusal::Ahead.into())),
+            (_, Some(anchor)) if migration::is_due(anchor) => Some(Err(DiskMismatch::Ahead.into())),
             (Some(old), _) => Some(check(&media, old, &[]).await),
             (None, _) => None,
         };
@@ -246,5 +246,5 @@ async fn newest_readable(
             top => return Ok((entry, top?)),
         }
     }
-    Err(Refusal::NoCheckpoint.into())
+    Err(DiskMismatch::NoCheckpoint.into())
 }

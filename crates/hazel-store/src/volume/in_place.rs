@@ -14,7 +14,7 @@ use crate::write::admission;
 use crate::{Anchor, Disk, changes};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Placement {
     /// The set holds nothing.
     Blank,
     At(u64),
@@ -22,20 +22,20 @@ pub(super) enum Place {
 }
 
 impl<D: Disk, A: Anchor> Volume<D, A> {
-    pub(super) fn place_of(&self, set: SetKey) -> Place {
+    pub(super) fn place_of(&self, set: SetKey) -> Placement {
         let look = |page: &mut crate::map::Page| match page.start_in_place(set.entry) {
-            Some(start) => Place::At(start),
-            None if page.is_blank(set.entry) => Place::Blank,
-            None => Place::Scattered,
+            Some(start) => Placement::At(start),
+            None if page.is_blank(set.entry) => Placement::Blank,
+            None => Placement::Scattered,
         };
-        self.store.map.with(set.page, look).unwrap_or(Place::Blank)
+        self.store.map.with(set.page, look).unwrap_or(Placement::Blank)
     }
 
     /// Gives a blank set its blocks, if it can. The caller has locked all its sectors.
-    pub(super) async fn place(&self, set: SetKey) -> Result<Place, IoError> {
+    pub(super) async fn place(&self, set: SetKey) -> Result<Placement, IoError> {
         let (store, count) = (&*self.store, set_sectors(self.layout()));
         let place = self.place_of(set);
-        if place != Place::Blank || count > store.media.geometry.region_blocks() {
+        if place != Placement::Blank || count > store.media.geometry.region_blocks() {
             return Ok(place);
         }
         let blocks = count + 1 + changes::page_blocks(self.layout(), &self.state);
@@ -57,7 +57,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             .journal
             .commit(&store.media, changes::make(store, Some(&self.state), record, Some(promise)).await?)
             .await?;
-        Ok(Place::At(start))
+        Ok(Placement::At(start))
     }
 
     pub(super) async fn write_in_place(

@@ -113,13 +113,13 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             return write::write(&self.store, &self.state, &piece, &data, seals, is_large).await;
         }
         let mut place = self.place_of(piece.set);
-        if place == in_place::Place::Blank {
+        if place == in_place::Placement::Blank {
             drop(lock);
             lock = self.begin_change(piece.set.page, piece.set.whole().sectors()).await?;
             place = Box::pin(self.place(piece.set)).await?;
         }
         let outcome = match place {
-            in_place::Place::At(start) => self.write_in_place(start, &piece, data, seals).await,
+            in_place::Placement::At(start) => self.write_in_place(start, &piece, data, seals).await,
             _ => {
                 // Without protection a seal means nothing, and must not make the sector look unwritten.
                 let ignored = vec![Seal::new_zeroed(); seals.len()];

@@ -5,7 +5,7 @@
 use futures_lite::future::block_on;
 use hazel_core::Protection::Freshness;
 use hazel_core::{Key, Layout, Seal, SealedDevice, WriterId};
-use hazel_store::{Refusal, Salvage, Verdict, VolumeSpec};
+use hazel_store::{DiskMismatch, Salvage, Verdict, VolumeSpec};
 
 use crate::rig::Read::Value;
 use crate::rig::{BUDGETS, DEVICE_SECRET, Ram, Rig, seal_of, volume_id};
@@ -22,7 +22,7 @@ fn is_refused_and_salvaged(volume: usize, go_on: impl Fn(&mut Rig)) {
         let old = rig.media.anchor.borrow().clone();
         go_on(&mut rig);
         rig.media.anchor.replace(old.clone());
-        assert_eq!(refusal(&rig), Refusal::Ahead, "{layout}");
+        assert_eq!(refusal(&rig), DiskMismatch::Ahead, "{layout}");
 
         let salvaging = async {
             let (disk, secret) = (Ram(rig.media.clone()), Key::from_bytes(&DEVICE_SECRET));
@@ -81,7 +81,7 @@ fn without_the_ring_the_journal_shows_an_old_anchor() {
         }
         rig.media.blocks.borrow_mut().retain(|at, _| !RING.contains(at));
         rig.media.anchor.replace(old);
-        assert_eq!(refusal(&rig), Refusal::Ahead, "{layout}");
+        assert_eq!(refusal(&rig), DiskMismatch::Ahead, "{layout}");
     }
 }
 

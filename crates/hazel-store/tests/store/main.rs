@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 use hazel_core::Protection::{self, Freshness, Integrity};
 use hazel_core::{IoError, Layout, MAX_SECTORS, SealedDevice, WriterId};
-use hazel_store::{OpenError, Refusal};
+use hazel_store::{DiskMismatch, OpenError};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rig::Read::{Refused, Value};
@@ -28,7 +28,7 @@ fn one_volume(layout: Layout) -> Rig {
 }
 
 /// Opens the disk, expecting a refusal that changes neither it nor the anchor.
-fn refusal(rig: &Rig) -> Refusal {
+fn refusal(rig: &Rig) -> DiskMismatch {
     let snapshot = || (rig.media.blocks.borrow().clone(), rig.media.anchor.borrow().clone());
     let before = snapshot();
     let Err(OpenError::Refused(refusal)) = rig::open(&rig.media) else { panic!("the disk was not refused") };
@@ -87,13 +87,13 @@ fn a_rolled_back_disk_is_refused_after_a_checkpoint_or_a_flush() {
         rig.write(0, 0..1, 2).unwrap();
         rig.run(rig.volume(0).flush()).unwrap();
         let new = rig.media.blocks.replace(old.clone());
-        assert!(matches!(refusal(&rig), Refusal::JournalShort { end, anchored } if anchored == end + 1));
+        assert!(matches!(refusal(&rig), DiskMismatch::JournalShort { end, anchored } if anchored == end + 1));
 
         rig.media.blocks.replace(new);
         rig.reopen();
         assert_eq!(rig.read(0, 0..1), [Value(2)]);
         rig.media.blocks.replace(old);
-        assert_eq!(refusal(&rig), Refusal::WrongRoot);
+        assert_eq!(refusal(&rig), DiskMismatch::WrongRoot);
     }
 }
 
@@ -103,12 +103,12 @@ fn blank_foreign_and_truncated_disks_are_refused_by_name() {
         let rig = one_volume(layout);
         rig.write(0, 0..1, 1).unwrap();
         let own = rig.media.blocks.take();
-        assert_eq!(refusal(&rig), Refusal::Blank);
+        assert_eq!(refusal(&rig), DiskMismatch::Blank);
         rig.media.blocks.replace(one_volume(layout).media.blocks.take());
-        assert!(matches!(refusal(&rig), Refusal::Foreign { .. }));
+        assert!(matches!(refusal(&rig), DiskMismatch::Foreign { .. }));
         rig.media.blocks.replace(own);
         rig.media.length.set(600);
-        assert!(matches!(refusal(&rig), Refusal::Truncated { .. }));
+        assert!(matches!(refusal(&rig), DiskMismatch::Truncated { .. }));
     }
 }
 

@@ -131,8 +131,8 @@ pub(crate) fn restore(
             }
         }
     }
-    let places = deployment.needed_remote().and_then(|remote| hazel_remote::Place::all(&remote));
-    for hazel_remote::Place { disk, anchor } in places.unwrap_or_default() {
+    let places = deployment.needed_remote().and_then(|remote| hazel_remote::DiskPaths::all(&remote));
+    for hazel_remote::DiskPaths { disk, anchor } in places.unwrap_or_default() {
         if !disk.exists() {
             announce(format_args!(
                 "note: the disk {disk:?} is not on this machine, and no backup holds its data"

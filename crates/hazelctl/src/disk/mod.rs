@@ -10,7 +10,7 @@ use hazel_catalog::{Change, Name};
 use hazel_control::admin::DiskStatus;
 use hazel_control::{Identity, Role};
 use hazel_core::DeviceId;
-use hazel_remote::{NewDisk, Place};
+use hazel_remote::{DiskPaths, NewDisk};
 use hazel_service::{Failure, Size, announce};
 
 use crate::report::{self, Format};
@@ -75,9 +75,9 @@ impl Owner {
     }
 
     /// Each place, with its device if that can be told. A sole lost anchor is that of the sole device left over.
-    pub(crate) fn places(&self) -> Result<Vec<(Place, Option<DeviceId>)>, Failure> {
-        let known = |place: Place| (place.clone(), place.device(&self.session.identity));
-        let mut places: Vec<_> = Place::all(&self.config)?.into_iter().map(known).collect();
+    pub(crate) fn places(&self) -> Result<Vec<(DiskPaths, Option<DeviceId>)>, Failure> {
+        let known = |place: DiskPaths| (place.clone(), place.device(&self.session.identity));
+        let mut places: Vec<_> = DiskPaths::all(&self.config)?.into_iter().map(known).collect();
         let ids = self.session.view.devices.iter().map(|device| device.id);
         if let [spare] =
             ids.filter(|id| places.iter().all(|(_, device)| *device != Some(*id))).collect::<Vec<_>>()[..]
@@ -94,9 +94,9 @@ impl Owner {
             .map(|device| device.id)
     }
 
-    pub(crate) fn find(&self, disk: &str) -> Result<Option<(Place, Option<DeviceId>)>, Failure> {
+    pub(crate) fn find(&self, disk: &str) -> Result<Option<(DiskPaths, Option<DeviceId>)>, Failure> {
         let (named, path) = (self.device_named(disk), whole(Path::new(disk)));
-        let is_meant = |(place, id): &(Place, _)| {
+        let is_meant = |(place, id): &(DiskPaths, _)| {
             if named.is_some() { *id == named } else { whole(&place.disk) == path }
         };
         Ok(self.places()?.into_iter().find(is_meant))
@@ -174,7 +174,8 @@ async fn add(
         .await?;
     let Owner { config, session } = &owner;
     let format = async {
-        let (place, secret) = (Place::on_shelf(config, id, path)?, session.broker.anchor_secret(id).await?);
+        let (place, secret) =
+            (DiskPaths::in_pool(config, id, path)?, session.broker.anchor_secret(id).await?);
         let formatted = disk.provision(&place.anchor, &session.identity, id, secret, size.bytes());
         let listed = formatted.and_then(|disk| place.list(dir).map(|()| disk));
         listed.inspect_err(|_| drop(std::fs::remove_file(&place.anchor)))

@@ -13,7 +13,7 @@ use super::finding::{Check, Finding};
 const ANCHOR: Check = Check("anchor");
 
 pub(super) fn check(
-    hazel_remote::Place { disk: data, anchor }: &hazel_remote::Place,
+    hazel_remote::DiskPaths { disk: data, anchor }: &hazel_remote::DiskPaths,
     keys: Option<&Path>,
 ) -> Finding {
     // The record of an anchor's progress is what shows a rollback, where there is one.
@@ -55,27 +55,27 @@ pub(super) fn is_in_memory(path: &Path) -> bool {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Place {
+enum Medium {
     FileSystem(u64),
     /// By its directory in sysfs.
     Device(PathBuf),
 }
 
 /// All that a file's or a device's bytes pass through on their way down.
-fn places_under(path: &Path) -> BTreeSet<Place> {
+fn places_under(path: &Path) -> BTreeSet<Medium> {
     let mut places = BTreeSet::new();
     add_path(path, &mut places);
     places
 }
 
-fn add_path(path: &Path, places: &mut BTreeSet<Place>) {
+fn add_path(path: &Path, places: &mut BTreeSet<Medium>) {
     let Ok(found) = path.metadata() else { return };
     let sysfs = |kind, number| PathBuf::from(format!("/sys/dev/{kind}/{}:{}", major(number), minor(number)));
     if found.file_type().is_block_device() {
         add_device(&sysfs("block", found.rdev()), places);
     } else if found.file_type().is_char_device() {
         add_device(&sysfs("char", found.rdev()), places);
-    } else if places.insert(Place::FileSystem(found.dev())) {
+    } else if places.insert(Medium::FileSystem(found.dev())) {
         add_device(&sysfs("block", found.dev()), places);
         // btrfs gives its files a device number of no disk.
         if let Some(source) = mount_source(path).filter(|source| source.starts_with("/dev")) {
@@ -84,16 +84,16 @@ fn add_path(path: &Path, places: &mut BTreeSet<Place>) {
     }
 }
 
-fn add_device(device: &Path, places: &mut BTreeSet<Place>) {
+fn add_device(device: &Path, places: &mut BTreeSet<Medium>) {
     let Ok(device) = device.canonicalize() else { return };
-    if !places.insert(Place::Device(device.clone())) {
+    if !places.insert(Medium::Device(device.clone())) {
         return;
     }
     if device.join("partition").exists() {
         add_device(&device.join(".."), places);
     }
     // The namespaces of an SSD, and their generic devices, all lead to the same one.
-    places.extend(device.join("device").canonicalize().map(Place::Device));
+    places.extend(device.join("device").canonicalize().map(Medium::Device));
     for lower in fs::read_dir(device.join("slaves")).into_iter().flatten().flatten() {
         add_device(&lower.path(), places);
     }

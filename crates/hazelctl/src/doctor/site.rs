@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use hazel_local::NbdAddress;
-use hazel_remote::Place;
+use hazel_remote::DiskPaths;
 use hazel_service::config::ConfigError;
 use hazel_service::{Address, Causes};
 
@@ -20,7 +20,7 @@ pub(super) struct Site {
     pub(super) listeners: Vec<Listener>,
     /// The addresses that its services dial.
     pub(super) peers: Vec<Address>,
-    pub(super) disks: Vec<Place>,
+    pub(super) disks: Vec<DiskPaths>,
     /// Files of secrets that may lie outside the trusted directory.
     pub(super) keys: Vec<PathBuf>,
     pub(super) key_directory: Option<PathBuf>,
@@ -43,7 +43,7 @@ impl Site {
         }
         if let Some(remote) = load(&dir.join(REMOTE_CONFIG), hazel_remote::Config::load, &mut findings) {
             site.listen(REMOTE_CONFIG, remote.metrics.iter().chain([&remote.listen]));
-            match Place::all(&remote) {
+            match DiskPaths::all(&remote) {
                 Ok(places) => site.disks = places,
                 Err(failure) => {
                     findings.push(CONFIG.failed(failure.to_string(), "let the user that runs Hazel read it"))

@@ -18,7 +18,7 @@ use hazel_service::{Failure, Size, announce, files};
 pub(crate) use plan::{Plan, stored_disk_path};
 
 use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
-use crate::made::Made;
+use crate::new_files::NewFiles;
 use crate::options::Options;
 use crate::session::{Session, Target};
 use crate::{credential, hardware, keys, machine};
@@ -55,7 +55,7 @@ impl Plan<'_> {
         open: impl FnOnce(&hazel_local::Config) -> Result<T, Failure>,
     ) -> Result<(File, T), Failure> {
         hazel_rt::probe()?;
-        let (dir, mut made) = (&self.options.dir, Made::default());
+        let (dir, mut made) = (&self.options.dir, NewFiles::default());
         let lock = made.claim(dir)?;
         let opened = open(&self.local)?;
         let disk = NewDisk::claim(&dir.join(&self.disk), self.options.emulate_metadata)?;
@@ -94,7 +94,7 @@ impl Plan<'_> {
             let subject = Subject { key: key.public(), role, attestation_key: machine.attestation_key };
             Ok::<_, Failure>((
                 machine,
-                authority.certify(&subject, SystemTime::now() + kbs.certificate_life())?,
+                authority.certify(&subject, SystemTime::now() + kbs.certificate_lifetime())?,
             ))
         };
         let unattested = AttesterConfig::default();
@@ -160,7 +160,7 @@ impl Plan<'_> {
         &self,
         founded: &Founded,
         disk: NewDisk,
-        made: &mut Made,
+        made: &mut NewFiles,
         undo: &mut Vec<Change>,
     ) -> Result<(), Failure> {
         let (dir, admin, [tenant_name, local_name, remote_name]) =
@@ -206,7 +206,7 @@ impl Plan<'_> {
                 id,
                 name: hazel_local::FIRST_VOLUME.parse()?,
                 size: self.size.bytes(),
-                traits: self.traits,
+                settings: self.settings,
                 disks,
             },
             Change::Attach { volume: id, attachment, takeover: false },

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 
-use hazel_catalog::Traits;
+use hazel_catalog::Settings;
 use hazel_control::{IdentityConfig, KeyDirectory, Role, etcd};
 use hazel_core::random_bytes;
 use hazel_local::NbdAddress;
@@ -29,7 +29,7 @@ pub(crate) struct Plan<'a> {
     pub(super) local: hazel_local::Config,
     pub(super) disk: PathBuf,
     pub(super) size: Size,
-    pub(super) traits: Traits,
+    pub(super) settings: Settings,
 }
 
 /// The addresses that something listens on so far.
@@ -64,7 +64,7 @@ impl Taken {
 
 impl<'a> Plan<'a> {
     pub(crate) fn new(options: &'a Options, target: &'a Target) -> Result<Self, Failure> {
-        crate::made::refuse_existing(&options.dir)?;
+        crate::new_files::refuse_existing(&options.dir)?;
         let (hardware, has_broker) = (&options.hardware, target.broker.is_empty());
         if !has_broker && (options.kbs_listen.is_some() || !options.etcd.is_empty()) {
             return Err(Failure::usage(
@@ -133,10 +133,10 @@ impl<'a> Plan<'a> {
         options.set_access(&mut local);
         crate::options::check_new_gateway(&local)?;
 
-        let traits = Traits {
+        let settings = Settings {
             protection: options.protection.unwrap_or_default(),
             strict: options.strict,
-            ..Traits::default()
+            ..Settings::default()
         };
         Ok(Self {
             options,
@@ -147,7 +147,7 @@ impl<'a> Plan<'a> {
             local,
             disk,
             size: options.size.unwrap_or(DEFAULT_SIZE),
-            traits,
+            settings,
         })
     }
 }

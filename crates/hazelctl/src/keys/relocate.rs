@@ -10,7 +10,7 @@ use clap::Args;
 use hazel_control::{IdentityConfig, KeyDirectory, KeySourceError, Private, Role};
 use hazel_core::Key;
 use hazel_kbs::Kbs;
-use hazel_remote::Place;
+use hazel_remote::DiskPaths;
 use hazel_service::{Failure, announce, files};
 
 use super::{PEOPLE, STORE_KEY, read, reference_file};
@@ -127,7 +127,7 @@ fn seal_files(deployment: Deployment) -> Result<(), Failure> {
         }
         match role {
             Role::Local => hazel_local::reseal_logs(&deployment.needed_local()?.resend_dir, &plain, &sealed)?,
-            Role::Remote => Place::anchor_files(&deployment.needed_remote()?)
+            Role::Remote => DiskPaths::anchor_files(&deployment.needed_remote()?)
                 .iter()
                 .try_for_each(|anchor| hazel_remote::reseal_anchor(anchor, &plain, &sealed))?,
             _ => {}

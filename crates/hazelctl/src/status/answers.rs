@@ -7,7 +7,7 @@ use hazel_catalog::View;
 use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
 use hazel_control::{Fingerprint, Identity, Role};
 use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
-use hazel_remote::{Outage, Place};
+use hazel_remote::{DiskPaths, Outage};
 use hazel_service::Failure;
 
 use super::{Disk, Refused, Service, State, Volume, operator, promised};
@@ -23,7 +23,7 @@ pub(super) struct Answers {
     server_key: Option<Fingerprint>,
     /// This machine's disks, by their anchors, which can be read while nothing runs.
     /// An anchor that cannot be read may leave its device unknown.
-    places: BTreeMap<Option<DeviceId>, (Place, Result<hazel_store::Salvages, Failure>)>,
+    places: BTreeMap<Option<DeviceId>, (DiskPaths, Result<hazel_store::Salvages, Failure>)>,
 }
 
 impl Answers {
@@ -38,10 +38,10 @@ impl Answers {
             server =
                 (identity.role() != Role::Tenant).then(|| Server::here(&config, &identity)).transpose()?;
             if let Ok(own) = Identity::load(&config.identity, Role::Remote) {
-                let known = |place: Place| {
+                let known = |place: DiskPaths| {
                     (place.device(&own), (place.clone(), place.summary(&own).map(|it| it.salvages)))
                 };
-                places.extend(Place::all(&config)?.into_iter().map(known));
+                places.extend(DiskPaths::all(&config)?.into_iter().map(known));
             }
         }
         let ask_gateway =
@@ -118,7 +118,7 @@ impl Answers {
         let known = self.places.get(&Some(id));
         let place = known.map(|(place, _)| place);
         let unreadable = known.or(self.places.get(&None)).and_then(|(_, anchor)| anchor.as_ref().err());
-        let (state, problem) = match (&self.server, unreadable, place.and_then(Place::outage)) {
+        let (state, problem) = match (&self.server, unreadable, place.and_then(DiskPaths::outage)) {
             (Some(Ok(_)), ..) => {
                 (State::Down, "its server has no path for it; remove it, or salvage it with --path".into())
             }
@@ -202,10 +202,10 @@ impl Volume {
             nqn: crate::attach::nqn(volume).to_string(),
             tenant: volume.tenant.as_str().into(),
             size: volume.size,
-            protection: volume.traits.protection.to_string(),
-            strict: volume.traits.strict,
-            read_only: volume.traits.read_only,
-            sector_size: if volume.traits.small_sectors { 512 } else { SECTOR_SIZE },
+            protection: volume.settings.protection.to_string(),
+            strict: volume.settings.strict,
+            read_only: volume.settings.read_only,
+            sector_size: if volume.settings.small_sectors { 512 } else { SECTOR_SIZE },
             limits: volume.limits,
             key_generations: volume.keys.generations.len(),
             disks: volume.devices.iter().map(disk).collect(),

@@ -15,7 +15,7 @@ use nix::unistd::linkat;
 
 use super::STREAM;
 use super::sparse::nonzero_runs;
-use crate::attach::Gate;
+use crate::attach::AttestedGateway;
 use crate::report;
 use crate::services::{WHILE_ALIVE, answer};
 use crate::session::Target;
@@ -62,7 +62,7 @@ impl Export {
         if !is_stream && path.symlink_metadata().is_ok() {
             return Err(Failure::new(format!("{path:?} exists, and an export never overwrites a file")));
         }
-        let mut gate = Gate::pass(target).await?;
+        let mut gate = AttestedGateway::pass(target).await?;
         let volume = gate.session.volume(name)?;
         if volume.importing {
             return Err(Failure::new(format!("volume {name:?} holds an import that has not finished")));
@@ -90,7 +90,7 @@ impl Export {
 
     async fn copy(
         &self,
-        gate: &Gate,
+        gate: &AttestedGateway,
         volume: &Volume,
         visit: u64,
         mut sink: Sink,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::Args;
 use futures_lite::future::or;
-use hazel_catalog::{Change, Name, Traits, Volume};
+use hazel_catalog::{Change, Name, Settings, Volume};
 use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
 use hazel_core::{MAX_SECTORS, SECTOR_SIZE, VolumeId};
 use hazel_service::{Failure, Size, announce};
@@ -16,8 +16,8 @@ use hazel_service::{Failure, Size, announce};
 use super::image::Image;
 use super::recognise::{self, Contents, Remedy, Wrapping};
 use super::sparse::nonzero_runs;
-use super::{STREAM, Shape, life};
-use crate::attach::Gate;
+use super::{STREAM, Shape, manage};
+use crate::attach::AttestedGateway;
 use crate::report;
 use crate::services::{WHILE_ALIVE, answer};
 use crate::session::Target;
@@ -62,7 +62,7 @@ impl Import {
         let contents = recognise::contents(&image.head, len).filter(|_| !self.as_is);
         len.map_or(Ok(()), |len| self.check_whole(len, contents))?;
 
-        let mut gate = Gate::pass(target).await?;
+        let mut gate = AttestedGateway::pass(target).await?;
         let old = match gate.session.volume(&self.name) {
             Ok(volume) => Some(self.check_replaceable(&mut gate, volume, len, contents).await?),
             Err(_) => None,
@@ -135,7 +135,7 @@ impl Import {
 
     async fn check_replaceable(
         &self,
-        gate: &mut Gate,
+        gate: &mut AttestedGateway,
         volume: Volume,
         len: Option<u64>,
         contents: Option<Contents>,
@@ -144,7 +144,7 @@ impl Import {
         if !self.shape.fits(&volume, &gate.session) {
             return Err(Failure::usage(format!("volume {name:?} exists, and these options do not match it")));
         }
-        if volume.traits.read_only || volume.importing {
+        if volume.settings.read_only || volume.importing {
             let state =
                 if volume.importing { "holds an import that has not finished" } else { "is read-only" };
             return Err(Failure::new(format!("volume {name:?} {state}")));
@@ -180,34 +180,34 @@ impl Import {
     async fn begin(
         &self,
         target: &Target,
-        gate: &mut Gate,
+        gate: &mut AttestedGateway,
         id: VolumeId,
         old: Option<&Volume>,
         len: Option<u64>,
         contents: Option<Contents>,
     ) -> Result<Volume, Failure> {
-        let (size, traits, disks) = match old {
+        let (size, settings, disks) = match old {
             Some(old) => {
                 let disks =
                     old.devices.iter().filter_map(|id| Some(gate.session.view.device(*id)?.name.clone()));
-                (old.size, old.traits, disks.collect())
+                (old.size, old.settings, disks.collect())
             }
             None => {
                 let needs_small = contents.is_some_and(|it| it.sector_size == Some(512));
                 let small_sectors = self.shape.small_sectors.unwrap_or(needs_small);
                 (
                     len.map_or(MAX_SECTORS * SECTOR, whole_sectors),
-                    Traits { small_sectors, ..self.shape.traits(false) },
-                    life::disks_for(target, &gate.session, &self.shape).await?,
+                    Settings { small_sectors, ..self.shape.settings(false) },
+                    manage::disks_for(target, &gate.session, &self.shape).await?,
                 )
             }
         };
         let stem = &self.name.as_str()[..self.name.as_str().floor_char_boundary(200)];
         let name: Name = format!("{stem}.import-{:.8}", id.to_string()).parse()?;
         let changes = [
-            Change::CreateVolume { id, name: name.clone(), size, traits, disks },
+            Change::CreateVolume { id, name: name.clone(), size, settings, disks },
             Change::BeginImport { volume: id, replaces: old.map(|it| it.id) },
-            life::attach_unasked(id, gate.key()),
+            manage::attach_unasked(id, gate.key()),
         ];
         gate.session.apply(changes).await?;
         gate.session.volume(&name)
@@ -216,7 +216,7 @@ impl Import {
     /// Copies and flushes the image. Returns its length, and how much of that is not zeroes.
     async fn copy(
         &self,
-        gate: &Gate,
+        gate: &AttestedGateway,
         mut image: Image,
         part: &Volume,
         visit: u64,
@@ -257,7 +257,7 @@ impl Import {
     async fn prepare_finish(
         &self,
         target: &Target,
-        gate: &mut Gate,
+        gate: &mut AttestedGateway,
         part: &Volume,
         old: Option<&Replaced>,
         len: u64,
@@ -273,7 +273,7 @@ impl Import {
             };
             return Ok([finish]
                 .into_iter()
-                .chain(life::attachment_at_home(target, &gate.session, volume, &self.shape)?)
+                .chain(manage::attachment_at_home(target, &gate.session, volume, &self.shape)?)
                 .collect());
         };
         let now = gate.session.broker.view().await?.volume(old.id).cloned();
@@ -298,7 +298,13 @@ impl Import {
     }
 
     /// Where this fails, the gateway does the same by itself soon afterwards.
-    async fn abandon(&self, gate: &Gate, id: VolumeId, old: Option<&Replaced>, failure: Failure) -> Failure {
+    async fn abandon(
+        &self,
+        gate: &AttestedGateway,
+        id: VolumeId,
+        old: Option<&Replaced>,
+        failure: Failure,
+    ) -> Failure {
         drop(gate.session.broker.apply([Change::AbandonImport { volume: id }]).await);
         drop(gate.gateway.refresh().await);
         let outcome = if old.is_some() { "left as it was" } else { "not made" };
@@ -306,7 +312,7 @@ impl Import {
     }
 
     /// Waits until the imported volume is served, if it is to be, and says what its user needs to know.
-    async fn conclude(gate: &Gate, volume: &Volume, len: u64, contents: Option<Contents>) {
+    async fn conclude(gate: &AttestedGateway, volume: &Volume, len: u64, contents: Option<Contents>) {
         drop(gate.gateway.refresh().await);
         if volume.attachment_to(gate.key()).is_some()
             && let Err(failure) = gate.open(volume, false).await
@@ -362,7 +368,7 @@ impl Import {
 }
 
 /// Refuses a volume that a host or another gateway could write to. Returns its visit, and whether it is blank.
-async fn look_at(gate: &mut Gate, volume: &Volume) -> Result<(u64, bool), Failure> {
+async fn look_at(gate: &mut AttestedGateway, volume: &Volume) -> Result<(u64, bool), Failure> {
     gate.borrow(volume, async |gate, _, opened| {
         let status = gate.gateway.status_of(volume, false).await?;
         if let Some(host) = status.as_ref().and_then(|it| it.hosts.first()) {
@@ -381,7 +387,7 @@ fn whole_sectors(len: u64) -> u64 {
 }
 
 fn sector_size(volume: &Volume) -> usize {
-    if volume.traits.small_sectors { 512 } else { SECTOR_SIZE }
+    if volume.settings.small_sectors { 512 } else { SECTOR_SIZE }
 }
 
 fn mismatch(volume: &Volume, contents: Option<Contents>) -> Option<String> {

@@ -7,7 +7,7 @@ use hazel_control::Role;
 use hazel_control::admin::ResealRequest;
 use hazel_service::{Failure, announce};
 
-use crate::attach::Gate;
+use crate::attach::AttestedGateway;
 use crate::report;
 use crate::services::{self, CallError, WHILE_ALIVE, answer};
 use crate::session::Target;
@@ -32,7 +32,7 @@ pub(super) async fn rotate(target: &Target, name: &Name, then_reseal: bool) -> R
 }
 
 pub(super) async fn reseal(target: &Target, name: &Name) -> Result<(), Failure> {
-    let mut gate = Gate::pass(target).await?;
+    let mut gate = AttestedGateway::pass(target).await?;
     let volume = gate.session.volume(name)?;
     if volume.keys.generations.len() < 2 {
         announce(format_args!("volume {name:?} has no older key to retire"));
@@ -60,7 +60,7 @@ pub(super) async fn reseal(target: &Target, name: &Name) -> Result<(), Failure> 
 }
 
 /// The volume as it is once its newest key is the current one, and its gateway knows that.
-async fn once_labelled(gate: &Gate, volume: &Volume) -> Result<Volume, Failure> {
+async fn once_labelled(gate: &AttestedGateway, volume: &Volume) -> Result<Volume, Failure> {
     for _ in 0..ATTEMPTS {
         let view = gate.session.broker.view().await?;
         let volume =
@@ -76,7 +76,11 @@ async fn once_labelled(gate: &Gate, volume: &Volume) -> Result<Volume, Failure> 
     ))
 }
 
-async fn reseal_all(gate: &Gate, volume: &Volume, attachment: &Attachment) -> Result<u64, Failure> {
+async fn reseal_all(
+    gate: &AttestedGateway,
+    volume: &Volume,
+    attachment: &Attachment,
+) -> Result<u64, Failure> {
     let allocated = gate.gateway.status_of(volume, false).await?.map_or(0, |status| status.allocated);
     let bar = report::progress(volume.name.as_str(), allocated)?;
     let (mut next, mut resealed, mut attempts) = (Some(0), 0, 0);

@@ -4,12 +4,12 @@ mod export;
 mod image;
 mod import;
 mod keys;
-mod life;
+mod manage;
 mod recognise;
 mod sparse;
 
 use clap::{Args, Subcommand};
-use hazel_catalog::{Limits, Name, Traits, Volume};
+use hazel_catalog::{Limits, Name, Settings, Volume};
 use hazel_core::Protection;
 use hazel_service::{Failure, Size, announce};
 
@@ -112,18 +112,18 @@ pub(crate) struct Shape {
 impl Shape {
     /// Whether all that was given is true of a volume.
     fn fits(&self, volume: &Volume, session: &Session) -> bool {
-        let (traits, disks) =
-            (volume.traits, volume.devices.iter().filter_map(|id| Some(&session.view.device(*id)?.name)));
-        self.protection.is_none_or(|it| it == traits.protection)
-            && self.small_sectors.is_none_or(|it| it == traits.small_sectors)
-            && (!self.strict || traits.strict)
+        let (settings, disks) =
+            (volume.settings, volume.devices.iter().filter_map(|id| Some(&session.view.device(*id)?.name)));
+        self.protection.is_none_or(|it| it == settings.protection)
+            && self.small_sectors.is_none_or(|it| it == settings.small_sectors)
+            && (!self.strict || settings.strict)
             && (self.disks.is_empty() || session.disks(&self.disks).is_ok_and(|given| disks.eq(&given)))
     }
 
-    fn traits(&self, read_only: bool) -> Traits {
+    fn settings(&self, read_only: bool) -> Settings {
         let (protection, small_sectors) =
             (self.protection.unwrap_or_default(), self.small_sectors == Some(true));
-        Traits { protection, strict: self.strict, read_only, small_sectors }
+        Settings { protection, strict: self.strict, read_only, small_sectors }
     }
 }
 
@@ -157,14 +157,14 @@ impl LimitOptions {
 pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
     match command {
         Command::Create { name, size, read_only, shape } => {
-            life::create(target, name, size, shape.traits(read_only), &shape).await
+            manage::create(target, name, size, shape.settings(read_only), &shape).await
         }
         Command::List(format) => list(target, format).await,
         Command::Show { name, format } => show(target, &name, format).await,
-        Command::Resize { name, size } => life::resize(target, &name, size).await,
-        Command::Set { name, strict, read_only } => life::set(target, &name, strict, read_only).await,
-        Command::Limit { name, limits } => life::limit(target, &name, &limits).await,
-        Command::Delete { name, yes } => life::delete(target, &name, yes).await,
+        Command::Resize { name, size } => manage::resize(target, &name, size).await,
+        Command::Set { name, strict, read_only } => manage::set(target, &name, strict, read_only).await,
+        Command::Limit { name, limits } => manage::limit(target, &name, &limits).await,
+        Command::Delete { name, yes } => manage::delete(target, &name, yes).await,
         Command::Import(import) => import.run(target).await,
         Command::Export(export) => export.run(target).await,
         Command::Rotate { name, reseal } => keys::rotate(target, &name, reseal).await,

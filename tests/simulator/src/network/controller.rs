@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::Key;
-use hazel_link::{Hello, Refusal, Welcome};
+use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_nvmf::{Payload, Status, opcode};
 use hazel_remote::{Arrival, Session};
 
@@ -56,7 +56,7 @@ impl World {
         id: u64,
         hello: Hello,
         secret: [u8; 32],
-    ) -> Option<Result<Welcome, Refusal>> {
+    ) -> Option<Result<Welcome, SessionRefusal>> {
         let (controller, server) = (self.controller(id)?, self.server.borrow().clone()?);
         let admitted = server.serving.get()?.sessions.admit(controller.arrival, MACHINE, hello).await;
         note!(

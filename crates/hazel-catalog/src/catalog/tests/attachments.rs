@@ -64,10 +64,12 @@ fn only_a_gateway_that_is_not_revoked_is_attached_and_its_successor_takes_over()
 #[test]
 fn small_sectors_are_shared_only_by_readers() {
     let mut catalog = Catalog::example();
-    catalog
-        .must("alice", create_as(NEW, "new", 4096, Traits { small_sectors: true, ..Traits::default() }, &[]));
+    catalog.must(
+        "alice",
+        create_as(NEW, "new", 4096, Settings { small_sectors: true, ..Settings::default() }, &[]),
+    );
     catalog.must_not("alice", attach(NEW, "gateway1", true, false), "several writers");
-    catalog.must("alice", Change::SetTraits { volume: NEW, strict: false, read_only: true });
+    catalog.must("alice", Change::SetSettings { volume: NEW, strict: false, read_only: true });
     catalog.must("alice", attach(NEW, "gateway1", true, false));
 }
 

@@ -61,7 +61,7 @@ fn an_import_replaces_only_its_tenants_volume_and_only_as_it_was() {
     catalog.must_not("bob", attach(NEW, "gateway1", false, false), "has not finished");
     catalog.must("bob", Change::Detach { volume: BOBS, attachment: catalog.attachment(BOBS, "gateway2") });
     catalog.must_not("bob", change, "attached or detached");
-    catalog.must("bob", Change::SetTraits { volume: BOBS, strict: false, read_only: true });
+    catalog.must("bob", Change::SetSettings { volume: BOBS, strict: false, read_only: true });
     catalog.must_not("bob", detached(Some(BOBS)), "settings");
 }
 

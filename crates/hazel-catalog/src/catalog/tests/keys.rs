@@ -107,7 +107,7 @@ fn a_volume_is_unsaved_while_any_key_that_it_needs_is() {
     let (nothing, saved) = (BTreeSet::new(), catalog.fingerprints().map(|(_, name)| name).collect());
     catalog.must(
         "alice",
-        create_as(NEW, "new", 4096, Traits { protection: Protection::None, ..Traits::default() }, &[]),
+        create_as(NEW, "new", 4096, Settings { protection: Protection::None, ..Settings::default() }, &[]),
     );
     catalog.must_not("alice", rotate(&catalog, NEW), "no protection");
     assert_eq!([unsaved(&catalog, &nothing), unsaved(&catalog, &saved)], [vec![ALICES, BOBS], vec![]]);

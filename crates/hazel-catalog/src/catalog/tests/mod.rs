@@ -21,7 +21,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::*;
-use crate::{Attachment, Change, KeyState, Limits, Traits, View};
+use crate::{Attachment, Change, KeyState, Limits, Settings, View};
 
 const DISKS: [DeviceId; 2] = [DeviceId::from_bytes([1; 16]), DeviceId::from_bytes([2; 16])];
 /// On the first disk, and not attached.
@@ -76,18 +76,18 @@ fn create_tenant(called: &str, key: Fingerprint) -> Change {
     Change::CreateTenant { name: name(called), key, limits: Limits::default() }
 }
 
-fn create_as(id: VolumeId, called: &str, size: u64, traits: Traits, disks: &[&str]) -> Change {
+fn create_as(id: VolumeId, called: &str, size: u64, settings: Settings, disks: &[&str]) -> Change {
     Change::CreateVolume {
         id,
         name: name(called),
         size,
-        traits,
+        settings,
         disks: disks.iter().copied().map(name).collect(),
     }
 }
 
 fn create(id: VolumeId, called: &str, disks: &[&str]) -> Change {
-    create_as(id, called, 1 << 30, Traits::default(), disks)
+    create_as(id, called, 1 << 30, Settings::default(), disks)
 }
 
 fn attach(volume: VolumeId, gateway: &str, shared: bool, takeover: bool) -> Change {

@@ -18,7 +18,7 @@ fn table(catalog: &Catalog) -> Vec<(Change, &'static [&'static str])> {
         (Change::ConfirmFreed { device: DISKS[0], volumes: vec![NEW] }, &["server1"]),
         (create(VolumeId::random(), "more", &[]), &["alice", "bob"]),
         (Change::GrowVolume { volume: ALICES, size: 2 << 30 }, &["alice"]),
-        (Change::SetTraits { volume: ALICES, strict: true, read_only: true }, &["alice"]),
+        (Change::SetSettings { volume: ALICES, strict: true, read_only: true }, &["alice"]),
         (Change::SetLimits { volume: ALICES, limits }, &["admin"]),
         (Change::DeleteVolume { volume: ALICES }, &["alice"]),
         (set_host(ALICES, 1, authenticated()), &["alice"]),
@@ -85,7 +85,7 @@ fn another_tenants_volume_looks_like_none() {
     let mut catalog = Catalog::example();
     let changes: [fn(VolumeId) -> Change; 8] = [
         |volume| Change::GrowVolume { volume, size: 1 },
-        |volume| Change::SetTraits { volume, strict: true, read_only: true },
+        |volume| Change::SetSettings { volume, strict: true, read_only: true },
         |volume| Change::DeleteVolume { volume },
         |volume| set_host(volume, 0, None),
         |volume| attach(volume, "gateway1", false, false),

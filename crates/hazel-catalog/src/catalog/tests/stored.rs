@@ -43,8 +43,8 @@ proptest! {
 
     #[test]
     fn any_catalog_round_trips(called in "\\PC{5,60}", id: [u8; 16], sectors in 1..=1u64 << 38, strict: bool) {
-        let (mut catalog, traits) = (Catalog::example(), Traits { strict, ..Traits::default() });
-        catalog.must("alice", create_as(VolumeId::from_bytes(id), &called, sectors * 4096, traits, &[]));
+        let (mut catalog, settings) = (Catalog::example(), Settings { strict, ..Settings::default() });
+        catalog.must("alice", create_as(VolumeId::from_bytes(id), &called, sectors * 4096, settings, &[]));
         catalog.must("admin", create_tenant(&format!("{called}."), key("stranger")));
         catalog.count_change(&Catalog::example(), 1 << 50);
         prop_assert!(Catalog::decode(&catalog.encode()) == Some(catalog));

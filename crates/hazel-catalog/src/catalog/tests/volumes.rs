@@ -19,9 +19,9 @@ fn names_are_a_tenants_own_and_ids_are_nobodys_twice() {
 fn a_size_is_whole_sectors_and_never_falls() {
     let mut catalog = Catalog::example();
     for size in [0, 512, 4097, (1 << 50) + 4096, u64::MAX] {
-        catalog.must_not("alice", create_as(NEW, "new", size, Traits::default(), &[]), "from 4K to 1P");
+        catalog.must_not("alice", create_as(NEW, "new", size, Settings::default(), &[]), "from 4K to 1P");
     }
-    catalog.must("alice", create_as(NEW, "new", 4096, Traits::default(), &[]));
+    catalog.must("alice", create_as(NEW, "new", 4096, Settings::default(), &[]));
     let grow = |size| Change::GrowVolume { volume: NEW, size };
     catalog.must_not("alice", grow(4097), "from 4K to 1P");
     catalog.must("alice", grow(1 << 50));
@@ -49,11 +49,11 @@ fn a_volume_goes_to_the_named_disks_or_the_emptiest_that_is_served() {
 }
 
 #[test]
-fn an_attached_volume_keeps_its_traits_and_is_not_deleted() {
+fn an_attached_volume_keeps_its_settings_and_is_not_deleted() {
     let mut catalog = Catalog::example();
     catalog.must_not(
         "bob",
-        Change::SetTraits { volume: BOBS, strict: true, read_only: true },
+        Change::SetSettings { volume: BOBS, strict: true, read_only: true },
         "detach it first",
     );
     catalog.must_not("bob", Change::DeleteVolume { volume: BOBS }, "detach it first");

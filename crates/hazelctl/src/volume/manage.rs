@@ -1,6 +1,6 @@
 //! Making, changing and deleting volumes.
 
-use hazel_catalog::{Attachment, Change, Name, Traits, Volume};
+use hazel_catalog::{Attachment, Change, Name, Settings, Volume};
 use hazel_control::{Fingerprint, Role};
 use hazel_core::VolumeId;
 use hazel_service::{Failure, Size, announce};
@@ -64,13 +64,13 @@ pub(super) async fn create(
     target: &Target,
     name: Name,
     size: Size,
-    traits: Traits,
+    settings: Settings,
     shape: &Shape,
 ) -> Result<(), Failure> {
     let mut session = target.session(&[Role::Tenant]).await?;
     let (id, disks) = (VolumeId::random(), disks_for(target, &session, shape).await?);
     let mut changes =
-        vec![Change::CreateVolume { id, name: name.clone(), size: size.bytes(), traits, disks }];
+        vec![Change::CreateVolume { id, name: name.clone(), size: size.bytes(), settings, disks }];
     changes.extend(attachment_at_home(target, &session, id, shape)?);
     session.apply(changes).await?;
     let volume = session.volume(&name)?;
@@ -173,8 +173,8 @@ pub(super) async fn set(
     let mut session = target.session(&[Role::Tenant]).await?;
     let volume = session.volume(name)?;
     let (strict, read_only) =
-        (strict.unwrap_or(volume.traits.strict), read_only.unwrap_or(volume.traits.read_only));
-    let change = Change::SetTraits { volume: volume.id, strict, read_only };
+        (strict.unwrap_or(volume.settings.strict), read_only.unwrap_or(volume.settings.read_only));
+    let change = Change::SetSettings { volume: volume.id, strict, read_only };
     match check_unused(target, &session, &volume).await? {
         Some(idle) => {
             idle.end(&mut session, &volume, false, vec![change, attach_unasked(volume.id, idle.0.machine)])

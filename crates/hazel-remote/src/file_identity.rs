@@ -4,8 +4,8 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// What was at a path.
-pub(crate) struct Seen {
+/// Identifies the file or device that was at a path.
+pub(crate) struct FileIdentity {
     pub(crate) path: PathBuf,
     identity: Option<(u64, u64)>,
     /// The greatest so far. Hazel never shortens a file.
@@ -17,7 +17,7 @@ fn identity(found: &Metadata) -> (u64, u64) {
     if found.is_file() { (found.dev(), found.ino()) } else { (found.rdev(), 0) }
 }
 
-impl Seen {
+impl FileIdentity {
     pub(crate) fn at(path: &Path) -> Self {
         let found = path.metadata().ok();
         Self {

@@ -1,6 +1,6 @@
 //! Where a server's disks and their anchors are.
 //!
-//! The first disk is named in the settings. For each other one, the shelf has a link `ID.disk` and a file `ID.anchor`.
+//! The first disk is named in the settings. For each other one, the pool's directory has a link `ID.disk` and a file `ID.anchor`.
 //! A disk whose anchor has been renamed to end in `.removed` is no longer served.
 
 use std::path::{Component, Path, PathBuf};
@@ -19,7 +19,7 @@ pub(crate) const WAY_BACK: &str = "`hazelctl salvage` shows what can still be re
 
 /// One disk and its anchor.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct DiskPaths {
     /// The untrusted file or device.
     pub disk: PathBuf,
     /// The trusted file.
@@ -31,17 +31,18 @@ fn failed(what: &'static str, path: &Path) -> impl Fn(io::Error) -> Failure + us
     move |error| Failure::new(error).context(format!("cannot {what} {path:?}"))
 }
 
-impl Place {
+impl DiskPaths {
     /// All that a server with these settings has.
     pub fn all(config: &Config) -> Result<Vec<Self>, Failure> {
         let mut places = Vec::new();
-        if config.shelf.exists() {
-            for entry in fs::read_dir(&config.shelf).map_err(failed("read", &config.shelf))? {
+        if config.pool_dir.exists() {
+            for entry in fs::read_dir(&config.pool_dir).map_err(failed("read", &config.pool_dir))? {
                 let link = entry?.path();
                 if link.extension().is_some_and(|it| it == "disk") {
                     let target = link.read_link().map_err(failed("read the link", &link))?;
                     // The disk itself is not touched, as it may hang, and a name that is a link is followed at each use.
-                    let mut disk = config.shelf.canonicalize().map_err(failed("read", &config.shelf))?;
+                    let mut disk =
+                        config.pool_dir.canonicalize().map_err(failed("read", &config.pool_dir))?;
                     for part in target.components() {
                         if part == Component::ParentDir && target.is_relative() {
                             disk.pop();
@@ -64,29 +65,30 @@ impl Place {
 
     /// Every anchor that a server with these settings has, those of removed disks too.
     pub fn anchor_files(config: &Config) -> Vec<PathBuf> {
-        let shelved = fs::read_dir(&config.shelf).into_iter().flatten().flatten().map(|entry| entry.path());
+        let shelved =
+            fs::read_dir(&config.pool_dir).into_iter().flatten().flatten().map(|entry| entry.path());
         let shelved =
             shelved.filter(|path| path.extension().is_some_and(|it| it == "anchor" || it == "removed"));
         let first = [config.anchor.clone(), config.anchor.with_added_extension("removed")];
         first.into_iter().filter(|path| path.exists()).chain(shelved).collect()
     }
 
-    /// Where a device is, or would be, on the shelf.
-    pub fn on_shelf(config: &Config, device: DeviceId, disk: &Path) -> Result<Self, Failure> {
-        files::ensure_dir(&config.shelf, 0o700)?;
-        Ok(Self { disk: disk.into(), anchor: config.shelf.join(format!("{device}.anchor")) })
+    /// Where a device is, or would be, in the pool's directory.
+    pub fn in_pool(config: &Config, device: DeviceId, disk: &Path) -> Result<Self, Failure> {
+        files::ensure_dir(&config.pool_dir, 0o700)?;
+        Ok(Self { disk: disk.into(), anchor: config.pool_dir.join(format!("{device}.anchor")) })
     }
 
-    /// Durably lists a place on the shelf, in place of any other path for its anchor. A disk inside `root` is linked
+    /// Durably lists a disk in the pool's directory, in place of any other path for its anchor. A disk inside `root` is linked
     /// so that it moves with that directory.
     pub fn list(&self, root: &Path) -> Result<(), Failure> {
         let (link, root) = (self.anchor.with_extension("disk"), root.canonicalize()?);
-        let shelf = link.with_file_name(".").canonicalize()?;
+        let pool = link.with_file_name(".").canonicalize()?;
         // Only the directory is resolved, so that a name such as those in /dev/disk/by-id stays.
         let whole = std::path::absolute(&self.disk)?;
         let inside = whole.with_file_name(".").canonicalize()?.join(whole.file_name().unwrap_or_default());
-        let target = match (shelf.strip_prefix(&root), inside.strip_prefix(&root)) {
-            (Ok(shelf), Ok(disk)) => shelf.iter().map(|_| Path::new("..")).chain([disk]).collect(),
+        let target = match (pool.strip_prefix(&root), inside.strip_prefix(&root)) {
+            (Ok(pool), Ok(disk)) => pool.iter().map(|_| Path::new("..")).chain([disk]).collect(),
             _ => crate::stable_name(&whole),
         };
         let draft = link.with_added_extension("new");

@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_catalog::{Change, Volume};
-use hazel_control::admin::Door;
-use hazel_control::{Fingerprint, Follower, monitor};
+use hazel_control::admin::ApiListener;
+use hazel_control::{CatalogWatcher, Fingerprint, monitor};
 use hazel_core::DeviceId;
-use hazel_link::{Hello, Refusal, Welcome};
+use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_rt::Worker;
 use hazel_service::{BootId, Failure, Shutdown};
 use parking_lot::Mutex;
 
-use crate::bay::{Bay, State, Surroundings};
+use crate::disk_task::{DiskTask, ServerContext, State};
 use crate::link_service::Link;
-use crate::{Config, DeviceVolume, Place};
+use crate::{Config, DeviceVolume, DiskPaths};
 
 /// Once one disk is open, how long the rest are waited for. They are served whenever they are ready.
 const STRAGGLER_TIME: Duration = Duration::from_secs(1);
@@ -30,40 +30,40 @@ pub enum Unserved {
     /// Its disk is not in service.
     Disk(String),
     /// Its disk's answer.
-    Refused(Refusal),
+    Refused(SessionRefusal),
 }
 
 /// The disks of a server, each on a thread of its own.
-pub struct Shelf {
+pub struct DiskPool {
     config: Config,
-    pub(crate) around: Arc<Surroundings>,
+    pub(crate) around: Arc<ServerContext>,
     /// By their anchors.
-    bays: Mutex<BTreeMap<PathBuf, (Arc<Bay>, Worker)>>,
+    tasks: Mutex<BTreeMap<PathBuf, (Arc<DiskTask>, Worker)>>,
 }
 
-impl Shelf {
+impl DiskPool {
     /// Opens every disk, runs `service`, and closes them. It needs a tokio runtime.
     ///
     /// Once every disk has failed it ends early, with exit status 3 if one of them was refused.
     pub async fn serve(
         config: &Config,
-        follower: Arc<Follower>,
+        watcher: Arc<CatalogWatcher>,
         shutdown: &Shutdown,
         service: impl AsyncFnOnce(&Arc<Self>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        Self::serve_over(config, follower, None, shutdown, service).await
+        Self::serve_over(config, watcher, None, shutdown, service).await
     }
 
     pub(crate) async fn serve_over(
         config: &Config,
-        follower: Arc<Follower>,
+        watcher: Arc<CatalogWatcher>,
         link: Option<Arc<Link>>,
         shutdown: &Shutdown,
         service: impl AsyncFnOnce(&Arc<Self>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let metrics = hazel_service::bind_optional(config.metrics.as_ref())?;
-        let around = Surroundings {
-            follower: follower.clone(),
+        let around = ServerContext {
+            watcher: watcher.clone(),
             budgets: config.budgets(),
             waits_for_witness: config.waits_for_witness(),
             boot: BootId::current()?,
@@ -71,37 +71,36 @@ impl Shelf {
             link,
             changed: Default::default(),
         };
-        let shelf = Arc::new(Self { config: config.clone(), around: around.into(), bays: Mutex::default() });
+        let pool = Arc::new(Self { config: config.clone(), around: around.into(), tasks: Mutex::default() });
         let serving = async {
             let stopped = async {
                 shutdown.requested().await;
                 Ok(false)
             };
-            if !or(stopped, async { shelf.rescan().await.map(|()| true) }).await? {
+            if !or(stopped, async { pool.rescan().await.map(|()| true) }).await? {
                 return Ok(());
             }
-            let lost = async { Err(shelf.until(Self::total_failure).await) };
-            or(lost, service(&shelf)).await
+            let lost = async { Err(pool.until(Self::total_failure).await) };
+            or(lost, service(&pool)).await
         };
         let answering = async {
             // Whoever took the socket's name must not be able to keep the volumes down.
             if let Some(socket) = config.admin_socket()
                 && let Err(error) =
-                    Door::Socket(socket).serve_server(&follower, shelf.clone(), shutdown).await
+                    ApiListener::Socket(socket).serve_server(&watcher, pool.clone(), shutdown).await
             {
                 tracing::warn!(%error, "cannot open the server's admin socket, so hazelctl cannot reach it");
             }
             std::future::pending().await
         };
-        let reporting = monitor::serve(metrics.as_ref(), async || shelf.report().await);
-        let outcome =
-            or(serving, or(or(answering, reporting), or(follower.follow(), shelf.advertise()))).await;
-        shelf.close(|_| true).await;
+        let reporting = monitor::serve(metrics.as_ref(), async || pool.report().await);
+        let outcome = or(serving, or(or(answering, reporting), or(watcher.follow(), pool.advertise()))).await;
+        pool.close(|_| true).await;
         outcome
     }
 
-    pub(crate) fn bays(&self) -> Vec<Arc<Bay>> {
-        self.bays.lock().values().map(|(bay, _)| bay.clone()).collect()
+    pub(crate) fn tasks(&self) -> Vec<Arc<DiskTask>> {
+        self.tasks.lock().values().map(|(task, _)| task.clone()).collect()
     }
 
     async fn until<T>(&self, ready: impl Fn(&Self) -> Option<T>) -> T {
@@ -115,37 +114,37 @@ impl Shelf {
     }
 
     fn total_failure(&self) -> Option<Failure> {
-        let failed = |bay: &Arc<Bay>| match bay.state() {
+        let failed = |task: &Arc<DiskTask>| match task.state() {
             State::Failed { cause, is_refused } => Some((is_refused, cause)),
             _ => None,
         };
         let (is_refused, cause) =
-            self.bays().iter().map(failed).collect::<Option<Vec<_>>>()?.into_iter().max()?;
+            self.tasks().iter().map(failed).collect::<Option<Vec<_>>>()?.into_iter().max()?;
         Some(if is_refused { Failure::tampering(cause) } else { Failure::new(cause) })
     }
 
     /// Opens each listed disk and closes each other one. It does not wait for a disk that is slow, unless there is no other.
     pub(crate) async fn rescan(&self) -> Result<(), Failure> {
-        let places = Place::all(&self.config.with_current_disk()?)?;
+        let places = DiskPaths::all(&self.config.with_current_disk()?)?;
         self.around.places.lock().clone_from(&places);
-        self.close(|bay| places.iter().all(|place| place.anchor != bay.place().anchor)).await;
+        self.close(|task| places.iter().all(|place| place.anchor != task.place().anchor)).await;
         for place in places {
-            let mut bays = self.bays.lock();
-            match bays.get(&place.anchor) {
-                Some((bay, _)) => {
-                    *bay.place.lock() = place;
-                    bay.retry();
+            let mut tasks = self.tasks.lock();
+            match tasks.get(&place.anchor) {
+                Some((task, _)) => {
+                    *task.place.lock() = place;
+                    task.retry();
                 }
                 None => {
                     let worker = Worker::start("hazel-disk")?;
-                    bays.insert(
+                    tasks.insert(
                         place.anchor.clone(),
-                        (Bay::start(place, self.around.clone(), worker.handle()), worker),
+                        (DiskTask::start(place, self.around.clone(), worker.handle()), worker),
                     );
                 }
             }
         }
-        let has = |wanted: fn(State) -> bool| self.bays().iter().any(|bay| wanted(bay.state()));
+        let has = |wanted: fn(State) -> bool| self.tasks().iter().any(|task| wanted(task.state()));
         let settled = self.until(|_| (!has(|state| matches!(state, State::Opening))).then_some(()));
         let impatient = async {
             self.until(|_| has(|state| matches!(state, State::Open(_))).then_some(())).await;
@@ -155,18 +154,18 @@ impl Shelf {
         Ok(())
     }
 
-    async fn close(&self, is_doomed: impl Fn(&Bay) -> bool) {
-        let doomed: Vec<_> = self.bays().into_iter().filter(|bay| is_doomed(bay)).collect();
-        doomed.iter().for_each(|bay| bay.stop.request());
-        let is_closed = |bay: &Bay| matches!(bay.state(), State::Closed);
-        let closed = self.until(|_| doomed.iter().all(|bay| is_closed(bay)).then_some(()));
+    async fn close(&self, is_doomed: impl Fn(&DiskTask) -> bool) {
+        let doomed: Vec<_> = self.tasks().into_iter().filter(|task| is_doomed(task)).collect();
+        doomed.iter().for_each(|task| task.stop.request());
+        let is_closed = |task: &DiskTask| matches!(task.state(), State::Closed);
+        let closed = self.until(|_| doomed.iter().all(|task| is_closed(task)).then_some(()));
         let _ = tokio::time::timeout(CLOSE_TIME, closed).await;
         let removed: Vec<_> =
-            self.bays.lock().extract_if(.., |_, (bay, _)| bay.stop.is_requested()).collect();
-        for (_, (bay, worker)) in removed.into_iter().filter(|(_, (bay, _))| !is_closed(bay)) {
+            self.tasks.lock().extract_if(.., |_, (task, _)| task.stop.is_requested()).collect();
+        for (_, (task, worker)) in removed.into_iter().filter(|(_, (task, _))| !is_closed(task)) {
             tracing::warn!(
                 "not waiting any longer for the disk {:?}, which does not answer",
-                bay.place().disk
+                task.place().disk
             );
             // Dropping a worker waits for its thread.
             std::mem::forget(worker);
@@ -174,13 +173,13 @@ impl Shelf {
     }
 
     async fn advertise<T>(&self) -> T {
-        let (follower, address) = (&self.around.follower, &self.config.advertise);
-        let mut views = follower.subscribe();
+        let (watcher, address) = (&self.around.watcher, &self.config.advertise);
+        let mut views = watcher.subscribe();
         loop {
             let view = views.borrow_and_update().clone().unwrap_or_default();
-            if view.machine(follower.key()).is_some_and(|own| own.address != *address)
+            if view.machine(watcher.key()).is_some_and(|own| own.address != *address)
                 && let Err(error) =
-                    follower.broker().apply([Change::Advertise { address: address.clone() }]).await
+                    watcher.broker().apply([Change::Advertise { address: address.clone() }]).await
             {
                 tracing::warn!(%error, "cannot tell hazel-kbs this server's address");
             }
@@ -219,7 +218,7 @@ impl Shelf {
     }
 
     fn state_of(&self, id: DeviceId) -> Option<State> {
-        let mut bays = self.bays().into_iter();
-        bays.find(|bay| bay.device() == Some(id)).map(|bay| bay.state())
+        let mut tasks = self.tasks().into_iter();
+        tasks.find(|task| task.device() == Some(id)).map(|task| task.state())
     }
 }

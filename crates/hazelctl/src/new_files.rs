@@ -9,7 +9,7 @@ use crate::deployment::{self, Deployment, TRUSTED};
 
 /// What was made so far. Dropping it removes all that again.
 #[derive(Default)]
-pub(crate) struct Made {
+pub(crate) struct NewFiles {
     /// Outermost first.
     directories: Vec<PathBuf>,
     trees: Vec<PathBuf>,
@@ -27,7 +27,7 @@ pub(crate) fn refuse_existing(dir: &Path) -> Result<(), Failure> {
     }
 }
 
-impl Made {
+impl NewFiles {
     /// Makes a directory and its parents, where they are missing.
     fn directory(&mut self, dir: &Path, mode: u32) -> Result<(), Failure> {
         let missing: Vec<_> =
@@ -94,7 +94,7 @@ impl Made {
     }
 }
 
-impl Drop for Made {
+impl Drop for NewFiles {
     /// The error that led here is the one to report, so others are ignored.
     fn drop(&mut self) {
         for (from, to) in self.renamed.iter().rev() {

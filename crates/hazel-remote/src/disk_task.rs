@@ -1,10 +1,10 @@
-//! The life of one disk, on a thread of its own: from its check against the anchor and the broker to its close.
+//! The task that serves one disk, on a thread of its own: from its check against the anchor and the broker to its close.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::Follower;
+use hazel_control::CatalogWatcher;
 use hazel_core::DeviceId;
 use hazel_rt::{WorkerHandle, timeout};
 use hazel_service::{BootId, Failure, Shutdown, WorkerClock};
@@ -14,12 +14,12 @@ use tokio::sync::{Notify, watch};
 use crate::anchor_file::{AnchorFile, Cache};
 use crate::device::{Device, lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
+use crate::file_identity::FileIdentity;
 use crate::link_service::{Link, LinkDoor};
 use crate::permits::Permits;
 use crate::search::{Search, WAY_ONLINE};
-use crate::seen::Seen;
 use crate::witness::Witness;
-use crate::{Keeper, Place, Sessions};
+use crate::{DiskPaths, Sessions, Supervisor};
 
 /// How long a start waits for the broker. After that, the disk serves only gateways that it served before.
 const WITNESS_TIME: Duration = Duration::from_secs(5);
@@ -46,27 +46,27 @@ pub(crate) enum State {
     Closed,
 }
 
-/// What all bays share.
-pub(crate) struct Surroundings {
-    pub(crate) follower: Arc<Follower>,
+/// What the tasks of all disks share.
+pub(crate) struct ServerContext {
+    pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) budgets: Budgets,
     pub(crate) waits_for_witness: bool,
     pub(crate) boot: BootId,
     /// Where the disks are said to be.
-    pub(crate) places: parking_lot::Mutex<Vec<Place>>,
+    pub(crate) places: parking_lot::Mutex<Vec<DiskPaths>>,
     pub(crate) link: Option<Arc<Link>>,
-    /// Tells of any bay's new state.
+    /// Tells of any disk's new state.
     pub(crate) changed: watch::Sender<()>,
 }
 
-pub(crate) struct Bay {
-    pub(crate) place: parking_lot::Mutex<Place>,
+pub(crate) struct DiskTask {
+    pub(crate) place: parking_lot::Mutex<DiskPaths>,
     pub(crate) stop: Shutdown,
-    keeper: Arc<Keeper<DiskFile, AnchorFile>>,
+    supervisor: Arc<Supervisor<DiskFile, AnchorFile>>,
     sessions: Arc<Sessions<DiskFile, AnchorFile>>,
     retry: Notify,
     state: parking_lot::Mutex<State>,
-    around: Arc<Surroundings>,
+    around: Arc<ServerContext>,
 }
 
 async fn open_store(
@@ -89,25 +89,25 @@ async fn note_lost_cache(anchor: &AnchorFile) {
     }
 }
 
-impl Bay {
-    pub(crate) fn start(place: Place, around: Arc<Surroundings>, worker: WorkerHandle) -> Arc<Self> {
-        let keeper = Arc::<Keeper<_, _>>::default();
-        let bay = Arc::new(Self {
+impl DiskTask {
+    pub(crate) fn start(place: DiskPaths, around: Arc<ServerContext>, worker: WorkerHandle) -> Arc<Self> {
+        let supervisor = Arc::<Supervisor<_, _>>::default();
+        let task = Arc::new(Self {
             place: place.into(),
-            sessions: Arc::new(Sessions::new(keeper.clone())),
-            keeper,
+            sessions: Arc::new(Sessions::new(supervisor.clone())),
+            supervisor,
             stop: Shutdown::new(),
             retry: Notify::new(),
             state: State::Opening.into(),
             around,
         });
-        let running = bay.clone();
+        let running = task.clone();
         drop(worker.clone().spawn(async move || running.run(&worker).await));
-        bay
+        task
     }
 
     /// Where the disk is said to be.
-    pub(crate) fn place(&self) -> Place {
+    pub(crate) fn place(&self) -> DiskPaths {
         self.place.lock().clone()
     }
 
@@ -115,7 +115,7 @@ impl Bay {
     pub(crate) fn device(&self) -> Option<DeviceId> {
         match self.state() {
             State::Open(device) => Some(device.id),
-            _ => self.place().device(self.around.follower.identity()),
+            _ => self.place().device(self.around.watcher.identity()),
         }
     }
 
@@ -157,7 +157,7 @@ impl Bay {
 
     async fn attempt(self: &Arc<Self>, worker: &WorkerHandle) -> Result<(), Failure> {
         let place = self.place();
-        let anchor = lock_anchor(&place, self.around.follower.identity())?;
+        let anchor = lock_anchor(&place, self.around.watcher.identity())?;
         let summary =
             anchor.load().await.map_err(OpenError::Anchor).and_then(|state| AnchorSummary::of(&state));
         let id = summary.map_err(|error| place.explain(error))?.device;
@@ -168,15 +168,15 @@ impl Bay {
         outcome
     }
 
-    async fn locate(&self, id: DeviceId) -> Result<Place, Failure> {
+    async fn locate(&self, id: DeviceId) -> Result<DiskPaths, Failure> {
         let places = self.around.places.lock().clone();
-        Search { places: &places, identity: self.around.follower.identity(), all_devices: true }
+        Search { places: &places, identity: self.around.watcher.identity(), all_devices: true }
             .locate(&self.place(), id)
             .await
     }
 
     /// A device that only a search has turned up may be somebody's old copy of the disk, which is no tampering.
-    fn explain(&self, found: &Place, error: OpenError) -> Failure {
+    fn explain(&self, found: &DiskPaths, error: OpenError) -> Failure {
         let is_listed = self.around.places.lock().iter().any(|place| place.disk == found.disk);
         match error {
             OpenError::Refused(refusal) if !is_listed => Failure::new(format!(
@@ -190,7 +190,7 @@ impl Bay {
 
     /// A disk that is refused here has not been written to.
     async fn open(&self, id: DeviceId, anchor: AnchorFile, worker: &WorkerHandle) -> Result<Device, Failure> {
-        let Surroundings { follower, budgets, boot, .. } = &*self.around;
+        let ServerContext { watcher, budgets, boot, .. } = &*self.around;
         let condition = anchor.condition();
         if condition.went_back {
             return Err(self.place().refuse(WENT_BACK));
@@ -203,7 +203,7 @@ impl Bay {
             note_lost_cache(&anchor).await;
         }
         let (disk, place) = locked?;
-        let witness = Witness { broker: follower.broker(), device: id, anchor: &anchor };
+        let witness = Witness { broker: watcher.broker(), device: id, anchor: &anchor };
         let silence = async {
             let _ = timeout(WITNESS_TIME, self.stop.requested()).await;
             Ok(Err("hazel-kbs does not answer".into()))
@@ -232,19 +232,19 @@ impl Bay {
                 place.disk
             );
         }
-        self.keeper.replace(Some(store));
+        self.supervisor.replace(Some(store));
         Ok(Device {
             id,
-            keeper: self.keeper.clone(),
+            supervisor: self.supervisor.clone(),
             sessions: self.sessions.clone(),
-            disk: (disk, Seen::at(&place.disk)).into(),
+            disk: (disk, FileIdentity::at(&place.disk)).into(),
             anchor,
             worker: worker.clone(),
             unwitnessed: unwitnessed.into(),
             witnessed: Arc::default(),
             waits_for_witness: self.around.waits_for_witness,
             went_back: Shutdown::new(),
-            follower: follower.clone(),
+            watcher: watcher.clone(),
             labeller: Default::default(),
         })
     }
@@ -279,16 +279,16 @@ impl Bay {
         anchor: AnchorFile,
         worker: &WorkerHandle,
     ) -> Result<(), Failure> {
-        let (device, Surroundings { follower, link, .. }) =
+        let (device, ServerContext { watcher, link, .. }) =
             (Arc::new(self.open(id, anchor, worker).await?), &*self.around);
         self.place().end_outage();
-        let (kept, bay) = (device.clone(), self.clone());
+        let (kept, task) = (device.clone(), self.clone());
         let maintained = worker.spawn(async move || {
-            let recover = async |last_run: LastRun<'_>| bay.recover(&kept, last_run).await;
-            kept.keeper.run(&WorkerClock, async || note_lost_cache(&kept.anchor).await, recover).await
+            let recover = async |last_run: LastRun<'_>| task.recover(&kept, last_run).await;
+            kept.supervisor.run(&WorkerClock, async || note_lost_cache(&kept.anchor).await, recover).await
         });
-        let found = || Place { disk: device.disk.lock().1.path.clone(), ..self.place() };
-        let witness = Witness { broker: follower.broker(), device: device.id, anchor: &device.anchor };
+        let found = || DiskPaths { disk: device.disk.lock().1.path.clone(), ..self.place() };
+        let witness = Witness { broker: watcher.broker(), device: device.id, anchor: &device.anchor };
         let outcome = async {
             let permits = || Permits::load(&self.place(), id, device.anchor.clone());
             let door = link.as_ref().map(|link| link.open(&device, permits())).transpose()?;
@@ -327,7 +327,7 @@ impl Bay {
         };
         let outcome = outcome.await;
         close(&device).await;
-        self.keeper.replace(None);
+        self.supervisor.replace(None);
         if outcome.is_ok() && device.is_witnessed() {
             drop(timeout(LAST_REPORT_TIME, witness.report()).await);
         }
@@ -337,7 +337,7 @@ impl Bay {
 
 async fn close(device: &Device) {
     device.anchor.let_record_lag(false);
-    let Some(store) = device.keeper.store() else { return };
+    let Some(store) = device.supervisor.store() else { return };
     match timeout(CLOSE_TIME, store.close()).await {
         Ok(Ok(())) => {
             if let Err(error) = device.anchor.note(|condition| condition.cache = Cache::Flushed).await {

@@ -14,7 +14,7 @@ const WINDOW: Duration = Duration::from_secs(600);
 
 /// A connection or a call that was turned away.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal {
+pub struct RefusedCall {
     /// Absent for a stranger.
     pub peer: Option<Peer>,
     /// Where it came from.
@@ -25,7 +25,7 @@ pub struct Refusal {
     pub cause: String,
 }
 
-impl Refusal {
+impl RefusedCall {
     /// A refusal of someone who has proved a key.
     pub fn of(caller: &Caller, action: &'static str, cause: impl ToString) -> Self {
         Self { peer: Some(caller.peer.clone()), address: caller.address, action, cause: cause.to_string() }
@@ -38,7 +38,7 @@ pub struct RefusalLimit(Mutex<HashMap<Option<Fingerprint>, RateLimit>>);
 
 impl RefusalLimit {
     /// If this one may be kept, the number of its kind that were suppressed since the last.
-    pub fn admit(&self, refusal: &Refusal) -> Option<u64> {
+    pub fn admit(&self, refusal: &RefusedCall) -> Option<u64> {
         self.0
             .lock()
             .entry(refusal.peer.as_ref().map(Peer::key))

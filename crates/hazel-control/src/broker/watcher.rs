@@ -15,8 +15,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_RENEWAL_PAUSE: Duration = Duration::from_secs(600);
 const FIRST_INTERVAL: Duration = Duration::from_millis(200);
 
-/// A service's standing with the broker.
-pub struct Follower {
+/// A service's copy of its view of the catalog, which it keeps up to date.
+pub struct CatalogWatcher {
     broker: Broker,
     identity: Identity,
     key: Fingerprint,
@@ -28,7 +28,7 @@ pub struct Follower {
     problem: parking_lot::Mutex<Option<BrokerError>>,
 }
 
-impl Follower {
+impl CatalogWatcher {
     /// One that has no view yet.
     pub fn new(broker: Broker, identity: Identity) -> Arc<Self> {
         let silence = BrokerError::Unreachable("it has not answered yet".into());

@@ -13,19 +13,19 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
 
 /// Holds the store that currently serves a disk. It outlives them all, so that requests can wait for the next.
-pub struct Keeper<D, A> {
+pub struct Supervisor<D, A> {
     /// Empty during recovery, so that the stopped store's memory can go.
     current: Mutex<Option<Arc<Store<D, A>>>>,
     changed: Notify,
 }
 
-impl<D, A> Default for Keeper<D, A> {
+impl<D, A> Default for Supervisor<D, A> {
     fn default() -> Self {
         Self { current: Mutex::default(), changed: Notify::new() }
     }
 }
 
-impl<D: Disk, A: Anchor> Keeper<D, A> {
+impl<D: Disk, A: Anchor> Supervisor<D, A> {
     /// Takes over an open store, after which [`run`](Self::run) must follow, or lets go of the one it has.
     pub fn replace(&self, store: Option<Store<D, A>>) {
         let old = std::mem::replace(&mut *self.current.lock(), store.map(Arc::new));

@@ -1,4 +1,4 @@
-//! What every front door does alike: locks, counters, forced unit access, and the report of a refused sector.
+//! What NVMe and NBD requests have in common: locks, counters, forced unit access, and the report of a refused sector.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 use hazel_buf::Buf;
 use hazel_catalog::{Limits, Name};
 use hazel_control::admin::RefusedRead;
-use hazel_core::{Asker, BlockDevice, Impatient, IoError, SECTOR_SIZE, SealedDevice, random_bytes};
+use hazel_core::{Asker, BlockDevice, FailFast, IoError, SECTOR_SIZE, SealedDevice, random_bytes};
 use hazel_rt::serve::{Rates, Throttle, Turn};
 use hazel_service::{RateLimit, Shutdown};
 use parking_lot::Mutex;
@@ -28,16 +28,16 @@ pub(crate) enum Durability {
     OnRequest,
     /// Always.
     Strict,
-    /// The link has done it already.
+    /// Always, but by the server: it flushes each change to a shared volume before it answers.
     Shared,
 }
 
 /// What all threads share of a volume.
-pub(crate) struct Common {
+pub(crate) struct SharedState {
     pub(crate) name: Name,
     durability: Durability,
     pub(crate) locks: ChangeLocks,
-    /// The front doors wait for it before they take memory for a request.
+    /// The NVMe and NBD servers wait for it before they take memory for a request.
     pub(crate) throttle: Arc<Throttle>,
     /// Set from when an NVMe host is dropped for lack of an answer until the volume gives answers again.
     pub(crate) is_stalled: AtomicBool,
@@ -57,7 +57,7 @@ pub(crate) struct Common {
     pub(crate) nbd_fence: OnceLock<hazel_nbd::Fence>,
 }
 
-impl Common {
+impl SharedState {
     pub(crate) fn new(name: Name, durability: Durability) -> Self {
         Self {
             name,
@@ -87,27 +87,27 @@ impl Common {
 }
 
 /// One thread's handle on a volume, as its tenant uses it.
-pub(crate) struct Tenant<D> {
+pub(crate) struct VolumeHandle<D> {
     pub(crate) device: D,
-    pub(crate) common: Arc<Common>,
+    pub(crate) common: Arc<SharedState>,
     meter: Arc<Meter>,
 }
 
 /// The requests of an operator's command. They wait for the volume's limits here, and fail if it stays unavailable.
-impl<D: SealedDevice> Tenant<Plain<D>> {
+impl<D: SealedDevice> VolumeHandle<Plain<D>> {
     pub(crate) async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError> {
         self.admit(count * SECTOR_SIZE).await?;
-        self.read_for(&Impatient, first, count).await
+        self.read_for(&FailFast, first, count).await
     }
 
     pub(crate) async fn write(&self, first: u64, data: Buf, fua: bool) -> Result<(), IoError> {
         self.admit(data.len()).await?;
-        self.write_for(&Impatient, first, data, fua).await
+        self.write_for(&FailFast, first, data, fua).await
     }
 
     pub(crate) async fn flush(&self) -> Result<(), IoError> {
         self.admit(0).await?;
-        self.flush_for(&Impatient).await
+        self.flush_for(&FailFast).await
     }
 
     /// Waits for the volume's limits. It fails only if the volume is taken down.
@@ -128,8 +128,8 @@ impl<D: SealedDevice> Tenant<Plain<D>> {
 ///
 /// A change asks whether its asker has left only once it holds its lock. So it either lands before a newer change
 /// to the same sectors, or not at all.
-impl<D: SealedDevice> Tenant<Plain<D>> {
-    pub(crate) fn new(device: Plain<D>, common: Arc<Common>) -> Self {
+impl<D: SealedDevice> VolumeHandle<Plain<D>> {
+    pub(crate) fn new(device: Plain<D>, common: Arc<SharedState>) -> Self {
         let meter = common.meters.lock().push_mut(Arc::default()).clone();
         Self { device, common, meter }
     }

@@ -1,4 +1,4 @@
-//! The life of one attachment: its layers are put together, follow the catalog, and are taken down in order.
+//! Serves one attached volume: its layers are put together, follow the catalog, and are taken down in order.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -18,12 +18,12 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::cipher::Ciphers;
+use crate::colocated::ColocatedServices;
 use crate::custody::hand_back;
-use crate::housemates::Housemates;
+use crate::handle::{Durability, SharedState, VolumeHandle};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::striped::Striped;
-use crate::tenant::{Common, Durability, Tenant};
 use crate::volumes::{Entry, Phase, Served, Stack, Volumes};
 use crate::{Connector, FIRST_VOLUME, LeasePool, Problem, Sealing, Secrets, export};
 
@@ -37,7 +37,7 @@ const RETURN_TIME: Duration = Duration::from_millis(500);
 const HOLD_TIME: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(250);
 
-pub(crate) struct Keeper<'a, C: Connector> {
+pub(crate) struct AttachmentRunner<'a, C: Connector> {
     volumes: &'a Volumes<C::Device>,
     connector: &'a C,
     ciphers: Ciphers,
@@ -48,7 +48,7 @@ pub(crate) struct Keeper<'a, C: Connector> {
     pub(crate) has_announced: Cell<bool>,
 }
 
-impl<'a, C: Connector> Keeper<'a, C> {
+impl<'a, C: Connector> AttachmentRunner<'a, C> {
     pub(crate) fn new(volumes: &'a Volumes<C::Device>, connector: &'a C, ciphers: Ciphers) -> Self {
         Self {
             volumes,
@@ -60,11 +60,11 @@ impl<'a, C: Connector> Keeper<'a, C> {
         }
     }
 
-    pub(crate) async fn live(&self, entry: Arc<Entry<C::Device>>) {
+    pub(crate) async fn run(&self, entry: Arc<Entry<C::Device>>) {
         let (volume, mut key_revision) = (entry.volume(), 0);
-        let housemates = Housemates {
-            peers: self.connector.housemates(),
-            follower: &self.volumes.follower,
+        let colocated = ColocatedServices {
+            peers: self.connector.colocated(),
+            watcher: &self.volumes.watcher,
             volume: &volume,
         };
         let serving = async {
@@ -84,10 +84,10 @@ impl<'a, C: Connector> Keeper<'a, C> {
             }
         };
         let running = async {
-            housemates
+            colocated
                 .accepted(|cause| drop(entry.phase.send_replace(Phase::Waiting(Problem::Waiting(cause)))))
                 .await;
-            or(housemates.refused(), serving).await;
+            or(colocated.refused(), serving).await;
         };
         or(entry.stop.requested(), or(running, self.volumes.abandon_import_when_due(&entry))).await;
         let flushed = self.take_down(&entry, &volume).await;
@@ -110,10 +110,9 @@ impl<'a, C: Connector> Keeper<'a, C> {
         let _turn = self.key_requests.acquire().await;
         let kept = self.volumes.custody.lock().keys_of(volume.id);
         if let Some(kept) = kept {
-            hand_back(&self.volumes.follower, volume, &kept).await?;
+            hand_back(&self.volumes.watcher, volume, &kept).await?;
         }
-        let (broker, view) =
-            (self.volumes.follower.broker(), self.volumes.follower.view().unwrap_or_default());
+        let (broker, view) = (self.volumes.watcher.broker(), self.volumes.watcher.view().unwrap_or_default());
         if let Some((tenant, peer)) = view.tenant_of(volume).zip(broker.peer()) {
             let refusal = |cause| BrokerError::Refused(format!("by the tenant's wish, {}", Causes(&cause)));
             tenant.policy.admit(&peer).map_err(refusal)?;
@@ -135,7 +134,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
 
     fn leases(&self, device: DeviceId) -> Arc<LeasePool> {
         let fill = || {
-            let (pool, source) = (Arc::<LeasePool>::default(), self.volumes.follower.broker().leases(device));
+            let (pool, source) = (Arc::<LeasePool>::default(), self.volumes.watcher.broker().leases(device));
             let filled = pool.clone();
             drop(
                 self.volumes.workers[0].spawn(async move || filled.keep_filled(&source, &WorkerClock).await),
@@ -153,7 +152,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
         let pools: Vec<_> = self.leases.borrow_mut().extract_if(.., |device, _| is_done(*device)).collect();
         let returns = pools
             .iter()
-            .map(async |(device, pool)| pool.close(&self.volumes.follower.broker().leases(*device)).await);
+            .map(async |(device, pool)| pool.close(&self.volumes.watcher.broker().leases(*device)).await);
         let _ = timeout(RETURN_TIME, join_all(returns)).await;
     }
 
@@ -164,23 +163,23 @@ impl<'a, C: Connector> Keeper<'a, C> {
         key_revision: &mut u64,
     ) -> Result<Arc<Served<C::Device>>, Failure> {
         let waiting = |cause| drop(entry.phase.send_replace(Phase::Waiting(cause)));
-        let (traits, first) =
-            (volume.traits, *volume.devices.first().ok_or_else(|| Failure::new("it has no disk"))?);
+        let (settings, first) =
+            (volume.settings, *volume.devices.first().ok_or_else(|| Failure::new("it has no disk"))?);
         let mut secrets = None;
-        if traits.protection != Protection::None {
+        if settings.protection != Protection::None {
             let (revision, keys) = self.await_keys(entry).await;
             (*key_revision, secrets) = (revision, Some(Arc::new(Secrets::new(keys, self.leases(first)))));
         }
         let facts = |device| VolumeFacts {
             device,
             sectors: volume.sectors_per_device(),
-            protection: traits.protection,
+            protection: settings.protection,
         };
         let [a, b, c, d, ..] = BootId::current()?.0;
         let hosts = || Hosts {
             boot: u32::from_le_bytes([a, b, c, d]),
             are_local: self.volumes.config.serves_only_this_machine(),
-            accept_loss: traits.strict || traits.read_only || entry.accepts_loss.load(Ordering::SeqCst),
+            accept_loss: settings.strict || settings.read_only || entry.accepts_loss.load(Ordering::SeqCst),
         };
         let problems = RefCell::new(BTreeMap::new());
         let connect = async |&device| {
@@ -195,7 +194,7 @@ impl<'a, C: Connector> Keeper<'a, C> {
         let links = try_join_all(volume.devices.iter().map(connect)).await?;
 
         // The disks' labels may just have shown the broker that those keys, or the hosts' rules, were out of date.
-        if self.volumes.follower.refresh().await.is_ok() {
+        if self.volumes.watcher.refresh().await.is_ok() {
             self.volumes.conform();
         }
         if entry.stop.is_requested() {
@@ -208,32 +207,33 @@ impl<'a, C: Connector> Keeper<'a, C> {
             secrets.replace(Some(keys));
             *key_revision = revision;
         }
-        let durability = match (entry.attachment.shared, traits.strict) {
+        let durability = match (entry.attachment.shared, settings.strict) {
             (true, _) => Durability::Shared,
             (_, true) => Durability::Strict,
             _ => Durability::OnRequest,
         };
-        let (patience, ciphers) = (self.volumes.config.patience(), self.ciphers.clone());
-        let common = Arc::new(Common::new(volume.name.clone(), durability));
+        let (time_limit, ciphers) = (self.volumes.config.time_limit(), self.ciphers.clone());
+        let common = Arc::new(SharedState::new(volume.name.clone(), durability));
         common.set_limits(entry.volume.borrow().limits);
         let (parts, keys, shared): (Vec<_>, _, _) =
             (links.iter().map(|link| link.open.clone()).collect(), secrets.clone(), common.clone());
         let stack: Stack<C::Device> = Arc::new(PerThread::new(move || {
             let device = Striped::new(parts.iter().map(|open| open()).collect());
-            Tenant::new(
-                Sealing::new(device, ciphers.get(), keys.clone(), WorkerClock, patience),
+            VolumeHandle::new(
+                Sealing::new(device, ciphers.get(), keys.clone(), WorkerClock, time_limit),
                 shared.clone(),
             )
         }));
         let namespace = Namespace { uuid: export::uuid(volume), blocks: volume.sectors(), metadata_size: 0 };
-        let presentation = Presentation { read_only: traits.read_only, small_blocks: traits.small_sectors };
+        let presentation =
+            Presentation { read_only: settings.read_only, small_blocks: settings.small_sectors };
         let served = entry.subsystem.lock().as_ref().map(|it| {
             it.serve_blocks_as(namespace, presentation, NvmeService(stack.clone(), common.clone()))
         });
         served.ok_or_else(|| Failure::new("its NVMe name is taken"))??;
         // NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
         let suits_nbd =
-            entry.is_at_home && !volume.importing && (!entry.attachment.shared || traits.read_only);
+            entry.is_at_home && !volume.importing && (!entry.attachment.shared || settings.read_only);
         let is_on_nbd = suits_nbd
             && self.volumes.nbd.add(
                 volume,
@@ -284,14 +284,14 @@ impl<'a, C: Connector> Keeper<'a, C> {
         held: &mut u64,
     ) -> Result<(), Failure> {
         let Some(secrets) = &served.secrets else { return Ok(()) };
-        let (follower, Some(own)) = (&self.volumes.follower, secrets.keys()) else { return Ok(()) };
+        let (watcher, Some(own)) = (&self.volumes.watcher, secrets.keys()) else { return Ok(()) };
         let (listed, current) = (&volume.keys, own.current());
         if listed.missing.contains(&current)
             || listed.revision < *held && !listed.generations.contains(&current)
         {
             secrets.hold_back(true);
         }
-        hand_back(follower, volume, &own).await?;
+        hand_back(watcher, volume, &own).await?;
         let may_have_more = own.generations().len() + listed.missing.len() < listed.generations.len();
         if listed.revision != *held || may_have_more || secrets.is_held_back() {
             let (revision, keys) = self.fetch_keys(volume).await?;
@@ -309,9 +309,9 @@ impl<'a, C: Connector> Keeper<'a, C> {
             secrets.hold_back(false);
         }
         if volume.keys.is_rotating()
-            && volume.attachment_to(follower.key()).is_some_and(|it| it.keys_held != *held)
+            && volume.attachment_to(watcher.key()).is_some_and(|it| it.keys_held != *held)
         {
-            follower.broker().apply([Change::ConfirmKeys { volume: volume.id, revision: *held }]).await?;
+            watcher.broker().apply([Change::ConfirmKeys { volume: volume.id, revision: *held }]).await?;
         }
         Ok(())
     }
@@ -361,14 +361,14 @@ impl<'a, C: Connector> Keeper<'a, C> {
 
             served.disconnect().await;
             if let Some(secrets) = &served.secrets {
-                let view = self.volumes.follower.view().unwrap_or_default();
+                let view = self.volumes.watcher.view().unwrap_or_default();
                 secrets
                     .keys()
                     .into_iter()
                     .for_each(|keys| self.volumes.custody.lock().keep_if_in_doubt(&view, volume.id, keys));
                 secrets.replace(None);
             }
-            self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|tenant| tenant.device.ring())))
+            self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|handle| handle.device.ring())))
                 .await;
         }
         if !is_drained {
