@@ -6,13 +6,15 @@
 mod catalog;
 pub mod label;
 mod records;
+mod refusal;
 mod sealed_keys;
 
-pub use catalog::{Catalog, Edition, Member, Objection, SUSPENDED, Secret};
+pub use catalog::{Catalog, Edition, Member, SUSPENDED, Secret};
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
     Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Settings, Tenant, View,
     Volume,
 };
+pub use refusal::Refusal;
 pub use sealed_keys::{Recipients, recipient};

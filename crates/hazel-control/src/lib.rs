@@ -23,4 +23,4 @@ pub use hazel_trust::{
 pub use identity::{Identity, IdentityConfig, IdentityError, Private};
 pub use secrets::{KeyDirectory, KeySource, KeySourceError, Progress, Record};
 pub use transport::{Stalled, StartError, while_progressing};
-pub use wire::{decode_view, encode_view};
+pub use wire::{decode_view, encode_view, refusal_in, refuse};

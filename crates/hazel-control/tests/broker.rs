@@ -80,7 +80,7 @@ impl BrokerBackend for Fixed {
 
     fn apply(&self, _: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
         let is_expected = changes == set_host(Some(HostRule::Named));
-        is_expected.then_some(()).ok_or(BrokerError::Refused("another rule".into()))
+        is_expected.then_some(()).ok_or(hazel_catalog::Refusal::invalid("another rule").into())
     }
 
     fn certify(&self, caller: &Caller, key: PublicKey) -> Result<String, BrokerError> {
@@ -92,7 +92,9 @@ impl BrokerBackend for Fixed {
     }
 
     fn volume_keys(&self, _: &Caller, volume: VolumeId) -> Result<(KeyState, VolumeKeys), BrokerError> {
-        (volume == VOLUME).then(|| (key_state(), keys())).ok_or(BrokerError::Refused("no such volume".into()))
+        (volume == VOLUME)
+            .then(|| (key_state(), keys()))
+            .ok_or(hazel_catalog::Refusal::invalid("no such volume").into())
     }
 
     fn anchor_secret(&self, _: &Caller, device: DeviceId) -> Result<Key, BrokerError> {
@@ -104,7 +106,7 @@ impl BrokerBackend for Fixed {
     }
 
     fn return_lease(&self, _: &Caller, rest: Lease) -> Result<(), BrokerError> {
-        (rest == lease()).then_some(()).ok_or(BrokerError::Refused("another lease".into()))
+        (rest == lease()).then_some(()).ok_or(hazel_catalog::Refusal::invalid("another lease").into())
     }
 
     fn witness(
@@ -188,7 +190,7 @@ impl Drop for Server {
 
 fn refusal<T: std::fmt::Debug>(call: impl Future<Output = Result<T, BrokerError>>) -> String {
     match block_on(call) {
-        Err(BrokerError::Refused(cause)) => cause,
+        Err(BrokerError::Refused(cause)) => cause.message,
         other => panic!("expected a refusal, got {other:?}"),
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use hazel_catalog::{Catalog, Change, KeyState, Label, Member, Name, SUSPENDED, View};
+use hazel_catalog::{Catalog, Change, KeyState, Label, Member, Name, Refusal, SUSPENDED, View};
 use hazel_control::{
     AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Fingerprint, LabelCheck, Occasion, Peer,
     PublicKey, RefusalLimit, RefusedCall, Role, Witnessed,
@@ -188,9 +188,11 @@ impl Kbs {
     ) -> Result<T, BrokerError> {
         let (_, catalog) = self.vault.current()?;
         let outcome =
-            catalog.admit(&caller.peer).map_err(BrokerError::Denied).and_then(|it| answer(&catalog, &it));
+            catalog.admit(&caller.peer).map_err(BrokerError::denied).and_then(|it| answer(&catalog, &it));
         if let Err(
-            BrokerError::Denied(cause) | BrokerError::Refused(cause) | BrokerError::NotRecorded(cause),
+            BrokerError::Denied(cause)
+            | BrokerError::Refused(Refusal { message: cause, .. })
+            | BrokerError::NotRecorded(cause),
         ) = &outcome
         {
             if let Some(suppressed) = REFUSALS.admit() {
@@ -206,11 +208,8 @@ impl Kbs {
         self.update(
             Author { caller, events, urgency: urgency_of(role, changes), room: room_for(role, changes) },
             |old| {
-                let (author, mut new) = (old.admit(&caller.peer).map_err(BrokerError::Denied)?, old.clone());
-                changes
-                    .iter()
-                    .try_for_each(|change| new.apply(&author, change))
-                    .map_err(BrokerError::Refused)?;
+                let (author, mut new) = (old.admit(&caller.peer).map_err(BrokerError::denied)?, old.clone());
+                changes.iter().try_for_each(|change| new.apply(&author, change))?;
                 Ok((new != *old).then(|| {
                     new.count_change(old, now_micros());
                     new
@@ -245,14 +244,14 @@ impl Kbs {
     }
 
     pub(crate) fn sign(&self, catalog: &Catalog, key: PublicKey) -> Result<String, BrokerError> {
-        let subject = catalog.subject(key).map_err(BrokerError::Refused)?;
-        let until = time_now().map_err(BrokerError::Refused)? + self.certificate_lifetime;
+        let subject = catalog.subject(key)?;
+        let until = time_now().map_err(Refusal::unavailable)? + self.certificate_lifetime;
         let certificate = catalog.authority.certify(&subject, until);
-        certificate.map_err(|error| BrokerError::Refused(error.to_string()))
+        certificate.map_err(|error| Refusal::failed(error.to_string()).into())
     }
 
     fn leases(&self, gateway: &Member) -> Result<&Mutex<SystemLeases>, BrokerError> {
-        gateway.require(&[Role::Local]).map_err(BrokerError::Refused)?;
+        gateway.require(&[Role::Local])?;
         self.leases.as_ref().ok_or_else(|| BrokerError::Unreachable("it is not running".into()))
     }
 
@@ -319,7 +318,7 @@ impl BrokerBackend for Kbs {
         self.answer(caller, "get a certificate", |catalog, member| {
             let subject = key.fingerprint();
             if subject != member.key() {
-                member.require(&[Role::Admin, Role::Kbs]).map_err(BrokerError::Refused)?;
+                member.require(&[Role::Admin, Role::Kbs])?;
             }
             self.sign(catalog, key).inspect(|_| self.note(caller, Event::Certified { subject }))
         })
@@ -345,7 +344,7 @@ impl BrokerBackend for Kbs {
 
     fn anchor_secret(&self, caller: &Caller, device: DeviceId) -> Result<Key, BrokerError> {
         self.answer(caller, "get an anchor's secret", |catalog, member| {
-            catalog.check_server(member, device).map_err(BrokerError::Refused)?;
+            catalog.check_server(member, device)?;
             self.note(caller, Event::AnchorSecretReleased { device });
             Ok(catalog.anchor_secret(device))
         })
@@ -354,7 +353,7 @@ impl BrokerBackend for Kbs {
     fn lease(&self, caller: &Caller, device: DeviceId) -> Result<Lease, BrokerError> {
         self.answer(caller, "take leases", |catalog, member| {
             let leases = self.leases(member)?;
-            catalog.device(device).map_err(BrokerError::Refused)?;
+            catalog.device(device)?;
             self.restart_if_reverted(leases);
             let outcome = leases.lock().lease(member.key(), device);
             match outcome {
@@ -395,10 +394,7 @@ impl BrokerBackend for Kbs {
     ) -> Result<Witnessed, BrokerError> {
         self.answer(caller, "show an anchor", |catalog, member| {
             if occasion == Occasion::Salvage {
-                member
-                    .require(&[Role::Admin])
-                    .and_then(|()| catalog.device(device))
-                    .map_err(BrokerError::Refused)?;
+                member.require(&[Role::Admin]).and_then(|()| catalog.device(device))?;
                 self.audit.require(
                     &self.actor(Some(&caller.peer), caller.address),
                     [Event::Salvaged { device }],
@@ -415,7 +411,7 @@ impl BrokerBackend for Kbs {
                     })?;
                 }
             } else {
-                catalog.check_server(member, device).map_err(BrokerError::Refused)?;
+                catalog.check_server(member, device)?;
             }
             let mut known = Witnessed::default();
             let updated = self.store.update_witness(device, &mut |record| {
@@ -445,7 +441,7 @@ impl BrokerBackend for Kbs {
 
     fn report_refusal(&self, caller: &Caller, mut cause: String) -> Result<(), BrokerError> {
         self.answer(caller, "report a refusal", |_, member| {
-            member.require(&[Role::Local, Role::Remote]).map_err(BrokerError::Refused)?;
+            member.require(&[Role::Local, Role::Remote])?;
             cause.truncate(cause.floor_char_boundary(MAX_REPORT_LEN));
             self.refuse(RefusedCall::of(caller, "serve a peer", cause));
             Ok(())
@@ -454,14 +450,14 @@ impl BrokerBackend for Kbs {
 
     fn audit(&self, caller: &Caller, cursor: &[u8]) -> Result<AuditPage, BrokerError> {
         self.answer(caller, "read the audit trail", |_, member| {
-            member.require(&[Role::Admin, Role::Kbs]).map_err(BrokerError::Refused)?;
+            member.require(&[Role::Admin, Role::Kbs])?;
             Ok(self.store.read_audit(cursor).map_err(|error| self.store.failed(error))?)
         })
     }
 
     fn has_tenant(&self, caller: &Caller, name: &Name) -> Result<bool, BrokerError> {
         self.answer(caller, "look for a tenant", |catalog, member| {
-            member.require(&[Role::Local]).map_err(BrokerError::Refused)?;
+            member.require(&[Role::Local])?;
             Ok(catalog.tenants.iter().any(|tenant| tenant.name == *name))
         })
     }

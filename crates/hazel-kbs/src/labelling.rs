@@ -42,7 +42,7 @@ impl Kbs {
         }
 
         let check = self.answer(caller, "show a label", |catalog, member| {
-            catalog.check_server(member, device).map_err(BrokerError::Refused)?;
+            catalog.check_server(member, device)?;
             let mut receipts = self.receipts()?;
             // The label also knows of backups whose receipts were lost with the store.
             let shown = head.as_ref().map(|head| head.recipients.receipts(&key)).unwrap_or_default();
@@ -84,9 +84,9 @@ impl Kbs {
         };
         self.update(author, |old| {
             let mut new = old.clone();
-            change(old, &mut new).map_err(|cause| BrokerError::Refused(cause.into()))?;
-            let server = new.admit(&caller.peer).map_err(BrokerError::Denied)?;
-            new.check_server(&server, device).map_err(BrokerError::Refused)?;
+            change(old, &mut new).map_err(hazel_catalog::Refusal::invalid)?;
+            let server = new.admit(&caller.peer).map_err(BrokerError::denied)?;
+            new.check_server(&server, device)?;
             Ok(Some(new))
         })
     }

@@ -6,14 +6,16 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use hazel_catalog::Refusal;
 use hazel_control::admin::{
     self, DetachRequest, DetachResponse, ExportRequest, ExportResponse, Gateway, GatewayStatus,
     GetStatusRequest, ImportRequest, ImportResponse, KeepImportRequest, KeepImportResponse, OpenRequest,
     OpenResponse, RefreshRequest, RefreshResponse, ResealRequest, ResealResponse, ScrubRequest,
     ScrubResponse,
 };
-use hazel_control::{Caller, Role};
+use hazel_control::{Caller, Role, refuse};
 use hazel_core::{Inspect, IoError, SealedDevice};
+use hazel_service::Code;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
@@ -51,9 +53,9 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 .broker()
                 .report_refusal(format_args!("{} asked for volume {id}, which is not its own", caller.peer));
         }
-        entry
-            .filter(|entry| is_allowed(entry))
-            .ok_or_else(|| Status::not_found("this gateway serves no such volume to this credential"))
+        entry.filter(|entry| is_allowed(entry)).ok_or_else(|| {
+            refuse(Refusal::not_found("this gateway serves no such volume to this credential"))
+        })
     }
 
     async fn catch_up(&self) -> Result<(), Status> {
@@ -81,9 +83,9 @@ async fn check_unconnected<D>(entry: &Entry<D>) -> Result<(), Status> {
     let deadline = Instant::now() + CLOSING_TIME;
     while let Some(host) = entry.hosts().first() {
         if Instant::now() >= deadline {
-            return Err(Status::failed_precondition(format!(
+            return Err(refuse(Refusal::in_use(format!(
                 "it is in use by host {host:?}; unmount and disconnect it there first, or cut the host off with --force"
-            )));
+            ))));
         }
         sleep(CLOSING_TIME / 50).await;
     }
@@ -101,9 +103,12 @@ async fn until_served<D>(entry: &Entry<D>) -> Result<(), Status> {
             Problem::Failed(_) => Duration::ZERO,
         };
         if started.elapsed() >= time {
-            let refusal =
-                if problem == Problem::WentBack { Status::data_loss } else { Status::failed_precondition };
-            return Err(refusal(problem.to_string()));
+            let code = match problem {
+                Problem::WentBack => Code::Tampering,
+                Problem::Waiting(_) => Code::Unavailable,
+                Problem::LostWrites | Problem::Failed(_) => Code::Failed,
+            };
+            return Err(refuse(Refusal { code, message: problem.to_string() }));
         }
         let _ = timeout(POLL_INTERVAL, entry.until(|entry| entry.problem().as_ref() != Some(&problem))).await;
     }
@@ -168,9 +173,9 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         if let (Ok(served), false) = (entry.served(), force)
             && timeout(FLUSH_TIME, self.flush(&served)).await != Ok(true)
         {
-            return Err(Status::failed_precondition(
+            return Err(refuse(Refusal::unavailable(
                 "it cannot be flushed now; --force gives up its unflushed writes",
-            ));
+            )));
         }
         if !force {
             check_unconnected(&entry).await?;
@@ -198,7 +203,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         if (entry.attachment.id, entry.attachment.shared, volume.keys.revision)
             != (attachment, false, key_revision)
         {
-            return Err(Status::failed_precondition("the volume's keys or its attachment have changed"));
+            return Err(refuse(Refusal::conflict("the volume's keys or its attachment have changed")));
         }
         if offset == 0 {
             // The old keys are about to be destroyed, so the broker must really have the one that is used here.

@@ -114,7 +114,8 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         }
         let (broker, view) = (self.volumes.watcher.broker(), self.volumes.watcher.view().unwrap_or_default());
         if let Some((tenant, peer)) = view.tenant_of(volume).zip(broker.peer()) {
-            let refusal = |cause| BrokerError::Refused(format!("by the tenant's wish, {}", Causes(&cause)));
+            let refusal =
+                |cause| hazel_catalog::Refusal::denied(format!("by the tenant's wish, {}", Causes(&cause)));
             tenant.policy.admit(&peer).map_err(refusal)?;
         }
         broker.volume_keys(volume.id).await

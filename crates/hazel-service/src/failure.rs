@@ -5,6 +5,7 @@ use std::fmt::{self, Write as _};
 use std::io::{self, Write as _};
 use std::process::ExitCode;
 
+use crate::Code;
 use crate::config::ConfigError;
 
 type AnyError = Box<dyn Error + Send + Sync>;
@@ -33,9 +34,14 @@ struct Context {
 }
 
 impl Failure {
-    /// A plain failure, from an error or a message: status 1.
+    /// A failure from an error or a message: status 1, unless the error's [`Code`] says that it is tampering.
     pub fn new(error: impl Into<AnyError>) -> Self {
-        Self { status: Status::Failure, error: error.into() }
+        let failure = Self { status: Status::Failure, error: error.into() };
+        if failure.code() == Code::Tampering {
+            Self { status: Status::Tampering, ..failure }
+        } else {
+            failure
+        }
     }
 
     /// A bad argument or setting: status 2.
@@ -57,6 +63,20 @@ impl Failure {
     /// The exit status.
     pub fn status(&self) -> u8 {
         self.status as u8
+    }
+
+    /// What kind of failure it is.
+    pub fn code(&self) -> Code {
+        let is_full = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        };
+        match (self.status, self.cause()) {
+            (Status::Tampering, _) => Code::Tampering,
+            (_, Some(code)) => *code,
+            (Status::Usage, None) => Code::Invalid,
+            (Status::Failure, None) if self.cause().is_some_and(is_full) => Code::NoSpace,
+            (Status::Failure, None) => Code::Failed,
+        }
     }
 
     /// Whether tampering or a rollback was found.
@@ -101,7 +121,7 @@ pub struct Causes<'a>(pub &'a (dyn Error + 'static));
 impl fmt::Display for Causes<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut line = String::new();
-        for cause in chain(self.0).map(ToString::to_string) {
+        for cause in chain(self.0).filter(|cause| !cause.is::<Code>()).map(ToString::to_string) {
             if line.is_empty() {
                 line = cause;
             } else if !line.ends_with(&cause) {

@@ -3,6 +3,7 @@
 
 mod address;
 mod boot;
+mod code;
 pub mod config;
 mod failure;
 pub mod files;
@@ -23,6 +24,7 @@ mod write_back;
 
 pub use address::{Address, AddressError, ResolveError};
 pub use boot::BootId;
+pub use code::Code;
 pub use failure::{Causes, Failure};
 pub use harden::harden;
 pub use held_ports::bind_held;

@@ -15,7 +15,7 @@ use crate::handover::{Handover, HostGrant, Instructions, OWN_HOST_NAME};
 use crate::host::{self, SecretOptions};
 use crate::options::daemon_address;
 use crate::report::{self, Format};
-use crate::services::{self, Gateway, WORK_TIME, answer};
+use crate::services::{Gateway, WORK_TIME, answer};
 use crate::session::{Session, Target};
 
 #[derive(Args)]
@@ -105,7 +105,7 @@ impl AttestedGateway {
         let request = OpenRequest { volume_id: volume.id.to_string(), accept_loss };
         let opened = answer(WORK_TIME, self.gateway.client().open(request)).await;
         opened.map_err(|cause| {
-            cause.into_failure().context(format!("hazel-local cannot serve volume {:?}", volume.name))
+            Failure::new(cause).context(format!("hazel-local cannot serve volume {:?}", volume.name))
         })
     }
 
@@ -335,8 +335,7 @@ impl Detach {
                 false
             }
             None => {
-                let cause =
-                    silence.unwrap_or_else(|| services::CallError::Failed("it is another machine".into()));
+                let cause = silence.map_or("it is another machine".into(), |cause| cause.to_string());
                 return Err(Failure::new(format!(
                     "cannot ask gateway {machine:?} to flush volume {name:?}: {cause}; name it with --gateway, or give --force"
                 )));

@@ -3,14 +3,13 @@
 use std::error::Error;
 use std::time::Duration;
 
-use hazel_catalog::Volume;
+use hazel_catalog::{Refusal, Volume};
 use hazel_control::admin::{
     self, Channel, GatewayClient, GatewayStatus, GetStatusRequest, RefreshRequest, RescanRequest,
     ServerClient, ServerStatus, Socket, VolumeStatus,
 };
 use hazel_control::{BrokerError, Identity, Peer, Role};
-use hazel_service::{Causes, Failure};
-use tonic::Code;
+use hazel_service::{Causes, Code, Failure};
 
 use crate::session::Target;
 
@@ -21,25 +20,28 @@ pub(crate) const WORK_TIME: Duration = Duration::from_secs(60);
 pub(crate) const WHILE_ALIVE: Duration = Duration::MAX;
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq)]
 pub(crate) enum CallError {
-    #[error("it is not running")]
     NotRunning,
-    #[error("it does not answer")]
     Silent,
-    /// Trying again may work.
-    #[error("{0}")]
+    /// Trying again at once may work.
     Busy(String),
-    #[error("{0}")]
-    Failed(String),
-    /// Tampering or a rollback was found.
-    #[error("{0}")]
-    Refused(String),
+    Refused(Refusal),
 }
 
-impl CallError {
-    pub(crate) fn into_failure(self) -> Failure {
-        if matches!(self, Self::Refused(_)) { Failure::tampering(self) } else { Failure::new(self) }
+impl std::fmt::Display for CallError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::NotRunning => "it is not running",
+            Self::Silent => "it does not answer",
+            Self::Busy(message) | Self::Refused(Refusal { message, .. }) => message,
+        })
+    }
+}
+
+impl Error for CallError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(if let Self::Refused(refusal) = self { &refusal.code } else { &Code::Unavailable })
     }
 }
 
@@ -62,12 +64,12 @@ pub(crate) async fn answer<T>(
             Ok(answer) => return Ok(answer.into_inner()),
             Err(status) => status,
         };
-    Err(match status.source().map(|cause| Causes(cause).to_string()) {
-        Some(cause) if is_refused_connection(&cause) => CallError::NotRunning,
-        Some(cause) => CallError::Failed(cause),
-        None if status.code() == Code::Unavailable => CallError::Busy(status.message().into()),
-        None if status.code() == Code::DataLoss => CallError::Refused(status.message().into()),
-        None => CallError::Failed(status.message().into()),
+    Err(match (status.source().map(|cause| Causes(cause).to_string()), hazel_control::refusal_in(&status)) {
+        (Some(cause), _) if is_refused_connection(&cause) => CallError::NotRunning,
+        (Some(cause), _) => CallError::Refused(Refusal::unavailable(cause)),
+        (None, Some(refusal)) => CallError::Refused(refusal),
+        (None, None) if status.code() == tonic::Code::Unavailable => CallError::Busy(status.message().into()),
+        (None, None) => CallError::Refused(Refusal::failed(status.message())),
     })
 }
 
@@ -113,7 +115,7 @@ impl Gateway {
     /// What it has proved of itself.
     pub(crate) async fn attest(&self) -> Result<Peer, CallError> {
         self.status(true).await?;
-        self.0.peer().ok_or_else(|| CallError::Failed("it has proved no identity".into()))
+        self.0.peer().ok_or_else(|| CallError::Refused(Refusal::denied("it has proved no identity")))
     }
 
     /// Puts the broker's catalog into force there. Returns whether it serves hosts that have no rule.

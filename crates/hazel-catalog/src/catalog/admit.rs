@@ -4,8 +4,8 @@ use hazel_core::{DeviceId, VolumeId, VolumeKeys};
 use hazel_service::Causes;
 use hazel_trust::{Fingerprint, Peer, PublicKey, Role, Subject, Trust};
 
-use super::{Catalog, Objection};
-use crate::{Change, KeyState, Name, Volume};
+use super::Catalog;
+use crate::{Change, KeyState, Name, Refusal, Volume};
 
 /// A caller that is enrolled, is not revoked, and passes the deployment's policy.
 pub struct Member<'a> {
@@ -26,11 +26,11 @@ impl Member<'_> {
     }
 
     /// Refuses it unless it has one of these roles.
-    pub fn require(&self, roles: &[Role]) -> Result<(), Objection> {
+    pub fn require(&self, roles: &[Role]) -> Result<(), Refusal> {
         if roles.contains(&self.role()) {
             Ok(())
         } else {
-            Err(format!("the {} role may not do that", self.role()))
+            Err(Refusal::denied(format!("the {} role may not do that", self.role())))
         }
     }
 
@@ -52,77 +52,93 @@ impl Catalog {
     }
 
     /// A key's name, role and attestation key.
-    fn standing(&self, key: Fingerprint) -> Result<(&Name, Role, Option<Fingerprint>), Objection> {
+    fn standing(&self, key: Fingerprint) -> Result<(&Name, Role, Option<Fingerprint>), Refusal> {
         if let Some(tenant) = self.tenants.iter().find(|tenant| tenant.key == key) {
             let standing = (!tenant.revoked).then_some((&tenant.name, Role::Tenant, None));
-            return standing.ok_or_else(|| format!("tenant {:?} is revoked", tenant.name));
+            return standing.ok_or_else(|| Refusal::denied(format!("tenant {:?} is revoked", tenant.name)));
         }
         match self.machines.iter().find(|machine| machine.key == key) {
-            None => Err(format!("the key {key:.16} is not enrolled")),
-            Some(machine) if machine.revoked => Err(format!("machine {:?} is revoked", machine.name)),
+            None => Err(Refusal::denied(format!("the key {key:.16} is not enrolled"))),
+            Some(machine) if machine.revoked => {
+                Err(Refusal::denied(format!("machine {:?} is revoked", machine.name)))
+            }
             Some(machine) => Ok((&machine.name, machine.role, machine.attestation_key)),
         }
     }
 
     /// Checks that a peer belongs to the deployment.
-    pub fn admit<'a>(&self, peer: &'a Peer) -> Result<Member<'a>, Objection> {
+    pub fn admit<'a>(&self, peer: &'a Peer) -> Result<Member<'a>, Refusal> {
         let (name, role, attestation_key) = self.standing(peer.key())?;
         if role != peer.role() {
-            return Err(format!("{name:?} is enrolled for the {role} role, not for {}", peer.role()));
+            return Err(Refusal::denied(format!(
+                "{name:?} is enrolled for the {role} role, not for {}",
+                peer.role()
+            )));
         }
         if peer
             .claims()
             .attestation_key()
             .is_some_and(|quoting| Some(Fingerprint(quoting)) != attestation_key)
         {
-            return Err(format!("the TPM of machine {name:?} is not the enrolled one"));
+            return Err(Refusal::denied(format!("the TPM of machine {name:?} is not the enrolled one")));
         }
         if role == Role::Tenant {
             self.check_tenant_unsuspended(name)?;
         }
         // No connection is accepted from this role. It stands for a program that has opened the store itself.
         if role != Role::Kbs {
-            self.policy.admit(peer).map_err(|cause| format!("machine {name:?}: {}", Causes(&cause)))?;
+            self.policy
+                .admit(peer)
+                .map_err(|cause| Refusal::denied(format!("machine {name:?}: {}", Causes(&cause))))?;
         }
         Ok(Member { name: name.clone(), peer })
     }
 
     /// What the certificate of an enrolled key says.
-    pub fn subject(&self, key: PublicKey) -> Result<Subject, Objection> {
+    pub fn subject(&self, key: PublicKey) -> Result<Subject, Refusal> {
         let (_, role, attestation_key) = self.standing(key.fingerprint())?;
         Ok(Subject { key, role, attestation_key })
     }
 
-    pub(super) fn check_tenants_policy(&self, gateway: &Member, volume: &Volume) -> Result<(), Objection> {
+    pub(super) fn check_tenants_policy(&self, gateway: &Member, volume: &Volume) -> Result<(), Refusal> {
         let admitted = self.tenant(&volume.tenant)?.policy.admit(gateway.peer);
-        admitted
-            .map_err(|cause| format!("volume {} is withheld by its tenant: {}", volume.id, Causes(&cause)))
+        admitted.map_err(|cause| {
+            Refusal::denied(format!("volume {} is withheld by its tenant: {}", volume.id, Causes(&cause)))
+        })
     }
 
     /// A volume's keys, if this gateway may have them now.
-    pub fn keys_for(&self, gateway: &Member, id: VolumeId) -> Result<(KeyState, VolumeKeys), Objection> {
+    pub fn keys_for(&self, gateway: &Member, id: VolumeId) -> Result<(KeyState, VolumeKeys), Refusal> {
         gateway.require(&[Role::Local])?;
         let volume = self.volumes.iter().find(|it| it.id == id && it.attachment_to(gateway.key()).is_some());
-        let volume =
-            volume.ok_or_else(|| format!("no volume {id} is attached to machine {:?}", gateway.name))?;
+        let volume = volume.ok_or_else(|| {
+            Refusal::not_found(format!("no volume {id} is attached to machine {:?}", gateway.name))
+        })?;
         self.check_tenants_policy(gateway, volume)?;
         if let Some(disk) = self.awaited_for(volume) {
-            return Err(format!("the catalog may be old, and waits for the label of disk {:?}", disk.name));
+            return Err(Refusal::unavailable(format!(
+                "the catalog may be old, and waits for the label of disk {:?}",
+                disk.name
+            )));
         }
         self.check_tenant_unsuspended(&volume.tenant)?;
         self.check_gateway_unsuspended(gateway.key())?;
-        self.keys(volume).ok_or_else(|| format!("it has lost the current key of volume {:?}: run `hazelctl restore` with a backup, or go on without what that key sealed by `hazelctl volume rotate`", volume.name))
+        self.keys(volume).ok_or_else(|| Refusal::unavailable(format!("it has lost the current key of volume {:?}: run `hazelctl restore` with a backup, or go on without what that key sealed by `hazelctl volume rotate`", volume.name)))
     }
 
     /// Refuses anyone but the server that has this device.
-    pub fn check_server(&self, server: &Member, device: DeviceId) -> Result<(), Objection> {
+    pub fn check_server(&self, server: &Member, device: DeviceId) -> Result<(), Refusal> {
         server.require(&[Role::Remote])?;
         let is_its_own = self.device(device)?.server == server.key();
-        if is_its_own { Ok(()) } else { Err(format!("device {device} belongs to another server")) }
+        if is_its_own {
+            Ok(())
+        } else {
+            Err(Refusal::denied(format!("device {device} belongs to another server")))
+        }
     }
 
-    /// Makes a change, if its author may. After an objection, this copy must be thrown away.
-    pub fn apply(&mut self, author: &Member, change: &Change) -> Result<(), Objection> {
+    /// Makes a change, if its author may. After a refusal, this copy must be thrown away.
+    pub fn apply(&mut self, author: &Member, change: &Change) -> Result<(), Refusal> {
         use Role::{Admin, Kbs, Local, Remote, Tenant};
         let by = |roles: &[Role]| author.require(roles);
         if author.role() == Tenant {

@@ -3,8 +3,8 @@
 use hazel_core::VolumeId;
 
 use super::volumes::check_size;
-use super::{Catalog, Member, Objection};
-use crate::{Attachment, Name, Settings, Volume};
+use super::{Catalog, Member};
+use crate::{Attachment, Name, Refusal, Settings, Volume};
 
 impl Catalog {
     pub(super) fn begin_import(
@@ -12,11 +12,11 @@ impl Catalog {
         tenant: &Member,
         id: VolumeId,
         replaces: Option<VolumeId>,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let limits = replaces.map(|old| self.own_volume(tenant, old).map(|old| old.limits)).transpose()?;
         let volume = self.own_volume(tenant, id)?;
         if !volume.importing && !volume.attachments.is_empty() {
-            return Err(format!("volume {:?} is attached; detach it first", volume.name));
+            return Err(Refusal::in_use(format!("volume {:?} is attached; detach it first", volume.name)));
         }
         (volume.importing, volume.limits) = (true, limits.unwrap_or(volume.limits));
         Ok(())
@@ -30,13 +30,16 @@ impl Catalog {
         name: &Name,
         size: u64,
         replaces: Option<(VolumeId, Option<u64>)>,
-    ) -> Result<(), Objection> {
-        let filled = self.own_volume(tenant, id).map_err(|_| "the import was abandoned meanwhile")?.clone();
+    ) -> Result<(), Refusal> {
+        let filled = self
+            .own_volume(tenant, id)
+            .map_err(|_| Refusal::conflict("the import was abandoned meanwhile"))?
+            .clone();
         if !filled.importing {
             return if filled.name == *name {
                 Ok(())
             } else {
-                Err(format!("volume {:?} holds no import", filled.name))
+                Err(Refusal::invalid(format!("volume {:?} holds no import", filled.name)))
             };
         }
         check_size(size)?;
@@ -44,12 +47,12 @@ impl Catalog {
             Volume { name: name.clone(), size, attachments: Vec::new(), importing: false, ..filled };
         let mut place = id;
         if let Some((old, attachment)) = replaces {
-            let gone = |_| format!("volume {name:?} was deleted or replaced meanwhile");
+            let gone = |_| Refusal::conflict(format!("volume {name:?} was deleted or replaced meanwhile"));
             finished = succeed(self.own_volume(tenant, old).map_err(gone)?, attachment, finished)?;
             place = old;
         }
         if self.volumes.iter().any(|it| tenant.owns(it) && it.name == *name && it.id != place) {
-            return Err(format!("a volume {name:?} was made meanwhile"));
+            return Err(Refusal::conflict(format!("a volume {name:?} was made meanwhile")));
         }
         // It takes the old one's place in the list too, which is oldest first.
         let old = std::mem::replace(self.own_volume(tenant, place)?, finished);
@@ -60,7 +63,7 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn abandon_import(&mut self, author: &Member, id: VolumeId) -> Result<(), Objection> {
+    pub(super) fn abandon_import(&mut self, author: &Member, id: VolumeId) -> Result<(), Refusal> {
         let may = |it: &Volume| author.owns(it) || it.attachment_to(author.key()).is_some();
         if !self.is_deleted(id) {
             self.volume_mut(id, may)?;
@@ -71,12 +74,15 @@ impl Catalog {
 }
 
 /// `new`, with all that hosts and people know of `old`.
-fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume, Objection> {
+fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume, Refusal> {
     if !old.attachments.iter().map(|it| it.id).eq(attachment) {
-        return Err(format!("volume {:?} was attached or detached meanwhile", old.name));
+        return Err(Refusal::conflict(format!("volume {:?} was attached or detached meanwhile", old.name)));
     }
     if old.importing || old.settings != (Settings { strict: old.settings.strict, ..new.settings }) {
-        return Err(format!("the settings of volume {:?} have changed meanwhile", old.name));
+        return Err(Refusal::conflict(format!(
+            "the settings of volume {:?} have changed meanwhile",
+            old.name
+        )));
     }
     Ok(Volume {
         size: new.size.max(old.size),

@@ -6,32 +6,33 @@ use hazel_core::{DeviceId, VolumeId};
 use hazel_service::Address;
 use hazel_trust::{Fingerprint, Policy, Role};
 
-use super::{Catalog, Member, Objection, Secret};
-use crate::{Device, Limits, Machine, Name, Tenant};
+use super::{Catalog, Member, Secret};
+use crate::{Device, Limits, Machine, Name, Refusal, Tenant};
 
 const MAX_DEVICES: usize = 1 << 16;
 /// As JSON. Policies are in every view, so no tenant may make them huge.
 const MAX_POLICY_LEN: usize = 64 << 10;
 
 impl Catalog {
-    fn check_unused(&self, key: Fingerprint) -> Result<(), Objection> {
-        self.name_of(key).map_or(Ok(()), |name| Err(format!("that key belongs to {name:?} already")))
+    fn check_unused(&self, key: Fingerprint) -> Result<(), Refusal> {
+        self.name_of(key)
+            .map_or(Ok(()), |name| Err(Refusal::exists(format!("that key belongs to {name:?} already"))))
     }
 
-    fn tenant_mut(&mut self, name: &Name) -> Result<&mut Tenant, Objection> {
+    fn tenant_mut(&mut self, name: &Name) -> Result<&mut Tenant, Refusal> {
         self.tenants
             .iter_mut()
             .find(|it| it.name == *name)
-            .ok_or_else(|| format!("there is no tenant {name:?}"))
+            .ok_or_else(|| Refusal::not_found(format!("there is no tenant {name:?}")))
     }
 
-    pub(super) fn enrol(&mut self, new: &Machine) -> Result<(), Objection> {
+    pub(super) fn enrol(&mut self, new: &Machine) -> Result<(), Refusal> {
         if new.role == Role::Tenant || new.revoked {
-            return Err("only a service or an admin that is not revoked can be enrolled".into());
+            return Err(Refusal::invalid("only a service or an admin that is not revoked can be enrolled"));
         }
         if let Some(old) = self.machines.iter_mut().find(|it| it.name == new.name && !it.revoked) {
             if (old.key, old.role) != (new.key, new.role) {
-                return Err(format!("there is a machine {:?} already", new.name));
+                return Err(Refusal::exists(format!("there is a machine {:?} already", new.name)));
             }
             old.attestation_key = new.attestation_key;
             return Ok(());
@@ -50,12 +51,14 @@ impl Catalog {
     }
 
     /// Its attachments stay, so that their successors are takeovers.
-    pub(super) fn revoke_machine(&mut self, author: &Member, name: &Name) -> Result<(), Objection> {
+    pub(super) fn revoke_machine(&mut self, author: &Member, name: &Name) -> Result<(), Refusal> {
         if *name == author.name {
-            return Err("an admin cannot revoke itself; enrol another, and use that".into());
+            return Err(Refusal::denied("an admin cannot revoke itself; enrol another, and use that"));
         }
         let newest = self.machines.iter_mut().rfind(|machine| machine.name == *name);
-        newest.map(|machine| machine.revoked = true).ok_or_else(|| format!("there is no machine {name:?}"))
+        newest
+            .map(|machine| machine.revoked = true)
+            .ok_or_else(|| Refusal::not_found(format!("there is no machine {name:?}")))
     }
 
     pub(super) fn advertise(&mut self, server: &Member, address: Option<&Address>) {
@@ -70,7 +73,7 @@ impl Catalog {
         name: &Name,
         key: Fingerprint,
         limits: Limits,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         match self.tenant(name) {
             Ok(tenant) if tenant.key == key && !tenant.revoked => return Ok(()),
             // One that is revoked and has nothing left, as after an `init` that failed, gives up its name.
@@ -82,7 +85,7 @@ impl Catalog {
                 self.recover_tenant(name, key)?;
                 return self.tenant_mut(name).map(|it| (it.policy, it.limits) = (Policy::default(), limits));
             }
-            Ok(_) => return Err(format!("there is a tenant {name:?} already")),
+            Ok(_) => return Err(Refusal::exists(format!("there is a tenant {name:?} already"))),
             Err(_) => self.check_unused(key)?,
         }
         let policy = Policy::default();
@@ -91,7 +94,7 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn revoke_tenant(&mut self, name: &Name) -> Result<(), Objection> {
+    pub(super) fn revoke_tenant(&mut self, name: &Name) -> Result<(), Refusal> {
         self.tenant_mut(name)?.revoked = true;
         self.remove_volumes(|volume| volume.tenant == *name && volume.importing);
         self.volumes
@@ -101,16 +104,16 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn recover_tenant(&mut self, name: &Name, key: Fingerprint) -> Result<(), Objection> {
+    pub(super) fn recover_tenant(&mut self, name: &Name, key: Fingerprint) -> Result<(), Refusal> {
         if self.tenant(name)?.key != key {
             self.check_unused(key)?;
         }
         self.tenant_mut(name).map(|tenant| (tenant.key, tenant.revoked) = (key, false))
     }
 
-    pub(super) fn set_policy(&mut self, author: &Member, policy: &Policy) -> Result<(), Objection> {
+    pub(super) fn set_policy(&mut self, author: &Member, policy: &Policy) -> Result<(), Refusal> {
         if !serde_json::to_vec(policy).is_ok_and(|text| text.len() <= MAX_POLICY_LEN) {
-            return Err("a policy takes at most 64 KiB".into());
+            return Err(Refusal::invalid("a policy takes at most 64 KiB"));
         }
         let old = if author.role() == Role::Admin {
             &mut self.policy
@@ -126,16 +129,18 @@ impl Catalog {
         server: &Member,
         id: DeviceId,
         name: Option<&Name>,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         if self.devices.iter().any(|device| device.id == id) {
             return self.check_server(server, id);
         }
         let name = name.cloned().unwrap_or_else(|| self.free_device_name());
         if self.devices.iter().any(|device| device.name == name) {
-            return Err(format!("there is a disk {name:?} already"));
+            return Err(Refusal::exists(format!("there is a disk {name:?} already")));
         }
         if self.devices.len() >= MAX_DEVICES {
-            return Err(format!("there are {MAX_DEVICES} disks already, which is the limit"));
+            return Err(Refusal::no_space(format!(
+                "there are {MAX_DEVICES} disks already, which is the limit"
+            )));
         }
         self.devices.push(Device { id, name, server: server.key(), deleted: Vec::new() });
         Ok(())
@@ -147,14 +152,16 @@ impl Catalog {
         names.find(|name| !taken.contains(name)).expect("there are fewer devices than numbers")
     }
 
-    pub(super) fn remove_device(&mut self, author: &Member, id: DeviceId) -> Result<(), Objection> {
+    pub(super) fn remove_device(&mut self, author: &Member, id: DeviceId) -> Result<(), Refusal> {
         let Ok(device) = self.device(id) else { return Ok(()) };
         if author.role() != Role::Admin {
             self.check_server(author, id)?;
         }
         match self.volumes.iter().filter(|volume| volume.devices.contains(&id)).count() {
             0 => self.devices.retain(|device| device.id != id),
-            count => return Err(format!("disk {:?} still holds {count} volume(s)", device.name)),
+            count => {
+                return Err(Refusal::in_use(format!("disk {:?} still holds {count} volume(s)", device.name)));
+            }
         }
         self.end_recovery_if_done();
         Ok(())

@@ -30,11 +30,9 @@ pub(crate) use self::keys::Keyring;
 pub(crate) use self::merge::Records;
 use self::recovery::Recovery;
 pub use self::suspension::SUSPENDED;
+use crate::Refusal;
 use crate::sealed_keys::SealedKeys;
 use crate::{Device, Machine, Name, Tenant, Volume};
-
-/// Why a change or a call is refused, in words that the caller may see.
-pub type Objection = String;
 
 /// Everything that the broker knows of a deployment. A change is made on a copy, which then takes its place.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,15 +127,18 @@ impl Catalog {
     }
 
     /// Looks one up.
-    pub fn device(&self, id: DeviceId) -> Result<&Device, Objection> {
-        self.devices.iter().find(|device| device.id == id).ok_or_else(|| format!("there is no device {id}"))
+    pub fn device(&self, id: DeviceId) -> Result<&Device, Refusal> {
+        self.devices
+            .iter()
+            .find(|device| device.id == id)
+            .ok_or_else(|| Refusal::not_found(format!("there is no device {id}")))
     }
 
-    fn tenant(&self, name: &Name) -> Result<&Tenant, Objection> {
+    fn tenant(&self, name: &Name) -> Result<&Tenant, Refusal> {
         self.tenants
             .iter()
             .find(|tenant| tenant.name == *name)
-            .ok_or_else(|| format!("there is no tenant {name:?}"))
+            .ok_or_else(|| Refusal::not_found(format!("there is no tenant {name:?}")))
     }
 
     /// What labels and receipts are made with. A server gets only its devices' secrets, from which this does not follow.

@@ -6,10 +6,10 @@ use hazel_core::{DeviceId, VolumeId};
 use serde::{Deserialize, Serialize};
 
 use super::history::{DEVICE, Record};
-use super::{Catalog, Edition, Objection, Secret};
+use super::{Catalog, Edition, Secret};
 use crate::label::Body;
 use crate::sealed_keys::SealedKeys;
-use crate::{Device, Volume};
+use crate::{Device, Refusal, Volume};
 
 /// It lasts until every disk has shown its label, or was removed.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,11 +39,11 @@ impl Catalog {
         self.awaited().find(|device| volume.devices.contains(&device.id))
     }
 
-    pub(super) fn check_not_blind(&self) -> Result<(), Objection> {
+    pub(super) fn check_not_blind(&self) -> Result<(), Refusal> {
         match self.recovery.as_ref().is_some_and(|recovery| recovery.is_blind) {
-            true => {
-                Err("the catalog was restored, and waits for a disk's label; start a storage server".into())
-            }
+            true => Err(Refusal::unavailable(
+                "the catalog was restored, and waits for a disk's label; start a storage server",
+            )),
             false => Ok(()),
         }
     }

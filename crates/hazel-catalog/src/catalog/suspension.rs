@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use hazel_hosts::HostRule;
 use hazel_trust::{Fingerprint, Role};
 
-use super::{Catalog, Objection};
-use crate::{Name, Volume};
+use super::Catalog;
+use crate::{Name, Refusal, Volume};
 
 /// Stands for a restriction that there may or may not have been.
 const UNKNOWN: u64 = u64::MAX;
@@ -78,15 +78,15 @@ impl Catalog {
         self.awaited_restriction.take_if(|awaited| *awaited == UNKNOWN && !has_others);
     }
 
-    fn check_first<T: PartialEq>(&self, own: T, first: Option<T>) -> Result<(), Objection> {
-        if self.is_suspended() && Some(own) != first { Err(SUSPENDED.into()) } else { Ok(()) }
+    fn check_first<T: PartialEq>(&self, own: T, first: Option<T>) -> Result<(), Refusal> {
+        if self.is_suspended() && Some(own) != first { Err(Refusal::unavailable(SUSPENDED)) } else { Ok(()) }
     }
 
-    pub(super) fn check_tenant_unsuspended(&self, name: &Name) -> Result<(), Objection> {
+    pub(super) fn check_tenant_unsuspended(&self, name: &Name) -> Result<(), Refusal> {
         self.check_first(name, self.tenants.first().map(|tenant| &tenant.name))
     }
 
-    pub(super) fn check_gateway_unsuspended(&self, key: Fingerprint) -> Result<(), Objection> {
+    pub(super) fn check_gateway_unsuspended(&self, key: Fingerprint) -> Result<(), Refusal> {
         self.check_first(key, self.machines.iter().find(|it| it.role == Role::Local).map(|it| it.key))
     }
 }

@@ -20,7 +20,10 @@ impl Catalog {
             Role::Remote => volume.devices.iter().any(|device| served.contains(device)),
             Role::Local => {
                 volume.attachment_to(key).is_some()
-                    && self.check_tenants_policy(member, volume).map_err(|cause| withheld.push(cause)).is_ok()
+                    && self
+                        .check_tenants_policy(member, volume)
+                        .map_err(|cause| withheld.push(cause.message))
+                        .is_ok()
             }
         };
         let shown = |volume: &Volume| {

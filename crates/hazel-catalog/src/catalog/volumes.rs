@@ -6,8 +6,8 @@ use hazel_core::{DeviceId, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, Volum
 use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
-use super::{Catalog, KeySource, Member, Objection, Secret};
-use crate::{Attachment, Hosts, KeyState, Name, Settings, Volume};
+use super::{Catalog, KeySource, Member, Secret};
+use crate::{Attachment, Hosts, KeyState, Name, Refusal, Settings, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes.
 pub(super) const MAX_VOLUMES: usize = 4096;
@@ -15,23 +15,31 @@ pub(super) const MAX_HOSTS: usize = 8192;
 const MAX_STRIPES: usize = 32;
 const MAX_SERVERS: usize = 32;
 
-pub(super) fn check_size(size: u64) -> Result<(), Objection> {
+pub(super) fn check_size(size: u64) -> Result<(), Refusal> {
     let sector = SECTOR_SIZE as u64;
     let fits = (sector..=MAX_SECTORS * sector).contains(&size) && size.is_multiple_of(sector);
-    if fits { Ok(()) } else { Err("a volume has from 4K to 1P, in whole sectors of 4096 bytes".into()) }
-}
-
-fn check_detached(volume: &Volume) -> Result<(), Objection> {
-    if volume.attachments.is_empty() {
+    if fits {
         Ok(())
     } else {
-        Err(format!("volume {:?} is attached; detach it first", volume.name))
+        Err(Refusal::invalid("a volume has from 4K to 1P, in whole sectors of 4096 bytes"))
     }
 }
 
-fn check_revision(volume: &Volume, revision: u64) -> Result<(), Objection> {
+fn check_detached(volume: &Volume) -> Result<(), Refusal> {
+    if volume.attachments.is_empty() {
+        Ok(())
+    } else {
+        Err(Refusal::in_use(format!("volume {:?} is attached; detach it first", volume.name)))
+    }
+}
+
+fn check_revision(volume: &Volume, revision: u64) -> Result<(), Refusal> {
     let is_same = volume.keys.revision == revision;
-    if is_same { Ok(()) } else { Err(format!("the keys of volume {:?} have changed meanwhile", volume.name)) }
+    if is_same {
+        Ok(())
+    } else {
+        Err(Refusal::conflict(format!("the keys of volume {:?} have changed meanwhile", volume.name)))
+    }
 }
 
 /// Nobody may write under a key until it is in the labels, and everyone who might read that has it.
@@ -52,12 +60,14 @@ impl Catalog {
         &mut self,
         id: VolumeId,
         may: impl Fn(&Volume) -> bool,
-    ) -> Result<&mut Volume, Objection> {
+    ) -> Result<&mut Volume, Refusal> {
         let found = self.volumes.iter_mut().find(|volume| volume.id == id && may(volume));
-        found.ok_or_else(|| format!("there is no volume {id} that this credential may change"))
+        found.ok_or_else(|| {
+            Refusal::not_found(format!("there is no volume {id} that this credential may change"))
+        })
     }
 
-    pub(super) fn own_volume(&mut self, tenant: &Member, id: VolumeId) -> Result<&mut Volume, Objection> {
+    pub(super) fn own_volume(&mut self, tenant: &Member, id: VolumeId) -> Result<&mut Volume, Refusal> {
         self.volume_mut(id, |volume| tenant.owns(volume))
     }
 
@@ -73,19 +83,25 @@ impl Catalog {
         size: u64,
         settings: Settings,
         disks: &[Name],
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let own = || self.volumes.iter().filter(|volume| tenant.owns(volume));
         if let Some(volume) = own().find(|volume| volume.name == *name) {
-            return if volume.id == id { Ok(()) } else { Err(format!("there is a volume {name:?} already")) };
+            return if volume.id == id {
+                Ok(())
+            } else {
+                Err(Refusal::exists(format!("there is a volume {name:?} already")))
+            };
         }
         if self.volumes.iter().any(|it| it.id == id || it.public_id() == id)
             || self.is_deleted(id)
             || id.to_bytes() == [0; 16]
         {
-            return Err(format!("the ID {id} is taken"));
+            return Err(Refusal::exists(format!("the ID {id} is taken")));
         }
         if own().count() >= MAX_VOLUMES {
-            return Err(format!("the tenant has {MAX_VOLUMES} volumes already, which is the limit"));
+            return Err(Refusal::no_space(format!(
+                "the tenant has {MAX_VOLUMES} volumes already, which is the limit"
+            )));
         }
         check_size(size)?;
         self.volumes.push(Volume {
@@ -107,7 +123,7 @@ impl Catalog {
     }
 
     /// The disks of these names, or else the one with the least promised.
-    fn place(&self, disks: &[Name]) -> Result<Vec<DeviceId>, Objection> {
+    fn place(&self, disks: &[Name]) -> Result<Vec<DeviceId>, Refusal> {
         let mut loads = BTreeMap::<DeviceId, (u64, usize)>::new();
         for (volume, device) in
             self.volumes.iter().flat_map(|it| it.devices.iter().map(move |device| (it, device)))
@@ -121,30 +137,34 @@ impl Catalog {
             let usable =
                 self.devices.iter().filter(|it| !revoked.contains(&it.server) && load(it.id).1 < MAX_VOLUMES);
             let emptiest = usable.map(|device| device.id).min_by_key(|&device| load(device));
-            return Ok(vec![emptiest.ok_or("no disk can take a volume; `hazelctl disk add` adds one")?]);
+            return Ok(vec![emptiest.ok_or_else(|| {
+                Refusal::no_space("no disk can take a volume; `hazelctl disk add` adds one")
+            })?]);
         }
         if disks.len() > MAX_STRIPES {
-            return Err(format!("a volume is striped over at most {MAX_STRIPES} disks"));
+            return Err(Refusal::invalid(format!("a volume is striped over at most {MAX_STRIPES} disks")));
         }
         let find =
             |(index, name): (usize, &Name)| match self.devices.iter().find(|device| device.name == *name) {
-                None => Err(format!("there is no disk {name:?}")),
-                Some(_) if disks[..index].contains(name) => Err(format!("the disk {name:?} is given twice")),
+                None => Err(Refusal::not_found(format!("there is no disk {name:?}"))),
+                Some(_) if disks[..index].contains(name) => {
+                    Err(Refusal::invalid(format!("the disk {name:?} is given twice")))
+                }
                 Some(device) if load(device.id).1 >= MAX_VOLUMES => {
-                    Err(format!("disk {name:?} has all the volumes it can"))
+                    Err(Refusal::no_space(format!("disk {name:?} has all the volumes it can")))
                 }
                 Some(device) => Ok(device.id),
             };
         disks.iter().enumerate().map(find).collect()
     }
 
-    pub(super) fn grow_volume(&mut self, tenant: &Member, id: VolumeId, size: u64) -> Result<(), Objection> {
+    pub(super) fn grow_volume(&mut self, tenant: &Member, id: VolumeId, size: u64) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
         if size < volume.size {
-            return Err(format!(
+            return Err(Refusal::invalid(format!(
                 "volume {:?} has {} bytes, and shrinking it would lose data",
                 volume.name, volume.size
-            ));
+            )));
         }
         check_size(size).map(|()| volume.size = size)
     }
@@ -155,12 +175,12 @@ impl Catalog {
         id: VolumeId,
         strict: bool,
         read_only: bool,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
         check_detached(volume).map(|()| volume.settings = Settings { strict, read_only, ..volume.settings })
     }
 
-    pub(super) fn delete_volume(&mut self, author: &Member, id: VolumeId) -> Result<(), Objection> {
+    pub(super) fn delete_volume(&mut self, author: &Member, id: VolumeId) -> Result<(), Refusal> {
         if self.is_deleted(id) {
             return Ok(());
         }
@@ -185,12 +205,14 @@ impl Catalog {
         id: VolumeId,
         host: &Nqn,
         rule: Option<&HostRule>,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let listed: usize = self.volumes.iter().filter(|it| tenant.owns(it)).map(|it| it.hosts.len()).sum();
         let hosts = &mut self.own_volume(tenant, id)?.hosts;
         match rule {
             Some(_) if listed >= MAX_HOSTS && !hosts.contains_key(host) => {
-                return Err(format!("the tenant lists {MAX_HOSTS} hosts already, which is the limit"));
+                return Err(Refusal::no_space(format!(
+                    "the tenant lists {MAX_HOSTS} hosts already, which is the limit"
+                )));
             }
             Some(rule) => hosts.insert(host.clone(), rule.clone()),
             None => hosts.remove(host),
@@ -204,16 +226,19 @@ impl Catalog {
         id: VolumeId,
         new: &Attachment,
         takeover: bool,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
         if volume.importing && !(new.automatic && volume.attachments.iter().all(|it| it.id == new.id)) {
-            return Err(format!("volume {:?} holds an import that has not finished", volume.name));
+            return Err(Refusal::in_use(format!(
+                "volume {:?} holds an import that has not finished",
+                volume.name
+            )));
         }
         if new.shared && volume.settings.small_sectors && !volume.settings.read_only {
-            return Err("a volume with 512-byte sectors cannot have several writers".into());
+            return Err(Refusal::invalid("a volume with 512-byte sectors cannot have several writers"));
         }
         if new.servers.len() > MAX_SERVERS {
-            return Err(format!("an attachment names at most {MAX_SERVERS} servers"));
+            return Err(Refusal::invalid(format!("an attachment names at most {MAX_SERVERS} servers")));
         }
         volume
             .attachments
@@ -221,10 +246,10 @@ impl Catalog {
         let rival =
             volume.attachments.iter().find(|old| old.machine != new.machine && !(old.shared && new.shared));
         if let Some(machine) = rival.map(|rival| rival.machine) {
-            return Err(format!(
+            return Err(Refusal::in_use(format!(
                 "the volume is attached to machine {:?}; detach it there, or give --takeover if that is dead, or attach it with --shared on both",
                 self.name_of(machine).map_or("?", Name::as_str)
-            ));
+            )));
         }
         match volume.attachments.iter_mut().find(|old| old.machine == new.machine) {
             Some(old) => (old.servers, old.automatic) = (new.servers.clone(), old.automatic && new.automatic),
@@ -233,10 +258,14 @@ impl Catalog {
         promote_if_held(volume);
         let is_gateway =
             self.machines.iter().any(|it| it.key == new.machine && it.role == Role::Local && !it.revoked);
-        if is_gateway { Ok(()) } else { Err(format!("{:.16} is no gateway, or is revoked", new.machine)) }
+        if is_gateway {
+            Ok(())
+        } else {
+            Err(Refusal::invalid(format!("{:.16} is no gateway, or is revoked", new.machine)))
+        }
     }
 
-    pub(super) fn detach(&mut self, tenant: &Member, id: VolumeId, attachment: u64) -> Result<(), Objection> {
+    pub(super) fn detach(&mut self, tenant: &Member, id: VolumeId, attachment: u64) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
         volume.attachments.retain(|it| it.id != attachment);
         promote_if_held(volume);
@@ -245,24 +274,23 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn rotate_key(
-        &mut self,
-        tenant: &Member,
-        id: VolumeId,
-        revision: u64,
-    ) -> Result<(), Objection> {
+    pub(super) fn rotate_key(&mut self, tenant: &Member, id: VolumeId, revision: u64) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
         check_revision(volume, revision)?;
         let (name, keys) = (&volume.name, &mut volume.keys);
         let next = (keys.current + 1) % VolumeKeys::GENERATIONS;
         if volume.settings.protection == Protection::None {
-            return Err(format!("volume {name:?} has no protection, and so no key"));
+            return Err(Refusal::invalid(format!("volume {name:?} has no protection, and so no key")));
         }
         if keys.is_rotating() {
-            return Err(format!("a disk or a gateway of volume {name:?} has yet to fetch the last new key"));
+            return Err(Refusal::conflict(format!(
+                "a disk or a gateway of volume {name:?} has yet to fetch the last new key"
+            )));
         }
         if keys.generations.contains(&next) {
-            return Err(format!("volume {name:?} has all the key generations it can; re-seal it first"));
+            return Err(Refusal::no_space(format!(
+                "volume {name:?} has all the key generations it can; re-seal it first"
+            )));
         }
         keys.generations.push(next);
         keys.revision += 1;
@@ -290,7 +318,7 @@ impl Catalog {
         gateway: &Member,
         id: VolumeId,
         revision: u64,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let volume = self.volume_mut(id, |volume| volume.attachment_to(gateway.key()).is_some())?;
         if volume.keys.revision == revision {
             volume
@@ -309,16 +337,16 @@ impl Catalog {
         id: VolumeId,
         revision: u64,
         attachment: u64,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
         check_revision(volume, revision)?;
         if !matches!(&volume.attachments[..], [sole] if sole.id == attachment && !sole.shared)
             || volume.keys.is_rotating()
         {
-            return Err(format!(
+            return Err(Refusal::conflict(format!(
                 "volume {:?} was attached anew meanwhile, so its old keys stay",
                 volume.name
-            ));
+            )));
         }
         volume.keys = KeyState {
             revision: revision + 1,

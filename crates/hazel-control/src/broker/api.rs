@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use hazel_catalog::{Change, KeyState, Label, Name, View};
+use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
 use hazel_core::{DeviceId, Key, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
+use hazel_service::Code;
 
 use crate::{Peer, PublicKey, RefusedCall};
 
@@ -27,20 +28,51 @@ impl Caller {
 }
 
 /// Why a call to the broker failed. The texts are safe to log.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BrokerError {
     /// No answer came, or the broker cannot reach its store. Trying again may work.
-    #[error("the key broker is unreachable: {0}")]
     Unreachable(String),
     /// The broker cannot write to its store, as on a full file system. Trying again may work.
-    #[error("the key broker cannot record a lease: {0}")]
     NotRecorded(String),
     /// The answer was no, or made no sense, or one side does not accept the other's certificate.
-    #[error("the key broker refused: {0}")]
-    Refused(String),
+    Refused(Refusal),
     /// A trusted broker says that the caller is not enrolled, is revoked or fails the policy.
-    #[error("the key broker does not accept this identity: {0}")]
     Denied(String),
+}
+
+impl BrokerError {
+    /// For a caller that the catalog does not admit.
+    pub fn denied(refusal: Refusal) -> Self {
+        Self::Denied(refusal.message)
+    }
+}
+
+impl std::fmt::Display for BrokerError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Unreachable(cause) => write!(f, "the key broker is unreachable: {cause}"),
+            Self::NotRecorded(cause) => write!(f, "the key broker cannot record a lease: {cause}"),
+            Self::Refused(refusal) => write!(f, "the key broker refused: {refusal}"),
+            Self::Denied(cause) => write!(f, "the key broker does not accept this identity: {cause}"),
+        }
+    }
+}
+
+impl std::error::Error for BrokerError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(match self {
+            Self::Unreachable(_) => &Code::Unavailable,
+            Self::NotRecorded(_) => &Code::NoSpace,
+            Self::Refused(refusal) => &refusal.code,
+            Self::Denied(_) => &Code::Denied,
+        })
+    }
+}
+
+impl From<Refusal> for BrokerError {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
 }
 
 impl From<BrokerError> for LeaseError {
@@ -48,7 +80,9 @@ impl From<BrokerError> for LeaseError {
         match error {
             BrokerError::Unreachable(cause) => Self::Unreachable(cause),
             BrokerError::NotRecorded(cause) => Self::NotRecorded(cause),
-            BrokerError::Refused(cause) | BrokerError::Denied(cause) => Self::Refused(cause),
+            BrokerError::Refused(Refusal { message: cause, .. }) | BrokerError::Denied(cause) => {
+                Self::Refused(cause)
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
-use hazel_catalog::{Change, KeyState, Label, Name, View};
+use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
 use hazel_core::{DeviceId, Key, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
 use hazel_service::{Address, Causes, Failure, RateLimit};
 use tonic::{Code, Status};
@@ -234,7 +234,10 @@ fn explain(server: &str, status: &Status) -> BrokerError {
             .find_map(|it| it.downcast_ref::<DialError>());
         let cause = format!("{server}: {}", Causes(dial.map_or(error, |dial| dial)));
         let is_refusal = dial.is_some_and(DialError::is_refusal);
-        return if is_refusal { BrokerError::Refused(cause) } else { BrokerError::Unreachable(cause) };
+        return if is_refusal { Refusal::denied(cause).into() } else { BrokerError::Unreachable(cause) };
+    }
+    if let Some(refusal) = crate::refusal_in(status) {
+        return refusal.into();
     }
     let text = Some(status.message()).filter(|text| !text.is_empty()).unwrap_or(status.code().description());
     let cause = Causes(&io::Error::other(text)).to_string();
@@ -242,7 +245,7 @@ fn explain(server: &str, status: &Status) -> BrokerError {
         Code::ResourceExhausted => BrokerError::NotRecorded(cause),
         Code::Unauthenticated => BrokerError::Denied(cause),
         _ if is_unreachable(status) => BrokerError::Unreachable(cause),
-        _ => BrokerError::Refused(cause),
+        _ => Refusal::failed(cause).into(),
     }
 }
 

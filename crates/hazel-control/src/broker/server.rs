@@ -210,7 +210,7 @@ impl From<BrokerError> for Status {
         match error {
             BrokerError::Unreachable(cause) => Self::unavailable(cause),
             BrokerError::NotRecorded(cause) => Self::resource_exhausted(cause),
-            BrokerError::Refused(cause) => Self::failed_precondition(cause),
+            BrokerError::Refused(refusal) => crate::refuse(refusal),
             BrokerError::Denied(cause) => Self::unauthenticated(cause),
         }
     }

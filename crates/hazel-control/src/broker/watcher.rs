@@ -94,7 +94,7 @@ impl CatalogWatcher {
             self.views.send_replace(Some(Arc::default()));
         }
         let Some(view) = answer?.map(Arc::new) else {
-            return known.ok_or_else(|| BrokerError::Refused("it sent no view".into()));
+            return known.ok_or_else(|| hazel_catalog::Refusal::failed("it sent no view").into());
         };
         if let Err(error) = self.identity.set_trust(&view.trust) {
             tracing::warn!(cause = %Causes(&error), "the next start will judge the broker by an older policy");

@@ -32,10 +32,11 @@ pub enum StartError {
 pub(crate) fn is_unreachable(status: &Status) -> bool {
     // The last two also stand for a reply that was cut short.
     status.source().is_some()
-        || matches!(
-            status.code(),
-            Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded | Code::Unknown | Code::Internal
-        )
+        || crate::refusal_in(status).is_none()
+            && matches!(
+                status.code(),
+                Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded | Code::Unknown | Code::Internal
+            )
 }
 
 /// Calls may be awaited on any executor, and do not depend on another runtime making progress.

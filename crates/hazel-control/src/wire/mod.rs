@@ -1,12 +1,14 @@
 //! The generated messages, and the one place where they are checked and turned into Hazel's types.
 
 mod records;
+mod refusal;
 mod scalars;
 #[cfg(test)]
 mod tests;
 
 use hazel_catalog::View;
 use prost::Message;
+pub use refusal::{refusal_in, refuse};
 use tonic::Status;
 
 use crate::BrokerError;
@@ -39,7 +41,7 @@ impl From<Malformed> for Status {
 
 impl From<Malformed> for BrokerError {
     fn from(error: Malformed) -> Self {
-        Self::Refused(format!("a message has a {error}"))
+        Self::Refused(hazel_catalog::Refusal::invalid(format!("a message has a {error}")))
     }
 }
 

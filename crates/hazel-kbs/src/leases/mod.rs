@@ -11,6 +11,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
+use hazel_catalog::Refusal;
 use hazel_control::{BrokerError, Fingerprint};
 use hazel_core::{COUNTER_LIMIT, CounterRange, DeviceId, KeyId, Lease, LeaseId};
 use hazel_service::Causes;
@@ -163,8 +164,11 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
         let id = LeaseId::from_bytes((self.random)());
         let size = self.size.0;
         let state = self.device(device);
-        let used_up =
-            || BrokerError::Refused(format!("device {device} has used up its counters; restart the broker"));
+        let used_up = || {
+            BrokerError::from(Refusal::no_space(format!(
+                "device {device} has used up its counters; restart the broker"
+            )))
+        };
         let (key_id, counters) = (state.key_id, state.free.take(size).ok_or_else(used_up)?);
         let record = LeaseRecord { id, device, holder, key_id, counters };
         if let Err(error) = self.record(|store| store.insert(&record)) {
@@ -190,7 +194,7 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
             || rest.counters.start() < counters.start()
             || rest.counters.end() > counters.end()
         {
-            return Err(BrokerError::Refused(format!("the returned counters are not part of lease {id}")));
+            return Err(Refusal::invalid(format!("the returned counters are not part of lease {id}")).into());
         }
         self.close(device, id);
         self.device(device).free.put(rest.counters);

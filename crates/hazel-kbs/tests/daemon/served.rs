@@ -69,7 +69,10 @@ impl Served {
 #[track_caller]
 pub(crate) fn assert_refused<T: Debug>(call: impl Future<Output = Result<T, BrokerError>>, words: &str) {
     let outcome = block_on(call);
-    assert!(matches!(&outcome, Err(BrokerError::Refused(cause)) if cause.contains(words)), "{outcome:?}");
+    assert!(
+        matches!(&outcome, Err(BrokerError::Refused(cause)) if cause.message.contains(words)),
+        "{outcome:?}"
+    );
 }
 
 /// Unlike a refusal, this makes a service drop all its volumes.

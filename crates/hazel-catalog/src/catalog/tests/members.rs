@@ -28,13 +28,13 @@ fn a_revoked_machine_stays_out_and_its_successor_gets_its_disks() {
     let mut catalog = Catalog::example();
     catalog.must_not("admin", Change::RevokeMachine { name: name("admin") }, "cannot revoke itself");
     catalog.must("admin", Change::RevokeMachine { name: name("server1") });
-    assert_objects(catalog.admit(&PEERS["server1"]), "is revoked");
+    assert_refuses(catalog.admit(&PEERS["server1"]), "is revoked");
     assert_eq!(catalog.seen_by("gateway1").trust.revoked, [key("server1")].into());
     catalog.must_not("admin", Change::Enrol { machine: machine("server1") }, "belongs to");
     catalog
         .must("admin", Change::Enrol { machine: Machine { name: name("server1"), ..machine("stranger") } });
     assert_eq!(DISKS.map(|id| catalog.device(id).unwrap().server), [key("stranger"), key("server2")]);
-    assert_objects(catalog.admit(&PEERS["server1"]), "is revoked");
+    assert_refuses(catalog.admit(&PEERS["server1"]), "is revoked");
 }
 
 #[test]
@@ -42,13 +42,13 @@ fn a_revoked_tenant_is_detached_but_keeps_its_keys_for_a_recovery() {
     let mut catalog = Catalog::example();
     let keys = catalog.released_to("gateway2", BOBS).unwrap();
     catalog.must("admin", Change::RevokeTenant { name: name("bob") });
-    assert_objects(catalog.admit(&PEERS["bob"]), "is revoked");
-    assert_objects(catalog.released_to("gateway2", BOBS), "is attached to");
+    assert_refuses(catalog.admit(&PEERS["bob"]), "is revoked");
+    assert_refuses(catalog.released_to("gateway2", BOBS), "is attached to");
     catalog.must_not("admin", create_tenant("bob", key("bob")), "already");
 
     let successor = peer(&PrivateKey::random(), Role::Tenant);
     catalog.must("kbs", Change::RecoverTenant { name: name("bob"), key: successor.key() });
-    assert_objects(catalog.admit(&PEERS["bob"]), "not enrolled");
+    assert_refuses(catalog.admit(&PEERS["bob"]), "not enrolled");
     catalog.apply(&catalog.admit(&successor).unwrap(), &attach(BOBS, "gateway2", false, false)).unwrap();
     assert_eq!(catalog.released_to("gateway2", BOBS), Ok(keys));
 }

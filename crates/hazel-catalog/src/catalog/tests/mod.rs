@@ -109,9 +109,9 @@ fn needs_a_tpm() -> Change {
 }
 
 #[track_caller]
-fn assert_objects<T>(outcome: Result<T, Objection>, words: &str) {
-    let objection = outcome.err().expect("it was allowed");
-    assert!(objection.contains(words), "{objection}");
+fn assert_refuses<T>(outcome: Result<T, Refusal>, words: &str) {
+    let refusal = outcome.err().expect("it was allowed");
+    assert!(refusal.message.contains(words), "{refusal}");
 }
 
 impl Catalog {
@@ -130,8 +130,8 @@ impl Catalog {
         catalog
     }
 
-    /// Like the broker, it throws the copy away after an objection. Its disks label each new key at once.
-    fn change(&mut self, who: &str, change: &Change) -> Result<(), Objection> {
+    /// Like the broker, it throws the copy away after a refusal. Its disks label each new key at once.
+    fn change(&mut self, who: &str, change: &Change) -> Result<(), Refusal> {
         let mut new = self.clone();
         new.apply(&self.admit(&PEERS[who])?, change)?;
         DISKS.into_iter().for_each(|disk| new.confirm_label(disk, &new.rotations_awaiting(disk)));
@@ -146,14 +146,14 @@ impl Catalog {
 
     #[track_caller]
     fn must_not(&mut self, who: &str, change: Change, words: &str) {
-        assert_objects(self.change(who, &change), words);
+        assert_refuses(self.change(who, &change), words);
     }
 
     fn seen_by(&self, who: &str) -> View {
         self.view(&self.admit(&PEERS[who]).unwrap())
     }
 
-    fn released_to(&self, who: &str, volume: VolumeId) -> Result<VolumeKeys, Objection> {
+    fn released_to(&self, who: &str, volume: VolumeId) -> Result<VolumeKeys, Refusal> {
         Ok(self.keys_for(&self.admit(&PEERS[who])?, volume)?.1)
     }
 

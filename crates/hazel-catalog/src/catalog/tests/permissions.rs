@@ -95,7 +95,7 @@ fn another_tenants_volume_looks_like_none() {
     ];
     for change in changes {
         let [bobs, none] = [BOBS, NEW]
-            .map(|id| catalog.change("alice", &change(id)).unwrap_err().replace(&id.to_string(), ""));
+            .map(|id| catalog.change("alice", &change(id)).unwrap_err().message.replace(&id.to_string(), ""));
         assert_eq!(bobs, none);
     }
 }
@@ -104,10 +104,10 @@ fn another_tenants_volume_looks_like_none() {
 fn a_key_counts_only_in_the_role_that_it_was_enrolled_for() {
     let (mut catalog, key) = (Catalog::example(), PrivateKey::random());
     let [tenant, admin] = [Role::Tenant, Role::Admin].map(|role| peer(&key, role));
-    assert_objects(catalog.admit(&tenant), "is not enrolled");
-    assert_objects(catalog.subject(key.public()), "is not enrolled");
+    assert_refuses(catalog.admit(&tenant), "is not enrolled");
+    assert_refuses(catalog.subject(key.public()), "is not enrolled");
     catalog.must("admin", create_tenant("carol", tenant.key()));
     assert_eq!(catalog.admit(&tenant).unwrap().name, name("carol"));
     assert_eq!(catalog.subject(key.public()).unwrap().role, Role::Tenant);
-    assert_objects(catalog.admit(&admin), "enrolled for the tenant role, not for admin");
+    assert_refuses(catalog.admit(&admin), "enrolled for the tenant role, not for admin");
 }

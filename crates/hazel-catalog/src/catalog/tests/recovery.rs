@@ -39,7 +39,7 @@ impl Site {
         );
     }
 
-    fn attempt(&mut self, who: &str, change: &Change) -> Result<(), Objection> {
+    fn attempt(&mut self, who: &str, change: &Change) -> Result<(), Refusal> {
         let (old, now) = (self.catalog.clone(), self.tick());
         self.catalog.change(who, change)?;
         self.catalog.count_change(&old, now);
@@ -118,7 +118,7 @@ fn an_old_catalog_learns_all_but_the_keys_and_carries_those_on_for_a_backup() {
     let whole = site.contents();
     site.catalog = saved.0.clone();
     DISKS.into_iter().for_each(|disk| site.show(disk));
-    assert_objects(site.catalog.released_to("gateway1", NEW), "hazelctl restore");
+    assert_refuses(site.catalog.released_to("gateway1", NEW), "hazelctl restore");
 
     // Its own labels have replaced the ones that had the key.
     site.catalog = saved.0.clone();
@@ -138,7 +138,7 @@ fn nothing_is_given_or_changed_before_a_label_has_shown_who_is_revoked() {
     site.catalog.must_not("alice", Change::DeleteVolume { volume: ALICES }, "waits for a disk's label");
     site.show(DISKS[0]);
     site.catalog.must_not("alice", Change::DeleteVolume { volume: ALICES }, "revoked");
-    assert_objects(site.catalog.released_to("gateway2", BOBS), "waits for the label of disk \"disk1\"");
+    assert_refuses(site.catalog.released_to("gateway2", BOBS), "waits for the label of disk \"disk1\"");
     site.show(DISKS[1]);
     site.catalog.released_to("gateway2", BOBS).unwrap();
 }

@@ -47,7 +47,7 @@ fn a_tenants_policy_withholds_its_own_volumes_only() {
     let view = catalog.seen_by("gateway2");
     assert_eq!(view.volumes, [catalog.volume(ALICES).clone()]);
     assert_eq!(view.trust, Trust::default());
-    let cause = catalog.released_to("gateway2", BOBS).unwrap_err();
+    let cause = catalog.released_to("gateway2", BOBS).unwrap_err().message;
     assert!(cause.contains("withheld by its tenant") && cause.contains("expected tpm"), "{cause}");
     assert_eq!(view.withheld, [cause]);
     catalog.released_to("gateway2", ALICES).unwrap();
@@ -57,7 +57,7 @@ fn a_tenants_policy_withholds_its_own_volumes_only() {
 fn the_deployments_policy_shuts_a_machine_out_and_reaches_all_others() {
     let mut catalog = Catalog::example();
     catalog.must("admin", needs_a_tpm());
-    assert_objects(catalog.admit(&PEERS["gateway2"]), "expected tpm");
+    assert_refuses(catalog.admit(&PEERS["gateway2"]), "expected tpm");
     assert!(catalog.seen_by("server2").trust.admit(&PEERS["gateway2"]).is_err());
     assert_eq!(catalog.seen_by("bob").tenants[0].policy, Policy::default());
 }

@@ -39,13 +39,13 @@ fn a_volume_goes_to_the_named_disks_or_the_emptiest_that_is_served() {
     catalog.must("alice", Change::GrowVolume { volume: ALICES, size: 2 << 30 });
     assert_eq!(placed(&catalog, &[]), Ok(vec![DISKS[1]]));
     assert_eq!(placed(&catalog, &["disk1", "disk0"]), Ok(vec![DISKS[1], DISKS[0]]));
-    assert_objects(placed(&catalog, &["disk0", "disk0"]), "given twice");
-    assert_objects(placed(&catalog, &["disk0"; 33]), "at most 32");
-    assert_objects(placed(&catalog, &["disk2"]), "no disk");
+    assert_refuses(placed(&catalog, &["disk0", "disk0"]), "given twice");
+    assert_refuses(placed(&catalog, &["disk0"; 33]), "at most 32");
+    assert_refuses(placed(&catalog, &["disk2"]), "no disk");
     catalog.must("admin", Change::RevokeMachine { name: name("server2") });
     assert_eq!(placed(&catalog, &[]), Ok(vec![DISKS[0]]));
     catalog.must("admin", Change::RevokeMachine { name: name("server1") });
-    assert_objects(placed(&catalog, &[]), "no disk can take");
+    assert_refuses(placed(&catalog, &[]), "no disk can take");
 }
 
 #[test]
