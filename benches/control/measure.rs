@@ -29,11 +29,11 @@ pub(crate) fn attach(site: &Site, rounds: u16) -> Outcome<Vec<Step>> {
         let (detach, start) = (Change::Detach { volume, attachment: attachment.id }, Instant::now());
         block_on(tenant.apply([Change::Attach { volume, attachment, takeover: false }]))?;
         let changed = Instant::now();
-        let device = block_on(gateway.view())?.volume(volume).ok_or("the view lacks the volume")?.devices[0];
+        let domain = block_on(gateway.view())?.volume(volume).ok_or("the view lacks the volume")?.key_domain;
         let seen = Instant::now();
         block_on(gateway.volume_keys(volume))?;
         let keyed = Instant::now();
-        let lease = block_on(gateway.lease(device))?;
+        let lease = block_on(gateway.lease(domain))?;
         let times = [changed - start, seen - changed, keyed - seen, keyed.elapsed(), start.elapsed()];
         samples.iter_mut().zip(times).for_each(|(samples, time)| samples.push(time));
         block_on(gateway.return_lease(lease))?;
@@ -55,7 +55,9 @@ pub(crate) fn leases_a_second(site: &Site, clients: u8, length: Duration) -> Out
     let take = |broker: &Broker| -> Outcome<u32> {
         let mut count = 0;
         while start.elapsed() < length {
-            block_on(broker.lease(site.devices[fastrand::usize(..site.devices.len())]))?;
+            block_on(
+                broker.lease(hazel_core::KeyDomain::of(site.devices[fastrand::usize(..site.devices.len())])),
+            )?;
             count += 1;
         }
         Ok(count)

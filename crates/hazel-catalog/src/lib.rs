@@ -13,8 +13,8 @@ pub use catalog::{Catalog, Edition, Member, SUSPENDED, Secret};
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
-    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Settings, Tenant, View,
-    Volume,
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Settings, Tenant,
+    View, Volume,
 };
 pub use refusal::Refusal;
 pub use sealed_keys::{Recipients, recipient};

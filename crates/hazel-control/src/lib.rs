@@ -11,7 +11,7 @@ mod transport;
 mod wire;
 
 pub use broker::{
-    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DeviceLeases,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DomainLeases,
     LabelCheck, Occasion, RefusalLimit, RefusedCall, Witnessed,
 };
 

@@ -19,8 +19,8 @@ use hazel_control::{
     RefusedCall, Role, Witnessed,
 };
 use hazel_core::{
-    CounterRange, DeviceId, Key, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection, VolumeId,
-    VolumeKeys,
+    CounterRange, DeviceId, Key, KeyDomain, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection,
+    VolumeId, VolumeKeys,
 };
 use hazel_hosts::HostRule;
 use hazel_service::{Address, Shutdown};
@@ -52,7 +52,8 @@ fn view() -> View {
         id: VOLUME,
         name: "données".parse().unwrap(),
         tenant: "tenant".parse().unwrap(),
-        devices: vec![DEVICE],
+        placement: hazel_catalog::Placement::on(DEVICE),
+        key_domain: KeyDomain::of(DEVICE),
         size: 8 << 40,
         settings: Settings { protection, strict: protection == Protection::Integrity, ..Settings::default() },
         limits: Limits { iops: 1, bandwidth: 2 },
@@ -101,8 +102,8 @@ impl BrokerBackend for Fixed {
         (device == DEVICE).then(|| Key::from_bytes(&[8; 32])).ok_or(BrokerError::Denied("revoked".into()))
     }
 
-    fn lease(&self, _: &Caller, device: DeviceId) -> Result<Lease, BrokerError> {
-        (device == DEVICE).then(lease).ok_or(BrokerError::NotRecorded("full".into()))
+    fn lease(&self, _: &Caller, domain: KeyDomain) -> Result<Lease, BrokerError> {
+        (domain == KeyDomain::of(DEVICE)).then(lease).ok_or(BrokerError::NotRecorded("full".into()))
     }
 
     fn return_lease(&self, _: &Caller, rest: Lease) -> Result<(), BrokerError> {
@@ -213,10 +214,10 @@ fn the_answers_are_the_same_over_grpc_and_in_process() {
             block_on(broker.anchor_secret(DeviceId::random())),
             Err(BrokerError::Denied("revoked".into()))
         );
-        assert_eq!(block_on(broker.leases(DEVICE).lease()), Ok(lease()));
-        assert_eq!(block_on(broker.leases(DEVICE).give_back(lease())), Ok(()));
+        assert_eq!(block_on(broker.leases(KeyDomain::of(DEVICE)).lease()), Ok(lease()));
+        assert_eq!(block_on(broker.leases(KeyDomain::of(DEVICE)).give_back(lease())), Ok(()));
         assert_eq!(
-            block_on(broker.leases(DeviceId::random()).lease()),
+            block_on(broker.leases(KeyDomain::random()).lease()),
             Err(LeaseError::NotRecorded("full".into()))
         );
         let newest = AnchorMark { run: 1, epoch: 2, position: 3 };

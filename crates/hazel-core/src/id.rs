@@ -77,6 +77,19 @@ uuid_type!(
     WriterId
 );
 
+uuid_type!(
+    /// What a volume's keys are derived for, and its counters are leased for, wherever its sectors lie. Volumes that were
+    /// made on the same disk share one.
+    KeyDomain
+);
+
+impl KeyDomain {
+    /// That of the volumes which are made with this as their first disk.
+    pub const fn of(device: DeviceId) -> Self {
+        Self::from_bytes(device.to_bytes())
+    }
+}
+
 /// Selects one of the keys derived from a volume's key. Each start of the broker draws a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct KeyId(pub u32);

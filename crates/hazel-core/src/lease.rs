@@ -70,7 +70,7 @@ pub enum LeaseError {
     Refused(String),
 }
 
-/// Where the leases of one device come from.
+/// Where the leases of one key domain come from.
 pub trait LeaseSource {
     /// Gets counters that nobody else has had.
     async fn lease(&self) -> Result<Lease, LeaseError>;

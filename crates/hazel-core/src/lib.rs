@@ -19,7 +19,7 @@ mod stripes;
 pub use cipher::{Cipher, OpenJob, SoftwareCipher, SoftwareKey};
 pub use clock::{Clock, TimedOut};
 pub use device::{Asker, BlockDevice, FailFast, FlushMark, IoError, SealedDevice};
-pub use id::{DeviceId, KeyId, LeaseId, VolumeId, WriterId, random_bytes};
+pub use id::{DeviceId, KeyDomain, KeyId, LeaseId, VolumeId, WriterId, random_bytes};
 pub use inspect::{Inspect, Query, SealSource, SetReport, Usage};
 pub use key::{Key, VolumeKeys};
 pub use layout::Layout;

@@ -2,7 +2,7 @@
 
 use hazel_catalog::{Change, Limits, Name, Settings};
 use hazel_control::{Fingerprint, Policy, Role};
-use hazel_core::{DeviceId, LeaseId, VolumeId};
+use hazel_core::{DeviceId, KeyDomain, LeaseId, VolumeId};
 use hazel_hosts::HostRule;
 use hazel_service::Address;
 use serde::Serialize;
@@ -37,7 +37,8 @@ pub(crate) enum Event {
         device: DeviceId,
     },
     Leased {
-        device: DeviceId,
+        #[serde(rename = "device")]
+        domain: KeyDomain,
         lease: LeaseId,
         counters: u64,
     },

@@ -10,7 +10,7 @@ use hazel_control::{
     AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Fingerprint, LabelCheck, Occasion, Peer,
     PublicKey, RefusalLimit, RefusedCall, Role, Witnessed,
 };
-use hazel_core::{DeviceId, Key, Lease, VolumeId, VolumeKeys, random_bytes};
+use hazel_core::{DeviceId, Key, KeyDomain, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_hosts::HostRule;
 use hazel_service::{Causes, RateLimit, VmGeneration};
 use parking_lot::Mutex;
@@ -350,15 +350,15 @@ impl BrokerBackend for Kbs {
         })
     }
 
-    fn lease(&self, caller: &Caller, device: DeviceId) -> Result<Lease, BrokerError> {
+    fn lease(&self, caller: &Caller, domain: KeyDomain) -> Result<Lease, BrokerError> {
         self.answer(caller, "take leases", |catalog, member| {
             let leases = self.leases(member)?;
-            catalog.device(device)?;
+            catalog.check_key_domain(domain)?;
             self.restart_if_reverted(leases);
-            let outcome = leases.lock().lease(member.key(), device);
+            let outcome = leases.lock().lease(member.key(), domain);
             match outcome {
                 Ok(Lease { id, counters, .. }) => {
-                    self.note(caller, Event::Leased { device, lease: id, counters: counters.len() })
+                    self.note(caller, Event::Leased { domain, lease: id, counters: counters.len() })
                 }
                 // A cluster that does not answer is not full, so writers should wait for it.
                 Err(BrokerError::NotRecorded(cause)) if self.store.is_shared() => {
@@ -366,7 +366,7 @@ impl BrokerBackend for Kbs {
                 }
                 Err(ref error) => {
                     if let Some(suppressed) = FAILED_LEASES.admit() {
-                        tracing::warn!(%device, %error, suppressed, "gave no lease");
+                        tracing::warn!(%domain, %error, suppressed, "gave no lease");
                     }
                 }
             }

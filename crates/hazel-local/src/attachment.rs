@@ -10,7 +10,7 @@ use futures_lite::future::{or, zip};
 use futures_util::future::{join_all, try_join_all};
 use hazel_catalog::{Change, Volume};
 use hazel_control::BrokerError;
-use hazel_core::{BlockDevice, DeviceId, Inspect, Protection, Query, Usage, VolumeKeys};
+use hazel_core::{BlockDevice, Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys};
 use hazel_link::{Hosts, VolumeFacts};
 use hazel_nvmf::target::{Namespace, Presentation};
 use hazel_service::{BootId, Causes, Failure, WorkerClock};
@@ -41,7 +41,7 @@ pub(crate) struct AttachmentRunner<'a, C: Connector> {
     volumes: &'a Volumes<C::Device>,
     connector: &'a C,
     ciphers: Ciphers,
-    leases: RefCell<BTreeMap<DeviceId, Arc<LeasePool>>>,
+    leases: RefCell<BTreeMap<KeyDomain, Arc<LeasePool>>>,
     /// The broker records each release, so a thousand at once would all run out of time.
     key_requests: Semaphore,
     /// Set once the first `ready` was printed. From then on, each volume prints its own.
@@ -95,10 +95,9 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         entry.phase.send_replace(Phase::Gone { flushed });
         self.volumes.conform();
         let users = self.volumes.all();
-        let is_used = |device| {
-            users.iter().any(|it| !it.is_gone() && it.volume.borrow().devices.first() == Some(&device))
-        };
-        self.return_leases(|device| !is_used(device)).await;
+        let is_used =
+            |domain| users.iter().any(|it| !it.is_gone() && it.volume.borrow().key_domain == domain);
+        self.return_leases(|domain| !is_used(domain)).await;
         if entry.is_held() {
             sleep(HOLD_TIME).await;
             entry.held.store(false, Ordering::SeqCst);
@@ -133,27 +132,27 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         }
     }
 
-    fn leases(&self, device: DeviceId) -> Arc<LeasePool> {
+    fn leases(&self, domain: KeyDomain) -> Arc<LeasePool> {
         let fill = || {
-            let (pool, source) = (Arc::<LeasePool>::default(), self.volumes.watcher.broker().leases(device));
+            let (pool, source) = (Arc::<LeasePool>::default(), self.volumes.watcher.broker().leases(domain));
             let filled = pool.clone();
             drop(
                 self.volumes.workers[0].spawn(async move || filled.keep_filled(&source, &WorkerClock).await),
             );
             pool
         };
-        self.leases.borrow_mut().entry(device).or_insert_with(fill).clone()
+        self.leases.borrow_mut().entry(domain).or_insert_with(fill).clone()
     }
 
     pub(crate) fn discard_leases(&self) {
         self.leases.borrow().values().for_each(|pool| pool.discard());
     }
 
-    pub(crate) async fn return_leases(&self, is_done: impl Fn(DeviceId) -> bool) {
-        let pools: Vec<_> = self.leases.borrow_mut().extract_if(.., |device, _| is_done(*device)).collect();
+    pub(crate) async fn return_leases(&self, is_done: impl Fn(KeyDomain) -> bool) {
+        let pools: Vec<_> = self.leases.borrow_mut().extract_if(.., |domain, _| is_done(*domain)).collect();
         let returns = pools
             .iter()
-            .map(async |(device, pool)| pool.close(&self.volumes.watcher.broker().leases(*device)).await);
+            .map(async |(domain, pool)| pool.close(&self.volumes.watcher.broker().leases(*domain)).await);
         let _ = timeout(RETURN_TIME, join_all(returns)).await;
     }
 
@@ -164,12 +163,11 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         key_revision: &mut u64,
     ) -> Result<Arc<Served<C::Device>>, Failure> {
         let waiting = |cause| drop(entry.phase.send_replace(Phase::Waiting(cause)));
-        let (settings, first) =
-            (volume.settings, *volume.devices.first().ok_or_else(|| Failure::new("it has no disk"))?);
-        let mut secrets = None;
+        let (settings, mut secrets) = (volume.settings, None);
         if settings.protection != Protection::None {
             let (revision, keys) = self.await_keys(entry).await;
-            (*key_revision, secrets) = (revision, Some(Arc::new(Secrets::new(keys, self.leases(first)))));
+            (*key_revision, secrets) =
+                (revision, Some(Arc::new(Secrets::new(keys, self.leases(volume.key_domain)))));
         }
         let facts = |device| VolumeFacts {
             device,
@@ -192,7 +190,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             problems.borrow_mut().remove(&device);
             link
         };
-        let links = try_join_all(volume.devices.iter().map(connect)).await?;
+        let links = try_join_all(volume.placement.devices().iter().map(connect)).await?;
 
         // The disks' labels may just have shown the broker that those keys, or the hosts' rules, were out of date.
         if self.volumes.watcher.refresh().await.is_ok() {

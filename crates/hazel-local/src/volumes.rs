@@ -90,7 +90,8 @@ impl<D> Entry<D> {
     fn is_for(&self, listed: &Volume, attachment: &Attachment) -> bool {
         let own = self.volume.borrow();
         (attachment.id, attachment.shared) == (self.attachment.id, self.attachment.shared)
-            && (&listed.tenant, &listed.devices, listed.settings) == (&own.tenant, &own.devices, own.settings)
+            && (&listed.tenant, &listed.placement, listed.settings)
+                == (&own.tenant, &own.placement, own.settings)
             && (listed.importing, listed.known_as) == (own.importing, own.known_as)
     }
 

@@ -56,7 +56,7 @@ impl Authorizer {
     fn check<'a>(&self, view: &'a View, peer: &Peer, hello: Hello) -> Result<&'a Volume, String> {
         view.trust.admit(peer).map_err(|cause| Causes(&cause).to_string())?;
         let volume = view.volume(hello.volume).filter(|volume| {
-            volume.devices.contains(&self.device.id)
+            volume.placement.uses(self.device.id)
                 && volume.attachment_to(peer.key()).is_some_and(|it| it.shared == hello.shared)
         });
         let (volume, tenant) =

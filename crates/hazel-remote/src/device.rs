@@ -162,7 +162,7 @@ impl Device {
     }
 
     async fn conform_to(self: &Arc<Self>, view: &View) -> Option<()> {
-        let mut own = view.volumes.iter().filter(|volume| volume.devices.contains(&self.id));
+        let mut own = view.volumes.iter().filter(|volume| volume.placement.uses(self.id));
         self.anchor
             .let_record_lag(view.device(self.id).is_some() && own.all(|volume| !volume.settings.strict));
         // It comes first, since a catalog that is old may not even know this disk. Deletions go on if it fails.
@@ -178,7 +178,7 @@ impl Device {
             self.worker.spawn(async move || store.remove(&doomed).await).await.ok()?.ok()?;
             self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
         }
-        self.provide(view.volumes.iter().filter(|volume| volume.devices.contains(&self.id)))
+        self.provide(view.volumes.iter().filter(|volume| volume.placement.uses(self.id)))
             .await
             .ok()
             .filter(|()| labelled.is_ok())

@@ -41,7 +41,7 @@ impl Permits {
 
     pub(crate) async fn save(&self, view: &View) {
         let used =
-            view.volumes.iter().filter(|it| it.devices.contains(&self.device) && !it.attachments.is_empty());
+            view.volumes.iter().filter(|it| it.placement.uses(self.device) && !it.attachments.is_empty());
         let (trust, tenants, volumes) = (view.trust.clone(), view.tenants.clone(), used.cloned().collect());
         let bytes = hazel_control::encode_view(View { trust, tenants, volumes, ..View::default() });
         let digest = digest(&bytes);

@@ -162,8 +162,10 @@ impl Salvage {
         let store = target.deployment()?.kbs()?.map(|kbs| Kbs::open_for_tool(&kbs)).transpose()?;
         let mut volumes = Vec::new();
         for volume in &session.view.volumes {
-            let Some(member) = volume.devices.iter().position(|id| *id == device) else { continue };
-            let (stripes, mut found) = (Stripes::over(volume.devices.len()), None);
+            let Some(member) = volume.placement.devices().iter().position(|id| *id == device) else {
+                continue;
+            };
+            let (stripes, mut found) = (volume.placement.stripes(), None);
             let keyless = std::cell::Cell::new(0);
             let store = store.as_ref().filter(|_| volume.settings.protection != Protection::None);
             if let Some(keys) = store.and_then(|store| store.owners_keys(volume.id)) {
@@ -206,7 +208,7 @@ impl Salvage {
 
 impl Volume {
     fn new(volume: &hazel_catalog::Volume, found: Option<Salvaged>, keyless: u64, member: usize) -> Self {
-        let spans = |ranges: Vec<Range<u64>>| in_volume(ranges, Stripes::over(volume.devices.len()), member);
+        let spans = |ranges: Vec<Range<u64>>| in_volume(ranges, volume.placement.stripes(), member);
         let authentic = found.as_ref().map(|found| (found.authentic * SECTOR).saturating_sub(keyless));
         let Salvaged { rescued, lost, .. } = found.unwrap_or_default();
         Self {

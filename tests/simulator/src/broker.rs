@@ -106,7 +106,7 @@ impl Broker {
 
 impl LeaseSource for Broker {
     async fn lease(&self) -> Result<Lease, LeaseError> {
-        let answer = self.call(|leases| Ok(leases.lease(MACHINE, DEVICE)?)).await;
+        let answer = self.call(|leases| Ok(leases.lease(MACHINE, hazel_core::KeyDomain::of(DEVICE))?)).await;
         match answer {
             Ok(_) => self.sim.count(Event::Lease),
             Err(LeaseError::NotRecorded(_)) => self.sim.count(Event::LeaseNotRecorded),

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hazel_core::{DeviceId, Key, Protection, VolumeId, VolumeKeys};
+use hazel_core::{DeviceId, Key, KeyDomain, Protection, VolumeId, VolumeKeys};
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Secret};
 use crate::sealed_keys::Recipients;
-use crate::{KeyState, Volume};
+use crate::{KeyState, Refusal, Volume};
 
 /// Keys by their fingerprints.
 pub(crate) type Keyring = BTreeMap<String, Secret>;
@@ -39,9 +39,8 @@ impl Catalog {
     fn key(&self, volume: &Volume, source: &KeySource) -> Option<Key> {
         match source {
             KeySource::Salt(salt) => {
-                let device_key =
-                    self.tenant_secrets.get(&volume.tenant)?.0.for_device(*volume.devices.first()?);
-                Some(device_key.for_volume(volume.id, &salt.0))
+                let domain_key = self.tenant_secrets.get(&volume.tenant)?.0.for_domain(volume.key_domain);
+                Some(domain_key.for_volume(volume.id, &salt.0))
             }
             KeySource::Recovered { key, .. } => key.as_ref().map(|key| Key::clone(&key.0)),
         }
@@ -80,6 +79,14 @@ impl Catalog {
         Some(self.keys(volume)?.1)
     }
 
+    /// Refuses a domain that no volume has.
+    pub fn check_key_domain(&self, domain: KeyDomain) -> Result<(), Refusal> {
+        let is_known = self.volumes.iter().any(|volume| volume.key_domain == domain);
+        is_known
+            .then_some(())
+            .ok_or_else(|| Refusal::not_found(format!("no volume has the key domain {domain}")))
+    }
+
     /// Those that it has, of the volumes on one device or on all.
     pub(crate) fn keyring(&self, device: Option<DeviceId>) -> Keyring {
         let volumes = self.volumes_on(device).filter(|volume| has_keys(volume));
@@ -96,7 +103,7 @@ impl Catalog {
             }
         }
         let lacking = self.volumes.iter().filter(|volume| !self.missing(volume).is_empty());
-        let devices: BTreeSet<_> = lacking.flat_map(|volume| volume.devices.clone()).collect();
+        let devices: BTreeSet<_> = lacking.flat_map(|volume| volume.placement.devices()).collect();
         self.unopened.retain(|device, _| devices.contains(device));
     }
 

@@ -157,7 +157,7 @@ impl Catalog {
         if author.role() != Role::Admin {
             self.check_server(author, id)?;
         }
-        match self.volumes.iter().filter(|volume| volume.devices.contains(&id)).count() {
+        match self.volumes.iter().filter(|volume| volume.placement.uses(id)).count() {
             0 => self.devices.retain(|device| device.id != id),
             count => {
                 return Err(Refusal::in_use(format!("disk {:?} still holds {count} volume(s)", device.name)));

@@ -80,7 +80,7 @@ fn set_apart(name: &Name, id: impl std::fmt::Display) -> Name {
 
 impl Catalog {
     pub(super) fn volumes_on(&self, device: Option<DeviceId>) -> impl Iterator<Item = &Volume> {
-        self.volumes.iter().filter(move |volume| device.is_none_or(|device| volume.devices.contains(&device)))
+        self.volumes.iter().filter(move |volume| device.is_none_or(|device| volume.placement.uses(device)))
     }
 
     /// With the volumes on one device, or on all.
@@ -178,8 +178,9 @@ impl Catalog {
     pub(super) fn tidy(&mut self) {
         let devices: BTreeSet<_> = self.devices.iter().map(|device| device.id).collect();
         let deleted: BTreeSet<_> = self.devices.iter().flat_map(|device| &device.deleted).collect();
-        self.volumes
-            .retain(|it| !deleted.contains(&it.id) && it.devices.iter().all(|it| devices.contains(it)));
+        self.volumes.retain(|it| {
+            !deleted.contains(&it.id) && it.placement.devices().iter().all(|it| devices.contains(it))
+        });
         let listed: BTreeSet<_> = self.volumes.iter().map(|volume| volume.id).collect();
         self.salts.retain(|id, _| listed.contains(id));
         self.forget_deleted_volumes();

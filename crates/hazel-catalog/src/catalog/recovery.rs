@@ -36,7 +36,7 @@ impl Catalog {
     }
 
     pub(super) fn awaited_for(&self, volume: &Volume) -> Option<&Device> {
-        self.awaited().find(|device| volume.devices.contains(&device.id))
+        self.awaited().find(|device| volume.placement.uses(device.id))
     }
 
     pub(super) fn check_not_blind(&self) -> Result<(), Refusal> {

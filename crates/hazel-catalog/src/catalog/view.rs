@@ -17,7 +17,7 @@ impl Catalog {
         let is_seen = |volume: &&Volume| match role {
             Role::Admin | Role::Kbs => true,
             Role::Tenant => member.owns(volume),
-            Role::Remote => volume.devices.iter().any(|device| served.contains(device)),
+            Role::Remote => volume.placement.devices().iter().any(|device| served.contains(device)),
             Role::Local => {
                 volume.attachment_to(key).is_some()
                     && self
@@ -36,7 +36,7 @@ impl Catalog {
         };
         let volumes: Vec<_> = self.volumes.iter().filter(is_seen).map(shown).collect();
 
-        let used: BTreeSet<_> = volumes.iter().flat_map(|volume| &volume.devices).collect();
+        let used: BTreeSet<_> = volumes.iter().flat_map(|volume| volume.placement.devices()).collect();
         let device = |device: &Device| match role {
             Role::Admin | Role::Kbs => Some(device.clone()),
             Role::Remote => (device.server == key).then(|| device.clone()),

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use hazel_core::{DeviceId, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, VolumeKeys};
+use hazel_core::{DeviceId, KeyDomain, MAX_SECTORS, Protection, SECTOR_SIZE, VolumeId, VolumeKeys};
 use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
 use super::{Catalog, KeySource, Member, Secret};
-use crate::{Attachment, Hosts, KeyState, Name, Refusal, Settings, Volume};
+use crate::{Attachment, Hosts, KeyState, Name, Placement, Refusal, Settings, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes.
 pub(super) const MAX_VOLUMES: usize = 4096;
@@ -104,11 +104,13 @@ impl Catalog {
             )));
         }
         check_size(size)?;
+        let placement = self.place(disks)?;
         self.volumes.push(Volume {
             id,
             name: name.clone(),
             tenant: tenant.name.clone(),
-            devices: self.place(disks)?,
+            key_domain: KeyDomain::of(placement.devices()[0]),
+            placement,
             size,
             settings,
             limits: self.tenant(&tenant.name)?.limits,
@@ -123,10 +125,10 @@ impl Catalog {
     }
 
     /// The disks of these names, or else the one with the least promised.
-    fn place(&self, disks: &[Name]) -> Result<Vec<DeviceId>, Refusal> {
+    fn place(&self, disks: &[Name]) -> Result<Placement, Refusal> {
         let mut loads = BTreeMap::<DeviceId, (u64, usize)>::new();
         for (volume, device) in
-            self.volumes.iter().flat_map(|it| it.devices.iter().map(move |device| (it, device)))
+            self.volumes.iter().flat_map(|it| it.placement.devices().iter().map(move |device| (it, device)))
         {
             let (sectors, count) = loads.entry(*device).or_default();
             (*sectors, *count) = (*sectors + volume.sectors_per_device(), *count + 1);
@@ -137,9 +139,8 @@ impl Catalog {
             let usable =
                 self.devices.iter().filter(|it| !revoked.contains(&it.server) && load(it.id).1 < MAX_VOLUMES);
             let emptiest = usable.map(|device| device.id).min_by_key(|&device| load(device));
-            return Ok(vec![emptiest.ok_or_else(|| {
-                Refusal::no_space("no disk can take a volume; `hazelctl disk add` adds one")
-            })?]);
+            let full = || Refusal::no_space("no disk can take a volume; `hazelctl disk add` adds one");
+            return emptiest.map(Placement::on).ok_or_else(full);
         }
         if disks.len() > MAX_STRIPES {
             return Err(Refusal::invalid(format!("a volume is striped over at most {MAX_STRIPES} disks")));
@@ -155,7 +156,7 @@ impl Catalog {
                 }
                 Some(device) => Ok(device.id),
             };
-        disks.iter().enumerate().map(find).collect()
+        disks.iter().enumerate().map(find).collect::<Result<Vec<_>, _>>()?.try_into()
     }
 
     pub(super) fn grow_volume(&mut self, tenant: &Member, id: VolumeId, size: u64) -> Result<(), Refusal> {
@@ -193,8 +194,8 @@ impl Catalog {
 
     /// Destroys their keys, and has their disks free their space.
     pub(super) fn remove_volumes(&mut self, is_meant: impl Fn(&Volume) -> bool) {
-        for Volume { id, devices, .. } in self.volumes.extract_if(.., |volume| is_meant(volume)) {
-            self.devices.iter_mut().filter(|it| devices.contains(&it.id)).for_each(|it| it.deleted.push(id));
+        for Volume { id, placement, .. } in self.volumes.extract_if(.., |volume| is_meant(volume)) {
+            self.devices.iter_mut().filter(|it| placement.uses(it.id)).for_each(|it| it.deleted.push(id));
             self.salts.remove(&id);
         }
     }
@@ -294,7 +295,7 @@ impl Catalog {
         }
         keys.generations.push(next);
         keys.revision += 1;
-        keys.unlabelled.clone_from(&volume.devices);
+        keys.unlabelled = volume.placement.devices().into();
         self.salts.entry(id).or_default().push(KeySource::Salt(Secret::random()));
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod change;
 pub(crate) mod hosts;
 mod name;
+mod placement;
 mod volume;
 
 pub use change::Change;
@@ -11,6 +12,7 @@ use hazel_service::Address;
 use hazel_trust::{Distrust, Fingerprint, Peer, Policy, Role, Trust};
 pub use hosts::Hosts;
 pub use name::{BadName, Name};
+pub use placement::Placement;
 use serde::{Deserialize, Serialize};
 pub use volume::{Attachment, KeyState, Limits, Settings, Volume};
 

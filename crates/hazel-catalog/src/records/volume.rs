@@ -1,15 +1,15 @@
 //! What the broker knows of a volume, apart from its keys.
 
-use hazel_core::{DeviceId, Protection, SECTOR_SIZE, Stripes, VolumeId};
+use hazel_core::{DeviceId, KeyDomain, Protection, SECTOR_SIZE, VolumeId};
 use hazel_service::Address;
 use hazel_trust::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use super::{Hosts, Name, hosts};
+use super::{Hosts, Name, Placement, hosts};
 
 /// A volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub struct Volume {
     /// Never changes, and is never reused.
     pub id: VolumeId,
@@ -17,8 +17,12 @@ pub struct Volume {
     pub name: Name,
     /// Its owner.
     pub tenant: Name,
-    /// It is striped over these. The first also stands for it in its keys and leases.
-    pub devices: Vec<DeviceId>,
+    /// Its disks.
+    #[serde(rename = "devices")]
+    pub placement: Placement,
+    /// What its keys and leases belong to. It never changes.
+    #[serde(default = "unrecorded")]
+    pub key_domain: KeyDomain,
     /// In bytes, as the tenant sees it.
     pub size: u64,
     /// How it behaves.
@@ -41,6 +45,27 @@ pub struct Volume {
     pub known_as: Option<VolumeId>,
 }
 
+fn unrecorded() -> KeyDomain {
+    KeyDomain::from_bytes([0; _])
+}
+
+impl Serialize for Volume {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, out)
+    }
+}
+
+/// Release 0.1.0 stored no key domain, and derived keys for a volume's first disk.
+impl<'a> Deserialize<'a> for Volume {
+    fn deserialize<D: serde::Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
+        let mut volume = Self::deserialize(input)?;
+        if volume.key_domain == unrecorded() {
+            volume.key_domain = KeyDomain::of(volume.placement.devices()[0]);
+        }
+        Ok(volume)
+    }
+}
+
 impl Volume {
     /// The ID in its NQN and its namespace's UUID.
     pub fn public_id(&self) -> VolumeId {
@@ -54,7 +79,7 @@ impl Volume {
 
     /// The size of its part on each of its devices.
     pub fn sectors_per_device(&self) -> u64 {
-        Stripes::over(self.devices.len()).member_sectors(self.sectors())
+        self.placement.stripes().member_sectors(self.sectors())
     }
 
     /// Its attachment to a gateway.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
-use hazel_core::{DeviceId, Key, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
+use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
 use hazel_service::Code;
 
 use crate::{Peer, PublicKey, RefusedCall};
@@ -166,8 +166,8 @@ pub trait BrokerBackend: Send + Sync + 'static {
     /// The secret in a device's anchor. No data key follows from it, and it lets a disk outlive its anchor.
     fn anchor_secret(&self, caller: &Caller, device: DeviceId) -> Result<Key, BrokerError>;
 
-    /// Counters of `device` that nobody has used.
-    fn lease(&self, caller: &Caller, device: DeviceId) -> Result<Lease, BrokerError>;
+    /// Counters of `domain` that nobody has used.
+    fn lease(&self, caller: &Caller, domain: KeyDomain) -> Result<Lease, BrokerError>;
 
     /// Ends a lease and frees its unused `rest`. One that is unknown, ended or another's is ignored.
     fn return_lease(&self, caller: &Caller, rest: Lease) -> Result<(), BrokerError>;

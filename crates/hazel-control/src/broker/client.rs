@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, io, iter};
 
 use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
-use hazel_core::{DeviceId, Key, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
+use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
 use hazel_service::{Address, Causes, Failure, RateLimit};
 use tonic::{Code, Status};
 
@@ -137,9 +137,9 @@ impl Broker {
         Ok(party.unwrap(call!(self, get_anchor_secret, request)?.secret)?.pop().ok_or(Malformed("key"))?)
     }
 
-    /// Counters of `device` that nobody has used.
-    pub async fn lease(&self, device: DeviceId) -> Result<Lease, BrokerError> {
-        Ok(Wire::receive(call!(self, take_lease, pb::TakeLeaseRequest { device: device.send() })?.lease)?)
+    /// Counters of `domain` that nobody has used.
+    pub async fn lease(&self, domain: KeyDomain) -> Result<Lease, BrokerError> {
+        Ok(Wire::receive(call!(self, take_lease, pb::TakeLeaseRequest { key_domain: domain.send() })?.lease)?)
     }
 
     /// Ends a lease and frees its unused `rest`.
@@ -211,9 +211,9 @@ impl Broker {
         Ok(call!(self, list_problems, pb::ListProblemsRequest {})?.problems)
     }
 
-    /// This broker as the [`LeaseSource`] of one device.
-    pub fn leases(&self, device: DeviceId) -> DeviceLeases {
-        DeviceLeases { broker: self.clone(), device }
+    /// This broker as the [`LeaseSource`] of one key domain.
+    pub fn leases(&self, domain: KeyDomain) -> DomainLeases {
+        DomainLeases { broker: self.clone(), domain }
     }
 }
 
@@ -249,16 +249,16 @@ fn explain(server: &str, status: &Status) -> BrokerError {
     }
 }
 
-/// The leases of one device, from [`Broker::leases`].
+/// The leases of one key domain, from [`Broker::leases`].
 #[derive(Clone)]
-pub struct DeviceLeases {
+pub struct DomainLeases {
     broker: Broker,
-    device: DeviceId,
+    domain: KeyDomain,
 }
 
-impl LeaseSource for DeviceLeases {
+impl LeaseSource for DomainLeases {
     async fn lease(&self) -> Result<Lease, LeaseError> {
-        Ok(self.broker.lease(self.device).await?)
+        Ok(self.broker.lease(self.domain).await?)
     }
 
     async fn give_back(&self, rest: Lease) -> Result<(), LeaseError> {

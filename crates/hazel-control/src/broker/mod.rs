@@ -7,6 +7,6 @@ pub(crate) mod server;
 mod watcher;
 
 pub use api::{AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, LabelCheck, Occasion, Witnessed};
-pub use client::{Broker, DeviceLeases};
+pub use client::{Broker, DomainLeases};
 pub use refused_call::{RefusalLimit, RefusedCall};
 pub use watcher::CatalogWatcher;

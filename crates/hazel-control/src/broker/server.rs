@@ -127,7 +127,9 @@ impl Broker for Face {
 
     async fn take_lease(&self, request: Request<pb::TakeLeaseRequest>) -> Reply<pb::TakeLeaseResponse> {
         self.answer(request, |backend, caller, request| {
-            Ok(pb::TakeLeaseResponse { lease: backend.lease(caller, Wire::receive(request.device)?)?.send() })
+            Ok(pb::TakeLeaseResponse {
+                lease: backend.lease(caller, Wire::receive(request.key_domain)?)?.send(),
+            })
         })
         .await
     }

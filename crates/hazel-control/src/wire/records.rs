@@ -49,7 +49,7 @@ records! {
     Tenant { name, key, revoked, policy, limits }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
-    Volume { id, name, tenant, devices, size, settings, limits, keys, attachments, hosts, importing, known_as }
+    Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, known_as }
     Settings { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
     KeyState { revision, generations, current, unlabelled, missing }

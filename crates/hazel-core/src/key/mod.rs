@@ -9,7 +9,7 @@ use sha2::Sha256;
 use subtle::ConstantTimeEq;
 use zeroize::Zeroize;
 
-use crate::{DeviceId, KeyId, VolumeId};
+use crate::{DeviceId, KeyDomain, KeyId, VolumeId};
 
 /// A 256-bit secret. It is wiped when dropped, kept out of swap and core dumps, and never printed.
 pub struct Key(locked::Slot);
@@ -44,12 +44,17 @@ impl Key {
         derived
     }
 
-    /// From a tenant's secret, the tenant's key for one device.
+    /// From a tenant's secret, the tenant's key for one domain.
+    pub fn for_domain(&self, domain: KeyDomain) -> Self {
+        self.derive(&[&domain.to_bytes()])
+    }
+
+    /// From a deployment's secret for anchors, that of one device.
     pub fn for_device(&self, device: DeviceId) -> Self {
         self.derive(&[&device.to_bytes()])
     }
 
-    /// From a device key, the key of one generation of a volume. Erasing `salt` destroys it.
+    /// From a domain's key, the key of one generation of a volume. Erasing `salt` destroys it.
     pub fn for_volume(&self, volume: VolumeId, salt: &Key) -> Self {
         self.derive(&[&volume.to_bytes(), salt.expose()])
     }

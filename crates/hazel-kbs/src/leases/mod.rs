@@ -1,7 +1,7 @@
 //! Leasing counters so that none is used twice. No I/O: the store and the random numbers are passed in.
 //!
 //! Nothing is ever read back from the store. Each start draws a random key ID and first range for each
-//! device, 62 bits together, and from then on memory is the authority. So a store that was rolled back,
+//! key domain, 62 bits together, and from then on memory is the authority. So a store that was rolled back,
 //! damaged or lost cannot make a nonce repeat.
 
 mod free_list;
@@ -13,7 +13,7 @@ use std::io;
 
 use hazel_catalog::Refusal;
 use hazel_control::{BrokerError, Fingerprint};
-use hazel_core::{COUNTER_LIMIT, CounterRange, DeviceId, KeyId, Lease, LeaseId};
+use hazel_core::{COUNTER_LIMIT, CounterRange, KeyDomain, KeyId, Lease, LeaseId};
 use hazel_service::Causes;
 use serde::{Deserialize, Serialize};
 
@@ -21,9 +21,9 @@ use self::free_list::FreeList;
 
 /// 1 TiB of writes.
 const FULL_LEASE: u64 = 1 << 28;
-/// Holders that crash never return their leases. Past this, a device's oldest is forgotten, which
+/// Holders that crash never return their leases. Past this, a key domain's oldest is forgotten, which
 /// only burns its rest.
-const MAX_OPEN_PER_DEVICE: usize = 1024;
+const MAX_OPEN_PER_DOMAIN: usize = 1024;
 
 /// How many counters a lease has: 2^28 by default, and never more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,8 +60,8 @@ impl TryFrom<u64> for LeaseSize {
 pub struct LeaseRecord {
     /// Names the lease.
     pub id: LeaseId,
-    /// The device that it is for.
-    pub device: DeviceId,
+    /// The key domain that it is for.
+    pub domain: KeyDomain,
     /// The gateway that alone may return it.
     pub holder: Fingerprint,
     /// The key ID that its counters belong to.
@@ -71,10 +71,10 @@ pub struct LeaseRecord {
 }
 
 impl LeaseRecord {
-    /// `device[16] holder[32] key_id:u32 start:u64 end:u64`, little-endian.
+    /// `domain[16] holder[32] key_id:u32 start:u64 end:u64`, little-endian.
     pub(crate) fn encode(&self) -> Vec<u8> {
         let bounds = [self.counters.start(), self.counters.end()].map(u64::to_le_bytes);
-        [&self.device.to_bytes()[..], &self.holder.0, &self.key_id.0.to_le_bytes(), bounds.as_flattened()]
+        [&self.domain.to_bytes()[..], &self.holder.0, &self.key_id.0.to_le_bytes(), bounds.as_flattened()]
             .concat()
     }
 }
@@ -117,18 +117,18 @@ pub struct Leases<S, R> {
     problem: Option<String>,
     random: R,
     size: LeaseSize,
-    devices: BTreeMap<DeviceId, Device>,
+    domains: BTreeMap<KeyDomain, Counters>,
     open: BTreeMap<LeaseId, LeaseRecord>,
 }
 
 #[derive(Debug)]
-struct Device {
+struct Counters {
     key_id: KeyId,
     free: FreeList,
     open_oldest_first: VecDeque<LeaseId>,
 }
 
-impl Device {
+impl Counters {
     fn new(random: [u8; 16]) -> Self {
         let [k0, k1, k2, k3, r0, r1, r2, r3, ..] = random;
         let first_range = u64::from(u32::from_le_bytes([r0, r1, r2, r3])) % (COUNTER_LIMIT / FULL_LEASE);
@@ -150,7 +150,7 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
             problem: None,
             random,
             size,
-            devices: BTreeMap::new(),
+            domains: BTreeMap::new(),
             open: BTreeMap::new(),
         };
         if let Err(error) = leases.record(|_| Ok(())) {
@@ -160,27 +160,27 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
     }
 
     /// Records a lease of counters that nobody has used, and then gives it out.
-    pub fn lease(&mut self, holder: Fingerprint, device: DeviceId) -> Result<Lease, BrokerError> {
+    pub fn lease(&mut self, holder: Fingerprint, domain: KeyDomain) -> Result<Lease, BrokerError> {
         let id = LeaseId::from_bytes((self.random)());
         let size = self.size.0;
-        let state = self.device(device);
+        let state = self.domain(domain);
         let used_up = || {
             BrokerError::from(Refusal::no_space(format!(
-                "device {device} has used up its counters; restart the broker"
+                "key domain {domain} has used up its counters; restart the broker"
             )))
         };
         let (key_id, counters) = (state.key_id, state.free.take(size).ok_or_else(used_up)?);
-        let record = LeaseRecord { id, device, holder, key_id, counters };
+        let record = LeaseRecord { id, domain, holder, key_id, counters };
         if let Err(error) = self.record(|store| store.insert(&record)) {
-            self.device(device).free.put(counters);
+            self.domain(domain).free.put(counters);
             return Err(BrokerError::NotRecorded(Causes(&error).to_string()));
         }
         self.open.insert(id, record);
-        let queue = &mut self.device(device).open_oldest_first;
+        let queue = &mut self.domain(domain).open_oldest_first;
         queue.push_back(id);
-        if queue.len() > MAX_OPEN_PER_DEVICE {
+        if queue.len() > MAX_OPEN_PER_DOMAIN {
             let oldest = queue[0];
-            self.close(device, oldest);
+            self.close(domain, oldest);
         }
         Ok(Lease { id, key_id, counters })
     }
@@ -189,21 +189,21 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
     /// another run is ignored, so a return may be repeated. A rest that is no part of its lease is refused.
     pub fn give_back(&mut self, holder: Fingerprint, rest: Lease) -> Result<bool, BrokerError> {
         let open = self.open.get(&rest.id).filter(|record| record.holder == holder);
-        let Some(&LeaseRecord { id, device, key_id, counters, .. }) = open else { return Ok(false) };
+        let Some(&LeaseRecord { id, domain, key_id, counters, .. }) = open else { return Ok(false) };
         if rest.key_id != key_id
             || rest.counters.start() < counters.start()
             || rest.counters.end() > counters.end()
         {
             return Err(Refusal::invalid(format!("the returned counters are not part of lease {id}")).into());
         }
-        self.close(device, id);
-        self.device(device).free.put(rest.counters);
+        self.close(domain, id);
+        self.domain(domain).free.put(rest.counters);
         Ok(true)
     }
 
     /// Forgets all that this run has drawn and given out, as a new run would. A copy of it may have gone on from here.
     pub(crate) fn restart(&mut self) {
-        self.devices.clear();
+        self.domains.clear();
         self.open.clear();
         self.in_step = false;
     }
@@ -224,13 +224,13 @@ impl<S: LeaseStore, R: FnMut() -> [u8; 16]> Leases<S, R> {
         self.open.len()
     }
 
-    fn device(&mut self, device: DeviceId) -> &mut Device {
-        self.devices.entry(device).or_insert_with(|| Device::new((self.random)()))
+    fn domain(&mut self, domain: KeyDomain) -> &mut Counters {
+        self.domains.entry(domain).or_insert_with(|| Counters::new((self.random)()))
     }
 
-    fn close(&mut self, device: DeviceId, lease: LeaseId) {
+    fn close(&mut self, domain: KeyDomain, lease: LeaseId) {
         self.open.remove(&lease);
-        self.device(device).open_oldest_first.retain(|&open| open != lease);
+        self.domain(domain).open_oldest_first.retain(|&open| open != lease);
         // A record that stays behind does no harm, and goes when the store is next brought into step.
         self.in_step = self.in_step && self.store.remove(lease).is_ok();
     }

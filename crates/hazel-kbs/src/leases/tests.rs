@@ -9,7 +9,7 @@ use super::*;
 
 const SIZE: u64 = 8;
 const HOLDER: Fingerprint = Fingerprint([1; 32]);
-const DEVICES: [DeviceId; 2] = [DeviceId::from_bytes([1; 16]), DeviceId::from_bytes([2; 16])];
+const DOMAINS: [KeyDomain; 2] = [KeyDomain::from_bytes([1; 16]), KeyDomain::from_bytes([2; 16])];
 
 type Records = BTreeMap<LeaseId, LeaseRecord>;
 
@@ -99,24 +99,24 @@ proptest! {
         let (mut held, mut returned, mut backup) = (Vec::new(), Vec::new(), Records::new());
         for (now, step) in steps.into_iter().enumerate() {
             match step {
-                Step::Lease(device) => {
-                    let device = *device.get(&DEVICES);
-                    let outcome = leases.lease(HOLDER, device);
+                Step::Lease(domain) => {
+                    let domain = *domain.get(&DOMAINS);
+                    let outcome = leases.lease(HOLDER, domain);
                     prop_assert_eq!(outcome.is_err(), store.borrow().full);
                     let Ok(lease) = outcome else { continue };
                     prop_assert_eq!(lease.counters.len(), SIZE);
                     prop_assert_eq!(store.borrow().records[&lease.id].counters, lease.counters);
                     for counter in lease.counters.start()..lease.counters.end() {
-                        prop_assert!(taken.insert((device, lease.key_id, counter)));
+                        prop_assert!(taken.insert((domain, lease.key_id, counter)));
                     }
-                    held.push((device, lease));
+                    held.push((domain, lease));
                 }
                 Step::Return { lease, used } if !held.is_empty() => {
-                    let (device, mut rest) = held.swap_remove(lease.index(held.len()));
+                    let (domain, mut rest) = held.swap_remove(lease.index(held.len()));
                     returned.push(copy(&rest));
                     rest.counters.take(used).unwrap();
                     for counter in rest.counters.start()..rest.counters.end() {
-                        taken.remove(&(device, rest.key_id, counter));
+                        taken.remove(&(domain, rest.key_id, counter));
                     }
                     prop_assert!(leases.give_back(HOLDER, rest).is_ok());
                 }
@@ -142,17 +142,17 @@ proptest! {
 #[test]
 fn a_returned_rest_is_leased_again_together_with_its_neighbour() {
     let mut leases = start(&Store::default(), 0);
-    let [mut current, ahead] = [(); 2].map(|()| leases.lease(HOLDER, DEVICES[0]).unwrap());
+    let [mut current, ahead] = [(); 2].map(|()| leases.lease(HOLDER, DOMAINS[0]).unwrap());
     let used = current.counters.take(3).unwrap();
     leases.give_back(HOLDER, current).unwrap();
     leases.give_back(HOLDER, ahead).unwrap();
-    assert_eq!(leases.lease(HOLDER, DEVICES[0]).unwrap().counters.start(), used.end());
+    assert_eq!(leases.lease(HOLDER, DOMAINS[0]).unwrap().counters.start(), used.end());
 }
 
 #[test]
 fn a_rest_outside_its_lease_or_from_another_gateway_counts_for_nothing() {
     let mut leases = start(&Store::default(), 0);
-    let lease = leases.lease(HOLDER, DEVICES[0]).unwrap();
+    let lease = leases.lease(HOLDER, DOMAINS[0]).unwrap();
     assert_eq!(leases.give_back(Fingerprint([2; 32]), copy(&lease)), Ok(false));
     let early = CounterRange::new(lease.counters.start() - 1, lease.counters.end()).unwrap();
     for rest in
@@ -160,39 +160,39 @@ fn a_rest_outside_its_lease_or_from_another_gateway_counts_for_nothing() {
     {
         assert!(matches!(leases.give_back(HOLDER, rest), Err(BrokerError::Refused(_))));
     }
-    assert_eq!(leases.lease(HOLDER, DEVICES[0]).unwrap().counters.start(), lease.counters.end());
+    assert_eq!(leases.lease(HOLDER, DOMAINS[0]).unwrap().counters.start(), lease.counters.end());
 }
 
 #[test]
 fn a_start_retires_old_records_and_depends_only_on_its_random_numbers() {
     let store = Store::default();
-    let first = start(&store, 0).lease(HOLDER, DEVICES[0]).unwrap();
+    let first = start(&store, 0).lease(HOLDER, DOMAINS[0]).unwrap();
     let mut restarted = start(&store, 1);
     assert!(store.borrow().records.is_empty());
-    let second = restarted.lease(HOLDER, DEVICES[0]).unwrap();
+    let second = restarted.lease(HOLDER, DOMAINS[0]).unwrap();
     assert!(first.key_id != second.key_id && first.counters != second.counters);
-    assert_eq!(start(&store, 0).lease(HOLDER, DEVICES[0]), Ok(first));
+    assert_eq!(start(&store, 0).lease(HOLDER, DOMAINS[0]), Ok(first));
 }
 
 #[test]
 fn a_restart_goes_on_under_another_key_id_and_takes_no_older_lease_back() {
     let mut leases = start(&Store::default(), 0);
-    let old = leases.lease(HOLDER, DEVICES[0]).unwrap();
+    let old = leases.lease(HOLDER, DOMAINS[0]).unwrap();
     leases.restart();
     assert!(!leases.give_back(HOLDER, copy(&old)).unwrap());
-    assert_ne!(leases.lease(HOLDER, DEVICES[0]).unwrap().key_id, old.key_id);
+    assert_ne!(leases.lease(HOLDER, DOMAINS[0]).unwrap().key_id, old.key_id);
 }
 
 #[test]
 fn a_store_that_failed_catches_up() {
     let store = Store::default();
     let mut leases = start(&store, 0);
-    let [kept, returned] = [(); 2].map(|()| leases.lease(HOLDER, DEVICES[0]).unwrap());
+    let [kept, returned] = [(); 2].map(|()| leases.lease(HOLDER, DOMAINS[0]).unwrap());
     store.borrow_mut().full = true;
-    assert!(matches!(leases.lease(HOLDER, DEVICES[0]), Err(BrokerError::NotRecorded(_))));
+    assert!(matches!(leases.lease(HOLDER, DOMAINS[0]), Err(BrokerError::NotRecorded(_))));
     leases.give_back(HOLDER, returned).unwrap();
     store.borrow_mut().full = false;
-    let mut open = [kept.id, leases.lease(HOLDER, DEVICES[0]).unwrap().id];
+    let mut open = [kept.id, leases.lease(HOLDER, DOMAINS[0]).unwrap().id];
     open.sort();
     assert!(store.borrow().records.keys().eq(&open));
 }
@@ -201,9 +201,9 @@ fn a_store_that_failed_catches_up() {
 fn leases_that_never_come_back_do_not_pile_up() {
     let store = Store::default();
     let mut leases = start(&store, 0);
-    let forgotten = leases.lease(HOLDER, DEVICES[0]).unwrap();
-    let newest = (0..MAX_OPEN_PER_DEVICE).map(|_| leases.lease(HOLDER, DEVICES[0]).unwrap()).last().unwrap();
-    assert_eq!(store.borrow().records.len(), MAX_OPEN_PER_DEVICE);
+    let forgotten = leases.lease(HOLDER, DOMAINS[0]).unwrap();
+    let newest = (0..MAX_OPEN_PER_DOMAIN).map(|_| leases.lease(HOLDER, DOMAINS[0]).unwrap()).last().unwrap();
+    assert_eq!(store.borrow().records.len(), MAX_OPEN_PER_DOMAIN);
     leases.give_back(HOLDER, forgotten).unwrap();
-    assert_eq!(leases.lease(HOLDER, DEVICES[0]).unwrap().counters.start(), newest.counters.end());
+    assert_eq!(leases.lease(HOLDER, DOMAINS[0]).unwrap().counters.start(), newest.counters.end());
 }

@@ -102,14 +102,14 @@ fn insert(batch: &mut Batch, record: &LeaseRecord) {
 #[cfg(test)]
 mod tests {
     use hazel_control::Fingerprint;
-    use hazel_core::{CounterRange, DeviceId, KeyId};
+    use hazel_core::{CounterRange, KeyDomain, KeyId};
 
     use super::*;
 
     fn record(id: u8) -> LeaseRecord {
         LeaseRecord {
             id: LeaseId::from_bytes([id; 16]),
-            device: DeviceId::from_bytes([9; 16]),
+            domain: KeyDomain::from_bytes([9; 16]),
             holder: Fingerprint([5; 32]),
             key_id: KeyId(7),
             counters: CounterRange::new(1, 2).unwrap(),

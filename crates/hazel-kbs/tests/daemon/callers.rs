@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use futures_lite::future::block_on;
 use hazel_catalog::{Change, View};
 use hazel_control::{AnchorMark, CatalogWatcher, Occasion, Role};
-use hazel_core::VolumeId;
+use hazel_core::{KeyDomain, VolumeId};
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use crate::deployment::{Deployment, YEAR, attach, create_volume, machine, name};
@@ -22,11 +22,11 @@ fn each_call_is_refused_to_every_role_but_its_own() {
     let brokers_key = served.deployment.identity(Role::Kbs).public_key().clone();
     for role in [Role::Local, Role::Remote, Role::Admin, Role::Tenant] {
         let broker = served.client(role);
-        let lease = block_on(served.client(Role::Local).lease(device)).unwrap();
+        let lease = block_on(served.client(Role::Local).lease(KeyDomain::of(device))).unwrap();
         let witness = |occasion| block_on(broker.witness(device, occasion, AnchorMark::default())).err();
         for (call, (rightful, error)) in [
             (Role::Local, block_on(broker.volume_keys(volume)).err()),
-            (Role::Local, block_on(broker.lease(device)).err()),
+            (Role::Local, block_on(broker.lease(KeyDomain::of(device))).err()),
             (Role::Local, block_on(broker.return_lease(lease)).err()),
             (Role::Remote, block_on(broker.anchor_secret(device)).err()),
             (Role::Remote, witness(Occasion::Start)),
@@ -105,7 +105,7 @@ fn a_revoked_machine_is_denied_on_its_open_connection_and_drops_its_volumes() {
     let words = "machine \"local\" is revoked";
     for broker in [watcher.broker(), &served.connect(&gateway)] {
         assert_denied(broker.volume_keys(*volume), words);
-        assert_denied(broker.lease(*device), words);
+        assert_denied(broker.lease(KeyDomain::of(*device)), words);
         assert_denied(broker.certify(gateway.public_key()), words);
     }
     assert_denied(watcher.refresh(), words);

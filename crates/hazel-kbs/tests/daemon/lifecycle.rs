@@ -10,7 +10,7 @@ use std::{env, thread};
 
 use futures_lite::future::block_on;
 use hazel_control::{Broker, BrokerError, Role};
-use hazel_core::{DeviceId, VolumeId};
+use hazel_core::{KeyDomain, VolumeId};
 use hazel_kbs::{Provisioned, Running};
 use hazel_service::Shutdown;
 use hazel_tests::wait_for;
@@ -25,15 +25,18 @@ fn it_serves_what_was_provisioned_to_remote_and_in_process_callers() {
     let check = |broker: Broker| {
         let volumes = block_on(broker.view()).unwrap().volumes;
         let listed: Vec<_> =
-            volumes.iter().map(|it| (it.id, it.name.as_str(), &it.devices[..], it.size)).collect();
+            volumes.iter().map(|it| (it.id, it.name.as_str(), it.placement.devices(), it.size)).collect();
         assert_eq!(listed, [(deployment.volume, "data", &[deployment.device][..], 8 << 30)]);
         assert!(matches!(block_on(broker.volume_keys(VolumeId::random())), Err(BrokerError::Refused(_))));
-        assert!(matches!(block_on(broker.lease(DeviceId::random())), Err(BrokerError::Refused(_))));
-        let mut lease = block_on(broker.lease(deployment.device)).unwrap();
+        assert!(matches!(block_on(broker.lease(KeyDomain::random())), Err(BrokerError::Refused(_))));
+        let mut lease = block_on(broker.lease(KeyDomain::of(deployment.device))).unwrap();
         assert_eq!(lease.counters.len(), 1 << 28);
         let used = lease.counters.take(5).unwrap();
         block_on(broker.return_lease(lease)).unwrap();
-        assert_eq!(block_on(broker.lease(deployment.device)).unwrap().counters.start(), used.end());
+        assert_eq!(
+            block_on(broker.lease(KeyDomain::of(deployment.device))).unwrap().counters.start(),
+            used.end()
+        );
         block_on(broker.volume_keys(deployment.volume)).unwrap()
     };
     let (process, broker) = deployment.start();
@@ -167,7 +170,7 @@ fn a_second_broker_on_the_store_is_refused_and_disturbs_nothing() {
     let deployment = Deployment::new();
     let (_first, broker) = deployment.start();
     deployment.assert_fails(1, "kbs\" is in use by another process");
-    block_on(broker.lease(deployment.device)).unwrap();
+    block_on(broker.lease(KeyDomain::of(deployment.device))).unwrap();
 }
 
 #[test]
@@ -182,7 +185,7 @@ fn kills_and_old_or_torn_lease_files_change_no_key_and_repeat_no_counter() {
         let mut process = Some(process);
         thread::scope(|scope| {
             let mut count = 0;
-            while let Ok(lease) = block_on(broker.lease(deployment.device)) {
+            while let Ok(lease) = block_on(broker.lease(KeyDomain::of(deployment.device))) {
                 assert!(seen.insert((lease.key_id, lease.counters.start())));
                 count += 1;
                 if let Some(process) = process.take_if(|_| count > round) {
@@ -236,11 +239,11 @@ fn fill_and_free(mount: &Path) {
     let (process, broker) = deployment.start();
     let keys = block_on(broker.volume_keys(id)).unwrap();
     assert_eq!(block_on(broker.view()).unwrap().volumes.len(), 1);
-    assert!(matches!(block_on(broker.lease(device)), Err(BrokerError::NotRecorded(_))));
+    assert!(matches!(block_on(broker.lease(KeyDomain::of(device))), Err(BrokerError::NotRecorded(_))));
 
     let mut seen = BTreeSet::new();
     let mut lease = || {
-        block_on(broker.lease(device))
+        block_on(broker.lease(KeyDomain::of(device)))
             .inspect(|lease| assert!(seen.insert((lease.key_id, lease.counters.start()))))
     };
     for _ in 0..3 {

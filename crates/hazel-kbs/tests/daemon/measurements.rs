@@ -6,6 +6,7 @@ use futures_lite::future::block_on;
 use hazel_attest::Claims;
 use hazel_catalog::{Change, Machine};
 use hazel_control::{CatalogWatcher, Identity, Policy, Role};
+use hazel_core::KeyDomain;
 use hazel_service::config;
 
 use crate::deployment::{Deployment, machine};
@@ -53,7 +54,7 @@ fn a_changed_pcr_gets_no_key_until_old_and_new_are_listed_together() {
     tpm.extend(7);
     let (after, new) = (served.connect(&gateway), tpm.claims());
     assert_denied(after.volume_keys(volume), "PCR 7 is ");
-    assert_denied(after.lease(device), "PCR 7 is ");
+    assert_denied(after.lease(KeyDomain::of(device)), "PCR 7 is ");
     assert_denied(after.view(), "PCR 7 is ");
     let record = served.audited_refusal("PCR 7 is ");
     assert_eq!(

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_lite::future::block_on;
 use hazel_control::{Broker, BrokerError, Role};
-use hazel_core::{DeviceId, KeyId, Lease, random_bytes};
+use hazel_core::{DeviceId, KeyDomain, KeyId, Lease, random_bytes};
 use hazel_service::Address;
 use hazel_tests::wait_for;
 use parking_lot::Mutex;
@@ -88,7 +88,9 @@ impl Writers {
     fn write(&self, broker: &Broker, device: DeviceId, rounds: &AtomicU64) {
         let (_stop, mut held, mut returned) = (StopOnDrop(&self.stop), None, None);
         while !self.stop.load(SeqCst) {
-            let Some(mut lease) = unless_unreachable(block_on(broker.lease(device))) else { continue };
+            let Some(mut lease) = unless_unreachable(block_on(broker.lease(KeyDomain::of(device)))) else {
+                continue;
+            };
             let [count, choice] = random_bytes();
             let used = lease.counters.take(u64::from(count) % (lease.counters.len() + 1)).unwrap();
             for nonce in nonces(&Lease { counters: used, ..copy(&lease) }) {

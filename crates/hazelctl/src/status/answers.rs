@@ -153,7 +153,8 @@ impl Answers {
             }
             if volume.state != State::Online {
                 let records = listed
-                    .devices
+                    .placement
+                    .devices()
                     .iter()
                     .filter_map(|device| self.places.get(&Some(*device))?.1.as_ref().ok());
                 volume.salvages = records.clone().map(|record| record.count).sum();
@@ -208,7 +209,7 @@ impl Volume {
             sector_size: if volume.settings.small_sectors { 512 } else { SECTOR_SIZE },
             limits: volume.limits,
             key_generations: volume.keys.generations.len(),
-            disks: volume.devices.iter().map(disk).collect(),
+            disks: volume.placement.devices().iter().map(disk).collect(),
             attached_to: volume.attachments.iter().map(|it| machine_name(view, it.machine)).collect(),
             shared: volume.attachments.iter().any(|it| it.shared),
             ..Self::default()

@@ -100,7 +100,7 @@ struct Refused {
 
 /// The bytes that a disk would hold if every volume in the view were full.
 pub(crate) fn promised(view: &View, device: DeviceId) -> u64 {
-    let parts = view.volumes.iter().filter(|volume| volume.devices.contains(&device));
+    let parts = view.volumes.iter().filter(|volume| volume.placement.uses(device));
     parts.map(|volume| volume.sectors_per_device() * SECTOR_SIZE as u64).fold(0, u64::saturating_add)
 }
 

@@ -188,8 +188,11 @@ impl Import {
     ) -> Result<Volume, Failure> {
         let (size, settings, disks) = match old {
             Some(old) => {
-                let disks =
-                    old.devices.iter().filter_map(|id| Some(gate.session.view.device(*id)?.name.clone()));
+                let disks = old
+                    .placement
+                    .devices()
+                    .iter()
+                    .filter_map(|id| Some(gate.session.view.device(*id)?.name.clone()));
                 (old.size, old.settings, disks.collect())
             }
             None => {

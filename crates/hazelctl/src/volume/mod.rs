@@ -112,8 +112,10 @@ pub(crate) struct Shape {
 impl Shape {
     /// Whether all that was given is true of a volume.
     fn fits(&self, volume: &Volume, session: &Session) -> bool {
-        let (settings, disks) =
-            (volume.settings, volume.devices.iter().filter_map(|id| Some(&session.view.device(*id)?.name)));
+        let (settings, disks) = (
+            volume.settings,
+            volume.placement.devices().iter().filter_map(|id| Some(&session.view.device(*id)?.name)),
+        );
         self.protection.is_none_or(|it| it == settings.protection)
             && self.small_sectors.is_none_or(|it| it == settings.small_sectors)
             && (!self.strict || settings.strict)

@@ -26,7 +26,13 @@ fn a_finished_import_has_its_own_keys_and_all_else_of_the_volume_that_it_replace
         let (keys, change) = (catalog.keys_of(new), finish(&catalog, new, old));
         for _ in 0..2 {
             catalog.must("bob", change.clone());
-            let expected = Volume { id: new, devices: vec![DISKS[0]], known_as: Some(BOBS), ..first.clone() };
+            let expected = Volume {
+                id: new,
+                placement: Placement::on(DISKS[0]),
+                key_domain: hazel_core::KeyDomain::of(DISKS[0]),
+                known_as: Some(BOBS),
+                ..first.clone()
+            };
             assert_eq!(catalog.volumes[1..], [expected]);
             assert!(
                 catalog.keys_of(new) == keys && !catalog.salts.contains_key(&old) && catalog.is_deleted(old)

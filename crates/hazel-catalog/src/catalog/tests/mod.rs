@@ -21,7 +21,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::*;
-use crate::{Attachment, Change, KeyState, Limits, Settings, View};
+use crate::{Attachment, Change, KeyState, Limits, Placement, Settings, View};
 
 const DISKS: [DeviceId; 2] = [DeviceId::from_bytes([1; 16]), DeviceId::from_bytes([2; 16])];
 /// On the first disk, and not attached.

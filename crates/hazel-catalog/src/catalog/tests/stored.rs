@@ -13,12 +13,21 @@ fn stored() -> String {
 #[test]
 fn the_stored_form_and_its_keys_are_fixed() {
     let catalog = Catalog::decode(stored().as_bytes()).unwrap();
-    assert_eq!(str::from_utf8(&catalog.encode()).unwrap(), stored());
+    let with_domain = stored().replace(r#""size""#, &format!(r#""key_domain":"{}","size""#, DISKS[1]));
+    assert_eq!(str::from_utf8(&catalog.encode()).unwrap(), with_domain);
     let key = |salt| Key::from_bytes(&[0x11; 32]).derive(&[&[2; 16]]).derive(&[&[3; 16], &[salt; 32]]);
     assert_eq!(catalog.keys_of(ALICES), VolumeKeys::new(15, vec![(15, key(0x44)), (0, key(0x55))]));
     assert_eq!(catalog.anchor_secret(DISKS[1]), Key::from_bytes(&[0x66; 32]).derive(&[&[2; 16]]));
     let rules = catalog.volume(ALICES).hosts.iter().map(|(name, rule)| (name.as_str(), rule.name()));
     assert!(rules.eq([("nqn.a", "denied"), ("nqn.b", "named"), ("nqn.c", "authenticated")]));
+}
+
+#[test]
+fn keys_stay_the_same_wherever_a_volume_lies() {
+    let mut catalog = Catalog::decode(stored().as_bytes()).unwrap();
+    let keys = catalog.keys_of(ALICES).unwrap();
+    catalog.volumes[0].placement = Placement::on(DISKS[0]);
+    assert_eq!(Catalog::decode(&catalog.encode()).unwrap().keys_of(ALICES), Some(keys));
 }
 
 #[test]

@@ -34,7 +34,9 @@ fn a_volume_goes_to_the_named_disks_or_the_emptiest_that_is_served() {
     let mut catalog = Catalog::example();
     let placed = |catalog: &Catalog, disks: &[&str]| {
         let mut catalog = catalog.clone();
-        catalog.change("alice", &create(NEW, "new", disks)).map(|()| catalog.volume(NEW).devices.clone())
+        catalog
+            .change("alice", &create(NEW, "new", disks))
+            .map(|()| catalog.volume(NEW).placement.devices().to_vec())
     };
     catalog.must("alice", Change::GrowVolume { volume: ALICES, size: 2 << 30 });
     assert_eq!(placed(&catalog, &[]), Ok(vec![DISKS[1]]));
