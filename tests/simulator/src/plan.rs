@@ -159,9 +159,10 @@ impl Plan {
         self.room.map(|room| JOURNAL_START + self.journal_blocks + room)
     }
 
-    /// Whether the disk may be too small for all that tenants use. The store keeps a part of its room for itself.
+    /// Whether the disk may be too small for all that tenants use. The store keeps 112 blocks in reserve and 18 for its
+    /// root, table and free map, and a write of 32 sectors needs up to 46 more until its checkpoint.
     pub(crate) fn is_overcommitted(&self) -> bool {
         let blocks: u64 = self.volumes.iter().map(|volume| volume.blocks(self.layout)).sum();
-        self.room.is_some_and(|room| room < blocks + LEAST_ROOM - 32)
+        self.room.is_some_and(|room| room < blocks + 112 + 18 + 46)
     }
 }
