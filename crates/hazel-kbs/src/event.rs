@@ -65,6 +65,11 @@ pub(crate) enum Event {
         tenant: Name,
         subject: Fingerprint,
     },
+    TenantChanged {
+        tenant: Name,
+        limits: Limits,
+        quota: Option<u64>,
+    },
     TenantRevoked {
         tenant: Name,
     },
@@ -92,6 +97,10 @@ pub(crate) enum Event {
         size: u64,
         #[serde(rename = "traits")]
         settings: Settings,
+    },
+    VolumeRenamed {
+        volume: VolumeId,
+        volume_name: Name,
     },
     VolumeGrown {
         volume: VolumeId,
@@ -166,6 +175,8 @@ impl From<Change> for Event {
             Change::RevokeMachine { name } => Self::MachineRevoked { machine: name },
             Change::Advertise { address } => Self::Advertised { server: address },
             Change::CreateTenant { name, key, .. } => Self::TenantCreated { tenant: name, subject: key },
+            Change::SetTenant { name, limits, quota } => Self::TenantChanged { tenant: name, limits, quota },
+            Change::RenameVolume { volume, name } => Self::VolumeRenamed { volume, volume_name: name },
             Change::RevokeTenant { name } => Self::TenantRevoked { tenant: name },
             Change::RecoverTenant { name, key } => Self::TenantRecovered { tenant: name, subject: key },
             Change::ConfirmAccess {} => Self::AccessConfirmed,

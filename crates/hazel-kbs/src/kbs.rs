@@ -94,6 +94,7 @@ fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
                 | Change::Detach { .. }
                 | Change::Attach { .. }
                 | Change::SetSettings { .. }
+                | Change::RenameVolume { .. }
                 | Change::AbandonImport { .. }
                 | Change::FinishImport { .. }
                 | Change::SetHost { rule: None | Some(HostRule::Denied), .. }

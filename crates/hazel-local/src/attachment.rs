@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use crate::cipher::Ciphers;
 use crate::colocated::ColocatedServices;
 use crate::custody::hand_back;
-use crate::handle::{Durability, SharedState, VolumeHandle};
+use crate::handle::{SharedState, VolumeHandle};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::striped::Striped;
@@ -74,7 +74,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                     if self.has_announced.get() && !volume.importing {
                         hazel_service::announce(self.volumes.ready_message(&entry));
                     }
-                    self.follow(&entry, &served, volume.size, key_revision).await
+                    self.follow(&entry, &served, volume.size, key_revision, volume.settings.strict).await
                 }
                 Err(failure) => {
                     tracing::error!(volume = ?volume.name, "cannot serve it: {failure}");
@@ -178,7 +178,9 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         let hosts = || Hosts {
             boot: u32::from_le_bytes([a, b, c, d]),
             are_local: self.volumes.config.serves_only_this_machine(),
-            accept_loss: settings.strict || settings.read_only || entry.accepts_loss.load(Ordering::SeqCst),
+            accept_loss: entry.volume.borrow().settings.strict
+                || settings.read_only
+                || entry.accepts_loss.load(Ordering::SeqCst),
         };
         let problems = RefCell::new(BTreeMap::new());
         let connect = async |&device| {
@@ -206,14 +208,10 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             secrets.replace(Some(keys));
             *key_revision = revision;
         }
-        let durability = match (entry.attachment.shared, settings.strict) {
-            (true, _) => Durability::Shared,
-            (_, true) => Durability::Strict,
-            _ => Durability::OnRequest,
-        };
+
         let (time_limit, ciphers) = (self.volumes.config.time_limit(), self.ciphers.clone());
-        let common = Arc::new(SharedState::new(volume.name.clone(), durability));
-        common.set_limits(entry.volume.borrow().limits);
+        let common = Arc::new(SharedState::new(volume.name.clone(), entry.attachment.shared));
+        common.configure(&entry.volume.borrow());
         let (parts, keys, shared): (Vec<_>, _, _) =
             (links.iter().map(|link| link.open.clone()).collect(), secrets.clone(), common.clone());
         let stack: Stack<C::Device> = Arc::new(PerThread::new(move || {
@@ -252,17 +250,22 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         served: &Served<C::Device>,
         mut size: u64,
         mut key_revision: u64,
+        was_strict: bool,
     ) -> T {
         let (mut changes, mut last_cause) = (entry.volume.subscribe(), None);
+        let mut is_flushed = was_strict;
         loop {
             let volume = changes.borrow_and_update().clone();
-            served.common.set_limits(volume.limits);
+            served.common.configure(&changes.borrow());
             let (keys, growth) = zip(
                 self.update_keys(&volume, served, &mut key_revision),
                 self.grow(entry, &volume, served, &mut size),
             )
             .await;
-            match keys.and(growth) {
+            // A strict volume is trusted to have nothing unflushed, so what it took before it was strict is flushed now.
+            is_flushed = volume.settings.strict && (is_flushed || self.volumes.flush(served).await);
+            let flush = (is_flushed == volume.settings.strict).then_some(());
+            match keys.and(growth).and(flush.ok_or_else(|| Failure::new("it cannot be flushed"))) {
                 Ok(()) => drop(changes.changed().await),
                 Err(failure) => {
                     let cause = failure.to_string();

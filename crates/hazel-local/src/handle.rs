@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
 use hazel_buf::Buf;
-use hazel_catalog::{Limits, Name};
+use hazel_catalog::{Name, Volume};
 use hazel_control::admin::RefusedRead;
 use hazel_core::{Asker, BlockDevice, FailFast, IoError, SECTOR_SIZE, SealedDevice, random_bytes};
 use hazel_rt::serve::{Rates, Throttle, Turn};
@@ -21,21 +21,13 @@ use crate::volumes::Plain;
 static DAMAGE: RateLimit = RateLimit::new();
 static FAILURES: RateLimit = RateLimit::new();
 
-/// When a change is flushed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Durability {
-    /// If its host asks for that.
-    OnRequest,
-    /// Always.
-    Strict,
-    /// Always, but by the server: it flushes each change to a shared volume before it answers.
-    Shared,
-}
-
 /// What all threads share of a volume.
 pub(crate) struct SharedState {
     pub(crate) name: Name,
-    durability: Durability,
+    /// Whether other gateways write to it too. The server then flushes each change before it answers.
+    is_shared: bool,
+    /// Whether each change is flushed, and not only those whose hosts ask for that.
+    is_strict: AtomicBool,
     pub(crate) locks: ChangeLocks,
     /// The NVMe and NBD servers wait for it before they take memory for a request.
     pub(crate) throttle: Arc<Throttle>,
@@ -58,10 +50,11 @@ pub(crate) struct SharedState {
 }
 
 impl SharedState {
-    pub(crate) fn new(name: Name, durability: Durability) -> Self {
+    pub(crate) fn new(name: Name, is_shared: bool) -> Self {
         Self {
             name,
-            durability,
+            is_shared,
+            is_strict: false.into(),
             locks: ChangeLocks::default(),
             throttle: Arc::default(),
             is_stalled: false.into(),
@@ -77,8 +70,10 @@ impl SharedState {
         }
     }
 
-    pub(crate) fn set_limits(&self, limits: Limits) {
+    /// Applies the settings that may change while hosts use a volume.
+    pub(crate) fn configure(&self, Volume { limits, settings, .. }: &Volume) {
         self.throttle.set(Rates { requests: limits.iops, bytes: limits.bandwidth });
+        self.is_strict.store(settings.strict, Ordering::SeqCst);
     }
 
     pub(crate) fn note_visit(&self) {
@@ -201,8 +196,7 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
         bytes: usize,
         started: Instant,
     ) -> Result<(), IoError> {
-        let durability = self.common.durability;
-        if outcome.is_ok() && (durability == Durability::Strict || fua && durability == Durability::OnRequest)
+        if outcome.is_ok() && !self.common.is_shared && (fua || self.common.is_strict.load(Ordering::SeqCst))
         {
             outcome = self.on_behalf_of(asker).flush().await;
         }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use hazel_catalog::{Attachment, Volume};
+use hazel_catalog::{Attachment, Settings, Volume};
 use hazel_control::CatalogWatcher;
 use hazel_control::admin::Portal;
 use hazel_core::{Inspect, SealedDevice, VolumeId};
@@ -90,8 +90,8 @@ impl<D> Entry<D> {
     fn is_for(&self, listed: &Volume, attachment: &Attachment) -> bool {
         let own = self.volume.borrow();
         (attachment.id, attachment.shared) == (self.attachment.id, self.attachment.shared)
-            && (&listed.tenant, &listed.placement, listed.settings)
-                == (&own.tenant, &own.placement, own.settings)
+            && (&listed.tenant, &listed.placement) == (&own.tenant, &own.placement)
+            && Settings { strict: own.settings.strict, ..listed.settings } == own.settings
             && (listed.importing, listed.known_as) == (own.importing, own.known_as)
     }
 
@@ -194,6 +194,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 }
                 Some(&(volume, _)) => {
                     entry.volume.send_replace(volume.clone());
+                    entry.served().iter().for_each(|served| served.common.configure(volume));
                     entry.note_sharers(volume);
                     export::access(&self.config, volume, entry.is_at_home, view.is_suspended)
                 }

@@ -139,11 +139,18 @@ impl Catalog {
 
     /// Makes a change, if its author may. After a refusal, this copy must be thrown away.
     pub fn apply(&mut self, author: &Member, change: &Change) -> Result<(), Refusal> {
+        if author.role() != Role::Tenant {
+            return self.dispatch(author, change);
+        }
+        self.check_not_blind()?;
+        let before = self.tenant(&author.name)?.provisioned(&self.volumes);
+        self.dispatch(author, change)?;
+        self.check_quota(&author.name, before)
+    }
+
+    fn dispatch(&mut self, author: &Member, change: &Change) -> Result<(), Refusal> {
         use Role::{Admin, Kbs, Local, Remote, Tenant};
         let by = |roles: &[Role]| author.require(roles);
-        if author.role() == Tenant {
-            self.check_not_blind()?;
-        }
         match change {
             Change::ReturnKey { key } => by(&[Local]).map(|()| self.return_key(key)),
             // Whoever has a broker's certificate can give gateways any view, and any lease.
@@ -154,6 +161,9 @@ impl Catalog {
             Change::CreateTenant { name, key, limits } => {
                 by(&[Admin]).and_then(|()| self.create_tenant(name, *key, *limits))
             }
+            Change::SetTenant { name, limits, quota } => by(&[Admin])
+                .and_then(|()| self.tenant_mut(name))
+                .map(|it| (it.limits, it.quota) = (*limits, *quota)),
             Change::RevokeTenant { name } => by(&[Admin]).and_then(|()| self.revoke_tenant(name)),
             Change::RecoverTenant { name, key } => by(&[Kbs]).and_then(|()| self.recover_tenant(name, *key)),
             Change::ConfirmAccess {} => by(&[Admin]).map(|()| self.awaited_restriction = None),
@@ -173,6 +183,7 @@ impl Catalog {
                 by(&[Tenant]).and_then(|()| self.create_volume(author, *id, name, *size, *settings, disks))
             }
             Change::GrowVolume { volume, size } => self.grow_volume(author, *volume, *size),
+            Change::RenameVolume { volume, name } => self.rename_volume(author, *volume, name),
             Change::SetSettings { volume, strict, read_only } => {
                 self.set_settings(author, *volume, *strict, *read_only)
             }

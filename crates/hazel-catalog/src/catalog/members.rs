@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 
 use hazel_core::{DeviceId, VolumeId};
-use hazel_service::Address;
+use hazel_service::{Address, Size};
 use hazel_trust::{Fingerprint, Policy, Role};
 
 use super::{Catalog, Member, Secret};
 use crate::{Device, Limits, Machine, Name, Refusal, Tenant};
 
 const MAX_DEVICES: usize = 1 << 16;
+/// How many of the volumes that are in the way a refusal names.
+const MAX_NAMED: usize = 8;
 /// As JSON. Policies are in every view, so no tenant may make them huge.
 const MAX_POLICY_LEN: usize = 64 << 10;
 
@@ -19,7 +21,20 @@ impl Catalog {
             .map_or(Ok(()), |name| Err(Refusal::exists(format!("that key belongs to {name:?} already"))))
     }
 
-    fn tenant_mut(&mut self, name: &Name) -> Result<&mut Tenant, Refusal> {
+    /// A tenant that had `before` bytes provisioned may keep that much, even if its quota has been lowered since.
+    pub(super) fn check_quota(&self, name: &Name, before: u64) -> Result<(), Refusal> {
+        let tenant = self.tenant(name)?;
+        match (tenant.quota, tenant.provisioned(&self.volumes)) {
+            (Some(quota), after) if after > quota.max(before) => Err(Refusal::no_space(format!(
+                "the volumes of tenant {name:?} would have {} in all, and its quota is {}",
+                Size::new(after),
+                Size::new(quota)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn tenant_mut(&mut self, name: &Name) -> Result<&mut Tenant, Refusal> {
         self.tenants
             .iter_mut()
             .find(|it| it.name == *name)
@@ -83,13 +98,15 @@ impl Catalog {
                     && self.volumes.iter().all(|it| it.tenant != *name) =>
             {
                 self.recover_tenant(name, key)?;
-                return self.tenant_mut(name).map(|it| (it.policy, it.limits) = (Policy::default(), limits));
+                return self
+                    .tenant_mut(name)
+                    .map(|it| (it.policy, it.limits, it.quota) = (Policy::default(), limits, None));
             }
             Ok(_) => return Err(Refusal::exists(format!("there is a tenant {name:?} already"))),
             Err(_) => self.check_unused(key)?,
         }
         let policy = Policy::default();
-        self.tenants.push(Tenant { name: name.clone(), key, revoked: false, policy, limits });
+        self.tenants.push(Tenant { name: name.clone(), key, revoked: false, policy, limits, quota: None });
         self.tenant_secrets.insert(name.clone(), Secret::random());
         Ok(())
     }
@@ -157,12 +174,17 @@ impl Catalog {
         if author.role() != Role::Admin {
             self.check_server(author, id)?;
         }
-        match self.volumes.iter().filter(|volume| volume.placement.uses(id)).count() {
-            0 => self.devices.retain(|device| device.id != id),
-            count => {
-                return Err(Refusal::in_use(format!("disk {:?} still holds {count} volume(s)", device.name)));
-            }
+        let held: Vec<_> =
+            self.volumes_on(Some(id)).map(|volume| format!("{:?}", volume.full_name())).collect();
+        if !held.is_empty() {
+            let (name, count, named) =
+                (&device.name, held.len(), held[..held.len().min(MAX_NAMED)].join(", "));
+            let more = if count > MAX_NAMED { ", and more" } else { "" };
+            return Err(Refusal::in_use(format!(
+                "disk {name:?} still holds {count} volume(s): {named}{more}"
+            )));
         }
+        self.devices.retain(|device| device.id != id);
         self.end_recovery_if_done();
         Ok(())
     }

@@ -37,12 +37,15 @@ impl Catalog {
     pub(super) fn note_restriction(&mut self, old: &Self) {
         let volumes: BTreeMap<_, _> = self.volumes.iter().map(|volume| (volume.id, volume)).collect();
         // Tenants are only ever added at the end.
-        let is_restricted = self.trust() != old.trust()
-            || self.tenants.iter().zip(&old.tenants).any(|(new, old)| new != old)
-            || old
-                .volumes
-                .iter()
-                .any(|old| volumes.get(&old.id).is_some_and(|new| takes_hosts_away(old, new)));
+        let is_restricted =
+            self.trust() != old.trust()
+                || self.tenants.iter().zip(&old.tenants).any(|(new, old)| {
+                    (new.key, new.revoked, &new.policy) != (old.key, old.revoked, &old.policy)
+                })
+                || old
+                    .volumes
+                    .iter()
+                    .any(|old| volumes.get(&old.id).is_some_and(|new| takes_hosts_away(old, new)));
         if !self.is_suspended() && (is_restricted || old.is_suspended()) {
             // A confirmation makes up for what was awaited, whatever the clock says.
             self.last_restriction =

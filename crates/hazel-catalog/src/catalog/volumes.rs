@@ -178,7 +178,26 @@ impl Catalog {
         read_only: bool,
     ) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
-        check_detached(volume).map(|()| volume.settings = Settings { strict, read_only, ..volume.settings })
+        if read_only != volume.settings.read_only {
+            check_detached(volume)?;
+        }
+        volume.settings = Settings { strict, read_only, ..volume.settings };
+        Ok(())
+    }
+
+    /// NBD clients know a volume by its name, so none may have it meanwhile.
+    pub(super) fn rename_volume(
+        &mut self,
+        tenant: &Member,
+        id: VolumeId,
+        name: &Name,
+    ) -> Result<(), Refusal> {
+        let is_taken = self.volumes.iter().any(|it| tenant.owns(it) && it.name == *name);
+        match self.own_volume(tenant, id)? {
+            volume if volume.name == *name => Ok(()),
+            _ if is_taken => Err(Refusal::exists(format!("there is a volume {name:?} already"))),
+            volume => check_detached(volume).map(|()| volume.name = name.clone()),
+        }
     }
 
     pub(super) fn delete_volume(&mut self, author: &Member, id: VolumeId) -> Result<(), Refusal> {

@@ -25,6 +25,11 @@ pub enum Change {
         key: Fingerprint,
         limits: Limits,
     },
+    SetTenant {
+        name: Name,
+        limits: Limits,
+        quota: Option<u64>,
+    },
     RevokeTenant {
         name: Name,
     },
@@ -57,6 +62,10 @@ pub enum Change {
     GrowVolume {
         volume: VolumeId,
         size: u64,
+    },
+    RenameVolume {
+        volume: VolumeId,
+        name: Name,
     },
     SetSettings {
         volume: VolumeId,

@@ -30,6 +30,20 @@ pub struct Tenant {
     pub policy: Policy,
     /// What its new volumes get.
     pub limits: Limits,
+    /// The most bytes that its volumes' sizes may add up to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quota: Option<u64>,
+}
+
+impl Tenant {
+    /// The sum of the sizes of those of these volumes that are its own.
+    pub fn provisioned(&self, volumes: &[Volume]) -> u64 {
+        volumes
+            .iter()
+            .filter(|volume| volume.tenant == self.name)
+            .map(|it| it.size)
+            .fold(0, u64::saturating_add)
+    }
 }
 
 /// A service on one machine, or an admin.

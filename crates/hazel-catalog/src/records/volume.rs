@@ -67,6 +67,11 @@ impl<'a> Deserialize<'a> for Volume {
 }
 
 impl Volume {
+    /// `TENANT/VOLUME`, as an admin names it.
+    pub fn full_name(&self) -> String {
+        format!("{}/{}", self.tenant.as_str(), self.name.as_str())
+    }
+
     /// The ID in its NQN and its namespace's UUID.
     pub fn public_id(&self) -> VolumeId {
         self.known_as.unwrap_or(self.id)

@@ -46,7 +46,7 @@ macro_rules! records {
 records! {
     View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld, serial, is_recovering, is_suspended }
     Trust { policy, revoked }
-    Tenant { name, key, revoked, policy, limits }
+    Tenant { name, key, revoked, policy, limits, quota }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
     Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, known_as }
@@ -81,6 +81,7 @@ changes! {
     RevokeMachine { name }
     Advertise { address }
     CreateTenant { name, key, limits }
+    SetTenant { name, limits, quota }
     RevokeTenant { name }
     RecoverTenant { name, key }
     ConfirmAccess {}
@@ -90,6 +91,7 @@ changes! {
     ConfirmFreed { device, volumes }
     CreateVolume { id, name, size, settings, disks }
     GrowVolume { volume, size }
+    RenameVolume { volume, name }
     SetSettings { volume, strict, read_only }
     SetLimits { volume, limits }
     DeleteVolume { volume }

@@ -20,6 +20,8 @@ fn table(catalog: &Catalog) -> Vec<(Change, &'static [&'static str])> {
         (Change::GrowVolume { volume: ALICES, size: 2 << 30 }, &["alice"]),
         (Change::SetSettings { volume: ALICES, strict: true, read_only: true }, &["alice"]),
         (Change::SetLimits { volume: ALICES, limits }, &["admin"]),
+        (Change::SetTenant { name: name("alice"), limits, quota: None }, &["admin"]),
+        (Change::RenameVolume { volume: ALICES, name: name("other") }, &["alice"]),
         (Change::DeleteVolume { volume: ALICES }, &["alice"]),
         (set_host(ALICES, 1, authenticated()), &["alice"]),
         (set_host(BOBS, 0, None), &["bob"]),
@@ -86,6 +88,7 @@ fn another_tenants_volume_looks_like_none() {
     let changes: [fn(VolumeId) -> Change; 8] = [
         |volume| Change::GrowVolume { volume, size: 1 },
         |volume| Change::SetSettings { volume, strict: true, read_only: true },
+        |volume| Change::RenameVolume { volume, name: name("other") },
         |volume| Change::DeleteVolume { volume },
         |volume| set_host(volume, 0, None),
         |volume| attach(volume, "gateway1", false, false),

@@ -105,3 +105,47 @@ fn a_full_list_takes_changes_but_no_new_host_and_stops_no_other_tenant() {
     catalog.must("alice", set_host(ALICES, 1, None));
     catalog.must("alice", named(MAX_HOSTS));
 }
+
+#[test]
+fn a_quota_stops_every_way_to_grow_and_nothing_else() {
+    let mut catalog = Catalog::example();
+    let quota =
+        |bytes| Change::SetTenant { name: name("alice"), limits: Limits::default(), quota: Some(bytes) };
+    catalog.must("admin", quota(2 << 30));
+    catalog.must_not(
+        "alice",
+        Change::GrowVolume { volume: ALICES, size: 3 << 30 },
+        "3G in all, and its quota is 2G",
+    );
+    catalog.must_not("alice", create_as(NEW, "new", 2 << 30, Settings::default(), &[]), "quota");
+    catalog.must("alice", create(NEW, "new", &[]));
+    catalog.must("alice", Change::BeginImport { volume: NEW, replaces: None });
+    let finish = |size| Change::FinishImport {
+        volume: NEW,
+        name: name("new"),
+        size,
+        replaces: None,
+        attachment: None,
+    };
+    catalog.must_not("alice", finish(2 << 30), "quota");
+    catalog.must("bob", Change::GrowVolume { volume: BOBS, size: 9 << 30 });
+
+    catalog.must("admin", quota(4096));
+    catalog.must("alice", finish(1 << 30));
+    catalog.must("alice", attach(ALICES, "gateway1", false, false));
+    catalog.must("alice", Change::DeleteVolume { volume: NEW });
+}
+
+#[test]
+fn a_detached_volume_takes_any_name_that_its_tenant_does_not_use() {
+    let (mut catalog, rename) =
+        (Catalog::example(), |volume, to| Change::RenameVolume { volume, name: name(to) });
+    let keys = catalog.keys_of(ALICES);
+    catalog.must("alice", create(NEW, "new", &[]));
+    catalog.must_not("alice", rename(ALICES, "new"), "already");
+    catalog.must_not("bob", rename(BOBS, "other"), "detach it first");
+    (0..2).for_each(|_| catalog.must("alice", rename(ALICES, "other")));
+    catalog.must("alice", rename(NEW, "data"));
+    assert_eq!((&catalog.volume(ALICES).name, catalog.keys_of(ALICES)), (&name("other"), keys));
+    catalog.must_not("admin", Change::RemoveDevice { id: DISKS[1] }, r#""bob/data""#);
+}
