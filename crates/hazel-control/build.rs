@@ -11,6 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .build_transport(false)
         .skip_debug([".hazel.v1.HostSecrets"])
+        .type_attribute(".hazel.admin.v1.Portal", "#[derive(serde::Serialize)]")
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod api;
 mod attestation;
 mod audit;
 mod backup;

@@ -208,3 +208,35 @@ fn the_first_tenant_is_a_stranger_on_another_tenants_gateway() {
             .contains("root and Hazel's own user")
     );
 }
+
+#[test]
+fn a_quota_bounds_creation_growth_and_a_stream_of_unknown_length() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let _hazel = deployment.start(Mode::Up);
+    let tenant = json(&deployment, "tenant list")["tenants"][0]["name"].as_str().unwrap().to_owned();
+    ok(&deployment, &format!("tenant set {tenant} --quota 8M"));
+    ctl(&deployment, "volume create more --size 5M").failure(1, &["9M in all", "quota is 8M"]);
+    ctl(&deployment, "volume resize default --size 9M").failure(1, &["quota"]);
+    let import = |size| format!("head -c {size} /dev/urandom | hazelctl volume import piped - 2>&1");
+    assert!(shell(&deployment, &format!("! ({})", import("5M"))).contains("quota leaves only 4M"));
+    shell(&deployment, &import("3M"));
+    let listed = json(&deployment, "tenant list")["tenants"][0].take();
+    assert_eq!([&listed["promised"], &listed["quota"]], [7 << 20, 8 << 20]);
+    ok(&deployment, &format!("tenant set {tenant} --quota 0"));
+    ok(&deployment, "volume resize default --size 1T");
+}
+
+#[test]
+fn an_admin_names_a_volume_by_its_tenant_and_no_tenant_can_stand_in_for_another() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    for tenant in ["alice", "bob"] {
+        ok(&deployment, &format!("tenant create {tenant}"));
+        ok(&deployment, &format!("--credential {tenant}.pem volume create data --size 4M"));
+    }
+    ctl(&deployment, "volume limit data --iops 5").failure(2, &["TENANT/VOLUME"]);
+    ok(&deployment, "volume limit alice/data --iops 5");
+    let iops = |name| json(&deployment, &format!("volume show {name}"))["limits"]["iops"].take();
+    assert_eq!([iops("alice/data"), iops("bob/data")], [5, 0]);
+    ok(&deployment, "--credential bob.pem volume rename data alice/data");
+    ctl(&deployment, "volume limit alice/data --iops 6").failure(2, &["several volumes"]);
+}

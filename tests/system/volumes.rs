@@ -97,6 +97,43 @@ fn a_read_only_volume_takes_no_change_by_any_protocol() {
 }
 
 #[test]
+fn a_renamed_volume_keeps_its_data_and_its_nqn_and_answers_to_its_new_name_over_nbd() {
+    let deployment = with_nbd();
+    let _hazel = deployment.start(Mode::Up);
+    let nqn = json(&deployment, "volume create data --size 4M")["nqn"].take();
+    open(&deployment, "data").write(0..8, 1).unwrap();
+    ctl(&deployment, "volume rename data default").failure(1, &["already"]);
+    wait_for("the host to be gone", || ctl(&deployment, "volume rename data other").status.success());
+    wait_for("it to be served", || json(&deployment, "volume show other")["state"] == "online");
+    assert_eq!(json(&deployment, "volume show other")["nqn"], nqn);
+    open(&deployment, "other").assert_holds(0..8, 1);
+    shell(
+        &deployment,
+        "nbdinfo 'nbd+unix:///other?socket=nbd'; if nbdinfo 'nbd+unix:///data?socket=nbd'; then false; fi",
+    );
+}
+
+#[test]
+fn a_volume_becomes_strict_while_a_host_uses_it() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let _hazel = deployment.start(Mode::Up);
+    let (client, anchor) = (open(&deployment, "default"), deployment.dir.join("trusted/anchor"));
+    // The store also anchors by itself, but only once a second.
+    let anchored_writes = || {
+        let is_anchored = |_: &u64| {
+            let before = std::fs::read(&anchor).unwrap();
+            client.write(0..1, 1).unwrap();
+            std::fs::read(&anchor).unwrap() != before
+        };
+        (0..50).filter(is_anchored).count()
+    };
+    ok(&deployment, "volume set default --strict on");
+    assert_eq!(anchored_writes(), 50);
+    ok(&deployment, "volume set default --strict off");
+    assert!(anchored_writes() < 50);
+}
+
+#[test]
 fn images_go_in_and_out_with_their_holes() {
     for mode in Mode::ALL {
         let deployment = with_nbd();

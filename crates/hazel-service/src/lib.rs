@@ -31,7 +31,7 @@ pub use held_ports::bind_held;
 pub use locked::{lock_buffers, plaintext_budget};
 pub use log::RateLimit;
 pub use owner::create_files_for_owner_of;
-pub use process::{announce, run_command, run_main};
+pub use process::{announce, run_command, run_main, run_service};
 pub use runtime::{WorkerClock, WorkerCount};
 pub use shutdown::Shutdown;
 pub use size::{Size, SizeError};

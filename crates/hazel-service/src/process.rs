@@ -26,18 +26,21 @@ static START_ABANDONED: AtomicBool = AtomicBool::new(false);
 /// SIGHUP, SIGUSR1 and SIGUSR2 are only logged.
 /// The service may open as many files as the hard limit allows. Under systemd, its runtime feeds the watchdog.
 pub fn run_main(program: &str, service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> ExitCode {
+    run_service(service).map_or_else(|failure| failure.report(program), |()| ExitCode::SUCCESS)
+}
+
+/// The same, for a program that reports its failure itself.
+pub fn run_service(service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> Result<(), Failure> {
     match run(service) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) if failure.is_plain() && START_ABANDONED.load(Ordering::Relaxed) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(program),
+        Err(failure) if failure.is_plain() && START_ABANDONED.load(Ordering::Relaxed) => Ok(()),
+        outcome => outcome,
     }
 }
 
 /// Runs a command that ends by itself. Signals keep their usual effect, so an interrupted one is no success.
-pub fn run_command(program: &str, command: impl AsyncFnOnce() -> Result<(), Failure>) -> ExitCode {
+pub fn run_command(command: impl AsyncFnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
     // A command may block on another executor, where it could never yield to have tokio's budget renewed.
     block_on(tokio::task::coop::unconstrained(command()))
-        .map_or_else(|failure| failure.report(program), |()| ExitCode::SUCCESS)
 }
 
 /// Prints a line such as `ready ...` to standard output. A reader that went away is no reason to stop.

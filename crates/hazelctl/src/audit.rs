@@ -40,7 +40,8 @@ impl Read for Trail {
 }
 
 pub(crate) async fn run(target: &Target, json: bool) -> Result<(), Failure> {
-    let broker = target.session(&[Role::Admin]).await?.broker;
+    let broker = target.session(&[Role::Admin]).await?.broker.clone();
+    crate::output::take_stdout();
     let unreadable = |error| Failure::new(error).context("cannot show the audit trail");
     let trail = BufReader::new(Trail { broker, page: io::Cursor::default(), cursor: Vec::new() });
     match show(trail, BufWriter::new(io::stdout().lock()), json) {

@@ -7,12 +7,13 @@ use std::path::{Component, Path, PathBuf};
 use clap::Args;
 use hazel_control::{IdentityConfig, KeySource, Private, Role};
 use hazel_remote::DiskPaths;
-use hazel_service::{Address, Failure, announce, config, files};
+use hazel_service::{Address, Failure, config, files};
 
 use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, SERVICES, TRUSTED, config_name};
 use crate::keys::{self, STORE_KEY};
 use crate::new_files::NewFiles;
 use crate::options::{control_address, daemon_address, usable_address};
+use crate::output::say;
 use crate::session::Target;
 
 /// Ends the name of a config file until the bundle is whole.
@@ -132,13 +133,13 @@ impl Bundle {
         }
         made.keep();
 
-        announce(format_args!(
+        say(format_args!(
             "made kbs, remote and local in {:?}; move each to its machine, and run its daemon there\n\
              note: each has its keys in it until you run `hazelctl move-keys` there",
             self.out
         ));
         if local.kbs.iter().chain(&remote.advertise).any(Address::is_loopback) {
-            announce(
+            say(
                 "warning: the services look for each other on loopback; give --kbs and --remote for separate machines",
             );
         }
@@ -146,12 +147,12 @@ impl Bundle {
             .iter()
             .any(|it| it.attestation != Default::default())
         {
-            announce(
+            say(
                 "note: on other hardware, each machine needs `hazelctl machine update` and a place in the policy",
             );
         }
         let with_keys = key_directory.map(|keys| format!(" and {:?}", keys.0)).unwrap_or_default();
-        announce(format_args!(
+        say(format_args!(
             "warning: {dir:?} no longer starts, but still has every secret; once the machines run, delete it{with_keys}"
         ));
         Ok(())
@@ -190,7 +191,7 @@ fn is_inside(path: &Path) -> bool {
 
 impl Part<'_> {
     fn leave(&self, path: &Path) {
-        announce(format_args!(
+        say(format_args!(
             "note: the machine of {:?} also needs {path:?}, which is not in the deployment",
             self.to
         ));

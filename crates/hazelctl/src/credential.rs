@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 
 use hazel_catalog::{Change, Name};
 use hazel_control::{BrokerError, Fingerprint, Identity, IdentityConfig, PrivateKey, PublicKey, Role};
-use hazel_service::{Failure, announce, files};
+use hazel_service::{Failure, files};
 use nix::unistd::geteuid;
 use zeroize::Zeroizing;
 
 use crate::deployment::SERVICES;
+use crate::output::say;
 use crate::session::{ANYONE, Session, Target};
 
 const MAX_KEY_FILE_LEN: usize = 64 << 10;
@@ -66,8 +67,9 @@ impl Recipient {
         let certificate = session.broker.certify(&public).await.map_err(unfinished)?;
         // All of it fits the block that the file has already, so a full file system cannot stop it now.
         files::append(&path, text(&certificate, &authority, None).as_bytes())?;
+        crate::output::set("credential", path.to_string_lossy());
         if self.public_key.is_some() {
-            announce(format_args!("note: its holder must append the private key to {path:?}"));
+            say(format_args!("note: its holder must append the private key to {path:?}"));
         }
         Ok(path)
     }
@@ -161,7 +163,7 @@ pub(crate) async fn renew(target: &Target, credentials: &[PathBuf]) -> Result<()
             ""
         };
         renewed.map_err(|failure| failure.context(format!("cannot renew {:?}{hint}", files.certificate)))?;
-        announce(format_args!(
+        say(format_args!(
             "renewed {:?}, for {} day(s)",
             files.certificate,
             identity.time_left().as_secs().div_ceil(86_400)

@@ -14,18 +14,18 @@ use hazel_buf::Buf;
 use hazel_core::SECTOR_SIZE;
 use hazel_nvmf::host::{self, Controller, IoQueue, Options};
 use hazel_nvmf::{Nqn, Status};
-use hazel_service::{Failure, announce};
+use hazel_service::Failure;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+
+use crate::output::say;
 
 pub(crate) fn run() -> Result<(), Failure> {
     let dir = tempfile::Builder::new().prefix("hazel-demo-").tempdir()?;
     let disk_path = dir.path().join("hazel/disk.img");
     let mut server = Server::start(dir.path())?;
     let (address, nqn) = server.await_ready()?;
-    announce(format_args!(
-        "Hazel serves a volume on {address}. The adversary owns its disk, {disk_path:?}.\n"
-    ));
+    say(format_args!("Hazel serves a volume on {address}. The adversary owns its disk, {disk_path:?}.\n"));
     let disk = File::options().read(true).write(true).open(&disk_path)?;
     let old_disk = hazel_rt::block_on(async {
         let controller = Controller::connect(address, Options::new(nqn)).await?;
@@ -35,10 +35,10 @@ pub(crate) fn run() -> Result<(), Failure> {
 
     disk.write_all_at(&old_disk, 0)?;
     let refusal = Server::start(dir.path())?.await_refusal()?;
-    announce(format_args!(
+    say(format_args!(
         "Roll back  the whole disk, and restart:  refused, with exit status 3\n           {refusal}"
     ));
-    announce("\nEvery attack was caught.");
+    say("\nEvery attack was caught.");
     Ok(())
 }
 
@@ -131,8 +131,8 @@ impl Stage<'_> {
         {
             return Err(Failure::new("the disk holds plaintext"));
         }
-        announce(format_args!("Write      {texts:?} to sectors 0 to 3"));
-        announce("Search     the disk for that text:       not there");
+        say(format_args!("Write      {texts:?} to sectors 0 to 3"));
+        say("Search     the disk for that text:       not there");
 
         self.disk.write_all_at(&[found[1].bytes[100] ^ 1], found[1].offset + 100)?;
         self.expect_refused("Corrupt    one bit of sector 1:", 1..2).await?;
@@ -143,7 +143,7 @@ impl Stage<'_> {
         self.expect_text("Read       sector 0, beside them:", 0, texts[0]).await?;
 
         let newer = self.write(0, "alice has 0").await?;
-        announce("Write      \"alice has 0\" to sector 0");
+        say("Write      \"alice has 0\" to sector 0");
         self.disk.write_all_at(&found[0].bytes, newer.offset)?;
         self.expect_refused("Replay     the old sector 0:", 0..1).await?;
 
@@ -184,7 +184,7 @@ impl Stage<'_> {
                 Ok(_) => return Err(Failure::new(format!("sector {sector} was read after an attack on it"))),
             }
         }
-        announce(format_args!("{attack:<41}refused, with an NVMe media error"));
+        say(format_args!("{attack:<41}refused, with an NVMe media error"));
         Ok(())
     }
 
@@ -192,7 +192,7 @@ impl Stage<'_> {
         if *self.queue.read(sector, 1).await? != *sector_of(text) {
             return Err(Failure::new(format!("sector {sector} does not hold what was written")));
         }
-        announce(format_args!("{action:<41}{text:?}"));
+        say(format_args!("{action:<41}{text:?}"));
         Ok(())
     }
 }

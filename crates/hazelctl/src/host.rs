@@ -3,19 +3,21 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use hazel_catalog::{Change, Name, Volume};
+use hazel_catalog::{Name, Volume};
+use hazel_client::Gateway;
 use hazel_control::Role;
-use hazel_control::admin::{OpenRequest, Portal};
+use hazel_control::admin::Portal;
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Secret};
-use hazel_service::{Failure, announce, files};
+use hazel_service::{Failure, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
 use crate::handover::{Handover, HostGrant};
-use crate::report::{self, Format};
-use crate::services::{self, Gateway, WORK_TIME, answer};
+use crate::output::{self, say};
+use crate::report;
+
 use crate::session::{Session, Target, key_here};
 
 #[derive(Subcommand)]
@@ -34,7 +36,7 @@ pub(crate) enum Command {
     /// Take a host off the list, so that local.toml decides about it again
     Forget(Host),
     /// Show the hosts of each volume, without their secrets
-    List(Format),
+    List,
 }
 
 #[derive(Args)]
@@ -87,7 +89,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     let mut session = target.session(&[Role::Tenant]).await?;
     let home = session.home(target)?;
     let host = match &command {
-        Command::List(format) => return list(&session, home.as_ref(), *format),
+        Command::List => return list(&session, home.as_ref()),
         Command::Allow { host, .. } | Command::Deny(host) | Command::Forget(host) => host,
     };
     let volume = match &host.volume {
@@ -114,34 +116,32 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
             "each host of this tenant must authenticate, since local.toml names another tenant",
         ));
     }
-    let change =
-        |volume: &Volume| Change::SetHost { volume: volume.id, host: nqn.clone(), rule: rule.clone() };
-    session.apply(volumes.iter().map(change).collect::<Vec<_>>()).await?;
+    session.set_host(&Vec::from_iter(volumes.iter().map(|volume| volume.id)), nqn, rule.as_ref()).await?;
 
     match &rule {
-        None => announce(format_args!("{subject} is off the list")),
+        None => say(format_args!("{subject} is off the list")),
         Some(HostRule::Denied) => {
-            volumes.iter().for_each(|it| announce(format_args!("{} is denied", subject_of(it))))
+            volumes.iter().for_each(|it| say(format_args!("{} is denied", subject_of(it))))
         }
         Some(_) => {}
     }
     if let (Command::Allow { handover, .. }, Some(rule)) = (&command, &rule) {
-        let grant = HostGrant { name: nqn, rule, subsystem: crate::attach::nqn(&volume) };
+        let grant = HostGrant { name: nqn, rule, subsystem: hazel_client::nqn(&volume) };
         let portals = portals(target, &session, &volume, home.is_some()).await?;
         print_options(target, handover, &grant, &subject, &portals)?;
     }
     let is_configured = home.as_ref().is_some_and(|local| local.allowed_hosts.contains(&host.nqn));
     if rule == Some(HostRule::Denied) && old.is_none() && !is_configured {
-        announce("note: it was not on the list; `hazelctl host list` shows the names that are");
+        say("note: it was not on the list; `hazelctl host list` shows the names that are");
     }
-    let serves_any_host = services::enforce(target, &session.identity).await?;
+    let serves_any_host = session.enforce().await?;
     if serves_any_host.is_none() {
-        announce(
+        say(
             "note: no hazel-local runs here; one that runs elsewhere applies this within 2 s of reaching hazel-kbs",
         );
     }
     if home.is_some_and(|local| serves_any_host.unwrap_or(local.allow_any_host)) {
-        announce("warning: any host is allowed, so one that has a rule gets past it by giving another name");
+        say("warning: any host is allowed, so one that has a rule gets past it by giving another name");
     }
     Ok(())
 }
@@ -153,15 +153,9 @@ async fn portals(
     volume: &Volume,
     is_at_home: bool,
 ) -> Result<Vec<Portal>, Failure> {
-    if target.gateway.is_some() {
-        let (request, mut gateway) = (
-            OpenRequest { volume_id: volume.id.to_string(), accept_loss: false },
-            Gateway::needed(target, &session.identity)?.client(),
-        );
-        return Ok(answer(WORK_TIME, gateway.open(request))
-            .await
-            .map(|opened| opened.portals)
-            .unwrap_or_default());
+    if let Some(address) = &target.gateway {
+        let opened = Gateway::at(address, &session.identity).open(volume, false).await;
+        return Ok(opened.map(|opened| opened.portals).unwrap_or_default());
     }
     match target.optional_deployment()?.map(|deployment| deployment.local()).transpose()?.flatten() {
         Some(local) => Ok(local.portals(is_at_home).await),
@@ -181,26 +175,26 @@ fn print_options(
     let shown = if portals.is_empty() { &anywhere } else { portals };
     let instructions = handover.instruct(target, grant, shown)?;
     if instructions.prepare.is_empty() {
-        announce(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
+        say(format_args!("{subject} is allowed. Add these options to its `nvme connect` command:"));
     } else {
-        announce(format_args!("{subject} is allowed. As root there, run"));
-        instructions.prepare.iter().for_each(|words| announce(report::command(words)));
-        announce("and add these options to its `nvme connect` command:");
+        say(format_args!("{subject} is allowed. As root there, run"));
+        instructions.prepare.iter().for_each(|words| say(report::command(words)));
+        say("and add these options to its `nvme connect` command:");
     }
     for (Portal { transport, host, port, needs_tls }, options) in shown.iter().zip(&*instructions.options) {
         if shown.len() > 1 {
-            announce(report::plain(&format!("for -t {transport} -a {host} -s {port},")));
+            say(report::plain(&format!("for -t {transport} -a {host} -s {port},")));
         }
         let tls = if *needs_tls && grant.rule.credentials().is_some() { " --tls" } else { "" };
-        announce(format_args!("{}{tls}", *Zeroizing::new(report::command(options))));
+        say(format_args!("{}{tls}", *Zeroizing::new(report::command(options))));
     }
-    instructions.notes.iter().chain(&kernel_warning(grant.rule)).for_each(announce);
+    instructions.notes.iter().chain(&kernel_warning(grant.rule)).for_each(say);
     if portals.is_empty() {
-        announce(
+        say(
             "note: `hazelctl attach VOLUME --host NQN` gives the whole command, also for loopback or plaintext",
         );
     } else if grant.rule.credentials().is_none() && portals.iter().any(|portal| portal.needs_tls) {
-        announce(
+        say(
             "warning: without secrets it cannot use TLS, so off loopback it is refused unless local.toml has allow_plaintext = true",
         );
     }
@@ -228,7 +222,7 @@ pub(crate) fn kernel_warning(rule: &HostRule) -> Option<String> {
     (rule.credentials().is_some() && hazel_rt::kernel_is_before(6, 2)).then(|| warning.into())
 }
 
-fn list(session: &Session, home: Option<&hazel_local::Config>, format: Format) -> Result<(), Failure> {
+fn list(session: &Session, home: Option<&hazel_local::Config>) -> Result<(), Failure> {
     let mut listing =
         Listing { hosts: Vec::new(), allow_any_host: home.is_some_and(|local| local.allow_any_host) };
     for Volume { name, hosts, .. } in &session.view.volumes {
@@ -241,14 +235,14 @@ fn list(session: &Session, home: Option<&hazel_local::Config>, format: Format) -
             configured: !hosts.contains_key(nqn),
         }));
     }
-    if format.json {
-        return report::print_json(&listing);
+    if output::is_json() {
+        return output::print_json(&listing);
     }
     for Entry { volume, nqn, rule, configured } in &listing.hosts {
         let source = if *configured { ", in local.toml" } else { "" };
-        announce(format_args!("volume {volume:?}: host {nqn:?} is {rule}{source}"));
+        say(format_args!("volume {volume:?}: host {nqn:?} is {rule}{source}"));
     }
-    announce(match home {
+    say(match home {
         Some(local) if local.allow_any_host => "by local.toml, any other host is served on every address",
         Some(local) if local.open_on_loopback => "by local.toml, any other host is served only on loopback",
         Some(_) => "by local.toml, any other host is refused",

@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::{Args, Subcommand, ValueEnum};
 use hazel_catalog::{Change, Name};
 use hazel_control::{AttesterConfig, Identity, IdentityConfig, KeySource, PrivateKey, Role};
-use hazel_service::{Address, Failure, announce, config};
+use hazel_service::{Address, Failure, config};
 use serde::Serialize;
 
 use crate::credential::Recipient;
@@ -14,8 +14,9 @@ use crate::hardware::{self, Hardware};
 use crate::keys::{self, STORE_KEY};
 use crate::new_files::NewFiles;
 use crate::options::{control_address, daemon_address, dialled, usable_address};
-use crate::report::{self, Format};
-use crate::services;
+use crate::output::say;
+use crate::report;
+
 use crate::session::{Session, Target};
 
 #[derive(Subcommand)]
@@ -28,7 +29,7 @@ pub(crate) enum Command {
     /// Shut a service or an admin out for good
     Revoke { name: Name },
     /// Show the services and admins
-    List(Format),
+    List,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -74,14 +75,13 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     match command {
         Command::Enrol(enrolment) => enrolment.carry_out(target, &mut admin).await,
         Command::Update => update(target).await,
-        Command::List(format) => list(&admin, format),
+        Command::List => list(&admin),
         Command::Revoke { name } => {
-            admin.apply([Change::RevokeMachine { name: name.clone() }]).await?;
-            announce(format_args!(
+            admin.revoke_machine(&name).await?;
+            say(format_args!(
                 "machine {name:?} is revoked; services that reach hazel-kbs refuse it within 2 s"
             ));
-            // The gateway that was asked may be the one that is shut out.
-            drop(services::enforce(target, &admin.identity).await);
+
             Ok(())
         }
     }
@@ -128,7 +128,7 @@ impl Enrolment {
                 )?;
                 let change = |key| Change::Enrol { machine: hazel_catalog::Machine { key, ..template } };
                 let file = self.recipient.issue(admin, name, change).await?;
-                announce(format_args!("enrolled admin {name:?}; its credential is {file:?}"));
+                say(format_args!("enrolled admin {name:?}; its credential is {file:?}"));
                 return Ok(());
             }
         };
@@ -157,17 +157,15 @@ impl Enrolment {
         }
         let peer = enrolled?.as_peer()?;
         made.keep();
-        announce(format_args!(
-            "enrolled machine {name:?}; start it with `hazel-{role} --config` and {file:?}"
-        ));
+        say(format_args!("enrolled machine {name:?}; start it with `hazel-{role} --config` and {file:?}"));
         if files.machine_key.is_none() {
-            announce(format_args!(
+            say(format_args!(
                 "note: it has its keys in it until you run `{}` on its machine",
                 keys::move_command(dir)
             ));
         }
         if let Err(cause) = admin.view.trust.admit(&peer) {
-            announce(format_args!("warning: {}; see `hazelctl policy`", hazel_service::Causes(&cause)));
+            say(format_args!("warning: {}; see `hazelctl policy`", hazel_service::Causes(&cause)));
         }
         Ok(())
     }
@@ -245,7 +243,7 @@ async fn update(target: &Target) -> Result<(), Failure> {
             .machine(key)
             .ok_or_else(|| Failure::new(format!("this hazel-{role} is not enrolled")))?;
         let machine = hardware::machine(known.name.clone(), role, key, &files.attestation)?;
-        announce(format_args!("machine {:?}: {}", machine.name, identity.attestation()));
+        say(format_args!("machine {:?}: {}", machine.name, identity.attestation()));
         let is_new = machine.attestation_key != known.attestation_key;
         let owner = if is_new { owner_if_needed(target, role).await? } else { None };
         let author = owner.as_ref().unwrap_or(admin);
@@ -255,7 +253,7 @@ async fn update(target: &Target) -> Result<(), Failure> {
         author.renew(&identity).await?;
         identity.set_trust(&admin.view.trust)?;
     }
-    announce("note: restart the services for this to take hold");
+    say("note: restart the services for this to take hold");
     Ok(())
 }
 
@@ -269,7 +267,7 @@ struct Entry<'a> {
     revoked: bool,
 }
 
-fn list(admin: &Session, format: Format) -> Result<(), Failure> {
+fn list(admin: &Session) -> Result<(), Failure> {
     let machines = admin.view.machines.iter().map(|it| Entry {
         name: &it.name,
         role: it.role,
@@ -279,7 +277,6 @@ fn list(admin: &Session, format: Format) -> Result<(), Failure> {
         revoked: it.revoked,
     });
     report::list(
-        format,
         "machines",
         &machines.collect::<Vec<_>>(),
         ["NAME", "ROLE", "KEY", "TPM", "ADDRESS", "STATE"],

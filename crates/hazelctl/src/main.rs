@@ -18,6 +18,7 @@ mod machine;
 mod manual;
 mod new_files;
 mod options;
+mod output;
 mod policy;
 mod report;
 mod salvage;
@@ -36,9 +37,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use hazel_catalog::Name;
-use hazel_service::{Failure, Size, run_command, run_main};
+use hazel_service::{Failure, run_command, run_service};
 use options::Options;
-use report::Format;
+
 use session::Target;
 
 const PROGRAM: &str = "hazelctl";
@@ -51,6 +52,9 @@ struct Arguments {
     command: Command,
     #[command(flatten)]
     target: Target,
+    /// Print JSON, and a failure as JSON on standard error
+    #[arg(long, global = true)]
+    json: bool,
 }
 
 #[derive(Subcommand)]
@@ -67,7 +71,7 @@ enum Task {
     /// Make a deployment with one volume, without starting it; with --broker, it joins a broker elsewhere
     Init(Box<Options>),
     /// Show the services, disks, volumes and hosts; exit with 1 unless all are up, or with 3 if a disk is refused
-    Status(Format),
+    Status,
     /// Show each volume's rates and latency, again and again
     Top(top::Top),
     /// Make, change, copy and delete volumes
@@ -100,9 +104,7 @@ enum Task {
         volume: Option<Name>,
         /// The most to read in a second
         #[arg(long, default_value = "200M", value_name = "SIZE", value_parser = scrub::parse_rate)]
-        rate: Size,
-        #[command(flatten)]
-        format: Format,
+        rate: std::num::NonZero<u64>,
     },
     /// Show what a refused disk still holds and, once confirmed, accept that as the latest
     Salvage(salvage::Salvage),
@@ -133,11 +135,11 @@ enum Task {
         credentials: Vec<PathBuf>,
     },
     /// Show what the broker has given out, changed and refused, oldest first
-    Audit(Format),
+    Audit,
     /// Check this machine, and the deployment if one is named, and say how to fix what is wrong
-    Doctor(Format),
+    Doctor,
     /// Check and time each cipher that this machine has; exit with 1 if one fails
-    Selftest(Format),
+    Selftest,
     /// Attack a temporary deployment, and show how each attack is caught
     Demo,
     /// Write man pages and shell completions under a directory such as /usr/local/share
@@ -149,7 +151,7 @@ impl Task {
     async fn run(self, target: &Target) -> Result<(), Failure> {
         match self {
             Self::Init(options) => init::run(&options, target).await,
-            Self::Status(format) => status::run(target, format).await,
+            Self::Status => status::run(target).await,
             Self::Top(top) => top.run(target).await,
             Self::Volume(command) => volume::run(target, command).await,
             Self::Attach(attach) => attach.run(target).await,
@@ -160,9 +162,7 @@ impl Task {
             Self::Machine(command) => machine::run(target, command).await,
             Self::Policy(command) => policy::run(target, command).await,
             Self::Bundle(bundle) => bundle.run(target),
-            Self::Scrub { volume, rate, format } => {
-                scrub::run(target, volume.as_ref(), rate, format.json).await
-            }
+            Self::Scrub { volume, rate } => scrub::run(target, volume.as_ref(), rate).await,
             Self::Salvage(options) => salvage::run(target, &options).await,
             Self::Backup { options, retire_older } => backup::create(target.dir()?, &options, retire_older),
             Self::Restore { options, store_key_lost, keys } => {
@@ -170,9 +170,9 @@ impl Task {
             }
             Self::MoveKeys(command) => command.run(target),
             Self::Renew { credentials } => credential::renew(target, &credentials).await,
-            Self::Audit(format) => audit::run(target, format.json).await,
-            Self::Doctor(format) => doctor::run(target.dir.as_deref(), format.json),
-            Self::Selftest(format) => selftest::run(format.json),
+            Self::Audit => audit::run(target, output::is_json()).await,
+            Self::Doctor => doctor::run(target.dir.as_deref(), output::is_json()),
+            Self::Selftest => selftest::run(output::is_json()),
             Self::Demo => demo::run(),
             Self::Manual { share } => manual::write(Arguments::command(), &share),
         }
@@ -180,15 +180,27 @@ impl Task {
 }
 
 fn main() -> ExitCode {
-    let matches = options::with_any_names(Arguments::command()).get_matches();
-    let Arguments { command, target } =
-        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    match command {
-        Command::Up(options) => {
-            run_main(PROGRAM, async |shutdown| up::run(&options, &target, &shutdown).await)
+    let matches = options::with_any_names(Arguments::command()).try_get_matches();
+    let Arguments { command, target, json } = match matches.and_then(|it| Arguments::from_arg_matches(&it)) {
+        Ok(arguments) => arguments,
+        Err(error) if error.use_stderr() && std::env::args_os().any(|word| word == "--json") => {
+            let text = error.to_string();
+            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            return output::report(&Failure::usage(Vec::from_iter(cause.split_whitespace()).join(" ")), true);
         }
-        Command::Task(task) => run_command(PROGRAM, async || task.run(&target).await),
-    }
+        Err(error) => error.exit(),
+    };
+    let outcome = match command {
+        // It runs until it is stopped, so it has no result, and its lines cannot wait for one.
+        Command::Up(options) => run_service(async |shutdown| up::run(&options, &target, &shutdown).await),
+        Command::Task(task) => {
+            if json {
+                output::use_json();
+            }
+            run_command(async || task.run(&target).await.and_then(|()| output::finish()))
+        }
+    };
+    outcome.map_or_else(|failure| output::report(&failure, json), |()| ExitCode::SUCCESS)
 }
 
 #[cfg(test)]

@@ -3,21 +3,21 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use hazel_catalog::Change;
+
 use hazel_control::{Identity, Policy, Role};
-use hazel_service::{Causes, Failure, announce, config};
+use hazel_service::{Causes, Failure, config};
 
 use crate::deployment::SERVICES;
-use crate::report::{self, Format};
+use crate::hardware;
+use crate::output::{self, say};
 use crate::session::{ANYONE, Session, Target};
-use crate::{hardware, services};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Print the policy: the deployment's for an admin, and its own for a tenant
-    Show(Format),
+    Show,
     /// Print a policy that accepts what this machine's services run now
-    Measure(Format),
+    Measure,
     /// Replace the policy
     Set {
         file: PathBuf,
@@ -29,28 +29,28 @@ pub(crate) enum Command {
 
 pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
     match command {
-        Command::Show(format) => {
+        Command::Show => {
             let session = target.session(ANYONE).await?;
-            print(session.tenant().map_or(&session.view.trust.policy, |tenant| &tenant.policy), format)
+            print(session.tenant().map_or(&session.view.trust.policy, |tenant| &tenant.policy))
         }
-        Command::Measure(format) => {
+        Command::Measure => {
             let mut policy = Policy::default();
             for role in SERVICES {
                 if let Some(files) = target.deployment()?.identity(role)? {
                     policy.add(role, hardware::measure(&files.attestation)?.to_rule());
                 }
             }
-            print(&policy, format)
+            print(&policy)
         }
         Command::Set { file, force } => set(target, &file, force).await,
     }
 }
 
-fn print(policy: &Policy, format: Format) -> Result<(), Failure> {
-    if format.json {
-        return report::print_json(policy);
+fn print(policy: &Policy) -> Result<(), Failure> {
+    if output::is_json() {
+        return output::print_json(policy);
     }
-    announce(config::to_text(policy)?.trim_end());
+    say(config::to_text(policy)?.trim_end());
     Ok(())
 }
 
@@ -59,13 +59,12 @@ async fn set(target: &Target, file: &Path, force: bool) -> Result<(), Failure> {
     if !force && session.identity.role() == Role::Admin {
         check_nobody_is_locked_out(target, &session, &policy)?;
     }
-    session.apply([Change::SetPolicy { policy: policy.clone() }]).await?;
-    announce("the policy is stored; services that reach hazel-kbs follow it within 2 s");
+    session.set_policy(policy.clone()).await?;
+    say("the policy is stored; services that reach hazel-kbs follow it within 2 s");
     for role in SERVICES.into_iter().filter(|&role| policy.accepts_unattested(role)) {
-        announce(format_args!("note: it accepts hazel-{role} unattested"));
+        say(format_args!("note: it accepts hazel-{role} unattested"));
     }
-    // The gateway that is asked may be one that is now refused.
-    drop(services::enforce(target, &session.identity).await);
+
     Ok(())
 }
 

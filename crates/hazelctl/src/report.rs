@@ -7,29 +7,23 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
 use hazel_catalog::Limits;
-use hazel_service::{Failure, announce};
+use hazel_service::Failure;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-#[derive(clap::Args, Clone, Copy)]
-pub(crate) struct Format {
-    /// Print JSON
-    #[arg(long)]
-    pub(crate) json: bool,
-}
+use crate::output::{self, say};
 
 /// Prints entries as JSON under `key`, or as a table.
 pub(crate) fn list<T: Serialize, const N: usize>(
-    format: Format,
     key: &str,
     entries: &[T],
     headings: [&str; N],
     row: impl Fn(&T) -> [String; N],
 ) -> Result<(), Failure> {
-    if format.json {
-        return print_json(&std::collections::BTreeMap::from([(key, entries)]));
+    if output::is_json() {
+        return output::print_json(&std::collections::BTreeMap::from([(key, entries)]));
     }
-    announce(table(headings, entries.iter().map(row)));
+    say(table(headings, entries.iter().map(row)));
     Ok(())
 }
 
@@ -107,11 +101,6 @@ pub(crate) fn confirm(purpose: impl Display) -> std::io::Result<bool> {
 
 pub(crate) fn names(names: &[impl AsRef<str>]) -> String {
     or_dash((!names.is_empty()).then(|| names.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(",")))
-}
-
-pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Failure> {
-    announce(serde_json::to_string_pretty(value)?);
-    Ok(())
 }
 
 /// A number of bytes, rounded for people.

@@ -11,13 +11,14 @@ use hazel_core::{DeviceId, Protection, SECTOR_SIZE, SoftwareCipher, Stripes};
 use hazel_kbs::Kbs;
 use hazel_local::KeyRing;
 use hazel_remote::{DiskFile, DiskPaths, Examined};
-use hazel_service::{Failure, announce};
+use hazel_service::Failure;
 use hazel_store::{Salvaged, Verdict};
 use serde::Serialize;
 
 use crate::deployment;
 use crate::disk::{self, Owner};
-use crate::report::{self, Format};
+use crate::output::{self, say};
+use crate::report;
 use crate::session::{Session, Target};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
@@ -62,12 +63,10 @@ pub(crate) struct Salvage {
     /// Confirm without being asked
     #[arg(long, short)]
     yes: bool,
-    #[command(flatten)]
-    format: Format,
 }
 
 pub(crate) async fn run(target: &Target, options: &Salvage) -> Result<(), Failure> {
-    let (dir, json) = (target.deployment()?.dir, options.format.json);
+    let (dir, json) = (target.deployment()?.dir, output::is_json());
     // Its credential may be one that only this user can read.
     let admin = target.identity(&[Role::Admin]);
     deployment::become_owner(dir)?;
@@ -79,7 +78,7 @@ pub(crate) async fn run(target: &Target, options: &Salvage) -> Result<(), Failur
     let admin = async { target.session_as(admin?).await }.await;
     let report = hazel_rt::block_on(options.salvage(target, &owner, admin))??;
     if json {
-        report::print_json(&report)?;
+        output::print_json(&report)?;
     }
     if report.needed && !report.salvaged {
         return Err(Failure::tampering(
@@ -90,7 +89,7 @@ pub(crate) async fn run(target: &Target, options: &Salvage) -> Result<(), Failur
         owner.rescan().await?;
     }
     if !json {
-        announce(if report.salvaged {
+        say(if report.salvaged {
             "The disk is salvaged and can be started. Check its file systems before use."
         } else {
             "There is nothing to salvage."
@@ -191,11 +190,11 @@ impl Salvage {
         };
         let mut report =
             Report { problem, volumes, needed: went_back || examined.salvage.is_needed(), salvaged: false };
-        if !self.format.json {
+        if !output::is_json() {
             report.print();
         }
         if report.needed
-            && (self.yes || (!self.format.json && report::confirm("accept this state as the latest")?))
+            && (self.yes || (!output::is_json() && report::confirm("accept this state as the latest")?))
         {
             let run = admin?.broker.witness(device, Occasion::Salvage, mark).await?.run;
             examined.commit(run, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()).await?;
@@ -237,42 +236,38 @@ fn in_volume(ranges: Vec<Range<u64>>, stripes: Stripes, member: usize) -> Vec<Sp
 impl Report {
     fn print(&self) {
         match &self.problem {
-            None => announce("The disk matches its anchor, so it is the latest."),
-            Some(problem) => announce(format_args!(
+            None => say("The disk matches its anchor, so it is the latest."),
+            Some(problem) => say(format_args!(
                 "The disk cannot be proved fresh: {problem}.\nAny sector may be older than its last write, or read as zeroes although it was written."
             )),
         }
         for Volume { name, authentic, keyless, rescued, lost, .. } in &self.volumes {
             let Some(authentic) = authentic else {
-                announce(format_args!(
+                say(format_args!(
                     "volume {name:?} has no protection, or no key on this machine, so nothing in it is checked"
                 ));
                 continue;
             };
-            announce(format_args!("volume {name:?}: {} are authentic", report::bytes(*authentic)));
+            say(format_args!("volume {name:?}: {} are authentic", report::bytes(*authentic)));
             if *keyless > 0 {
                 let bytes = report::bytes(*keyless);
-                announce(format_args!(
-                    "  {bytes} are left as they are: their key can only be in a later backup"
-                ));
+                say(format_args!("  {bytes} are left as they are: their key can only be in a later backup"));
             }
             print_spans("are authentic, but may be older than the rest", rescued);
             print_spans("cannot be authenticated, and are lost until rewritten", lost);
         }
         if self.needed {
-            announce(
-                "Salvaging replaces the anchor for good, so a newer copy of the disk would then be refused.",
-            );
+            say("Salvaging replaces the anchor for good, so a newer copy of the disk would then be refused.");
         }
     }
 }
 
 fn print_spans(meaning: &str, spans: &[Span]) {
-    announce(format_args!("  {} {meaning}", report::bytes(spans.iter().map(|span| span.length).sum())));
+    say(format_args!("  {} {meaning}", report::bytes(spans.iter().map(|span| span.length).sum())));
     for Span { offset, length } in spans.iter().take(SHOWN_RANGES) {
-        announce(format_args!("    {}", report::range(&(*offset..offset + length))));
+        say(format_args!("    {}", report::range(&(*offset..offset + length))));
     }
     if spans.len() > SHOWN_RANGES {
-        announce(format_args!("    and {} more ranges, which --json lists", spans.len() - SHOWN_RANGES));
+        say(format_args!("    and {} more ranges, which --json lists", spans.len() - SHOWN_RANGES));
     }
 }

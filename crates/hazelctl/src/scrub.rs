@@ -1,23 +1,16 @@
 //! `hazelctl scrub`: verifies every written sector and all metadata of a running deployment.
 
-use std::time::Duration;
+use std::num::NonZero;
 
-use hazel_catalog::Name;
-use hazel_control::Role;
-use hazel_control::admin::{Cause, DamagedRange, ScrubRequest, VolumeStatus};
+use hazel_catalog::{Name, Refusal};
+use hazel_client::{Damaged, Scrubbed};
 use hazel_core::SECTOR_SIZE;
-use hazel_service::{Failure, Size, announce};
+use hazel_service::{Failure, Size};
 use serde::Serialize;
-use tokio::time::Instant;
 
-use crate::report;
-use crate::services::{Gateway, answer};
+use crate::output::{self, say};
 use crate::session::Target;
-
-/// Each search reads the whole journal, so after these, a sector that only it could show stale counts as forged.
-const JOURNAL_SEARCHES: u32 = 32;
-/// The last step reads all of a disk's metadata.
-const STEP_TIME: Duration = Duration::from_secs(3600);
+use crate::{report, services};
 
 #[derive(Serialize)]
 struct Report {
@@ -34,43 +27,27 @@ struct Skipped {
     problem: String,
 }
 
-#[derive(Default, Serialize)]
-struct Scrubbed {
-    name: String,
-    id: String,
-    checked: u64,
-    damaged: Vec<Damaged>,
-    damaged_metadata: u64,
-}
-
-#[derive(Serialize)]
-struct Damaged {
-    offset: u64,
-    length: u64,
-    cause: &'static str,
-}
-
-pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: Size, json: bool) -> Result<(), Failure> {
-    let gateway = Gateway::needed(target, &crate::status::operator(target, Role::Local)?)?;
-    let status = gateway.status(false).await;
-    let mut status = status.map_err(|problem| {
-        Failure::new(format!("a scrub needs hazel-local, but {problem}; start the deployment first"))
+pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: NonZero<u64>) -> Result<(), Failure> {
+    let (gateway, json) = (services::operators_gateway(target)?, output::is_json());
+    let mut status = gateway.status(false).await.map_err(|problem| {
+        Refusal::unavailable(format!("a scrub needs hazel-local, but {problem}; start the deployment first"))
     })?;
-    status
-        .volumes
-        .retain(|volume| only.is_none_or(|name| [&*volume.name, &*volume.id].contains(&name.as_str())));
+    status.volumes.retain(|volume| {
+        let full_name = format!("{}/{}", volume.tenant, volume.name);
+        only.is_none_or(|name| [&*volume.name, &*volume.id, &*full_name].contains(&name.as_str()))
+    });
     if status.volumes.is_empty() {
         let which = only.map(|name| format!(" {name:?}")).unwrap_or_default();
-        return Err(Failure::new(format!(
+        return Err(Refusal::not_found(format!(
             "hazel-local has no volume{which} to scrub; only attached ones can be"
-        )));
+        ))
+        .into());
     }
     let (mut volumes, mut skipped) = (Vec::new(), Vec::new());
     let is_refused = status.volumes.iter().any(|volume| volume.is_refused);
     for volume in status.volumes {
-        let mut scrubbed =
-            Scrubbed { name: volume.name.clone(), id: volume.id.clone(), ..Scrubbed::default() };
-        let outcome = scrubbed.scrub(&gateway, volume, rate).await;
+        let bar = report::progress(&volume.name, volume.allocated)?;
+        let (scrubbed, outcome) = gateway.scrub(&volume, rate, move |done| bar.set_position(done)).await;
         if let Err(failure) = &outcome {
             skipped.push(Skipped {
                 name: scrubbed.name.clone(),
@@ -80,7 +57,7 @@ pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: Size, json: 
         }
         if outcome.is_ok() || scrubbed.is_damaged() {
             if !json {
-                scrubbed.print();
+                print(&scrubbed);
             }
             volumes.push(scrubbed);
         }
@@ -90,7 +67,7 @@ pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: Size, json: 
     let findings: Vec<_> =
         is_damaged.then(|| "the scrub found damage".into()).into_iter().chain(skips).collect();
     if json {
-        report::print_json(&Report { clean: findings.is_empty(), volumes, skipped })?;
+        output::print_json(&Report { clean: findings.is_empty(), volumes, skipped })?;
     }
     match findings.join("; ") {
         findings if findings.is_empty() => Ok(()),
@@ -99,70 +76,23 @@ pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: Size, json: 
     }
 }
 
-pub(crate) fn parse_rate(text: &str) -> Result<Size, Box<dyn std::error::Error + Send + Sync>> {
-    let rate: Size = text.trim_end_matches("/s").parse()?;
-    if rate.bytes() < SECTOR_SIZE as u64 {
-        Err("the rate must be at least 4K a second".into())
-    } else {
-        Ok(rate)
-    }
+pub(crate) fn parse_rate(text: &str) -> Result<NonZero<u64>, Box<dyn std::error::Error + Send + Sync>> {
+    let rate = NonZero::new(text.trim_end_matches("/s").parse::<Size>()?.bytes());
+    Ok(rate.filter(|rate| rate.get() >= SECTOR_SIZE as u64).ok_or("the rate must be at least 4K a second")?)
 }
 
-impl Scrubbed {
-    async fn scrub(&mut self, gateway: &Gateway, volume: VolumeStatus, rate: Size) -> Result<(), Failure> {
-        if let Some(problem) = volume.problem {
-            return Err(Failure::new(problem));
-        }
-        let bar = report::progress(&volume.name, volume.allocated)?;
-        let (mut next, mut journal_searches) = (Some(0), JOURNAL_SEARCHES);
-        while let Some(offset) = next {
-            let started = Instant::now();
-            let request = ScrubRequest { volume_id: self.id.clone(), offset, journal_searches };
-            let step = answer(STEP_TIME, gateway.client().scrub(request)).await?;
-            (next, journal_searches) = (step.next_offset, step.journal_searches_left);
-            self.checked += step.checked;
-            self.damaged_metadata += step.damaged_metadata;
-            step.damaged.iter().for_each(|range| self.add(range));
-            bar.inc(step.passed);
-            tokio::time::sleep_until(
-                started + Duration::from_secs_f64(step.checked as f64 / rate.bytes() as f64),
-            )
-            .await;
-        }
-        Ok(())
+fn print(Scrubbed { name, checked, damaged, damaged_metadata, .. }: &Scrubbed) {
+    say(format_args!(
+        "volume {name:?}: {} checked, {} damaged range(s)",
+        report::bytes(*checked),
+        damaged.len()
+    ));
+    for Damaged { offset, length, cause } in damaged {
+        say(format_args!("  {cause:<10}  {}", report::range(&(*offset..offset + length))));
     }
-
-    fn is_damaged(&self) -> bool {
-        !self.damaged.is_empty() || self.damaged_metadata > 0
-    }
-    fn add(&mut self, range: &DamagedRange) {
-        let cause = match range.cause() {
-            Cause::Forged => "forged",
-            Cause::Stale => "stale",
-            Cause::Unreadable => "unreadable",
-            Cause::Lost => "lost",
-            Cause::NoKey => "keyless",
-            Cause::Unspecified => "unknown",
-        };
-        match self.damaged.last_mut() {
-            Some(last) if last.cause == cause && last.offset + last.length == range.offset => {
-                last.length += range.length
-            }
-            _ => self.damaged.push(Damaged { offset: range.offset, length: range.length, cause }),
-        }
-    }
-
-    fn print(&self) {
-        let (name, checked, count) = (&self.name, report::bytes(self.checked), self.damaged.len());
-        announce(format_args!("volume {name:?}: {checked} checked, {count} damaged range(s)"));
-        for Damaged { offset, length, cause } in &self.damaged {
-            announce(format_args!("  {cause:<10}  {}", report::range(&(*offset..offset + length))));
-        }
-        if self.damaged_metadata > 0 {
-            let count = self.damaged_metadata;
-            announce(format_args!(
-                "  {count} block(s) of metadata were damaged; all that memory still held are rewritten"
-            ));
-        }
+    if *damaged_metadata > 0 {
+        say(format_args!(
+            "  {damaged_metadata} block(s) of metadata were damaged; all that memory still held are rewritten"
+        ));
     }
 }

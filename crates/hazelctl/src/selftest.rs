@@ -8,9 +8,10 @@ use hazel_core::{
     Cipher, Key, KeyId, MAX_TRANSFER, Nonce, OpenJob, SECTOR_SIZE, SoftwareCipher, Tag, Version,
 };
 use hazel_doca::{Doca, HybridCipher};
-use hazel_service::{Failure, announce};
+use hazel_service::Failure;
 use serde::Serialize;
 
+use crate::output::{self, say};
 use crate::report;
 
 /// Requests of the largest size in flight at once, which is enough to fill an accelerator's queue.
@@ -63,7 +64,7 @@ pub(crate) fn run(json: bool) -> Result<(), Failure> {
     let failed: Vec<_> =
         ciphers.iter().filter(|it| it.state == State::Failed).map(|it| it.name.clone()).collect();
     if json {
-        report::print_json(&Selftest { passed: failed.is_empty(), ciphers })?;
+        output::print_json(&Selftest { passed: failed.is_empty(), ciphers })?;
     } else {
         ciphers.iter().for_each(Entry::print);
     }
@@ -89,7 +90,7 @@ impl Entry {
         let (name, detail) = (&self.name, self.detail.as_deref().unwrap_or("on the CPU"));
         let [seal, open] =
             [self.seal_bytes_per_second, self.open_bytes_per_second].map(|it| report::bytes(it.unwrap_or(0)));
-        announce(match self.state {
+        say(match self.state {
             State::Passed => {
                 format!("{name}: passed; one thread seals {seal}/s and opens {open}/s ({detail})")
             }

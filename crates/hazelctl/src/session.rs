@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use hazel_catalog::{Change, Name, View, Volume};
+use hazel_catalog::Name;
+use hazel_client::Client;
 use hazel_control::{
     AttesterConfig, Broker, BrokerError, Fingerprint, Identity, IdentityConfig, Policy, Role, Trust,
 };
@@ -39,6 +40,9 @@ pub(crate) struct Target {
 /// For commands that show an admin all, and a tenant its own.
 pub(crate) const ANYONE: &[Role] = &[Role::Admin, Role::Tenant];
 
+/// Those who may ask how a deployment is, best first. A machine with no person's credential asks in a service's name.
+pub(crate) const ASKERS: &[Role] = &[Role::Admin, Role::Tenant, Role::Local, Role::Remote];
+
 impl Target {
     pub(crate) fn dir(&self) -> Result<&Path, Failure> {
         self.dir
@@ -68,6 +72,14 @@ impl Target {
             identity.set_trust(&Trust { policy: config::load::<Policy>(file)?, ..Trust::default() })?;
         }
         Ok(identity)
+    }
+
+    /// The identity to ask one of this machine's services with. Its own sees all that it has.
+    pub(crate) fn operator(&self, service: Role) -> Result<Identity, Failure> {
+        match self.credential.is_some() || self.gateway.is_some() {
+            true => self.identity(ASKERS),
+            false => self.identity(&[Role::Admin, service]),
+        }
     }
 
     fn identity_files(&self, roles: &[Role]) -> Result<IdentityConfig, Failure> {
@@ -105,6 +117,12 @@ impl Target {
     }
 
     async fn connect(&self, identity: &Identity) -> Result<Session, Failure> {
+        let (Session { client, silence }, target) = (self.reach_broker(identity).await?, self.clone());
+        let client = client.finding_gateway(move |identity| crate::services::find_gateway(&target, identity));
+        Ok(Session { client, silence })
+    }
+
+    async fn reach_broker(&self, identity: &Identity) -> Result<Session, Failure> {
         let mut addresses = self.broker.clone();
         if addresses.is_empty() {
             if self.dir.is_none() {
@@ -117,8 +135,7 @@ impl Target {
                 None => addresses = self.deployment()?.brokers()?,
             }
         }
-        identity.check_usable()?;
-        Ok(Session::over(Broker::remote(&addresses, identity)?, identity).await?)
+        Ok(Session { client: Client::connect(&addresses, identity).await?, silence: None })
     }
 
     async fn connect_here(&self, kbs: &hazel_kbs::Config, identity: &Identity) -> Result<Session, Failure> {
@@ -128,7 +145,7 @@ impl Target {
             Ok(session) => return Ok(session),
             Err(error @ BrokerError::Denied(_)) => return Err(error.into()),
             Err(error @ BrokerError::Refused(_)) if self.policy.is_some() => return Err(error.into()),
-            Err(error) => crate::services::explain_silence(&error),
+            Err(error) => hazel_client::explain_silence(&error),
         };
         let unopened = |error| Failure::new(error).context(format!("hazel-kbs cannot be asked ({silence})"));
         let store = Arc::new(Kbs::open_for_tool(kbs).map_err(unopened)?);
@@ -137,18 +154,30 @@ impl Target {
     }
 }
 
-/// A way to the broker in one identity's name, and what that saw there.
+/// A client, and how it has reached the broker.
 pub(crate) struct Session {
-    pub(crate) identity: Identity,
-    pub(crate) broker: Broker,
-    pub(crate) view: View,
+    client: Client,
     /// Why the store was opened in the broker's place, if so.
     pub(crate) silence: Option<String>,
 }
 
+impl std::ops::Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl std::ops::DerefMut for Session {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
 impl Session {
     pub(crate) async fn over(broker: Broker, identity: &Identity) -> Result<Self, BrokerError> {
-        Ok(Self { view: broker.view().await?, broker, identity: identity.clone(), silence: None })
+        Ok(Self { client: Client::over(broker, identity).await?, silence: None })
     }
 
     /// In the name of whoever has the store key, which needs no evidence.
@@ -159,30 +188,8 @@ impl Session {
         Ok(Self::over(broker, &identity).await?)
     }
 
-    pub(crate) async fn apply(&mut self, changes: impl Into<Vec<Change>>) -> Result<(), Failure> {
-        self.broker.apply(changes).await?;
-        self.view = self.broker.view().await?;
-        Ok(())
-    }
-
     pub(crate) async fn renew(&self, identity: &Identity) -> Result<(), Failure> {
         self.broker.renew(identity, Duration::from_secs(self.view.certificate_seconds)).await
-    }
-
-    /// The volume with this name or ID. A tenant's own names come first. For others an ID does, so that no tenant
-    /// can stand in for another's volume by taking its ID as a name.
-    pub(crate) fn volume(&self, name: &Name) -> Result<Volume, Failure> {
-        let id = name.as_str().parse().ok();
-        let by_id = self.view.volumes.iter().find(|it| [Some(it.id), Some(it.public_id())].contains(&id));
-        let mut named = self.view.volumes.iter().filter(|volume| volume.name == *name);
-        match (by_id, named.next(), named.next()) {
-            (Some(_), Some(own), _) if self.identity.role() == Role::Tenant => Ok(own.clone()),
-            (Some(volume), ..) | (None, Some(volume), None) => Ok(volume.clone()),
-            (None, None, _) => Err(Failure::usage(format!("there is no volume {name:?}"))),
-            _ => Err(Failure::usage(format!(
-                "several volumes are called {name:?}; give an ID from `hazelctl volume list`"
-            ))),
-        }
     }
 
     /// The disks in some lists with commas. What is the name of one disk is that disk, even if it has commas.
@@ -201,11 +208,6 @@ impl Session {
         Ok(disks)
     }
 
-    /// The tenant whose credential this is.
-    pub(crate) fn tenant(&self) -> Option<&hazel_catalog::Tenant> {
-        self.view.tenants.iter().find(|tenant| tenant.key == self.identity.public_key().fingerprint())
-    }
-
     /// The settings of this machine's gateway, if that is meant and this tenant is at home there.
     pub(crate) fn home(&self, target: &Target) -> Result<Option<hazel_local::Config>, Failure> {
         let here = target.optional_deployment()?.filter(|_| target.gateway.is_none());
@@ -213,14 +215,6 @@ impl Session {
         Ok(local
             .filter(|local| self.tenant().is_some_and(|tenant| local.tenant.as_ref() == Some(&tenant.name))))
     }
-
-    pub(crate) fn machine_name(&self, key: Fingerprint) -> String {
-        machine_name(&self.view, key)
-    }
-}
-
-pub(crate) fn machine_name(view: &View, key: Fingerprint) -> String {
-    view.machine(key).map_or_else(|| format!("{key:.16}"), |machine| machine.name.as_str().into())
 }
 
 /// The key of one of this machine's services. It reads no secret.

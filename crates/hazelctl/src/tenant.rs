@@ -1,14 +1,15 @@
 //! `hazelctl tenant`: those who own volumes.
 
 use clap::Subcommand;
-use hazel_catalog::{Change, Limits, Name, Tenant};
+use hazel_catalog::{Change, Limits, Name, Refusal, Tenant};
 use hazel_control::Role;
-use hazel_service::{Failure, announce};
+use hazel_service::{Failure, Size};
 use serde::Serialize;
 
 use crate::credential::Recipient;
-use crate::report::{self, Format};
-use crate::services;
+use crate::output::say;
+use crate::report;
+
 use crate::session::{ANYONE, Session, Target};
 use crate::volume::LimitOptions;
 
@@ -22,8 +23,18 @@ pub(crate) enum Command {
         #[command(flatten)]
         limits: LimitOptions,
     },
+    /// Change a tenant's quota, or the limits that its new volumes get
+    #[command(group = clap::ArgGroup::new("change").args(["quota", "iops", "bandwidth"]).required(true).multiple(true))]
+    Set {
+        name: Name,
+        /// The most that its volumes' sizes may add up to; 0 is no quota
+        #[arg(long, value_name = "SIZE")]
+        quota: Option<Size>,
+        #[command(flatten)]
+        limits: LimitOptions,
+    },
     /// Show the tenants
-    List(Format),
+    List,
     /// Shut a tenant out and detach its volumes, whose data stays
     Revoke { name: Name },
     /// After a restore, say that each tenant, machine and host that the catalog lets in may come
@@ -43,33 +54,54 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
             let (mut admin, limits) = (target.session(&[Role::Admin]).await?, limits.over(Limits::default()));
             let change = |key| Change::CreateTenant { name: name.clone(), key, limits };
             let file = recipient.issue(&mut admin, &name, change).await?;
-            announce(format_args!(
+            say(format_args!(
                 "made tenant {name:?}; hand it {file:?}, to use with --credential, and keep no copy"
             ));
         }
-        Command::List(format) => list(&target.session(ANYONE).await?, format)?,
+        Command::List => list(&target.session(ANYONE).await?)?,
+        Command::Set { name, quota, limits } => set(target, &name, quota, &limits).await?,
         Command::Revoke { name } => {
-            let mut admin = target.session(&[Role::Admin]).await?;
-            admin.apply([Change::RevokeTenant { name: name.clone() }]).await?;
-            announce(format_args!(
+            target.session(&[Role::Admin]).await?.revoke_tenant(&name).await?;
+            say(format_args!(
                 "tenant {name:?} is revoked; gateways that reach hazel-kbs cut it off within 2 s"
             ));
-            services::enforce(target, &admin.identity).await?;
         }
         Command::Confirm => {
-            let mut admin = target.session(&[Role::Admin]).await?;
-            admin.apply([Change::ConfirmAccess {}]).await?;
-            announce("no tenant, gateway or host is suspended");
-            services::enforce(target, &admin.identity).await?;
+            target.session(&[Role::Admin]).await?.confirm_access().await?;
+            say("no tenant, gateway or host is suspended");
         }
         Command::Recover { name, recipient } => {
             let mut owner = Session::as_owner(&target.deployment()?.needed_kbs()?).await?;
             let change = |key| Change::RecoverTenant { name: name.clone(), key };
             let file = recipient.issue(&mut owner, &name, change).await?;
-            announce(format_args!(
+            say(format_args!(
                 "tenant {name:?} has the new credential {file:?}, and its old one no longer counts"
             ));
         }
+    }
+    Ok(())
+}
+
+async fn set(
+    target: &Target,
+    name: &Name,
+    quota: Option<Size>,
+    limits: &LimitOptions,
+) -> Result<(), Failure> {
+    let mut admin = target.session(&[Role::Admin]).await?;
+    let old = admin.view.tenants.iter().find(|tenant| tenant.name == *name);
+    let old = old.ok_or_else(|| Refusal::not_found(format!("there is no tenant {name:?}")))?;
+    let (limits, provisioned) = (limits.over(old.limits), old.provisioned(&admin.view.volumes));
+    let quota = quota.map_or(old.quota, |size| Some(size.bytes()).filter(|&bytes| bytes > 0));
+    admin.set_tenant(name, limits, quota).await?;
+    let (shown, limits) =
+        (quota.map_or("none".into(), |it| Size::new(it).to_string()), report::limits(limits));
+    say(format_args!("tenant {name:?}: quota {shown}, limits of new volumes: {limits}"));
+    if quota.is_some_and(|quota| provisioned > quota) {
+        say(format_args!(
+            "note: its volumes have {} already; they stay, but none can grow",
+            Size::new(provisioned)
+        ));
     }
     Ok(())
 }
@@ -80,26 +112,25 @@ struct Entry<'a> {
     revoked: bool,
     volumes: usize,
     promised: u64,
+    quota: Option<u64>,
     limits: Limits,
 }
 
-fn list(session: &Session, format: Format) -> Result<(), Failure> {
-    let entries = session.view.tenants.iter().map(|Tenant { name, revoked, limits, .. }| {
-        let sizes =
-            session.view.volumes.iter().filter(|volume| volume.tenant == *name).map(|volume| volume.size);
-        Entry {
+fn list(session: &Session) -> Result<(), Failure> {
+    let volumes = &session.view.volumes;
+    let entries =
+        session.view.tenants.iter().map(|tenant @ Tenant { name, revoked, limits, quota, .. }| Entry {
             name,
             revoked: *revoked,
-            volumes: sizes.clone().count(),
-            promised: sizes.fold(0, u64::saturating_add),
+            volumes: volumes.iter().filter(|volume| volume.tenant == *name).count(),
+            promised: tenant.provisioned(volumes),
+            quota: *quota,
             limits: *limits,
-        }
-    });
+        });
     report::list(
-        format,
         "tenants",
         &entries.collect::<Vec<_>>(),
-        ["NAME", "VOLUMES", "PROMISED", "LIMITS", "STATE"],
+        ["NAME", "VOLUMES", "PROMISED", "LIMITS", "STATE", "QUOTA"],
         |it| {
             [
                 it.name.as_str().into(),
@@ -107,6 +138,7 @@ fn list(session: &Session, format: Format) -> Result<(), Failure> {
                 report::bytes(it.promised).to_string(),
                 report::limits(it.limits),
                 if it.revoked { "revoked" } else { "active" }.into(),
+                report::or_dash(it.quota.map(report::bytes)),
             ]
         },
     )

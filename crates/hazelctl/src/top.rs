@@ -4,14 +4,13 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use hazel_control::Role;
 use hazel_control::admin::{Traffic, VolumeStatus};
 use hazel_service::Failure;
 use serde::Serialize;
 
 use crate::options::ParseError;
-use crate::report::{self, Format};
-use crate::services::Gateway;
+use crate::output;
+use crate::report;
 use crate::session::Target;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
@@ -26,8 +25,6 @@ pub(crate) struct Top {
     /// Stop after this many
     #[arg(long, short = 'n')]
     count: Option<u64>,
-    #[command(flatten)]
-    format: Format,
 }
 
 fn interval(text: &str) -> Result<Duration, ParseError> {
@@ -122,7 +119,8 @@ fn table(rows: &[Row]) -> String {
 
 impl Top {
     pub(crate) async fn run(&self, target: &Target) -> Result<(), Failure> {
-        let gateway = Gateway::needed(target, &crate::status::operator(target, Role::Local)?)?;
+        let gateway = crate::services::operators_gateway(target)?;
+        output::take_stdout();
         let sample = async || match gateway.status(true).await {
             Ok(status) => Ok((Instant::now(), status.volumes)),
             Err(cause) => Err(Failure::new(cause).context("cannot ask hazel-local")),
@@ -132,7 +130,7 @@ impl Top {
             tokio::time::sleep(self.interval).await;
             let now = sample().await?;
             let rows = rows(&before.1, &now.1, now.0 - before.0);
-            let text = match (self.format.json, std::io::stdout().is_terminal()) {
+            let text = match (output::is_json(), std::io::stdout().is_terminal()) {
                 (true, _) => serde_json::json!({ "volumes": rows }).to_string(),
                 (_, true) => [CLEAR_SCREEN, &table(&rows[..rows.len().min(SHOWN_VOLUMES)])].concat(),
                 _ => table(&rows),

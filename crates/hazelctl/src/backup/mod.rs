@@ -9,12 +9,13 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use hazel_control::KeyDirectory;
 use hazel_kbs::{Backup, Restored};
-use hazel_service::{Failure, announce, files};
+use hazel_service::{Failure, files};
 use zeroize::Zeroizing;
 
 use self::parts::Site;
 use crate::deployment::{self, Deployment};
 use crate::keys;
+use crate::output::say;
 
 const MIN_PASSPHRASE_CHARS: usize = 12;
 
@@ -65,7 +66,7 @@ pub(crate) fn create(dir: &Path, options: &Options, retire_older: bool) -> Resul
     let passphrase = options.new_passphrase()?;
     let attachments = Site { dir, keys: kbs.identity.key_directory().as_ref() }.collect(deployment)?;
     Backup::create(&kbs, attachments, file, &passphrase, retire_older)?;
-    announce(format_args!(
+    say(format_args!(
         "saved the keys, certificates and settings in {file:?}; only its passphrase opens it\n\
          note: with the disks, it also brings back every volume and key that is made later"
     ));
@@ -77,7 +78,7 @@ pub(crate) fn create(dir: &Path, options: &Options, retire_older: bool) -> Resul
         .chain([dir])
         .any(|path| path.metadata().is_ok_and(|it| it.dev() == device))
     {
-        announce("warning: it is on the same file system as the keys; copy it to another machine");
+        say("warning: it is on the same file system as the keys; copy it to another machine");
     }
     Ok(())
 }
@@ -113,19 +114,18 @@ pub(crate) fn restore(
     keys.map(|keys| keys::point_at(deployment, readable, &keys)).transpose()?;
 
     match backup.restore(&deployment.needed_kbs()?, key_is_lost)? {
-        Restored::Intact => announce("the key store is in order, and was left as it is"),
-        Restored::Merged => announce("added what the backup has to the key store"),
+        Restored::Intact => say("the key store is in order, and was left as it is"),
+        Restored::Merged => say("added what the backup has to the key store"),
         Restored::Written { old_catalog, new_key } => {
-            old_catalog
-                .inspect(|path| announce(format_args!("kept the catalog that does not open as {path}")));
+            old_catalog.inspect(|path| say(format_args!("kept the catalog that does not open as {path}")));
             new_key.inspect(|path| {
-                announce(format_args!("made a new store key in {path:?}, which must outlive a reboot"))
+                say(format_args!("made a new store key in {path:?}, which must outlive a reboot"))
             });
-            announce(
+            say(
                 "restored the keys; start Hazel, and the disks' labels bring volumes, tenants and hosts up to date",
             );
             if !backup.opens_labels() {
-                announce(
+                say(
                     "warning: this backup is older than labels, and opens no key that was made after it; make a new one",
                 );
             }
@@ -134,12 +134,10 @@ pub(crate) fn restore(
     let places = deployment.needed_remote().and_then(|remote| hazel_remote::DiskPaths::all(&remote));
     for hazel_remote::DiskPaths { disk, anchor } in places.unwrap_or_default() {
         if !disk.exists() {
-            announce(format_args!(
-                "note: the disk {disk:?} is not on this machine, and no backup holds its data"
-            ));
+            say(format_args!("note: the disk {disk:?} is not on this machine, and no backup holds its data"));
         }
         if !anchor.exists() {
-            announce(format_args!(
+            say(format_args!(
                 "note: the anchor {anchor:?} is not on this machine; if it is lost, run `hazelctl salvage`"
             ));
         }
@@ -184,7 +182,7 @@ fn restore_keys(
         .map_err(|error| Failure::new(error).context("name another place for the keys with --keys DIR"))?;
     if !is_whole(&keys) {
         keys.machine_key().create(&backup.machine_key())?;
-        announce(format_args!("restored the machine key in {:?}", keys.0));
+        say(format_args!("restored the machine key in {:?}", keys.0));
     }
     Ok(keys)
 }

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use hazel_control::{IdentityConfig, KeyDirectory, Private, Role};
 use hazel_kbs::Attachments;
-use hazel_service::{Failure, announce, files};
+use hazel_service::{Failure, files};
 use zeroize::Zeroizing;
 
 use crate::deployment::{Deployment, SERVICES, TRUSTED, config_name};
 use crate::keys::PEOPLE;
+use crate::output::say;
 
 const MAX_PART_LEN: usize = 1 << 20;
 
@@ -101,7 +102,7 @@ impl Site<'_> {
             }
         }
         for path in missing {
-            announce(format_args!("note: {path:?} is not there, so the backup goes without it"));
+            say(format_args!("note: {path:?} is not there, so the backup goes without it"));
         }
         Ok(attachments)
     }
@@ -142,11 +143,11 @@ impl Site<'_> {
             (Part::Private(_, Private::Trust), _) => return Ok(()),
             _ if self.read(part).is_ok_and(|present| present.as_ref() == Some(contents)) => return Ok(()),
             _ => {
-                announce(format_args!("kept {path:?}, which differs; move it away to get the backup's"));
+                say(format_args!("kept {path:?}, which differs; move it away to get the backup's"));
                 return Ok(());
             }
         }
-        announce(format_args!("restored {path:?}"));
+        say(format_args!("restored {path:?}"));
         Ok(())
     }
 }

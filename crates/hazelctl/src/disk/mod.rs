@@ -11,9 +11,10 @@ use hazel_control::admin::DiskStatus;
 use hazel_control::{Identity, Role};
 use hazel_core::DeviceId;
 use hazel_remote::{DiskPaths, NewDisk};
-use hazel_service::{Failure, Size, announce};
+use hazel_service::{Failure, Size};
 
-use crate::report::{self, Format};
+use crate::output::say;
+use crate::report;
 use crate::services::Server;
 use crate::session::{Session, Target};
 use crate::status::Status;
@@ -38,7 +39,7 @@ pub(crate) enum Command {
         emulate_metadata: bool,
     },
     /// Show the disks
-    List(Format),
+    List,
     /// Use the room that a device has gained, and try disks that have failed again
     Grow {
         /// Its name or path
@@ -51,8 +52,6 @@ pub(crate) enum Command {
         /// Where it is now; this is recorded once the disk there shows its ID
         #[arg(long)]
         path: Option<PathBuf>,
-        #[command(flatten)]
-        format: Format,
     },
     /// Stop serving a disk that holds no volume; what is on it stays
     Remove {
@@ -140,9 +139,9 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Add { path, name, size, emulate_metadata } => {
             add(target, &path, name, size, emulate_metadata).await
         }
-        Command::List(format) => list(target, format).await,
+        Command::List => list(target).await,
         Command::Grow { disk } => grow(&Owner::here(target).await?, &disk).await,
-        Command::Online { disk, path, format } => online::run(target, &disk, path.as_deref(), format).await,
+        Command::Online { disk, path } => online::run(target, &disk, path.as_deref()).await,
         Command::Remove { disk } => remove(target, &disk).await,
     }
 }
@@ -186,7 +185,7 @@ async fn add(
     }
     let disk = formatted?;
     let name = session.view.device(id).map_or("?", |device| device.name.as_str());
-    announce(format_args!("added {path:?} as disk {name:?}\nlayout: {}", disk.layout()));
+    say(format_args!("added {path:?} as disk {name:?}\nlayout: {}", disk.layout()));
     disk.keep();
     served(&owner, id).await.map(drop)
 }
@@ -195,7 +194,7 @@ async fn add(
 async fn served(owner: &Owner, id: DeviceId) -> Result<Option<u64>, Failure> {
     let disk = owner.opened(id).await?;
     if disk.is_none() {
-        announce(NOT_RUNNING);
+        say(NOT_RUNNING);
     }
     Ok(disk.and_then(|disk| disk.capacity))
 }
@@ -203,10 +202,8 @@ async fn served(owner: &Owner, id: DeviceId) -> Result<Option<u64>, Failure> {
 async fn grow(owner: &Owner, disk: &str) -> Result<(), Failure> {
     let Some((place, Some(id))) = owner.find(disk)? else { return Err(unknown(disk)) };
     match served(owner, id).await? {
-        Some(capacity) => announce(format_args!("disk {disk:?} has {}", report::bytes(capacity))),
-        None if place.disk.is_file() => {
-            announce(format_args!("disk {disk:?} is a file, which grows on demand"))
-        }
+        Some(capacity) => say(format_args!("disk {disk:?} has {}", report::bytes(capacity))),
+        None if place.disk.is_file() => say(format_args!("disk {disk:?} is a file, which grows on demand")),
         None => {}
     }
     Ok(())
@@ -218,7 +215,7 @@ async fn remove(target: &Target, disk: &str) -> Result<(), Failure> {
         if let Some((place, id)) = owner.find(disk)? {
             owner.session.apply(Vec::from_iter(id.map(|id| Change::RemoveDevice { id }))).await?;
             place.unlist()?;
-            announce(format_args!("removed disk {disk:?}; {:?} is left as it is", place.disk));
+            say(format_args!("removed disk {disk:?}; {:?} is left as it is", place.disk));
             return owner.rescan().await.map(drop);
         }
     }
@@ -232,16 +229,14 @@ async fn remove(target: &Target, disk: &str) -> Result<(), Failure> {
         .ok_or_else(|| unknown(disk))?
         .id;
     admin.apply([Change::RemoveDevice { id }]).await?;
-    announce(format_args!(
-        "removed disk {disk:?}; if its server still runs, remove it there too, by its path"
-    ));
+    say(format_args!("removed disk {disk:?}; if its server still runs, remove it there too, by its path"));
     Ok(())
 }
 
-async fn list(target: &Target, format: Format) -> Result<(), Failure> {
+async fn list(target: &Target) -> Result<(), Failure> {
     let status = Status::of(target, &Status::session(target).await?).await?;
     let headings = ["NAME", "MACHINE", "PATH", "SIZE", "USED", "PROMISED", "STATE"];
-    report::list(format, "disks", &status.disks, headings, |it| {
+    report::list("disks", &status.disks, headings, |it| {
         [
             it.name.clone(),
             it.machine.clone(),

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use hazel_core::DeviceId;
 use hazel_remote::DiskFile;
-use hazel_service::{Failure, announce};
+use hazel_service::Failure;
 use serde::Serialize;
 
 use super::{NOT_RUNNING, Owner, unknown};
 use crate::deployment::{self, REMOTE_CONFIG};
 use crate::init;
-use crate::report::{self, Format};
+use crate::output::{self, say};
 use crate::session::Target;
 
 #[derive(Serialize)]
@@ -21,12 +21,7 @@ struct Online {
     served: bool,
 }
 
-pub(super) async fn run(
-    target: &Target,
-    disk: &str,
-    path: Option<&Path>,
-    format: Format,
-) -> Result<(), Failure> {
+pub(super) async fn run(target: &Target, disk: &str, path: Option<&Path>) -> Result<(), Failure> {
     let dir = target.deployment()?.dir;
     deployment::become_owner(dir)?;
     let owner = Owner::here(target).await?;
@@ -46,12 +41,12 @@ pub(super) async fn run(
     let status = owner.opened(id).await?;
     let served = status.is_some();
     let online = Online { id: id.to_string(), path: status.map_or(place.disk, |it| it.path.into()), served };
-    if format.json {
-        return report::print_json(&online);
+    if output::is_json() {
+        return output::print_json(&online);
     }
     match served {
-        true => announce(format_args!("disk {disk:?} is online at {:?}", online.path)),
-        false => announce(NOT_RUNNING),
+        true => say(format_args!("disk {disk:?} is online at {:?}", online.path)),
+        false => say(NOT_RUNNING),
     }
     Ok(())
 }

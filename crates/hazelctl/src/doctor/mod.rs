@@ -12,11 +12,12 @@ mod site;
 use std::path::Path;
 
 use finding::{Finding, State};
-use hazel_service::{Failure, announce};
+use hazel_service::Failure;
 use serde::Serialize;
 use site::Site;
 
-use crate::{deployment, report};
+use crate::deployment;
+use crate::output::{self, say};
 
 #[derive(Serialize)]
 struct Diagnosis {
@@ -38,11 +39,11 @@ pub(crate) fn run(dir: Option<&Path>, json: bool) -> Result<(), Failure> {
 
     let failed = checks.iter().filter(|finding| finding.state == State::Failed).count();
     if json {
-        report::print_json(&Diagnosis { passed: failed == 0, checks })?;
+        output::print_json(&Diagnosis { passed: failed == 0, checks })?;
     } else {
-        checks.iter().for_each(announce);
+        checks.iter().for_each(say);
         if dir.is_none() {
-            announce("note: to check a deployment too, name it with --dir DIR, or set HAZEL_DIR");
+            say("note: to check a deployment too, name it with --dir DIR, or set HAZEL_DIR");
         }
     }
     if failed == 0 { Ok(()) } else { Err(Failure::new(format!("{failed} of the checks failed"))) }

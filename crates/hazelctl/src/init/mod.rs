@@ -14,12 +14,13 @@ use hazel_control::{
 use hazel_core::{DeviceId, VolumeId, random_bytes};
 use hazel_kbs::Kbs;
 use hazel_remote::NewDisk;
-use hazel_service::{Failure, Size, announce, files};
+use hazel_service::{Failure, Size, files};
 pub(crate) use plan::{Plan, stored_disk_path};
 
 use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 use crate::new_files::NewFiles;
 use crate::options::Options;
+use crate::output::say;
 use crate::session::{Session, Target};
 use crate::{credential, hardware, keys, machine};
 
@@ -33,9 +34,9 @@ pub(crate) async fn run(options: &Options, target: &Target) -> Result<(), Failur
     if let Some(address) = addresses.find(|address| address.is_rdma())
         && let Err(error) = hazel_nvmf::Transport::Rdma.check()
     {
-        announce(format_args!("warning: cannot use {address} here: {error}"));
+        say(format_args!("warning: cannot use {address} here: {error}"));
     }
-    announce(format_args!("made a deployment in {:?}; serve it with `hazelctl up`", options.dir));
+    say(format_args!("made a deployment in {:?}; serve it with `hazelctl up`", options.dir));
     Ok(())
 }
 
@@ -216,11 +217,11 @@ impl Plan<'_> {
         }
         broker_for(&tenant)?.apply(changes).await?;
 
-        announce(format_args!("layout: {}", disk.layout()));
+        say(format_args!("layout: {}", disk.layout()));
         // The journal and the set sectors take their share.
         if let Some(capacity) = disk.capacity().filter(|&capacity| self.size.bytes() > capacity / 8 * 7) {
             let (size, capacity) = (self.size, Size::new(capacity));
-            announce(format_args!(
+            say(format_args!(
                 "warning: a volume of {size} may not fit a disk of {capacity}; writes fail once it is full"
             ));
         }

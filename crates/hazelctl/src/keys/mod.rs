@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use hazel_control::{KeyDirectory, KeySource, Role};
 use hazel_core::random_bytes;
-use hazel_service::{Failure, announce, files};
+use hazel_service::{Failure, files};
 
 use crate::deployment::{self, Deployment, SERVICES, TRUSTED, config_name};
+use crate::output::say;
 use crate::report::shell_word;
 
 pub(crate) const STORE_KEY: &str = "store.key";
@@ -149,11 +150,9 @@ pub(crate) fn move_command(dir: &Path) -> String {
 /// Says what to save of a new deployment.
 pub(crate) fn advise(dir: &Path, keys: Option<&KeyDirectory>, has_broker: bool) {
     if let Some(KeyDirectory(place)) = keys {
-        announce(format_args!(
-            "keys: in {place:?}, apart from the deployment, which is useless without them"
-        ));
+        say(format_args!("keys: in {place:?}, apart from the deployment, which is useless without them"));
     }
-    announce(match has_broker {
+    say(match has_broker {
         true => format!(
             "save them once, and keep that on another machine: hazelctl --dir {} backup FILE",
             shell_word(dir)

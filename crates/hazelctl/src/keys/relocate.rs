@@ -11,11 +11,12 @@ use hazel_control::{IdentityConfig, KeyDirectory, KeySourceError, Private, Role}
 use hazel_core::Key;
 use hazel_kbs::Kbs;
 use hazel_remote::DiskPaths;
-use hazel_service::{Failure, announce, files};
+use hazel_service::{Failure, files};
 
 use super::{PEOPLE, STORE_KEY, read, reference_file};
 use crate::deployment::{self, Deployment, SERVICES, TRUSTED};
 use crate::options::absolute;
+use crate::output::say;
 use crate::session::Target;
 
 #[derive(Args)]
@@ -44,7 +45,7 @@ impl MoveKeys {
             remove(&left)?;
         }
         remove(&keys.unfinished_mark())?;
-        announce(format_args!(
+        say(format_args!(
             "the keys are now in {:?}, and {dir:?} is useless without them; your backups stay good\n\
              warning: each earlier copy of {dir:?} still has the keys, and so may its file system's free blocks",
             keys.0
@@ -77,7 +78,7 @@ impl MoveKeys {
             files::create(&to, &read(&from)?, 0o600)?;
         }
         if let Some(file) = store_key.filter(|&file| file != dir.join(TRUSTED).join(STORE_KEY)) {
-            announce(format_args!("note: delete {file:?} once this has finished"));
+            say(format_args!("note: delete {file:?} once this has finished"));
         }
         Ok(keys)
     }
@@ -101,7 +102,7 @@ impl MoveKeys {
             return Err(Failure::new(format!("{:?} is still there; move it, and keep no copy", named.0)));
         }
         super::point_at(deployment, SERVICES, &keys)?;
-        announce(format_args!("the keys are in {:?}", keys.0));
+        say(format_args!("the keys are in {:?}", keys.0));
         Ok(())
     }
 }

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_lite::future::zip;
 use hazel_catalog::View;
+use hazel_client::{CallError, machine_name};
 use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
 use hazel_control::{Fingerprint, Identity, Role};
 use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
 use hazel_remote::{DiskPaths, Outage};
 use hazel_service::Failure;
 
-use super::{Disk, Refused, Service, State, Volume, operator, promised};
+use super::{Disk, Refused, Service, State, Volume, promised};
 use crate::report;
-use crate::services::{CallError, Gateway, Server};
-use crate::session::{Session, Target, key_here, machine_name};
+use crate::services::{Server, find_gateway};
+use crate::session::{Session, Target, key_here};
 
 /// What the gateway and the server say, where there is one to ask.
 pub(super) struct Answers {
@@ -31,10 +32,10 @@ impl Answers {
         let (mut gateway, mut server, mut places) = (None, None, BTreeMap::new());
         let deployment = target.optional_deployment()?;
         if target.gateway.is_some() || deployment.is_some_and(|it| it.has(Role::Local)) {
-            gateway = Gateway::find(target, &operator(target, Role::Local)?)?;
+            gateway = find_gateway(target, &target.operator(Role::Local)?)?;
         }
         if let Some(config) = deployment.map(|it| it.remote()).transpose()?.flatten() {
-            let identity = operator(target, Role::Remote)?;
+            let identity = target.operator(Role::Remote)?;
             server =
                 (identity.role() != Role::Tenant).then(|| Server::here(&config, &identity)).transpose()?;
             if let Ok(own) = Identity::load(&config.identity, Role::Remote) {
@@ -200,7 +201,7 @@ impl Volume {
         Self {
             name: volume.name.as_str().into(),
             id: volume.id.to_string(),
-            nqn: crate::attach::nqn(volume).to_string(),
+            nqn: hazel_client::nqn(volume).to_string(),
             tenant: volume.tenant.as_str().into(),
             size: volume.size,
             protection: volume.settings.protection.to_string(),

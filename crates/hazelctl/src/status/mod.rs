@@ -5,16 +5,13 @@ mod text;
 
 use answers::Answers;
 use hazel_catalog::{Limits, View};
-use hazel_control::{Identity, Role};
+use hazel_control::Role;
 use hazel_core::{DeviceId, SECTOR_SIZE};
 use hazel_service::Failure;
 use serde::Serialize;
 
-use crate::report::{self, Format};
-use crate::session::{Session, Target};
-
-/// Those who may ask, best first. A machine with no person's credential asks in a service's name.
-const ASKERS: &[Role] = &[Role::Admin, Role::Tenant, Role::Local, Role::Remote];
+use crate::output;
+use crate::session::{ASKERS, Session, Target};
 
 #[derive(Serialize)]
 pub(crate) struct Status {
@@ -104,14 +101,6 @@ pub(crate) fn promised(view: &View, device: DeviceId) -> u64 {
     parts.map(|volume| volume.sectors_per_device() * SECTOR_SIZE as u64).fold(0, u64::saturating_add)
 }
 
-/// The identity to ask one of this machine's services with. Its own sees all that it has.
-pub(crate) fn operator(target: &Target, service: Role) -> Result<Identity, Failure> {
-    match target.credential.is_some() || target.gateway.is_some() {
-        true => target.identity(ASKERS),
-        false => target.identity(&[Role::Admin, service]),
-    }
-}
-
 impl Status {
     pub(crate) async fn session(target: &Target) -> Result<Session, Failure> {
         target.session(ASKERS).await
@@ -146,14 +135,14 @@ impl Status {
     }
 }
 
-pub(crate) async fn run(target: &Target, format: Format) -> Result<(), Failure> {
+pub(crate) async fn run(target: &Target) -> Result<(), Failure> {
     let session = match target.session_as(target.identity(ASKERS)?).await {
         Err(failure) if failure.status() == 2 => return Err(failure),
         outcome => outcome.map_err(|failure| failure.to_string()),
     };
     let status = Status::gather(target, session.as_ref().map_err(String::clone)).await?;
-    if format.json {
-        report::print_json(&status)?
+    if output::is_json() {
+        output::print_json(&status)?
     } else {
         status.print()
     }

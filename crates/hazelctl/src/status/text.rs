@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use hazel_service::{Size, announce};
+use hazel_service::Size;
 
 use super::{Disk, Refused, State, Status, Volume};
+use crate::output::say;
 use crate::report::{self, bytes, plain};
 
 /// Beyond these, only the volumes that need attention are shown, so that all fits a screen.
@@ -35,16 +36,16 @@ impl Status {
                 .problem
                 .as_ref()
                 .map_or(format!("up{attestation}"), |it| health(State::Down, Some(it)));
-            announce(format_args!("{}: {state}", service.name));
+            say(format_args!("{}: {state}", service.name));
         }
-        self.disks.iter().for_each(|disk| announce(disk.summary()));
+        self.disks.iter().for_each(|disk| say(disk.summary()));
         let is_few = self.volumes.len() <= SHOWN_VOLUMES;
         let shown = self
             .volumes
             .iter()
             .filter(|it| is_few || it.problem.is_some() || it.refused_reads > 0)
             .take(SHOWN_VOLUMES);
-        shown.clone().for_each(|volume| announce(volume.summary()));
+        shown.clone().for_each(|volume| say(volume.summary()));
         if !is_few {
             let count = |state| self.volumes.iter().filter(|volume| volume.state == state).count();
             let [online, down, hosts] = [
@@ -52,13 +53,13 @@ impl Status {
                 count(State::Down),
                 self.volumes.iter().map(|it| it.hosts.len()).sum(),
             ];
-            announce(format_args!(
+            say(format_args!(
                 "{} volumes: {online} online, {down} down, {hosts} host(s) connected; `hazelctl volume list` shows each",
                 self.volumes.len()
             ));
             match self.volumes.iter().filter(|volume| volume.needs_backup == Some(true)).count() {
                 0 => {}
-                count => announce(format_args!(
+                count => say(format_args!(
                     "warning: the keys of {count} are in no backup; make one with `hazelctl backup`"
                 )),
             }

@@ -5,19 +5,22 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use clap::Args;
-use hazel_catalog::{Name, Volume};
-use hazel_control::admin::{ExportRequest, Extent, Gap};
-use hazel_service::{Failure, announce, files};
+use hazel_catalog::{Name, Refusal, Volume};
+use hazel_client::AttestedGateway;
+use hazel_control::Role;
+use hazel_control::admin::{ExportResponse, Extent, Gap};
+use hazel_service::{Failure, files};
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::linkat;
+use parking_lot::Mutex;
 
-use super::STREAM;
 use super::sparse::nonzero_runs;
-use crate::attach::AttestedGateway;
+use super::{STREAM, manage};
+use crate::output::{self, say};
 use crate::report;
-use crate::services::{WHILE_ALIVE, answer};
 use crate::session::Target;
 
 #[derive(Args)]
@@ -59,23 +62,20 @@ impl Export {
         if is_stream && io::stdout().is_terminal() {
             return Err(Failure::usage("an image is not for a terminal; name a file, or use a pipe"));
         }
-        if !is_stream && path.symlink_metadata().is_ok() {
-            return Err(Failure::new(format!("{path:?} exists, and an export never overwrites a file")));
+        if is_stream {
+            output::take_stdout();
+        } else if path.symlink_metadata().is_ok() {
+            return Err(
+                Refusal::exists(format!("{path:?} exists, and an export never overwrites a file")).into()
+            );
         }
-        let mut gate = AttestedGateway::pass(target).await?;
-        let volume = gate.session.volume(name)?;
-        if volume.importing {
-            return Err(Failure::new(format!("volume {name:?} holds an import that has not finished")));
-        }
+        let (mut session, volume) = manage::find(target, &[Role::Tenant], name).await?;
         let sink = if is_stream { Sink::standard_output() } else { Sink::file(path, volume.size) };
         let sink = sink.map_err(|error| self.unwritable(error))?;
-        let copying =
-            gate.borrow(&volume, async |gate, _, opened| self.copy(gate, &volume, opened.visit, sink).await);
-        let (sink, Tally { copied, gaps }) = copying.await?;
+        let (sink, Tally { copied, gaps }) = self.copy(&mut session.attest().await?, &volume, sink).await?;
         sink.finish(volume.size).map_err(|error| self.unwritable(error))?;
 
-        let say =
-            |line: String| if is_stream { drop(writeln!(io::stderr(), "{line}")) } else { announce(line) };
+        output::set("copied", copied);
         let (place, copied) = (self.place(), report::bytes(copied));
         say(format!("exported volume {name:?} to {place}, as plaintext: {copied} of data"));
         gaps.iter().for_each(|gap| say(format!("  damaged  {}", describe(gap))));
@@ -90,33 +90,29 @@ impl Export {
 
     async fn copy(
         &self,
-        gate: &AttestedGateway,
+        gateway: &mut AttestedGateway<'_>,
         volume: &Volume,
-        visit: u64,
-        mut sink: Sink,
+        sink: Sink,
     ) -> Result<(Sink, Tally), Failure> {
-        let (bar, context) = (
-            report::progress(self.name.as_str(), volume.size)?,
-            format!("cannot export volume {:?}", self.name),
-        );
-        let (mut next, mut tally) = (Some(0), Tally::default());
-        while let Some(offset) = next {
-            let request = ExportRequest { volume_id: volume.id.to_string(), visit, offset };
-            let step = answer(WHILE_ALIVE, gate.gateway.client().export(request)).await;
-            let step = step.map_err(|cause| Failure::new(cause).context(&context))?;
-            if let Some(gap) = step.gaps.first().filter(|_| !self.skip_damaged) {
+        let (bar, mut tally) = (report::progress(self.name.as_str(), volume.size)?, Tally::default());
+        let sink = Arc::new(Mutex::new(sink));
+        let take = async |ExportResponse { extents, gaps, next_offset }| {
+            if let Some(gap) = gaps.first().filter(|_| !self.skip_damaged) {
                 let cause = format!("{}; --skip-damaged exports all that is not damaged", describe(gap));
-                return Err(Failure::tampering(cause).context(context));
+                return Err(
+                    Failure::tampering(cause).context(format!("cannot export volume {:?}", self.name))
+                );
             }
-            step.gaps.into_iter().for_each(|gap| tally.add_gap(gap));
+            gaps.into_iter().for_each(|gap| tally.add_gap(gap));
             // A slow reader must not keep this thread from answering the gateway's pings.
-            let written = tokio::task::spawn_blocking(move || sink.write(&step.extents).map(|it| (sink, it)));
-            let copied;
-            (sink, copied) = written.await?.map_err(|error| self.unwritable(error))?;
-            (next, tally.copied) = (step.next_offset, tally.copied + copied);
-            bar.set_position(offset);
-        }
-        Ok((sink, tally))
+            let sink = sink.clone();
+            let written = tokio::task::spawn_blocking(move || sink.lock().write(&extents));
+            tally.copied += written.await?.map_err(|error| self.unwritable(error))?;
+            bar.set_position(next_offset.unwrap_or(volume.size));
+            Ok(())
+        };
+        gateway.export(volume, take).await?;
+        Ok((Arc::into_inner(sink).expect("each write has ended").into_inner(), tally))
     }
 
     fn is_stream(&self) -> bool {

@@ -1,29 +1,24 @@
 //! `hazelctl volume import`: a raw image into a volume. Holes and sectors of zeroes take no space there.
-//!
-//! The image goes into a volume of its own, which no host can reach. One change of the catalog then gives that the
-//! name, and deletes the volume that had it. If this process dies first, the gateway has the unfinished one deleted.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::Args;
-use futures_lite::future::or;
-use hazel_catalog::{Change, Name, Settings, Volume};
-use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
-use hazel_core::{MAX_SECTORS, SECTOR_SIZE, VolumeId};
-use hazel_service::{Failure, Size, announce};
+use hazel_catalog::{Name, Refusal, Settings, Tenant, Volume};
+use hazel_client::{ImportTarget, ImportWriter, Replaced};
+use hazel_control::Role;
+use hazel_control::admin::Extent;
+use hazel_core::{MAX_SECTORS, SECTOR_SIZE};
+use hazel_service::{Failure, Size};
 
 use super::image::Image;
 use super::recognise::{self, Contents, Remedy, Wrapping};
 use super::sparse::nonzero_runs;
 use super::{STREAM, Shape, manage};
-use crate::attach::AttestedGateway;
+use crate::output::{self, say};
 use crate::report;
-use crate::services::{WHILE_ALIVE, answer};
-use crate::session::Target;
+use crate::session::{Session, Target};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
-const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 pub(crate) struct Import {
@@ -43,14 +38,6 @@ pub(crate) struct Import {
     shape: Shape,
 }
 
-/// The volume that an import is to replace, as it was at the start.
-struct Replaced {
-    volume: Volume,
-    visit: u64,
-    /// If not, it was blank.
-    is_confirmed: bool,
-}
-
 impl Import {
     pub(super) async fn run(&self, target: &Target) -> Result<(), Failure> {
         hazel_service::harden()?;
@@ -62,62 +49,40 @@ impl Import {
         let contents = recognise::contents(&image.head, len).filter(|_| !self.as_is);
         len.map_or(Ok(()), |len| self.check_whole(len, contents))?;
 
-        let mut gate = AttestedGateway::pass(target).await?;
-        let old = match gate.session.volume(&self.name) {
-            Ok(volume) => Some(self.check_replaceable(&mut gate, volume, len, contents).await?),
-            Err(_) => None,
-        };
-        let id = VolumeId::random();
-        let importing = async {
-            let part =
-                self.begin(target, &mut gate, id, old.as_ref().map(|it| &it.volume), len, contents).await?;
-            let (visit, mut keeper) = (gate.open(&part, false).await?.visit, gate.gateway.client());
-            let keeping = async {
-                loop {
-                    drop(
-                        answer(
-                            WHILE_ALIVE,
-                            keeper.keep_import(KeepImportRequest { volume_id: id.to_string() }),
-                        )
-                        .await,
-                    );
-                    tokio::time::sleep(RETRY).await;
-                }
-            };
-            let filling = async {
-                let (len, copied) = self.copy(&gate, image, &part, visit).await?;
-                self.check_whole(len, contents)?;
-                Ok((self.prepare_finish(target, &mut gate, &part, old.as_ref(), len).await?, len, copied))
-            };
-            or(filling, keeping).await
-        };
-        let (changes, len, copied) = match importing.await {
-            Ok(prepared) => prepared,
-            Err(failure) => return Err(self.abandon(&gate, id, old.as_ref(), failure).await),
-        };
-        if let Err(error) = gate.session.broker.apply(changes).await {
-            // Only the answer may have been lost. Once the import is abandoned, the catalog shows which.
-            let cause = error.to_string();
-            let failure = self.abandon(&gate, id, old.as_ref(), error.into()).await;
-            match gate.session.broker.view().await.map(|view| view.volume(id).map(|it| it.importing)) {
-                Ok(Some(false)) => {}
-                Ok(None) => return Err(failure),
-                _ => {
-                    return Err(Failure::new(format!(
-                        "cannot tell whether volume {:?} holds all of the image or none of it: {cause}; run this again",
-                        self.name
-                    )));
-                }
+        let mut session = target.session(&[Role::Tenant]).await?;
+        let (destination, room) = match session.volume(&self.name) {
+            Ok(old) => (
+                ImportTarget::Existing(self.check_replaceable(&mut session, &old, len, contents).await?),
+                Room::Volume(old.size),
+            ),
+            Err(_) => {
+                let small_sectors = self
+                    .shape
+                    .small_sectors
+                    .unwrap_or(contents.is_some_and(|it| it.sector_size == Some(512)));
+                let (settings, room) =
+                    (Settings { small_sectors, ..self.shape.settings(false) }, Room::for_new(&session, len));
+                let new =
+                    manage::plan(target, &session, (self.name.clone(), room.size(), settings), &self.shape)
+                        .await?;
+                (ImportTarget::New(new), room)
             }
-        }
-        announce(format_args!(
-            "imported {} into volume {:?}: {} of data",
-            self.source(),
-            self.name,
-            report::bytes(copied)
-        ));
-        if let Some(volume) = gate.session.broker.view().await.unwrap_or_default().volume(id) {
-            Self::conclude(&gate, volume, len, contents).await;
+        };
+        let (mut gateway, mut len, mut copied) = (session.attest().await?, 0, 0);
+        let fill = async |writer: &ImportWriter| {
+            (len, copied) = self.copy(writer, image, room).await?;
+            self.check_whole(len, contents).map(|()| len)
+        };
+        let id = gateway.import(&destination, fill).await?;
+        output::set("copied", copied);
+        let (source, name, copied) = (self.source(), &self.name, report::bytes(copied));
+        say(format_args!("imported {source} into volume {name:?}: {copied} of data"));
+        if let Some(volume) = gateway.client.broker.view().await.unwrap_or_default().volume(id) {
+            manage::identify(volume);
+            if let Err(failure) = gateway.await_service(volume).await {
+                say(format_args!("warning: it is not served yet: {failure}"));
+            }
+            Self::advise(&session, volume, len, contents).await;
         }
         Ok(())
     }
@@ -135,13 +100,13 @@ impl Import {
 
     async fn check_replaceable(
         &self,
-        gate: &mut AttestedGateway,
-        volume: Volume,
+        session: &mut Session,
+        volume: &Volume,
         len: Option<u64>,
         contents: Option<Contents>,
     ) -> Result<Replaced, Failure> {
         let name = &volume.name;
-        if !self.shape.fits(&volume, &gate.session) {
+        if !self.shape.fits(volume, session) {
             return Err(Failure::usage(format!("volume {name:?} exists, and these options do not match it")));
         }
         if volume.settings.read_only || volume.importing {
@@ -149,85 +114,36 @@ impl Import {
                 if volume.importing { "holds an import that has not finished" } else { "is read-only" };
             return Err(Failure::new(format!("volume {name:?} {state}")));
         }
-        len.map_or(Ok(()), |len| self.check_room(len, volume.size))?;
-        if let Some(mismatch) = mismatch(&volume, contents).filter(|_| self.shape.small_sectors.is_none()) {
-            let own = sector_size(&volume);
+        len.map_or(Ok(()), |len| self.check_room(len, Room::Volume(volume.size)))?;
+        if let Some(mismatch) = mismatch(volume, contents).filter(|_| self.shape.small_sectors.is_none()) {
+            let own = sector_size(volume);
             return Err(Failure::new(format!(
                 "{mismatch}; import it into a new volume, or give --sector-size {own} if that is meant"
             )));
         }
-        let (visit, is_blank) = look_at(gate, &volume).await?;
+        let (mut replaced, is_blank) = session.attest().await?.inspect(volume).await?;
         if !is_blank && !self.yes && !report::confirm(format_args!("replace all that volume {name:?} holds"))?
         {
             return Err(Failure::new(format!(
                 "volume {name:?} holds data, and was left as it is; to replace that, give --yes"
             )));
         }
-        Ok(Replaced { volume, visit, is_confirmed: self.yes || !is_blank })
+        replaced.may_lose_data = self.yes || !is_blank;
+        Ok(replaced)
     }
 
-    fn check_room(&self, len: u64, size: u64) -> Result<(), Failure> {
-        let (name, needed, size) = (&self.name, Size::new(whole_sectors(len)), Size::new(size));
-        match len <= size.bytes() {
-            true => Ok(()),
-            false => Err(Failure::new(format!(
-                "the image needs at least {needed}, but volume {name:?} has {size}; resize it first"
-            ))),
-        }
-    }
-
-    /// Makes the volume that the image goes into.
-    async fn begin(
-        &self,
-        target: &Target,
-        gate: &mut AttestedGateway,
-        id: VolumeId,
-        old: Option<&Volume>,
-        len: Option<u64>,
-        contents: Option<Contents>,
-    ) -> Result<Volume, Failure> {
-        let (size, settings, disks) = match old {
-            Some(old) => {
-                let disks = old
-                    .placement
-                    .devices()
-                    .iter()
-                    .filter_map(|id| Some(gate.session.view.device(*id)?.name.clone()));
-                (old.size, old.settings, disks.collect())
-            }
-            None => {
-                let needs_small = contents.is_some_and(|it| it.sector_size == Some(512));
-                let small_sectors = self.shape.small_sectors.unwrap_or(needs_small);
-                (
-                    len.map_or(MAX_SECTORS * SECTOR, whole_sectors),
-                    Settings { small_sectors, ..self.shape.settings(false) },
-                    manage::disks_for(target, &gate.session, &self.shape).await?,
-                )
-            }
+    fn check_room(&self, len: u64, room: Room) -> Result<(), Failure> {
+        let (name, needed, size) = (&self.name, Size::new(whole_sectors(len)), Size::new(room.size()));
+        let cause = match room {
+            _ if len <= room.size() => return Ok(()),
+            Room::Volume(_) => format!("volume {name:?} has {size}; resize it first"),
+            Room::Quota(_) => format!("the tenant's quota leaves only {size}"),
         };
-        let stem = &self.name.as_str()[..self.name.as_str().floor_char_boundary(200)];
-        let name: Name = format!("{stem}.import-{:.8}", id.to_string()).parse()?;
-        let changes = [
-            Change::CreateVolume { id, name: name.clone(), size, settings, disks },
-            Change::BeginImport { volume: id, replaces: old.map(|it| it.id) },
-            manage::attach_unasked(id, gate.key()),
-        ];
-        gate.session.apply(changes).await?;
-        gate.session.volume(&name)
+        Err(Refusal::no_space(format!("the image needs at least {needed}, but {cause}")).into())
     }
 
-    /// Copies and flushes the image. Returns its length, and how much of that is not zeroes.
-    async fn copy(
-        &self,
-        gate: &AttestedGateway,
-        mut image: Image,
-        part: &Volume,
-        visit: u64,
-    ) -> Result<(u64, u64), Failure> {
-        let send = async |extents, flush| {
-            let request = ImportRequest { volume_id: part.id.to_string(), visit, extents, flush };
-            answer(WHILE_ALIVE, gate.gateway.client().import(request)).await
-        };
+    /// Copies the image. Returns its length, and how much of that is not zeroes.
+    async fn copy(&self, writer: &ImportWriter, mut image: Image, room: Room) -> Result<(u64, u64), Failure> {
         let (bar, mut copied) = (report::progress(self.name.as_str(), image.len.unwrap_or_default())?, 0);
         if image.len.is_none() {
             bar.set_style(indicatif::ProgressStyle::with_template(
@@ -242,99 +158,34 @@ impl Import {
             if self.length.is_some_and(|length| image.position > length.bytes()) {
                 return Err(Failure::new("the image is longer than --length says"));
             }
-            self.check_room(image.position, part.size)?;
+            self.check_room(image.position, room)?;
             let extents: Vec<_> = nonzero_runs(offset, &data)
                 .map(|(offset, run)| Extent { offset, data: run.into() })
                 .collect();
             copied += extents.iter().map(|extent| extent.data.len() as u64).sum::<u64>();
             if !extents.is_empty() {
-                send(extents, false).await?;
+                writer.write(extents).await?;
             }
             bar.set_position(image.position);
         }
-        send(Vec::new(), true).await?;
         Ok((image.position, copied))
     }
 
-    /// Stops the volume that is replaced, unless it was used meanwhile. Returns the changes that finish the import.
-    async fn prepare_finish(
-        &self,
-        target: &Target,
-        gate: &mut AttestedGateway,
-        part: &Volume,
-        old: Option<&Replaced>,
-        len: u64,
-    ) -> Result<Vec<Change>, Failure> {
-        let (volume, size) = (part.id, whole_sectors(len));
-        let Some(Replaced { volume: old, visit, is_confirmed }) = old else {
-            let finish = Change::FinishImport {
-                volume,
-                name: self.name.clone(),
-                size,
-                replaces: None,
-                attachment: None,
-            };
-            return Ok([finish]
-                .into_iter()
-                .chain(manage::attachment_at_home(target, &gate.session, volume, &self.shape)?)
-                .collect());
-        };
-        let now = gate.session.broker.view().await?.volume(old.id).cloned();
-        let now = now.ok_or_else(|| Failure::new("the volume was deleted or replaced meanwhile"))?;
-        let attachment = old.attachments.first().map(|it| it.id);
-        if !now.attachments.iter().map(|it| it.id).eq(attachment) {
-            return Err(Failure::new("the volume was attached or detached meanwhile"));
-        }
-        if attachment.is_some() {
-            let request = DetachRequest { volume_id: old.id.to_string(), force: false, visit: Some(*visit) };
-            answer(WHILE_ALIVE, gate.gateway.client().detach(request)).await?;
-        } else if !is_confirmed && !look_at(gate, &now).await?.1 {
-            return Err(Failure::new("the volume was written to meanwhile"));
-        }
-        Ok(vec![Change::FinishImport {
-            volume,
-            name: old.name.clone(),
-            size,
-            replaces: Some(old.id),
-            attachment,
-        }])
-    }
-
-    /// Where this fails, the gateway does the same by itself soon afterwards.
-    async fn abandon(
-        &self,
-        gate: &AttestedGateway,
-        id: VolumeId,
-        old: Option<&Replaced>,
-        failure: Failure,
-    ) -> Failure {
-        drop(gate.session.broker.apply([Change::AbandonImport { volume: id }]).await);
-        drop(gate.gateway.refresh().await);
-        let outcome = if old.is_some() { "left as it was" } else { "not made" };
-        failure.context(format!("nothing was imported, and volume {:?} was {outcome}", self.name))
-    }
-
-    /// Waits until the imported volume is served, if it is to be, and says what its user needs to know.
-    async fn conclude(gate: &AttestedGateway, volume: &Volume, len: u64, contents: Option<Contents>) {
-        drop(gate.gateway.refresh().await);
-        if volume.attachment_to(gate.key()).is_some()
-            && let Err(failure) = gate.open(volume, false).await
-        {
-            announce(format_args!("warning: it is not served yet: {failure}"));
-        }
+    /// Says what the user of an imported volume needs to know.
+    async fn advise(session: &Session, volume: &Volume, len: u64, contents: Option<Contents>) {
         if let Some(mismatch) = mismatch(volume, contents) {
-            announce(format_args!("warning: {mismatch}"));
+            say(format_args!("warning: {mismatch}"));
         } else if let Some(Contents { name, sector_size: Some(size), .. }) = contents {
-            announce(format_args!("note: it has {size}-byte sectors, as the image's {name} needs"));
+            say(format_args!("note: it has {size}-byte sectors, as the image's {name} needs"));
         }
         if volume.size > len && contents.is_some_and(|it| it.name == "GPT") {
             let padding = Size::new(volume.size - len);
-            announce(format_args!(
+            say(format_args!(
                 "note: the volume is larger by {padding}; `sgdisk -e` moves the GPT's second copy to its end"
             ));
         }
-        if gate.session.broker.unsaved_volumes().await.is_ok_and(|unsaved| unsaved.contains(&volume.id)) {
-            announce("warning: it has a new key, which is in no backup; make one with `hazelctl backup`");
+        if session.needs_backup(volume.id).await.unwrap_or(false) {
+            say("warning: it has a new key, which is in no backup; make one with `hazelctl backup`");
         }
     }
 
@@ -370,19 +221,28 @@ impl Import {
     }
 }
 
-/// Refuses a volume that a host or another gateway could write to. Returns its visit, and whether it is blank.
-async fn look_at(gate: &mut AttestedGateway, volume: &Volume) -> Result<(u64, bool), Failure> {
-    gate.borrow(volume, async |gate, _, opened| {
-        let status = gate.gateway.status_of(volume, false).await?;
-        if let Some(host) = status.as_ref().and_then(|it| it.hosts.first()) {
-            return Err(Failure::new(format!(
-                "volume {:?} is in use by host {host:?}; disconnect that first",
-                volume.name
-            )));
+/// What bounds an image's length.
+#[derive(Clone, Copy)]
+enum Room {
+    Volume(u64),
+    Quota(u64),
+}
+
+impl Room {
+    /// An image of unknown length gets as large a volume as there can be, until it has ended.
+    fn for_new(session: &Session, len: Option<u64>) -> Self {
+        let left =
+            |tenant: &Tenant| Some(tenant.quota?.saturating_sub(tenant.provisioned(&session.view.volumes)));
+        match (len, session.tenant().and_then(left)) {
+            (None, Some(left)) => Self::Quota((left / SECTOR).clamp(1, MAX_SECTORS) * SECTOR),
+            _ => Self::Volume(len.map_or(MAX_SECTORS * SECTOR, whole_sectors)),
         }
-        Ok((opened.visit, status.is_some_and(|it| it.problem.is_none() && it.allocated == 0)))
-    })
-    .await
+    }
+
+    fn size(self) -> u64 {
+        let (Self::Volume(size) | Self::Quota(size)) = self;
+        size
+    }
 }
 
 fn whole_sectors(len: u64) -> u64 {

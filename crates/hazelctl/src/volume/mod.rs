@@ -11,10 +11,11 @@ mod sparse;
 use clap::{Args, Subcommand};
 use hazel_catalog::{Limits, Name, Settings, Volume};
 use hazel_core::Protection;
-use hazel_service::{Failure, Size, announce};
+use hazel_service::{Failure, Size};
 
 use crate::options::{ParseError, volume_size};
-use crate::report::{self, Format};
+use crate::output::{self, say};
+use crate::report;
 use crate::session::{Session, Target};
 use crate::status::Status;
 
@@ -36,13 +37,9 @@ pub(crate) enum Command {
         shape: Shape,
     },
     /// Show the volumes
-    List(Format),
+    List,
     /// Show all that is known of a volume
-    Show {
-        name: Name,
-        #[command(flatten)]
-        format: Format,
-    },
+    Show { name: Name },
     /// Make a volume larger, also while it is in use
     Resize {
         name: Name,
@@ -50,14 +47,16 @@ pub(crate) enum Command {
         #[arg(long, value_parser = volume_size)]
         size: Size,
     },
-    /// Change how a volume behaves, while no host uses it
+    /// Give a volume another name, while no host uses it
+    Rename { old: Name, new: Name },
+    /// Change how a volume behaves
     #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
     Set {
         name: Name,
         /// Whether every write is durable before it is acknowledged
         #[arg(long, group = "change", value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
         strict: Option<bool>,
-        /// Whether hosts may only read it
+        /// Whether hosts may only read it; this changes only while no host uses it
         #[arg(long, group = "change", value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
         read_only: Option<bool>,
     },
@@ -161,10 +160,11 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Create { name, size, read_only, shape } => {
             manage::create(target, name, size, shape.settings(read_only), &shape).await
         }
-        Command::List(format) => list(target, format).await,
-        Command::Show { name, format } => show(target, &name, format).await,
+        Command::List => list(target).await,
+        Command::Show { name } => show(target, &name).await,
         Command::Resize { name, size } => manage::resize(target, &name, size).await,
         Command::Set { name, strict, read_only } => manage::set(target, &name, strict, read_only).await,
+        Command::Rename { old, new } => manage::rename(target, &old, &new).await,
         Command::Limit { name, limits } => manage::limit(target, &name, &limits).await,
         Command::Delete { name, yes } => manage::delete(target, &name, yes).await,
         Command::Import(import) => import.run(target).await,
@@ -174,10 +174,10 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     }
 }
 
-async fn list(target: &Target, format: Format) -> Result<(), Failure> {
+async fn list(target: &Target) -> Result<(), Failure> {
     let status = Status::of(target, &Status::session(target).await?).await?;
     let headings = ["NAME", "TENANT", "SIZE", "ALLOCATED", "PROTECTION", "DISKS", "STATE"];
-    report::list(format, "volumes", &status.volumes, headings, |it| {
+    report::list("volumes", &status.volumes, headings, |it| {
         [
             it.name.clone(),
             it.tenant.clone(),
@@ -190,7 +190,7 @@ async fn list(target: &Target, format: Format) -> Result<(), Failure> {
     })
 }
 
-async fn show(target: &Target, name: &Name, format: Format) -> Result<(), Failure> {
+async fn show(target: &Target, name: &Name) -> Result<(), Failure> {
     let mut session = Status::session(target).await?;
     // An admin means the deployment's own volume, if other tenants use its name too.
     let volume = match session.volume(name) {
@@ -203,7 +203,7 @@ async fn show(target: &Target, name: &Name, format: Format) -> Result<(), Failur
     };
     session.view.volumes = vec![volume];
     for volume in Status::of(target, &session).await?.volumes {
-        if format.json { report::print_json(&volume)? } else { announce(volume.details()) }
+        if output::is_json() { output::print_json(&volume)? } else { say(volume.details()) }
     }
     Ok(())
 }

@@ -85,7 +85,7 @@ fn each_change_takes_effect_once_however_often_it_is_sent() {
 #[test]
 fn another_tenants_volume_looks_like_none() {
     let mut catalog = Catalog::example();
-    let changes: [fn(VolumeId) -> Change; 8] = [
+    let changes: [fn(VolumeId) -> Change; 9] = [
         |volume| Change::GrowVolume { volume, size: 1 },
         |volume| Change::SetSettings { volume, strict: true, read_only: true },
         |volume| Change::RenameVolume { volume, name: name("other") },

@@ -1,0 +1,60 @@
+//! Who may do what: tenants, machines, hosts and policies.
+
+use hazel_catalog::{Change, Limits, Name};
+use hazel_control::Policy;
+use hazel_core::VolumeId;
+use hazel_hosts::{HostRule, Nqn};
+use hazel_service::Failure;
+
+use crate::Client;
+
+impl Client {
+    /// Sets the limits that a tenant's new volumes get, and the most that its volumes' sizes may add up to.
+    pub async fn set_tenant(
+        &mut self,
+        name: &Name,
+        limits: Limits,
+        quota: Option<u64>,
+    ) -> Result<(), Failure> {
+        self.apply([Change::SetTenant { name: name.clone(), limits, quota }]).await
+    }
+
+    /// Shuts a tenant out and detaches its volumes, whose data stays.
+    pub async fn revoke_tenant(&mut self, name: &Name) -> Result<(), Failure> {
+        self.apply_now(Change::RevokeTenant { name: name.clone() }).await
+    }
+
+    /// After a restore, says that each tenant, machine and host that the catalog lets in may come.
+    pub async fn confirm_access(&mut self) -> Result<(), Failure> {
+        self.apply_now(Change::ConfirmAccess {}).await
+    }
+
+    /// Shuts a service or an admin out for good.
+    pub async fn revoke_machine(&mut self, name: &Name) -> Result<(), Failure> {
+        self.apply_to_machines(Change::RevokeMachine { name: name.clone() }).await
+    }
+
+    /// Replaces the deployment's policy, or a tenant's own.
+    pub async fn set_policy(&mut self, policy: Policy) -> Result<(), Failure> {
+        self.apply_to_machines(Change::SetPolicy { policy }).await
+    }
+
+    /// The gateway may fail to apply such a change just because that shuts it out.
+    async fn apply_to_machines(&mut self, change: Change) -> Result<(), Failure> {
+        self.apply([change]).await?;
+        drop(self.enforce().await);
+        Ok(())
+    }
+
+    /// Gives a host a rule on each of these volumes, or takes it off their lists. [`enforce`](Self::enforce) waits until
+    /// the gateway has cut off whoever that shuts out.
+    pub async fn set_host(
+        &mut self,
+        volumes: &[VolumeId],
+        host: &Nqn,
+        rule: Option<&HostRule>,
+    ) -> Result<(), Failure> {
+        let change = |&volume| Change::SetHost { volume, host: host.clone(), rule: rule.cloned() };
+        self.apply(volumes.iter().map(change).collect::<Vec<_>>()).await
+    }
+}

@@ -1,0 +1,124 @@
+//! A gateway that has proved to a tenant what it runs, and so may be given that tenant's keys.
+
+use hazel_catalog::{Attachment, Change, Refusal, Volume};
+use hazel_control::admin::{ExportRequest, ExportResponse, OpenResponse};
+use hazel_control::{Fingerprint, Peer};
+use hazel_service::{Causes, Failure};
+
+use crate::call::{WHILE_ALIVE, answer};
+use crate::{Client, Gateway, machine_name};
+
+/// A tenant's client, with a gateway that passes the deployment's policy and the tenant's.
+pub struct AttestedGateway<'a> {
+    /// The client.
+    pub client: &'a mut Client,
+    pub(crate) gateway: Gateway,
+    pub(crate) peer: Peer,
+}
+
+impl Client {
+    /// Checks its gateway and its broker against the policies.
+    pub async fn attest(&mut self) -> Result<AttestedGateway<'_>, Failure> {
+        let gateway = self.needed_gateway()?;
+        let peer = gateway
+            .attest()
+            .await
+            .map_err(|cause| Failure::new(cause).context("cannot attest hazel-local"))?;
+        self.refresh().await?;
+        for service in self.broker.peer().iter().chain([&peer]) {
+            let own = |()| self.tenant().map_or(Ok(()), |tenant| tenant.policy.admit(service));
+            if let Err(cause) = self.view.trust.admit(service).and_then(own) {
+                return Err(Refusal::denied(format!(
+                    "refusing hazel-{}: {}",
+                    service.role(),
+                    Causes(&cause)
+                ))
+                .into());
+            }
+        }
+        Ok(AttestedGateway { client: self, gateway, peer })
+    }
+}
+
+impl AttestedGateway<'_> {
+    pub(crate) fn key(&self) -> Fingerprint {
+        self.peer.key()
+    }
+
+    pub(crate) async fn open(&self, volume: &Volume, accept_loss: bool) -> Result<OpenResponse, Failure> {
+        let context = format!("hazel-local cannot serve volume {:?}", volume.name);
+        self.gateway.open(volume, accept_loss).await.map_err(|cause| Failure::new(cause).context(context))
+    }
+
+    /// Reads all of a volume that no host uses, and gives `take` each part in order. Parts that were never written are
+    /// left out.
+    pub async fn export(
+        &mut self,
+        volume: &Volume,
+        mut take: impl AsyncFnMut(ExportResponse) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let name = &volume.name;
+        if volume.importing {
+            return Err(
+                Refusal::in_use(format!("volume {name:?} holds an import that has not finished")).into()
+            );
+        }
+        let export = async |this: &mut Self, _: &Attachment, OpenResponse { visit, .. }| {
+            let mut next = Some(0);
+            while let Some(offset) = next {
+                let request = ExportRequest { volume_id: volume.id.to_string(), visit, offset };
+                let part = answer(WHILE_ALIVE, this.gateway.client().export(request)).await;
+                let part = part
+                    .map_err(|cause| Failure::new(cause).context(format!("cannot export volume {name:?}")))?;
+                next = part.next_offset;
+                take(part).await?;
+            }
+            Ok(())
+        };
+        self.while_attached(volume, export).await
+    }
+
+    /// Whether somebody has attached or connected to a volume that was attached only for some work.
+    async fn is_wanted_by_others(&self, volume: &Volume) -> bool {
+        let view = self.client.broker.view().await.unwrap_or_default();
+        let attachment = view.volume(volume.id).and_then(|it| it.attachment_to(self.key()));
+        attachment.is_some_and(|it| !it.automatic)
+            || matches!(self.gateway.host_of(volume).await, Ok(Some(_)))
+    }
+
+    /// Does some work on a volume that no other gateway may write to, attaching it for that long if need be.
+    pub(crate) async fn while_attached<T>(
+        &mut self,
+        volume: &Volume,
+        work: impl AsyncFnOnce(&mut Self, &Attachment, OpenResponse) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let rival = volume.attachments.iter().find(|it| it.machine != self.key());
+        if let Some(rival) = rival.filter(|rival| !(volume.settings.read_only && rival.shared)) {
+            let (name, machine) = (&volume.name, machine_name(&self.client.view, rival.machine));
+            let cause =
+                format!("volume {name:?} is attached to machine {machine:?}, which may be writing to it");
+            return Err(Refusal::in_use(cause).into());
+        }
+        let present = volume.attachment_to(self.key());
+        let new =
+            || Attachment { automatic: true, ..Attachment::new(self.key(), rival.is_some(), Vec::new()) };
+        let attachment = present.cloned().unwrap_or_else(new);
+        if present.is_none() {
+            let change =
+                Change::Attach { volume: volume.id, attachment: attachment.clone(), takeover: false };
+            self.client.apply([change]).await?;
+        }
+        let outcome = match self.open(volume, false).await {
+            Ok(opened) => work(self, &attachment, opened).await,
+            Err(failure) => Err(failure),
+        };
+        if present.is_none() && !self.is_wanted_by_others(volume).await {
+            let ended = self
+                .client
+                .end_attachment(&self.gateway, volume, &attachment, outcome.is_err(), Vec::new())
+                .await;
+            return outcome.and_then(|value| ended.map(|_| value));
+        }
+        outcome
+    }
+}

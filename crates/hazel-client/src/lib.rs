@@ -1,0 +1,28 @@
+//! Each of Hazel's operations as a typed call. `hazelctl` is built on this, and `docs/api.md` has an example.
+//!
+//! A [`Client`] acts in the name of one credential. Its calls need a tokio runtime. A call that fails, or whose answer is
+//! lost, can be repeated with the same arguments. Each [`Failure`] has a [`Code`] to act on.
+
+mod access;
+mod attach;
+mod attested;
+mod call;
+mod client;
+mod gateway;
+mod import;
+mod keys;
+mod scrub;
+mod volumes;
+
+pub use attach::{AttachOptions, Attached, DetachOptions, Detached, Endpoint, nqn};
+pub use attested::AttestedGateway;
+pub use call::{CallError, STATUS_TIME, WHILE_ALIVE, answer, explain_silence};
+pub use client::{Client, machine_name};
+pub use gateway::Gateway;
+pub use hazel_catalog::{Limits, Name, Settings, Volume};
+pub use hazel_control::{Identity, IdentityConfig};
+pub use hazel_core::VolumeId;
+pub use hazel_service::{Address, Code, Failure};
+pub use import::{ImportTarget, ImportWriter, Replaced};
+pub use scrub::{Damaged, Scrubbed};
+pub use volumes::NewVolume;

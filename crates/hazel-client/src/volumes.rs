@@ -1,0 +1,164 @@
+//! Making, changing and deleting volumes.
+
+use hazel_catalog::{Attachment, Change, Limits, Name, Refusal, Settings, Volume};
+use hazel_control::Fingerprint;
+use hazel_core::VolumeId;
+use hazel_service::Failure;
+
+use crate::{CallError, Client, Gateway, machine_name};
+
+/// What a volume is made with.
+#[derive(Clone, Debug)]
+pub struct NewVolume {
+    /// It tells a repeated request from another one for the same name.
+    pub id: VolumeId,
+    /// No other volume of the tenant may have it.
+    pub name: Name,
+    /// In bytes, as a multiple of 4096.
+    pub size: u64,
+    /// How it behaves.
+    pub settings: Settings,
+    /// The disks to stripe it over. With none, the broker picks one.
+    pub disks: Vec<Name>,
+    /// A gateway that is to serve it at once.
+    pub gateway: Option<Fingerprint>,
+}
+
+impl NewVolume {
+    /// One with full protection and a new ID, which is not attached.
+    pub fn new(name: Name, size: u64) -> Self {
+        Self {
+            id: VolumeId::random(),
+            name,
+            size,
+            settings: Settings::default(),
+            disks: Vec::new(),
+            gateway: None,
+        }
+    }
+
+    pub(crate) fn creation(&self) -> Change {
+        let Self { id, name, size, settings, disks, .. } = self.clone();
+        Change::CreateVolume { id, name, size, settings, disks }
+    }
+}
+
+/// An attachment that comes with a volume, and gives way to any command that needs the volume detached.
+pub(crate) fn attach_automatically(volume: VolumeId, gateway: Fingerprint) -> Change {
+    let attachment = Attachment { automatic: true, ..Attachment::new(gateway, false, Vec::new()) };
+    Change::Attach { volume, attachment, takeover: false }
+}
+
+/// An automatic attachment that no host uses, with its gateway if that runs.
+struct Idle(Attachment, Option<Gateway>);
+
+impl Client {
+    /// Makes a thin volume.
+    pub async fn create_volume(&mut self, new: &NewVolume) -> Result<Volume, Failure> {
+        let attachment = new.gateway.map(|gateway| attach_automatically(new.id, gateway));
+        self.apply([new.creation()].into_iter().chain(attachment).collect::<Vec<_>>()).await?;
+        Ok(self.volume_by_id(new.id)?)
+    }
+
+    /// Makes a volume larger, also while it is in use.
+    pub async fn resize_volume(&mut self, volume: VolumeId, size: u64) -> Result<(), Failure> {
+        self.apply_now(Change::GrowVolume { volume, size }).await
+    }
+
+    /// Limits what a volume may take of each gateway, also while it is in use. This is for admins.
+    pub async fn limit_volume(&mut self, volume: VolumeId, limits: Limits) -> Result<(), Failure> {
+        self.apply_now(Change::SetLimits { volume, limits }).await
+    }
+
+    /// Changes a volume's settings. `read_only` changes only while no host uses it.
+    pub async fn configure_volume(
+        &mut self,
+        id: VolumeId,
+        strict: bool,
+        read_only: bool,
+    ) -> Result<(), Failure> {
+        self.refresh().await?;
+        let (volume, change) =
+            (self.volume_by_id(id)?, Change::SetSettings { volume: id, strict, read_only });
+        match volume.settings.read_only == read_only {
+            true => self.apply_now(change).await,
+            false => self.apply_while_unused(&volume, change).await,
+        }
+    }
+
+    /// Renames a volume that no host uses. Its ID and its NQN stay.
+    pub async fn rename_volume(&mut self, id: VolumeId, name: &Name) -> Result<(), Failure> {
+        self.refresh().await?;
+        // Found out only by the broker, this would have paused the volume for nothing.
+        if self.view.volumes.iter().any(|other| other.name == *name && other.id != id) {
+            return Err(Refusal::exists(format!("there is a volume {name:?} already")).into());
+        }
+        match self.volume_by_id(id)? {
+            volume if volume.name == *name => Ok(()),
+            volume => {
+                self.apply_while_unused(&volume, Change::RenameVolume { volume: id, name: name.clone() })
+                    .await
+            }
+        }
+    }
+
+    /// Destroys the key of a volume that no host uses, and frees its space. One that is not there is no error.
+    pub async fn delete_volume(&mut self, id: VolumeId) -> Result<(), Failure> {
+        self.refresh().await?;
+        let Some(volume) = self.view.volume(id).cloned() else { return Ok(()) };
+        let idle = self.idle_attachment(&volume).await?;
+        self.apply_detached(&volume, idle.as_ref(), true, vec![Change::DeleteVolume { volume: id }]).await
+    }
+
+    /// Refuses a volume that somebody has attached, or that a host uses.
+    pub async fn check_unused(&self, volume: &Volume) -> Result<(), Failure> {
+        self.idle_attachment(volume).await.map(drop)
+    }
+
+    async fn apply_while_unused(&mut self, volume: &Volume, change: Change) -> Result<(), Failure> {
+        let idle = self.idle_attachment(volume).await?;
+        let again =
+            idle.as_ref().map(|Idle(attachment, _)| attach_automatically(volume.id, attachment.machine));
+        self.apply_detached(volume, idle.as_ref(), false, [change].into_iter().chain(again).collect())
+            .await?;
+        self.enforce().await.map(drop)
+    }
+
+    async fn apply_detached(
+        &mut self,
+        volume: &Volume,
+        idle: Option<&Idle>,
+        force: bool,
+        mut changes: Vec<Change>,
+    ) -> Result<(), Failure> {
+        if let Some(Idle(attachment, Some(gateway))) = idle {
+            return self.end_attachment(gateway, volume, attachment, force, changes).await.map(drop);
+        }
+        changes.splice(..0, idle.map(|idle| Change::Detach { volume: volume.id, attachment: idle.0.id }));
+        self.apply(changes).await
+    }
+
+    async fn idle_attachment(&self, volume: &Volume) -> Result<Option<Idle>, Failure> {
+        let Some(attachment) = volume.attachments.first().cloned() else { return Ok(None) };
+        let (name, here) = (&volume.name, self.gateway()?.and_then(|gateway| gateway.key_here));
+        if let Some(other) = volume.attachments.iter().find(|it| !it.automatic || Some(it.machine) != here) {
+            let machine = machine_name(&self.view, other.machine);
+            let cause =
+                format!("volume {name:?} is attached to machine {machine:?}; run `hazelctl detach` first");
+            return Err(Refusal::in_use(cause).into());
+        }
+        let gateway = self.needed_gateway()?;
+        match gateway.host_of(volume).await {
+            Ok(None) => Ok(Some(Idle(attachment, Some(gateway)))),
+            Ok(Some(host)) => {
+                let cause = format!(
+                    "volume {name:?} is attached, and in use by host {host:?}; disconnect that first"
+                );
+                Err(Refusal::in_use(cause).into())
+            }
+            Err(CallError::NotRunning) => Ok(Some(Idle(attachment, None))),
+            Err(cause) => Err(Failure::new(cause)
+                .context(format!("volume {name:?} is attached, and hazel-local cannot be asked about it"))),
+        }
+    }
+}
