@@ -16,7 +16,6 @@ fn disks_come_and_go_online_and_a_volume_is_striped_over_them() {
         let (deployment, model) = (Deployment::init(&["--size", "16M"]), Model::new(1, 4096));
         let mut hazel = deployment.start(mode);
         let disks = [add(&deployment, "a"), add(&deployment, "b"), deployment.disk()];
-        let empty = disks.each_ref().map(Disk::allocated);
         ok(&deployment, "volume create wide --size 16M --disks a,b,disk0");
         let client = open(&deployment, "wide");
         let load = model.load(&client, Mix::Everything);
@@ -24,7 +23,7 @@ fn disks_come_and_go_online_and_a_volume_is_striped_over_them() {
         hazel.kill(mode.services()[mode.services().len() / 2]);
         drop(hazel);
         load.finish();
-        assert!(disks.iter().zip(empty).all(|(disk, empty)| disk.allocated() > empty + (1 << 20)));
+        assert!(disks.iter().all(|disk| disk.ciphertext().len() > 256), "each disk holds a part");
 
         let _hazel = deployment.start(mode);
         model.check(&open(&deployment, "wide"));

@@ -41,7 +41,7 @@ fn a_change_that_loses_its_broker_half_way_leaves_the_volume_served() {
     let mut hazel = deployment.start(Mode::Daemons);
     // The command then waits between reading the catalog and changing it.
     hazel.process(Service::Local).signal(SIGSTOP);
-    let line = format!("--broker {} volume set default --strict on", deployment.kbs);
+    let line = format!("--broker {} volume set default --read-only on", deployment.kbs);
     let mut command = Process::spawn(&mut typed(&deployment, &line));
     std::thread::sleep(std::time::Duration::from_secs(2));
     hazel.kill(Service::Kbs);
@@ -49,7 +49,7 @@ fn a_change_that_loses_its_broker_half_way_leaves_the_volume_served() {
     command.wait().failure(1, &["unreachable"]);
     hazel.start(Service::Kbs);
     crate::ctl::open(&deployment, "default").write(0..1, 1).unwrap();
-    assert_eq!(crate::ctl::json(&deployment, "volume show default")["strict"], false);
+    assert_eq!(crate::ctl::json(&deployment, "volume show default")["read_only"], false);
 }
 
 #[test]

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::ctl::{
     AS_TENANT, attach, broker_for, column, connect, ctl, daemon, events, host_options, json, ok, shell,
 };
+use crate::volumes::pipeline;
 
 const HOST: &str = "nqn.2026-01.test:alice";
 
@@ -217,9 +218,9 @@ fn a_quota_bounds_creation_growth_and_a_stream_of_unknown_length() {
     ok(&deployment, &format!("tenant set {tenant} --quota 8M"));
     ctl(&deployment, "volume create more --size 5M").failure(1, &["9M in all", "quota is 8M"]);
     ctl(&deployment, "volume resize default --size 9M").failure(1, &["quota"]);
-    let import = |size| format!("head -c {size} /dev/urandom | hazelctl volume import piped - 2>&1");
-    assert!(shell(&deployment, &format!("! ({})", import("5M"))).contains("quota leaves only 4M"));
-    shell(&deployment, &import("3M"));
+    let import = |size| format!("head -c {size} /dev/urandom | hazelctl volume import piped -");
+    pipeline(&deployment, &import("5M")).failure(1, &["quota leaves only 4M"]);
+    pipeline(&deployment, &import("3M")).success();
     let listed = json(&deployment, "tenant list")["tenants"][0].take();
     assert_eq!([&listed["promised"], &listed["quota"]], [7 << 20, 8 << 20]);
     ok(&deployment, &format!("tenant set {tenant} --quota 0"));

@@ -29,7 +29,7 @@ fn piped(deployment: &Deployment, script: &str) -> Command {
     bash
 }
 
-fn pipeline(deployment: &Deployment, script: &str) -> Exit {
+pub(crate) fn pipeline(deployment: &Deployment, script: &str) -> Exit {
     run(&mut piped(deployment, script))
 }
 

@@ -16,6 +16,18 @@ pub struct AttestedGateway<'a> {
     pub(crate) peer: Peer,
 }
 
+/// Refuses a volume that holds only part of an image. An export checks this too, but a caller may want to know before it
+/// prepares a place for the data.
+pub fn check_exportable(volume: &Volume) -> Result<(), Refusal> {
+    if volume.importing {
+        return Err(Refusal::in_use(format!(
+            "volume {:?} holds an import that has not finished",
+            volume.name
+        )));
+    }
+    Ok(())
+}
+
 impl Client {
     /// Checks its gateway and its broker against the policies.
     pub async fn attest(&mut self) -> Result<AttestedGateway<'_>, Failure> {
@@ -58,11 +70,7 @@ impl AttestedGateway<'_> {
         mut take: impl AsyncFnMut(ExportResponse) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let name = &volume.name;
-        if volume.importing {
-            return Err(
-                Refusal::in_use(format!("volume {name:?} holds an import that has not finished")).into()
-            );
-        }
+        check_exportable(volume)?;
         let export = async |this: &mut Self, _: &Attachment, OpenResponse { visit, .. }| {
             let mut next = Some(0);
             while let Some(offset) = next {

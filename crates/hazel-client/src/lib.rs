@@ -15,7 +15,7 @@ mod scrub;
 mod volumes;
 
 pub use attach::{AttachOptions, Attached, DetachOptions, Detached, Endpoint, nqn};
-pub use attested::AttestedGateway;
+pub use attested::{AttestedGateway, check_exportable};
 pub use call::{CallError, STATUS_TIME, WHILE_ALIVE, answer, explain_silence};
 pub use client::{Client, machine_name};
 pub use gateway::Gateway;

@@ -70,6 +70,7 @@ impl Export {
             );
         }
         let (mut session, volume) = manage::find(target, &[Role::Tenant], name).await?;
+        hazel_client::check_exportable(&volume)?;
         let sink = if is_stream { Sink::standard_output() } else { Sink::file(path, volume.size) };
         let sink = sink.map_err(|error| self.unwritable(error))?;
         let (sink, Tally { copied, gaps }) = self.copy(&mut session.attest().await?, &volume, sink).await?;
