@@ -10,6 +10,19 @@ groups:
         expr: increase(hazel_volume_refused_reads_total[1h]) > 0
         labels: {severity: critical}
         annotations: {summary: "A sector of volume {{ $labels.volume }} has failed its check"}
+      - alert: HazelVolumeDamaged
+        expr: hazel_volume_damaged == 1
+        labels: {severity: critical}
+        annotations: {summary: "A read or a scrub has found damage in volume {{ $labels.volume }}"}
+      - alert: HazelMachineSilent
+        expr: hazel_machine_silent == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The broker no longer hears from {{ $labels.machine }}"}
+      - alert: HazelScrubOverdue
+        expr: time() - hazel_volume_last_scrub_timestamp_seconds > 40 * 86400 and on (tenant, volume) hazel_volume_up
+        labels: {severity: warning}
+        annotations: {summary: "Volume {{ $labels.volume }} has not been scrubbed for 40 days"}
       - alert: HazelServiceDown
         expr: up{job="hazel"} == 0
         for: 1m

@@ -103,6 +103,11 @@ grep -o '/dev/hazel/data /srv .*' /usr/share/doc/hazel/docs/deploying.md >/etc/f
 mount /srv
 write_more /srv
 
+step the monthly scrub comes with the gateway
+systemctl --quiet is-active hazel-scrub.timer
+systemctl start hazel-scrub.service
+hazelctl volume show data | grep 'last scrubbed'
+
 step root adds a disk and makes a backup
 udevadm trigger --settle /dev/nvme0n1 /dev/ng0n1 /dev/tpmrm0
 hazelctl disk add /dev/nvme0n1 --name ssd >/run/disk.log

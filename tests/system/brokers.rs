@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::ctl::{another, broker_for, ctl, events, json, ok, open, with_passphrase};
 
 /// Starts a cluster of one member, on a port for clients and one for peers.
-fn etcd(deployment: &Deployment, ports: &[Port; 2], name: &str) -> Process {
+pub(crate) fn etcd(deployment: &Deployment, ports: &[Port; 2], name: &str) -> Process {
     let [clients, peers] = ports.each_ref().map(|port| format!("http://{port}"));
     let options = format!(
         "--data-dir {name} --listen-client-urls {clients} --advertise-client-urls {clients} --listen-peer-urls {peers} \

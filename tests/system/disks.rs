@@ -133,7 +133,8 @@ fn one_gateway_stripes_over_two_servers_and_rides_out_the_loss_of_one() {
     load.advance(500);
     load.finish_without_errors();
     model.check(&client);
-    assert_eq!(column(&json(&deployment, "disk list")["disks"], "state"), json!(["online", "elsewhere"]));
+    let states = || column(&json(&deployment, "disk list")["disks"], "state");
+    wait_for("the other server's heartbeat", || states() == json!(["online", "online"]));
     wait_for("the other server's own status", || ctl(&deployment, "--dir second status").status.success());
 }
 

@@ -18,6 +18,7 @@ mod disk_names;
 mod disks;
 mod doctor;
 mod gateways;
+mod health;
 mod hosts;
 mod inline;
 mod input;

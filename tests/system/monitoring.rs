@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use hazel_tests::{Deployment, Mix, Mode, Model, Service, isolated, repository, run, wait_for};
+use hazel_tests::{Deployment, Mix, Mode, Model, Process, Service, isolated, repository, run, wait_for};
+use serde_json::Value;
 
 use crate::ctl::{json, ok, shell, typed};
 
@@ -32,6 +33,10 @@ fn each_service_has_metrics_that_promtool_accepts_and_a_health_that_follows_its_
             deployment.disk().put(number, &[1; 4096]);
             client.read(0..8).unwrap_err();
             wait_for("health", || PORTS.iter().all(|&port| get(port, "/health").0 == 200));
+            let used = "\nhazel_volume_used_bytes{tenant=\"default\",volume=\"default\"} 32768\n";
+            wait_for("overwritten blocks to be freed", || get(PORTS[0], "/metrics").1.contains(used));
+            let damaged = "\nhazel_volume_damaged{tenant=\"default\",volume=\"default\"} 1\n";
+            wait_for("the broker to hear of it", || get(PORTS[2], "/metrics").1.contains(damaged));
             let all = PORTS.map(|port| get(port, "/metrics").1);
             for text in &all {
                 std::fs::write(deployment.root().join("metrics"), text).unwrap();
@@ -40,17 +45,21 @@ fn each_service_has_metrics_that_promtool_accepts_and_a_health_that_follows_its_
             for line in [
                 r#"hazel_volume_refused_reads_total{tenant="default",volume="default"} 1"#,
                 r#"hazel_volume_bytes_total{tenant="default",volume="default",operation="write"} 32768"#,
+                r#"hazel_volume_latency_seconds_count{tenant="default",volume="default",operation="write"} 1"#,
+                r#"hazel_volume_size_bytes{tenant="default",volume="default"} 4194304"#,
                 r#"hazel_volume_up{tenant="default",volume="odd \"name\"} \\ 1"} 1"#,
             ] {
                 assert!(all[0].lines().any(|found| found == line), "{line} is not in {}", all[0]);
             }
+            crate::ctl::ctl(&deployment, "scrub").failure(3, &[]);
+            let all = PORTS.map(|port| get(port, "/metrics").1).concat();
             // A file has no capacity.
             let names = alerts
                 .split(|c: char| !c.is_ascii_lowercase() && c != '_')
                 .filter(|word| word.starts_with("hazel_"));
             names
                 .filter(|name| !name.contains("capacity"))
-                .for_each(|name| assert!(all.concat().contains(&format!("\n{name}{{")), "{name}"));
+                .for_each(|name| assert!(all.contains(&format!("# TYPE {name} ")), "{name}"));
             if mode == Mode::Daemons {
                 hazel.kill(Service::Remote);
                 wait_for(
@@ -65,6 +74,62 @@ fn each_service_has_metrics_that_promtool_accepts_and_a_health_that_follows_its_
                 );
             }
         }
+    });
+}
+
+#[test]
+fn prometheus_has_an_answer_to_each_query_of_the_dashboard() {
+    isolated(|| {
+        let deployment = Deployment::init(&["--size", "16M", "--metrics", "127.0.0.1:9420"]);
+        let hazel = deployment.start(Mode::Up);
+        for line in ["tenant set default --quota 1G", "volume limit default --iops 200", "scrub"] {
+            ok(&deployment, line);
+        }
+        let (client, model) = (hazel.connect(), Model::new(1, 2048));
+        let load = model.load(&client, Mix::Everything);
+        let targets = PORTS.map(|port| format!("127.0.0.1:{port}"));
+        let config = format!(
+            "scrape_configs: [{{job_name: hazel, scrape_interval: 1s, static_configs: [{{targets: {targets:?}}}]}}]"
+        );
+        std::fs::write(deployment.root().join("prometheus.yml"), config).unwrap();
+        let options = [
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=series",
+            "--web.listen-address=127.0.0.1:9090",
+        ];
+        let prometheus =
+            Process::spawn(Command::new("prometheus").args(options).current_dir(deployment.root()));
+        prometheus.wait_log(&["ready to receive web requests"]);
+
+        let dashboard: Value =
+            serde_json::from_slice(&std::fs::read(repository().join("deploy/dashboard.json")).unwrap())
+                .unwrap();
+        let targets = dashboard["panels"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .flat_map(|panel| panel["targets"].as_array().unwrap());
+        let mut highest = std::collections::BTreeMap::new();
+        for query in targets.map(|target| target["expr"].as_str().unwrap()) {
+            let filled = query
+                .replace("$__rate_interval", "10s")
+                .replace("$tenant", "default")
+                .replace("$volume", ".*");
+            wait_for(query, || {
+                let ask = ["query", "instant", "--format=json", "http://127.0.0.1:9090", &filled];
+                let series: Vec<Value> =
+                    serde_json::from_str(&run(Command::new("promtool").args(ask)).success().stdout).unwrap();
+                let values = series.iter().map(|it| it["value"][1].as_str().unwrap().parse::<f64>().unwrap());
+                highest.insert(query, values.fold(0.0, f64::max));
+                // A file has no capacity.
+                !series.is_empty() || query.contains("capacity")
+            });
+        }
+        let value = |part| highest.iter().find(|(query, _)| query.contains(part)).map(|(_, value)| *value);
+
+        assert!(value("throttled") > Some(0.0) && value("histogram_quantile") > Some(0.0), "{highest:?}");
+        assert_eq!(value("quota"), Some(f64::from(1 << 30)));
+        load.finish_without_errors();
     });
 }
 

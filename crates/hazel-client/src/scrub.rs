@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::time::Duration;
 
-use hazel_control::admin::{Cause, DamagedRange, ScrubRequest, VolumeStatus};
+use hazel_control::admin::{DamagedRange, ScrubRequest, VolumeStatus};
 use hazel_service::Failure;
 use serde::Serialize;
 use tokio::time::Instant;
@@ -85,14 +85,7 @@ impl Scrubbed {
     }
 
     fn add(&mut self, range: &DamagedRange) {
-        let cause = match range.cause() {
-            Cause::Forged => "forged",
-            Cause::Stale => "stale",
-            Cause::Unreadable => "unreadable",
-            Cause::Lost => "lost",
-            Cause::NoKey => "keyless",
-            Cause::Unspecified => "unknown",
-        };
+        let cause = range.cause().name();
         match self.damaged.last_mut() {
             Some(last) if last.cause == cause && last.offset + last.length == range.offset => {
                 last.length += range.length

@@ -31,6 +31,20 @@ pub type GatewayClient = gateway_client::GatewayClient<Channel>;
 /// Calls `hazel-remote`.
 pub type ServerClient = server_client::ServerClient<Channel>;
 
+impl Cause {
+    /// As the manual has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forged => "forged",
+            Self::Stale => "stale",
+            Self::Unreadable => "unreadable",
+            Self::Lost => "lost",
+            Self::NoKey => "keyless",
+            Self::Unspecified => "unknown",
+        }
+    }
+}
+
 /// Who made a request.
 pub fn caller<T>(request: &Request<T>) -> Result<&Caller, Status> {
     request.extensions().get().ok_or_else(|| Status::unauthenticated("the caller has no identity"))

@@ -11,8 +11,9 @@ mod transport;
 mod wire;
 
 pub use broker::{
-    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DomainLeases,
-    LabelCheck, Occasion, RefusalLimit, RefusedCall, Witnessed,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DamageReport,
+    DiskHealth, DomainLeases, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, LabelCheck,
+    MachineHealth, Occasion, RefusalLimit, RefusedCall, VolumeHealth, Witnessed,
 };
 
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};

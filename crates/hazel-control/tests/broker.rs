@@ -15,8 +15,8 @@ use futures_lite::future::block_on;
 use hazel_catalog::{Change, KeyState, Limits, Settings, View, Volume};
 use hazel_control::admin::ApiListener;
 use hazel_control::{
-    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, Identity, Occasion, PublicKey,
-    RefusedCall, Role, Witnessed,
+    AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, Finding, Health, Heartbeat, Identity,
+    Occasion, PublicKey, RefusedCall, Role, Witnessed,
 };
 use hazel_core::{
     CounterRange, DeviceId, Key, KeyDomain, KeyId, Lease, LeaseError, LeaseId, LeaseSource, Protection,
@@ -142,8 +142,16 @@ impl BrokerBackend for Fixed {
         Ok(name.as_str() == "tenant")
     }
 
-    fn problems(&self, _: &Caller) -> Result<Vec<String>, BrokerError> {
-        Ok(Vec::new())
+    fn heartbeat(&self, _: &Caller, _: Heartbeat) -> Result<(), BrokerError> {
+        Ok(())
+    }
+
+    fn report_finding(&self, _: &Caller, _: VolumeId, _: &Finding) -> Result<(), BrokerError> {
+        Ok(())
+    }
+
+    fn health(&self, _: &Caller) -> Result<Health, BrokerError> {
+        Ok(Health::default())
     }
 
     fn note_refusal(&self, _: RefusedCall, _: u64) {}

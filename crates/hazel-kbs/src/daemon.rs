@@ -2,14 +2,13 @@
 
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+
 use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_control::admin::{ApiListener, Socket};
-use hazel_control::monitor::{self, Report};
-use hazel_control::{BrokerError, Identity, Role};
-use hazel_service::{Causes, Failure, Shutdown};
+use hazel_control::{BrokerError, Identity, Role, monitor};
+use hazel_service::{Failure, Shutdown};
 
 use crate::audit::Actor;
 use crate::event::Event;
@@ -125,7 +124,7 @@ impl Running {
         };
         or(
             or(tools, or(renewals, trimming)),
-            monitor::serve(self.metrics.as_ref(), async || self.off_thread(report).await),
+            monitor::serve(self.metrics.as_ref(), async || self.off_thread(crate::metrics::report).await),
         )
         .await
     }
@@ -147,37 +146,4 @@ fn renew_if_due(kbs: &Kbs, identity: &Identity) -> Result<(), Failure> {
         identity.renew(&certificate)?;
     }
     Ok(())
-}
-
-fn report(kbs: &Kbs, identity: &Identity) -> Report {
-    let mut report = Report::new(identity);
-    match kbs.vault.current().and_then(|(_, catalog)| Ok((catalog, kbs.receipts()?))) {
-        Ok((catalog, saved)) => {
-            report.gauge("hazel_kbs_volumes", "Volumes in the catalog.", &[], catalog.volumes.len());
-            report.gauge(
-                "hazel_kbs_awaited_labels",
-                "Disks that have not shown their labels since a restore.",
-                &[],
-                catalog.awaited().count(),
-            );
-            let unsaved = catalog.unsaved(&saved).count();
-            report.gauge(
-                "hazel_kbs_unsaved_volumes",
-                "Volumes with a key that is in no backup.",
-                &[],
-                unsaved,
-            );
-        }
-        Err(error) => report.problem(Causes(&error)),
-    }
-    let leases = kbs.leases.as_ref().map_or(0, |leases| leases.lock().open_count());
-    report.gauge("hazel_kbs_open_leases", "Leases of this run that were not returned.", &[], leases);
-    report.counter(
-        "hazel_kbs_refusals_total",
-        "Calls and connections refused.",
-        &[],
-        kbs.refused.load(Ordering::Relaxed),
-    );
-    kbs.own_problems().iter().for_each(|cause| report.problem(cause));
-    report
 }

@@ -1,7 +1,7 @@
 //! What the audit trail records. No event has room for a secret.
 
 use hazel_catalog::{Change, Limits, Name, Settings};
-use hazel_control::{Fingerprint, Policy, Role};
+use hazel_control::{DamageReport, Fingerprint, Policy, Role};
 use hazel_core::{DeviceId, KeyDomain, LeaseId, VolumeId};
 use hazel_hosts::HostRule;
 use hazel_service::Address;
@@ -48,6 +48,17 @@ pub(crate) enum Event {
     },
     Salvaged {
         device: DeviceId,
+    },
+    Scrubbed {
+        volume: VolumeId,
+        damage: Option<DamageReport>,
+    },
+    DamageFound {
+        volume: VolumeId,
+        damage: DamageReport,
+    },
+    DamageCleared {
+        volume: VolumeId,
     },
     Enrolled {
         machine: Name,

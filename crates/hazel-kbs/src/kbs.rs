@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use hazel_catalog::{Catalog, Change, KeyState, Label, Member, Name, Refusal, SUSPENDED, View};
 use hazel_control::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Fingerprint, LabelCheck, Occasion, Peer,
-    PublicKey, RefusalLimit, RefusedCall, Role, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Finding, Fingerprint, Health, Heartbeat,
+    LabelCheck, Occasion, Peer, PublicKey, RefusalLimit, RefusedCall, Role, Witnessed,
 };
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_hosts::HostRule;
@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 use crate::audit::{Actor, Audit};
 use crate::event::Event;
-use crate::store::{self, Claim, Claimant, MAX_CATALOG_LEN, Store, Urgency};
+use crate::store::{self, Claim, Claimant, MAX_CATALOG_LEN, Store, Table, Urgency};
 use crate::vault::Vault;
 use crate::{Config, LeaseStore, Leases, StoreError, witness};
 
@@ -41,6 +41,7 @@ pub struct Kbs {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) certificate_lifetime: Duration,
     pub(crate) refused: AtomicU64,
+    pub(crate) started: Instant,
     refusals: RefusalLimit,
     changing: Mutex<()>,
     /// The one that the leases were drawn in.
@@ -136,6 +137,7 @@ impl Kbs {
             store,
             certificate_lifetime: config.certificate_lifetime(),
             refused: 0.into(),
+            started: Instant::now(),
             refusals: RefusalLimit::default(),
             changing: Mutex::default(),
             generation: VmGeneration::current().into(),
@@ -166,7 +168,7 @@ impl Kbs {
         }
     }
 
-    fn note(&self, caller: &Caller, event: Event) {
+    pub(crate) fn note(&self, caller: &Caller, event: Event) {
         self.audit.note(&self.actor(Some(&caller.peer), caller.address), event);
     }
 
@@ -312,7 +314,20 @@ impl BrokerBackend for Kbs {
     }
 
     fn apply(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
-        self.answer(caller, "change the catalog", |_, _| self.change(caller, changes))
+        self.answer(caller, "change the catalog", |old, _| {
+            self.change(caller, changes)?;
+            for change in changes {
+                if let Change::DeleteVolume { volume } | Change::FinishImport { replaces: Some(volume), .. } =
+                    change
+                    && [old, &*self.vault.cached()]
+                        .map(|catalog| catalog.volumes.iter().any(|it| it.id == *volume))
+                        == [true, false]
+                {
+                    self.forget_findings(*volume);
+                }
+            }
+            Ok(())
+        })
     }
 
     fn certify(&self, caller: &Caller, key: PublicKey) -> Result<String, BrokerError> {
@@ -415,7 +430,7 @@ impl BrokerBackend for Kbs {
                 catalog.check_server(member, device)?;
             }
             let mut known = Witnessed::default();
-            let updated = self.store.update_witness(device, &mut |record| {
+            let updated = self.store.update_record(Table::Witness, &device.to_string(), &mut |record| {
                 known = witness::observe(witness::decode(record)?, occasion, mark);
                 Ok(witness::encode(known))
             });
@@ -463,8 +478,25 @@ impl BrokerBackend for Kbs {
         })
     }
 
-    fn problems(&self, caller: &Caller) -> Result<Vec<String>, BrokerError> {
-        self.answer(caller, "ask for the broker's health", |_, _| Ok(self.own_problems()))
+    fn heartbeat(&self, caller: &Caller, heartbeat: Heartbeat) -> Result<(), BrokerError> {
+        self.answer(caller, "send a heartbeat", |_, member| self.note_heartbeat(member, heartbeat))
+    }
+
+    fn report_finding(
+        &self,
+        caller: &Caller,
+        volume: VolumeId,
+        finding: &Finding,
+    ) -> Result<(), BrokerError> {
+        self.answer(caller, "report on a volume's damage", |catalog, member| {
+            self.note_finding(caller, (catalog, member), volume, finding)
+        })
+    }
+
+    fn health(&self, caller: &Caller) -> Result<Health, BrokerError> {
+        self.answer(caller, "ask for the deployment's health", |catalog, member| {
+            self.health_for(catalog, member)
+        })
     }
 
     fn note_refusal(&self, refusal: RefusedCall, suppressed: u64) {

@@ -8,6 +8,7 @@
 //! | `catalog` | Every secret, machine, tenant and volume, under the store key. A change replaces it whole | The disks' labels and any one [`Backup`] bring it back. Without a backup, all data is lost |
 //! | `catalog.spare` | Space for the next catalog, should the file system be full | It is made again |
 //! | `witness/` | How far each device's anchor has come | Each server is believed once |
+//! | `findings/` | Each volume's last scrub, and its damage | The next scrub finds it again |
 //! | `audit` | What was given out, changed and refused. It is only appended to | A new one starts |
 //! | `backed-up/` | The public key of each backup, and the keys that it has | The labels name those backups too |
 //! | `leases/` | The open leases of this run. Each start replaces them | Nothing happens |
@@ -17,9 +18,11 @@ mod backup;
 mod config;
 mod daemon;
 mod event;
+mod health;
 mod kbs;
 mod labelling;
 mod leases;
+mod metrics;
 mod provision;
 mod store;
 mod vault;

@@ -30,6 +30,7 @@ const OPEN_TIME: Duration = Duration::from_secs(10);
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// Longer than a link takes to dial again, and so to learn that its disk was salvaged.
 const REDIAL_TIME: Duration = Duration::from_secs(2);
+const REPORT_TIME: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -191,9 +192,19 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     async fn scrub(&self, request: Request<ScrubRequest>) -> Reply<ScrubResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, true)?;
         let ScrubRequest { offset, journal_searches, .. } = request.into_inner();
-        self.on_worker(&entry, async move |handle| handle.device.scrub(offset, journal_searches).await)
-            .await
-            .map(Response::new)
+        let common = entry.served().map_err(Status::failed_precondition)?.common.clone();
+        if offset == 0 {
+            common.findings.begin_scrub();
+        }
+        let step = self
+            .on_worker(&entry, async move |handle| handle.device.scrub(offset, journal_searches).await)
+            .await?;
+        common.findings.add_step(offset, &step);
+        // A status that follows the scrub should show its result. A broker that is away gets that later.
+        if step.next_offset.is_none() && self.watcher.problem().is_none() {
+            drop(timeout(REPORT_TIME, common.findings.delivered()).await);
+        }
+        Ok(Response::new(step))
     }
 
     async fn reseal(&self, request: Request<ResealRequest>) -> Reply<ResealResponse> {

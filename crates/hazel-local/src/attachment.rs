@@ -74,7 +74,12 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                     if self.has_announced.get() && !volume.importing {
                         hazel_service::announce(self.volumes.ready_message(&entry));
                     }
-                    self.follow(&entry, &served, volume.size, key_revision, volume.settings.strict).await
+                    let reporting = served.common.findings.deliver(self.volumes.watcher.broker(), volume.id);
+                    or(
+                        reporting,
+                        self.follow(&entry, &served, volume.size, key_revision, volume.settings.strict),
+                    )
+                    .await
                 }
                 Err(failure) => {
                     tracing::error!(volume = ?volume.name, "cannot serve it: {failure}");

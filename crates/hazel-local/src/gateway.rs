@@ -109,12 +109,13 @@ pub async fn serve<C: Connector>(
             runner.has_announced.set(true);
             std::future::pending().await
         };
-        or(or(conforming, watcher.follow()), or(living, announcing)).await
+        let heartbeats = watcher.send_heartbeats(async || volumes.heartbeat());
+        or(or(conforming, or(watcher.follow(), heartbeats)), or(living, announcing)).await
     };
-    let answer = async |door: Option<ApiListener<'_>>| {
+    let answer = async |listener: Option<ApiListener<'_>>| {
         // Whoever took the socket's name must not be able to keep the volumes down.
-        if let Some(door) = door
-            && let Err(error) = door.serve_gateway(&watcher, volumes.clone(), shutdown).await
+        if let Some(listener) = listener
+            && let Err(error) = listener.serve_gateway(&watcher, volumes.clone(), shutdown).await
         {
             tracing::warn!(%error, "cannot open the admin socket, so hazelctl cannot reach this gateway");
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use hazel_buf::Buf;
 use hazel_catalog::{Name, Volume};
@@ -14,6 +14,7 @@ use hazel_service::{RateLimit, Shutdown};
 use parking_lot::Mutex;
 
 use crate::asked::Asked;
+use crate::findings::{Findings, damage_now};
 use crate::meter::{Meter, Operation};
 use crate::patch::ChangeLocks;
 use crate::volumes::Plain;
@@ -40,6 +41,7 @@ pub(crate) struct SharedState {
     pub(crate) meters: Mutex<Vec<Arc<Meter>>>,
     /// How many reads were refused, and the last one.
     pub(crate) refusals: Mutex<(u64, Option<RefusedRead>)>,
+    pub(crate) findings: Findings,
     pub(crate) failures: AtomicU64,
     /// Changes whenever a host opens a queue.
     pub(crate) visit: AtomicU64,
@@ -62,6 +64,7 @@ impl SharedState {
             closed: Shutdown::new(),
             meters: Mutex::default(),
             refusals: Mutex::default(),
+            findings: Findings::default(),
             failures: 0.into(),
             visit: u64::from_le_bytes(random_bytes()).into(),
 
@@ -142,7 +145,7 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
         let started = Instant::now();
         let read =
             self.on_behalf_of(asker).read(first, count).await.inspect_err(|error| self.report(asker, error));
-        read.inspect(|data| self.meter.count(Operation::Read, data.len(), started))
+        read.inspect(|data| self.meter.count(Operation::Read, data.len(), started.elapsed()))
     }
 
     pub(crate) async fn write_for(
@@ -185,7 +188,7 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
     pub(crate) async fn flush_for(&self, asker: &impl Asker) -> Result<(), IoError> {
         let started = Instant::now();
         let flushed = self.on_behalf_of(asker).flush().await.inspect_err(|error| self.report(asker, error));
-        flushed.map(|()| self.meter.count(Operation::Flush, 0, started))
+        flushed.map(|()| self.meter.count(Operation::Flush, 0, started.elapsed()))
     }
 
     async fn finish_change(
@@ -202,17 +205,19 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
         }
         outcome
             .inspect_err(|error| self.report(asker, error))
-            .map(|()| self.meter.count(Operation::Write, bytes, started))
+            .map(|()| self.meter.count(Operation::Write, bytes, started.elapsed()))
     }
 
     fn report(&self, asker: &impl Asker, error: &IoError) {
         let volume = &self.common.name;
         if let IoError::Damaged { sector, cause } = error {
             let offset = sector * SECTOR_SIZE as u64;
-            let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            let damage = damage_now(Some(offset), cause.to_string());
             let mut refusals = self.common.refusals.lock();
-            *refusals = (refusals.0 + 1, Some(RefusedRead { offset, cause: cause.to_string(), time }));
+            *refusals =
+                (refusals.0 + 1, Some(RefusedRead { offset, cause: cause.to_string(), time: damage.time }));
             drop(refusals);
+            self.common.findings.add_damage(damage);
             if let Some(suppressed) = DAMAGE.admit() {
                 tracing::error!(?volume, byte_offset = offset, suppressed, "{error}");
             }

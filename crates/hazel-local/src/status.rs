@@ -1,12 +1,13 @@
-//! What the gateway says of itself and its volumes, to people and to monitors.
+//! What the gateway says of itself and its volumes, to people and to the broker.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_lite::future::zip;
 use futures_util::future::join_all;
-use hazel_control::admin::{GatewayStatus, Traffic, VolumeStatus};
-use hazel_control::monitor::Report;
+use hazel_control::admin::{GatewayStatus, VolumeStatus};
+use hazel_control::{Heartbeat, VolumeHealth};
 use hazel_core::{Inspect, Layout, Query, SECTOR_SIZE, SealedDevice, Usage};
 use tokio::time::timeout;
 
@@ -43,6 +44,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             id: volume.id.to_string(),
             name: volume.name.into(),
             tenant: volume.tenant.into(),
+            size: volume.size,
             hosts: entry.hosts(),
             is_refused: entry.problem() == Some(Problem::WentBack),
             ..VolumeStatus::default()
@@ -57,6 +59,9 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             [Operation::Read, Operation::Write, Operation::Flush].map(traffic);
         (status.refused_reads, status.last_refused) = common.refusals.lock().clone();
         status.failed_requests = common.failures.load(Ordering::Relaxed);
+        status.throttled_nanoseconds =
+            common.throttle.time_throttled().as_nanos().try_into().unwrap_or(u64::MAX);
+        status.scrubbed = common.findings.scrubbed_bytes();
         status.problem = served.problem().map(|problem| problem.to_string());
         if is_brief || status.problem.is_some() {
             return status;
@@ -77,48 +82,16 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         status
     }
 
-    pub(crate) async fn report(&self) -> Report {
-        let (status, mut report) = (self.status(true, |_| true).await, Report::new(self.watcher.identity()));
-        report.broker(status.broker_problem);
-        status.withheld.iter().for_each(|cause| report.problem(cause));
-        for volume in status.volumes {
-            let labels @ [tenant, name] = [("tenant", &*volume.tenant), ("volume", &*volume.name)];
-            report.gauge(
-                "hazel_volume_up",
-                "Whether the volume is served.",
-                &labels,
-                u8::from(volume.problem.is_none()),
-            );
-            report.gauge("hazel_volume_hosts", "Hosts that are connected.", &labels, volume.hosts.len());
-            report.counter(
-                "hazel_volume_refused_reads_total",
-                "Reads that failed a check.",
-                &labels,
-                volume.refused_reads,
-            );
-            report.counter(
-                "hazel_volume_failed_requests_total",
-                "Requests that failed otherwise.",
-                &labels,
-                volume.failed_requests,
-            );
-            for (operation, traffic) in
-                [("read", volume.reads), ("write", volume.writes), ("flush", volume.flushes)]
-            {
-                let (labels, Traffic { requests, bytes, nanoseconds }) =
-                    ([tenant, name, ("operation", operation)], traffic.unwrap_or_default());
-                report.counter("hazel_volume_requests_total", "Requests that succeeded.", &labels, requests);
-                report.counter("hazel_volume_bytes_total", "The data that they moved.", &labels, bytes);
-                let seconds = Duration::from_nanos(nanoseconds).as_secs_f64();
-                report.counter(
-                    "hazel_volume_request_seconds_total",
-                    "The time that they took.",
-                    &labels,
-                    seconds,
-                );
-            }
-            volume.problem.inspect(|cause| report.problem(format_args!("volume {:?}: {cause}", volume.name)));
+    pub(crate) fn heartbeat(&self) -> Heartbeat {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for entry in self.all().iter().filter(|entry| !entry.stop.is_requested()) {
+            groups.entry(entry.problem()).or_default().push(entry.volume.borrow().id);
         }
-        report
+        let health = |(problem, ids): (Option<Problem>, _)| VolumeHealth {
+            ids,
+            is_refused: problem == Some(Problem::WentBack),
+            problem: problem.map(|problem| problem.to_string()),
+        };
+        Heartbeat { volumes: groups.into_iter().map(health).collect(), disks: Vec::new() }
     }
 }

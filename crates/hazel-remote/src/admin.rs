@@ -3,6 +3,7 @@
 use futures_util::future::join_all;
 use hazel_control::admin::{self, DiskStatus, GetStatusRequest, RescanRequest, Server, ServerStatus};
 use hazel_control::monitor::Report;
+use hazel_control::{DiskHealth, Heartbeat};
 use hazel_core::SECTOR_SIZE;
 use tonic::{Request, Response, Status};
 
@@ -28,6 +29,7 @@ impl DiskPool {
             id: id.map(|id| id.to_string()).unwrap_or_default(),
             name: name.unwrap_or_default(),
             path: task.place().disk.display().to_string(),
+            provisioned: watcher.view().zip(id).map_or(0, |(view, id)| view.provisioned(id)),
             is_opening: matches!(state, State::Opening),
             ..DiskStatus::default()
         };
@@ -69,19 +71,35 @@ impl DiskPool {
         status
     }
 
+    pub(crate) async fn heartbeat(&self) -> Heartbeat {
+        let health = |DiskStatus { id, problem, is_refused, used, capacity, .. }| {
+            Some(DiskHealth { id: id.parse().ok()?, problem, is_refused, used, capacity })
+        };
+        Heartbeat {
+            disks: self.status().await.disks.into_iter().filter_map(health).collect(),
+            volumes: Vec::new(),
+        }
+    }
+
     pub(crate) async fn report(&self) -> Report {
         let (status, mut report) = (self.status().await, Report::new(self.around.watcher.identity()));
         report.broker(status.broker_problem);
-        for DiskStatus { name, path, problem, is_refused, capacity, used, .. } in status.disks {
+        for DiskStatus { name, path, problem, is_refused, capacity, used, provisioned, .. } in status.disks {
             let labels = &[("disk", &*name), ("path", &*path)];
-            report.gauge("hazel_disk_up", "Whether the disk is served.", labels, u8::from(problem.is_none()));
+            report.gauge("hazel_disk_up", "Whether the disk is served.", labels, problem.is_none());
             report.gauge(
                 "hazel_disk_refused",
                 "Whether it was tampered with or rolled back.",
                 labels,
-                u8::from(is_refused),
+                is_refused,
             );
             report.gauge("hazel_disk_used_bytes", "Space taken by data and metadata.", labels, used);
+            report.gauge(
+                "hazel_disk_provisioned_bytes",
+                "What it would hold if its volumes were full.",
+                labels,
+                provisioned,
+            );
             if let Some(capacity) = capacity {
                 report.gauge(
                     "hazel_disk_capacity_bytes",

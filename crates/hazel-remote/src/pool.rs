@@ -94,7 +94,8 @@ impl DiskPool {
             std::future::pending().await
         };
         let reporting = monitor::serve(metrics.as_ref(), async || pool.report().await);
-        let outcome = or(serving, or(or(answering, reporting), or(watcher.follow(), pool.advertise()))).await;
+        let informing = or(watcher.send_heartbeats(async || pool.heartbeat().await), pool.advertise());
+        let outcome = or(serving, or(or(answering, reporting), or(watcher.follow(), informing))).await;
         pool.close(|_| true).await;
         outcome
     }

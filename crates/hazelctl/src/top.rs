@@ -75,7 +75,8 @@ fn rows(before: &[VolumeStatus], now: &[VolumeStatus], time: Duration) -> Vec<Ro
         let rate =
             |of: fn(&VolumeStatus) -> Option<Traffic>| Rate::between(before.and_then(of), of(now), time);
         let (name, tenant, problem) = (now.name.clone(), now.tenant.clone(), now.problem.clone());
-        let (reads, writes, flushes) = (rate(|it| it.reads), rate(|it| it.writes), rate(|it| it.flushes));
+        let (reads, writes, flushes) =
+            (rate(|it| it.reads.clone()), rate(|it| it.writes.clone()), rate(|it| it.flushes.clone()));
         Row { name, tenant, hosts: now.hosts.len(), problem, reads, writes, flushes }
     };
     let mut rows: Vec<_> = now.iter().map(row).collect();
@@ -151,8 +152,14 @@ mod tests {
 
     #[test]
     fn rates_come_from_differences_and_survive_a_restart() {
-        let traffic =
-            |requests| Some(Traffic { requests, bytes: requests * 4096, nanoseconds: requests * 50_000 });
+        let traffic = |requests| {
+            Some(Traffic {
+                requests,
+                bytes: requests * 4096,
+                nanoseconds: requests * 50_000,
+                latencies: Vec::new(),
+            })
+        };
         let rate = |before, now| Rate::between(traffic(before), traffic(now), Duration::from_millis(500));
         let expected =
             Rate { requests_per_second: 20, bytes_per_second: 81_920, mean_microseconds: Some(50) };

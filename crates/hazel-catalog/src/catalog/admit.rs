@@ -25,6 +25,11 @@ impl Member<'_> {
         self.peer.key()
     }
 
+    /// Whether it is an admin, the volume's tenant, or a gateway that the volume is attached to.
+    pub fn deals_with(&self, volume: &Volume) -> bool {
+        self.role() == Role::Admin || self.owns(volume) || volume.attachment_to(self.key()).is_some()
+    }
+
     /// Refuses it unless it has one of these roles.
     pub fn require(&self, roles: &[Role]) -> Result<(), Refusal> {
         if roles.contains(&self.role()) {

@@ -46,7 +46,8 @@ pub struct Catalog {
     pub authority: Authority,
     anchor_secret: Secret,
     policy: Policy,
-    pub(crate) machines: Vec<Machine>,
+    /// Oldest first.
+    pub machines: Vec<Machine>,
     /// Oldest first.
     pub tenants: Vec<Tenant>,
     /// Oldest first.

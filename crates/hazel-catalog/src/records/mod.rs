@@ -7,7 +7,7 @@ mod placement;
 mod volume;
 
 pub use change::Change;
-use hazel_core::{DeviceId, VolumeId};
+use hazel_core::{DeviceId, SECTOR_SIZE, VolumeId};
 use hazel_service::Address;
 use hazel_trust::{Distrust, Fingerprint, Peer, Policy, Role, Trust};
 pub use hosts::Hosts;
@@ -119,6 +119,12 @@ impl View {
     /// Looks one up.
     pub fn machine(&self, key: Fingerprint) -> Option<&Machine> {
         self.machines.iter().find(|machine| machine.key == key)
+    }
+
+    /// The bytes that a disk would hold if every volume in this view were full.
+    pub fn provisioned(&self, device: DeviceId) -> u64 {
+        let parts = self.volumes.iter().filter(|volume| volume.placement.uses(device));
+        parts.map(|volume| volume.sectors_per_device() * SECTOR_SIZE as u64).fold(0, u64::saturating_add)
     }
 
     /// A volume's owner.

@@ -7,7 +7,7 @@ use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
 use hazel_service::Code;
 
-use crate::{Peer, PublicKey, RefusedCall};
+use crate::{Finding, Health, Heartbeat, Peer, PublicKey, RefusedCall};
 
 /// Who makes a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -199,8 +199,15 @@ pub trait BrokerBackend: Send + Sync + 'static {
     /// Whether there is a tenant of this name.
     fn has_tenant(&self, caller: &Caller, name: &Name) -> Result<bool, BrokerError>;
 
-    /// What keeps it from doing all of its work.
-    fn problems(&self, caller: &Caller) -> Result<Vec<String>, BrokerError>;
+    /// Takes note of what a gateway or a server says of itself.
+    fn heartbeat(&self, caller: &Caller, heartbeat: Heartbeat) -> Result<(), BrokerError>;
+
+    /// Durably takes note of news of a volume's integrity.
+    fn report_finding(&self, caller: &Caller, volume: VolumeId, finding: &Finding)
+    -> Result<(), BrokerError>;
+
+    /// As much of the deployment's health as the caller may see.
+    fn health(&self, caller: &Caller) -> Result<Health, BrokerError>;
 
     /// Hears of a connection that was turned away, as far as a [`RefusalLimit`](crate::RefusalLimit) lets it.
     fn note_refusal(&self, refusal: RefusedCall, suppressed: u64);

@@ -18,8 +18,8 @@ use crate::transport::{Channel, DialError, DialTarget, Failover, is_unreachable}
 use crate::wire::pb::broker_client::BrokerClient;
 use crate::wire::{Malformed, Wire, pb};
 use crate::{
-    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Identity, LabelCheck, Occasion, Peer,
-    PublicKey, Role, StartError, Witnessed,
+    AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Finding, Health, Heartbeat, Identity,
+    LabelCheck, Occasion, Peer, PublicKey, Role, StartError, Witnessed,
 };
 
 /// For a broker that answers pings, and so may only be waiting for a slow store. A silent one is given up far sooner.
@@ -206,9 +206,20 @@ impl Broker {
         Ok(call!(self, has_tenant, pb::HasTenantRequest { name: name.clone().send() })?.exists)
     }
 
-    /// What keeps the broker from doing all of its work.
-    pub async fn problems(&self) -> Result<Vec<String>, BrokerError> {
-        Ok(call!(self, list_problems, pb::ListProblemsRequest {})?.problems)
+    /// Tells the broker how this service is.
+    pub async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<(), BrokerError> {
+        call!(self, send_heartbeat, pb::SendHeartbeatRequest { heartbeat: heartbeat.send() }).map(drop)
+    }
+
+    /// Has the broker durably take note of news of a volume's integrity.
+    pub async fn report_finding(&self, volume: VolumeId, finding: Finding) -> Result<(), BrokerError> {
+        let request = pb::ReportFindingRequest { volume: volume.send(), finding: finding.send() };
+        call!(self, report_finding, request).map(drop)
+    }
+
+    /// As much of the deployment's health as this program may see.
+    pub async fn health(&self) -> Result<Health, BrokerError> {
+        Ok(Wire::receive(call!(self, get_health, pb::GetHealthRequest {})?.health)?)
     }
 
     /// This broker as the [`LeaseSource`] of one key domain.

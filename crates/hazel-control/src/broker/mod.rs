@@ -2,11 +2,16 @@
 
 mod api;
 mod client;
+mod health;
 mod refused_call;
 pub(crate) mod server;
 mod watcher;
 
 pub use api::{AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, LabelCheck, Occasion, Witnessed};
 pub use client::{Broker, DomainLeases};
+pub use health::{
+    DamageReport, DiskHealth, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, MachineHealth,
+    VolumeHealth,
+};
 pub use refused_call::{RefusalLimit, RefusedCall};
 pub use watcher::CatalogWatcher;

@@ -188,12 +188,35 @@ impl Broker for Face {
         .await
     }
 
-    async fn list_problems(
+    async fn send_heartbeat(
         &self,
-        request: Request<pb::ListProblemsRequest>,
-    ) -> Reply<pb::ListProblemsResponse> {
+        request: Request<pb::SendHeartbeatRequest>,
+    ) -> Reply<pb::SendHeartbeatResponse> {
+        self.answer(request, |backend, caller, request| {
+            backend.heartbeat(caller, Wire::receive(request.heartbeat)?)?;
+            Ok(pb::SendHeartbeatResponse {})
+        })
+        .await
+    }
+
+    async fn report_finding(
+        &self,
+        request: Request<pb::ReportFindingRequest>,
+    ) -> Reply<pb::ReportFindingResponse> {
+        self.answer(request, |backend, caller, request| {
+            backend.report_finding(
+                caller,
+                Wire::receive(request.volume)?,
+                &Wire::receive(request.finding)?,
+            )?;
+            Ok(pb::ReportFindingResponse {})
+        })
+        .await
+    }
+
+    async fn get_health(&self, request: Request<pb::GetHealthRequest>) -> Reply<pb::GetHealthResponse> {
         self.answer(request, |backend, caller, _| {
-            Ok(pb::ListProblemsResponse { problems: backend.problems(caller)? })
+            Ok(pb::GetHealthResponse { health: backend.health(caller)?.send() })
         })
         .await
     }

@@ -8,7 +8,7 @@ use hazel_catalog::View;
 use hazel_service::Causes;
 use tokio::sync::{Mutex, watch};
 
-use crate::{Broker, BrokerError, Fingerprint, Identity};
+use crate::{Broker, BrokerError, Fingerprint, HEARTBEAT_INTERVAL, Heartbeat, Identity};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A wrong clock keeps a certificate due, and each try leaves a record in the audit trail.
@@ -116,6 +116,27 @@ impl CatalogWatcher {
                     tokio::time::sleep(FIRST_INTERVAL).await;
                 }
                 answer => return answer,
+            }
+        }
+    }
+
+    /// Tells the broker how the service is, for ever, and sooner while that is likely to change. It needs a tokio runtime.
+    pub async fn send_heartbeats<T>(&self, heartbeat: impl AsyncFn() -> Heartbeat) -> T {
+        let mut views = self.subscribe();
+        loop {
+            views.mark_unchanged();
+            let mut is_settled = false;
+            if self.problem().is_none() {
+                let heartbeat = heartbeat().await;
+                let is_healthy = heartbeat.is_healthy();
+                match self.broker.heartbeat(heartbeat).await {
+                    Ok(()) => is_settled = is_healthy,
+                    Err(error) => tracing::debug!(%error, "cannot send a heartbeat"),
+                }
+            }
+            tokio::time::sleep(INTERVAL).await;
+            if is_settled {
+                drop(tokio::time::timeout(HEARTBEAT_INTERVAL - INTERVAL, views.changed()).await);
             }
         }
     }

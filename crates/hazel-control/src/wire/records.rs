@@ -11,7 +11,10 @@ use zeroize::Zeroize;
 
 use super::{Malformed, Wire, convert, pb};
 
-use crate::{AnchorMark, Trust};
+use crate::{
+    AnchorMark, DamageReport, DiskHealth, Finding, Health, Heartbeat, Integrity, MachineHealth, Trust,
+    VolumeHealth,
+};
 
 /// Lets a type be a field that must be present.
 macro_rules! required {
@@ -55,7 +58,35 @@ records! {
     KeyState { revision, generations, current, unlabelled, missing }
     Attachment { id, machine, shared, servers, keys_held, automatic }
     AnchorMark { run, epoch, position }
+    Heartbeat { disks, volumes }
+    DiskHealth { id, problem, is_refused, used, capacity }
+    VolumeHealth { ids, problem, is_refused }
+    MachineHealth { key, last_heard, is_silent, heartbeat }
+    DamageReport { time, offset, cause }
+    Integrity { volume, last_scrub, damage }
+    Health { problems, open_leases, machines, integrity }
 }
+
+impl Wire<pb::Finding> for Finding {
+    fn send(self) -> pb::Finding {
+        let (kind, damage) = match self {
+            Self::Damaged(damage) => (pb::FindingKind::Damaged, Some(damage)),
+            Self::Scrubbed(damage) => (pb::FindingKind::Scrubbed, damage),
+            Self::Cleared => (pb::FindingKind::Cleared, None),
+        };
+        pb::Finding { kind: kind.into(), damage: damage.send() }
+    }
+
+    fn receive(message: pb::Finding) -> Result<Self, Malformed> {
+        match (message.kind(), Option::<DamageReport>::receive(message.damage)?) {
+            (pb::FindingKind::Damaged, Some(damage)) => Ok(Self::Damaged(damage)),
+            (pb::FindingKind::Scrubbed, damage) => Ok(Self::Scrubbed(damage)),
+            (pb::FindingKind::Cleared, None) => Ok(Self::Cleared),
+            _ => Err(Malformed("finding")),
+        }
+    }
+}
+required!(Finding);
 
 macro_rules! changes {
     ($($kind:ident { $($field:ident),* })*) => {

@@ -1,6 +1,6 @@
 //! The embedded store. Only leases are in `sled`, which cannot open on a full file system.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -8,19 +8,20 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use hazel_control::{AuditPage, Fingerprint};
-use hazel_core::{DeviceId, random_bytes};
+use hazel_core::random_bytes;
 use hazel_service::files::{self, hand_over};
+use parking_lot::Mutex;
 
 use super::catalog_file::CatalogFile;
 use super::room::{self, RESERVE};
 use super::sled_leases::SledStore;
-use super::{Claim, Claimant, Stamp, Store, StoreError, Urgency};
+use super::{Claim, Claimant, MAX_RECORD_LEN, Stamp, Store, StoreError, Table, Urgency};
 use crate::LeaseStore;
 
 const CATALOG: &str = "catalog";
 const AUDIT: &str = "audit";
 const RECEIPTS: &str = "backed-up";
-const WITNESS: &str = "witness";
+
 const AUDIT_PAGE: u64 = 1 << 20;
 
 pub(super) struct Directory {
@@ -28,11 +29,13 @@ pub(super) struct Directory {
     catalog: CatalogFile,
     /// Only whoever has the lock changes the catalog, so others keep the one that they read first.
     stamp: AtomicI64,
+    /// No other broker shares this store, so memory will do.
+    heartbeats: Mutex<BTreeMap<String, Vec<u8>>>,
 }
 
 impl Directory {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { catalog: CatalogFile(path.join(CATALOG)), path, stamp: 1.into() }
+        Self { catalog: CatalogFile(path.join(CATALOG)), path, stamp: 1.into(), heartbeats: Mutex::default() }
     }
 
     /// Hands over something new, and makes its name durable.
@@ -148,23 +151,50 @@ impl Store for Directory {
         Ok(AuditPage { cursor: (offset + text.len() as u64).to_le_bytes().into(), text })
     }
 
-    /// In place, so that it needs no free space. A record is shorter than any disk's sector.
-    fn update_witness(
+    /// In place, so that it needs no free space.
+    fn update_record(
         &self,
-        device: DeviceId,
+        table: Table,
+        name: &str,
         next: &mut dyn FnMut(&[u8]) -> io::Result<Vec<u8>>,
     ) -> io::Result<()> {
-        let path = self.subdirectory(WITNESS)?.join(device.to_string());
+        let path = self.subdirectory(table.name())?.join(name);
         let file = options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?;
         file.lock()?;
         let mut old = Vec::new();
-        (&file).take(512).read_to_end(&mut old)?;
+        (&file).take(MAX_RECORD_LEN as u64).read_to_end(&mut old)?;
         let new = next(&old)?;
         if new != old {
             file.write_all_at(&new, 0)?;
             file.sync_data()?;
         }
         if old.is_empty() { self.adopt(&path) } else { Ok(()) }
+    }
+
+    fn records(&self, table: Table) -> io::Result<BTreeMap<String, Vec<u8>>> {
+        let mut records = BTreeMap::new();
+        for entry in absent_as_none(fs::read_dir(self.path.join(table.name())))?.into_iter().flatten() {
+            let (entry, mut record) = (entry?, Vec::new());
+            if let Some(file) = absent_as_none(options().read(true).open(entry.path()))? {
+                file.lock_shared()?;
+                file.take(MAX_RECORD_LEN as u64).read_to_end(&mut record)?;
+                records.insert(entry.file_name().to_string_lossy().into(), record);
+            }
+        }
+        Ok(records)
+    }
+
+    fn remove_record(&self, table: Table, name: &str) -> io::Result<()> {
+        absent_as_none(fs::remove_file(self.path.join(table.name()).join(name))).map(drop)
+    }
+
+    fn put_heartbeat(&self, machine: Fingerprint, heartbeat: Vec<u8>) -> io::Result<()> {
+        self.heartbeats.lock().insert(machine.to_string(), heartbeat);
+        Ok(())
+    }
+
+    fn heartbeats(&self) -> io::Result<BTreeMap<String, Vec<u8>>> {
+        Ok(self.heartbeats.lock().clone())
     }
 
     fn receipts(&self) -> io::Result<BTreeSet<String>> {

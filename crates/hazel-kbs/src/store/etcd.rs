@@ -3,7 +3,7 @@
 //! The catalog may be longer than etcd takes at once, so it is written in pieces under `catalog/NAME/`. A transaction
 //! then sets `head` to that random name, unless another broker was faster, and deletes all other pieces.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,13 +11,14 @@ use std::time::SystemTime;
 
 use hazel_control::etcd::{self, Client, Operation};
 use hazel_control::{AuditPage, Fingerprint};
-use hazel_core::{DeviceId, LeaseId, random_bytes};
+use hazel_core::{LeaseId, random_bytes};
 
 use super::etcd_trail::{self, KEY_OVERHEAD, SHARES};
-use super::{Claim, Claimant, Stamp, Store, StoreError, Urgency};
+use super::{Claim, Claimant, Stamp, Store, StoreError, Table, Urgency};
 use crate::{LeaseRecord, LeaseStore};
 
 const HEAD: &str = "head";
+const HEARTBEATS: &str = "heartbeats";
 const PIECE_LEN: usize = 256 << 10;
 const MAX_OPERATIONS: usize = 100;
 const AUDIT_PAGE: i64 = 128;
@@ -38,6 +39,10 @@ pub(super) struct Etcd {
 /// The bounds of the keys under a name. `0` follows `/`.
 fn under(name: &str) -> [String; 2] {
     [format!("{name}/"), format!("{name}0")]
+}
+
+fn delete(key: &str) -> Operation {
+    Operation::Delete(key.into(), format!("{key}\0"))
 }
 
 fn delete_under(name: &str) -> Operation {
@@ -71,6 +76,12 @@ impl Etcd {
     fn list(&self, name: &str) -> io::Result<Vec<etcd::Entry>> {
         let [start, end] = under(name);
         self.client.range(&start, &end, 0)
+    }
+
+    /// The values under a name, by the rest of their keys.
+    fn values(&self, name: &str) -> io::Result<BTreeMap<String, Vec<u8>>> {
+        let named = |entry: etcd::Entry| Some((entry.key.split_once('/')?.1.into(), entry.value));
+        Ok(self.list(name)?.into_iter().filter_map(named).collect())
     }
 
     fn transact(&self, guard: Option<(&str, i64)>, operations: Vec<Operation>) -> io::Result<Option<i64>> {
@@ -165,8 +176,7 @@ impl Store for Etcd {
         let aside = format!("catalog.old-{}", random_name());
         let (stamp, sealed) = self.load()?.unwrap_or((Stamp::NONE, Vec::new()));
         self.write_pieces(&aside, &sealed)?;
-        let delete = Operation::Delete(HEAD.into(), format!("{HEAD}\0"));
-        self.transact(Some((HEAD, stamp.number)), vec![delete])?.ok_or_else(contended)?;
+        self.transact(Some((HEAD, stamp.number)), vec![delete(HEAD)])?.ok_or_else(contended)?;
         Ok(format!("{:?} in etcd", [&*self.prefix, &aside].concat()))
     }
 
@@ -198,12 +208,13 @@ impl Store for Etcd {
         Ok(AuditPage { cursor, text: entries.into_iter().flat_map(|entry| entry.value).collect() })
     }
 
-    fn update_witness(
+    fn update_record(
         &self,
-        device: DeviceId,
+        table: Table,
+        name: &str,
         next: &mut dyn FnMut(&[u8]) -> io::Result<Vec<u8>>,
     ) -> io::Result<()> {
-        let key = format!("witness/{device}");
+        let key = format!("{}/{name}", table.name());
         for _ in 0..ATTEMPTS {
             let (revision, old) =
                 self.client.get(&key)?.map(|entry| (entry.revision, entry.value)).unwrap_or_default();
@@ -217,12 +228,24 @@ impl Store for Etcd {
         Err(contended())
     }
 
+    fn records(&self, table: Table) -> io::Result<BTreeMap<String, Vec<u8>>> {
+        self.values(table.name())
+    }
+
+    fn remove_record(&self, table: Table, name: &str) -> io::Result<()> {
+        self.write([delete(&format!("{}/{name}", table.name()))])
+    }
+
+    fn put_heartbeat(&self, machine: Fingerprint, heartbeat: Vec<u8>) -> io::Result<()> {
+        self.write([Operation::Put(format!("{HEARTBEATS}/{machine}"), heartbeat)])
+    }
+
+    fn heartbeats(&self) -> io::Result<BTreeMap<String, Vec<u8>>> {
+        self.values(HEARTBEATS)
+    }
+
     fn receipts(&self) -> io::Result<BTreeSet<String>> {
-        Ok(self
-            .list("backed-up")?
-            .iter()
-            .filter_map(|entry| Some(entry.key.split_once('/')?.1.into()))
-            .collect())
+        Ok(self.values("backed-up")?.into_keys().collect())
     }
 
     fn add_receipts(&self, fingerprints: &BTreeSet<String>) -> io::Result<()> {
@@ -234,8 +257,7 @@ impl Store for Etcd {
     }
 
     fn discard(&self) -> io::Result<()> {
-        let head = Operation::Delete(HEAD.into(), format!("{HEAD}\0"));
-        self.write([head, delete_under("catalog"), delete_under("audit")])
+        self.write([delete(HEAD), delete_under("catalog"), delete_under("audit")])
     }
 }
 
@@ -261,7 +283,6 @@ impl LeaseStore for Leases {
     }
 
     fn remove(&mut self, lease: LeaseId) -> io::Result<()> {
-        let key = format!("{}/{lease}", self.name);
-        self.cluster.write([Operation::Delete(key.clone(), key + "\0")])
+        self.cluster.write([delete(&format!("{}/{lease}", self.name))])
     }
 }

@@ -8,12 +8,12 @@ mod etcd_trail;
 mod room;
 mod sled_leases;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
 use hazel_control::{AuditPage, EnvelopeError, Fingerprint, KeySourceError};
-use hazel_core::DeviceId;
+
 use hazel_service::LockError;
 
 pub(crate) use self::claim::{Claim, Claimant};
@@ -23,6 +23,8 @@ use crate::{Config, LeaseStore};
 
 const WAY_BACK: &str = "`hazelctl restore` brings the keys back from a backup";
 pub(crate) const MAX_CATALOG_LEN: usize = 96 << 20;
+/// No disk tears a write this short.
+pub(crate) const MAX_RECORD_LEN: usize = 512;
 
 /// Why the broker's store was not made, opened or changed. Most name the store.
 #[derive(Debug, thiserror::Error)]
@@ -95,6 +97,24 @@ impl Stamp {
     }
 }
 
+/// A kind of small record that is kept beside the catalog.
+#[derive(Clone, Copy)]
+pub(crate) enum Table {
+    /// By device: how far its anchor has come.
+    Witness,
+    /// By volume: what reads and scrubs have found.
+    Findings,
+}
+
+impl Table {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Witness => "witness",
+            Self::Findings => "findings",
+        }
+    }
+}
+
 /// Each method blocks, and each change is durable when it returns.
 pub(crate) trait Store: Send + Sync {
     /// What errors call it.
@@ -138,12 +158,25 @@ pub(crate) trait Store: Send + Sync {
         Ok(0)
     }
 
-    /// Replaces a device's witness record, which is empty at first. `next` may be called more than once.
-    fn update_witness(
+    /// Replaces a record, which is empty at first, with one that is no shorter. `next` may be called more than once.
+    fn update_record(
         &self,
-        device: DeviceId,
+        table: Table,
+        name: &str,
         next: &mut dyn FnMut(&[u8]) -> io::Result<Vec<u8>>,
     ) -> io::Result<()>;
+
+    /// All of a table, by name.
+    fn records(&self, table: Table) -> io::Result<BTreeMap<String, Vec<u8>>>;
+
+    /// This need not be durable.
+    fn remove_record(&self, table: Table, name: &str) -> io::Result<()>;
+
+    /// Keeps a machine's last heartbeat where every broker sees it. This need not be durable.
+    fn put_heartbeat(&self, machine: Fingerprint, heartbeat: Vec<u8>) -> io::Result<()>;
+
+    /// By their machines' keys.
+    fn heartbeats(&self) -> io::Result<BTreeMap<String, Vec<u8>>>;
 
     /// The fingerprints of the keys that are in a backup. They are apart from the catalog, so that a backup needs no
     /// lock and never writes to the only copy of the keys.

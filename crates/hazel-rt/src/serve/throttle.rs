@@ -50,6 +50,8 @@ struct State {
     editions: u64,
     /// When all that was booked so far is paid for, under each limit.
     paid: [Option<Instant>; 2],
+    /// The time in which any request was, or is booked to be, waiting, and when that ends.
+    throttled: (Duration, Option<Instant>),
 }
 
 /// One request's place in the order of a [`Throttle`].
@@ -80,7 +82,8 @@ impl Throttle {
     pub fn set(&self, rates: Rates) {
         let mut state = self.state.lock();
         if state.rates != rates {
-            *state = State { rates, editions: state.editions + 1, paid: [None; 2] };
+            *state =
+                State { rates, editions: state.editions + 1, paid: [None; 2], throttled: state.throttled };
             self.edition.store(if rates == Rates::default() { 0 } else { state.editions }, Relaxed);
         }
     }
@@ -115,6 +118,11 @@ impl Throttle {
         self.state.lock().wait(now)
     }
 
+    /// For how long it has held up any request. Waits that overlap count once, and each counts as it begins.
+    pub fn time_throttled(&self) -> Duration {
+        self.state.lock().throttled.0
+    }
+
     /// The time between two requests that move `bytes` each.
     pub fn interval(&self, bytes: usize) -> Duration {
         let [for_request, for_bytes] = self.state.lock().rates.costs(bytes);
@@ -124,6 +132,11 @@ impl Throttle {
     fn book(&self, now: Instant, bytes: usize) -> Instant {
         let mut state = self.state.lock();
         let (start, costs) = (now + state.wait(now), state.rates.costs(bytes));
+        let counted_until = state.throttled.1.unwrap_or(now).max(now);
+        state.throttled = (
+            state.throttled.0 + start.saturating_duration_since(counted_until),
+            Some(counted_until.max(start)),
+        );
         for (paid, cost) in state.paid.iter_mut().zip(costs) {
             *paid = Some(paid.unwrap_or(now).max(now) + cost);
         }
@@ -181,5 +194,6 @@ mod tests {
         let (throttle, now) = (limited(10, 0), Instant::now());
         (0..51).for_each(|_| throttle.overdraw(&mut Turn::default(), now, 0));
         assert_eq!(throttle.wait(now), Duration::from_secs(5));
+        assert_eq!(throttle.time_throttled(), Duration::from_millis(4900));
     }
 }

@@ -11,7 +11,7 @@ use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
 use hazel_remote::{DiskPaths, Outage};
 use hazel_service::Failure;
 
-use super::{Disk, Refused, Service, State, Volume, promised};
+use super::{Disk, Refused, Service, State, Volume};
 use crate::report;
 use crate::services::{Server, find_gateway};
 use crate::session::{Session, Target, key_here};
@@ -98,7 +98,7 @@ impl Answers {
         let mut disks = Vec::new();
         for device in &view.devices {
             let (id, is_here, promised) =
-                (device.id.to_string(), Some(device.server) == self.server_key, promised(view, device.id));
+                (device.id.to_string(), Some(device.server) == self.server_key, view.provisioned(device.id));
             let mut disk = match served.extract_if(.., |disk| disk.id == id).next() {
                 Some(status) => Disk::served(status),
                 None if is_here => self.unserved(device.id),
@@ -175,11 +175,7 @@ impl Answers {
 
 impl Disk {
     fn served(DiskStatus { id, name, path, problem, is_refused, capacity, used, .. }: DiskStatus) -> Self {
-        let state = match (&problem, is_refused) {
-            (None, _) => State::Online,
-            (_, true) => State::Refused,
-            _ => State::Down,
-        };
+        let state = State::of(problem.as_ref(), is_refused);
         Self {
             name,
             id,

@@ -1,12 +1,13 @@
 //! `hazelctl status`: what the services, disks and volumes answer now.
 
 mod answers;
+mod cluster;
 mod text;
 
 use answers::Answers;
+use cluster::{Cluster, Damage, Machine};
 use hazel_catalog::{Limits, View};
-use hazel_control::Role;
-use hazel_core::{DeviceId, SECTOR_SIZE};
+use hazel_control::{Health, Role};
 use hazel_service::Failure;
 use serde::Serialize;
 
@@ -17,6 +18,9 @@ use crate::session::{ASKERS, Session, Target};
 pub(crate) struct Status {
     healthy: bool,
     services: Vec<Service>,
+    /// These two are known only to an admin.
+    machines: Vec<Machine>,
+    open_leases: Option<u64>,
     pub(crate) disks: Vec<Disk>,
     pub(crate) volumes: Vec<Volume>,
 }
@@ -28,7 +32,8 @@ struct Service {
     attestation: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+/// The first three are in order of gravity.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum State {
     Online,
@@ -36,9 +41,19 @@ pub(crate) enum State {
     Down,
     /// It was tampered with or rolled back.
     Refused,
-    /// It is another machine's, which was not asked.
+    /// It is another machine's, and nothing is known of its health.
     Elsewhere,
     Detached,
+}
+
+impl State {
+    fn of(problem: Option<&String>, is_refused: bool) -> Self {
+        match (problem, is_refused) {
+            (None, _) => Self::Online,
+            (_, true) => Self::Refused,
+            _ => Self::Down,
+        }
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -82,6 +97,9 @@ pub(crate) struct Volume {
     slow_reads: Option<u64>,
     refused_reads: u64,
     last_refused: Option<Refused>,
+    /// What a read or a scrub has found, until it is mended or cleared.
+    damage: Option<Damage>,
+    last_scrub: Option<String>,
     salvages: u64,
     last_salvage: Option<String>,
     /// Unknown while the broker does not answer.
@@ -93,12 +111,6 @@ struct Refused {
     offset: u64,
     cause: String,
     time: String,
-}
-
-/// The bytes that a disk would hold if every volume in the view were full.
-pub(crate) fn promised(view: &View, device: DeviceId) -> u64 {
-    let parts = view.volumes.iter().filter(|volume| volume.placement.uses(device));
-    parts.map(|volume| volume.sectors_per_device() * SECTOR_SIZE as u64).fold(0, u64::saturating_add)
 }
 
 impl Status {
@@ -120,18 +132,26 @@ impl Status {
             ),
             Err(_) => (&empty, None, false),
         };
-        let broker_problems = match &session {
-            Ok(session) => session.broker.problems().await?,
-            Err(_) => Vec::new(),
+        let health = match &session {
+            Ok(session) => session.health().await?,
+            Err(_) => Health::default(),
         };
-        let (services, disks, volumes) = (
-            answers.services(session, &broker_problems),
-            answers.disks(view, sees_all),
-            answers.volumes(view, unsaved.as_ref()),
-        );
+        let services = answers.services(session, &health.problems);
+        let (mut disks, mut volumes) =
+            (answers.disks(view, sees_all), answers.volumes(view, unsaved.as_ref()));
+        let cluster = Cluster { view, health: &health, is_admin: sees_all };
+        cluster.complete_disks(&mut disks);
+        cluster.complete_volumes(&mut volumes);
         let problems = services.iter().map(|it| &it.problem).chain(disks.iter().map(|it| &it.problem));
         let healthy = problems.chain(volumes.iter().map(|it| &it.problem)).all(Option::is_none);
-        Ok(Self { healthy, services, disks, volumes })
+        Ok(Self {
+            healthy,
+            services,
+            machines: cluster.machines(),
+            open_leases: health.open_leases,
+            disks,
+            volumes,
+        })
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use hazel_control::Role;
 use hazel_service::Size;
 
-use super::{Disk, Refused, State, Status, Volume};
+use super::{Damage, Disk, Machine, Refused, State, Status, Volume};
 use crate::output::say;
 use crate::report::{self, bytes, plain};
 
@@ -38,12 +39,14 @@ impl Status {
                 .map_or(format!("up{attestation}"), |it| health(State::Down, Some(it)));
             say(format_args!("{}: {state}", service.name));
         }
+        self.open_leases.inspect(|count| say(format_args!("  {count} open lease(s)")));
+        self.machines.iter().for_each(|machine| say(machine.summary()));
         self.disks.iter().for_each(|disk| say(disk.summary()));
         let is_few = self.volumes.len() <= SHOWN_VOLUMES;
         let shown = self
             .volumes
             .iter()
-            .filter(|it| is_few || it.problem.is_some() || it.refused_reads > 0)
+            .filter(|it| is_few || it.problem.is_some() || it.refused_reads > 0 || it.damage.is_some())
             .take(SHOWN_VOLUMES);
         shown.clone().for_each(|volume| say(volume.summary()));
         if !is_few {
@@ -67,6 +70,17 @@ impl Status {
     }
 }
 
+impl Machine {
+    fn summary(&self) -> String {
+        let heard = self
+            .last_heard
+            .as_ref()
+            .map_or("not heard since the broker started".into(), |time| format!("last heard at {time}"));
+        let kind = if self.role == Role::Local { "gateway" } else { "server" };
+        format!("{kind} {:?}: {}{heard}", self.name, if self.silent { "SILENT, " } else { "" })
+    }
+}
+
 impl Disk {
     fn summary(&self) -> String {
         let place = self
@@ -76,9 +90,9 @@ impl Disk {
         let used = self.used.map(|used| format!(", {} used", bytes(used))).unwrap_or_default();
         let capacity =
             self.capacity.map(|capacity| format!(" of {}", bytes(capacity))).filter(|_| self.used.is_some());
-        let (health, promised) = (health(self.state, self.problem.as_ref()), bytes(self.promised));
+        let (health, provisioned) = (health(self.state, self.problem.as_ref()), bytes(self.promised));
         format!(
-            "disk {:?}: {health}\n  {place}{used}{}, {promised} promised",
+            "disk {:?}: {health}\n  {place}{used}{}, {provisioned} provisioned",
             self.name,
             capacity.unwrap_or_default()
         )
@@ -99,10 +113,8 @@ impl Volume {
             let (size, protection, tenant) = (Size::new(self.size), &self.protection, &self.tenant);
             lines.push(format!("size {size}{allocated}, protection {protection}{flags}, tenant {tenant:?}"));
         }
-        if let Some(layout) = &self.layout {
-            let reads = self.fast_reads.zip(self.slow_reads);
-            let reads = reads.map(|(fast, slow)| format!(", with {fast} fast and {slow} slow reads"));
-            lines.push(format!("layout {}{}", plain(layout), reads.unwrap_or_default()));
+        if let Some((fast, slow)) = self.fast_reads.zip(self.slow_reads) {
+            lines.push(format!("layout inline, with {fast} fast and {slow} slow reads"));
         }
         lines.extend(
             (self.state == State::Elsewhere)
@@ -116,6 +128,14 @@ impl Volume {
                 plain(cause)
             ));
         }
+        if let Some(Damage { time, offset, cause }) = &self.damage {
+            let place = offset.map(|offset| format!(", at byte {offset}")).unwrap_or_default();
+            lines.push(format!(
+                "DAMAGED since {time}{place}: {}; `hazelctl scrub` lists all that is",
+                plain(cause)
+            ));
+        }
+        lines.extend(self.last_scrub.iter().map(|time| format!("last scrubbed at {time}")));
         if self.needs_backup == Some(true) {
             lines.push("warning: its key is in no backup; make one with `hazelctl backup`".into());
         }

@@ -7,9 +7,9 @@ use hazel_service::{Failure, Size};
 
 use super::{LimitOptions, Shape};
 use crate::output::{self, say};
+use crate::report;
 use crate::services::Server;
-use crate::session::{Session, Target, key_here};
-use crate::{report, status};
+use crate::session::{ANYONE, Session, Target, key_here};
 
 /// A volume of this shape. If its tenant is at home on this machine, the gateway here is to serve it.
 pub(super) async fn plan(
@@ -41,7 +41,14 @@ pub(super) async fn find(target: &Target, roles: &[Role], name: &Name) -> Result
     Ok((session, volume))
 }
 
-/// The broker knows neither which disks are down, nor that `up` reaches only those of its own machine.
+pub(super) async fn clear(target: &Target, name: &Name) -> Result<(), Failure> {
+    let (session, volume) = find(target, ANYONE, name).await?;
+    session.clear_damage(volume.id).await?;
+    say(format!("volume {name:?} no longer counts as damaged; a read or a scrub reports what still is"));
+    Ok(())
+}
+
+/// The catalog knows neither which disks are down, nor that `up` reaches only those of its own machine.
 async fn emptiest_disk_here(target: &Target, session: &Session) -> Result<Option<Name>, Failure> {
     let Some(server) = key_here(target, Role::Local)?.and(key_here(target, Role::Remote)?) else {
         return Ok(None);
@@ -55,7 +62,7 @@ async fn emptiest_disk_here(target: &Target, session: &Session) -> Result<Option
     };
     let own =
         view.devices.iter().filter(|device| device.server == server && is_online(device.id.to_string()));
-    Ok(own.min_by_key(|device| status::promised(view, device.id)).map(|device| device.name.clone()))
+    Ok(own.min_by_key(|device| view.provisioned(device.id)).map(|device| device.name.clone()))
 }
 
 pub(super) async fn create(

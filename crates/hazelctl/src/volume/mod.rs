@@ -66,6 +66,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         limits: LimitOptions,
     },
+    /// Forget the damage that a read or a scrub has found in a volume
+    Clear { name: Name },
     /// Destroy a volume's key, and free its space
     Delete {
         name: Name,
@@ -100,7 +102,7 @@ pub(crate) struct Shape {
     /// The sectors that hosts see: 4096 or 512 [default: 4096]
     #[arg(long = "sector-size", value_name = "BYTES", value_parser = is_small_sector)]
     small_sectors: Option<bool>,
-    /// The disk to put it on, or several to stripe it over [default: of those that work, the one with the least promised]
+    /// The disk to put it on, or several to stripe it over [default: of those that work, the one with the least provisioned]
     #[arg(long, value_name = "NAME,...")]
     disks: Vec<String>,
     /// Leave it detached, as for use through another gateway
@@ -166,6 +168,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Set { name, strict, read_only } => manage::set(target, &name, strict, read_only).await,
         Command::Rename { old, new } => manage::rename(target, &old, &new).await,
         Command::Limit { name, limits } => manage::limit(target, &name, &limits).await,
+        Command::Clear { name } => manage::clear(target, &name).await,
         Command::Delete { name, yes } => manage::delete(target, &name, yes).await,
         Command::Import(import) => import.run(target).await,
         Command::Export(export) => export.run(target).await,

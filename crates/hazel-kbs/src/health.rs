@@ -1,0 +1,185 @@
+//! Heartbeats, and what reads and scrubs have found.
+//!
+//! Neither is in the catalog. They arrive unasked, and an old copy of a catalog can take only so many changes before the
+//! disks' labels no longer show that it is old.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use hazel_catalog::{Catalog, Member, Refusal};
+use hazel_control::{
+    BrokerError, Caller, DamageReport, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity,
+    MachineHealth, Role,
+};
+use hazel_core::VolumeId;
+use serde::{Deserialize, Serialize};
+
+use crate::event::Event;
+use crate::kbs::now_micros;
+use crate::store::{MAX_RECORD_LEN, Table};
+use crate::{Kbs, StoreError};
+
+/// A machine counts as silent after this long. One heartbeat may be lost, and the next held up by a disk that hangs.
+const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
+/// Even if JSON escapes each character, a record then fits its place.
+const MAX_CAUSE_LEN: usize = 160;
+
+#[derive(Serialize, Deserialize)]
+struct StoredHeartbeat {
+    time: u64,
+    heartbeat: Heartbeat,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Findings {
+    last_scrub: Option<u64>,
+    damage: Option<DamageReport>,
+}
+
+impl Findings {
+    /// A record that cannot be read may have told of damage, so it counts as such.
+    fn decode(record: &[u8]) -> Self {
+        if record.is_empty() {
+            return Self::default();
+        }
+        serde_json::from_slice(record).unwrap_or_else(|_| Self {
+            last_scrub: None,
+            damage: Some(DamageReport {
+                time: 0,
+                offset: None,
+                cause: "the broker's record of it is unreadable".into(),
+            }),
+        })
+    }
+
+    /// Padded, since it is rewritten in place.
+    fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        let mut record = serde_json::to_vec(self)?;
+        record.resize(MAX_RECORD_LEN, b' ');
+        Ok(record)
+    }
+
+    fn with(self, finding: Finding, now: u64) -> Self {
+        let shorten = |damage: DamageReport| {
+            let cause = damage.cause[..damage.cause.floor_char_boundary(MAX_CAUSE_LEN)]
+                .replace(char::is_control, " ");
+            DamageReport { cause, ..damage }
+        };
+        match finding {
+            Finding::Damaged(damage) => Self { damage: self.damage.or(Some(shorten(damage))), ..self },
+            Finding::Scrubbed(damage) => Self { last_scrub: Some(now), damage: damage.map(shorten) },
+            Finding::Cleared => Self { damage: None, ..self },
+        }
+    }
+}
+
+fn now() -> u64 {
+    now_micros() / 1_000_000
+}
+
+impl Kbs {
+    pub(crate) fn note_heartbeat(&self, member: &Member, heartbeat: Heartbeat) -> Result<(), BrokerError> {
+        member.require(&[Role::Local, Role::Remote])?;
+        let record =
+            serde_json::to_vec(&StoredHeartbeat { time: now(), heartbeat }).map_err(std::io::Error::from);
+        let stored = record.and_then(|record| self.store.put_heartbeat(member.key(), record));
+        Ok(stored.map_err(|error| self.store.failed(error))?)
+    }
+
+    pub(crate) fn note_finding(
+        &self,
+        caller: &Caller,
+        (catalog, member): (&Catalog, &Member),
+        volume: VolumeId,
+        finding: &Finding,
+    ) -> Result<(), BrokerError> {
+        member.require(if *finding == Finding::Cleared {
+            &[Role::Tenant, Role::Admin]
+        } else {
+            &[Role::Local]
+        })?;
+        if !catalog.volumes.iter().any(|it| it.id == volume && member.deals_with(it)) {
+            return Err(Refusal::not_found(format!("there is no volume {volume} for this credential")).into());
+        }
+        let (mut old, mut new) = <(Findings, Findings)>::default();
+        let updated = self.store.update_record(Table::Findings, &volume.to_string(), &mut |record| {
+            old = Findings::decode(record);
+            new = old.clone().with(finding.clone(), now());
+            Ok(new.encode()?)
+        });
+        updated.map_err(|error| self.store.failed(error))?;
+        match (finding, new.damage) {
+            (Finding::Scrubbed(_), damage) => self.note(caller, Event::Scrubbed { volume, damage }),
+            (_, damage) if damage == old.damage => {}
+            (_, Some(damage)) => self.note(caller, Event::DamageFound { volume, damage }),
+            (_, None) => self.note(caller, Event::DamageCleared { volume }),
+        }
+        Ok(())
+    }
+
+    /// A record that stays behind is never shown, so a failure does no harm.
+    pub(crate) fn forget_findings(&self, deleted: VolumeId) {
+        if let Err(error) = self.store.remove_record(Table::Findings, &deleted.to_string()) {
+            tracing::warn!(%error, volume = %deleted, "cannot remove a deleted volume's findings");
+        }
+    }
+
+    pub(crate) fn integrity(&self, volumes: BTreeSet<VolumeId>) -> Result<Vec<Integrity>, StoreError> {
+        let records = self.store.records(Table::Findings).map_err(|error| self.store.failed(error))?;
+        let listed = |(name, record): (String, Vec<u8>)| {
+            let volume = name.parse().ok().filter(|id| volumes.contains(id))?;
+            let Findings { last_scrub, damage } = Findings::decode(&record);
+            Some(Integrity { volume, last_scrub, damage })
+        };
+        Ok(records.into_iter().filter_map(listed).collect())
+    }
+
+    pub(crate) fn machines(&self, catalog: &Catalog) -> Result<Vec<MachineHealth>, StoreError> {
+        let stored: BTreeMap<_, _> = self.store.heartbeats().map_err(|error| self.store.failed(error))?;
+        // Nobody could be heard while no broker ran.
+        let has_listened = self.started.elapsed() >= SILENCE;
+        let health = |key: hazel_control::Fingerprint| {
+            let last = stored
+                .get(&key.to_string())
+                .and_then(|it| serde_json::from_slice::<StoredHeartbeat>(it).ok());
+            let last_heard = last.as_ref().map(|last| last.time);
+            let is_recent = last_heard.is_some_and(|time| time.abs_diff(now()) <= SILENCE.as_secs());
+            let heartbeat = last.filter(|_| is_recent).map(|last| last.heartbeat).unwrap_or_default();
+            MachineHealth { key, last_heard, is_silent: has_listened && !is_recent, heartbeat }
+        };
+        let services =
+            catalog.machines.iter().filter(|it| matches!(it.role, Role::Local | Role::Remote) && !it.revoked);
+        Ok(services.map(|machine| health(machine.key)).collect())
+    }
+
+    pub(crate) fn open_leases(&self) -> u64 {
+        self.leases.as_ref().map_or(0, |leases| leases.lock().open_count() as u64)
+    }
+
+    pub(crate) fn health_for(&self, catalog: &Catalog, member: &Member) -> Result<Health, BrokerError> {
+        let own = catalog.volumes.iter().filter(|volume| member.deals_with(volume)).map(|volume| volume.id);
+        let is_admin = member.role() == Role::Admin;
+        Ok(Health {
+            problems: self.own_problems(),
+            open_leases: is_admin.then(|| self.open_leases()),
+            machines: if is_admin { self.machines(catalog)? } else { Vec::new() },
+            integrity: self.integrity(own.collect())?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_record_fits_and_one_that_is_unreadable_counts_as_damage() {
+        for character in ["\"", "\u{1}", "\u{10ffff}"] {
+            let damage =
+                DamageReport { time: u64::MAX, offset: Some(u64::MAX), cause: character.repeat(1000) };
+            let findings = Findings::default().with(Finding::Scrubbed(Some(damage)), u64::MAX);
+            assert!(Findings::decode(&findings.encode().unwrap()) == findings);
+        }
+        assert!(Findings::decode(&[0; MAX_RECORD_LEN]).damage.is_some());
+    }
+}
