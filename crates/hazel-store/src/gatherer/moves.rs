@@ -51,7 +51,10 @@ pub(super) async fn evacuate<D: Disk, A: Anchor>(store: &Store<D, A>, set: SetKe
     for piece in pieces(set).filter(|piece| seen[piece.within.clone()].iter().any(|&block| block != 0)) {
         let Some(locked) = Locked::new(store, &volume, piece).await else { break };
         store.runs.before_change(store, volume.number, &locked.piece.sectors());
-        for batch in locked.read(&strays(store, &locked.entries)).await.unwrap_or_default() {
+        let (now, before) = (blocks_of(&locked.entries), &seen[locked.piece.within.clone()]);
+        let unchanged: Vec<_> =
+            now.iter().zip(before).map(|(&now, &before)| if now == before { now } else { 0 }).collect();
+        for batch in locked.read(&unchanged).await.unwrap_or_default() {
             moved += batch.sectors();
             batch.try_commit(store, Class::Small).await;
         }
@@ -74,15 +77,27 @@ fn blocks_of(entries: &[Entry]) -> Vec<u64> {
     entries.iter().map(|entry| entry.data_block().unwrap_or(0)).collect()
 }
 
-/// The blocks of those entries that lie in a region for runs, in short stretches. Moving long ones would scatter them.
+/// The blocks of those of a set's entries that are scattered and lie in a region for runs. The others' are zero.
 fn strays<D, A>(store: &Store<D, A>, entries: &[Entry]) -> Vec<u64> {
-    let (blocks, mut strays, space) = (blocks_of(entries), vec![0; entries.len()], store.allocator.lock());
-    for stretch in
-        stretches(&blocks).filter(|it| it.len() < LARGE_SECTORS && space.is_kept_for_runs(blocks[it.start]))
+    let (mut strays, space) = (vec![0; entries.len()], store.allocator.lock());
+    for (index, block) in
+        scattered(&blocks_of(entries)).into_iter().filter(|&(_, block)| space.is_kept_for_runs(block))
     {
-        strays[stretch.clone()].copy_from_slice(&blocks[stretch]);
+        strays[index] = block;
     }
     strays
+}
+
+/// The written sectors that are in short stretches, each with its index. Moving the others would scatter them.
+///
+/// A stretch goes on past unwritten sectors, whether or not blocks were left for them. Otherwise a compaction would undo
+/// the gathering of a set with holes, and an idle disk would be rewritten for ever.
+fn scattered(blocks: &Addresses) -> Vec<(usize, u64)> {
+    let written: Vec<_> = blocks.iter().copied().enumerate().filter(|&(_, block)| block != 0).collect();
+    let stretches = written.chunk_by(|&(index, block), &(next_index, next_block)| {
+        [1, (next_index - index) as u64].contains(&next_block.wrapping_sub(block))
+    });
+    stretches.filter(|stretch| stretch.len() < LARGE_SECTORS).flatten().copied().collect()
 }
 
 /// A piece that nothing else reads or changes.
@@ -162,5 +177,20 @@ impl<'a, D: Disk, A: Anchor> Locked<'a, D, A> {
             Some(batch)
         };
         Some(seals.chunk_by(|one, other| one.is_some() == other.is_some()).filter_map(batch).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gathered_set_with_holes_is_not_scattered() {
+        let with_holes = |block_of: fn(u64) -> u64| -> Vec<_> {
+            (0..224).map(|index| if index % 5 < 3 { block_of(index) } else { 0 }).collect()
+        };
+        assert_eq!(scattered(&with_holes(|index| 1000 + index)), []);
+        assert_eq!(scattered(&with_holes(|index| 1000 + index / 5 * 3 + index % 5)), []);
+        assert_eq!(scattered(&with_holes(|index| 1000 + 7 * index)).len(), 135);
     }
 }
