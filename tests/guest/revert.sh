@@ -7,9 +7,9 @@ kernel=$("$(dirname "$0")/../../scripts/guest" --print-kernel)
 sectors=64
 
 mkdir -p root/{bin,dev,proc,sys,run}
-cp /bin/{busybox,comm,nbdcopy,split} root/bin
+cp /bin/{busybox,nbdcopy,split} root/bin
 strip -o root/bin/hazelctl "$1/hazelctl"
-ldd root/bin/{comm,hazelctl,nbdcopy,split} | grep -o '/lib[^ ]*' | sort -u | xargs cp --parents --target-directory root
+ldd root/bin/{hazelctl,nbdcopy,split} | grep -o '/lib[^ ]*' | sort -u | xargs cp --parents --target-directory root
 cat >root/init <<END
 #!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -20,10 +20,12 @@ XDG_STATE_HOME=/run/state hazelctl up hazel --size 1M --nbd unix:/run/nbd >out &
 until grep -qs ^ready out; do kill -0 \$! || poweroff -nf; sleep 0.2; done
 yes | head -c $((sectors * 4096)) >data
 put() { nbdcopy --flush data 'nbd+unix:///?socket=/run/nbd'; }
-blocks() { mkdir blocks; split -a 4 -b 4096 hazel/disk.img blocks/; md5sum blocks/* | cut -c-32 | sort -u; rm -r blocks; }
-put && blocks >before && echo waiting || poweroff -nf
+blocks() { rm -rf blocks; mkdir blocks; split -a 4 -b 4096 hazel/disk.img blocks/; md5sum blocks/*; }
+# Metadata is left out, since a checkpoint may write the same in both runs. It has a magic, or many zeroes.
+is_ciphertext() { ! grep -q Hazel "\$1" && [ "\$(tr -d '\\000' <"\$1" | wc -c)" -gt 4036 ]; }
+put && blocks | cut -c-32 | sort -u >before && echo waiting || poweroff -nf
 read -r _
-put && blocks | comm -13 before - | sed 's/^/block /'
+put && blocks | grep -vFf before | while read -r sum file; do is_ciphertext "\$file" && echo "block \$sum"; done | sort -u
 poweroff -nf
 END
 chmod +x root/init
@@ -60,7 +62,6 @@ finish again
 
 repeated=$(comm -12 first.blocks again.blocks | wc -l)
 echo "$repeated block(s) were written twice"
-# Some blocks of metadata follow from the number of writes alone.
-((repeated < 4))
+((repeated == 0))
 grep -q 'dropped its leases' again.out
 echo "[${SECONDS}s] passed"

@@ -19,7 +19,8 @@ fn ext4_under_load_survives_a_kill_of_each_service() {
 
 #[test]
 fn writing_four_times_the_memory_through_the_page_cache_does_not_deadlock() {
-    passes("write-back.sh", "160M", 1024, "");
+    // Hazel locks its code in memory, and unoptimised that takes 50 MiB of this.
+    passes("write-back.sh", "176M", 1024, "");
 }
 
 #[test]

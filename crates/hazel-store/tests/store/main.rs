@@ -224,8 +224,8 @@ fn the_largest_volume_costs_only_what_was_touched() {
         rig.media.blocks_read.take();
         rig.restart();
         let (read, length) = (rig.media.blocks_read.get(), rig.media.length.get());
-        // The file has one region of 1024 blocks for metadata, and one for data.
-        assert!(read < 100 && length < 3 * 1024, "{read} blocks were read, and the file has {length}");
+        // The journal's 32 blocks are read more than once.
+        assert!(read < 128 && length < 2000, "{read} blocks were read, and the file has {length}");
         assert_eq!(rig.read(0, MAX_SECTORS - 1..MAX_SECTORS), [Value(3)]);
         rig.run(rig.volume(0).deallocate(0..MAX_SECTORS)).unwrap();
         rig.reopen();
