@@ -62,6 +62,28 @@ fn an_admin_sees_from_afar_a_server_and_a_gateway_die_and_replaces_the_gateway()
 }
 
 #[test]
+fn a_disk_that_its_server_has_lost_and_a_sharing_gateway_that_is_revoked_show_everywhere() {
+    let deployment = Deployment::init(&["--size", "4M"]);
+    let mut hazel = deployment.start(Mode::Daemons);
+    let _second = another(&deployment, "second", "local");
+    ok(&deployment, "attach default --shared");
+    ok(&deployment, &format!("attach default --shared --dir second {AS_TENANT}"));
+    wait_for("health", || ctl(&deployment, "status").status.success());
+    ok(&deployment, "machine revoke second");
+    assert!(ctl(&deployment, "status").failure(1, &[]).stdout.contains("machine \"second\" is revoked"));
+
+    ok(&deployment, "disk add hazel/empty.img --name empty");
+    hazel.kill(Service::Remote);
+    std::fs::remove_dir_all(deployment.dir.join("trusted/disks")).unwrap();
+    hazel.start(Service::Remote);
+    wait_for("the heartbeat", || {
+        afar(&deployment, &deployment.kbs, "status")
+            .stdout
+            .contains("\"empty\": DOWN: its server has not opened it")
+    });
+}
+
+#[test]
 fn damage_is_kept_through_restarts_until_a_scrub_finds_none_or_it_is_cleared() {
     for mode in Mode::ALL {
         let deployment = Deployment::init(&["--size", "4M"]);
@@ -119,7 +141,7 @@ fn only_a_volumes_gateway_reports_on_it_and_no_other_tenant_sees_or_clears_that(
     let volume = block_on(owner.health()).unwrap().integrity[0].volume;
     assert_eq!(block_on(alice.health()).unwrap().integrity, []);
     block_on(alice.report_finding(volume, Finding::Cleared)).unwrap_err();
-    block_on(owner.report_finding(volume, Finding::Scrubbed(None))).unwrap_err();
+    block_on(owner.report_finding(volume, Finding::Scrubbed { began: 0, damage: None })).unwrap_err();
     block_on(owner.heartbeat(Heartbeat::default())).unwrap_err();
     block_on(owner.report_finding(volume, Finding::Cleared)).unwrap();
     ok(&deployment, "volume delete default --yes");

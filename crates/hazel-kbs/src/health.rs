@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use hazel_catalog::{Catalog, Member, Refusal};
 use hazel_control::{
-    BrokerError, Caller, DamageReport, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity,
-    MachineHealth, Role,
+    BrokerError, Caller, DamageReport, Finding, Fingerprint, HEARTBEAT_INTERVAL, Health, Heartbeat,
+    Integrity, MachineHealth, Role,
 };
 use hazel_core::VolumeId;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ use crate::{Kbs, StoreError};
 /// A machine counts as silent after this long. One heartbeat may be lost, and the next held up by a disk that hangs.
 const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 /// Even if JSON escapes each character, a record then fits its place.
-const MAX_CAUSE_LEN: usize = 160;
+const MAX_CAUSE_LEN: usize = 100;
 
 #[derive(Serialize, Deserialize)]
 struct StoredHeartbeat {
@@ -34,6 +34,8 @@ struct StoredHeartbeat {
 struct Findings {
     last_scrub: Option<u64>,
     damage: Option<DamageReport>,
+    /// When damage was last found, and by which gateway.
+    last_found: Option<(u64, Fingerprint)>,
 }
 
 impl Findings {
@@ -44,6 +46,7 @@ impl Findings {
         }
         serde_json::from_slice(record).unwrap_or_else(|_| Self {
             last_scrub: None,
+            last_found: None,
             damage: Some(DamageReport {
                 time: 0,
                 offset: None,
@@ -59,16 +62,33 @@ impl Findings {
         Ok(record)
     }
 
-    fn with(self, finding: Finding, now: u64) -> Self {
+    fn with(self, finding: Finding, author: Fingerprint, now: u64) -> Self {
         let shorten = |damage: DamageReport| {
             let cause = damage.cause[..damage.cause.floor_char_boundary(MAX_CAUSE_LEN)]
                 .replace(char::is_control, " ");
             DamageReport { cause, ..damage }
         };
         match finding {
-            Finding::Damaged(damage) => Self { damage: self.damage.or(Some(shorten(damage))), ..self },
-            Finding::Scrubbed(damage) => Self { last_scrub: Some(now), damage: damage.map(shorten) },
-            Finding::Cleared => Self { damage: None, ..self },
+            Finding::Damaged(damage) => Self {
+                last_found: self.last_found.max(Some((damage.time, author))),
+                damage: self.damage.or(Some(shorten(damage))),
+                ..self
+            },
+            Finding::Scrubbed { damage: Some(damage), .. } => {
+                Self { last_scrub: Some(now), damage: None, ..self }.with(
+                    Finding::Damaged(damage),
+                    author,
+                    now,
+                )
+            }
+            // A gateway accounts for its own reads during a scrub, but knows nothing of another's.
+            Finding::Scrubbed { began, .. }
+                if self.last_found.is_some_and(|(time, by)| by != author && time >= began) =>
+            {
+                Self { last_scrub: Some(now), ..self }
+            }
+            Finding::Scrubbed { .. } => Self { last_scrub: Some(now), ..Self::default() },
+            Finding::Cleared => Self { last_scrub: self.last_scrub, ..Self::default() },
         }
     }
 }
@@ -104,12 +124,12 @@ impl Kbs {
         let (mut old, mut new) = <(Findings, Findings)>::default();
         let updated = self.store.update_record(Table::Findings, &volume.to_string(), &mut |record| {
             old = Findings::decode(record);
-            new = old.clone().with(finding.clone(), now());
+            new = old.clone().with(finding.clone(), member.key(), now());
             Ok(new.encode()?)
         });
         updated.map_err(|error| self.store.failed(error))?;
         match (finding, new.damage) {
-            (Finding::Scrubbed(_), damage) => self.note(caller, Event::Scrubbed { volume, damage }),
+            (Finding::Scrubbed { .. }, damage) => self.note(caller, Event::Scrubbed { volume, damage }),
             (_, damage) if damage == old.damage => {}
             (_, Some(damage)) => self.note(caller, Event::DamageFound { volume, damage }),
             (_, None) => self.note(caller, Event::DamageCleared { volume }),
@@ -128,7 +148,7 @@ impl Kbs {
         let records = self.store.records(Table::Findings).map_err(|error| self.store.failed(error))?;
         let listed = |(name, record): (String, Vec<u8>)| {
             let volume = name.parse().ok().filter(|id| volumes.contains(id))?;
-            let Findings { last_scrub, damage } = Findings::decode(&record);
+            let Findings { last_scrub, damage, .. } = Findings::decode(&record);
             Some(Integrity { volume, last_scrub, damage })
         };
         Ok(records.into_iter().filter_map(listed).collect())
@@ -138,7 +158,7 @@ impl Kbs {
         let stored: BTreeMap<_, _> = self.store.heartbeats().map_err(|error| self.store.failed(error))?;
         // Nobody could be heard while no broker ran.
         let has_listened = self.started.elapsed() >= SILENCE;
-        let health = |key: hazel_control::Fingerprint| {
+        let health = |key: Fingerprint| {
             let last = stored
                 .get(&key.to_string())
                 .and_then(|it| serde_json::from_slice::<StoredHeartbeat>(it).ok());
@@ -173,11 +193,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_clean_scrub_keeps_only_what_another_gateway_has_found_since_it_began() {
+        let [reader, other] = [1, 2].map(|byte| Fingerprint([byte; 32]));
+        let read_at = |time| Finding::Damaged(DamageReport { time, offset: None, cause: String::new() });
+        let found = Findings::default().with(read_at(5), reader, 5).with(read_at(20), reader, 20);
+        let stays = |by, began| {
+            found.clone().with(Finding::Scrubbed { began, damage: None }, by, 30).damage.is_some()
+        };
+        assert_eq!([stays(other, 10), stays(other, 21), stays(reader, 10)], [true, false, false]);
+    }
+
+    #[test]
     fn the_longest_record_fits_and_one_that_is_unreadable_counts_as_damage() {
         for character in ["\"", "\u{1}", "\u{10ffff}"] {
             let damage =
                 DamageReport { time: u64::MAX, offset: Some(u64::MAX), cause: character.repeat(1000) };
-            let findings = Findings::default().with(Finding::Scrubbed(Some(damage)), u64::MAX);
+            let findings = Findings::default().with(
+                Finding::Scrubbed { began: 0, damage: Some(damage) },
+                Fingerprint([255; 32]),
+                u64::MAX,
+            );
             assert!(Findings::decode(&findings.encode().unwrap()) == findings);
         }
         assert!(Findings::decode(&[0; MAX_RECORD_LEN]).damage.is_some());

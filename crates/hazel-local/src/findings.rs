@@ -27,14 +27,19 @@ struct State {
 }
 
 struct Scrub {
+    began: u64,
     next_offset: u64,
     /// The first since it began. A read may find some where it has already been.
     damage: Option<DamageReport>,
 }
 
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
 /// Damage that is found at this moment.
 pub(crate) fn damage_now(offset: Option<u64>, cause: String) -> DamageReport {
-    DamageReport { time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), offset, cause }
+    DamageReport { time: now(), offset, cause }
 }
 
 impl State {
@@ -66,7 +71,9 @@ impl State {
         }
         match (self.scrub.take_if(|scrub| scrub.next_offset == offset), step.next_offset) {
             (Some(scrub), Some(next_offset)) => self.scrub = Some(Scrub { next_offset, ..scrub }),
-            (Some(scrub), None) => self.unsent = vec![Finding::Scrubbed(scrub.damage)],
+            (Some(Scrub { began, damage, .. }), None) => {
+                self.unsent = vec![Finding::Scrubbed { began, damage }]
+            }
             (None, _) => {}
         }
     }
@@ -79,7 +86,7 @@ impl Findings {
 
     /// Call this before the first step reads anything.
     pub(crate) fn begin_scrub(&self) {
-        self.0.send_modify(|state| state.scrub = Some(Scrub { next_offset: 0, damage: None }));
+        self.0.send_modify(|state| state.scrub = Some(Scrub { began: now(), next_offset: 0, damage: None }));
     }
 
     /// Takes note of a step of a scrub that began at `offset`.
@@ -126,7 +133,15 @@ mod tests {
 
     fn step(findings: &Findings, offset: u64, next_offset: Option<u64>) -> Vec<Finding> {
         findings.add_step(offset, &ScrubResponse { next_offset, ..ScrubResponse::default() });
-        findings.0.borrow().unsent.clone()
+        let timeless = |finding| match finding {
+            Finding::Scrubbed { damage, .. } => scrubbed(damage),
+            other => other,
+        };
+        findings.0.borrow().unsent.iter().cloned().map(timeless).collect()
+    }
+
+    fn scrubbed(damage: Option<DamageReport>) -> Finding {
+        Finding::Scrubbed { began: 0, damage }
     }
 
     #[test]
@@ -136,10 +151,10 @@ mod tests {
         step(&findings, 0, Some(10));
         assert_eq!(step(&findings, 20, None), []);
         findings.add_damage(damage.clone());
-        assert_eq!(step(&findings, 10, None), [Finding::Scrubbed(Some(damage.clone()))]);
+        assert_eq!(step(&findings, 10, None), [scrubbed(Some(damage.clone()))]);
         findings.begin_scrub();
-        assert_eq!(step(&findings, 0, None), [Finding::Scrubbed(None)]);
+        assert_eq!(step(&findings, 0, None), [scrubbed(None)]);
         (0..3).for_each(|_| findings.add_damage(damage.clone()));
-        assert_eq!(step(&findings, 0, None), [Finding::Scrubbed(None), Finding::Damaged(damage)]);
+        assert_eq!(step(&findings, 0, None), [scrubbed(None), Finding::Damaged(damage)]);
     }
 }

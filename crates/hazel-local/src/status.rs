@@ -92,6 +92,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             is_refused: problem == Some(Problem::WentBack),
             problem: problem.map(|problem| problem.to_string()),
         };
-        Heartbeat { volumes: groups.into_iter().map(health).collect(), disks: Vec::new() }
+        let serial = self.watcher.view().unwrap_or_default().serial;
+        Heartbeat { serial, volumes: groups.into_iter().map(health).collect(), disks: Vec::new() }
     }
 }

@@ -75,10 +75,15 @@ impl DiskPool {
         let health = |DiskStatus { id, problem, is_refused, used, capacity, .. }| {
             Some(DiskHealth { id: id.parse().ok()?, problem, is_refused, used, capacity })
         };
-        Heartbeat {
-            disks: self.status().await.disks.into_iter().filter_map(health).collect(),
-            volumes: Vec::new(),
+        let mut disks: Vec<_> = self.status().await.disks.into_iter().filter_map(health).collect();
+        let view = self.around.watcher.view().unwrap_or_default();
+        for id in view.devices.iter().map(|device| device.id) {
+            if disks.iter().all(|disk| disk.id != id) {
+                let problem = Some("its server has not opened it; run `hazelctl status` there".into());
+                disks.push(DiskHealth { id, problem, is_refused: false, used: 0, capacity: None });
+            }
         }
+        Heartbeat { disks, volumes: Vec::new(), serial: view.serial }
     }
 
     pub(crate) async fn report(&self) -> Report {

@@ -17,6 +17,8 @@ pub struct Heartbeat {
     pub disks: Vec<DiskHealth>,
     /// A gateway's.
     pub volumes: Vec<VolumeHealth>,
+    /// That of the view that it follows.
+    pub serial: u64,
 }
 
 /// The state of a disk.
@@ -75,7 +77,12 @@ pub enum Finding {
     /// From its gateway: a read has failed its check.
     Damaged(DamageReport),
     /// From its gateway: a scrub has read all of it, so this replaces what was known.
-    Scrubbed(Option<DamageReport>),
+    Scrubbed {
+        /// What another gateway has found since then stays.
+        began: u64,
+        /// The first that it met.
+        damage: Option<DamageReport>,
+    },
     /// From its tenant or an admin: the damage has been dealt with.
     Cleared,
 }

@@ -58,7 +58,7 @@ records! {
     KeyState { revision, generations, current, unlabelled, missing }
     Attachment { id, machine, shared, servers, keys_held, automatic }
     AnchorMark { run, epoch, position }
-    Heartbeat { disks, volumes }
+    Heartbeat { disks, volumes, serial }
     DiskHealth { id, problem, is_refused, used, capacity }
     VolumeHealth { ids, problem, is_refused }
     MachineHealth { key, last_heard, is_silent, heartbeat }
@@ -69,18 +69,18 @@ records! {
 
 impl Wire<pb::Finding> for Finding {
     fn send(self) -> pb::Finding {
-        let (kind, damage) = match self {
-            Self::Damaged(damage) => (pb::FindingKind::Damaged, Some(damage)),
-            Self::Scrubbed(damage) => (pb::FindingKind::Scrubbed, damage),
-            Self::Cleared => (pb::FindingKind::Cleared, None),
+        let (kind, damage, began) = match self {
+            Self::Damaged(damage) => (pb::FindingKind::Damaged, Some(damage), 0),
+            Self::Scrubbed { began, damage } => (pb::FindingKind::Scrubbed, damage, began),
+            Self::Cleared => (pb::FindingKind::Cleared, None, 0),
         };
-        pb::Finding { kind: kind.into(), damage: damage.send() }
+        pb::Finding { kind: kind.into(), damage: damage.send(), began }
     }
 
     fn receive(message: pb::Finding) -> Result<Self, Malformed> {
         match (message.kind(), Option::<DamageReport>::receive(message.damage)?) {
             (pb::FindingKind::Damaged, Some(damage)) => Ok(Self::Damaged(damage)),
-            (pb::FindingKind::Scrubbed, damage) => Ok(Self::Scrubbed(damage)),
+            (pb::FindingKind::Scrubbed, damage) => Ok(Self::Scrubbed { began: message.began, damage }),
             (pb::FindingKind::Cleared, None) => Ok(Self::Cleared),
             _ => Err(Malformed("finding")),
         }

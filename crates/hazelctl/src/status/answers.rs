@@ -19,7 +19,7 @@ use crate::session::{Session, Target, key_here};
 /// What the gateway and the server say, where there is one to ask.
 pub(super) struct Answers {
     gateway: Option<Result<GatewayStatus, CallError>>,
-    gateway_key: Option<Fingerprint>,
+    pub(super) gateway_key: Option<Fingerprint>,
     server: Option<Result<ServerStatus, CallError>>,
     server_key: Option<Fingerprint>,
     /// This machine's disks, by their anchors, which can be read while nothing runs.

@@ -29,6 +29,8 @@ pub(super) struct Cluster<'a> {
     pub(super) view: &'a View,
     pub(super) health: &'a Health,
     pub(super) is_admin: bool,
+    /// The gateway that was asked directly.
+    pub(super) asked: Option<Fingerprint>,
 }
 
 impl Cluster<'_> {
@@ -50,6 +52,11 @@ impl Cluster<'_> {
         let silent = self.health.machines.iter().find(|it| it.key == key && it.is_silent)?;
         let since = silent.last_heard.map_or("the broker started".into(), report::time);
         Some(format!("machine {name:?} has not been heard since {since}"))
+    }
+
+    /// Whether a machine's last heartbeat was made from the catalog as it is now.
+    fn is_up_to_date(&self, key: Fingerprint) -> bool {
+        self.health.machines.iter().any(|it| it.key == key && it.heartbeat.serial == self.view.serial)
     }
 
     pub(super) fn complete_disks(&self, disks: &mut [Disk]) {
@@ -92,11 +99,22 @@ impl Cluster<'_> {
             }
             let state_at = |gateway| match self.absence(gateway) {
                 Some(cause) => Some((State::Down, Some(cause))),
-                None => heard.get(&(gateway, listed.id)).map(|&(state, problem)| (state, problem.cloned())),
+                None => match heard.get(&(gateway, listed.id)) {
+                    Some(&(state, problem)) => Some((state, problem.cloned())),
+                    None => self.is_up_to_date(gateway).then(|| {
+                        let name = machine_name(self.view, gateway);
+                        (
+                            State::Down,
+                            Some(format!("gateway {name:?} does not serve it; run `hazelctl status` there")),
+                        )
+                    }),
+                },
             };
             // Of the gateways that share it, the one that fares worst counts.
-            if volume.state == State::Elsewhere
-                && let Some(worst) = listed.attachments.iter().filter_map(|it| state_at(it.machine)).max()
+            let others =
+                listed.attachments.iter().map(|it| it.machine).filter(|&key| Some(key) != self.asked);
+            if let Some(worst) = others.filter_map(state_at).max()
+                && (volume.state == State::Elsewhere || worst.0 > volume.state)
             {
                 (volume.state, volume.problem) = worst;
             }

@@ -139,7 +139,7 @@ impl Status {
         let services = answers.services(session, &health.problems);
         let (mut disks, mut volumes) =
             (answers.disks(view, sees_all), answers.volumes(view, unsaved.as_ref()));
-        let cluster = Cluster { view, health: &health, is_admin: sees_all };
+        let cluster = Cluster { view, health: &health, is_admin: sees_all, asked: answers.gateway_key };
         cluster.complete_disks(&mut disks);
         cluster.complete_volumes(&mut volumes);
         let problems = services.iter().map(|it| &it.problem).chain(disks.iter().map(|it| &it.problem));
