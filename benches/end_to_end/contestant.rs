@@ -210,12 +210,15 @@ impl<'a> Contestant<'a> {
     /// Reads its volume in order, and waits until its server has nothing left to do.
     pub(crate) fn gather(&mut self) {
         const LOOK: Duration = Duration::from_secs(2);
+        /// Other programs use the same disk now and then.
+        const IDLE_IOS: u64 = 50;
         let began = Instant::now();
         self.run(LARGE_READ, None);
-        let mut cpu_time = self.cpu_time();
-        while let Some(before) = cpu_time {
+        // The gatherer writes all the time that it works, while an idle server's CPU time never quite stands still.
+        let mut ios = self.ios();
+        while let Some(before) = ios {
             std::thread::sleep(LOOK);
-            cpu_time = self.cpu_time().filter(|&now| now > before + LOOK / 200);
+            ios = self.ios().filter(|&now| now > before + IDLE_IOS);
         }
         eprintln!("{} was read and at rest after {:.0?}", self.kind.name(), began.elapsed());
     }
