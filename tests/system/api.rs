@@ -75,7 +75,7 @@ fn each_call_can_be_repeated() {
         for _ in 0..2 {
             client.delete_volume(id).await.unwrap();
         }
-        assert_eq!(client.view.volumes, []);
+        assert_eq!(client.view.volumes.first(), None);
     });
 }
 

@@ -34,7 +34,7 @@ fn the_trail_in_etcd_keeps_its_newest_records_and_counts_the_others() {
     broker.wait_ready();
     let trail = || json(&deployment, "audit")["records"].as_array().unwrap().clone();
     let (admin, before) = (broker_for(&deployment, "hazel/trusted/admin.pem"), trail().len());
-    let volume = block_on(admin.view()).unwrap().volumes[0].id;
+    let volume = block_on(admin.view()).unwrap().volumes.first().unwrap().id;
     let limit = |iops| Change::SetLimits { volume, limits: Limits { iops, bandwidth: 0 } };
 
     for round in 0..20 {

@@ -130,7 +130,7 @@ fn the_keys_of_the_first_release_move_out_wherever_that_is_killed() {
     });
 }
 
-/// Gives a record version 2 at `version`, and mends the checksum that covers the other bytes.
+/// Raises a record's version at `version`, and mends the checksum that covers the other bytes.
 fn make_newer(record: &mut [u8], version: usize, checksum: std::ops::Range<usize>) {
     record[version] += 1;
     let sum = blake3::hash(&[&record[..checksum.start], &record[checksum.end..]].concat());
@@ -152,7 +152,7 @@ fn a_newer_version_of_any_file_is_refused_by_name_and_left_alone() {
     let trust = deployment.keys().join("local.trust");
     type Change<'a> = &'a dyn Fn(&mut Vec<u8>);
     let cases: [(&str, Change, i32); 4] = [
-        ("hazel/trusted/kbs/catalog", &envelope, 1),
+        ("hazel/trusted/kbs/catalog", &|bytes| make_newer(&mut bytes[..52], 8, 20..52), 1),
         (
             "hazel/trusted/anchor",
             &|bytes| bytes.chunks_mut(4096).for_each(|slot| make_newer(&mut slot[..512], 32, 0..32)),
@@ -167,9 +167,10 @@ fn a_newer_version_of_any_file_is_refused_by_name_and_left_alone() {
         change(&mut newer);
         fs::write(&path, newer).unwrap();
         let file = name.rsplit('/').next().unwrap();
-        deployment
-            .only_recorded(|| deployment.spawn(Service::Up).wait())
-            .failure(status, &[file, if file == "anchor" { "version 3" } else { "version 2" }, "newer"]);
+        deployment.only_recorded(|| deployment.spawn(Service::Up).wait()).failure(
+            status,
+            &[file, if ["anchor", "catalog"].contains(&file) { "version 3" } else { "version 2" }, "newer"],
+        );
         fs::write(&path, good).unwrap();
     }
     let mut backup = fs::read(deployment.root().join("saved")).unwrap();

@@ -181,7 +181,7 @@ fn a_volume_that_reuses_anothers_ids_does_not_inherit_its_keys() {
         ["hazel/trusted/tenant.pem", "mallory.pem"].map(|file| broker_for(&deployment, file));
     hazel.process(Service::Local).signal(Signal::SIGSTOP);
     let Volume { id, name, size, settings, mut attachments, .. } =
-        block_on(victim.view()).unwrap().volumes.remove(0);
+        block_on(victim.view()).unwrap().volumes.first().unwrap().clone();
     let attachment = attachments.remove(0);
     let removal =
         [Change::Detach { volume: id, attachment: attachment.id }, Change::DeleteVolume { volume: id }];

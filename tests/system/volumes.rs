@@ -209,7 +209,7 @@ fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
     let hazel = deployment.start(Mode::Daemons);
     let broker = broker_for(&deployment, "hazel/trusted/tenant.pem");
     futures_lite::future::block_on(async {
-        let gateway = broker.view().await.unwrap().volumes[0].attachments[0].machine;
+        let gateway = broker.view().await.unwrap().volumes.first().unwrap().attachments[0].machine;
         let volume = |number| {
             let (id, name, settings) =
                 (VolumeId::random(), format!("v{number}").parse().unwrap(), Settings::default());

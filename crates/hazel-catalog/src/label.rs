@@ -52,8 +52,8 @@ fn body_envelope(key: &Key) -> Envelope<'_> {
 
 impl Head {
     /// Opens a label's head, if that is genuine and this device's.
-    pub fn open(key: &Key, device: DeviceId, label: &Label) -> Option<Self> {
-        let head = head_envelope(key).open(&label.head, |text| serde_json::from_slice::<Self>(text).ok());
+    pub fn open(key: &Key, device: DeviceId, sealed: &[u8]) -> Option<Self> {
+        let head = head_envelope(key).open(sealed, |text| serde_json::from_slice::<Self>(text).ok());
         head.ok().filter(|head| head.device == device)
     }
 

@@ -9,12 +9,12 @@ mod records;
 mod refusal;
 mod sealed_keys;
 
-pub use catalog::{Catalog, Edition, Member, SUSPENDED, Secret};
+pub use catalog::{Catalog, CommonRecords, Edition, Member, SUSPENDED, Secret, StoredRecord};
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
-    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Settings, Tenant,
-    View, Volume,
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Position, Row,
+    RowChange, Settings, Table, Tenant, View, ViewUpdate, Volume,
 };
 pub use refusal::Refusal;
 pub use sealed_keys::{Recipients, recipient};

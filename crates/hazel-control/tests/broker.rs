@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use common::Deployment;
 use futures_lite::future::block_on;
-use hazel_catalog::{Change, KeyState, Limits, Settings, View, Volume};
+use hazel_catalog::{Change, KeyState, Limits, Settings, View, ViewUpdate, Volume};
 use hazel_control::admin::ApiListener;
 use hazel_control::{
     AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, Finding, Health, Heartbeat, Identity,
@@ -48,8 +48,8 @@ fn keys() -> VolumeKeys {
 }
 
 fn view() -> View {
-    let volume = |protection| Volume {
-        id: VOLUME,
+    let volume = |protection: Protection| Volume {
+        id: VolumeId::from_bytes([protection.code(); 16]),
         name: "données".parse().unwrap(),
         tenant: "tenant".parse().unwrap(),
         placement: hazel_catalog::Placement::on(DEVICE),
@@ -63,7 +63,8 @@ fn view() -> View {
         importing: false,
         known_as: None,
     };
-    let volumes = [Protection::Freshness, Protection::Integrity, Protection::None].map(volume).into();
+    let volumes =
+        [Protection::Freshness, Protection::Integrity, Protection::None].into_iter().map(volume).collect();
     View { revision: 8, volumes, ..View::default() }
 }
 
@@ -75,8 +76,24 @@ fn set_host(rule: Option<HostRule>) -> [Change; 1] {
 struct Fixed;
 
 impl BrokerBackend for Fixed {
-    fn view(&self, _: &Caller, _: Option<u64>) -> Result<Option<View>, BrokerError> {
-        Ok(Some(view()))
+    fn view(&self, _: &Caller, _: Option<&hazel_catalog::Name>) -> Result<View, BrokerError> {
+        Ok(view())
+    }
+
+    fn view_update(&self, _: &Caller, known: Option<u64>) -> Result<Option<ViewUpdate>, BrokerError> {
+        Ok(known.is_none().then(|| ViewUpdate::between(None, &view())))
+    }
+
+    fn has_news(&self, _: &Caller, _: u64) -> Result<bool, BrokerError> {
+        Ok(true)
+    }
+
+    fn changed(&self) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(std::future::pending())
+    }
+
+    fn knows_label(&self, _: &Caller, _: DeviceId, _: &[u8]) -> Result<bool, BrokerError> {
+        Ok(true)
     }
 
     fn apply(&self, _: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
@@ -212,6 +229,8 @@ fn the_answers_are_the_same_over_grpc_and_in_process() {
     let remote = Broker::remote(&[by_name], &local).unwrap();
     for broker in [remote, Broker::in_process(Arc::new(Fixed), local.as_peer().unwrap()).unwrap()] {
         assert_eq!(block_on(broker.view()), Ok(view()));
+        assert_eq!(block_on(broker.view_update(None)).unwrap().unwrap().apply_to(None), Some(view()));
+        assert_eq!(block_on(broker.view_update(Some(8))), Ok(None));
         assert_eq!(block_on(broker.apply(set_host(Some(HostRule::Named)))), Ok(()));
         assert_eq!(refusal(broker.apply(set_host(None))), "another rule");
         assert_eq!(block_on(broker.unsaved_volumes()), Ok([VOLUME].into()));

@@ -3,7 +3,6 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use hazel_catalog::Name;
 use hazel_control::{Fingerprint, Role};
@@ -45,14 +44,17 @@ struct Record<'a> {
 }
 
 fn line(actor: &Actor, event: Event) -> String {
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let time = hazel_service::unix_time();
     serde_json::to_string(&Record { version: VERSION, time, event, actor }).expect("a record has a JSON form")
         + "\n"
 }
 
 pub(crate) struct Audit {
     store: Arc<dyn Store>,
+    /// Held while the store is written to.
     backlog: Mutex<Backlog>,
+    /// The records of those who wait for that. One flush then covers them all.
+    queued: Mutex<Vec<String>>,
 }
 
 /// What could not be written yet.
@@ -64,7 +66,7 @@ struct Backlog {
 
 impl Audit {
     pub(crate) fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, backlog: Mutex::default() }
+        Self { store, backlog: Mutex::default(), queued: Mutex::default() }
     }
 
     /// For what must not happen without a durable record.
@@ -88,10 +90,17 @@ impl Audit {
 
     /// For what must go on when the file system is full. The record is then logged, and written with a later one.
     pub(crate) fn note(&self, actor: &Actor, event: Event) {
-        let (line, mut backlog) = (line(actor, event), self.backlog.lock());
-        let Err(error) = self.append(&mut backlog, &line) else { return };
-        tracing::warn!(%error, record = line.trim_end(), "cannot write to the audit trail");
-        if backlog.lines.len() < MAX_BACKLOG { backlog.lines.push(line) } else { backlog.lost += 1 }
+        self.queued.lock().push(line(actor, event));
+        let mut backlog = self.backlog.lock();
+        let lines = std::mem::take(&mut *self.queued.lock());
+        if !lines.is_empty()
+            && let Err(error) = self.append(&mut backlog, &lines.concat())
+        {
+            for line in lines {
+                tracing::warn!(%error, record = line.trim_end(), "cannot write to the audit trail");
+                if backlog.lines.len() < MAX_BACKLOG { backlog.lines.push(line) } else { backlog.lost += 1 }
+            }
+        }
     }
 
     /// How many records wait for that.

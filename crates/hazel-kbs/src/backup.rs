@@ -20,6 +20,9 @@ use crate::store::{self, MAX_CATALOG_LEN, Store};
 use crate::vault::Vault;
 use crate::{Config, StoreError};
 
+/// Twice that of the largest catalog.
+const MAX_BACKUP_LEN: usize = 192 << 20;
+
 /// Other files that are worth keeping with the keys, by name.
 pub type Attachments = BTreeMap<String, Zeroizing<Vec<u8>>>;
 
@@ -109,7 +112,7 @@ impl Backup {
     /// Opens a file.
     pub fn read(path: &Path, passphrase: &str) -> Result<Self, Failure> {
         let unusable = |failure: Failure| failure.context(format!("cannot use the backup {path:?}"));
-        let sealed = files::read_secret(path, 2 * MAX_CATALOG_LEN).map_err(|error| unusable(error.into()))?;
+        let sealed = files::read_secret(path, MAX_BACKUP_LEN).map_err(|error| unusable(error.into()))?;
         // Keyboards differ in how they encode accents, and the first release took a passphrase as it came.
         let forms = [passphrase.nfc().collect(), passphrase.nfd().collect(), passphrase.to_owned()]
             .map(Zeroizing::<String>::new);
@@ -202,6 +205,7 @@ impl Backup {
                 )));
             }
         }
+        vault.erase_destroyed_keys()?;
         self.note_saved(&**store)?;
         Ok(if is_intact { Restored::Intact } else { Restored::Merged })
     }

@@ -15,6 +15,8 @@ use crate::event::Event;
 use crate::{Config, Kbs, StoreError};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// How soon a broker's own services hear of a change that another broker has made.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Opens the port and the store, prints `ready`, and serves on the current tokio runtime until `shutdown`.
@@ -122,8 +124,15 @@ impl Running {
                 tokio::time::sleep(UPKEEP_INTERVAL).await;
             }
         };
+        let polling = async {
+            while self.kbs.store.is_shared() {
+                tokio::time::sleep(POLL_INTERVAL).await;
+                self.off_thread(|kbs, _| kbs.vault.poll()).await;
+            }
+            std::future::pending().await
+        };
         or(
-            or(tools, or(renewals, trimming)),
+            or(or(tools, polling), or(renewals, trimming)),
             monitor::serve(self.metrics.as_ref(), async || self.off_thread(crate::metrics::report).await),
         )
         .await
@@ -139,7 +148,7 @@ impl Running {
 }
 
 fn renew_if_due(kbs: &Kbs, identity: &Identity) -> Result<(), Failure> {
-    if identity.is_due(kbs.certificate_lifetime) {
+    if identity.is_due(kbs.certificate_lifetime()) {
         let (catalog, key) = (kbs.vault.current().map_err(BrokerError::from)?.1, identity.public_key());
         let certificate = kbs.sign(&catalog, key.clone())?;
         kbs.audit.note(&Actor::owner(), Event::Certified { subject: key.fingerprint() });

@@ -12,10 +12,11 @@ use hazel_control::{
     Integrity, MachineHealth, Role,
 };
 use hazel_core::VolumeId;
+use hazel_service::unix_time;
 use serde::{Deserialize, Serialize};
 
 use crate::event::Event;
-use crate::kbs::now_micros;
+
 use crate::store::{MAX_RECORD_LEN, Table};
 use crate::{Kbs, StoreError};
 
@@ -93,15 +94,11 @@ impl Findings {
     }
 }
 
-fn now() -> u64 {
-    now_micros() / 1_000_000
-}
-
 impl Kbs {
     pub(crate) fn note_heartbeat(&self, member: &Member, heartbeat: Heartbeat) -> Result<(), BrokerError> {
         member.require(&[Role::Local, Role::Remote])?;
-        let record =
-            serde_json::to_vec(&StoredHeartbeat { time: now(), heartbeat }).map_err(std::io::Error::from);
+        let record = serde_json::to_vec(&StoredHeartbeat { time: unix_time(), heartbeat })
+            .map_err(std::io::Error::from);
         let stored = record.and_then(|record| self.store.put_heartbeat(member.key(), record));
         Ok(stored.map_err(|error| self.store.failed(error))?)
     }
@@ -118,13 +115,13 @@ impl Kbs {
         } else {
             &[Role::Local]
         })?;
-        if !catalog.volumes.iter().any(|it| it.id == volume && member.deals_with(it)) {
+        if !catalog.volumes.get(&volume).is_some_and(|it| member.deals_with(it)) {
             return Err(Refusal::not_found(format!("there is no volume {volume} for this credential")).into());
         }
         let (mut old, mut new) = <(Findings, Findings)>::default();
         let updated = self.store.update_record(Table::Findings, &volume.to_string(), &mut |record| {
             old = Findings::decode(record);
-            new = old.clone().with(finding.clone(), member.key(), now());
+            new = old.clone().with(finding.clone(), member.key(), unix_time());
             Ok(new.encode()?)
         });
         updated.map_err(|error| self.store.failed(error))?;
@@ -163,7 +160,7 @@ impl Kbs {
                 .get(&key.to_string())
                 .and_then(|it| serde_json::from_slice::<StoredHeartbeat>(it).ok());
             let last_heard = last.as_ref().map(|last| last.time);
-            let is_recent = last_heard.is_some_and(|time| time.abs_diff(now()) <= SILENCE.as_secs());
+            let is_recent = last_heard.is_some_and(|time| time.abs_diff(unix_time()) <= SILENCE.as_secs());
             let heartbeat = last.filter(|_| is_recent).map(|last| last.heartbeat).unwrap_or_default();
             MachineHealth { key, last_heard, is_silent: has_listened && !is_recent, heartbeat }
         };

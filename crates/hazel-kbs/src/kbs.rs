@@ -1,11 +1,12 @@
 //! The broker over its store: it admits each caller, answers, and records what it gave out or refused.
 
 use std::collections::BTreeSet;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use hazel_catalog::{Catalog, Change, KeyState, Label, Member, Name, Refusal, SUSPENDED, View};
+use hazel_catalog::{Catalog, Change, KeyState, Label, Member, Name, Refusal, SUSPENDED, View, ViewUpdate};
 use hazel_control::{
     AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Finding, Fingerprint, Health, Heartbeat,
     LabelCheck, Occasion, Peer, PublicKey, RefusalLimit, RefusedCall, Role, Witnessed,
@@ -19,6 +20,7 @@ use crate::audit::{Actor, Audit};
 use crate::event::Event;
 use crate::store::{self, Claim, Claimant, MAX_CATALOG_LEN, Store, Table, Urgency};
 use crate::vault::Vault;
+use crate::views::SentViews;
 use crate::{Config, LeaseStore, Leases, StoreError, witness};
 
 /// How often a change is tried while other brokers get in its way.
@@ -39,7 +41,9 @@ pub struct Kbs {
     pub(crate) audit: Audit,
     pub(crate) vault: Vault,
     pub(crate) store: Arc<dyn Store>,
-    pub(crate) certificate_lifetime: Duration,
+    pub(crate) sent_views: SentViews,
+    /// A reload changes it.
+    pub(crate) certificate_lifetime: Mutex<Duration>,
     pub(crate) refused: AtomicU64,
     pub(crate) started: Instant,
     refusals: RefusalLimit,
@@ -57,7 +61,7 @@ impl From<StoreError> for BrokerError {
 }
 
 /// Tenants get less than a view can carry, so that none can keep a revocation from being made or heard of.
-fn room_for(author: Role, changes: &[Change]) -> usize {
+fn room_for(author: Role, changes: &[Change]) -> u64 {
     let only_removes = changes.iter().all(|it| {
         matches!(it, Change::DeleteVolume { .. } | Change::Detach { .. } | Change::AbandonImport { .. })
     });
@@ -83,7 +87,7 @@ pub(crate) struct Author<'a> {
     pub(crate) events: Vec<Event>,
     pub(crate) urgency: Urgency,
     /// How large the catalog may get.
-    pub(crate) room: usize,
+    pub(crate) room: u64,
 }
 
 fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
@@ -123,6 +127,9 @@ impl Kbs {
         let claim = store.claim(Claimant::Broker)?;
         let mut kbs = Self::over(store, config)?;
         kbs.claim = Some(claim);
+        if let Err(error) = kbs.vault.repair() {
+            tracing::warn!(cause = %Causes(&error), "cannot rewrite the catalog now; its next change does that");
+        }
         let random: fn() -> [u8; 16] = random_bytes;
         kbs.leases = Some(Leases::start(kbs.store.leases(key), random, config.lease_size).into());
         kbs.audit.note(&Actor { key: Some(key), ..Actor::owner() }, Event::Started);
@@ -135,7 +142,8 @@ impl Kbs {
             vault: Vault::open(store.clone(), config)?,
             audit: Audit::new(store.clone()),
             store,
-            certificate_lifetime: config.certificate_lifetime(),
+            sent_views: SentViews::default(),
+            certificate_lifetime: config.certificate_lifetime().into(),
             refused: 0.into(),
             started: Instant::now(),
             refusals: RefusalLimit::default(),
@@ -143,6 +151,10 @@ impl Kbs {
             generation: VmGeneration::current().into(),
             claim: None,
         })
+    }
+
+    pub(crate) fn certificate_lifetime(&self) -> Duration {
+        *self.certificate_lifetime.lock()
     }
 
     /// The machine key for the store's own machine.
@@ -172,7 +184,7 @@ impl Kbs {
         self.audit.note(&self.actor(Some(&caller.peer), caller.address), event);
     }
 
-    fn refuse(&self, refusal: RefusedCall) {
+    pub(crate) fn refuse(&self, refusal: RefusedCall) {
         self.refused.fetch_add(1, Ordering::Relaxed);
         if let Some(suppressed) = self.refusals.admit(&refusal) {
             self.record_refusal(refusal, suppressed);
@@ -231,7 +243,8 @@ impl Kbs {
         let _claim = self.claim.is_none().then(|| self.store.claim_for_tool()).transpose()?;
         for attempt in 0..ATTEMPTS {
             let (stamp, old) = self.vault.current()?;
-            let Some(new) = next(&old)? else { return Ok(()) };
+            // A change that is repeated may be one whose keys could not be erased.
+            let Some(new) = next(&old)? else { return Ok(self.vault.erase_destroyed_keys()?) };
             if attempt == 0 {
                 self.audit.require(
                     &self.actor(Some(&caller.peer), caller.address),
@@ -240,7 +253,7 @@ impl Kbs {
                 )?;
             }
             if self.vault.replace(stamp, new, room, urgency)? {
-                return Ok(());
+                return Ok(self.vault.erase_destroyed_keys()?);
             }
         }
         Err(BrokerError::Unreachable("other brokers keep changing the catalog".into()))
@@ -248,7 +261,7 @@ impl Kbs {
 
     pub(crate) fn sign(&self, catalog: &Catalog, key: PublicKey) -> Result<String, BrokerError> {
         let subject = catalog.subject(key)?;
-        let until = time_now().map_err(Refusal::unavailable)? + self.certificate_lifetime;
+        let until = time_now().map_err(Refusal::unavailable)? + self.certificate_lifetime();
         let certificate = catalog.authority.certify(&subject, until);
         certificate.map_err(|error| Refusal::failed(error.to_string()).into())
     }
@@ -285,6 +298,7 @@ impl Kbs {
     /// Tries again to write what the store has refused, so that a problem ends with its cause.
     pub(crate) fn catch_up(&self) {
         self.audit.catch_up();
+        self.sent_views.drop_unused();
         self.leases.iter().for_each(|leases| leases.lock().catch_up());
     }
 
@@ -294,23 +308,24 @@ impl Kbs {
 }
 
 impl BrokerBackend for Kbs {
-    fn view(&self, caller: &Caller, known_revision: Option<u64>) -> Result<Option<View>, BrokerError> {
-        self.answer(caller, "follow the catalog", |catalog, member| {
-            // What a caller sees also depends on its evidence.
-            let revision = catalog.revision ^ caller.connection;
-            if known_revision == Some(revision) {
-                return Ok(None);
-            }
-            let view = View {
-                revision,
-                certificate_seconds: self.certificate_lifetime.as_secs(),
-                ..catalog.view(member)
-            };
-            view.withheld
-                .iter()
-                .for_each(|cause| self.refuse(RefusedCall::of(caller, "serve a volume", cause)));
-            Ok(Some(view))
-        })
+    fn view(&self, caller: &Caller, volume: Option<&Name>) -> Result<View, BrokerError> {
+        self.whole_view(caller, volume)
+    }
+
+    fn view_update(
+        &self,
+        caller: &Caller,
+        known_revision: Option<u64>,
+    ) -> Result<Option<ViewUpdate>, BrokerError> {
+        self.update_view(caller, known_revision)
+    }
+
+    fn has_news(&self, caller: &Caller, known_revision: u64) -> Result<bool, BrokerError> {
+        self.has_news_for(caller, known_revision)
+    }
+
+    fn changed(&self) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(self.vault.changed())
     }
 
     fn apply(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError> {
@@ -319,8 +334,7 @@ impl BrokerBackend for Kbs {
             for change in changes {
                 if let Change::DeleteVolume { volume } | Change::FinishImport { replaces: Some(volume), .. } =
                     change
-                    && [old, &*self.vault.cached()]
-                        .map(|catalog| catalog.volumes.iter().any(|it| it.id == *volume))
+                    && [old, &*self.vault.cached()].map(|catalog| catalog.volumes.get(volume).is_some())
                         == [true, false]
                 {
                     self.forget_findings(*volume);
@@ -455,6 +469,10 @@ impl BrokerBackend for Kbs {
         self.judge_label(caller, device, label, held)
     }
 
+    fn knows_label(&self, caller: &Caller, device: DeviceId, head: &[u8]) -> Result<bool, BrokerError> {
+        self.has_learnt_from(caller, device, head)
+    }
+
     fn report_refusal(&self, caller: &Caller, mut cause: String) -> Result<(), BrokerError> {
         self.answer(caller, "report a refusal", |_, member| {
             member.require(&[Role::Local, Role::Remote])?;
@@ -474,7 +492,7 @@ impl BrokerBackend for Kbs {
     fn has_tenant(&self, caller: &Caller, name: &Name) -> Result<bool, BrokerError> {
         self.answer(caller, "look for a tenant", |catalog, member| {
             member.require(&[Role::Local])?;
-            Ok(catalog.tenants.iter().any(|tenant| tenant.name == *name))
+            Ok(catalog.tenants.get(name).is_some())
         })
     }
 

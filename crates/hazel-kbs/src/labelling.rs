@@ -20,7 +20,7 @@ impl Kbs {
     ) -> Result<LabelCheck, BrokerError> {
         let (_, catalog) = self.vault.current()?;
         let key = catalog.label_key();
-        let head = Head::open(&key, device, label);
+        let head = Head::open(&key, device, &label.head);
         let edition = head.as_ref().map(|head| head.edition);
         let is_news = edition.is_some_and(|edition| catalog.is_news(device, edition));
         if is_news && label.body.is_empty() {
@@ -66,6 +66,21 @@ impl Kbs {
                 Ok(LabelCheck::Again)
             }
         }
+    }
+
+    /// Whether the catalog has nothing to learn from the label with this head. This is cheap, since it makes no new label.
+    pub(crate) fn has_learnt_from(
+        &self,
+        caller: &Caller,
+        device: DeviceId,
+        head: &[u8],
+    ) -> Result<bool, BrokerError> {
+        let (_, catalog) = self.vault.current()?;
+        let is_its_server =
+            catalog.admit(&caller.peer).and_then(|member| catalog.check_server(&member, device)).is_ok();
+        let head = Head::open(&catalog.label_key(), device, head).filter(|_| is_its_server);
+        Ok(head.is_some_and(|head| !catalog.is_news(device, head.edition))
+            && catalog.awaited().all(|it| it.id != device))
     }
 
     /// The caller is judged by the catalog that results, since the one before may be too old to know it.

@@ -5,7 +5,7 @@
 //!
 //! | Part | Holds | If it is lost |
 //! |---|---|---|
-//! | `catalog` | Every secret, machine, tenant and volume, under the store key. A change replaces it whole | The disks' labels and any one [`Backup`] bring it back. Without a backup, all data is lost |
+//! | `catalog` | Every secret, machine, tenant and volume, under the store key. A change adds the records that it touches | The disks' labels and any one [`Backup`] bring it back. Without a backup, all data is lost |
 //! | `catalog.spare` | Space for the next catalog, should the file system be full | It is made again |
 //! | `witness/` | How far each device's anchor has come | Each server is believed once |
 //! | `findings/` | Each volume's last scrub, and its damage | The next scrub finds it again |
@@ -15,6 +15,7 @@
 
 mod audit;
 mod backup;
+mod catalog_log;
 mod config;
 mod daemon;
 mod event;
@@ -26,6 +27,7 @@ mod metrics;
 mod provision;
 mod store;
 mod vault;
+mod views;
 mod witness;
 
 pub use backup::{Attachments, Backup, Restored};

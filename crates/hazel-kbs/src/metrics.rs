@@ -52,7 +52,7 @@ fn add_catalog(report: &mut Report, kbs: &Kbs, catalog: &Catalog) -> Result<(), 
 fn add_integrity(report: &mut Report, kbs: &Kbs, catalog: &Catalog) -> Result<(), StoreError> {
     let known = kbs.integrity(catalog.volumes.iter().map(|volume| volume.id).collect())?;
     let known: BTreeMap<_, _> = known.into_iter().map(|it| (it.volume, it)).collect();
-    for volume in &catalog.volumes {
+    for volume in catalog.volumes.iter() {
         let (labels, known) =
             (&[("tenant", volume.tenant.as_str()), ("volume", volume.name.as_str())], known.get(&volume.id));
         let is_damaged = known.is_some_and(|it| it.damage.is_some());

@@ -1,11 +1,12 @@
 //! What reads and scrubs have found in a volume, on its way to the broker, which keeps it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use hazel_control::admin::ScrubResponse;
 use hazel_control::{Broker, DamageReport, Finding};
 use hazel_core::VolumeId;
 use hazel_service::RateLimit;
+use hazel_service::unix_time;
 use tokio::sync::watch;
 
 /// A host that keeps reading a damaged sector costs the broker one call in this time.
@@ -33,13 +34,9 @@ struct Scrub {
     damage: Option<DamageReport>,
 }
 
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}
-
 /// Damage that is found at this moment.
 pub(crate) fn damage_now(offset: Option<u64>, cause: String) -> DamageReport {
-    DamageReport { time: now(), offset, cause }
+    DamageReport { time: unix_time(), offset, cause }
 }
 
 impl State {
@@ -86,7 +83,9 @@ impl Findings {
 
     /// Call this before the first step reads anything.
     pub(crate) fn begin_scrub(&self) {
-        self.0.send_modify(|state| state.scrub = Some(Scrub { began: now(), next_offset: 0, damage: None }));
+        self.0.send_modify(|state| {
+            state.scrub = Some(Scrub { began: unix_time(), next_offset: 0, damage: None })
+        });
     }
 
     /// Takes note of a step of a scrub that began at `offset`.

@@ -104,7 +104,7 @@ impl Authorizer {
             return Err(SessionRefusal::Unconfirmed);
         }
         self.enforce(Some(hello.volume)).await;
-        self.device.provide([volume]).await.map(|()| volume.clone())
+        self.device.prepare(volume).await.map(|()| volume.clone())
     }
 
     pub(crate) async fn admit(

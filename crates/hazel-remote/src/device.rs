@@ -74,7 +74,7 @@ pub(crate) struct Device {
     /// A gateway has shown that it was rolled back, and the anchor says so by now.
     pub(crate) went_back: Shutdown,
     pub(crate) watcher: Arc<CatalogWatcher>,
-    pub(crate) labeller: tokio::sync::Mutex<Labeller>,
+    pub(crate) labeller: Labeller,
 }
 
 fn spec_of(volume: &Volume) -> VolumeSpec {
@@ -104,9 +104,7 @@ impl Device {
     /// Brings the label and the catalog into line, and returns volumes that are sure to be in both.
     async fn relabel(self: &Arc<Self>) -> Result<BTreeSet<VolumeId>, LabelError> {
         let device = self.clone();
-        let update = self
-            .worker
-            .spawn(async move || device.labeller.lock().await.update(&device, &device.watcher).await);
+        let update = self.worker.spawn(async move || device.labeller.update(&device, &device.watcher).await);
         let outcome = update.await.unwrap_or(Err(IoError::Unavailable.into()));
         if let Err(error @ LabelError::Disk(IoError::NoSpace | IoError::WriteFailed | IoError::OutOfRange)) =
             &outcome
@@ -117,11 +115,22 @@ impl Device {
         outcome
     }
 
-    /// Makes these volumes ready for a new writer: adds or grows them, where that is needed.
+    /// Makes a volume ready for a new writer.
+    pub(crate) async fn prepare(self: &Arc<Self>, volume: &Volume) -> Result<(), SessionRefusal> {
+        let stored = self.supervisor.store().and_then(|store| store.volume(volume.id)).map(|it| it.spec());
+        if stored.is_some_and(|stored| stored.sectors >= volume.sectors_per_device())
+            && self.labeller.is_known_to_broker(self, &self.watcher).await
+        {
+            return Ok(());
+        }
+        self.provide([volume]).await
+    }
+
+    /// Adds or grows these volumes, where that is needed.
     ///
     /// The broker sees the label first, in case its catalog is old. A volume is added only once it is in the label, so
     /// that no data is written under a key that only the broker has.
-    pub(crate) async fn provide<'a>(
+    async fn provide<'a>(
         self: &Arc<Self>,
         volumes: impl IntoIterator<Item = &'a Volume>,
     ) -> Result<(), SessionRefusal> {
@@ -195,7 +204,7 @@ impl Device {
         if self.watcher.view().is_none_or(|view| view.volume(volume.id).is_none()) {
             self.watcher.refresh().await.map_err(|_| SessionRefusal::Unconfirmed)?;
         }
-        self.provide([volume]).await?;
+        self.prepare(volume).await?;
         let sessions = self.sessions.clone();
         let started =
             self.worker.spawn(async move || DirectSession::start(&sessions, machine, hello).await).await;

@@ -19,8 +19,15 @@ const ROUNDS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Labeller {
-    /// Absent until it has been read from the disk.
-    head: Option<Vec<u8>>,
+    /// Held during an exchange with the broker. It has the head of the disk's label, unless that has to be read.
+    head: tokio::sync::Mutex<Option<Vec<u8>>>,
+    settled: parking_lot::Mutex<Settled>,
+}
+
+/// What the last exchange that went to its end has established.
+#[derive(Clone, Default)]
+struct Settled {
+    head: Vec<u8>,
     /// The revision of a view whose catalog the label is no older than.
     revision: Option<u64>,
 }
@@ -49,28 +56,43 @@ fn ids(view: &View) -> impl Iterator<Item = VolumeId> {
 }
 
 impl Labeller {
+    /// Whether the broker's catalog has all that the label says. It does not wait for a new label, which may be large.
+    pub(crate) async fn is_known_to_broker(&self, device: &Device, watcher: &CatalogWatcher) -> bool {
+        let Settled { head, revision } = self.settled.lock().clone();
+        revision.is_some()
+            && (revision == watcher.view().map(|view| view.revision)
+                || watcher.broker().knows_label(device.id, head).await == Ok(true))
+    }
+
     /// Has the broker learn from the label or replace it, and returns volumes that are now sure to be in it.
     pub(crate) async fn update(
-        &mut self,
+        &self,
         device: &Device,
         watcher: &CatalogWatcher,
     ) -> Result<BTreeSet<VolumeId>, LabelError> {
+        let mut head = self.head.lock().await;
         let before: Arc<View> = watcher.view().unwrap_or_default();
-        if self.revision == Some(before.revision) {
+        if self.settled.lock().revision == Some(before.revision) {
             return Ok(ids(&before).collect());
         }
-        self.exchange(device, watcher).await?;
-        self.revision = Some(before.revision);
+        let exchanged = Self::exchange(&mut head, device, watcher).await;
+        let revision = exchanged.is_ok().then_some(before.revision);
+        *self.settled.lock() = Settled { head: head.clone().unwrap_or_default(), revision };
+        exchanged?;
         // The label may have shown the broker that some were deleted.
         let after: BTreeSet<_> = ids(&*watcher.refresh().await?).collect();
         Ok(ids(&before).filter(|id| after.contains(id)).collect())
     }
 
-    async fn exchange(&mut self, device: &Device, watcher: &CatalogWatcher) -> Result<(), LabelError> {
+    async fn exchange(
+        known_head: &mut Option<Vec<u8>>,
+        device: &Device,
+        watcher: &CatalogWatcher,
+    ) -> Result<(), LabelError> {
         let store = device.supervisor.store().ok_or(IoError::Unavailable)?;
         let mut is_whole_wanted = false;
         for _ in 0..ROUNDS {
-            let shown = match self.head.clone().filter(|_| !is_whole_wanted) {
+            let shown = match known_head.clone().filter(|_| !is_whole_wanted) {
                 Some(head) => Label { head, body: Vec::new() },
                 None => {
                     let StoredLabel { bytes, is_degraded } = store.label().await?;
@@ -78,7 +100,7 @@ impl Labeller {
                         store.set_label(&bytes).await?;
                     }
                     let label = decode(&bytes).unwrap_or_default();
-                    self.head = Some(label.head.clone());
+                    *known_head = Some(label.head.clone());
                     Label { body: if is_whole_wanted { label.body } else { Vec::new() }, ..label }
                 }
             };
@@ -90,9 +112,9 @@ impl Labeller {
                 // A copy that may be old is left as it is.
                 LabelCheck::Replace(_) if !device.is_witnessed() => break,
                 LabelCheck::Replace(label) => {
-                    self.head = None;
+                    *known_head = None;
                     store.set_label(&encode(&label)?).await?;
-                    self.head = Some(label.head);
+                    *known_head = Some(label.head);
                     // Only a new key needs the broker to hear that it has arrived.
                     let view = watcher.view().unwrap_or_default();
                     if view.volumes.iter().all(|volume| !volume.keys.unlabelled.contains(&device.id)) {

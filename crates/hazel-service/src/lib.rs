@@ -32,7 +32,7 @@ pub use locked::{lock_buffers, plaintext_budget};
 pub use log::RateLimit;
 pub use owner::create_files_for_owner_of;
 pub use process::{announce, run_command, run_main, run_service};
-pub use runtime::{WorkerClock, WorkerCount};
+pub use runtime::{WorkerClock, WorkerCount, unix_time};
 pub use shutdown::Shutdown;
 pub use size::{Size, SizeError};
 pub use socket_file::{SocketFile, SocketFileError};

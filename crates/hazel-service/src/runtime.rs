@@ -2,13 +2,18 @@
 
 use std::num::NonZero;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use hazel_core::Clock;
 use hazel_rt::Workers;
 use serde::{Deserialize, Serialize};
 
 use crate::Failure;
+
+/// The seconds since 1970, by this machine's clock.
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
 
 /// The clock of whichever worker thread asks.
 #[derive(Clone, Copy, Debug)]

@@ -21,7 +21,7 @@ pub enum EnvelopeError {
     #[error("it is empty, or some other kind of file")]
     OtherKind,
     /// A later Hazel wrote it.
-    #[error("it has version {0}, which is newer than this Hazel reads (version {VERSION}); upgrade Hazel")]
+    #[error("it has version {0}, which is newer than this Hazel reads; upgrade Hazel")]
     NewerVersion(u32),
     /// It fails its checksum, or makes no sense.
     #[error("it is damaged")]
@@ -41,6 +41,9 @@ pub struct Envelope<'a> {
 type KeyForSalt<'a> = Box<dyn Fn(&[u8; 32]) -> Key + 'a>;
 
 impl<'a> Envelope<'a> {
+    /// How much longer the stored form is than the contents.
+    pub const OVERHEAD: usize = HEADER_LEN + 16 + blake3::OUT_LEN;
+
     /// Under a key, which errors call by this name.
     pub fn new(magic: &'static [u8; 8], secret_name: &'static str, key: &'a Key) -> Self {
         Self::derived(magic, secret_name, |salt| key.derive(&[salt]))
@@ -55,7 +58,7 @@ impl<'a> Envelope<'a> {
         Self { magic, secret_name, key_for: Box::new(key_for) }
     }
 
-    /// The stored form of `contents`, which is 92 bytes longer.
+    /// The stored form of `contents`.
     pub fn seal(&self, contents: &[u8]) -> Vec<u8> {
         self.seal_with(random_bytes(), contents)
     }

@@ -100,7 +100,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     };
     let nqn = host.nqn.nqn();
     let volumes = match (&command, &host.volume) {
-        (Command::Deny(_), None) => session.view.volumes.clone(),
+        (Command::Deny(_), None) => session.view.volumes.iter().cloned().collect(),
         _ => vec![volume.clone()],
     };
     let subject_of = |volume: &Volume| format!("host {nqn:?} of volume {:?}", volume.name);
@@ -225,7 +225,7 @@ pub(crate) fn kernel_warning(rule: &HostRule) -> Option<String> {
 fn list(session: &Session, home: Option<&hazel_local::Config>) -> Result<(), Failure> {
     let mut listing =
         Listing { hosts: Vec::new(), allow_any_host: home.is_some_and(|local| local.allow_any_host) };
-    for Volume { name, hosts, .. } in &session.view.volumes {
+    for Volume { name, hosts, .. } in session.view.volumes.iter() {
         let configured = home.iter().flat_map(|local| &local.allowed_hosts).map(HostName::nqn);
         let configured = configured.filter(|nqn| !hosts.contains_key(nqn)).map(|nqn| (nqn, &HostRule::Named));
         listing.hosts.extend(hosts.iter().chain(configured).map(|(nqn, rule)| Entry {

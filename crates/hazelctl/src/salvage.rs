@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use clap::Args;
 use hazel_catalog::Change;
@@ -160,7 +159,7 @@ impl Salvage {
             Examined::examine(config, session.identity.clone(), place.clone(), device, secret).await?;
         let store = target.deployment()?.kbs()?.map(|kbs| Kbs::open_for_tool(&kbs)).transpose()?;
         let mut volumes = Vec::new();
-        for volume in &session.view.volumes {
+        for volume in session.view.volumes.iter() {
             let Some(member) = volume.placement.devices().iter().position(|id| *id == device) else {
                 continue;
             };
@@ -197,7 +196,7 @@ impl Salvage {
             && (self.yes || (!output::is_json() && report::confirm("accept this state as the latest")?))
         {
             let run = admin?.broker.witness(device, Occasion::Salvage, mark).await?.run;
-            examined.commit(run, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()).await?;
+            examined.commit(run, hazel_service::unix_time()).await?;
             self.path.as_ref().map(|_| place.list(target.dir()?)).transpose()?;
             report.salvaged = true;
         }

@@ -52,7 +52,7 @@ impl Catalog {
 
     /// The name of whoever has this key, revoked or not.
     pub fn name_of(&self, key: Fingerprint) -> Option<&Name> {
-        let machine = self.machines.iter().find(|machine| machine.key == key).map(|machine| &machine.name);
+        let machine = self.machines.get(&key).map(|machine| &machine.name);
         machine.or_else(|| self.tenants.iter().find(|tenant| tenant.key == key).map(|tenant| &tenant.name))
     }
 
@@ -62,7 +62,7 @@ impl Catalog {
             let standing = (!tenant.revoked).then_some((&tenant.name, Role::Tenant, None));
             return standing.ok_or_else(|| Refusal::denied(format!("tenant {:?} is revoked", tenant.name)));
         }
-        match self.machines.iter().find(|machine| machine.key == key) {
+        match self.machines.get(&key) {
             None => Err(Refusal::denied(format!("the key {key:.16} is not enrolled"))),
             Some(machine) if machine.revoked => {
                 Err(Refusal::denied(format!("machine {:?} is revoked", machine.name)))
@@ -115,7 +115,7 @@ impl Catalog {
     /// A volume's keys, if this gateway may have them now.
     pub fn keys_for(&self, gateway: &Member, id: VolumeId) -> Result<(KeyState, VolumeKeys), Refusal> {
         gateway.require(&[Role::Local])?;
-        let volume = self.volumes.iter().find(|it| it.id == id && it.attachment_to(gateway.key()).is_some());
+        let volume = self.volumes.get(&id).filter(|it| it.attachment_to(gateway.key()).is_some());
         let volume = volume.ok_or_else(|| {
             Refusal::not_found(format!("no volume {id} is attached to machine {:?}", gateway.name))
         })?;
@@ -148,9 +148,9 @@ impl Catalog {
             return self.dispatch(author, change);
         }
         self.check_not_blind()?;
-        let before = self.tenant(&author.name)?.provisioned(&self.volumes);
+        let before = self.volumes.clone();
         self.dispatch(author, change)?;
-        self.check_quota(&author.name, before)
+        self.check_quota(&author.name, &before)
     }
 
     fn dispatch(&mut self, author: &Member, change: &Change) -> Result<(), Refusal> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use hazel_core::{DeviceId, random_bytes};
 use hazel_trust::Policy;
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::Catalog;
@@ -29,7 +30,7 @@ pub(crate) struct Age {
 }
 
 /// By the names of the records. That of a disk stays when the disk is removed, to show that it was.
-pub(super) type Ages = BTreeMap<String, Age>;
+pub(super) type Ages = OrdMap<String, Age>;
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -37,9 +38,9 @@ pub(super) struct History {
     /// No edition up to this serial has anything to add.
     pub(super) complete_until: u64,
     /// Nor has any of these later ones.
-    recent: VecDeque<Edition>,
+    pub(super) recent: VecDeque<Edition>,
     /// The last label of each disk that was merged. It had only that disk's part of its edition.
-    pub(super) labels: BTreeMap<DeviceId, Edition>,
+    pub(super) labels: OrdMap<DeviceId, Edition>,
     pub(super) ages: Ages,
 }
 
@@ -83,15 +84,17 @@ impl Record for Device {
     }
 }
 
+pub(super) const VOLUME: &str = "volume ";
+
 impl Record for Volume {
     fn name(&self) -> String {
-        format!("volume {}", self.id)
+        format!("{VOLUME}{}", self.id)
     }
 }
 
-fn note_changes<R: Record>(ages: &mut Ages, old: &[R], new: &[R], serial: u64) {
-    let mut old: BTreeMap<_, _> = old.iter().map(|record| (record.name(), record)).collect();
-    for (name, record) in new.iter().map(|record| (record.name(), record)) {
+fn note_changes<R: Record>(ages: &mut Ages, [old, new]: [Vec<&R>; 2], serial: u64) {
+    let mut old: BTreeMap<_, _> = old.into_iter().map(|record| (record.name(), record)).collect();
+    for (name, record) in new.into_iter().map(|record| (record.name(), record)) {
         match old.remove(&name) {
             Some(old) if old.is_same(record) => {}
             Some(_) => ages.entry(name).or_default().changed = serial,
@@ -137,12 +140,15 @@ impl Catalog {
         self.count_merge(now_micros);
         self.note_restriction(old);
         let Self { history: Some(History { ages, .. }), serial, .. } = self else { return };
-        note_changes(ages, std::slice::from_ref(&old.policy), std::slice::from_ref(&self.policy), *serial);
-        note_changes(ages, &old.machines, &self.machines, *serial);
-        note_changes(ages, &old.tenants, &self.tenants, *serial);
-        note_changes(ages, &old.devices, &self.devices, *serial);
-        note_changes(ages, &old.volumes, &self.volumes, *serial);
-        self.forget_deleted_volumes();
+        note_changes(ages, [vec![&old.policy], vec![&self.policy]], *serial);
+        note_changes(ages, self.machines.differences(&old.machines), *serial);
+        note_changes(ages, self.tenants.differences(&old.tenants), *serial);
+        note_changes(ages, self.devices.differences(&old.devices), *serial);
+        let volumes = self.volumes.differences(&old.volumes);
+        note_changes(ages, volumes.clone(), *serial);
+        for deleted in volumes[0].iter().filter(|volume| self.volumes.get(&volume.id).is_none()) {
+            ages.remove(&deleted.name());
+        }
     }
 
     /// Makes it a new edition whose records keep their ages.
@@ -164,6 +170,9 @@ impl Catalog {
 
     pub(super) fn forget_deleted_volumes(&mut self) {
         let listed: BTreeSet<_> = self.volumes.iter().map(Record::name).collect();
-        self.history_mut().ages.retain(|name, _| !name.starts_with("volume ") || listed.contains(name));
+        let ages = &mut self.history_mut().ages;
+        for name in ages.clone().keys().filter(|name| name.starts_with(VOLUME) && !listed.contains(*name)) {
+            ages.remove(name);
+        }
     }
 }

@@ -55,10 +55,10 @@ impl Catalog {
             return Err(Refusal::conflict(format!("a volume {name:?} was made meanwhile")));
         }
         // It takes the old one's place in the list too, which is oldest first.
-        let old = std::mem::replace(self.own_volume(tenant, place)?, finished);
+        let old = self.own_volume(tenant, place)?.clone();
+        self.volumes.insert_for(&place, finished);
         if old.id != id {
-            *self.volume_mut(id, |it| it.importing)? = old;
-            self.remove_volumes(|it| it.id == place);
+            self.destroy(&old);
         }
         Ok(())
     }

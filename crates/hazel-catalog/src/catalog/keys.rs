@@ -74,14 +74,14 @@ impl Catalog {
 
     /// Absent too while a label may still show that they are out of date.
     pub fn keys_of(&self, id: VolumeId) -> Option<VolumeKeys> {
-        let volume =
-            self.volumes.iter().find(|volume| volume.id == id && self.awaited_for(volume).is_none())?;
+        let volume = self.volumes.get(&id).filter(|volume| self.awaited_for(volume).is_none())?;
         Some(self.keys(volume)?.1)
     }
 
     /// Refuses a domain that no volume has.
     pub fn check_key_domain(&self, domain: KeyDomain) -> Result<(), Refusal> {
-        let is_known = self.volumes.iter().any(|volume| volume.key_domain == domain);
+        // The newest are the likeliest to be attached.
+        let is_known = self.volumes.iter().rev().any(|volume| volume.key_domain == domain);
         is_known
             .then_some(())
             .ok_or_else(|| Refusal::not_found(format!("no volume has the key domain {domain}")))
@@ -97,9 +97,11 @@ impl Catalog {
 
     /// Takes those of these keys that it lacks.
     pub(super) fn fill_in(&mut self, keys: &Keyring) {
-        for source in self.salts.values_mut().flatten() {
-            if let KeySource::Recovered { fingerprint, key: key @ None } = source {
-                *key = keys.get(fingerprint).cloned();
+        for volume in self.volumes.keys_where(|volume| !self.missing(volume).is_empty()) {
+            for source in self.salts.get_mut(&volume).into_iter().flatten() {
+                if let KeySource::Recovered { fingerprint, key: key @ None } = source {
+                    *key = keys.get(fingerprint).cloned();
+                }
             }
         }
         let lacking = self.volumes.iter().filter(|volume| !self.missing(volume).is_empty());
@@ -126,7 +128,8 @@ impl Catalog {
     /// There are none once a backup can open labels: each key is in it, or was in a label before its first use.
     pub fn unsaved(&self, saved: &BTreeSet<String>) -> impl Iterator<Item = &Volume> + use<'_> {
         let are_labelled = Recipients::from_receipts(&self.label_key(), saved).current().next().is_some();
-        let lacking = self.fingerprints().filter(|(_, name)| !are_labelled && !saved.contains(name));
+        let lacking =
+            self.fingerprints().take_while(|_| !are_labelled).filter(|(_, name)| !saved.contains(name));
         let lacking: BTreeSet<_> = lacking.map(|(id, _)| id).collect();
         self.volumes.iter().filter(move |volume| has_keys(volume) && lacking.contains(&volume.id))
     }

@@ -7,7 +7,7 @@ use hazel_service::{Address, Size};
 use hazel_trust::{Fingerprint, Policy, Role};
 
 use super::{Catalog, Member, Secret};
-use crate::{Device, Limits, Machine, Name, Refusal, Tenant};
+use crate::{Device, Limits, Machine, Name, Refusal, Table, Tenant, Volume};
 
 const MAX_DEVICES: usize = 1 << 16;
 /// How many of the volumes that are in the way a refusal names.
@@ -21,11 +21,12 @@ impl Catalog {
             .map_or(Ok(()), |name| Err(Refusal::exists(format!("that key belongs to {name:?} already"))))
     }
 
-    /// A tenant that had `before` bytes provisioned may keep that much, even if its quota has been lowered since.
-    pub(super) fn check_quota(&self, name: &Name, before: u64) -> Result<(), Refusal> {
+    /// A tenant may keep as much as it had `before`, even if its quota has been lowered since.
+    pub(super) fn check_quota(&self, name: &Name, before: &Table<Volume>) -> Result<(), Refusal> {
         let tenant = self.tenant(name)?;
-        match (tenant.quota, tenant.provisioned(&self.volumes)) {
-            (Some(quota), after) if after > quota.max(before) => Err(Refusal::no_space(format!(
+        let Some(quota) = tenant.quota else { return Ok(()) };
+        match tenant.provisioned(&self.volumes) {
+            after if after > quota && after > tenant.provisioned(before) => Err(Refusal::no_space(format!(
                 "the volumes of tenant {name:?} would have {} in all, and its quota is {}",
                 Size::new(after),
                 Size::new(quota)
@@ -35,17 +36,15 @@ impl Catalog {
     }
 
     pub(super) fn tenant_mut(&mut self, name: &Name) -> Result<&mut Tenant, Refusal> {
-        self.tenants
-            .iter_mut()
-            .find(|it| it.name == *name)
-            .ok_or_else(|| Refusal::not_found(format!("there is no tenant {name:?}")))
+        self.tenants.get_mut(name).ok_or_else(|| Refusal::not_found(format!("there is no tenant {name:?}")))
     }
 
     pub(super) fn enrol(&mut self, new: &Machine) -> Result<(), Refusal> {
         if new.role == Role::Tenant || new.revoked {
             return Err(Refusal::invalid("only a service or an admin that is not revoked can be enrolled"));
         }
-        if let Some(old) = self.machines.iter_mut().find(|it| it.name == new.name && !it.revoked) {
+        let namesake = self.machines.keys_where(|it| it.name == new.name && !it.revoked).pop();
+        if let Some(old) = namesake.and_then(|key| self.machines.get_mut(&key)) {
             if (old.key, old.role) != (new.key, new.role) {
                 return Err(Refusal::exists(format!("there is a machine {:?} already", new.name)));
             }
@@ -54,14 +53,10 @@ impl Catalog {
         }
         self.check_unused(new.key)?;
         if new.role == Role::Remote {
-            let earlier: Vec<_> =
-                self.machines.iter().filter(|it| it.name == new.name).map(|it| it.key).collect();
-            self.devices
-                .iter_mut()
-                .filter(|it| earlier.contains(&it.server))
-                .for_each(|it| it.server = new.key);
+            let earlier = self.machines.keys_where(|it| it.name == new.name);
+            self.devices.update_where(|it| earlier.contains(&it.server), |it| it.server = new.key);
         }
-        self.machines.push(new.clone());
+        self.machines.insert(new.clone());
         Ok(())
     }
 
@@ -70,17 +65,15 @@ impl Catalog {
         if *name == author.name {
             return Err(Refusal::denied("an admin cannot revoke itself; enrol another, and use that"));
         }
-        let newest = self.machines.iter_mut().rfind(|machine| machine.name == *name);
+        let newest = self.machines.keys_where(|machine| machine.name == *name).pop();
         newest
+            .and_then(|key| self.machines.get_mut(&key))
             .map(|machine| machine.revoked = true)
             .ok_or_else(|| Refusal::not_found(format!("there is no machine {name:?}")))
     }
 
     pub(super) fn advertise(&mut self, server: &Member, address: Option<&Address>) {
-        self.machines
-            .iter_mut()
-            .filter(|it| it.key == server.key())
-            .for_each(|it| it.address = address.cloned());
+        self.machines.get_mut(&server.key()).into_iter().for_each(|it| it.address = address.cloned());
     }
 
     pub(super) fn create_tenant(
@@ -106,7 +99,7 @@ impl Catalog {
             Err(_) => self.check_unused(key)?,
         }
         let policy = Policy::default();
-        self.tenants.push(Tenant { name: name.clone(), key, revoked: false, policy, limits, quota: None });
+        self.tenants.insert(Tenant { name: name.clone(), key, revoked: false, policy, limits, quota: None });
         self.tenant_secrets.insert(name.clone(), Secret::random());
         Ok(())
     }
@@ -114,10 +107,7 @@ impl Catalog {
     pub(super) fn revoke_tenant(&mut self, name: &Name) -> Result<(), Refusal> {
         self.tenant_mut(name)?.revoked = true;
         self.remove_volumes(|volume| volume.tenant == *name && volume.importing);
-        self.volumes
-            .iter_mut()
-            .filter(|volume| volume.tenant == *name)
-            .for_each(|volume| volume.attachments.clear());
+        self.volumes.update_where(|volume| volume.tenant == *name, |volume| volume.attachments.clear());
         Ok(())
     }
 
@@ -147,7 +137,7 @@ impl Catalog {
         id: DeviceId,
         name: Option<&Name>,
     ) -> Result<(), Refusal> {
-        if self.devices.iter().any(|device| device.id == id) {
+        if self.devices.get(&id).is_some() {
             return self.check_server(server, id);
         }
         let name = name.cloned().unwrap_or_else(|| self.free_device_name());
@@ -159,7 +149,7 @@ impl Catalog {
                 "there are {MAX_DEVICES} disks already, which is the limit"
             )));
         }
-        self.devices.push(Device { id, name, server: server.key(), deleted: Vec::new() });
+        self.devices.insert(Device { id, name, server: server.key(), deleted: Vec::new() });
         Ok(())
     }
 
@@ -184,16 +174,13 @@ impl Catalog {
                 "disk {name:?} still holds {count} volume(s): {named}{more}"
             )));
         }
-        self.devices.retain(|device| device.id != id);
+        self.devices.remove(&id);
         self.end_recovery_if_done();
         Ok(())
     }
 
     pub(super) fn confirm_freed(&mut self, device: DeviceId, volumes: &[VolumeId]) {
         let freed: BTreeSet<_> = volumes.iter().collect();
-        self.devices
-            .iter_mut()
-            .filter(|it| it.id == device)
-            .for_each(|it| it.deleted.retain(|id| !freed.contains(id)));
+        self.devices.get_mut(&device).into_iter().for_each(|it| it.deleted.retain(|id| !freed.contains(id)));
     }
 }

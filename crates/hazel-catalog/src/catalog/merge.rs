@@ -10,10 +10,10 @@ use hazel_hosts::HostRule;
 use hazel_trust::Policy;
 use serde::{Deserialize, Serialize};
 
-use super::history::{Ages, DEVICE, Record};
+use super::history::{Ages, DEVICE, Record, VOLUME};
 use super::keys::{KeySource, has_keys};
 use super::{Catalog, Secret};
-use crate::{Device, Machine, Name, Tenant, Volume};
+use crate::{Device, Machine, Name, Row, Table, Tenant, Volume};
 
 /// A catalog without its keys, and perhaps without the volumes of other disks.
 #[derive(Serialize, Deserialize)]
@@ -49,22 +49,21 @@ impl Merge<'_> {
     }
 
     /// `keep` carries over to the later record what must not be lost with the earlier.
-    fn lists<R: Record>(&mut self, ours: &mut Vec<R>, theirs: Vec<R>, keep: impl Fn(&mut R, R)) {
-        let places: BTreeMap<_, _> = ours.iter().map(Record::name).zip(0..).collect();
+    fn tables<R: Record + Row>(&mut self, ours: &mut Table<R>, theirs: Vec<R>, keep: impl Fn(&mut R, R)) {
         for mut record in theirs {
             let name = record.name();
-            match places.get(&name) {
-                Some(&place) => {
+            match ours.get_mut(&record.primary_key()) {
+                Some(own) => {
                     if self.is_theirs_later(&name) {
-                        std::mem::swap(&mut ours[place], &mut record);
+                        std::mem::swap(own, &mut record);
                         self.take_age(name);
                     }
-                    keep(&mut ours[place], record);
+                    keep(own, record);
                 }
                 // It is a disk that was removed.
                 None if self.ours.contains_key(&name) && !self.is_theirs_later(&name) => {}
                 None => {
-                    ours.push(record);
+                    ours.insert(record);
                     self.take_age(name);
                 }
             }
@@ -89,13 +88,14 @@ impl Catalog {
         let fingerprints =
             |volume: &Volume| self.sources(volume).iter().map(|it| self.fingerprint_of(volume, it)).collect();
         let listed: BTreeSet<_> = volumes.iter().map(Record::name).collect();
-        let mut ages = self.history.as_ref().map(|history| history.ages.clone()).unwrap_or_default();
-        ages.retain(|name, _| !name.starts_with("volume ") || listed.contains(name));
+        let ages = self.history.iter().flat_map(|history| &history.ages);
+        let ages = ages.filter(|(name, _)| !name.starts_with(VOLUME) || listed.contains(*name));
+        let ages = ages.map(|(name, age)| (name.clone(), *age)).collect();
         Records {
             policy: self.policy.clone(),
-            machines: self.machines.clone(),
-            tenants: self.tenants.clone(),
-            devices: self.devices.clone(),
+            machines: self.machines.iter().cloned().collect(),
+            tenants: self.tenants.iter().cloned().collect(),
+            devices: self.devices.iter().cloned().collect(),
             fingerprints: volumes.iter().map(|volume| (volume.id, fingerprints(volume))).collect(),
             volumes,
             ages,
@@ -110,12 +110,13 @@ impl Catalog {
         let mut ages = std::mem::take(&mut self.history_mut().ages);
         let mut merge = Merge { ours: &mut ages, theirs: &theirs.ages, theirs_win_ties };
 
-        let mut policies = vec![self.policy.clone()];
-        merge.lists(&mut policies, vec![theirs.policy], |_, _| {});
-        self.policy = policies.remove(0);
-        merge.lists(&mut self.machines, theirs.machines, |later, earlier| later.revoked |= earlier.revoked);
+        if merge.is_theirs_later(&self.policy.name()) {
+            merge.take_age(self.policy.name());
+            self.policy = theirs.policy;
+        }
+        merge.tables(&mut self.machines, theirs.machines, |later, earlier| later.revoked |= earlier.revoked);
         // Recovering a tenant gives it a new key.
-        merge.lists(&mut self.tenants, theirs.tenants, |later, earlier| {
+        merge.tables(&mut self.tenants, theirs.tenants, |later, earlier| {
             later.revoked |= earlier.revoked && earlier.key == later.key
         });
 
@@ -126,17 +127,17 @@ impl Catalog {
                 merge.take_age(name.clone());
             }
         }
-        merge.lists(&mut self.devices, theirs.devices, |later, earlier| {
+        merge.tables(&mut self.devices, theirs.devices, |later, earlier| {
             let both: BTreeSet<_> = later.deleted.drain(..).chain(earlier.deleted).collect();
             later.deleted.extend(both);
         });
 
-        merge.lists(&mut self.volumes, theirs.volumes, |later, earlier| {
+        merge.tables(&mut self.volumes, theirs.volumes, |later, earlier| {
             later.size = later.size.max(earlier.size);
             later.hosts.extend(earlier.hosts.into_iter().filter(|(_, rule)| *rule == HostRule::Denied));
         });
-        for volume in &mut self.volumes {
-            keys.get(&volume.id).into_iter().for_each(|state| volume.keys.clone_from(state));
+        for (id, state) in keys {
+            self.volumes.get_mut(&id).into_iter().for_each(|volume| volume.keys.clone_from(&state));
         }
         self.history_mut().ages = ages;
     }
@@ -146,10 +147,9 @@ impl Catalog {
     /// A new key is used only once it is in the labels. So if the two have gone separate ways, the higher revision is
     /// the one that data was written under.
     fn merge_keys(&mut self, theirs: &Records) -> BTreeMap<VolumeId, crate::KeyState> {
-        let ours: BTreeMap<_, _> = self.volumes.iter().map(|volume| (volume.id, volume)).collect();
-        let (mut states, mut replaced) = (BTreeMap::new(), Vec::new());
+        let (mut states, mut replaced) = (BTreeMap::new(), Vec::<(_, Vec<_>)>::new());
         for volume in &theirs.volumes {
-            let ours = ours.get(&volume.id).copied();
+            let ours = self.volumes.get(&volume.id);
             if let Some(ours) = ours.filter(|ours| ours.keys.revision > volume.keys.revision) {
                 states.insert(volume.id, ours.keys.clone());
                 continue;
@@ -181,29 +181,28 @@ impl Catalog {
         self.volumes.retain(|it| {
             !deleted.contains(&it.id) && it.placement.devices().iter().all(|it| devices.contains(it))
         });
-        let listed: BTreeSet<_> = self.volumes.iter().map(|volume| volume.id).collect();
-        self.salts.retain(|id, _| listed.contains(id));
+        for id in self.salts.clone().keys().filter(|id| self.volumes.get(id).is_none()) {
+            self.salts.remove(id);
+        }
         self.forget_deleted_volumes();
 
-        for tenant in &self.tenants {
+        for tenant in self.tenants.iter() {
             self.tenant_secrets.entry(tenant.name.clone()).or_insert_with(Secret::random);
-            let own = self.volumes.iter_mut().filter(|volume| tenant.revoked && volume.tenant == tenant.name);
-            own.for_each(|volume| volume.attachments.clear());
         }
+        let is_orphan =
+            |volume: &Volume| self.tenants.get(&volume.tenant).is_some_and(|tenant| tenant.revoked);
+        self.volumes.update_where(is_orphan, |volume| volume.attachments.clear());
 
-        let ages = self.history_mut().ages.clone();
-        let made = |name: String| ages.get(&name).map_or(0, |age| age.made);
-        let mut volumes: Vec<_> = self.volumes.iter_mut().collect();
-        volumes.sort_by_cached_key(|volume| made(Record::name(&**volume)));
+        let mut volumes: Vec<_> = self.volumes.iter().collect();
+        volumes.sort_by_cached_key(|volume| self.age_of(&volume.name()).unwrap_or_default().made);
         let mut taken = BTreeSet::new();
-        for volume in volumes.into_iter().rev() {
-            if !taken.insert((volume.tenant.clone(), volume.name.clone())) {
-                volume.name = set_apart(&volume.name, volume.id);
-            }
-        }
+        let older = volumes.into_iter().rev().filter(|volume| !taken.insert((&volume.tenant, &volume.name)));
+        let older: BTreeSet<_> = older.map(|volume| volume.id).collect();
+        self.volumes.update_where(|it| older.contains(&it.id), |it| it.name = set_apart(&it.name, it.id));
+
         let mut taken = BTreeSet::new();
-        for device in self.devices.iter_mut().filter(|device| !taken.insert(device.name.clone())) {
-            device.name = set_apart(&device.name, device.id);
-        }
+        let later: BTreeSet<_> =
+            self.devices.iter().filter(|it| !taken.insert(&it.name)).map(|it| it.id).collect();
+        self.devices.update_where(|it| later.contains(&it.id), |it| it.name = set_apart(&it.name, it.id));
     }
 }

@@ -1,6 +1,6 @@
 //! All that the broker knows of a deployment, with the secrets behind every key. No I/O.
 //!
-//! It is stored as JSON in an envelope, whose version covers these fields.
+//! A backup has it as one JSON object, and a store as separate [records](StoredRecord).
 
 mod admit;
 mod history;
@@ -9,6 +9,7 @@ mod keys;
 mod members;
 mod merge;
 mod recovery;
+mod stored;
 mod suspension;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use hazel_core::{DeviceId, Key, VolumeId};
-use hazel_trust::{Authority, Policy, SecretBuffer, stored_key};
+use hazel_trust::{Authority, Policy, stored_key};
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::admit::Member;
@@ -29,12 +31,14 @@ use self::keys::KeySource;
 pub(crate) use self::keys::Keyring;
 pub(crate) use self::merge::Records;
 use self::recovery::Recovery;
+pub use self::stored::StoredRecord;
 pub use self::suspension::SUSPENDED;
+pub use self::view::CommonRecords;
 use crate::Refusal;
 use crate::sealed_keys::SealedKeys;
-use crate::{Device, Machine, Name, Tenant, Volume};
+use crate::{Device, Machine, Name, Table, Tenant, Volume};
 
-/// Everything that the broker knows of a deployment. A change is made on a copy, which then takes its place.
+/// Everything that the broker knows of a deployment. A change is made on a copy, which is cheap, and then takes its place.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Catalog {
@@ -47,16 +51,16 @@ pub struct Catalog {
     anchor_secret: Secret,
     policy: Policy,
     /// Oldest first.
-    pub machines: Vec<Machine>,
+    pub machines: Table<Machine>,
     /// Oldest first.
-    pub tenants: Vec<Tenant>,
+    pub tenants: Table<Tenant>,
     /// Oldest first.
-    pub devices: Vec<Device>,
+    pub devices: Table<Device>,
     /// Oldest first.
-    pub volumes: Vec<Volume>,
-    tenant_secrets: BTreeMap<Name, Secret>,
+    pub volumes: Table<Volume>,
+    tenant_secrets: OrdMap<Name, Secret>,
     /// What each generation's key comes from, in the order of the generations.
-    salts: BTreeMap<VolumeId, Vec<KeySource>>,
+    salts: OrdMap<VolumeId, Vec<KeySource>>,
     /// Absent until its first change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     history: Option<History>,
@@ -112,12 +116,12 @@ impl Catalog {
             authority,
             anchor_secret: Secret::random(),
             policy: Policy::default(),
-            machines,
-            tenants: Vec::new(),
-            devices: Vec::new(),
-            volumes: Vec::new(),
-            tenant_secrets: BTreeMap::new(),
-            salts: BTreeMap::new(),
+            machines: machines.into_iter().collect(),
+            tenants: Table::default(),
+            devices: Table::default(),
+            volumes: Table::default(),
+            tenant_secrets: OrdMap::new(),
+            salts: OrdMap::new(),
             history: None,
             recovery: None,
             unopened: BTreeMap::new(),
@@ -129,17 +133,11 @@ impl Catalog {
 
     /// Looks one up.
     pub fn device(&self, id: DeviceId) -> Result<&Device, Refusal> {
-        self.devices
-            .iter()
-            .find(|device| device.id == id)
-            .ok_or_else(|| Refusal::not_found(format!("there is no device {id}")))
+        self.devices.get(&id).ok_or_else(|| Refusal::not_found(format!("there is no device {id}")))
     }
 
     fn tenant(&self, name: &Name) -> Result<&Tenant, Refusal> {
-        self.tenants
-            .iter()
-            .find(|tenant| tenant.name == *name)
-            .ok_or_else(|| Refusal::not_found(format!("there is no tenant {name:?}")))
+        self.tenants.get(name).ok_or_else(|| Refusal::not_found(format!("there is no tenant {name:?}")))
     }
 
     /// What labels and receipts are made with. A server gets only its devices' secrets, from which this does not follow.
@@ -152,12 +150,7 @@ impl Catalog {
         self.anchor_secret.0.for_device(device)
     }
 
-    /// Its stored form, with all its secrets.
-    pub fn encode(&self) -> SecretBuffer {
-        SecretBuffer::json(self)
-    }
-
-    /// The parser's error is left out, as it may quote a secret.
+    /// Reads it as one JSON object, as format 1 of the store has it. The parser's error is left out, as it may quote a secret.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         serde_json::from_slice(bytes).ok()
     }

@@ -30,9 +30,9 @@ impl Catalog {
 
     /// The disks whose labels may hold what it lacks.
     pub fn awaited(&self) -> impl Iterator<Item = &Device> {
-        self.devices
+        self.recovery
             .iter()
-            .filter(|device| self.recovery.as_ref().is_some_and(|it| !it.heard.contains(&device.id)))
+            .flat_map(|recovery| self.devices.iter().filter(|device| !recovery.heard.contains(&device.id)))
     }
 
     pub(super) fn awaited_for(&self, volume: &Volume) -> Option<&Device> {
@@ -75,7 +75,7 @@ impl Catalog {
     pub fn merge_backup(&mut self, backup: &Self, backup_key: Option<&Secret>) {
         let (is_news, mut records) = (!self.contains(backup.edition()), backup.records(None));
         // Disks that had no labels yet could not say what they hold.
-        let is_wanted = |theirs: &Volume| match self.volumes.iter().find(|ours| ours.id == theirs.id) {
+        let is_wanted = |theirs: &Volume| match self.volumes.get(&theirs.id) {
             Some(ours) => theirs.keys.revision > ours.keys.revision || theirs.size > ours.size,
             None => self.unlisted.contains(&theirs.id),
         };
@@ -85,7 +85,7 @@ impl Catalog {
             self.merge(records, is_news);
             self.note_merged(backup.edition(), None);
             self.tidy();
-            self.unlisted.retain(|id| self.volumes.iter().all(|volume| volume.id != *id));
+            self.unlisted.retain(|id| self.volumes.get(id).is_none());
         }
         if let Some((recovery, key)) = self.recovery.as_mut().zip(backup_key)
             && !recovery.backup_keys.contains(key)

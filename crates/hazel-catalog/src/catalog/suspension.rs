@@ -3,8 +3,6 @@
 //! That is so after a restore, if the change was made while no server ran, or if a disk had to be salvaged and so may
 //! have an old label. Until an admin confirms, only the first tenant and its own machine are served.
 
-use std::collections::BTreeMap;
-
 use hazel_hosts::HostRule;
 use hazel_trust::{Fingerprint, Role};
 
@@ -35,17 +33,16 @@ impl Catalog {
 
     /// Dates this edition if it takes away anyone's access, or ends a suspension.
     pub(super) fn note_restriction(&mut self, old: &Self) {
-        let volumes: BTreeMap<_, _> = self.volumes.iter().map(|volume| (volume.id, volume)).collect();
+        let [changed, _] = self.volumes.differences(&old.volumes);
         // Tenants are only ever added at the end.
         let is_restricted =
             self.trust() != old.trust()
-                || self.tenants.iter().zip(&old.tenants).any(|(new, old)| {
+                || self.tenants.iter().zip(old.tenants.iter()).any(|(new, old)| {
                     (new.key, new.revoked, &new.policy) != (old.key, old.revoked, &old.policy)
                 })
-                || old
-                    .volumes
+                || changed
                     .iter()
-                    .any(|old| volumes.get(&old.id).is_some_and(|new| takes_hosts_away(old, new)));
+                    .any(|old| self.volumes.get(&old.id).is_some_and(|new| takes_hosts_away(old, new)));
         if !self.is_suspended() && (is_restricted || old.is_suspended()) {
             // A confirmation makes up for what was awaited, whatever the clock says.
             self.last_restriction =

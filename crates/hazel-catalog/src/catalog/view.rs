@@ -1,20 +1,63 @@
 //! How much of the catalog each role sees.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use hazel_core::VolumeId;
 use hazel_trust::Role;
 
 use super::{Catalog, Member};
-use crate::{Device, Hosts, View, Volume};
+use crate::{Device, Hosts, Machine, Name, Position, Table, Tenant, View, Volume};
+
+/// What every disk's label has of the catalog, whichever volumes the disk holds. It compares cheaply.
+#[derive(Clone, PartialEq, Eq)]
+pub struct CommonRecords(Table<Machine>, Table<Tenant>, Table<Device>, u64);
 
 impl Catalog {
     /// As much of it as this member may see.
     pub fn view(&self, member: &Member) -> View {
+        self.view_after(member, &View::default())
+    }
+
+    /// The same. It shares memory with an `earlier` view, which makes it cheap to build and to compare with that.
+    pub fn view_after(&self, member: &Member, earlier: &View) -> View {
+        self.view_of(member, self.volumes.rows(), matches!(member.role(), Role::Local), earlier)
+    }
+
+    /// The same, with only the volumes that have this name, ID or `TENANT/VOLUME`, and only their disks.
+    pub fn view_of_volume(&self, member: &Member, name: &Name) -> View {
+        let (id, name) = (name.as_str().parse::<VolumeId>().ok(), name.as_str());
+        let is_meant = |volume: &Volume| {
+            let after_tenant =
+                name.strip_prefix(volume.tenant.as_str()).and_then(|rest| rest.strip_prefix('/'));
+            [Some(name), after_tenant].contains(&Some(volume.name.as_str()))
+                || [Some(volume.id), Some(volume.public_id())].contains(&id)
+        };
+        self.view_of(member, self.volumes.rows().filter(|(_, it)| is_meant(it)), true, &View::default())
+    }
+
+    /// A server has to hear of a change to these, although its view may stay the same.
+    pub fn common_records(&self) -> CommonRecords {
+        CommonRecords(
+            self.machines.clone(),
+            self.tenants.clone(),
+            self.devices.clone(),
+            self.last_restriction,
+        )
+    }
+
+    fn view_of<'a>(
+        &self,
+        member: &Member,
+        volumes: impl Iterator<Item = (Position, &'a Arc<Volume>)>,
+        has_only_used_devices: bool,
+        earlier: &View,
+    ) -> View {
         let (role, key) = (member.role(), member.key());
         let sees_all = matches!(role, Role::Admin | Role::Kbs);
-        let served: BTreeSet<_> = self.devices.iter().filter(|it| it.server == key).map(|it| it.id).collect();
-        let mut withheld = Vec::new();
-        let is_seen = |volume: &&Volume| match role {
+        let served = self.devices.iter().take_while(|_| role == Role::Remote).filter(|it| it.server == key);
+        let (served, mut withheld): (BTreeSet<_>, _) = (served.map(|it| it.id).collect(), Vec::new());
+        let is_seen = |(_, volume): &(Position, &Arc<Volume>)| match role {
             Role::Admin | Role::Kbs => true,
             Role::Tenant => member.owns(volume),
             Role::Remote => volume.placement.devices().iter().any(|device| served.contains(device)),
@@ -26,24 +69,25 @@ impl Catalog {
                         .is_ok()
             }
         };
-        let shown = |volume: &Volume| {
-            let mut shown = match role {
-                Role::Tenant | Role::Local => volume.clone(),
-                _ => Volume { hosts: Hosts::new(), ..volume.clone() },
-            };
-            shown.keys.missing = self.missing(volume);
-            shown
-        };
-        let volumes: Vec<_> = self.volumes.iter().filter(is_seen).map(shown).collect();
+        let shown = |(position, volume)| (position, self.volume_as_seen_by(role, volume));
+        let volumes = earlier.volumes.with_rows(volumes.filter(is_seen).map(shown));
 
-        let used: BTreeSet<_> = volumes.iter().flat_map(|volume| volume.placement.devices()).collect();
-        let device = |device: &Device| match role {
-            Role::Admin | Role::Kbs => Some(device.clone()),
-            Role::Remote => (device.server == key).then(|| device.clone()),
-            Role::Local if !used.contains(&device.id) => None,
-            Role::Local | Role::Tenant => Some(Device { deleted: Vec::new(), ..device.clone() }),
+        let devices: BTreeMap<_, _> = match has_only_used_devices {
+            true => volumes
+                .iter()
+                .flat_map(|it| it.placement.devices())
+                .filter_map(|id| self.devices.row(id))
+                .collect(),
+            false => self.devices.rows().collect(),
         };
-        let devices: Vec<_> = self.devices.iter().filter_map(device).collect();
+        let shown = |(position, device): (Position, &Arc<Device>)| match role {
+            Role::Remote if device.server != key => None,
+            Role::Local | Role::Tenant if !device.deleted.is_empty() => {
+                Some((position, Device { deleted: Vec::new(), ..Device::clone(device) }.into()))
+            }
+            _ => Some((position, device.clone())),
+        };
+        let devices = earlier.devices.with_rows(devices.into_iter().filter_map(shown));
 
         let servers: BTreeSet<_> = devices.iter().map(|device| device.server).chain([key]).collect();
         let machines = self.machines.iter();
@@ -65,5 +109,16 @@ impl Catalog {
             is_suspended: self.is_suspended(),
             ..View::default()
         }
+    }
+
+    fn volume_as_seen_by(&self, role: Role, volume: &Arc<Volume>) -> Arc<Volume> {
+        let (mut shown, missing) = (volume.clone(), self.missing(volume));
+        if !matches!(role, Role::Tenant | Role::Local) && !volume.hosts.is_empty() {
+            Arc::make_mut(&mut shown).hosts = Hosts::new();
+        }
+        if !missing.is_empty() {
+            Arc::make_mut(&mut shown).keys.missing = missing;
+        }
+        shown
     }
 }

@@ -61,7 +61,7 @@ impl Catalog {
         id: VolumeId,
         may: impl Fn(&Volume) -> bool,
     ) -> Result<&mut Volume, Refusal> {
-        let found = self.volumes.iter_mut().find(|volume| volume.id == id && may(volume));
+        let found = self.volumes.get_mut(&id).filter(|volume| may(volume));
         found.ok_or_else(|| {
             Refusal::not_found(format!("there is no volume {id} that this credential may change"))
         })
@@ -105,7 +105,7 @@ impl Catalog {
         }
         check_size(size)?;
         let placement = self.place(disks)?;
-        self.volumes.push(Volume {
+        self.volumes.insert(Volume {
             id,
             name: name.clone(),
             tenant: tenant.name.clone(),
@@ -124,12 +124,13 @@ impl Catalog {
         Ok(())
     }
 
-    /// The disks of these names, or else the one with the least promised.
+    /// The disks of these names, or else the one with the least provisioned.
     fn place(&self, disks: &[Name]) -> Result<Placement, Refusal> {
+        let named = self.devices.keys_where(|device| disks.contains(&device.name));
         let mut loads = BTreeMap::<DeviceId, (u64, usize)>::new();
-        for (volume, device) in
-            self.volumes.iter().flat_map(|it| it.placement.devices().iter().map(move |device| (it, device)))
-        {
+        let parts =
+            self.volumes.iter().flat_map(|it| it.placement.devices().iter().map(move |device| (it, device)));
+        for (volume, device) in parts.filter(|(_, device)| disks.is_empty() || named.contains(device)) {
             let (sectors, count) = loads.entry(*device).or_default();
             (*sectors, *count) = (*sectors + volume.sectors_per_device(), *count + 1);
         }
@@ -211,12 +212,19 @@ impl Catalog {
         check_detached(self.volume_mut(id, may)?).map(|()| self.remove_volumes(|volume| volume.id == id))
     }
 
-    /// Destroys their keys, and has their disks free their space.
     pub(super) fn remove_volumes(&mut self, is_meant: impl Fn(&Volume) -> bool) {
-        for Volume { id, placement, .. } in self.volumes.extract_if(.., |volume| is_meant(volume)) {
-            self.devices.iter_mut().filter(|it| placement.uses(it.id)).for_each(|it| it.deleted.push(id));
-            self.salts.remove(&id);
+        for volume in self.volumes.clone().iter().filter(|volume| is_meant(volume)) {
+            self.destroy(volume);
         }
+    }
+
+    /// Destroys a volume's keys, and has its disks free its space.
+    pub(super) fn destroy(&mut self, Volume { id, placement, .. }: &Volume) {
+        for device in placement.devices() {
+            self.devices.get_mut(device).into_iter().for_each(|it| it.deleted.push(*id));
+        }
+        self.volumes.remove(id);
+        self.salts.remove(id);
     }
 
     pub(super) fn set_host(
@@ -277,7 +285,7 @@ impl Catalog {
         }
         promote_if_held(volume);
         let is_gateway =
-            self.machines.iter().any(|it| it.key == new.machine && it.role == Role::Local && !it.revoked);
+            self.machines.get(&new.machine).is_some_and(|it| it.role == Role::Local && !it.revoked);
         if is_gateway {
             Ok(())
         } else {
@@ -290,7 +298,9 @@ impl Catalog {
         volume.attachments.retain(|it| it.id != attachment);
         promote_if_held(volume);
         // Only its gateway would notice that the import has ended.
-        self.remove_volumes(|it| it.id == id && it.importing && it.attachments.is_empty());
+        if volume.importing && volume.attachments.is_empty() {
+            self.remove_volumes(|it| it.id == id);
+        }
         Ok(())
     }
 
@@ -327,10 +337,13 @@ impl Catalog {
 
     /// Notes that a device's label has the keys of these revisions.
     pub fn confirm_label(&mut self, device: DeviceId, rotations: &BTreeMap<VolumeId, u64>) {
-        for volume in self.volumes.iter_mut().filter(|it| rotations.get(&it.id) == Some(&it.keys.revision)) {
-            volume.keys.unlabelled.retain(|other| *other != device);
-            promote_if_held(volume);
-        }
+        self.volumes.update_where(
+            |it| rotations.get(&it.id) == Some(&it.keys.revision),
+            |volume| {
+                volume.keys.unlabelled.retain(|other| *other != device);
+                promote_if_held(volume);
+            },
+        );
     }
 
     pub(super) fn confirm_keys(
@@ -373,7 +386,7 @@ impl Catalog {
             generations: vec![volume.keys.current],
             ..volume.keys.clone()
         };
-        self.salts.entry(id).and_modify(|salts| *salts = salts.pop().into_iter().collect());
+        self.salts.get_mut(&id).into_iter().for_each(|salts| *salts = salts.pop().into_iter().collect());
         Ok(())
     }
 }

@@ -4,16 +4,20 @@ mod change;
 pub(crate) mod hosts;
 mod name;
 mod placement;
+pub(crate) mod table;
+mod view;
 mod volume;
 
 pub use change::Change;
-use hazel_core::{DeviceId, SECTOR_SIZE, VolumeId};
+use hazel_core::{DeviceId, VolumeId};
 use hazel_service::Address;
-use hazel_trust::{Distrust, Fingerprint, Peer, Policy, Role, Trust};
+use hazel_trust::{Fingerprint, Policy, Role};
 pub use hosts::Hosts;
 pub use name::{BadName, Name};
 pub use placement::Placement;
 use serde::{Deserialize, Serialize};
+pub use table::{Position, Row, RowChange, Table};
+pub use view::{View, ViewUpdate};
 pub use volume::{Attachment, KeyState, Limits, Settings, Volume};
 
 /// Someone who owns volumes.
@@ -37,7 +41,7 @@ pub struct Tenant {
 
 impl Tenant {
     /// The sum of the sizes of those of these volumes that are its own.
-    pub fn provisioned(&self, volumes: &[Volume]) -> u64 {
+    pub fn provisioned(&self, volumes: &Table<Volume>) -> u64 {
         volumes
             .iter()
             .filter(|volume| volume.tenant == self.name)
@@ -78,62 +82,34 @@ pub struct Device {
     pub deleted: Vec<VolumeId>,
 }
 
-/// As much of the catalog as one caller may see.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct View {
-    /// Differs after each change, and on each connection. It has no order.
-    pub revision: u64,
-    /// How long a new certificate lasts.
-    pub certificate_seconds: u64,
-    /// What the deployment asks of its machines.
-    pub trust: Trust,
-    /// The caller's own, or those whose volumes it has.
-    pub tenants: Vec<Tenant>,
-    /// The caller, and those that have its volumes.
-    pub machines: Vec<Machine>,
-    /// Those that hold its volumes, or that it serves. People see all.
-    pub devices: Vec<Device>,
-    /// Oldest first.
-    pub volumes: Vec<Volume>,
-    /// For a gateway, why it is not given volumes that are attached to it.
-    pub withheld: Vec<String>,
-    /// Rises with each change, unless the store goes back to an old copy.
-    pub serial: u64,
-    /// Whether the catalog may be old, and waits for the labels of some disks.
-    pub is_recovering: bool,
-    /// Whether it may lack a revocation or a denial. No host that has a rule may connect meanwhile.
-    pub is_suspended: bool,
+impl Row for Tenant {
+    type Key = Name;
+
+    fn primary_key(&self) -> Name {
+        self.name.clone()
+    }
 }
 
-impl View {
-    /// Looks one up.
-    pub fn volume(&self, id: VolumeId) -> Option<&Volume> {
-        self.volumes.iter().find(|volume| volume.id == id)
-    }
+impl Row for Machine {
+    type Key = Fingerprint;
 
-    /// Looks one up.
-    pub fn device(&self, id: DeviceId) -> Option<&Device> {
-        self.devices.iter().find(|device| device.id == id)
+    fn primary_key(&self) -> Fingerprint {
+        self.key
     }
+}
 
-    /// Looks one up.
-    pub fn machine(&self, key: Fingerprint) -> Option<&Machine> {
-        self.machines.iter().find(|machine| machine.key == key)
+impl Row for Device {
+    type Key = DeviceId;
+
+    fn primary_key(&self) -> DeviceId {
+        self.id
     }
+}
 
-    /// The bytes that a disk would hold if every volume in this view were full.
-    pub fn provisioned(&self, device: DeviceId) -> u64 {
-        let parts = self.volumes.iter().filter(|volume| volume.placement.uses(device));
-        parts.map(|volume| volume.sectors_per_device() * SECTOR_SIZE as u64).fold(0, u64::saturating_add)
-    }
+impl Row for Volume {
+    type Key = VolumeId;
 
-    /// A volume's owner.
-    pub fn tenant_of(&self, volume: &Volume) -> Option<&Tenant> {
-        self.tenants.iter().find(|tenant| tenant.name == volume.tenant)
-    }
-
-    /// Checks a peer that serves a tenant, by the deployment's rules and then by that tenant's.
-    pub fn admit_for(&self, tenant: &Tenant, peer: &Peer) -> Result<(), Distrust> {
-        self.trust.admit(peer).and_then(|()| tenant.policy.admit(peer))
+    fn primary_key(&self) -> VolumeId {
+        self.id
     }
 }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::pin::Pin;
 
-use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
+use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
 use hazel_service::Code;
 
@@ -148,8 +149,21 @@ pub struct AuditPage {
 
 /// The broker itself, which decides what each caller may do. Its methods may block.
 pub trait BrokerBackend: Send + Sync + 'static {
-    /// What the caller may see, unless that still has the revision that it knows.
-    fn view(&self, caller: &Caller, known_revision: Option<u64>) -> Result<Option<View>, BrokerError>;
+    /// What the caller may see: of all volumes, or of those that a name may mean.
+    fn view(&self, caller: &Caller, volume: Option<&Name>) -> Result<View, BrokerError>;
+
+    /// What has changed in a service's view, unless that still has the revision that it knows.
+    fn view_update(
+        &self,
+        caller: &Caller,
+        known_revision: Option<u64>,
+    ) -> Result<Option<ViewUpdate>, BrokerError>;
+
+    /// Whether a change since that revision concerns the caller.
+    fn has_news(&self, caller: &Caller, known_revision: u64) -> Result<bool, BrokerError>;
+
+    /// Resolves once the catalog may have changed after this call. It does not block.
+    fn changed(&self) -> Pin<Box<dyn Future<Output = ()> + Send>>;
 
     /// Durably makes all of some changes, or none.
     fn apply(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError>;
@@ -189,6 +203,9 @@ pub trait BrokerBackend: Send + Sync + 'static {
         label: &Label,
         held: &[VolumeId],
     ) -> Result<LabelCheck, BrokerError>;
+
+    /// Whether the catalog has nothing to learn from the label with this head.
+    fn knows_label(&self, caller: &Caller, device: DeviceId, head: &[u8]) -> Result<bool, BrokerError>;
 
     /// Records something that the caller has refused.
     fn report_refusal(&self, caller: &Caller, cause: String) -> Result<(), BrokerError>;

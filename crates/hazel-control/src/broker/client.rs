@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
-use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
+use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
 use hazel_service::{Address, Causes, Failure, RateLimit};
 use tonic::{Code, Status};
@@ -88,11 +88,23 @@ impl Broker {
 
     /// What this program may see.
     pub async fn view(&self) -> Result<View, BrokerError> {
-        Ok(self.view_unless(None).await?.ok_or(Malformed("view"))?)
+        self.view_of(None).await
     }
 
-    pub(super) async fn view_unless(&self, known_revision: Option<u64>) -> Result<Option<View>, BrokerError> {
-        Ok(Wire::receive(call!(self, get_view, pb::GetViewRequest { known_revision })?.view)?)
+    /// The same, with only the volumes that a name may mean, if one is given.
+    pub async fn view_of(&self, volume: Option<&Name>) -> Result<View, BrokerError> {
+        Ok(Wire::receive(call!(self, get_view, pb::GetViewRequest { volume: volume.cloned().send() })?.view)?)
+    }
+
+    /// What has changed in a service's view, if anything.
+    pub async fn view_update(&self, known_revision: Option<u64>) -> Result<Option<ViewUpdate>, BrokerError> {
+        let update = call!(self, get_view_update, pb::GetViewUpdateRequest { known_revision })?.update;
+        Ok(update.map(ViewUpdate::receive).transpose()?)
+    }
+
+    /// Returns as soon as a change since this revision concerns this service, or else after some seconds.
+    pub async fn await_change(&self, known_revision: u64) -> Result<(), BrokerError> {
+        call!(self, await_change, pb::AwaitChangeRequest { known_revision }).map(drop)
     }
 
     /// Durably makes all of some changes, or none.
@@ -185,6 +197,11 @@ impl Broker {
         }
     }
 
+    /// Whether the broker has nothing to learn from the label with this head.
+    pub async fn knows_label(&self, device: DeviceId, head: Vec<u8>) -> Result<bool, BrokerError> {
+        Ok(call!(self, knows_label, pb::KnowsLabelRequest { device: device.send(), head })?.is_known)
+    }
+
     /// Has the broker record something that this service has refused, if it can be reached. It does not wait.
     pub fn report_refusal(&self, cause: impl fmt::Display) {
         if REPORTS.admit().is_some() {
@@ -255,6 +272,9 @@ fn explain(server: &str, status: &Status) -> BrokerError {
     match status.code() {
         Code::ResourceExhausted => BrokerError::NotRecorded(cause),
         Code::Unauthenticated => BrokerError::Denied(cause),
+        Code::Unimplemented => {
+            Refusal::failed("it runs an older release of Hazel than this program; upgrade it first").into()
+        }
         _ if is_unreachable(status) => BrokerError::Unreachable(cause),
         _ => Refusal::failed(cause).into(),
     }

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
-use hazel_catalog::{Change, Label};
+use hazel_catalog::{Change, Label, Name};
 use hazel_service::Shutdown;
+use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Response, Status};
 
 use crate::secrets::wrap::Party;
@@ -20,6 +22,9 @@ const CLIENTS: &[Role] = &[Role::Local, Role::Remote, Role::Admin, Role::Tenant]
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// A server shows labels, which may be as large as a view.
 const MAX_SERVER_REQUEST_BYTES: usize = 64 << 20;
+
+/// A service that waits for a change then asks again, which checks its standing and brings it the newest serial.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 pub(crate) async fn serve_on(
     listener: Listener,
@@ -65,7 +70,42 @@ impl Face {
 impl Broker for Face {
     async fn get_view(&self, request: Request<pb::GetViewRequest>) -> Reply<pb::GetViewResponse> {
         self.answer(request, |backend, caller, request| {
-            Ok(pb::GetViewResponse { view: backend.view(caller, request.known_revision)?.send() })
+            let volume: Option<Name> = Wire::receive(request.volume)?;
+            Ok(pb::GetViewResponse { view: backend.view(caller, volume.as_ref())?.send() })
+        })
+        .await
+    }
+
+    async fn get_view_update(
+        &self,
+        request: Request<pb::GetViewUpdateRequest>,
+    ) -> Reply<pb::GetViewUpdateResponse> {
+        self.answer(request, |backend, caller, request| {
+            let update = backend.view_update(caller, request.known_revision)?;
+            Ok(pb::GetViewUpdateResponse { update: update.map(Wire::<pb::ViewUpdate>::send) })
+        })
+        .await
+    }
+
+    async fn await_change(&self, request: Request<pb::AwaitChangeRequest>) -> Reply<pb::AwaitChangeResponse> {
+        let (deadline, (metadata, extensions, message)) =
+            (Instant::now() + LONGEST_WAIT, request.into_parts());
+        loop {
+            let (changed, request) =
+                (self.0.changed(), Request::from_parts(metadata.clone(), extensions.clone(), message));
+            let has_news =
+                self.answer(request, |backend, caller, it| Ok(backend.has_news(caller, it.known_revision)?));
+            if has_news.await?.into_inner() || timeout_at(deadline, changed).await.is_err() {
+                return Ok(Response::new(pb::AwaitChangeResponse {}));
+            }
+        }
+    }
+
+    async fn knows_label(&self, request: Request<pb::KnowsLabelRequest>) -> Reply<pb::KnowsLabelResponse> {
+        self.answer(request, |backend, caller, pb::KnowsLabelRequest { device, head }| {
+            Ok(pb::KnowsLabelResponse {
+                is_known: backend.knows_label(caller, Wire::receive(device)?, &head)?,
+            })
         })
         .await
     }

@@ -13,6 +13,8 @@ use crate::{Broker, BrokerError, Fingerprint, HEARTBEAT_INTERVAL, Heartbeat, Ide
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A wrong clock keeps a certificate due, and each try leaves a record in the audit trail.
 const LONGEST_RENEWAL_PAUSE: Duration = Duration::from_secs(600);
+/// A burst of changes is fetched this often at most, since each fetch may cost a server a new label.
+const BATCHING_TIME: Duration = Duration::from_millis(200);
 const FIRST_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A service's copy of its view of the catalog, which it keeps up to date.
@@ -87,15 +89,16 @@ impl CatalogWatcher {
     }
 
     async fn ask(&self, known: Option<Arc<View>>) -> Result<Arc<View>, BrokerError> {
-        let answer = self.broker.view_unless(known.as_ref().map(|view| view.revision)).await;
+        let answer = self.broker.view_update(known.as_ref().map(|view| view.revision)).await;
         if matches!(answer, Err(BrokerError::Denied(_)))
             && !matches!(self.problem(), Some(BrokerError::Denied(_)))
         {
             self.views.send_replace(Some(Arc::default()));
         }
-        let Some(view) = answer?.map(Arc::new) else {
-            return known.ok_or_else(|| hazel_catalog::Refusal::failed("it sent no view").into());
-        };
+        let unusable =
+            || hazel_catalog::Refusal::failed("its answer does not fit the view that this service has");
+        let Some(update) = answer? else { return Ok(known.ok_or_else(unusable)?) };
+        let view = Arc::new(update.apply_to(known.as_deref()).ok_or_else(unusable)?);
         if let Err(error) = self.identity.set_trust(&view.trust) {
             tracing::warn!(cause = %Causes(&error), "the next start will judge the broker by an older policy");
         }
@@ -141,9 +144,13 @@ impl CatalogWatcher {
         }
     }
 
-    /// Asks every second, for ever. It needs a tokio runtime.
+    /// Fetches each change that concerns this service, and renews its certificate, for ever. It needs a tokio runtime.
     pub async fn follow<T>(&self) -> T {
-        let (mut last_problem, mut last_peer, mut next_renewal) = (None, None, Instant::now());
+        futures_lite::future::or(self.watch(), self.keep_certificate()).await
+    }
+
+    async fn watch<T>(&self) -> T {
+        let (mut last_problem, mut last_peer) = (None, None);
         loop {
             let outcome = self.refresh().await;
             let problem = outcome.as_ref().err().map(std::mem::discriminant);
@@ -153,15 +160,43 @@ impl CatalogWatcher {
                     tracing::error!(%error, "no volume is served any more")
                 }
                 Err(error) => tracing::warn!(%error, "changes of hosts, volumes and policy cannot take hold"),
-                Ok(_) => tracing::info!("up to date with hazel-kbs again"),
+                Ok(_) => tracing::info!("up to date with the broker again"),
             }
             if let Some(peer) =
                 self.broker.peer().filter(|peer| problem.is_none() && last_peer.as_ref() != Some(peer))
             {
-                tracing::info!(%peer, attestation = %peer.attestation(), "connected to hazel-kbs");
+                tracing::info!(%peer, attestation = %peer.attestation(), "connected to the broker");
                 last_peer = Some(peer);
             }
-            if let Ok(lifetime) = outcome.map(|view| Duration::from_secs(view.certificate_seconds))
+            last_problem = problem;
+            match outcome {
+                Ok(view) => self.await_change(view.revision).await,
+                Err(_) => tokio::time::sleep(INTERVAL).await,
+            }
+        }
+    }
+
+    /// Also returns if the broker goes away, or if another call finds that it has.
+    async fn await_change(&self, known_revision: u64) {
+        tokio::time::sleep(BATCHING_TIME).await;
+        let changed = async {
+            if let Err(error) = self.broker.await_change(known_revision).await {
+                tracing::debug!(%error, "cannot wait for a change of the catalog");
+            }
+        };
+        let failed = async {
+            while self.problem().is_none() {
+                tokio::time::sleep(INTERVAL).await;
+            }
+        };
+        futures_lite::future::or(changed, failed).await;
+    }
+
+    async fn keep_certificate<T>(&self) -> T {
+        let mut next_renewal = Instant::now();
+        loop {
+            if let Some(lifetime) = self.view().map(|view| Duration::from_secs(view.certificate_seconds))
+                && self.problem().is_none()
                 && self.identity.is_due(lifetime)
                 && Instant::now() >= next_renewal
             {
@@ -171,8 +206,7 @@ impl CatalogWatcher {
                 }
                 next_renewal = Instant::now() + LONGEST_RENEWAL_PAUSE.min(self.identity.time_left() / 16);
             }
-            last_problem = problem;
-            tokio::time::sleep(INTERVAL).await;
+            tokio::time::sleep(if self.view().is_some() { INTERVAL } else { FIRST_INTERVAL }).await;
         }
     }
 }

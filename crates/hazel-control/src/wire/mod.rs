@@ -6,7 +6,7 @@ mod scalars;
 #[cfg(test)]
 mod tests;
 
-use hazel_catalog::View;
+use hazel_catalog::{Row, Table, View};
 use prost::Message;
 pub use refusal::{refusal_in, refuse};
 use tonic::Status;
@@ -65,6 +65,16 @@ impl<M, T: Wire<M>> Wire<Vec<M>> for Vec<T> {
 impl<M, T: Wire<M> + Ord> Wire<Vec<M>> for std::collections::BTreeSet<T> {
     fn send(self) -> Vec<M> {
         self.into_iter().map(T::send).collect()
+    }
+
+    fn receive(messages: Vec<M>) -> Result<Self, Malformed> {
+        messages.into_iter().map(T::receive).collect()
+    }
+}
+
+impl<M, T: Wire<M> + Row> Wire<Vec<M>> for Table<T> {
+    fn send(self) -> Vec<M> {
+        self.iter().cloned().map(T::send).collect()
     }
 
     fn receive(messages: Vec<M>) -> Result<Self, Malformed> {

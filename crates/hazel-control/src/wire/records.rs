@@ -3,7 +3,8 @@
 use std::fmt;
 
 use hazel_catalog::{
-    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Settings, Tenant, View, Volume,
+    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, RowChange, Settings, Tenant, View,
+    ViewUpdate, Volume,
 };
 use hazel_core::{CounterRange, KeyId, Lease};
 use hazel_hosts::HostRule;
@@ -48,6 +49,7 @@ macro_rules! records {
 
 records! {
     View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld, serial, is_recovering, is_suspended }
+    ViewUpdate { base, rest, devices, volumes }
     Trust { policy, revoked }
     Tenant { name, key, revoked, policy, limits, quota }
     Machine { name, role, key, attestation_key, revoked, address }
@@ -66,6 +68,19 @@ records! {
     Integrity { volume, last_scrub, damage }
     Health { problems, open_leases, machines, integrity }
 }
+
+macro_rules! row_changes {
+    ($($type:ident as $message:ident),*) => {$(
+        convert!(
+            RowChange<$type> as pb::$message,
+            "row",
+            |(position, row)| pb::$message { position, row: row.map(Wire::<pb::$type>::send) },
+            |it| Some((it.position, it.row.map($type::receive).transpose().ok()?))
+        );
+    )*};
+}
+
+row_changes!(Device as DeviceRow, Volume as VolumeRow);
 
 impl Wire<pb::Finding> for Finding {
     fn send(self) -> pb::Finding {

@@ -69,7 +69,7 @@ key_domain: hazel_core::KeyDomain::from_bytes(ids[0]),
             importing: strict,
             known_as: shared.then_some(VolumeId::from_bytes(ids[1])),
         };
-        let sent = View { revision, volumes: vec![volume], ..View::default() };
+        let sent = View { revision, volumes: [volume].into_iter().collect(), ..View::default() };
         let encode = |view: &View| Wire::<pb::View>::send(view.clone()).encode_to_vec();
         let decode = |bytes: &[u8]| View::receive(pb::View::decode(bytes).ok()?).ok();
         let mut bytes = encode(&sent);

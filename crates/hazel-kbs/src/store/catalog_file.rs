@@ -2,8 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use hazel_service::files;
 use nix::errno::Errno;
@@ -12,6 +13,10 @@ use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use super::MAX_CATALOG_LEN;
 use super::directory::{absent_as_none, options};
 use super::room::{self, RESERVE, Urgency};
+use crate::catalog_log::{self, End, HEADER_LEN};
+
+/// A log may be twice as long as its records, and those are longer than their JSON.
+const MAX_FILE_LEN: u64 = 8 * MAX_CATALOG_LEN;
 
 pub(super) struct CatalogFile(pub(super) PathBuf);
 
@@ -20,16 +25,50 @@ impl CatalogFile {
         self.0.with_extension("spare")
     }
 
-    /// It needs no lock.
+    /// It needs no lock, but may then meet a write half-way.
     pub(super) fn read(&self) -> io::Result<Option<Vec<u8>>> {
-        let version = |path: &Path| path.metadata().map(|it| (it.ino(), it.ctime(), it.ctime_nsec())).ok();
-        loop {
-            let (before, sealed) = (version(&self.0), files::read_secret(&self.0, MAX_CATALOG_LEN));
-            // A file that has become the spare meanwhile was being erased.
-            if version(&self.0) == before {
-                return Ok(absent_as_none(sealed)?.map(|sealed| sealed.to_vec()));
-            }
+        let (Some(file), mut bytes) = (absent_as_none(File::open(&self.0))?, Vec::new()) else {
+            return Ok(None);
+        };
+        file.take(MAX_FILE_LEN).read_to_end(&mut bytes).map(|_| Some(bytes))
+    }
+
+    /// Opens the log for writing, unless it must be replaced instead: it has been swapped for another, its last append has
+    /// not finished, or it has a second name, which belongs to a copy of the store.
+    fn open_log(&self, End { len, last_bytes }: &End) -> Option<File> {
+        let file = options().read(true).write(true).open(&self.0).ok()?;
+        let (found, mut header, mut last) =
+            (file.metadata().ok()?, [0; HEADER_LEN], vec![0; last_bytes.len()]);
+        file.read_exact_at(&mut header, 0)
+            .and(file.read_exact_at(&mut last, len - last_bytes.len() as u64))
+            .ok()?;
+        (found.nlink() == 1
+            && found.len() == *len
+            && header[..] == catalog_log::header(*len)
+            && last == *last_bytes)
+            .then_some(file)
+    }
+
+    /// Returns `false` if it must be replaced instead. That is so too on a full file system, where it keeps its reserve.
+    pub(super) fn append(&self, end: &End, entry: &[u8]) -> io::Result<bool> {
+        let (Some(file), len) = (self.open_log(end), end.len + entry.len() as u64) else { return Ok(false) };
+        let reserve = |file: &File| room::set_aside(file, len + RESERVE);
+        if self.open_spare().and_then(|spare| reserve(&spare)).and_then(|()| reserve(&file)).is_err() {
+            return Ok(false);
         }
+        file.write_all_at(entry, end.len)?;
+        file.sync_data()?;
+        // The header needs no flush of its own: a whole entry counts without it.
+        file.write_all_at(&catalog_log::header(len), 0).map(|()| true)
+    }
+
+    /// Returns `false` if it must be replaced instead.
+    pub(super) fn erase(&self, end: &End, places: &[Range<u64>]) -> io::Result<bool> {
+        let Some(file) = self.open_log(end) else { return Ok(false) };
+        places
+            .iter()
+            .try_for_each(|place| file.write_all_at(&vec![0; place.clone().count()], place.start))?;
+        file.sync_data().map(|()| true)
     }
 
     pub(super) fn replace(&self, sealed: &[u8], urgency: Urgency) -> io::Result<()> {

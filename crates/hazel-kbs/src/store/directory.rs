@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
@@ -15,8 +16,9 @@ use parking_lot::Mutex;
 use super::catalog_file::CatalogFile;
 use super::room::{self, RESERVE};
 use super::sled_leases::SledStore;
-use super::{Claim, Claimant, MAX_RECORD_LEN, Stamp, Store, StoreError, Table, Urgency};
+use super::{Appended, Claim, Claimant, MAX_RECORD_LEN, Stamp, Store, StoreError, Stored, Table, Urgency};
 use crate::LeaseStore;
+use crate::catalog_log::End;
 
 const CATALOG: &str = "catalog";
 const AUDIT: &str = "audit";
@@ -36,6 +38,11 @@ pub(super) struct Directory {
 impl Directory {
     pub(super) fn new(path: PathBuf) -> Self {
         Self { catalog: CatalogFile(path.join(CATALOG)), path, stamp: 1.into(), heartbeats: Mutex::default() }
+    }
+
+    /// Even a write that failed may have changed the catalog, so each is followed by this.
+    fn next_stamp(&self) -> Stamp {
+        Stamp::numbered(self.stamp.fetch_add(1, SeqCst) + 1)
     }
 
     /// Hands over something new, and makes its name durable.
@@ -93,9 +100,23 @@ impl Store for Directory {
         Ok(Stamp::numbered(self.stamp.load(SeqCst)))
     }
 
-    fn load(&self) -> io::Result<Option<(Stamp, Vec<u8>)>> {
+    fn load(&self) -> io::Result<Option<Stored>> {
         let stamp = self.stamp()?;
-        Ok(self.catalog.read()?.map(|sealed| (stamp, sealed)))
+        Ok(self.catalog.read()?.map(|bytes| Stored { stamp, bytes, committed: 0 }))
+    }
+
+    fn append(&self, _: Stamp, end: &End, entry: &[u8]) -> io::Result<Appended> {
+        match self.catalog.append(end, entry) {
+            Ok(false) => Ok(Appended::NeedsRewrite),
+            written => {
+                let stamp = self.next_stamp();
+                written.map(|_| Appended::Done(stamp))
+            }
+        }
+    }
+
+    fn erase(&self, _: Stamp, end: &End, places: &[Range<u64>]) -> io::Result<bool> {
+        self.catalog.erase(end, places)
     }
 
     fn replace(&self, old: Stamp, sealed: &[u8], urgency: Urgency) -> io::Result<Option<Stamp>> {
@@ -107,8 +128,7 @@ impl Store for Directory {
                 .map_err(io::Error::other),
             _ => self.catalog.replace(sealed, urgency),
         };
-        // Even a write that failed may have replaced it.
-        let stamp = Stamp::numbered(self.stamp.fetch_add(1, SeqCst) + 1);
+        let stamp = self.next_stamp();
         written?;
         // Made now, so that a backup can be noted on a full file system.
         self.subdirectory(RECEIPTS).map(|_| Some(stamp))

@@ -10,6 +10,7 @@ mod sled_leases;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use hazel_control::{AuditPage, EnvelopeError, Fingerprint, KeySourceError};
@@ -18,11 +19,13 @@ use hazel_service::LockError;
 
 pub(crate) use self::claim::{Claim, Claimant};
 pub(crate) use self::room::{Urgency, is_lack_of_space};
+use crate::catalog_log::End;
 use crate::config::StoreKind;
 use crate::{Config, LeaseStore};
 
 const WAY_BACK: &str = "`hazelctl restore` brings the keys back from a backup";
-pub(crate) const MAX_CATALOG_LEN: usize = 96 << 20;
+/// As JSON.
+pub(crate) const MAX_CATALOG_LEN: u64 = 96 << 20;
 /// No disk tears a write this short.
 pub(crate) const MAX_RECORD_LEN: usize = 512;
 
@@ -86,6 +89,27 @@ pub(crate) struct Stamp {
     number: i64,
     /// A cluster that was put back from a copy uses its numbers again, so there each catalog has a random name too.
     name: u128,
+    /// In a cluster, the random name of the log, which only a rewrite changes, and its length.
+    log: u128,
+    len: u64,
+}
+
+/// The catalog's log, as a store has it.
+pub(crate) struct Stored {
+    /// It is no newer than the bytes.
+    pub(crate) stamp: Stamp,
+    pub(crate) bytes: Vec<u8>,
+    /// How many bytes the store itself knows to be whole.
+    pub(crate) committed: u64,
+}
+
+/// What became of an entry for the catalog's log.
+pub(crate) enum Appended {
+    Done(Stamp),
+    /// The log has another stamp by now. It may have taken the entry all the same.
+    Outdated,
+    /// The store can take this change only as a new log.
+    NeedsRewrite,
 }
 
 impl Stamp {
@@ -93,7 +117,7 @@ impl Stamp {
     pub(crate) const NONE: Self = Self::numbered(0);
 
     const fn numbered(number: i64) -> Self {
-        Self { number, name: 0 }
+        Self { number, name: 0, log: 0, len: 0 }
     }
 }
 
@@ -140,9 +164,21 @@ pub(crate) trait Store: Send + Sync {
     fn stamp(&self) -> io::Result<Stamp>;
 
     /// The newest catalog, if there is one.
-    fn load(&self) -> io::Result<Option<(Stamp, Vec<u8>)>>;
+    fn load(&self) -> io::Result<Option<Stored>>;
 
-    /// Replaces the catalog, unless that no longer has this stamp. It may say so and have replaced it all the same.
+    /// What other brokers have added, by the stamp `new` at least, to the log of `len` bytes that had the stamp `known`.
+    /// It is absent if that log has been replaced.
+    fn load_added(&self, _known: Stamp, _new: Stamp, _len: u64) -> io::Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
+    /// Adds an entry to the log that has this stamp and this end.
+    fn append(&self, old: Stamp, end: &End, entry: &[u8]) -> io::Result<Appended>;
+
+    /// Overwrites parts of that log with zeroes. Returns `false` if only a new log would do away with them.
+    fn erase(&self, stamp: Stamp, end: &End, places: &[Range<u64>]) -> io::Result<bool>;
+
+    /// Replaces the catalog's log, unless that no longer has this stamp. It may say so and have replaced it all the same.
     fn replace(&self, old: Stamp, sealed: &[u8], urgency: Urgency) -> io::Result<Option<Stamp>>;
 
     /// Moves the catalog out of the way, and says where it went.

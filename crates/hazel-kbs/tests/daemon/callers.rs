@@ -129,6 +129,6 @@ fn a_revoked_tenant_is_denied_on_its_open_connection_and_its_gateway_gets_no_key
         assert_denied(broker.certify(identity.public_key()), words);
     }
     assert_refused(gateway.volume_keys(volume), "is attached to machine");
-    assert_eq!(block_on(gateway.view()).unwrap().volumes, []);
+    assert_eq!(block_on(gateway.view()).unwrap().volumes.first(), None);
     assert_eq!(served.audited_refusal(words)["name"], "tenant");
 }

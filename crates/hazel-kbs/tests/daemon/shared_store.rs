@@ -10,7 +10,7 @@ use hazel_control::{Broker, BrokerError, Role};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_service::Address;
 
-use crate::deployment::{Deployment, copy_over, create_volume, name};
+use crate::deployment::{Deployment, attach, copy_over, create_volume, name};
 use crate::etcd::Cluster;
 use crate::process::Process;
 use crate::served::assert_denied;
@@ -76,8 +76,65 @@ fn a_deletion_that_races_with_another_change_leaves_no_second_catalog() {
             let grown = block_on(tenants[1].apply([Change::GrowVolume { volume, size: 1 << 40 }]));
             assert!(matches!(grown, Ok(()) | Err(BrokerError::Refused(_))), "{grown:?}");
         });
-        assert_eq!(cluster.range("catalog/", "catalog0", 0).unwrap().len(), 1);
+        let pieces = cluster.range("catalog/", "catalog0", 0).unwrap();
+        assert_eq!(BTreeSet::from_iter(pieces.iter().map(|piece| piece.key.split('/').nth(1))).len(), 1);
     }
+}
+
+#[test]
+fn a_change_writes_only_its_own_records_and_a_deleted_key_is_erased() {
+    let pair = Pair::start();
+    let ([first, second], cluster) =
+        (pair.clients(Role::Tenant), Client::new(&pair.cluster.config()).unwrap());
+    let ids = [(); 200].map(|()| VolumeId::random());
+    block_on(first.apply(ids.map(|id| create_volume(id, &id.to_string())))).unwrap();
+    let log = || {
+        cluster
+            .range("catalog/", "catalog0", 0)
+            .unwrap()
+            .into_iter()
+            .flat_map(|it| it.value)
+            .collect::<Vec<_>>()
+    };
+    let before = log();
+    block_on(second.apply([Change::DeleteVolume { volume: ids[0] }])).unwrap();
+    let after = log();
+    assert!(
+        (1..8192).contains(&(after.len() - before.len())),
+        "{} bytes, then {}",
+        before.len(),
+        after.len()
+    );
+    let changed: Vec<_> = before.iter().zip(&after).filter(|(old, new)| old != new).collect();
+    assert!((100..400).contains(&changed.len()) && changed.iter().all(|(_, new)| **new == 0), "{changed:?}");
+    assert_eq!(volumes(&first).len(), 200);
+}
+
+#[test]
+fn a_gateway_hears_through_any_broker_of_its_own_changes_and_gets_only_those() {
+    let pair = Pair::start();
+    let ([tenant, _], [_, gateway]) = (pair.clients(Role::Tenant), pair.clients(Role::Local));
+    let known = block_on(gateway.view_update(None)).unwrap().unwrap().apply_to(None).unwrap();
+    let [other, own] = [(); 2].map(|()| VolumeId::random());
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| {
+            block_on(gateway.await_change(known.revision)).unwrap();
+            block_on(gateway.view_update(Some(known.revision))).unwrap().unwrap()
+        });
+        block_on(tenant.apply([create_volume(other, "other")])).unwrap();
+        // Long enough for the second broker to have seen that.
+        thread::sleep(std::time::Duration::from_millis(1500));
+        block_on(
+            tenant.apply([create_volume(own, "own"), attach(own, &pair.deployment.identity(Role::Local))]),
+        )
+        .unwrap();
+        let update = waiting.join().unwrap();
+        assert_eq!(
+            Vec::from_iter(update.volumes.iter().map(|(_, row)| row.as_ref().map(|it| it.id))),
+            [Some(own)]
+        );
+        assert_eq!(update.apply_to(Some(&known)), block_on(gateway.view()).ok());
+    });
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn neither_another_tenant_nor_its_gateway_attaches_a_volume_or_gets_its_keys() {
             assert_refused(author.apply([Change::Attach { volume, attachment, takeover }]), NOT_ITS_OWN);
         }
         assert_refused(
-            author.apply([Change::Detach { volume, attachment: before[0].attachments[0].id }]),
+            author.apply([Change::Detach { volume, attachment: before.first().unwrap().attachments[0].id }]),
             NOT_ITS_OWN,
         );
     }
@@ -82,8 +82,13 @@ fn only_its_tenant_changes_a_volumes_hosts_and_only_its_gateway_sees_them_too() 
         }
     }
     for (broker, sees) in [(tenant, true), (local, true), (remote, false), (admin, false), (other, false)] {
-        let rules =
-            block_on(broker.view()).unwrap().volumes.into_iter().flat_map(|it| it.hosts.into_values());
+        let rules = block_on(broker.view())
+            .unwrap()
+            .volumes
+            .iter()
+            .flat_map(|it| it.hosts.values().cloned())
+            .collect::<Vec<_>>()
+            .into_iter();
         assert!(rules.eq(sees.then(|| rule.clone())));
     }
     assert!(matches!(&served.audited("host_changed")[..], [record] if !record.to_string().contains("DHHC")));

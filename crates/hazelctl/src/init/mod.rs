@@ -181,7 +181,7 @@ impl Plan<'_> {
         server.apply([Change::AddDevice { id: device, name: None }, Change::Advertise { address }]).await?;
         let (anchor, secret) = (dir.join(&self.remote.anchor), server.anchor_secret(device).await?);
         let disk = disk.provision(&anchor, &remote, device, secret, self.size.bytes())?;
-        let disks = server.view().await?.devices.into_iter().map(|device| device.name).collect();
+        let disks = server.view().await?.devices.iter().map(|device| device.name.clone()).collect();
 
         if let Some(kbs) = &self.kbs {
             made.config(dir.join(KBS_CONFIG), kbs)?;

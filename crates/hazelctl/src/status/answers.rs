@@ -96,7 +96,7 @@ impl Answers {
         let mut served =
             self.server.iter().flatten().flat_map(|status| status.disks.clone()).collect::<Vec<_>>();
         let mut disks = Vec::new();
-        for device in &view.devices {
+        for device in view.devices.iter() {
             let (id, is_here, promised) =
                 (device.id.to_string(), Some(device.server) == self.server_key, view.provisioned(device.id));
             let mut disk = match served.extract_if(.., |disk| disk.id == id).next() {
@@ -138,7 +138,7 @@ impl Answers {
         let served = self.gateway.iter().flatten().flat_map(|status| &status.volumes);
         let mut served: BTreeMap<_, _> = served.map(|status| (status.id.clone(), status.clone())).collect();
         let mut volumes = Vec::new();
-        for listed in &view.volumes {
+        for listed in view.volumes.iter() {
             let mut volume = Volume {
                 needs_backup: unsaved.map(|it| it.contains(&listed.id)),
                 ..Volume::listed(listed, view)

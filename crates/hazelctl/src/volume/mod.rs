@@ -204,7 +204,7 @@ async fn show(target: &Target, name: &Name) -> Result<(), Failure> {
             .map_err(|_| failure)?,
         Ok(volume) => volume,
     };
-    session.view.volumes = vec![volume];
+    session.view.volumes = [volume].into_iter().collect();
     for volume in Status::of(target, &session).await?.volumes {
         if output::is_json() { output::print_json(&volume)? } else { say(volume.details()) }
     }

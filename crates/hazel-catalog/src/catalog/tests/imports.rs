@@ -33,7 +33,7 @@ fn a_finished_import_has_its_own_keys_and_all_else_of_the_volume_that_it_replace
                 known_as: Some(BOBS),
                 ..first.clone()
             };
-            assert_eq!(catalog.volumes[1..], [expected]);
+            assert_eq!(Vec::from_iter(catalog.volumes.iter().skip(1)), [&expected]);
             assert!(
                 catalog.keys_of(new) == keys && !catalog.salts.contains_key(&old) && catalog.is_deleted(old)
             );

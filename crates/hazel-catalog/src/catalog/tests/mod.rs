@@ -21,7 +21,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::*;
-use crate::{Attachment, Change, KeyState, Limits, Placement, Settings, View};
+use crate::{Attachment, Change, KeyState, Limits, Placement, Settings, View, ViewUpdate};
 
 const DISKS: [DeviceId; 2] = [DeviceId::from_bytes([1; 16]), DeviceId::from_bytes([2; 16])];
 /// On the first disk, and not attached.
@@ -163,6 +163,10 @@ impl Catalog {
 
     fn attachment(&self, volume: VolumeId, gateway: &str) -> u64 {
         self.volume(volume).attachment_to(key(gateway)).unwrap().id
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).unwrap()
     }
 
     fn stores(&self, secret: &impl Serialize) -> bool {

@@ -78,7 +78,7 @@ impl Site {
 
     fn show(&mut self, device: DeviceId) {
         let (key, now) = (self.catalog.label_key(), self.tick());
-        let head = Head::open(&key, device, &self.labels[&device]).unwrap();
+        let head = Head::open(&key, device, &self.labels[&device].head).unwrap();
         let body = head.open_body(&key, &self.labels[&device]).unwrap();
         let held: Vec<_> = body.records.volumes.iter().map(|volume| volume.id).collect();
         let news = self.catalog.is_news(device, head.edition).then_some((head.edition, body));
@@ -167,13 +167,13 @@ fn only_a_backup_from_before_a_label_that_is_not_retired_opens_its_keys() {
     let good = site.backup();
     site.must("alice", create(NEW, "new", &["disk0"]));
     let (label, key) = (site.labels[&DISKS[0]].clone(), site.catalog.label_key());
-    let body = Head::open(&key, DISKS[0], &label).unwrap().open_body(&key, &label).unwrap();
+    let body = Head::open(&key, DISKS[0], &label.head).unwrap().open_body(&key, &label).unwrap();
     let opened =
         [retired, good, site.backup()].map(|(_, key)| body.keys[0].open(&key).map(|keys| keys.len()));
     assert_eq!(opened, [None, Some(2), None]);
 
-    assert!(Head::open(&key, DISKS[1], &label).is_none(), "it passes for another disk's");
-    assert!(Head::open(&site.catalog.anchor_secret(DISKS[0]), DISKS[0], &label).is_none());
+    assert!(Head::open(&key, DISKS[1], &label.head).is_none(), "it passes for another disk's");
+    assert!(Head::open(&site.catalog.anchor_secret(DISKS[0]), DISKS[0], &label.head).is_none());
     let forged = site.recipients.receipts(&site.catalog.anchor_secret(DISKS[0]));
     assert_eq!(Recipients::from_receipts(&key, &forged), Recipients::default());
 }

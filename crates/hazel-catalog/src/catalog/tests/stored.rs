@@ -26,7 +26,7 @@ fn the_stored_form_and_its_keys_are_fixed() {
 fn keys_stay_the_same_wherever_a_volume_lies() {
     let mut catalog = Catalog::decode(stored().as_bytes()).unwrap();
     let keys = catalog.keys_of(ALICES).unwrap();
-    catalog.volumes[0].placement = Placement::on(DISKS[0]);
+    catalog.volumes.get_mut(&ALICES).unwrap().placement = Placement::on(DISKS[0]);
     assert_eq!(Catalog::decode(&catalog.encode()).unwrap().keys_of(ALICES), Some(keys));
 }
 

@@ -86,7 +86,7 @@ fn neither_a_tenant_nor_a_disk_has_too_many_volumes() {
     let model = catalog.volume(ALICES).clone();
     let copy =
         |number| Volume { id: VolumeId::random(), name: name(&format!("copy{number}")), ..model.clone() };
-    catalog.volumes.extend((2..MAX_VOLUMES).map(copy));
+    (2..MAX_VOLUMES).for_each(|number| catalog.volumes.insert(copy(number)));
     catalog.must("alice", create(VolumeId::random(), "last", &["disk0"]));
     catalog.must_not("alice", create(NEW, "new", &["disk1"]), "which is the limit");
     catalog.must_not("bob", create(NEW, "new", &["disk0"]), "all the volumes it can");
