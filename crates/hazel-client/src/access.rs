@@ -5,6 +5,7 @@ use hazel_control::Policy;
 use hazel_core::VolumeId;
 use hazel_hosts::{HostRule, Nqn};
 use hazel_service::Failure;
+use hazel_service::OrLog;
 
 use crate::Client;
 
@@ -42,7 +43,7 @@ impl Client {
     /// The gateway may fail to apply such a change just because that shuts it out.
     async fn apply_to_machines(&mut self, change: Change) -> Result<(), Failure> {
         self.apply([change]).await?;
-        drop(self.enforce().await);
+        self.enforce().await.or_log("have the gateway apply a change");
         Ok(())
     }
 

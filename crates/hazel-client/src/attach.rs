@@ -5,6 +5,7 @@ pub use hazel_control::admin::Portal as Endpoint;
 use hazel_control::admin::{DetachRequest, OpenResponse};
 use hazel_core::VolumeId;
 use hazel_hosts::{HostRule, Nqn};
+use hazel_service::OrLog;
 use hazel_service::{Address, Failure};
 
 use crate::call::{WORK_TIME, answer};
@@ -172,7 +173,7 @@ impl Client {
         force: bool,
         then: Vec<Change>,
     ) -> Result<bool, Failure> {
-        drop(gateway.refresh().await);
+        gateway.refresh().await.or_log("refresh the gateway");
         let request = DetachRequest { volume_id: volume.id.to_string(), force, visit: None };
         let flushed = match answer(WORK_TIME, gateway.client().detach(request)).await {
             Ok(answer) => answer.flushed,
@@ -188,7 +189,7 @@ impl Client {
         stored.map_err(|failure| {
             failure.context("the volume is paused for 10 s, and its attachment stays as it was")
         })?;
-        drop(gateway.refresh().await);
+        gateway.refresh().await.or_log("refresh the gateway");
         Ok(flushed)
     }
 }

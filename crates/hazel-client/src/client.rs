@@ -17,6 +17,8 @@ pub struct Client {
     pub broker: Broker,
     /// The catalog as of its last change or [refresh](Self::refresh).
     pub view: View,
+    /// The one volume that its view is limited to, if any.
+    only_volume: Option<Name>,
     find_gateway: GatewayFinder,
 }
 
@@ -24,13 +26,25 @@ impl Client {
     /// Connects to any one of a deployment's brokers.
     pub async fn connect(brokers: &[Address], identity: &Identity) -> Result<Self, Failure> {
         identity.check_usable()?;
-        Ok(Self::over(Broker::remote(brokers, identity)?, identity).await?)
+        Ok(Self::over(Broker::remote(brokers, identity)?, identity, None).await?)
     }
 
     /// The same for a broker that is reached in another way.
-    pub async fn over(broker: Broker, identity: &Identity) -> Result<Self, BrokerError> {
-        let view = broker.view().await?;
-        Ok(Self { view, broker, identity: identity.clone(), find_gateway: Box::new(|_| Ok(None)) })
+    ///
+    /// With `only_volume`, it sees only the volumes that this name or ID may mean, however large the catalog is.
+    pub async fn over(
+        broker: Broker,
+        identity: &Identity,
+        only_volume: Option<Name>,
+    ) -> Result<Self, BrokerError> {
+        let view = broker.view_of(only_volume.as_ref()).await?;
+        Ok(Self {
+            view,
+            broker,
+            identity: identity.clone(),
+            only_volume,
+            find_gateway: Box::new(|_| Ok(None)),
+        })
     }
 
     /// Has it work with the gateway at this control address.
@@ -60,7 +74,7 @@ impl Client {
 
     /// Fetches the catalog again.
     pub async fn refresh(&mut self) -> Result<(), Failure> {
-        self.view = self.broker.view().await?;
+        self.view = self.broker.view_of(self.only_volume.as_ref()).await?;
         Ok(())
     }
 

@@ -37,7 +37,15 @@ impl Gateway {
 
     /// How it and its volumes are. A brief answer leaves out what only their disks know.
     pub async fn status(&self, is_brief: bool) -> Result<GatewayStatus, CallError> {
-        answer(STATUS_TIME, self.client().get_status(GetStatusRequest { is_brief })).await
+        self.ask_status(is_brief, None).await
+    }
+
+    async fn ask_status(
+        &self,
+        is_brief: bool,
+        volume_id: Option<String>,
+    ) -> Result<GatewayStatus, CallError> {
+        answer(STATUS_TIME, self.client().get_status(GetStatusRequest { is_brief, volume_id })).await
     }
 
     /// The same for one volume, if it has that.
@@ -47,7 +55,12 @@ impl Gateway {
         is_brief: bool,
     ) -> Result<Option<VolumeStatus>, CallError> {
         let id = volume.id.to_string();
-        Ok(self.status(is_brief).await?.volumes.into_iter().find(|status| status.id == id))
+        Ok(self
+            .ask_status(is_brief, Some(id.clone()))
+            .await?
+            .volumes
+            .into_iter()
+            .find(|status| status.id == id))
     }
 
     /// One of the hosts that are connected to a volume, if any is.
@@ -57,7 +70,7 @@ impl Gateway {
 
     /// What it has proved of itself.
     pub async fn attest(&self) -> Result<Peer, CallError> {
-        self.status(true).await?;
+        self.ask_status(true, Some(String::new())).await?;
         self.channel.peer().ok_or_else(|| CallError::Refused(Refusal::denied("it has proved no identity")))
     }
 

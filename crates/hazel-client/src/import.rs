@@ -10,6 +10,7 @@ use hazel_catalog::{Change, Name, Refusal, Volume};
 use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
 use hazel_core::{SECTOR_SIZE, VolumeId};
 use hazel_service::Failure;
+use hazel_service::OrLog;
 
 use crate::call::{WHILE_ALIVE, answer};
 use crate::volumes::attach_automatically;
@@ -56,7 +57,9 @@ impl ImportWriter {
     async fn keep_alive<T>(&self) -> T {
         loop {
             let request = KeepImportRequest { volume_id: self.volume.to_string() };
-            drop(answer(WHILE_ALIVE, self.gateway.client().keep_import(request)).await);
+            answer(WHILE_ALIVE, self.gateway.client().keep_import(request))
+                .await
+                .or_log("keep an import alive");
             tokio::time::sleep(KEEP_ALIVE_INTERVAL).await;
         }
     }
@@ -131,7 +134,7 @@ impl AttestedGateway<'_> {
 
     /// Waits until an imported volume is served, if it is attached here.
     pub async fn await_service(&self, volume: &Volume) -> Result<(), Failure> {
-        drop(self.gateway.refresh().await);
+        self.gateway.refresh().await.or_log("refresh the gateway");
         match volume.attachment_to(self.key()) {
             Some(_) => self.open(volume, false).await.map(drop),
             None => Ok(()),
@@ -197,8 +200,8 @@ impl AttestedGateway<'_> {
 
     /// Where this fails, the gateway does the same by itself soon afterwards.
     async fn abandon(&self, target: &ImportTarget, id: VolumeId, failure: Failure) -> Failure {
-        drop(self.client.broker.apply([Change::AbandonImport { volume: id }]).await);
-        drop(self.gateway.refresh().await);
+        self.client.broker.apply([Change::AbandonImport { volume: id }]).await.or_log("abandon an import");
+        self.gateway.refresh().await.or_log("refresh the gateway");
         let outcome = if matches!(target, ImportTarget::New(_)) { "not made" } else { "left as it was" };
         failure.context(format!("nothing was imported, and volume {:?} was {outcome}", target.name()))
     }

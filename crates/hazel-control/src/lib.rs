@@ -13,7 +13,7 @@ mod wire;
 pub use broker::{
     AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DamageReport,
     DiskHealth, DomainLeases, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, LabelCheck,
-    MachineHealth, Occasion, RefusalLimit, RefusedCall, VolumeHealth, Witnessed,
+    MachineHealth, Occasion, RefusalLimit, RefusedCall, Views, VolumeHealth, Witnessed,
 };
 
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};

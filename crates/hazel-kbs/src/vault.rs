@@ -150,7 +150,7 @@ impl Vault {
     /// Resolves once this broker has made or read a change after this call.
     pub(crate) fn changed(&self) -> impl Future<Output = ()> + Send + use<> {
         let mut changes = self.newest.subscribe();
-        async move { _ = changes.changed().await }
+        async move { hazel_service::changed(&mut changes).await }
     }
 
     /// Looks for other brokers' changes. A store that does not answer counts as one, so that those who wait hear of it.

@@ -14,6 +14,10 @@ use crate::wire::{self, Round};
 
 /// Carries commands to the other end. It is not trusted.
 pub trait Transport {
+    /// Waits until a command may be sent, and holds its place. A command that waited after it was signed could fall out
+    /// of the replay window.
+    async fn wait_for_room(&self, _is_flush: bool) -> impl Sized {}
+
     /// Sends a command, which expects `expected_len` bytes of data back.
     async fn submit(
         &self,
@@ -103,6 +107,7 @@ impl<T: Transport> Client<T> {
         payload: Payload<SharedBuf>,
         expected_len: usize,
     ) -> Result<Unchecked, IoError> {
+        let _place = self.transport.wait_for_room(request.opcode == wire::FLUSH).await;
         let body = Body { fields, sectors: &payload.data };
         let command = self.sender.borrow_mut().sign(request, body).map_err(|error| self.break_with(error))?;
         let completion = self.transport.submit(wire::encode(request, command), payload, expected_len).await;

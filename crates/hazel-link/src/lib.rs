@@ -1,7 +1,7 @@
 //! The hop between `hazel-local` and `hazel-remote`: NVMe over Fabrics with 64 bytes of metadata a sector, and
 //! a MAC on every command and reply. Nothing here does I/O.
 //!
-//! A session is one NVMe controller. It starts with a TLS handshake carried by Security Send and Security
+//! Each volume has a session, and those on one disk [share](QueueName) an NVMe controller. A session starts with a TLS handshake carried by Security Send and Security
 //! Receive, so it needs no second port and works over any transport. Inside that, a [`Hello`] names the volume
 //! and a [`Welcome`] answers it. Each comes with its sender's evidence. The session's secret is exported from TLS, and is good for that volume alone.
 
@@ -11,6 +11,7 @@ mod client;
 pub mod fuzz;
 mod greeting;
 mod server;
+mod sharing;
 mod tunnel;
 mod wire;
 
@@ -18,11 +19,14 @@ pub use client::{Broken, Client, Transport};
 pub use greeting::{Hello, Hosts, Resume, SessionRefusal, VolumeFacts, Welcome, WriterName};
 use hazel_nvmf::{Nqn, Uuid};
 pub use server::{Server, Violation};
+pub use sharing::{
+    HANDSHAKES, QUEUES_PER_THREAD, QueueName, SESSION_DEPTH, SHARED_QUEUE_DEPTH, SessionNumber,
+};
 pub use tunnel::{ClientTunnel, Greeting, ServerTunnel, TunnelError};
 pub use wire::{METADATA_SIZE, Round, is_flush, round_of};
 
-/// The SECP field of the commands that carry the handshake: the first of the vendor-specific values.
-pub const SECURITY_PROTOCOL: u8 = 0xF0;
+/// The SECP field of the commands that carry the handshake. It is a vendor-specific value, and another one means another release.
+pub const SECURITY_PROTOCOL: u8 = 0xF1;
 /// The most that one of those commands carries.
 pub const SECURITY_CHUNK: usize = 8192;
 

@@ -166,6 +166,11 @@ impl ServerTunnel {
         secret(&self.0)
     }
 
+    /// Whether the hello has come, and nothing waits to be sent.
+    pub fn is_finished(&self) -> bool {
+        self.1.is_complete && !self.0.wants_write()
+    }
+
     /// Up to `max_len` of the bytes that wait to be sent.
     pub fn take_output(&mut self, max_len: usize) -> Result<Vec<u8>, TunnelError> {
         take_output(&mut self.0, max_len)

@@ -2,6 +2,7 @@
 //!
 //! | Dwords | Holds |
 //! |---|---|
+//! | 1 | The [session and its queue](crate::QueueName) |
 //! | 2-3 | The counter |
 //! | 4-5 and 14-15 | The MAC |
 //! | 10-11 | The first sector |

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures_lite::future::or;
 use futures_util::future::join_all;
 use hazel_catalog::Refusal;
 use hazel_control::admin::{
@@ -16,6 +17,7 @@ use hazel_control::admin::{
 use hazel_control::{Caller, Role, refuse};
 use hazel_core::{Inspect, IoError, SealedDevice};
 use hazel_service::Code;
+use hazel_service::OrLog;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
@@ -43,9 +45,13 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             && tenant.is_some_and(|tenant| tenant.key == peer.key() && !tenant.revoked)
     }
 
+    fn listed_as(&self, id: &str) -> Option<Arc<Entry<D>>> {
+        self.entries.lock().get(&id.parse().ok()?).cloned()
+    }
+
     /// Another tenant's volume looks like one that is not there.
     fn entry(&self, caller: &Caller, id: &str, operators_too: bool) -> Result<Arc<Entry<D>>, Status> {
-        let entry = id.parse().ok().and_then(|id| self.entries.lock().get(&id).cloned());
+        let entry = self.listed_as(id);
         let is_allowed = |entry: &Entry<D>| {
             self.owns(caller, entry) || operators_too && admin::is_operator(&self.watcher, caller)
         };
@@ -111,7 +117,7 @@ async fn until_served<D>(entry: &Entry<D>) -> Result<(), Status> {
             };
             return Err(refuse(Refusal { code, message: problem.to_string() }));
         }
-        let _ = timeout(POLL_INTERVAL, entry.until(|entry| entry.problem().as_ref() != Some(&problem))).await;
+        or(entry.until(|entry| entry.problem().as_ref() != Some(&problem)), sleep(POLL_INTERVAL)).await;
     }
     Ok(())
 }
@@ -121,8 +127,12 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GatewayStatus> {
         let caller = admin::caller(&request)?;
         let is_operator = admin::is_operator(&self.watcher, caller);
-        let mut status =
-            self.status(request.get_ref().is_brief, |entry| is_operator || self.owns(caller, entry)).await;
+        let entries = match &request.get_ref().volume_id {
+            Some(id) => self.listed_as(id).into_iter().collect(),
+            None => self.all(),
+        };
+        let shown = entries.into_iter().filter(|entry| is_operator || self.owns(caller, entry));
+        let mut status = self.status(request.get_ref().is_brief, shown.collect()).await;
         status.withheld.retain(|_| is_operator);
         Ok(Response::new(status))
     }
@@ -155,7 +165,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         if entry.stop.is_requested() {
             entry.until(Entry::is_gone).await;
             self.entries.lock().retain(|_, other| !Arc::ptr_eq(other, &entry));
-            self.conform();
+            self.reconcile();
             entry = self.entry(caller, id, false)?;
         }
         entry.accepts_loss.fetch_or(accept_loss, Ordering::SeqCst);
@@ -196,13 +206,12 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         if offset == 0 {
             common.findings.begin_scrub();
         }
-        let step = self
-            .on_worker(&entry, async move |handle| handle.device.scrub(offset, journal_searches).await)
-            .await?;
+        let step =
+            self.on_worker(&entry, async move |handle| handle.scrub(offset, journal_searches).await).await?;
         common.findings.add_step(offset, &step);
         // A status that follows the scrub should show its result. A broker that is away gets that later.
         if step.next_offset.is_none() && self.watcher.problem().is_none() {
-            drop(timeout(REPORT_TIME, common.findings.delivered()).await);
+            timeout(REPORT_TIME, common.findings.delivered()).await.or_log("report a scrub's result in time");
         }
         Ok(Response::new(step))
     }

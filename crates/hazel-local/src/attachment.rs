@@ -10,19 +10,20 @@ use futures_lite::future::{or, zip};
 use futures_util::future::{join_all, try_join_all};
 use hazel_catalog::{Change, Volume};
 use hazel_control::BrokerError;
-use hazel_core::{BlockDevice, Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys};
+use hazel_core::{Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys};
 use hazel_link::{Hosts, VolumeFacts};
 use hazel_nvmf::target::{Namespace, Presentation};
+use hazel_service::OrLog;
 use hazel_service::{BootId, Causes, Failure, WorkerClock};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::cipher::Ciphers;
-use crate::colocated::ColocatedServices;
 use crate::custody::hand_back;
 use crate::handle::{SharedState, VolumeHandle};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
+use crate::policy::PolicyCheck;
 use crate::striped::Striped;
 use crate::volumes::{Entry, Phase, Served, Stack, Volumes};
 use crate::{Connector, FIRST_VOLUME, LeasePool, Problem, Sealing, Secrets, export};
@@ -62,10 +63,10 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
 
     pub(crate) async fn run(&self, entry: Arc<Entry<C::Device>>) {
         let (volume, mut key_revision) = (entry.volume(), 0);
-        let colocated = ColocatedServices {
-            peers: self.connector.colocated(),
-            watcher: &self.volumes.watcher,
-            volume: &volume,
+        let colocated = PolicyCheck {
+            watcher: self.volumes.watcher.clone(),
+            tenant: volume.tenant.clone(),
+            peers: self.connector.colocated().into(),
         };
         let serving = async {
             match self.start(&entry, &volume, &mut key_revision).await {
@@ -90,7 +91,9 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         };
         let running = async {
             colocated
-                .accepted(|cause| drop(entry.phase.send_replace(Phase::Waiting(Problem::Waiting(cause)))))
+                .accepted(&volume.name, |cause| {
+                    drop(entry.phase.send_replace(Phase::Waiting(Problem::Waiting(cause))))
+                })
                 .await;
             or(colocated.refused(), serving).await;
         };
@@ -98,7 +101,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         let flushed = self.take_down(&entry, &volume).await;
         tracing::info!(volume = ?volume.name, flushed, "stopped serving it, and erased its keys");
         entry.phase.send_replace(Phase::Gone { flushed });
-        self.volumes.conform();
+        self.volumes.reconcile();
         let users = self.volumes.all();
         let is_used =
             |domain| users.iter().any(|it| !it.is_gone() && it.volume.borrow().key_domain == domain);
@@ -106,7 +109,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         if entry.is_held() {
             sleep(HOLD_TIME).await;
             entry.held.store(false, Ordering::SeqCst);
-            self.volumes.conform();
+            self.volumes.reconcile();
         }
     }
 
@@ -158,7 +161,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         let returns = pools
             .iter()
             .map(async |(domain, pool)| pool.close(&self.volumes.watcher.broker().leases(*domain)).await);
-        let _ = timeout(RETURN_TIME, join_all(returns)).await;
+        timeout(RETURN_TIME, join_all(returns)).await.or_log("return unused leases in time");
     }
 
     async fn start(
@@ -271,7 +274,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             is_flushed = volume.settings.strict && (is_flushed || self.volumes.flush(served).await);
             let flush = (is_flushed == volume.settings.strict).then_some(());
             match keys.and(growth).and(flush.ok_or_else(|| Failure::new("it cannot be flushed"))) {
-                Ok(()) => drop(changes.changed().await),
+                Ok(()) => hazel_service::changed(&mut changes).await,
                 Err(failure) => {
                     let cause = failure.to_string();
                     if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
@@ -312,7 +315,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             }
             secrets.replace(Some(keys));
             *held = revision;
-            self.on_each_worker(&served.stack, |stack| drop(stack.get().device.ring())).await;
+            self.on_each_worker(&served.stack, |stack| stack.get().refresh_keys()).await;
             secrets.hold_back(false);
         }
         if volume.keys.is_rotating()
@@ -334,8 +337,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             return Ok(());
         }
         let stack = served.stack.clone();
-        let usage = self.volumes.workers[0]
-            .spawn(async move || stack.get().device.device.ask::<Usage>(Query::Usage).await);
+        let usage = self.volumes.workers[0].spawn(async move || stack.get().ask::<Usage>(Query::Usage).await);
         if usage.await??.sectors.get() < volume.sectors_per_device() {
             return Err(Failure::new("its disks have not made room yet"));
         }
@@ -375,8 +377,10 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                     .for_each(|keys| self.volumes.custody.lock().keep_if_in_doubt(&view, volume.id, keys));
                 secrets.replace(None);
             }
-            self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|handle| handle.device.ring())))
-                .await;
+            self.on_each_worker(&served.stack, |stack| {
+                stack.take().iter().for_each(|handle| handle.refresh_keys())
+            })
+            .await;
         }
         if !is_drained {
             drained.await;
@@ -389,6 +393,6 @@ impl<D: hazel_core::SealedDevice + Inspect + 'static> Volumes<D> {
     /// Whether a flush has succeeded.
     pub(crate) async fn flush(&self, served: &Served<D>) -> bool {
         let stack = served.stack.clone();
-        matches!(self.workers[0].spawn(async move || stack.get().device.flush().await).await, Ok(Ok(())))
+        matches!(self.workers[0].spawn(async move || stack.get().flush_at_once().await).await, Ok(Ok(())))
     }
 }

@@ -142,7 +142,7 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
             (ExportResponse { next_offset: Some(offset), ..ExportResponse::default() }, 0);
         for _ in 0..MAX_SETS {
             let Some(offset) = answer.next_offset.filter(|_| bytes < STEP_BYTES) else { break };
-            let set: SetReport = self.device.device.ask(Query::NextSet(offset / SECTOR)).await?;
+            let set: SetReport = self.ask(Query::NextSet(offset / SECTOR)).await?;
             answer.next_offset = set.end().map(|end| end * SECTOR);
             for run in set.written_runs() {
                 bytes += (run.end - run.start) * SECTOR;

@@ -1,21 +1,20 @@
 //! The gateway as a daemon of its own.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_catalog::Volume;
 use hazel_control::{Broker, CatalogWatcher, Identity, Role};
-use hazel_core::{DeviceId, random_bytes};
+use hazel_core::random_bytes;
 use hazel_link::{Hosts, VolumeFacts, WriterName};
-use hazel_nvmf::host;
+
 use hazel_rt::Worker;
 use hazel_service::{Failure, Shutdown, WorkerClock};
 
-use crate::dial::{NvmeDialer, Turns};
+use crate::link::{Connections, NvmeDialer, SessionTicket};
 use crate::log_files::LogFiles;
+use crate::per_thread::PerThread;
 use crate::ports::transport_of;
 use crate::{Config, Connected, Connector, Ports, Problem, ResendBudget, Resending, Uplink, VolumeFailure};
 
@@ -38,7 +37,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         config,
         watcher: watcher.clone(),
         thread: Worker::start("hazel-link")?,
-        turns: RefCell::default(),
+        connections: PerThread::new(Connections::default).into(),
         budget: Arc::new(ResendBudget::new(hazel_service::plaintext_budget(
             usize::try_from(config.resend_budget.bytes()).unwrap_or(usize::MAX),
         ))),
@@ -52,12 +51,13 @@ struct Network<'a> {
     watcher: Arc<CatalogWatcher>,
     /// Handshakes and resends run here, so that they never hold up a tenant's keep-alives.
     thread: Worker,
-    turns: RefCell<BTreeMap<DeviceId, Turns>>,
+    /// Only that thread has any.
+    connections: Arc<PerThread<Connections>>,
     budget: Arc<ResendBudget>,
     files: LogFiles,
 }
 
-struct CloseOnDrop(Arc<Uplink<host::Ticket>>);
+struct CloseOnDrop(Arc<Uplink<SessionTicket>>);
 
 impl CloseOnDrop {
     fn problem(&self) -> Option<Problem> {
@@ -72,7 +72,7 @@ impl Drop for CloseOnDrop {
 }
 
 impl Connector for Network<'_> {
-    type Device = Resending<host::Ticket, WorkerClock>;
+    type Device = Resending<SessionTicket, WorkerClock>;
 
     async fn connect(
         &self,
@@ -91,16 +91,19 @@ impl Connector for Network<'_> {
         }
         let is_shared = volume.attachment_to(self.watcher.key()).is_some_and(|attachment| attachment.shared);
         let uplink = Arc::new(if is_shared { uplink.shared() } else { uplink });
-        let turns = self.turns.borrow_mut().entry(device).or_default().clone();
-        let dialer =
-            NvmeDialer { watcher: self.watcher.clone(), configured: config.remote.clone(), device, turns };
+        let (watcher, configured, connections) =
+            (self.watcher.clone(), config.remote.clone(), self.connections.clone());
         let (maintained, name, guard) = (uplink.clone(), volume.name.clone(), CloseOnDrop(uplink.clone()));
         let released = Shutdown::new();
         let release = released.clone();
         drop(self.thread.handle().spawn(async move || {
-let failure = maintained.maintain(&dialer, &file, &WorkerClock).await;
-if failure != VolumeFailure::Closed { tracing::error!(volume = ?name, "the volume has failed, and serves nothing until `hazelctl attach` or a restart: {failure}"); }
-release.request(); }));
+    let dialer = NvmeDialer { watcher, configured, device, connections: connections.get() };
+    let failure = maintained.maintain(&dialer, &file, &WorkerClock).await;
+    if failure != VolumeFailure::Closed {
+        tracing::error!(volume = ?name, "the volume has failed, and serves nothing until `hazelctl attach` or a restart: {failure}");
+    }
+    release.request();
+}));
         loop {
             let failure = match tokio::time::timeout(PROGRESS_INTERVAL, uplink.connected()).await {
                 Ok(Ok(())) => break,

@@ -99,7 +99,10 @@ impl Findings {
 
     /// Waits until the broker has all that was found.
     pub(crate) async fn delivered(&self) {
-        drop(self.0.subscribe().wait_for(|state| state.unsent.is_empty()).await);
+        let mut states = self.0.subscribe();
+        while !states.borrow_and_update().unsent.is_empty() {
+            hazel_service::changed(&mut states).await;
+        }
     }
 
     /// Tells the broker of each finding, for ever. It needs a tokio runtime.
@@ -107,7 +110,7 @@ impl Findings {
         let mut states = self.0.subscribe();
         loop {
             let Some(finding) = states.borrow_and_update().unsent.first().cloned() else {
-                drop(states.changed().await);
+                hazel_service::changed(&mut states).await;
                 continue;
             };
             let outcome = broker.report_finding(volume, finding.clone()).await;

@@ -11,6 +11,7 @@ use hazel_control::{CatalogWatcher, monitor};
 use hazel_core::{Inspect, SealedDevice};
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Limits, Target};
+use hazel_service::OrLog;
 use hazel_service::{Failure, Shutdown, VmGeneration, announce};
 use tokio::time::timeout;
 
@@ -53,7 +54,7 @@ pub async fn serve<C: Connector>(
         endpoints: Default::default(),
         entries: Default::default(),
         custody: Default::default(),
-        is_suspended: false.into(),
+        in_force: Default::default(),
         arrivals,
     });
     let broker = watcher.broker().clone();
@@ -89,14 +90,14 @@ pub async fn serve<C: Connector>(
         let conforming = async {
             let mut withheld = Vec::new();
             loop {
-                let view = views.borrow_and_update().clone().unwrap_or_default();
+                let view = views.current().unwrap_or_default();
                 volumes.conform();
                 view.withheld
                     .iter()
                     .filter(|cause| !withheld.contains(*cause))
                     .for_each(|cause| tracing::error!(?cause, "a volume is not served"));
                 withheld.clone_from(&view.withheld);
-                drop(views.changed().await);
+                views.next().await;
             }
         };
         let living = async {
@@ -127,14 +128,18 @@ pub async fn serve<C: Connector>(
     let reporting = monitor::serve(metrics.as_ref(), async || volumes.report().await);
     let outcome = or(watching, or(or(answering, reporting), serving)).await;
 
-    let _ = timeout(DRAIN_TIME, zip(volumes.target.shutdown(), volumes.nbd.shutdown())).await;
+    timeout(DRAIN_TIME, zip(volumes.target.shutdown(), volumes.nbd.shutdown()))
+        .await
+        .or_log("finish the commands in flight");
     let served: Vec<_> = volumes.all().iter().filter_map(|entry| entry.served().ok()).collect();
     let flushed = timeout(FLUSH_TIME, join_all(served.iter().map(|served| volumes.flush(served)))).await;
     if !flushed.is_ok_and(|outcomes| outcomes.into_iter().all(|flushed| flushed)) {
         tracing::warn!(
             "stopping without a last flush: start this gateway again before any other gets its volumes"
         );
-        let _ = timeout(SAVE_TIME, join_all(served.iter().map(|served| served.disconnect()))).await;
+        if timeout(SAVE_TIME, join_all(served.iter().map(|served| served.disconnect()))).await.is_err() {
+            tracing::error!("stopping before all unflushed writes are saved");
+        }
     }
     runner.return_leases(|_| true).await;
     outcome
@@ -148,7 +153,7 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
             entries.iter().map(|it| Box::pin(it.until(|it| !it.is_waiting()))),
         );
         // A volume that is made meanwhile counts too.
-        drop(timeout(STRAGGLER_TIME, settled).await);
+        timeout(STRAGGLER_TIME, settled).await.or_log("serve any volume yet");
         entries = volumes.all();
     }
     let mut settling: futures_util::stream::FuturesUnordered<_> =

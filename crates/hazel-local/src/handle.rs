@@ -8,7 +8,9 @@ use std::time::Instant;
 use hazel_buf::Buf;
 use hazel_catalog::{Name, Volume};
 use hazel_control::admin::RefusedRead;
+use hazel_control::admin::ScrubResponse;
 use hazel_core::{Asker, BlockDevice, FailFast, IoError, SECTOR_SIZE, SealedDevice, random_bytes};
+use hazel_core::{Inspect, Query, Usage};
 use hazel_rt::serve::{Rates, Throttle, Turn};
 use hazel_service::{RateLimit, Shutdown};
 use parking_lot::Mutex;
@@ -119,6 +121,36 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
             hazel_rt::sleep_until(turn.retry_time(now).unwrap_or(now)).await;
         }
         Err(IoError::VolumeFailed)
+    }
+}
+
+/// The gateway's own requests. They pass the volume's limits, and are not counted.
+impl<D: SealedDevice> VolumeHandle<Plain<D>> {
+    pub(crate) async fn flush_at_once(&self) -> Result<(), IoError> {
+        self.device.flush().await
+    }
+
+    /// Drops this thread's copies of keys that were replaced or erased.
+    pub(crate) fn refresh_keys(&self) {
+        self.device.refresh_keys();
+    }
+}
+
+impl<D: SealedDevice + Inspect> Inspect for VolumeHandle<Plain<D>> {
+    fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
+        self.device.inspect(query)
+    }
+}
+
+impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
+    /// Whether a request would get an answer now, which for a volume that has failed is an error.
+    pub(crate) async fn is_available(&self) -> bool {
+        !self.device.lacks_counters()
+            && !matches!(self.ask::<Usage>(Query::Usage).await, Err(IoError::Unavailable))
+    }
+
+    pub(crate) async fn scrub(&self, offset: u64, journal_searches: u32) -> Result<ScrubResponse, IoError> {
+        self.device.scrub(offset, journal_searches).await
     }
 }
 

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use hazel_control::{CatalogWatcher, Envelope, IdentityConfig};
 use hazel_core::{DeviceId, Key, VolumeId};
+use hazel_service::OrLog;
 use hazel_service::{Failure, files};
 
 use crate::{LogStorage, Saved};
@@ -37,7 +38,7 @@ impl LogFiles {
     pub(crate) async fn tidy<T>(&self, watcher: &CatalogWatcher) -> T {
         let (mut views, mut history) = (watcher.subscribe(), crate::custody::History::default());
         loop {
-            drop(views.changed().await);
+            views.next().await;
             // An old catalog may not know an attachment, and a broker that denies this gateway shows none.
             let Some(view) = watcher.view().filter(|view| !history.may_be_old(view) && view.serial > 0)
             else {
@@ -54,7 +55,7 @@ impl LogFiles {
                         && view.withheld.is_empty()
                         && matches!(file.read(), Ok(Some(saved)) if !saved.went_back())
                     {
-                        drop(file.remove());
+                        file.remove().or_log("remove a detached volume's unflushed writes");
                     }
                 }
             };

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, pending};
 use hazel_buf::Buf;
-use hazel_core::{Asker, Inspect, IoError, Query, SealedDevice, Usage};
+use hazel_core::{Asker, Inspect, IoError, SealedDevice};
 use hazel_nvmf::Status;
 use hazel_nvmf::target::{BlockQueue, BlockService, ControllerHandle};
 use hazel_rt::serve::Throttle;
@@ -27,7 +27,7 @@ const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
 pub(crate) struct NvmeService<D>(pub(crate) Stack<D>, pub(crate) Arc<SharedState>);
 
 pub(crate) struct NvmeQueue<D> {
-    tenant: Rc<VolumeHandle<Plain<D>>>,
+    handle: Rc<VolumeHandle<Plain<D>>>,
     controller: ControllerHandle,
     /// Its place after the NBD connections that were there before it, until its first change has fenced those.
     newcomer: Cell<Option<hazel_nbd::Newcomer>>,
@@ -39,7 +39,7 @@ impl<D: SealedDevice + Inspect + 'static> BlockService for NvmeService<D> {
     fn open_queue(&self, controller: &ControllerHandle) -> Result<Self::Queue, Status> {
         self.1.note_visit();
         let newcomer = self.1.nbd_fence.get().map(hazel_nbd::Fence::arrive).into();
-        Ok(NvmeQueue { tenant: self.0.get(), controller: controller.clone(), newcomer })
+        Ok(NvmeQueue { handle: self.0.get(), controller: controller.clone(), newcomer })
     }
 
     fn is_busy(&self) -> bool {
@@ -61,7 +61,7 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
     /// Its host may have come in place of an NBD connection that is half dead.
     fn note_change(&self) {
         if self.newcomer.take().is_some_and(|newcomer| newcomer.note_change() > 0) {
-            tracing::warn!(volume = ?self.tenant.common.name, "closed an NBD connection, since a newer NVMe one has written");
+            tracing::warn!(volume = ?self.handle.common.name, "closed an NBD connection, since a newer NVMe one has written");
         }
     }
 
@@ -82,22 +82,22 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
 
     /// Keeps hosts from connecting until the volume is available.
     fn stall(&self) {
-        let tenant = self.tenant.clone();
+        let handle = self.handle.clone();
         if !self.has_left() {
-            tenant.common.is_stalled.store(true, SeqCst);
+            handle.common.is_stalled.store(true, SeqCst);
         }
-        if tenant.common.is_probed.swap(true, SeqCst) {
+        if handle.common.is_probed.swap(true, SeqCst) {
             return;
         }
         hazel_rt::spawn(async move {
-            let common = &tenant.common;
+            let common = &handle.common;
             let stall = async {
                 hazel_rt::sleep(BENEFIT_OF_DOUBT).await;
                 tracing::warn!(volume = ?common.name, "it is unavailable, so hosts are told to connect again later");
                 common.is_stalled.store(true, SeqCst);
                 pending().await
             };
-            or(common.closed.requested(), or(until_available(&tenant.device), stall)).await;
+            or(common.closed.requested(), or(until_available(&handle), stall)).await;
             // In this order, or a stall that began in between would have nobody to end it.
             common.is_probed.store(false, SeqCst);
             common.is_stalled.store(false, SeqCst);
@@ -106,38 +106,35 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
     }
 }
 
-/// Resolves once requests would get an answer, which for a volume that has failed is an error.
-async fn until_available<D: SealedDevice + Inspect>(volume: &Plain<D>) {
-    while volume.lacks_counters()
-        || matches!(volume.device.ask::<Usage>(Query::Usage).await, Err(IoError::Unavailable))
-    {
+async fn until_available<D: SealedDevice + Inspect>(handle: &VolumeHandle<Plain<D>>) {
+    while !handle.is_available().await {
         hazel_rt::sleep(RETRY).await;
     }
 }
 
 impl<D: SealedDevice + Inspect + 'static> BlockQueue for NvmeQueue<D> {
     async fn read(&self, lba: u64, count: u32) -> Result<Buf, Status> {
-        self.tenant.read_for(self, lba, count as usize).await.map_err(|error| self.status(error))
+        self.handle.read_for(self, lba, count as usize).await.map_err(|error| self.status(error))
     }
 
     async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status> {
         self.note_change();
-        self.tenant.write_for(self, lba, data, fua).await.map_err(|error| self.status(error))
+        self.handle.write_for(self, lba, data, fua).await.map_err(|error| self.status(error))
     }
 
     async fn patch(&self, lba: u64, at: usize, bytes: &[u8], fua: bool) -> Result<(), Status> {
         self.note_change();
         // Boxed, or every write would run in a slot with room for a read too.
-        Box::pin(self.tenant.patch_for(self, lba, at, bytes, fua)).await.map_err(|error| self.status(error))
+        Box::pin(self.handle.patch_for(self, lba, at, bytes, fua)).await.map_err(|error| self.status(error))
     }
 
     async fn flush(&self) -> Result<(), Status> {
-        self.tenant.flush_for(self).await.map_err(|error| self.status(error))
+        self.handle.flush_for(self).await.map_err(|error| self.status(error))
     }
 
     async fn deallocate(&self, lba: u64, count: u32) -> Result<(), Status> {
         self.note_change();
         let sectors = lba..lba + u64::from(count);
-        self.tenant.deallocate_for(self, sectors, false).await.map_err(|error| self.status(error))
+        self.handle.deallocate_for(self, sectors, false).await.map_err(|error| self.status(error))
     }
 }

@@ -37,7 +37,12 @@ impl<T: 'static> PerThread<T> {
         });
         found.unwrap_or_else(|| {
             let value = Rc::new((self.make)());
-            VALUES.with_borrow_mut(|values| values.push((token, value.clone())));
+            let orphans: Vec<_> = VALUES.with_borrow_mut(|values| {
+                values.push((token, value.clone()));
+                values.extract_if(.., |(owner, _)| owner.strong_count() == 0).collect()
+            });
+            // Only now, since dropping a value may use others.
+            drop(orphans);
             value
         })
     }

@@ -24,7 +24,7 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
         let mut answer = ResealResponse { next_offset: Some(offset), ..ResealResponse::default() };
         for _ in 0..SETS_PER_STEP {
             let Some(offset) = answer.next_offset else { break };
-            let set: SetReport = self.device.device.ask(Query::NextSet(offset / SECTOR)).await?;
+            let set: SetReport = self.ask(Query::NextSet(offset / SECTOR)).await?;
             (answer.next_offset, answer.passed) =
                 (set.end().map(|end| end * SECTOR), answer.passed + set.sectors.get() * SECTOR);
             for run in set.written_runs() {

@@ -12,6 +12,7 @@ use hazel_core::{
     Asker, BlockDevice, Cipher, Clock, Damage, FailFast, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
     SECTOR_SIZE, Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
 };
+use hazel_core::{Inspect, Query};
 use parking_lot::Mutex;
 use zerocopy::FromZeros;
 
@@ -77,9 +78,9 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         Self { device, cipher, secrets, ring: RefCell::default(), clock, time_limit }
     }
 
-    /// The newest keys, unless the volume has no protection. It fails once they are erased.
-    pub(crate) fn ring(&self) -> Result<Option<Rc<KeyRing<C>>>, IoError> {
-        let Some(secrets) = &self.secrets else { return Ok(None) };
+    /// Takes up the newest keys, and drops this thread's copies of the others.
+    pub(crate) fn refresh_keys(&self) {
+        let Some(secrets) = &self.secrets else { return };
         let (edition, mut ring) = (secrets.edition.load(Ordering::SeqCst), self.ring.borrow_mut());
         if ring.0 != edition {
             *ring = (
@@ -87,7 +88,12 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
                 secrets.keys.lock().clone().map(|keys| KeyRing::new(self.cipher.clone(), keys).into()),
             );
         }
-        ring.1.clone().ok_or(IoError::VolumeFailed).map(Some)
+    }
+
+    /// The newest keys, unless the volume has no protection. It fails once they are erased.
+    pub(crate) fn ring(&self) -> Result<Option<Rc<KeyRing<C>>>, IoError> {
+        self.refresh_keys();
+        self.secrets.as_ref().map(|_| self.ring.borrow().1.clone().ok_or(IoError::VolumeFailed)).transpose()
     }
 
     pub(crate) async fn read_once(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
@@ -167,6 +173,12 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
             *seal = Seal::new(version(index), *tag);
         }
         Ok((data.freeze(), seals))
+    }
+}
+
+impl<D: Inspect, C: Cipher, K> Inspect for Sealing<D, C, K> {
+    fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
+        self.device.inspect(query)
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the gateway says of itself and its volumes, to people and to the broker.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -20,13 +21,13 @@ const PROBE_TIME: Duration = Duration::from_secs(3);
 
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     /// Unless it is brief, it asks the other services, so that none is called well that does not answer.
-    pub(crate) async fn status(&self, is_brief: bool, is_shown: impl Fn(&Entry<D>) -> bool) -> GatewayStatus {
+    pub(crate) async fn status(&self, is_brief: bool, entries: Vec<Arc<Entry<D>>>) -> GatewayStatus {
         let watcher = &self.watcher;
         let broker = async {
             let is_silent = !is_brief && timeout(PROBE_TIME, watcher.refresh()).await.is_err();
             watcher.problem().map(|it| it.to_string()).or(is_silent.then(|| "it does not answer".into()))
         };
-        let entries: Vec<_> = self.all().into_iter().filter(|entry| is_shown(entry)).collect();
+
         let (broker_problem, volumes) =
             zip(broker, join_all(entries.iter().map(|it| self.volume_status(it, is_brief)))).await;
         GatewayStatus {
@@ -67,8 +68,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             return status;
         }
         let stack = served.stack.clone();
-        let usage =
-            self.workers[0].spawn(async move || stack.get().device.device.ask::<Usage>(Query::Usage).await);
+        let usage = self.workers[0].spawn(async move || stack.get().ask::<Usage>(Query::Usage).await);
         match timeout(PROBE_TIME, usage).await {
             Ok(Ok(Ok(usage))) => {
                 status.allocated = volume.size.min(usage.allocated.get().saturating_mul(SECTOR_SIZE as u64));
@@ -77,7 +77,11 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 status.layout = Layout::from_code(usage.layout).map(|it| it.to_string()).unwrap_or_default();
             }
             Ok(Ok(Err(error))) => status.problem = Some(error.to_string()),
-            _ => status.problem = Some("hazel-remote does not answer, or its disk is recovering".into()),
+            Ok(Err(gone)) => status.problem = Some(gone.to_string()),
+            Err(_) => {
+                status.problem =
+                    Some(served.problem().map_or("its server does not answer".into(), |it| it.to_string()))
+            }
         }
         status
     }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use hazel_catalog::View;
 use hazel_catalog::{Attachment, Settings, Volume};
 use hazel_control::CatalogWatcher;
 use hazel_control::admin::Portal;
@@ -140,7 +141,7 @@ impl<D> Entry<D> {
     pub(crate) async fn until(&self, reached: impl Fn(&Self) -> bool) {
         let mut phases = self.phase.subscribe();
         while !reached(self) {
-            drop(phases.changed().await);
+            hazel_service::changed(&mut phases).await;
         }
     }
 
@@ -160,8 +161,8 @@ pub(crate) struct Volumes<D> {
     pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) endpoints: OnceLock<Vec<Endpoint>>,
     pub(crate) custody: Mutex<Custody>,
-    /// As of the view that is in force.
-    pub(crate) is_suspended: AtomicBool,
+    /// The view that the entries were last brought into line with.
+    pub(crate) in_force: Mutex<Arc<View>>,
     pub(crate) entries: Mutex<BTreeMap<VolumeId, Arc<Entry<D>>>>,
     /// Each new entry, for the task that serves it.
     pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
@@ -175,12 +176,24 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         listed.into_iter().chain(entries.into_values()).collect()
     }
 
-    /// Puts the newest view into force. When this returns, no host is served that it does not allow.
+    /// Puts the newest view into force, unless it already is.
     pub(crate) fn conform(&self) {
+        let is_in_force = {
+            // The lock waits for a pass that has begun.
+            let _entries = self.entries.lock();
+            self.watcher.view().is_some_and(|view| Arc::ptr_eq(&view, &self.in_force.lock()))
+        };
+        if !is_in_force {
+            self.reconcile();
+        }
+    }
+
+    /// Puts the newest view into force. When this returns, no host is served that it does not allow.
+    pub(crate) fn reconcile(&self) {
         let (mut entries, key) = (self.entries.lock(), self.watcher.key());
         let Some(view) = self.watcher.view() else { return };
         self.custody.lock().follow(&view);
-        let was_suspended = self.is_suspended.swap(view.is_suspended, Ordering::SeqCst);
+        let was_suspended = std::mem::replace(&mut *self.in_force.lock(), view.clone()).is_suspended;
         let attached =
             view.volumes.iter().filter_map(|volume| Some((volume.id, (volume, volume.attachment_to(key)?))));
         let wanted: BTreeMap<_, _> = attached.clone().collect();

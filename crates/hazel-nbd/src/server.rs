@@ -7,10 +7,11 @@ use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use hazel_rt::RateLimit;
+use hazel_rt::WorkerHandle;
 use hazel_rt::net::{self, Stream};
-use hazel_rt::serve::{Acceptor, Pool, Refusals, Seat};
+use hazel_rt::serve::{Acceptor, Pool, Seat};
 use hazel_rt::serve::{Diagnostics, UserCheck};
-use hazel_rt::{WorkerHandle, now};
 use parking_lot::RwLock;
 use rustls::ServerConfig;
 
@@ -58,12 +59,12 @@ pub(crate) struct Shared<E> {
     pub(crate) diagnostics: OnceLock<Arc<Diagnostics>>,
     accepted: Arc<AtomicU64>,
     pub(crate) acceptor: Arc<Acceptor>,
-    refusals: Refusals,
+    refusals: RateLimit,
 }
 
 impl<E> Shared<E> {
     pub(crate) fn warn(&self, peer: Peer, reason: impl Display) {
-        self.refusals.log(now(), peer, reason);
+        self.refusals.warn(peer, reason);
     }
 }
 
@@ -98,7 +99,7 @@ impl<E: Export> Server<E> {
             diagnostics: OnceLock::new(),
             accepted: Arc::default(),
             exports: RwLock::default(),
-            refusals: Refusals::default(),
+            refusals: RateLimit::default(),
             limits,
             tls,
         })))

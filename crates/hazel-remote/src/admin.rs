@@ -5,6 +5,7 @@ use hazel_control::admin::{self, DiskStatus, GetStatusRequest, RescanRequest, Se
 use hazel_control::monitor::Report;
 use hazel_control::{DiskHealth, Heartbeat};
 use hazel_core::SECTOR_SIZE;
+use hazel_service::OrLog;
 use tonic::{Request, Response, Status};
 
 use crate::DiskPool;
@@ -15,14 +16,14 @@ const PROBE_TIME: std::time::Duration = std::time::Duration::from_secs(3);
 
 impl DiskPool {
     async fn status(&self) -> ServerStatus {
-        let watcher = &self.around.watcher;
+        let watcher = &self.context.watcher;
         let disks = join_all(self.tasks().iter().map(|task| self.disk_status(task))).await;
         let broker_problem = watcher.problem().map(|problem| problem.to_string());
         ServerStatus { broker_problem, disks, attestation: watcher.identity().attestation() }
     }
 
     async fn disk_status(&self, task: &DiskTask) -> DiskStatus {
-        let (watcher, state) = (&self.around.watcher, task.state());
+        let (watcher, state) = (&self.context.watcher, task.state());
         let id = task.device();
         let name = watcher.view().zip(id).and_then(|(view, id)| Some(view.device(id)?.name.as_str().into()));
         let mut status = DiskStatus {
@@ -76,7 +77,7 @@ impl DiskPool {
             Some(DiskHealth { id: id.parse().ok()?, problem, is_refused, used, capacity })
         };
         let mut disks: Vec<_> = self.status().await.disks.into_iter().filter_map(health).collect();
-        let view = self.around.watcher.view().unwrap_or_default();
+        let view = self.context.watcher.view().unwrap_or_default();
         for id in view.devices.iter().map(|device| device.id) {
             if disks.iter().all(|disk| disk.id != id) {
                 let problem = Some("its server has not opened it; run `hazelctl status` there".into());
@@ -87,7 +88,7 @@ impl DiskPool {
     }
 
     pub(crate) async fn report(&self) -> Report {
-        let (status, mut report) = (self.status().await, Report::new(self.around.watcher.identity()));
+        let (status, mut report) = (self.status().await, Report::new(self.context.watcher.identity()));
         report.broker(status.broker_problem);
         for DiskStatus { name, path, problem, is_refused, capacity, used, provisioned, .. } in status.disks {
             let labels = &[("disk", &*name), ("path", &*path)];
@@ -119,7 +120,7 @@ impl DiskPool {
     }
 
     fn check<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        let is_allowed = admin::is_operator(&self.around.watcher, admin::caller(request)?);
+        let is_allowed = admin::is_operator(&self.context.watcher, admin::caller(request)?);
         if is_allowed {
             Ok(())
         } else {
@@ -133,14 +134,17 @@ impl Server for DiskPool {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Result<Response<ServerStatus>, Status> {
         self.check(&request)?;
         if !request.get_ref().is_brief {
-            drop(tokio::time::timeout(PROBE_TIME, self.around.watcher.refresh()).await);
+            // A failure shows in the status.
+            tokio::time::timeout(PROBE_TIME, self.context.watcher.refresh())
+                .await
+                .or_log("ask the broker in time");
         }
         Ok(Response::new(self.status().await))
     }
 
     async fn rescan(&self, request: Request<RescanRequest>) -> Result<Response<ServerStatus>, Status> {
         self.check(&request)?;
-        drop(self.around.watcher.refresh().await);
+        self.context.watcher.refresh().await.or_log("ask the broker");
         DiskPool::rescan(self).await.map_err(|failure| Status::failed_precondition(failure.to_string()))?;
         Ok(Response::new(self.status().await))
     }

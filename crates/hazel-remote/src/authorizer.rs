@@ -1,14 +1,16 @@
 //! Gives a gateway a volume only while the broker says that it is attached there.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_lite::future::or;
 use hazel_catalog::{View, Volume};
 use hazel_control::{BrokerError, CatalogWatcher, Peer};
 use hazel_core::{Key, VolumeId};
-use hazel_link::{Hello, SessionRefusal, Welcome};
+use hazel_link::{Hello, Server, SessionRefusal, Welcome};
 use hazel_nvmf::target::ControllerHandle;
-use hazel_service::{Causes, RateLimit};
+use hazel_service::{Causes, RateLimit, Shutdown, WorkerCount};
 use parking_lot::Mutex;
 
 use crate::anchor_file::AnchorFile;
@@ -23,27 +25,54 @@ const BROKER_TIME: Duration = Duration::from_secs(3);
 
 static REFUSALS: RateLimit = RateLimit::new();
 
-/// A gateway with a session.
-pub(crate) struct Requester {
+/// A session, with what is known of its gateway.
+pub(crate) struct GatewaySession {
     pub(crate) session: Session<DiskFile, AnchorFile>,
     pub(crate) secret: Key,
     pub(crate) peer: Peer,
     pub(crate) hello: Hello,
+    pub(crate) arrival: Arrival,
     pub(crate) controller: ControllerHandle,
     pub(crate) witness: Option<WitnessWait>,
+    /// Has all who hold it let go. Only `session` itself keeps its commands from running.
+    pub(crate) ended: Shutdown,
+    pub(crate) opened_queues: Mutex<BTreeSet<u16>>,
+}
+
+impl GatewaySession {
+    /// Each queue opens only once, so no replay window ever starts afresh under the same key.
+    pub(crate) fn open_queue(&self, number: u16) -> Option<Server> {
+        let is_new = number <= WorkerCount::link_threads() && self.opened_queues.lock().insert(number);
+        is_new.then(|| Server::new(&self.secret, number))
+    }
+
+    /// Holds back the answer to a flush until the broker has seen it, where that is needed. Returns `false` if the session
+    /// ends first.
+    pub(crate) async fn await_witness(&self) -> bool {
+        let Some(witness) = &self.witness else { return true };
+        let witnessed = async {
+            witness.after_flush().await;
+            true
+        };
+        let ended = async {
+            self.ended.requested().await;
+            false
+        };
+        Box::pin(or(witnessed, ended)).await
+    }
 }
 
 pub(crate) struct Authorizer {
     pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) sessions: Arc<Sessions<DiskFile, AnchorFile>>,
-    pub(crate) permits: Permits,
+    permits: Permits,
     device: Arc<Device>,
-    guests: Mutex<Vec<Weak<Requester>>>,
+    live: Mutex<BTreeMap<VolumeId, Vec<Weak<GatewaySession>>>>,
 }
 
 impl Authorizer {
     pub(crate) fn new(device: Arc<Device>, watcher: Arc<CatalogWatcher>, permits: Permits) -> Self {
-        Self { sessions: device.sessions.clone(), permits, watcher, device, guests: Mutex::default() }
+        Self { sessions: device.sessions.clone(), permits, watcher, device, live: Mutex::default() }
     }
 
     pub(crate) fn log_refusal(&self, cause: impl std::fmt::Display) {
@@ -54,14 +83,13 @@ impl Authorizer {
     }
 
     fn check<'a>(&self, view: &'a View, peer: &Peer, hello: Hello) -> Result<&'a Volume, String> {
-        view.trust.admit(peer).map_err(|cause| Causes(&cause).to_string())?;
         let volume = view.volume(hello.volume).filter(|volume| {
             volume.placement.uses(self.device.id)
                 && volume.attachment_to(peer.key()).is_some_and(|it| it.shared == hello.shared)
         });
         let (volume, tenant) =
             volume.and_then(|it| Some((it, view.tenant_of(it)?))).ok_or("that is not attached to it")?;
-        tenant.policy.admit(peer).map_err(|cause| format!("by the tenant's wish, {}", Causes(&cause)))?;
+        view.admit_for(tenant, peer).map_err(|cause| Causes(&cause).to_string())?;
         Ok(volume)
     }
 
@@ -134,25 +162,68 @@ impl Authorizer {
         self.device.went_back.request();
     }
 
-    /// The view may have changed while it was being admitted.
-    pub(crate) async fn watch(&self, requester: &Arc<Requester>) {
-        self.guests.lock().push(Arc::downgrade(requester));
-        self.enforce(Some(requester.hello.volume)).await;
+    /// Takes note of a new session. It replaces its gateway's last one, and the view may have changed since it was admitted.
+    pub(crate) async fn watch(&self, new: &Arc<GatewaySession>) {
+        let volume = new.hello.volume;
+        self.live.lock().entry(volume).or_default().push(Arc::downgrade(new));
+        for other in self
+            .live_sessions(Some(volume))
+            .iter()
+            .filter(|it| it.peer.key() == new.peer.key() && it.arrival != new.arrival)
+        {
+            std::cmp::min_by_key(other, new, |session| session.arrival).ended.request();
+        }
+        self.enforce(Some(volume)).await;
+    }
+
+    /// Those of one volume, or of all.
+    fn live_sessions(&self, volume: Option<VolumeId>) -> Vec<Arc<GatewaySession>> {
+        let (mut live, mut found) = (self.live.lock(), Vec::new());
+        let mut collect = |sessions: &mut Vec<Weak<_>>| {
+            sessions.retain(|session| session.upgrade().map(|session| found.push(session)).is_some());
+            !sessions.is_empty()
+        };
+        match volume {
+            Some(volume) => _ = live.get_mut(&volume).map(collect),
+            None => live.retain(|_, sessions| collect(sessions)),
+        }
+        found
     }
 
     /// Ends each session, of one volume or of all, that the newest view does not allow.
-    pub(crate) async fn enforce(&self, volume: Option<VolumeId>) {
-        self.guests.lock().retain(|requester| requester.strong_count() > 0);
-        let guests: Vec<_> = self.guests.lock().iter().filter_map(Weak::upgrade).collect();
-        let Some(view) = self.watcher.view() else { return };
-        for requester in
-            guests.iter().filter(|requester| volume.is_none_or(|volume| requester.hello.volume == volume))
-        {
-            if let Err(cause) = self.check(&view, &requester.peer, requester.hello) {
-                tracing::info!(gateway = %requester.peer, volume = %requester.hello.volume, ?cause, "ending a session");
-                requester.controller.end();
-                requester.session.revoke().await;
+    async fn enforce(&self, volume: Option<VolumeId>) {
+        let (sessions, Some(view)) = (self.live_sessions(volume), self.watcher.view()) else { return };
+        for gateway in sessions {
+            if let Err(cause) = self.check(&view, &gateway.peer, gateway.hello) {
+                tracing::info!(gateway = %gateway.peer, volume = %gateway.hello.volume, ?cause, "ending a session");
+                if view.trust.admit(&gateway.peer).is_err() {
+                    gateway.controller.end();
+                }
+                gateway.session.revoke().await;
+                gateway.ended.request();
             }
         }
+    }
+
+    /// Ends sessions as the broker takes them back, and saves who may have one, for ever.
+    pub(crate) async fn follow_catalog<T>(&self) -> T {
+        let enforcing = async {
+            let mut views = self.watcher.subscribe();
+            loop {
+                views.next().await;
+                self.enforce(None).await;
+            }
+        };
+        // Neither waits for the other, since a session's last command and the anchor can both be slow.
+        let saving = async {
+            let mut views = self.watcher.subscribe();
+            loop {
+                if let Some(view) = views.current() {
+                    self.permits.save(&view).await;
+                }
+                views.next().await;
+            }
+        };
+        or(enforcing, saving).await
     }
 }

@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_control::{Broker, CatalogWatcher, Identity, Role};
+use hazel_link::{QUEUES_PER_THREAD, SESSION_DEPTH, SHARED_QUEUE_DEPTH};
 use hazel_nvmf::target::{Limits, Listener, Target};
 use hazel_nvmf::{Endpoint, Transport};
+use hazel_service::OrLog;
 use hazel_service::{Failure, Shutdown, WorkerCount};
 
 use crate::link_service::Link;
@@ -13,7 +15,7 @@ use crate::{Config, DiskPool};
 
 /// How long a stop waits for commands in flight.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
-/// Each attached volume takes two, and one more for each of its gateway's workers.
+/// Each gateway takes one for each disk, and a few more for each of its threads.
 const MAX_CONNECTIONS: usize = 1 << 15;
 
 /// Opens the port and the disks, prints `ready`, and serves until `shutdown`. It needs a tokio runtime.
@@ -29,12 +31,12 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         true => (Transport::Rdma, hazel_service::bind_with(&config.listen, Listener::rdma)?),
         false => (Transport::Tcp, hazel_service::bind(&config.listen)?.into()),
     };
-    // A queue for each of the peer's workers, and one for resending.
-    let io_queues = u16::try_from(WorkerCount::MAX + 1)?;
+    let io_queues = WorkerCount::link_threads() * QUEUES_PER_THREAD;
+    let queue_depth = if transport == Transport::Rdma { SESSION_DEPTH } else { SHARED_QUEUE_DEPTH };
     let buffered_bytes = hazel_service::affordable(Limits::default().buffered_bytes);
     hazel_service::prepare_for_write_back();
     let target = Target::new(
-        Limits { io_queues, connections: MAX_CONNECTIONS, buffered_bytes, ..Limits::default() },
+        Limits { io_queues, queue_depth, connections: MAX_CONNECTIONS, buffered_bytes, ..Limits::default() },
         workers.handles(),
     )?;
     let link = Arc::new(Link { target, watcher: watcher.clone() });
@@ -45,7 +47,9 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
             "ready: hazel-remote has {count} disk(s) on {address}, {attestation}"
         ));
         shutdown.requested().await;
-        let _ = tokio::time::timeout(DRAIN_TIME, link.target.shutdown()).await;
+        tokio::time::timeout(DRAIN_TIME, link.target.shutdown())
+            .await
+            .or_log("finish the commands in flight");
         Ok(())
     };
     DiskPool::serve_over(config, watcher.clone(), Some(link.clone()), shutdown, serve).await

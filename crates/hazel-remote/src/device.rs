@@ -10,6 +10,7 @@ use hazel_catalog::{Change, View, Volume};
 use hazel_control::{BrokerError, CatalogWatcher, Fingerprint, Identity};
 use hazel_core::{DeviceId, Inspect, IoError, SealedDevice, VolumeId};
 use hazel_link::{Hello, SessionRefusal, Welcome};
+use hazel_rt::WorkerGone;
 use hazel_rt::WorkerHandle;
 use hazel_service::{Failure, RateLimit, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
@@ -26,7 +27,7 @@ use crate::{Direct, DirectSession, DiskPaths, Sessions, Supervisor};
 
 const RETRY: Duration = Duration::from_secs(1);
 
-static LABEL_FAILURES: RateLimit = RateLimit::new();
+static FAILURES: RateLimit = RateLimit::new();
 
 /// Locks the descriptor that does the I/O: a killed process's io_uring then holds the lock for as long as it
 /// has a write in flight.
@@ -108,7 +109,7 @@ impl Device {
         let outcome = update.await.unwrap_or(Err(IoError::Unavailable.into()));
         if let Err(error @ LabelError::Disk(IoError::NoSpace | IoError::WriteFailed | IoError::OutOfRange)) =
             &outcome
-            && let Some(suppressed) = LABEL_FAILURES.admit()
+            && let Some(suppressed) = FAILURES.admit()
         {
             tracing::warn!(device = %self.id, suppressed, "new volumes and keys have to wait: {error}");
         }
@@ -153,44 +154,60 @@ impl Device {
         match self.worker.spawn(async move || store.provide(&lacking).await).await {
             Ok(Ok(left_out)) if left_out.is_empty() => done,
             Ok(Ok(_)) => Err(SessionRefusal::UnknownVolume),
-            _ => Err(SessionRefusal::Recovering),
+            Ok(Err(error)) => {
+                if let Some(suppressed) = FAILURES.admit() {
+                    tracing::warn!(device = %self.id, suppressed, %error, "cannot add or grow a volume");
+                }
+                Err(SessionRefusal::Recovering)
+            }
+            Err(WorkerGone) => Err(SessionRefusal::Recovering),
         }
     }
 
     /// Keeps its volumes as the broker lists them, for ever.
-    pub(crate) async fn tend<T>(self: &Arc<Self>) -> T {
-        let mut views = self.watcher.subscribe();
+    pub(crate) async fn follow_catalog<T>(self: &Arc<Self>) -> T {
+        let (mut views, mut last_cause) = (self.watcher.subscribe(), None);
         loop {
-            let view = views.borrow_and_update().clone().unwrap_or_default();
-            if self.conform_to(&view).await.is_some() {
-                drop(views.changed().await);
-            } else {
-                hazel_rt::sleep(RETRY).await;
+            match self.conform_to(&views.current().unwrap_or_default()).await {
+                Ok(()) => {
+                    last_cause = None;
+                    views.next().await;
+                }
+                Err(failure) => {
+                    let cause = failure.to_string();
+                    if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
+                        tracing::info!(device = %self.id, ?cause, "the disk cannot follow the catalog yet");
+                    }
+                    hazel_rt::sleep(RETRY).await;
+                }
             }
         }
     }
 
-    async fn conform_to(self: &Arc<Self>, view: &View) -> Option<()> {
-        let mut own = view.volumes.iter().filter(|volume| volume.placement.uses(self.id));
+    async fn conform_to(self: &Arc<Self>, view: &View) -> Result<(), Failure> {
+        let own = || view.volumes.iter().filter(|volume| volume.placement.uses(self.id));
         self.anchor
-            .let_record_lag(view.device(self.id).is_some() && own.all(|volume| !volume.settings.strict));
-        // It comes first, since a catalog that is old may not even know this disk. Deletions go on if it fails.
+            .let_record_lag(view.device(self.id).is_some() && own().all(|volume| !volume.settings.strict));
+        // The label comes first, since a catalog that is old may not even know this disk. Deletions go on if that fails.
         let labelled = self.relabel().await;
         let Some(listed) = view.device(self.id) else {
-            return (!matches!(labelled, Err(LabelError::Broker(BrokerError::Unreachable(_))))).then_some(());
+            return match labelled {
+                Err(error @ LabelError::Broker(BrokerError::Unreachable(_))) => Err(Failure::new(error)),
+                _ => Ok(()),
+            };
         };
-        // A copy that may be old is left as it is.
-        let (store, volumes) =
-            (self.supervisor.store().filter(|_| self.is_witnessed())?, listed.deleted.clone());
+        // A disk that may be an old copy is left as it is.
+        if !self.is_witnessed() {
+            return Err(Failure::new("the broker has not confirmed that it is the latest copy"));
+        }
+        let (store, volumes) = (self.supervisor.store().ok_or(IoError::Unavailable)?, listed.deleted.clone());
         if !volumes.is_empty() {
             let doomed = volumes.clone();
-            self.worker.spawn(async move || store.remove(&doomed).await).await.ok()?.ok()?;
-            self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
+            self.worker.spawn(async move || store.remove(&doomed).await).await??;
+            self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await?;
         }
-        self.provide(view.volumes.iter().filter(|volume| volume.placement.uses(self.id)))
-            .await
-            .ok()
-            .filter(|()| labelled.is_ok())
+        self.provide(own()).await?;
+        labelled.map(drop).map_err(Failure::new)
     }
 
     /// Gives a volume to the gateway in this process.

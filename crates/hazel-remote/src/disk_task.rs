@@ -7,6 +7,7 @@ use futures_lite::future::or;
 use hazel_control::CatalogWatcher;
 use hazel_core::DeviceId;
 use hazel_rt::{WorkerHandle, timeout};
+use hazel_service::OrLog;
 use hazel_service::{BootId, Failure, Shutdown, WorkerClock};
 use hazel_store::{Anchor, AnchorSummary, Budgets, LastRun, OpenError, Store};
 use tokio::sync::{Notify, watch};
@@ -15,7 +16,7 @@ use crate::anchor_file::{AnchorFile, Cache};
 use crate::device::{Device, lock_anchor, lock_disk};
 use crate::disk_file::DiskFile;
 use crate::file_identity::FileIdentity;
-use crate::link_service::{Link, LinkDoor};
+use crate::link_service::{DiskSubsystem, Link};
 use crate::permits::Permits;
 use crate::search::{Search, WAY_ONLINE};
 use crate::witness::Witness;
@@ -46,6 +47,16 @@ pub(crate) enum State {
     Closed,
 }
 
+/// What ends an open disk's service.
+enum Event {
+    Stop,
+    /// Its store was closed, or was refused when it was opened again.
+    StoreEnded(Result<(), OpenError>),
+    ThreadEnded(hazel_rt::WorkerGone),
+    GatewayShowedRollback,
+    BrokerShowedRollback(String),
+}
+
 /// What the tasks of all disks share.
 pub(crate) struct ServerContext {
     pub(crate) watcher: Arc<CatalogWatcher>,
@@ -66,7 +77,7 @@ pub(crate) struct DiskTask {
     sessions: Arc<Sessions<DiskFile, AnchorFile>>,
     retry: Notify,
     state: parking_lot::Mutex<State>,
-    around: Arc<ServerContext>,
+    context: Arc<ServerContext>,
 }
 
 async fn open_store(
@@ -90,7 +101,7 @@ async fn note_lost_cache(anchor: &AnchorFile) {
 }
 
 impl DiskTask {
-    pub(crate) fn start(place: DiskPaths, around: Arc<ServerContext>, worker: WorkerHandle) -> Arc<Self> {
+    pub(crate) fn start(place: DiskPaths, context: Arc<ServerContext>, worker: WorkerHandle) -> Arc<Self> {
         let supervisor = Arc::<Supervisor<_, _>>::default();
         let task = Arc::new(Self {
             place: place.into(),
@@ -99,7 +110,7 @@ impl DiskTask {
             stop: Shutdown::new(),
             retry: Notify::new(),
             state: State::Opening.into(),
-            around,
+            context,
         });
         let running = task.clone();
         drop(worker.clone().spawn(async move || running.run(&worker).await));
@@ -115,7 +126,7 @@ impl DiskTask {
     pub(crate) fn device(&self) -> Option<DeviceId> {
         match self.state() {
             State::Open(device) => Some(device.id),
-            _ => self.place().device(self.around.watcher.identity()),
+            _ => self.place().device(self.context.watcher.identity()),
         }
     }
 
@@ -125,7 +136,7 @@ impl DiskTask {
 
     fn enter(&self, state: State) {
         *self.state.lock() = state;
-        self.around.changed.send_replace(());
+        self.context.changed.send_replace(());
     }
 
     /// Opens it again, if it has failed.
@@ -157,7 +168,7 @@ impl DiskTask {
 
     async fn attempt(self: &Arc<Self>, worker: &WorkerHandle) -> Result<(), Failure> {
         let place = self.place();
-        let anchor = lock_anchor(&place, self.around.watcher.identity())?;
+        let anchor = lock_anchor(&place, self.context.watcher.identity())?;
         let summary =
             anchor.load().await.map_err(OpenError::Anchor).and_then(|state| AnchorSummary::of(&state));
         let id = summary.map_err(|error| place.explain(error))?.device;
@@ -169,15 +180,15 @@ impl DiskTask {
     }
 
     async fn locate(&self, id: DeviceId) -> Result<DiskPaths, Failure> {
-        let places = self.around.places.lock().clone();
-        Search { places: &places, identity: self.around.watcher.identity(), all_devices: true }
+        let places = self.context.places.lock().clone();
+        Search { places: &places, identity: self.context.watcher.identity(), all_devices: true }
             .locate(&self.place(), id)
             .await
     }
 
     /// A device that only a search has turned up may be somebody's old copy of the disk, which is no tampering.
     fn explain(&self, found: &DiskPaths, error: OpenError) -> Failure {
-        let is_listed = self.around.places.lock().iter().any(|place| place.disk == found.disk);
+        let is_listed = self.context.places.lock().iter().any(|place| place.disk == found.disk);
         match error {
             OpenError::Refused(refusal) if !is_listed => Failure::new(format!(
                 "the disk {:?} is missing, and {:?} carries its ID, but {refusal}; {WAY_ONLINE}",
@@ -190,7 +201,7 @@ impl DiskTask {
 
     /// A disk that is refused here has not been written to.
     async fn open(&self, id: DeviceId, anchor: AnchorFile, worker: &WorkerHandle) -> Result<Device, Failure> {
-        let ServerContext { watcher, budgets, boot, .. } = &*self.around;
+        let ServerContext { watcher, budgets, boot, .. } = &*self.context;
         let condition = anchor.condition();
         if condition.went_back {
             return Err(self.place().refuse(WENT_BACK));
@@ -205,7 +216,7 @@ impl DiskTask {
         let (disk, place) = locked?;
         let witness = Witness { broker: watcher.broker(), device: id, anchor: &anchor };
         let silence = async {
-            let _ = timeout(WITNESS_TIME, self.stop.requested()).await;
+            or(self.stop.requested(), hazel_rt::sleep(WITNESS_TIME)).await;
             Ok(Err("hazel-kbs does not answer".into()))
         };
         let unwitnessed =
@@ -217,7 +228,7 @@ impl DiskTask {
             note_lost_cache(&anchor).await;
         }
         let store = opened.map_err(|error| self.explain(&place, error))?;
-        if self.around.link.is_none() {
+        if self.context.link.is_none() {
             // Without a link nothing keeps the permits up to date.
             anchor.set_condition(|it| it.permits = Default::default());
         }
@@ -242,7 +253,7 @@ impl DiskTask {
             worker: worker.clone(),
             unwitnessed: unwitnessed.into(),
             witnessed: Arc::default(),
-            waits_for_witness: self.around.waits_for_witness,
+            waits_for_witness: self.context.waits_for_witness,
             went_back: Shutdown::new(),
             watcher: watcher.clone(),
             labeller: Default::default(),
@@ -263,10 +274,10 @@ impl DiskTask {
             _ => Ok(device.disk.lock().0.clone()),
         };
         let disk = disk.map_err(|failure| OpenError::Disk(std::io::Error::other(failure.to_string())))?;
-        let store = open_store(&disk, &device.anchor, self.around.budgets, last_run).await?;
+        let store = open_store(&disk, &device.anchor, self.context.budgets, last_run).await?;
         device
             .anchor
-            .note(|it| it.cache = Cache::HeldDuring(self.around.boot))
+            .note(|it| it.cache = Cache::HeldDuring(self.context.boot))
             .await
             .map_err(OpenError::Anchor)?;
         device.disk.lock().1.recovered();
@@ -280,59 +291,95 @@ impl DiskTask {
         worker: &WorkerHandle,
     ) -> Result<(), Failure> {
         let (device, ServerContext { watcher, link, .. }) =
-            (Arc::new(self.open(id, anchor, worker).await?), &*self.around);
+            (Arc::new(self.open(id, anchor, worker).await?), &*self.context);
         self.place().end_outage();
         let (kept, task) = (device.clone(), self.clone());
         let maintained = worker.spawn(async move || {
             let recover = async |last_run: LastRun<'_>| task.recover(&kept, last_run).await;
             kept.supervisor.run(&WorkerClock, async || note_lost_cache(&kept.anchor).await, recover).await
         });
-        let found = || DiskPaths { disk: device.disk.lock().1.path.clone(), ..self.place() };
         let witness = Witness { broker: watcher.broker(), device: device.id, anchor: &device.anchor };
-        let outcome = async {
-            let permits = || Permits::load(&self.place(), id, device.anchor.clone());
-            let door = link.as_ref().map(|link| link.open(&device, permits())).transpose()?;
-            self.enter(State::Open(device.clone()));
-            let refused = async { maintained.await?.map_err(|error| self.explain(&found(), error)) };
-            let shown_old = async {
-                device.went_back.requested().await;
-                hazel_rt::sleep(ANSWER_TIME).await;
-                Err(found().refuse(WENT_BACK))
-            };
-            let reporting = async {
-                let went_back = witness
-                    .keep_reporting(&device.witnessed, |cause| *device.unwitnessed.lock() = cause)
-                    .await;
-                Err(Failure::tampering(went_back).context(format!("refusing the disk {:?}", found().disk)))
-            };
-            let stopped = async {
-                self.stop.requested().await;
-                Ok(())
-            };
-            let guarding = async {
-                if let Some(door) = &door { door.guard().await } else { std::future::pending().await }
-            };
-            let recording = async {
-                loop {
-                    hazel_rt::sleep(RECORD_INTERVAL).await;
-                    if let Err(error) = device.anchor.sync_record().await {
-                        tracing::error!(%error, "cannot sync the anchor's record in the key directory");
-                    }
-                }
-            };
-            let chores = or(or(reporting, recording), or(guarding, device.tend()));
-            let outcome = or(or(stopped, or(refused, shown_old)), chores).await;
-            door.into_iter().for_each(LinkDoor::close);
-            outcome
+        let permits = || Permits::load(&self.place(), id, device.anchor.clone());
+        let outcome = match link.as_ref().map(|link| link.open(&device, permits())).transpose() {
+            Ok(subsystem) => {
+                self.enter(State::Open(device.clone()));
+                let supervised =
+                    async { maintained.await.map_or_else(Event::ThreadEnded, Event::StoreEnded) };
+                let event =
+                    or(self.next_event(&device, &witness, supervised), upkeep(&device, subsystem.as_ref()))
+                        .await;
+                subsystem.into_iter().for_each(DiskSubsystem::close);
+                self.outcome_of(&device, event)
+            }
+            Err(failure) => Err(failure),
         };
-        let outcome = outcome.await;
         close(&device).await;
         self.supervisor.replace(None);
         if outcome.is_ok() && device.is_witnessed() {
-            drop(timeout(LAST_REPORT_TIME, witness.report()).await);
+            timeout(LAST_REPORT_TIME, witness.report())
+                .await
+                .map(|it| it.or_log("report the last checkpoint"))
+                .or_log("report the last checkpoint in time");
         }
         outcome
     }
+
+    async fn next_event(
+        &self,
+        device: &Device,
+        witness: &Witness<'_>,
+        supervised: impl Future<Output = Event>,
+    ) -> Event {
+        let stopped = async {
+            self.stop.requested().await;
+            Event::Stop
+        };
+        let shown_by_gateway = async {
+            device.went_back.requested().await;
+            hazel_rt::sleep(ANSWER_TIME).await;
+            Event::GatewayShowedRollback
+        };
+        let shown_by_broker = async {
+            let note_silence = |cause| *device.unwitnessed.lock() = cause;
+            Event::BrokerShowedRollback(
+                witness.keep_reporting(&device.witnessed, note_silence).await.to_string(),
+            )
+        };
+        or(or(stopped, supervised), or(shown_by_gateway, shown_by_broker)).await
+    }
+
+    fn outcome_of(&self, device: &Device, event: Event) -> Result<(), Failure> {
+        let found = DiskPaths { disk: device.disk.lock().1.path.clone(), ..self.place() };
+        match event {
+            Event::Stop => Ok(()),
+            Event::StoreEnded(outcome) => outcome.map_err(|error| self.explain(&found, error)),
+            Event::ThreadEnded(gone) => Err(gone.into()),
+            Event::GatewayShowedRollback => Err(found.refuse(WENT_BACK)),
+            Event::BrokerShowedRollback(cause) => {
+                Err(Failure::tampering(cause).context(format!("refusing the disk {:?}", found.disk)))
+            }
+        }
+    }
+}
+
+/// The work that goes on for as long as a disk is open.
+async fn upkeep<T>(device: &Arc<Device>, subsystem: Option<&DiskSubsystem>) -> T {
+    let sessions = async {
+        if let Some(subsystem) = subsystem {
+            subsystem.follow_catalog().await
+        } else {
+            std::future::pending().await
+        }
+    };
+    let record = async {
+        loop {
+            hazel_rt::sleep(RECORD_INTERVAL).await;
+            if let Err(error) = device.anchor.sync_record().await {
+                tracing::error!(%error, "cannot sync the anchor's record in the key directory");
+            }
+        }
+    };
+    or(record, or(sessions, device.follow_catalog())).await
 }
 
 async fn close(device: &Device) {

@@ -36,7 +36,7 @@ pub enum Unserved {
 /// The disks of a server, each on a thread of its own.
 pub struct DiskPool {
     config: Config,
-    pub(crate) around: Arc<ServerContext>,
+    pub(crate) context: Arc<ServerContext>,
     /// By their anchors.
     tasks: Mutex<BTreeMap<PathBuf, (Arc<DiskTask>, Worker)>>,
 }
@@ -62,7 +62,7 @@ impl DiskPool {
         service: impl AsyncFnOnce(&Arc<Self>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let metrics = hazel_service::bind_optional(config.metrics.as_ref())?;
-        let around = ServerContext {
+        let context = ServerContext {
             watcher: watcher.clone(),
             budgets: config.budgets(),
             waits_for_witness: config.waits_for_witness(),
@@ -71,7 +71,8 @@ impl DiskPool {
             link,
             changed: Default::default(),
         };
-        let pool = Arc::new(Self { config: config.clone(), around: around.into(), tasks: Mutex::default() });
+        let pool =
+            Arc::new(Self { config: config.clone(), context: context.into(), tasks: Mutex::default() });
         let serving = async {
             let stopped = async {
                 shutdown.requested().await;
@@ -105,11 +106,11 @@ impl DiskPool {
     }
 
     async fn until<T>(&self, ready: impl Fn(&Self) -> Option<T>) -> T {
-        let mut changes = self.around.changed.subscribe();
+        let mut changes = self.context.changed.subscribe();
         loop {
             match ready(self) {
                 Some(found) => return found,
-                None => drop(changes.changed().await),
+                None => hazel_service::changed(&mut changes).await,
             }
         }
     }
@@ -127,7 +128,7 @@ impl DiskPool {
     /// Opens each listed disk and closes each other one. It does not wait for a disk that is slow, unless there is no other.
     pub(crate) async fn rescan(&self) -> Result<(), Failure> {
         let places = DiskPaths::all(&self.config.with_current_disk()?)?;
-        self.around.places.lock().clone_from(&places);
+        self.context.places.lock().clone_from(&places);
         self.close(|task| places.iter().all(|place| place.anchor != task.place().anchor)).await;
         for place in places {
             let mut tasks = self.tasks.lock();
@@ -140,7 +141,7 @@ impl DiskPool {
                     let worker = Worker::start("hazel-disk")?;
                     tasks.insert(
                         place.anchor.clone(),
-                        (DiskTask::start(place, self.around.clone(), worker.handle()), worker),
+                        (DiskTask::start(place, self.context.clone(), worker.handle()), worker),
                     );
                 }
             }
@@ -160,7 +161,7 @@ impl DiskPool {
         doomed.iter().for_each(|task| task.stop.request());
         let is_closed = |task: &DiskTask| matches!(task.state(), State::Closed);
         let closed = self.until(|_| doomed.iter().all(|task| is_closed(task)).then_some(()));
-        let _ = tokio::time::timeout(CLOSE_TIME, closed).await;
+        or(closed, tokio::time::sleep(CLOSE_TIME)).await;
         let removed: Vec<_> =
             self.tasks.lock().extract_if(.., |_, (task, _)| task.stop.is_requested()).collect();
         for (_, (task, worker)) in removed.into_iter().filter(|(_, (task, _))| !is_closed(task)) {
@@ -174,17 +175,17 @@ impl DiskPool {
     }
 
     async fn advertise<T>(&self) -> T {
-        let (watcher, address) = (&self.around.watcher, &self.config.advertise);
+        let (watcher, address) = (&self.context.watcher, &self.config.advertise);
         let mut views = watcher.subscribe();
         loop {
-            let view = views.borrow_and_update().clone().unwrap_or_default();
+            let view = views.current().unwrap_or_default();
             if view.machine(watcher.key()).is_some_and(|own| own.address != *address)
                 && let Err(error) =
                     watcher.broker().apply([Change::Advertise { address: address.clone() }]).await
             {
                 tracing::warn!(%error, "cannot tell hazel-kbs this server's address");
             }
-            drop(views.changed().await);
+            views.next().await;
         }
     }
 

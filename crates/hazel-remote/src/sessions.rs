@@ -45,11 +45,11 @@ pub struct Sessions<D, A> {
     arrivals: AtomicU64,
 }
 
-/// A connection's place in the order of arrival, which becomes the number of its session.
+/// A handshake's place in the order of arrival, which becomes the number of its session.
 ///
-/// A peer that completes a handshake was alive after its connection arrived. So the hello of a dead writer, however
-/// long the network held it back, comes on an earlier connection than its successor's, and cannot depose it.
-#[derive(Clone, Copy, Debug)]
+/// A peer that completes a handshake was alive after that began to arrive. So the hello of a dead writer, however long
+/// the network held it back, comes in an earlier handshake than its successor's, and cannot depose it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Arrival(u64);
 
 /// The right to use one volume, until its successor starts, it is revoked, or its store stops.
@@ -103,7 +103,7 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
         Self { supervisor, gates: Mutex::default(), arrivals: AtomicU64::new(1) }
     }
 
-    /// Notes a new connection. Call it before answering any of its handshake.
+    /// Notes a new handshake. Call it before answering any of that.
     pub fn arrival(&self) -> Arrival {
         Arrival(self.arrivals.fetch_add(1, Ordering::SeqCst))
     }

@@ -1,17 +1,12 @@
-//! Logging to standard error, and keeping peers from flooding it.
+//! Logging to standard error.
 
 use std::env::{self, VarError};
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::Failure;
-
-const WINDOW: Duration = Duration::from_secs(10);
-const LINES_PER_WINDOW: u32 = 10;
 
 pub(crate) fn init() -> Result<(), Failure> {
     let level = match env::var("HAZEL_LOG") {
@@ -31,72 +26,14 @@ pub(crate) fn init() -> Result<(), Failure> {
     Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(targets))?)
 }
 
-/// Lets ten log lines through every ten seconds, and counts the others.
-///
-/// ```
-/// static REFUSALS: hazel_service::RateLimit = hazel_service::RateLimit::new();
-/// if let Some(suppressed) = REFUSALS.admit() {
-///     tracing::warn!(suppressed, "refused a connection");
-/// }
-/// ```
-#[derive(Debug)]
-pub struct RateLimit(Mutex<Window>);
-
-#[derive(Debug)]
-struct Window {
-    length: Duration,
-    opened: Option<Instant>,
-    admitted: u32,
-    suppressed: u64,
+/// For a step whose failure changes nothing that follows.
+pub trait OrLog<T> {
+    /// Logs a failure at the debug level. `attempt` says what was tried, as in "remove a draft".
+    fn or_log(self, attempt: &str) -> Option<T>;
 }
 
-impl RateLimit {
-    /// A limit that has let nothing through yet.
-    pub const fn new() -> Self {
-        Self::per(WINDOW)
-    }
-
-    /// One whose ten lines are for another length of time.
-    pub const fn per(length: Duration) -> Self {
-        Self(Mutex::new(Window { length, opened: None, admitted: 0, suppressed: 0 }))
-    }
-
-    /// If a line may be logged now, the number of lines suppressed since the last one.
-    pub fn admit(&self) -> Option<u64> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).admit(Instant::now())
-    }
-}
-
-impl Default for RateLimit {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-impl Window {
-    fn admit(&mut self, now: Instant) -> Option<u64> {
-        if self.opened.is_none_or(|opened| now - opened >= self.length) {
-            self.opened = Some(now);
-            self.admitted = 0;
-        }
-        if self.admitted == LINES_PER_WINDOW {
-            self.suppressed += 1;
-            return None;
-        }
-        self.admitted += 1;
-        Some(std::mem::take(&mut self.suppressed))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_flood_is_cut_and_counted() {
-        let (mut window, start) = (RateLimit::new().0.into_inner().unwrap(), Instant::now());
-        assert_eq!((0..25).filter_map(|_| window.admit(start)).count(), 10);
-        assert_eq!(window.admit(start + WINDOW), Some(15));
-        assert_eq!(window.admit(start + WINDOW), Some(0));
+impl<T, E: std::fmt::Display> OrLog<T> for Result<T, E> {
+    fn or_log(self, attempt: &str) -> Option<T> {
+        self.inspect_err(|error| tracing::debug!(%error, "cannot {attempt}")).ok()
     }
 }

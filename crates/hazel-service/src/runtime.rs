@@ -39,6 +39,11 @@ impl WorkerCount {
     /// The most that a service runs.
     pub const MAX: usize = 128;
 
+    /// The most threads of a gateway that send commands to a server: its workers, and the one that resends.
+    pub fn link_threads() -> u16 {
+        u16::try_from(Self::MAX + 1).expect("it is small")
+    }
+
     /// Starts the threads, or says what to do where io_uring is blocked.
     pub fn start(self) -> Result<Workers, Failure> {
         Ok(Workers::start("hazel-io", self.0)?)

@@ -30,6 +30,13 @@ impl Shutdown {
     }
 }
 
+/// Waits for a channel's next value. Once its sender is gone there is none, so a loop on this does not spin.
+pub async fn changed<T>(receiver: &mut watch::Receiver<T>) {
+    if receiver.changed().await.is_err() {
+        std::future::pending().await
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use futures_lite::future::{block_on, poll_once};

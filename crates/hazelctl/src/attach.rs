@@ -72,7 +72,7 @@ struct Report {
 impl Attach {
     pub(crate) async fn run(&self, target: &Target) -> Result<(), Failure> {
         hazel_service::harden()?;
-        let mut session = target.session(&[Role::Tenant]).await?;
+        let mut session = target.session_for(&self.volume).await?;
         let volume = session.volume(&self.volume)?;
         let options = AttachOptions {
             host: self.host_rule(session.home(target)?.is_some(), &volume)?,
@@ -150,7 +150,7 @@ impl Report {
 
 impl Detach {
     pub(crate) async fn run(&self, target: &Target) -> Result<(), Failure> {
-        let (mut session, name) = (target.session(&[Role::Tenant]).await?, &self.volume);
+        let (mut session, name) = (target.session_for(&self.volume).await?, &self.volume);
         let (volume, options) =
             (session.volume(name)?, DetachOptions { force: self.force, machine: self.machine.clone() });
         let detached = session.detach(volume.id, &options).await?;

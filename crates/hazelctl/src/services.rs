@@ -53,7 +53,7 @@ impl Server {
     }
 
     pub(crate) async fn status(mut self) -> Result<ServerStatus, CallError> {
-        answer(STATUS_TIME, self.0.get_status(GetStatusRequest { is_brief: false })).await
+        answer(STATUS_TIME, self.0.get_status(GetStatusRequest { is_brief: false, volume_id: None })).await
     }
 
     /// Absent if it is not running, and so will look at its disks when it starts.

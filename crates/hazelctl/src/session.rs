@@ -35,6 +35,9 @@ pub(crate) struct Target {
     /// Talk only to services whose evidence this policy accepts
     #[arg(long, env = "HAZEL_POLICY", global = true, value_name = "FILE")]
     pub(crate) policy: Option<PathBuf>,
+    /// The one volume that the command needs to see, if it is so.
+    #[arg(skip)]
+    pub(crate) only_volume: Option<Name>,
 }
 
 /// For commands that show an admin all, and a tenant its own.
@@ -103,6 +106,11 @@ impl Target {
         self.session_as(self.identity(roles)?).await
     }
 
+    /// A tenant's, which does not fetch its other volumes.
+    pub(crate) async fn session_for(&self, volume: &Name) -> Result<Session, Failure> {
+        Self { only_volume: Some(volume.clone()), ..self.clone() }.session(&[Role::Tenant]).await
+    }
+
     pub(crate) async fn session_as(&self, identity: Identity) -> Result<Session, Failure> {
         let session = self.connect(&identity).await?;
         let lifetime = Duration::from_secs(session.view.certificate_seconds);
@@ -135,13 +143,18 @@ impl Target {
                 None => addresses = self.deployment()?.brokers()?,
             }
         }
-        Ok(Session { client: Client::connect(&addresses, identity).await?, silence: None })
+        identity.check_usable()?;
+        Ok(self.session_over(Broker::remote(&addresses, identity)?, identity).await?)
+    }
+
+    async fn session_over(&self, broker: Broker, identity: &Identity) -> Result<Session, BrokerError> {
+        Ok(Session { client: Client::over(broker, identity, self.only_volume.clone()).await?, silence: None })
     }
 
     async fn connect_here(&self, kbs: &hazel_kbs::Config, identity: &Identity) -> Result<Session, Failure> {
         let socket = kbs.admin_socket().ok_or_else(|| Failure::new("cannot tell where hazel-kbs answers"))?;
         // Anyone can take the socket's name, so a refusal in the handshake does not show that the broker runs.
-        let silence = match Session::over(Broker::on_socket(socket, identity)?, identity).await {
+        let silence = match self.session_over(Broker::on_socket(socket, identity)?, identity).await {
             Ok(session) => return Ok(session),
             Err(error @ BrokerError::Denied(_)) => return Err(error.into()),
             Err(error @ BrokerError::Refused(_)) if self.policy.is_some() => return Err(error.into()),
@@ -150,7 +163,7 @@ impl Target {
         let unopened = |error| Failure::new(error).context(format!("hazel-kbs cannot be asked ({silence})"));
         let store = Arc::new(Kbs::open_for_tool(kbs).map_err(unopened)?);
         let broker = Broker::in_process_or_on_socket(store, identity.as_peer()?, socket, identity)?;
-        Ok(Session { silence: Some(silence), ..Session::over(broker, identity).await? })
+        Ok(Session { silence: Some(silence), ..self.session_over(broker, identity).await? })
     }
 }
 
@@ -177,7 +190,7 @@ impl std::ops::DerefMut for Session {
 
 impl Session {
     pub(crate) async fn over(broker: Broker, identity: &Identity) -> Result<Self, BrokerError> {
-        Ok(Self { client: Client::over(broker, identity).await?, silence: None })
+        Target::default().session_over(broker, identity).await
     }
 
     /// In the name of whoever has the store key, which needs no evidence.

@@ -6,13 +6,16 @@ use hazel_buf::{Buf, SharedBuf};
 use hazel_control::{Identity, IdentityConfig, KeyDirectory, Role, Side};
 use hazel_core::{IoError, Key, KeyId, Seal, SealedDevice, Version, random_bytes};
 use hazel_link::{
-    Client, ClientTunnel, Hello, Hosts, SECURITY_CHUNK, SECURITY_PROTOCOL, Transport, WriterName,
+    Client, ClientTunnel, Hello, Hosts, QueueName, SECURITY_CHUNK, SECURITY_PROTOCOL, Transport, WriterName,
 };
 use hazel_nvmf::host::{Completion, Controller, Error, IoQueue};
 use hazel_nvmf::{Command, Nqn, Payload};
 use hazel_tests::SECTOR;
 
 use super::{IPS, endpoint, options, run};
+
+/// It is the first of the namespace IDs, which a plain I/O queue uses unasked.
+const QUEUE: QueueName = QueueName { session: 0, queue: 1 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -34,6 +37,7 @@ impl Transport for Meddler {
         mut payload: Payload<SharedBuf>,
         len: usize,
     ) -> Result<Completion, Error> {
+        command = QUEUE.address(command);
         match self.1 {
             Fault::Redirected => command = command.with_blocks(1, command.block_count()),
             Fault::OtherSeals => payload.metadata = Buf::zeroed(payload.metadata.len()).freeze(),
@@ -80,9 +84,9 @@ pub(super) async fn session() -> Result<(Controller, Key), Box<dyn std::error::E
         }
         let output = tunnel.take_output()?;
         if !output.is_empty() {
-            controller.security_send(SECURITY_PROTOCOL, 0, &output).await?;
-        } else if let Some(answer) =
-            tunnel.receive(&controller.security_receive(SECURITY_PROTOCOL, 0, SECURITY_CHUNK).await?)?
+            controller.security_send(SECURITY_PROTOCOL, QUEUE.session, &output).await?;
+        } else if let Some(answer) = tunnel
+            .receive(&controller.security_receive(SECURITY_PROTOCOL, QUEUE.session, SECURITY_CHUNK).await?)?
         {
             answer.message?;
             return Ok((controller, tunnel.secret()?));

@@ -8,6 +8,7 @@ use std::{fmt, io, iter};
 
 use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
+use hazel_service::OrLog;
 use hazel_service::{Address, Causes, Failure, RateLimit};
 use tonic::{Code, Status};
 
@@ -207,7 +208,9 @@ impl Broker {
         if REPORTS.admit().is_some() {
             let (channel, request) =
                 (self.0.current().1.clone(), pb::ReportRefusalRequest { cause: cause.to_string() });
-            self.0.spawn(async { drop(BrokerClient::new(channel).report_refusal(request).await) });
+            self.0.spawn(async {
+                BrokerClient::new(channel).report_refusal(request).await.or_log("report a refusal");
+            });
         }
     }
 

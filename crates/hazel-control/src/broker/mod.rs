@@ -14,4 +14,4 @@ pub use health::{
     VolumeHealth,
 };
 pub use refused_call::{RefusalLimit, RefusedCall};
-pub use watcher::CatalogWatcher;
+pub use watcher::{CatalogWatcher, Views};

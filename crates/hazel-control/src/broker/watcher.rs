@@ -30,6 +30,28 @@ pub struct CatalogWatcher {
     problem: parking_lot::Mutex<Option<BrokerError>>,
 }
 
+/// A subscription to a service's views.
+pub struct Views(watch::Receiver<Option<Arc<View>>>);
+
+impl Views {
+    /// The newest one.
+    pub fn current(&mut self) -> Option<Arc<View>> {
+        self.0.borrow_and_update().clone()
+    }
+
+    /// Waits for one that is newer than the last that this subscription gave.
+    pub async fn next(&mut self) {
+        hazel_service::changed(&mut self.0).await;
+    }
+
+    /// Waits until the newest one meets a condition.
+    pub async fn until(mut self, is_met: impl Fn(&View) -> bool) {
+        while !self.current().is_some_and(|view| is_met(&view)) {
+            self.next().await;
+        }
+    }
+}
+
 impl CatalogWatcher {
     /// One that has no view yet.
     pub fn new(broker: Broker, identity: Identity) -> Arc<Self> {
@@ -66,8 +88,8 @@ impl CatalogWatcher {
     }
 
     /// Tells of each new one.
-    pub fn subscribe(&self) -> watch::Receiver<Option<Arc<View>>> {
-        self.views.subscribe()
+    pub fn subscribe(&self) -> Views {
+        Views(self.views.subscribe())
     }
 
     /// Why the last question had no answer, if so.
@@ -127,7 +149,7 @@ impl CatalogWatcher {
     pub async fn send_heartbeats<T>(&self, heartbeat: impl AsyncFn() -> Heartbeat) -> T {
         let mut views = self.subscribe();
         loop {
-            views.mark_unchanged();
+            views.current();
             let mut is_settled = false;
             if self.problem().is_none() {
                 let heartbeat = heartbeat().await;
@@ -139,7 +161,8 @@ impl CatalogWatcher {
             }
             tokio::time::sleep(INTERVAL).await;
             if is_settled {
-                drop(tokio::time::timeout(HEARTBEAT_INTERVAL - INTERVAL, views.changed()).await);
+                futures_lite::future::or(views.next(), tokio::time::sleep(HEARTBEAT_INTERVAL - INTERVAL))
+                    .await;
             }
         }
     }

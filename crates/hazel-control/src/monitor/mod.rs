@@ -7,6 +7,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use hazel_service::OrLog;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -31,7 +32,10 @@ pub async fn serve<T>(listener: Option<&TcpListener>, report: impl AsyncFn() -> 
                 service_fn(|request: hyper::Request<_>| answer(request.uri().path().into(), &report));
             let connection =
                 http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-            drop(tokio::time::timeout(CONNECTION_TIME, connection).await);
+            tokio::time::timeout(CONNECTION_TIME, connection)
+                .await
+                .map(|served| served.or_log("answer a scrape"))
+                .or_log("answer a scrape in time");
         };
         let accepted = futures_util::stream::poll_fn(|cx| listener.poll_accept(cx).map(Some));
         accepted.for_each_concurrent(MAX_CONNECTIONS, converse).await;

@@ -7,6 +7,7 @@ use std::io;
 
 use hazel_attest::MAX_EVIDENCE_LEN;
 use hazel_service::Causes;
+use hazel_service::OrLog;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::{client, server};
 
@@ -61,7 +62,7 @@ pub(super) async fn as_server(
         Err(cause) => {
             // The refusal is the error to report, whether or not the client hears of it.
             let text = Causes(&cause).to_string();
-            let _ = send(stream, REFUSAL, text.as_bytes()).await;
+            send(stream, REFUSAL, text.as_bytes()).await.or_log("tell a peer why it is refused");
             Err(io::Error::other(cause))
         }
     }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
+use hazel_service::OrLog;
 use hazel_service::files;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -116,7 +117,7 @@ impl CatalogFile {
         if spare.metadata()?.len() > len {
             // This frees what was set aside past the end, so that is taken back at once, if it is still there.
             spare.set_len(len)?;
-            let _ = room::set_aside(&spare, len + RESERVE);
+            room::set_aside(&spare, len + RESERVE).or_log("keep room for the next catalog");
         }
         spare.sync_all()?;
         match renameat2(AT_FDCWD, &path, AT_FDCWD, &self.0, RenameFlags::RENAME_EXCHANGE) {

@@ -23,7 +23,7 @@ const _: () = assert!(hazel_nbd::MAX_TRANSFER <= hazel_core::MAX_TRANSFER);
 pub(super) struct NbdExport<D>(pub(super) Stack<D>, pub(super) Arc<Throttle>);
 
 pub(super) struct NbdBlocks<D> {
-    tenant: Rc<VolumeHandle<Plain<D>>>,
+    handle: Rc<VolumeHandle<Plain<D>>>,
     client: Arc<Client>,
 }
 
@@ -40,7 +40,7 @@ impl<D> Asker for NbdBlocks<D> {
 
 impl<D> Drop for NbdBlocks<D> {
     fn drop(&mut self) {
-        self.tenant.common.nbd_clients.fetch_sub(1, Ordering::SeqCst);
+        self.handle.common.nbd_clients.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
@@ -48,10 +48,10 @@ impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
     type Blocks = NbdBlocks<D>;
 
     fn open(&self, client: Arc<Client>) -> Self::Blocks {
-        let tenant = self.0.get();
-        tenant.common.nbd_clients.fetch_add(1, Ordering::SeqCst);
-        tenant.common.note_visit();
-        NbdBlocks { tenant, client }
+        let handle = self.0.get();
+        handle.common.nbd_clients.fetch_add(1, Ordering::SeqCst);
+        handle.common.note_visit();
+        NbdBlocks { handle, client }
     }
 
     fn throttle(&self) -> Arc<Throttle> {
@@ -62,7 +62,7 @@ impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
 impl<D: SealedDevice + Inspect> NbdBlocks<D> {
     async fn next_set(&self, from: u64) -> Result<SetReport, IoError> {
         loop {
-            match self.tenant.device.device.ask(Query::NextSet(from)).await {
+            match self.handle.ask(Query::NextSet(from)).await {
                 Err(IoError::Unavailable) if !self.has_left() => hazel_rt::sleep(RETRY).await,
                 outcome => return outcome,
             }
@@ -76,23 +76,23 @@ fn error(error: IoError) -> Error {
 
 impl<D: SealedDevice + Inspect + 'static> Blocks for NbdBlocks<D> {
     async fn read(&self, first: u64, count: usize) -> Result<Buf, Error> {
-        self.tenant.read_for(self, first, count).await.map_err(error)
+        self.handle.read_for(self, first, count).await.map_err(error)
     }
 
     async fn write(&self, first: u64, data: Buf) -> Result<(), Error> {
-        self.tenant.write_for(self, first, data, false).await.map_err(error)
+        self.handle.write_for(self, first, data, false).await.map_err(error)
     }
 
     async fn patch(&self, block: u64, at: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.tenant.patch_for(self, block, at, bytes, false).await.map_err(error)
+        self.handle.patch_for(self, block, at, bytes, false).await.map_err(error)
     }
 
     async fn deallocate(&self, blocks: Range<u64>) -> Result<(), Error> {
-        self.tenant.deallocate_for(self, blocks, false).await.map_err(error)
+        self.handle.deallocate_for(self, blocks, false).await.map_err(error)
     }
 
     async fn flush(&self) -> Result<(), Error> {
-        self.tenant.flush_for(self).await.map_err(error)
+        self.handle.flush_for(self).await.map_err(error)
     }
 
     async fn map(

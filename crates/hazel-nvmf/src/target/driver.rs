@@ -69,7 +69,7 @@ pub(super) trait Carrier {
             && deadline <= now
             && !self.is_closed()
         {
-            self.queue().log(now, format_args!("closed a connection: the host did not {task} in time"));
+            self.queue().log(format_args!("closed a connection: the host did not {task} in time"));
             self.cut_off();
         }
     }

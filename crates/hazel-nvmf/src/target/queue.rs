@@ -148,8 +148,8 @@ impl Queue {
     }
 
     /// Warns about the peer, at a limited rate.
-    pub(super) fn log(&self, now: Instant, reason: impl Display) {
-        self.registry.refusals.log(now, self.peer, reason);
+    pub(super) fn log(&self, reason: impl Display) {
+        self.registry.refusals.warn(self.peer, reason);
     }
 
     pub(super) fn report_host(&self, reason: impl Display) {
@@ -258,7 +258,7 @@ impl Queue {
         let reply = match job.refusal {
             Some(status) => {
                 let opcode = job.command.opcode();
-                self.log(now, format_args!("refused command {opcode:#x}: {status}"));
+                self.log(format_args!("refused command {opcode:#x}: {status}"));
                 Some(status.into())
             }
             None => self.dispatch(job, payload, now),
@@ -273,7 +273,7 @@ impl Queue {
         let is_admission = job.command.is_authentication() || job.command.fabrics_kind() == Some(CONNECT);
         let Some(Membership { controller, .. }) = self.membership.as_ref().filter(|_| !is_admission) else {
             return Some(self.admit(&job.command, &payload.data, now).unwrap_or_else(|error| {
-                self.log(now, format_args!("refused a Connect: {error}"));
+                self.log(format_args!("refused a Connect: {error}"));
                 if matches!(error, ConnectError::HostNotAllowed { .. } | ConnectError::Plaintext(_)) {
                     self.report_host(&error);
                 }
@@ -357,7 +357,7 @@ impl Queue {
             return joined.map(|()| reply);
         }
         if let Some(fault) = exchange.fault().filter(|_| !had_failed) {
-            self.log(now, format_args!("refused host {host:?} on {subsystem:?}: {fault}"));
+            self.log(format_args!("refused host {host:?} on {subsystem:?}: {fault}"));
             self.report_host(format_args!("host {host:?} on {subsystem:?}: {fault}"));
             self.controller().inspect(|controller| self.registry.advance(controller, Stage::Ended));
         }
@@ -484,10 +484,7 @@ impl Queue {
         } else if let Some(pending) = self.authentication.as_ref().filter(|it| it.exchange.fault().is_none())
         {
             let host = &pending.association.host;
-            self.log(
-                self.accepted,
-                format_args!("host {host:?} left without proving itself; does it have its secret?"),
-            );
+            self.log(format_args!("host {host:?} left without proving itself; does it have its secret?"));
         }
     }
 }

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use hazel_rt::serve::{Pool, Refusals};
+use hazel_rt::RateLimit;
+use hazel_rt::serve::Pool;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -38,7 +39,7 @@ const ID_CLASSES: u16 = 16;
 pub(super) struct Registry {
     pub(super) limits: Limits,
     pub(super) pool: Arc<Pool>,
-    pub(super) refusals: Refusals,
+    pub(super) refusals: RateLimit,
     pub(super) host_observer: OnceLock<super::HostObserver>,
     pub(super) ration: Ration,
     #[cfg(feature = "rdma")]
@@ -116,7 +117,7 @@ impl Registry {
         Arc::new(Self {
             pool: Pool::new(limits.buffered_bytes),
             limits,
-            refusals: Refusals::default(),
+            refusals: RateLimit::default(),
             host_observer: OnceLock::new(),
             ration: Ration::default(),
             #[cfg(feature = "rdma")]

@@ -9,8 +9,9 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 use tokio::sync::Notify;
 
-use super::{Claimant, Refusals};
-use crate::{WorkerHandle, now, sleep};
+use super::Claimant;
+use crate::RateLimit;
+use crate::{WorkerHandle, sleep};
 
 /// An error such as running out of descriptors lasts a while.
 const BACKOFF: Duration = Duration::from_millis(100);
@@ -22,7 +23,7 @@ pub struct Acceptor {
     connection_limit: usize,
     listeners: Arc<Census>,
     connections: Arc<Census>,
-    failures: Refusals,
+    failures: RateLimit,
     stopping: AtomicBool,
     stopped: Notify,
 }
@@ -43,7 +44,7 @@ impl Acceptor {
                 connection_limit,
                 listeners: Arc::default(),
                 connections: Arc::default(),
-                failures: Refusals::default(),
+                failures: RateLimit::default(),
                 stopping: false.into(),
                 stopped: Notify::new(),
             })
@@ -78,7 +79,7 @@ impl Acceptor {
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    if self.failures.permit(now()).is_some() {
+                    if self.failures.admit().is_some() {
                         tracing::warn!(%error, "cannot accept a connection");
                     }
                     sleep(BACKOFF).await;
@@ -89,7 +90,7 @@ impl Acceptor {
 
     fn seat(&self) -> Option<Seat<'_>> {
         if !Claimant::Data.has_room() {
-            if self.failures.permit(now()).is_some() {
+            if self.failures.admit().is_some() {
                 tracing::warn!(
                     "too few file descriptors are left for a connection; raise `ulimit -n` or LimitNOFILE="
                 );

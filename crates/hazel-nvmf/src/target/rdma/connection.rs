@@ -72,7 +72,7 @@ impl Connection {
                 self.admit(now);
             }
             Err(error) => {
-                self.queue.log(now, format_args!("closed a connection: {error}"));
+                self.queue.log(format_args!("closed a connection: {error}"));
                 self.close();
             }
         }

@@ -59,7 +59,7 @@ async fn send(driver: Rc<Driver>, queue_pair: Rc<QueuePair>) {
         if let Err(error) = posted {
             return driver.update(|connection| {
                 if !connection.is_closed() {
-                    connection.queue().log(now(), format_args!("closed a connection: {error}"));
+                    connection.queue().log(format_args!("closed a connection: {error}"));
                 }
                 connection.close();
             });

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hazel_rt::now;
 use hazel_rt::serve::{Acceptor, Seat};
 use hazel_verbs::{Listener, Request, Shape};
 use parking_lot::Mutex;
@@ -102,7 +101,7 @@ fn deal(registry: Arc<Registry>, request: Request, seat: Option<Seat<'_>>, port:
 
 fn count_refusal(registry: &Registry, peer: impl Display, reason: &dyn Display) {
     let total = registry.rdma_peers.refused.fetch_add(1, Relaxed) + 1;
-    registry.refusals.log(now(), peer, format_args!("refused an RDMA connection ({total} so far): {reason}"));
+    registry.refusals.warn(peer, format_args!("refused an RDMA connection ({total} so far): {reason}"));
 }
 
 /// How many receives a host's proposal needs, or why it is refused.

@@ -103,7 +103,7 @@ impl<S: Sink> Connection<S> {
     /// called again later with what remains of `input`, even if nothing does.
     pub(super) fn receive(&mut self, input: &mut &[u8], now: Instant) {
         if let Err(error) = self.decode(input, now) {
-            self.queue.log(now, format_args!("closed a connection: {error}"));
+            self.queue.log(format_args!("closed a connection: {error}"));
             self.terminate(error.fatal_status());
         }
         self.unfinished = match (self.decoder.unfinished(), self.unfinished) {
@@ -133,7 +133,7 @@ impl<S: Sink> Connection<S> {
             (Pdu::HostData { extent, .. }, Intake::NextPdu) => self.on_host_data(&extent),
             (Pdu::HostTerminate(status), _) => {
                 let reason = format_args!("the host ended a connection: {}", fatal::name(status.get()));
-                self.queue.log(now, reason);
+                self.queue.log(reason);
                 self.close();
                 Ok(())
             }

@@ -80,7 +80,7 @@ async fn receive(driver: Rc<Driver>, channel: Rc<Channel>) {
 
 fn fail(connection: &mut Connection<SendBatch>, error: &io::Error) {
     if error.kind() == io::ErrorKind::InvalidData && !connection.is_closed() {
-        connection.queue.log(now(), format_args!("closed a connection: {error}"));
+        connection.queue.log(format_args!("closed a connection: {error}"));
         connection.queue.report_host(error);
     }
     connection.close();

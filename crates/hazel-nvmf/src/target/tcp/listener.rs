@@ -6,7 +6,6 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use hazel_rt::net::Stream;
-use hazel_rt::now;
 use hazel_rt::serve::{Acceptor, Seat, UserCheck};
 use nix::sys::socket::{self, MsgFlags};
 
@@ -38,8 +37,7 @@ fn deal(registry: Arc<Registry>, stream: TcpStream, seat: Option<Seat<'_>>, port
     let peer = stream.peer_addr()?;
     let Some(seat) = seat else {
         let limit = registry.limits.connections;
-        registry.refusals.log(
-            now(),
+        registry.refusals.warn(
             peer,
             format_args!("refused a connection: {limit} are open already, or descriptors are short"),
         );
