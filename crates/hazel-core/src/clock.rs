@@ -2,13 +2,21 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::LazyLock;
 use std::task::Poll;
 use std::time::Duration;
+use std::time::Instant;
 
 /// A monotonic clock.
 pub trait Clock {
     /// The time since some fixed moment.
     fn now(&self) -> Duration;
+
+    /// The time, for code that counts in instants.
+    fn instant(&self) -> Instant {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        *START + self.now()
+    }
 
     /// Waits for `duration` to pass.
     async fn sleep(&self, duration: Duration);

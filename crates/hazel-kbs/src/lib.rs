@@ -31,6 +31,7 @@ mod views;
 mod witness;
 
 pub use backup::{Attachments, Backup, Restored};
+pub use catalog_log::{Log as CatalogLog, LogKeys};
 pub use config::Config;
 pub use daemon::{Running, run};
 pub use kbs::Kbs;

@@ -9,7 +9,7 @@ use hazel_core::Key;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::catalog_log::{Keys, Log};
+use crate::catalog_log::{Log, LogKeys};
 use crate::store::{Appended, MAX_CATALOG_LEN, Stamp, Store, Stored, Urgency};
 use crate::{Config, StoreError};
 
@@ -18,7 +18,7 @@ const READ_ATTEMPTS: usize = 32;
 
 pub(crate) struct Vault {
     store: Arc<dyn Store>,
-    keys: Keys,
+    keys: LogKeys,
     newest: watch::Sender<Arc<Known>>,
     /// Held while `newest` is brought into line with the store, by a read or by a write.
     updating: Mutex<()>,
@@ -49,7 +49,7 @@ fn load(store: &dyn Store) -> Result<Stored, StoreError> {
 }
 
 /// A reader has no lock, and may meet a write half-way. So damage counts only once the same bytes were read twice.
-fn open_log(store: &dyn Store, keys: &Keys, mut stored: Stored) -> Result<(Stamp, Log), StoreError> {
+fn open_log(store: &dyn Store, keys: &LogKeys, mut stored: Stored) -> Result<(Stamp, Log), StoreError> {
     let mut attempts = 1..READ_ATTEMPTS;
     loop {
         let error = match Log::open(keys, &stored.bytes, stored.committed) {
@@ -72,7 +72,7 @@ fn check_len(log: &Log, max_len: u64) -> io::Result<()> {
 /// Returns nothing if the store's catalog no longer has the stamp `old`.
 fn rewrite(
     store: &dyn Store,
-    keys: &Keys,
+    keys: &LogKeys,
     old: Stamp,
     catalog: Arc<Catalog>,
     max_len: u64,
@@ -95,7 +95,7 @@ fn raise(record: &Record, number: u64) -> io::Result<()> {
 impl Vault {
     pub(crate) fn open(store: Arc<dyn Store>, config: &Config) -> Result<Self, StoreError> {
         let (stored, failed) = (load(&*store)?, |error| store.failed(error));
-        let keys = Keys::new(config.store_key.load().map_err(StoreError::Key)?);
+        let keys = LogKeys::new(config.store_key.load().map_err(StoreError::Key)?);
         let restrictions =
             config.identity.key_directory().map(|keys| keys.record("catalog")).transpose().map_err(failed)?;
         let (stamp, log) = open_log(&*store, &keys, stored)?;
@@ -105,7 +105,7 @@ impl Vault {
 
     /// Gives a store its first catalog.
     pub(crate) fn create(store: &dyn Store, key: &Key, catalog: &Catalog) -> Result<(), StoreError> {
-        let (keys, catalog) = (Keys::new(key.clone()), catalog.clone().into());
+        let (keys, catalog) = (LogKeys::new(key.clone()), catalog.clone().into());
         let written = rewrite(store, &keys, Stamp::NONE, catalog, MAX_CATALOG_LEN, Urgency::Admin);
         written
             .map_err(|error| store.failed(error))?

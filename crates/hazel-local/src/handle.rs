@@ -15,17 +15,18 @@ use hazel_rt::serve::{Rates, Throttle, Turn};
 use hazel_service::{RateLimit, Shutdown};
 use parking_lot::Mutex;
 
+use crate::Sealing;
 use crate::asked::Asked;
 use crate::findings::{Findings, damage_now};
 use crate::meter::{Meter, Operation};
 use crate::patch::ChangeLocks;
-use crate::volumes::Plain;
+use hazel_core::{Cipher, Clock};
 
 static DAMAGE: RateLimit = RateLimit::new();
 static FAILURES: RateLimit = RateLimit::new();
 
 /// What all threads share of a volume.
-pub(crate) struct SharedState {
+pub struct SharedState {
     pub(crate) name: Name,
     /// Whether other gateways write to it too. The server then flushes each change before it answers.
     is_shared: bool,
@@ -54,7 +55,8 @@ pub(crate) struct SharedState {
 }
 
 impl SharedState {
-    pub(crate) fn new(name: Name, is_shared: bool) -> Self {
+    /// That of a volume with no limits, which is not strict.
+    pub fn new(name: Name, is_shared: bool) -> Self {
         Self {
             name,
             is_shared,
@@ -76,7 +78,7 @@ impl SharedState {
     }
 
     /// Applies the settings that may change while hosts use a volume.
-    pub(crate) fn configure(&self, Volume { limits, settings, .. }: &Volume) {
+    pub fn configure(&self, Volume { limits, settings, .. }: &Volume) {
         self.throttle.set(Rates { requests: limits.iops, bytes: limits.bandwidth });
         self.is_strict.store(settings.strict, Ordering::SeqCst);
     }
@@ -87,14 +89,14 @@ impl SharedState {
 }
 
 /// One thread's handle on a volume, as its tenant uses it.
-pub(crate) struct VolumeHandle<D> {
+pub struct VolumeHandle<D> {
     pub(crate) device: D,
     pub(crate) common: Arc<SharedState>,
     meter: Arc<Meter>,
 }
 
 /// The requests of an operator's command. They wait for the volume's limits here, and fail if it stays unavailable.
-impl<D: SealedDevice> VolumeHandle<Plain<D>> {
+impl<D: SealedDevice, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
     pub(crate) async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError> {
         self.admit(count * SECTOR_SIZE).await?;
         self.read_for(&FailFast, first, count).await
@@ -111,38 +113,38 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
     }
 
     /// Waits for the volume's limits. It fails only if the volume is taken down.
-    pub(crate) async fn admit(&self, bytes: usize) -> Result<(), IoError> {
+    pub async fn admit(&self, bytes: usize) -> Result<(), IoError> {
         let mut turn = Turn::default();
         while !self.common.closed.is_requested() {
-            let now = hazel_rt::now();
+            let now = self.device.clock.instant();
             if self.common.throttle.lets_pass(&mut turn, now, bytes) {
                 return Ok(());
             }
-            hazel_rt::sleep_until(turn.retry_time(now).unwrap_or(now)).await;
+            self.device.clock.sleep(turn.retry_time(now).unwrap_or(now) - now).await;
         }
         Err(IoError::VolumeFailed)
     }
 }
 
 /// The gateway's own requests. They pass the volume's limits, and are not counted.
-impl<D: SealedDevice> VolumeHandle<Plain<D>> {
+impl<D: SealedDevice, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
     pub(crate) async fn flush_at_once(&self) -> Result<(), IoError> {
         self.device.flush().await
     }
 
     /// Drops this thread's copies of keys that were replaced or erased.
-    pub(crate) fn refresh_keys(&self) {
+    pub fn refresh_keys(&self) {
         self.device.refresh_keys();
     }
 }
 
-impl<D: SealedDevice + Inspect> Inspect for VolumeHandle<Plain<D>> {
+impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Inspect for VolumeHandle<Sealing<D, C, K>> {
     fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
         self.device.inspect(query)
     }
 }
 
-impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
+impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
     /// Whether a request would get an answer now, which for a volume that has failed is an error.
     pub(crate) async fn is_available(&self) -> bool {
         !self.device.lacks_counters()
@@ -158,8 +160,9 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
 ///
 /// A change asks whether its asker has left only once it holds its lock. So it either lands before a newer change
 /// to the same sectors, or not at all.
-impl<D: SealedDevice> VolumeHandle<Plain<D>> {
-    pub(crate) fn new(device: Plain<D>, common: Arc<SharedState>) -> Self {
+impl<D: SealedDevice, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
+    /// Each thread makes its own.
+    pub fn new(device: Sealing<D, C, K>, common: Arc<SharedState>) -> Self {
         let meter = common.meters.lock().push_mut(Arc::default()).clone();
         Self { device, common, meter }
     }
@@ -168,19 +171,16 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
         Asked { volume: &self.device, asker }
     }
 
-    pub(crate) async fn read_for(
-        &self,
-        asker: &impl Asker,
-        first: u64,
-        count: usize,
-    ) -> Result<Buf, IoError> {
+    /// Reads whole sectors.
+    pub async fn read_for(&self, asker: &impl Asker, first: u64, count: usize) -> Result<Buf, IoError> {
         let started = Instant::now();
         let read =
             self.on_behalf_of(asker).read(first, count).await.inspect_err(|error| self.report(asker, error));
         read.inspect(|data| self.meter.count(Operation::Read, data.len(), started.elapsed()))
     }
 
-    pub(crate) async fn write_for(
+    /// Writes whole sectors. With `fua`, they are durable when it returns.
+    pub async fn write_for(
         &self,
         asker: &impl Asker,
         first: u64,
@@ -193,7 +193,7 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
     }
 
     /// Writes `bytes` into one sector, from its byte `at` on.
-    pub(crate) async fn patch_for(
+    pub async fn patch_for(
         &self,
         asker: &impl Asker,
         sector: u64,
@@ -206,7 +206,8 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
         self.finish_change(asker, patched, fua, bytes.len(), started).await
     }
 
-    pub(crate) async fn deallocate_for(
+    /// Gives back the space of sectors, which then read as zeroes.
+    pub async fn deallocate_for(
         &self,
         asker: &impl Asker,
         sectors: Range<u64>,
@@ -217,7 +218,8 @@ impl<D: SealedDevice> VolumeHandle<Plain<D>> {
         self.finish_change(asker, deallocated, fua, 0, started).await
     }
 
-    pub(crate) async fn flush_for(&self, asker: &impl Asker) -> Result<(), IoError> {
+    /// Makes every change that was acknowledged durable.
+    pub async fn flush_for(&self, asker: &impl Asker) -> Result<(), IoError> {
         let started = Instant::now();
         let flushed = self.on_behalf_of(asker).flush().await.inspect_err(|error| self.report(asker, error));
         flushed.map(|()| self.meter.count(Operation::Flush, 0, started.elapsed()))

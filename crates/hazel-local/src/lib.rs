@@ -2,7 +2,9 @@
 //! each one that is read, so that nothing past it sees plaintext.
 //!
 //! [`run`] is the daemon. A process that also runs `hazel-remote` gives [`serve`] its own way to the disks.
-//! [`Sealing`], [`LeasePool`] and [`Uplink`] do no I/O of their own, so that a simulator can run them.
+//!
+//! A request passes [`VolumeHandle`] (limits, locks and counters), [`Sealing`] (with nonces from a [`LeasePool`]),
+//! [`Striped`], and for each disk an [`Uplink`]. None of them does I/O of its own, so that a simulator can run them.
 
 mod admin;
 mod asked;
@@ -45,6 +47,7 @@ pub use config::{Config, HostName};
 pub use connector::{Connected, Connector, Problem};
 pub use daemon::run;
 pub use gateway::serve;
+pub use handle::{SharedState, VolumeHandle};
 pub use key_ring::KeyRing;
 pub use leases::LeasePool;
 pub use log_files::reseal_logs;
@@ -52,6 +55,7 @@ pub use nbd::{NbdAddress, NbdAddressError};
 pub use portal::connect_command;
 pub use ports::Ports;
 pub use sealing::{Sealing, Secrets};
+pub use striped::Striped;
 pub use uplink::{
     DialError, Dialed, Dialer, LogStorage, ResendBudget, Resending, Saved, Ticket, Uplink, VolumeFailure,
 };

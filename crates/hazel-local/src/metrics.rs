@@ -11,7 +11,8 @@ use crate::volumes::Volumes;
 
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     pub(crate) async fn report(&self) -> Report {
-        let (status, mut report) = (self.status(false, |_| true).await, Report::new(self.watcher.identity()));
+        let (status, mut report) =
+            (self.status(false, self.all()).await, Report::new(self.watcher.identity()));
         report.broker(status.broker_problem);
         status.withheld.iter().for_each(|cause| report.problem(cause));
         status.volumes.into_iter().for_each(|volume| add_volume(&mut report, volume));

@@ -8,15 +8,16 @@ use hazel_core::{
     BlockDevice, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealState, SealedDevice, SetReport,
 };
 
+use crate::Sealing;
 use crate::handle::VolumeHandle;
-use crate::volumes::Plain;
+use hazel_core::{Cipher, Clock};
 
 const SETS_PER_STEP: usize = 8;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
-impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
+impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
     /// Once it returns, no sector before the next offset needs an older key, not even after a power cut.
-    pub(crate) async fn reseal(&self, offset: u64) -> Result<ResealResponse, IoError> {
+    pub async fn reseal(&self, offset: u64) -> Result<ResealResponse, IoError> {
         if offset == 0 {
             // A write that took the old key may still be on its way.
             drop(self.common.locks.exclude(0..MAX_SECTORS).await);

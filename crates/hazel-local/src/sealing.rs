@@ -36,8 +36,8 @@ impl Secrets {
         Self { keys: Some(keys).into(), edition: 1.into(), leases, is_held_back: false.into() }
     }
 
-    /// Each thread drops its own copies when it next looks at its [ring](Sealing::ring).
-    pub(crate) fn replace(&self, keys: Option<VolumeKeys>) {
+    /// Replaces the keys, or erases them. Each thread drops its own copies at its next request.
+    pub fn replace(&self, keys: Option<VolumeKeys>) {
         self.is_held_back.fetch_and(keys.is_some(), Ordering::SeqCst);
         *self.keys.lock() = keys;
         self.edition.fetch_add(1, Ordering::SeqCst);
@@ -79,7 +79,7 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
     }
 
     /// Takes up the newest keys, and drops this thread's copies of the others.
-    pub(crate) fn refresh_keys(&self) {
+    pub fn refresh_keys(&self) {
         let Some(secrets) = &self.secrets else { return };
         let (edition, mut ring) = (secrets.edition.load(Ordering::SeqCst), self.ring.borrow_mut());
         if ring.0 != edition {

@@ -13,13 +13,14 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromZeros, IntoBytes};
 
 /// Its requests always run to their end on every member, even if one fails.
-pub(crate) struct Striped<D> {
+pub struct Striped<D> {
     members: Vec<D>,
     stripes: Stripes,
 }
 
 impl<D: SealedDevice> Striped<D> {
-    pub(crate) fn new(members: Vec<D>) -> Self {
+    /// The members are in the order of the volume's placement.
+    pub fn new(members: Vec<D>) -> Self {
         Self { stripes: Stripes::over(members.len()), members }
     }
 

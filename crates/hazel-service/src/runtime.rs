@@ -25,6 +25,10 @@ impl Clock for WorkerClock {
         hazel_rt::now().saturating_duration_since(*START)
     }
 
+    fn instant(&self) -> Instant {
+        hazel_rt::now()
+    }
+
     fn sleep(&self, duration: Duration) -> impl Future<Output = ()> {
         hazel_rt::sleep(duration)
     }

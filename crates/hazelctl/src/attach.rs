@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use clap::Args;
 use hazel_catalog::{Name, Volume};
 use hazel_client::{AttachOptions, Attached, DetachOptions, Detached, Endpoint};
-use hazel_control::Role;
 use hazel_local::HostName;
 use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;

@@ -14,7 +14,7 @@ use crate::tenant::Tenant;
 use crate::world::World;
 
 /// Far longer than any of the last steps takes.
-const HANG: Duration = Duration::from_secs(600);
+pub(crate) const HANG: Duration = Duration::from_secs(600);
 
 impl World {
     pub(crate) async fn check_aftermath(self: &Rc<Self>) -> Result<(), String> {
@@ -35,7 +35,7 @@ impl World {
         self.clock().timeout(HANG, checks).await.map_err(|_| "a hang: a request was never answered")?
     }
 
-    async fn calm_down(self: &Rc<Self>) {
+    pub(crate) async fn calm_down(self: &Rc<Self>) {
         note!(self.sim, "nemesis: rests");
         self.calm.set(true);
         let disk = &self.disk.faults;
@@ -116,6 +116,6 @@ impl World {
     }
 }
 
-fn must(what: &str, outcome: Result<(), IoError>) -> Result<(), String> {
+pub(crate) fn must(what: &str, outcome: Result<(), IoError>) -> Result<(), String> {
     outcome.map_err(|error| format!("service did not resume: {what} failed after the last fault: {error}"))
 }

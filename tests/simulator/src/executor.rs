@@ -35,7 +35,8 @@ pub(crate) use note;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Owner {
     Gateway,
-    Server,
+    /// That of this member of a cluster.
+    Server(usize),
     /// The network and the nemesis, which outlive every service.
     Nobody,
 }

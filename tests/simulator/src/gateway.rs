@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::Fingerprint;
+use hazel_core::{Asker, Inspect, Query};
 use hazel_core::{Clock, FlushMark, IoError, Key, Protection, Seal, SealedDevice, VolumeKeys};
 use hazel_link::{Hello, Hosts, SessionRefusal, VolumeFacts, WriterName};
 use hazel_local::{LeasePool, Problem, ResendBudget, Resending, Sealing, Secrets, Uplink, VolumeFailure};
@@ -34,7 +35,7 @@ const RETRY: Duration = Duration::from_millis(250);
 /// Hosts elsewhere, which live through whatever happens here.
 pub(crate) const HOSTS: Hosts = Hosts { boot: 1, are_local: false, accept_loss: false };
 
-pub(crate) type Stack = Sealing<Hop, RecordingCipher, VirtualClock>;
+pub(crate) type Stack = Sealing<PathToStore, RecordingCipher, VirtualClock>;
 
 pub(crate) struct Gateway {
     leases: Arc<LeasePool>,
@@ -65,6 +66,24 @@ impl World {
         if self.plan.one_process {
             self.broker.start();
         }
+        let gateway = self.new_gateway();
+        let leases = gateway.leases.clone();
+        self.spawn(Owner::Gateway, async move |world| {
+            leases.keep_filled(&world.broker, &world.clock()).await
+        });
+        for volume in 0..self.plan.volumes.len() {
+            let gateway = gateway.clone();
+            self.spawn(Owner::Gateway, async move |world| {
+                if let Some(paths) = world.connect(&gateway, volume).await {
+                    let stacks = paths.into_iter().map(|path| Rc::new(world.stack(&gateway, volume, path)));
+                    gateway.volumes[volume].get_or_init(|| stacks.collect());
+                    world.start_tenants(&gateway, volume).await;
+                }
+            });
+        }
+    }
+
+    pub(crate) fn new_gateway(&self) -> Rc<Gateway> {
         let gateway = Rc::new(Gateway {
             budget: ResendBudget::new(self.plan.resend_budget.saturating_mul(2)).into(),
             uplinks: RefCell::default(),
@@ -74,25 +93,16 @@ impl World {
             busy_tenants: Cell::default(),
         });
         self.gateway.replace(Some(gateway.clone()));
-        let leases = gateway.leases.clone();
-        self.spawn(Owner::Gateway, async move |world| {
-            leases.keep_filled(&world.broker, &world.clock()).await
-        });
-        for volume in 0..self.plan.volumes.len() {
-            let gateway = gateway.clone();
-            self.spawn(Owner::Gateway, async move |world| {
-                if let Some(hops) = world.connect(&gateway, volume).await {
-                    let stacks = hops.into_iter().map(|hop| Rc::new(world.stack(&gateway, volume, hop)));
-                    gateway.volumes[volume].get_or_init(|| stacks.collect());
-                    world.start_tenants(&gateway, volume).await;
-                }
-            });
-        }
+        gateway
     }
 
     /// A way to the store for each worker.
     #[expect(clippy::arc_with_non_send_sync, reason = "workers share their uplink through an Arc")]
-    async fn connect(self: &Rc<Self>, gateway: &Rc<Gateway>, volume: usize) -> Option<Vec<Hop>> {
+    pub(crate) async fn connect(
+        self: &Rc<Self>,
+        gateway: &Rc<Gateway>,
+        volume: usize,
+    ) -> Option<Vec<PathToStore>> {
         let (plan, spec) = (&self.plan, self.plan.volumes[volume].spec);
         let writer = WriterName(u64::from_le_bytes(self.sim.random.bytes()));
         if plan.one_process {
@@ -104,8 +114,8 @@ impl World {
                     .filter(|&it| it != SessionRefusal::Recovering)
                     .map(|it| VolumeFailure::Refused(it).into())
             });
-            let hop = |_| Hop::Direct(Direct::new(session.clone(), self.clock(), plan.time_limit));
-            return Some((0..plan.workers).map(hop).collect());
+            let path = |_| PathToStore::Direct(Direct::new(session.clone(), self.clock(), plan.time_limit));
+            return Some((0..plan.workers).map(path).collect());
         }
         let facts = VolumeFacts { device: DEVICE, sectors: spec.sectors, protection: spec.protection };
         let mut uplink = Uplink::new(spec.id, facts, writer, HOSTS, gateway.budget.clone(), plan.time_limit);
@@ -132,7 +142,11 @@ impl World {
             }
             self.sim.sleep(RETRY).await;
         }
-        Some((0..plan.workers).map(|_| Hop::Link(Resending::new(uplink.clone(), self.clock()))).collect())
+        Some(
+            (0..plan.workers)
+                .map(|_| PathToStore::Link(Resending::new(uplink.clone(), self.clock())))
+                .collect(),
+        )
     }
 
     fn accept_loss(&self, volume: usize) {
@@ -193,7 +207,7 @@ impl World {
         }
     }
 
-    fn stack(&self, gateway: &Gateway, volume: usize, hop: Hop) -> Stack {
+    fn stack(&self, gateway: &Gateway, volume: usize, path: PathToStore) -> Stack {
         let spec = self.plan.volumes[volume].spec;
         let secrets = (spec.protection != Protection::None).then(|| {
             let key = Key::from_bytes(&[spec.id.to_bytes()[0]; 32]);
@@ -201,7 +215,7 @@ impl World {
             Arc::new(Secrets::new(keys, gateway.leases.clone()))
         });
         let cipher = RecordingCipher(self.checker.secrecy.clone());
-        Sealing::new(hop, cipher, secrets, self.clock(), self.plan.time_limit)
+        Sealing::new(path, cipher, secrets, self.clock(), self.plan.time_limit)
     }
 
     pub(crate) fn end_gateway(&self) {
@@ -222,37 +236,66 @@ impl World {
 }
 
 /// The way from `hazel-local` to the store.
-pub(crate) enum Hop {
+pub(crate) enum PathToStore {
     Link(Resending<SimTicket, VirtualClock>),
     Direct(Direct<SimDisk, SimAnchor, VirtualClock>),
 }
 
-impl SealedDevice for Hop {
+impl Inspect for PathToStore {
+    async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
+        match self {
+            Self::Link(path) => path.inspect(query).await,
+            Self::Direct(path) => path.inspect(query).await,
+        }
+    }
+}
+
+impl SealedDevice for PathToStore {
     async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
         match self {
-            Self::Link(hop) => hop.read(first, seals).await,
-            Self::Direct(hop) => hop.read(first, seals).await,
+            Self::Link(path) => path.read(first, seals).await,
+            Self::Direct(path) => path.read(first, seals).await,
         }
     }
 
     async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError> {
         match self {
-            Self::Link(hop) => hop.write(first, data, seals).await,
-            Self::Direct(hop) => hop.write(first, data, seals).await,
+            Self::Link(path) => path.write(first, data, seals).await,
+            Self::Direct(path) => path.write(first, data, seals).await,
         }
     }
 
     async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
         match self {
-            Self::Link(hop) => hop.deallocate(sectors).await,
-            Self::Direct(hop) => hop.deallocate(sectors).await,
+            Self::Link(path) => path.deallocate(sectors).await,
+            Self::Direct(path) => path.deallocate(sectors).await,
+        }
+    }
+
+    async fn write_for(
+        &self,
+        asker: &impl Asker,
+        first: u64,
+        data: SharedBuf,
+        seals: &[Seal],
+    ) -> Result<(), IoError> {
+        match self {
+            Self::Link(path) => path.write_for(asker, first, data, seals).await,
+            Self::Direct(path) => path.write_for(asker, first, data, seals).await,
+        }
+    }
+
+    async fn deallocate_for(&self, asker: &impl Asker, sectors: Range<u64>) -> Result<(), IoError> {
+        match self {
+            Self::Link(path) => path.deallocate_for(asker, sectors).await,
+            Self::Direct(path) => path.deallocate_for(asker, sectors).await,
         }
     }
 
     async fn flush(&self) -> Result<FlushMark, IoError> {
         match self {
-            Self::Link(hop) => hop.flush().await,
-            Self::Direct(hop) => hop.flush().await,
+            Self::Link(path) => path.flush().await,
+            Self::Direct(path) => path.flush().await,
         }
     }
 }

@@ -10,6 +10,7 @@ mod broker;
 #[cfg(test)]
 mod cases;
 mod checker;
+mod cluster;
 mod disk;
 mod executor;
 #[path = "../../../crates/hazel-store/tests/store/format_1.rs"]
@@ -32,6 +33,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
+use cluster::Cluster;
 use executor::{Owner, Sim, note};
 pub use hazel_core::Layout;
 use parking_lot::Mutex;
@@ -72,12 +74,21 @@ impl fmt::Display for Failure {
 pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
     let sim = Rc::new(Sim::new(seed, trace));
     let (plan, old_disk) = (Plan::draw(&sim.random, layout), migration::draw(&sim.random, layout));
+    sim.count(Event::Seed);
+    if old_disk.is_none() && sim.random.one_in(cluster::ODDS) {
+        note!(sim, "a cluster, after {plan:#?}");
+        let cluster = Cluster::new(sim.clone(), &plan);
+        let ending = sim.clone();
+        cluster.spawn(Owner::Nobody, async move |cluster| ending.end(cluster.run().await));
+        let report = finish(&sim, layout, seed);
+        cluster.dismantle();
+        return report;
+    }
     let world = World::new(
         sim.clone(),
         if let Some(old) = &old_disk { migration::plan_for(old, plan) } else { plan },
     );
     note!(sim, "{:#?}", world.plan);
-    sim.count(Event::Seed);
     if world.plan.one_process {
         sim.count(Event::OneProcess);
     }
@@ -91,12 +102,17 @@ pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
         world.wreak_havoc().await;
         world.sim.end(world.check_aftermath().await);
     });
+    let report = finish(&sim, layout, seed);
+    world.dismantle();
+    report
+}
+
+fn finish(sim: &Sim, layout: Layout, seed: u64) -> Result<Report, Failure> {
     let outcome = catch_unwind(AssertUnwindSafe(|| sim.run())).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Err(format!("a panic: {}", message.unwrap_or("with no message")))
     });
     let (totals, trace_hash) = sim.results();
-    world.dismantle();
     outcome.map(|()| Report { totals, trace_hash }).map_err(|finding| Failure { layout, seed, finding })
 }
 

@@ -10,7 +10,7 @@ use hazel_store::{LastRun, OpenError, Store};
 
 use crate::anchor::SimAnchor;
 use crate::disk::SimDisk;
-use crate::executor::{Owner, note};
+use crate::executor::note;
 use crate::format_1::{Ending, OldDisk};
 use crate::plan::{Faults, JOURNAL_START, Plan};
 use crate::random::Random;
@@ -93,7 +93,7 @@ impl World {
     async fn interrupt_migration(self: &Rc<Self>) {
         let has_ended = Rc::new(std::cell::Cell::new(false));
         let ended = has_ended.clone();
-        self.spawn(Owner::Server, async move |world| {
+        self.spawn(self.server_owner(), async move |world| {
             match world.migrate().await {
                 Ok(_) | Err(OpenError::Disk(_) | OpenError::Anchor(_) | OpenError::Stopped(_)) => {}
                 Err(error) => world.sim.fail(format!("a false alarm: the disk was refused: {error}")),
@@ -107,7 +107,7 @@ impl World {
             self.sim.count(Event::CrashInMigration);
         }
         note!(self.sim, "nemesis: kills the server");
-        self.sim.kill(Owner::Server);
+        self.sim.kill(self.server_owner());
         if self.sim.random.one_in(2) {
             note!(self.sim, "nemesis: cuts the power");
             self.disk.cut_power();

@@ -145,13 +145,22 @@ impl World {
             self.end_server();
         }
         if power {
-            self.sim.count(Event::PowerCut);
-            self.disk.cut_power();
-            self.anchor.cut_power();
-            self.checker.power_was_cut();
-            self.may_have_lost_cache.set(true);
+            self.cut_power();
         }
         self.restart_later();
+    }
+
+    fn cut_power(&self) {
+        self.sim.count(Event::PowerCut);
+        self.disk.cut_power();
+        self.anchor.cut_power();
+        self.checker.power_was_cut();
+        self.may_have_lost_cache.set(true);
+    }
+
+    pub(crate) fn end_server_and_cut_power(self: &Rc<Self>) {
+        self.end_server();
+        self.cut_power();
     }
 
     async fn stop(self: &Rc<Self>, server: bool) {
@@ -186,7 +195,7 @@ impl World {
         }
     }
 
-    fn after_outage(self: &Rc<Self>, action: impl FnOnce(&Rc<Self>) + 'static) {
+    pub(crate) fn after_outage(self: &Rc<Self>, action: impl FnOnce(&Rc<Self>) + 'static) {
         let random = &self.sim.random;
         let outage = random.duration(if random.one_in(8) { LONGEST_OUTAGE } else { self.plan.disk_latency });
         self.spawn(Owner::Nobody, async move |world| {
@@ -195,7 +204,7 @@ impl World {
         });
     }
 
-    fn kill_broker(self: &Rc<Self>) {
+    pub(crate) fn kill_broker(self: &Rc<Self>) {
         self.broker.kill();
         self.after_outage(|world| world.broker.start());
     }

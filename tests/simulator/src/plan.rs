@@ -33,6 +33,10 @@ pub(crate) fn is_untracked(layout: Layout, protection: Protection) -> bool {
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub(crate) layout: Layout,
+    /// Its place in a cluster.
+    pub(crate) member: usize,
+    /// What the checker and the windows count in.
+    pub(crate) block_size: usize,
     /// As `hazelctl up` runs them, and otherwise as three daemons.
     pub(crate) one_process: bool,
     pub(crate) volumes: Vec<VolumePlan>,
@@ -124,6 +128,8 @@ impl Plan {
         };
         Self {
             layout,
+            member: 0,
+            block_size: SECTOR_SIZE,
             one_process,
             volumes,
             workers: 1 + random.index(3),

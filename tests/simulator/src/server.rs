@@ -58,7 +58,7 @@ impl World {
         note!(self.sim, "server: starts");
         let server = Rc::new(Server::default());
         self.server.replace(Some(server.clone()));
-        self.spawn(Owner::Server, async move |world| {
+        self.spawn(self.server_owner(), async move |world| {
             let error = world.serve(&server).await;
             drop(server);
             if let Err(error) = error {
@@ -164,7 +164,7 @@ impl World {
             self.end_gateway();
             self.broker.kill();
         }
-        self.sim.kill(Owner::Server);
+        self.sim.kill(self.server_owner());
         // Only the process that was told of the failed flush knew. It counts as a power cut that nobody saw.
         if self.disk.has_unrecorded_loss.take() && !self.may_have_lost_cache.get() {
             self.checker.loss_went_unseen();

@@ -19,6 +19,13 @@ macro_rules! events {
 events! {
     Seed: "seeds",
     OneProcess: "seeds with all services in one process",
+    StripedSeed: "seeds with the gateway's whole stack, over several servers",
+    UnstripedSeed: "seeds with the gateway's whole stack, over one",
+    PartialWrite: "writes to a part of a sector",
+    Throttled: "requests held up by a limit",
+    CatalogChange: "changes of the catalog",
+    CatalogCrash: "crashes during a change of the catalog",
+    KeyRetired: "keys destroyed after a re-seal",
     Crash: "crashes of hazel-local, hazel-remote or both",
     PowerCut: "power cuts",
     CrashInRecovery: "crashes during a recovery",

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use crate::anchor::SimAnchor;
 use crate::broker::Broker;
 use crate::checker::Checker;
+use crate::checker::Secrecy;
 use crate::disk::{Adversary, SimDisk};
 use crate::executor::{Owner, Sim, VirtualClock};
 use crate::gateway::Gateway;
@@ -36,7 +37,13 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn new(sim: Rc<Sim>, plan: Plan) -> Rc<Self> {
-        let checker = Rc::new(Checker::new(sim.clone(), &plan));
+        let secrecy = Rc::new(Secrecy::new(sim.clone()));
+        Self::sharing(sim, plan, secrecy)
+    }
+
+    /// One whose nonces and plaintext are watched together with those of others.
+    pub(crate) fn sharing(sim: Rc<Sim>, plan: Plan, secrecy: Rc<Secrecy>) -> Rc<Self> {
+        let checker = Rc::new(Checker::new(sim.clone(), &plan, secrecy));
         let disk = SimDisk::new(sim.clone(), checker.clone(), &plan);
         Rc::new(Self {
             anchor: SimAnchor::new(sim.clone(), disk.clone()),
@@ -55,6 +62,10 @@ impl World {
         })
     }
 
+    pub(crate) fn server_owner(&self) -> Owner {
+        Owner::Server(self.plan.member)
+    }
+
     pub(crate) fn clock(&self) -> VirtualClock {
         VirtualClock(self.sim.clone())
     }
@@ -69,7 +80,7 @@ impl World {
     pub(crate) fn dismantle(&self) {
         self.sim.kill(Owner::Gateway);
         drop(self.gateway.take());
-        self.sim.kill(Owner::Server);
+        self.sim.kill(self.server_owner());
         drop(self.server.take());
         self.sim.kill(Owner::Nobody);
     }

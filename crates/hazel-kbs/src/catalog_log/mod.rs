@@ -35,13 +35,14 @@ type RecordId = [u8; 16];
 type Hash = [u8; blake3::OUT_LEN];
 
 /// The store key, and what follows from it.
-pub(crate) struct Keys {
+pub struct LogKeys {
     store: Key,
     names: Key,
 }
 
-impl Keys {
-    pub(crate) fn new(store: Key) -> Self {
+impl LogKeys {
+    /// Derives them.
+    pub fn new(store: Key) -> Self {
         Self { names: store.derive(&[b"hazel record names"]), store }
     }
 
@@ -157,7 +158,7 @@ fn leaf_hash(record: &StoredRecord, text: &[u8]) -> Option<Hash> {
     (!record.is_removal()).then(|| blake3::hash(text).into())
 }
 
-fn seal_entry(keys: &Keys, tree: &HashTree, records: &[StoredRecord]) -> Option<Vec<u8>> {
+fn seal_entry(keys: &LogKeys, tree: &HashTree, records: &[StoredRecord]) -> Option<Vec<u8>> {
     let (mut entry, mut leaves) = (u32::try_from(records.len()).ok()?.to_le_bytes().to_vec(), Vec::new());
     for record in records {
         let (id, text) = (keys.id_of(record), record.encode());
@@ -195,19 +196,20 @@ impl Index {
 
 /// A log that has passed its check, and the catalog in it.
 #[derive(Clone)]
-pub(crate) struct Log {
-    pub(crate) catalog: Arc<Catalog>,
+pub struct Log {
+    /// What its current records add up to.
+    pub catalog: Arc<Catalog>,
     pub(crate) end: End,
     /// Items that were replaced, and still hold keys.
-    pub(crate) unerased: Vec<Range<u64>>,
+    pub unerased: Vec<Range<u64>>,
     /// Whether it is of format 1, or its last append may not have finished. Nothing may be added to it then.
-    pub(crate) needs_rewrite: bool,
+    pub needs_rewrite: bool,
     index: Index,
 }
 
 impl Log {
     /// Opens stored bytes. The store may know of more `committed` ones than the header does.
-    pub(crate) fn open(keys: &Keys, bytes: &[u8], committed: u64) -> Result<Self, EnvelopeError> {
+    pub fn open(keys: &LogKeys, bytes: &[u8], committed: u64) -> Result<Self, EnvelopeError> {
         let Some(in_header) = parse_header(bytes)? else {
             let catalog = keys.envelope(MAGIC).open(bytes, Catalog::decode)?.into();
             return Ok(Self {
@@ -230,12 +232,12 @@ impl Log {
     }
 
     /// The log that has these whole entries after its own.
-    pub(crate) fn extended(&self, keys: &Keys, bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn extended(&self, keys: &LogKeys, bytes: &[u8]) -> Option<Self> {
         let log = Self::replay(keys, Some(self), &parse_entries(bytes, self.end.len)).ok()?;
         (log.end.len == self.end.len + bytes.len() as u64 && !self.needs_rewrite).then_some(log)
     }
 
-    fn replay(keys: &Keys, base: Option<&Self>, entries: &[Entry]) -> Result<Self, EnvelopeError> {
+    fn replay(keys: &LogKeys, base: Option<&Self>, entries: &[Entry]) -> Result<Self, EnvelopeError> {
         let last = entries.last().ok_or(EnvelopeError::Damaged)?;
         let top = keys.envelope(ROOT_MAGIC).open(last.root, |top| Hash::try_from(top).ok())?;
         let (mut index, mut unerased) =
@@ -282,7 +284,7 @@ impl Log {
     }
 
     /// A new log of one entry, and its bytes. As it may be the only copy of the keys, it is absent unless it opens again.
-    pub(crate) fn whole(keys: &Keys, catalog: Arc<Catalog>) -> Option<(Self, Vec<u8>)> {
+    pub fn whole(keys: &LogKeys, catalog: Arc<Catalog>) -> Option<(Self, Vec<u8>)> {
         let entry = seal_entry(keys, &HashTree::empty(), &catalog.records_since(None))?;
         let bytes = [header((HEADER_LEN + entry.len()) as u64), entry].concat();
         Some((Self::open(keys, &bytes, 0).ok()?.holding(catalog)?, bytes))
@@ -290,7 +292,7 @@ impl Log {
 
     /// The log with one more entry, which makes its catalog this one, and that entry's bytes. It is absent if the log
     /// should be [rewritten](Self::whole) instead.
-    pub(crate) fn followed_by(&self, keys: &Keys, catalog: Arc<Catalog>) -> Option<(Self, Vec<u8>)> {
+    pub fn followed_by(&self, keys: &LogKeys, catalog: Arc<Catalog>) -> Option<(Self, Vec<u8>)> {
         let entry = seal_entry(keys, &self.index.tree, &catalog.records_since(Some(&self.catalog)))?;
         let log = self.extended(keys, &entry)?.holding(catalog)?;
         let needed = log.index.text_len + log.index.places.len() as u64 * ITEM_OVERHEAD;
@@ -303,8 +305,14 @@ impl Log {
     }
 
     /// The same log, once its [`unerased`](Self::unerased) items are zeroes.
-    pub(crate) fn erased(self) -> Self {
+    #[must_use]
+    pub fn erased(self) -> Self {
         Self { unerased: Vec::new(), ..self }
+    }
+
+    /// What its first bytes become once all of it is durable.
+    pub fn header(&self) -> Vec<u8> {
+        header(self.end.len)
     }
 
     /// The length of its current records as JSON, which bounds that of any view.

@@ -10,7 +10,7 @@ use super::*;
 
 /// A log in memory, with a tenant that has some volumes.
 struct Example {
-    keys: Keys,
+    keys: LogKeys,
     bytes: Vec<u8>,
     log: Log,
     tenant: Peer,
@@ -68,7 +68,7 @@ impl Example {
             settings: Settings::default(),
             disks: Vec::new(),
         };
-        let keys = Keys::new(Key::random());
+        let keys = LogKeys::new(Key::random());
         let (log, bytes) =
             Log::whole(&keys, changed(&catalog, &tenant, (0..volumes).map(create)).into()).unwrap();
         Self { keys, bytes, log, tenant }
@@ -217,6 +217,6 @@ fn format_1_opens_and_takes_no_entry() {
 
 #[test]
 fn another_key_is_told_from_damage() {
-    let opened = Log::open(&Keys::new(Key::random()), &Example::with(1).bytes, 0);
+    let opened = Log::open(&LogKeys::new(Key::random()), &Example::with(1).bytes, 0);
     assert_eq!(opened.err(), Some(EnvelopeError::WrongSecret("store key")));
 }

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use harm::Harm;
 pub(crate) use harm::Role;
 use hazel_buf::Buf;
-use hazel_core::{Damage, IoError, Layout, Protection, SECTOR_SIZE};
+use hazel_core::{Damage, IoError, Layout, Protection};
 use plaintext::{Content, Serial, Stamp};
 pub(crate) use secrecy::{RecordingCipher, Secrecy};
 use sector::{Sector, Tick, Value};
@@ -26,6 +26,7 @@ use crate::totals::Event;
 pub(crate) struct Checker {
     sim: Rc<Sim>,
     pub(crate) secrecy: Rc<Secrecy>,
+    block_size: usize,
     state: RefCell<State>,
 }
 
@@ -91,7 +92,7 @@ impl Volume {
 }
 
 impl Checker {
-    pub(crate) fn new(sim: Rc<Sim>, plan: &Plan) -> Self {
+    pub(crate) fn new(sim: Rc<Sim>, plan: &Plan, secrecy: Rc<Secrecy>) -> Self {
         let volumes = plan.volumes.iter().map(|volume| Volume {
             protection: volume.spec.protection,
             sectors: volume.sectors().map(|sector| (sector, Sector::new())).collect(),
@@ -107,12 +108,13 @@ impl Checker {
             has_hostile_disk: plan.faults.hostile_disk,
             gateway_is_closing: false,
             volumes: volumes.collect(),
-            last_serial: 0,
+            // No two members of a cluster write the same bytes.
+            last_serial: Serial::try_from(plan.member << 24).expect("there are few members"),
             reads: BTreeSet::new(),
             glitches: Glitches::default(),
             harm: Harm::default(),
         };
-        Self { secrecy: Rc::new(Secrecy::new(sim.clone())), sim, state: state.into() }
+        Self { secrecy, sim, block_size: plan.block_size, state: state.into() }
     }
 
     pub(crate) fn glitch(&self, count: impl FnOnce(&mut Glitches)) {
@@ -140,8 +142,8 @@ impl Checker {
         for sector in model.each(&sectors) {
             sector.begin(request.serial, Value::Is(Content::Written(request.serial)));
         }
-        let mut data = Buf::recycled(sectors.clone().count() * SECTOR_SIZE);
-        for (sector, bytes) in sectors.zip(data.chunks_mut(SECTOR_SIZE)) {
+        let mut data = Buf::recycled(sectors.clone().count() * self.block_size);
+        for (sector, bytes) in sectors.zip(data.chunks_mut(self.block_size)) {
             let stamp = Stamp::new(model.protection, volume, sector, request.serial);
             stamp.fill(bytes);
             if model.protection == Protection::None {
@@ -180,6 +182,12 @@ impl Checker {
         }
     }
 
+    /// A change that was just acknowledged needs no flush.
+    pub(crate) fn change_is_durable(&self, request: &Request) {
+        let volume = &mut self.state.borrow_mut().volumes[request.volume];
+        volume.each(&request.sectors).for_each(|sector| sector.make_durable(request.began));
+    }
+
     pub(crate) fn begin_flush(&self, volume: usize) -> Request {
         self.begin("flush", volume, 0..0)
     }
@@ -208,10 +216,10 @@ impl Checker {
         if let Ok(data) = outcome {
             assert_eq!(
                 data.len(),
-                request.sectors.clone().count() * SECTOR_SIZE,
+                request.sectors.clone().count() * self.block_size,
                 "a read has the wrong size"
             );
-            for (sector, bytes) in request.sectors.clone().zip(data.chunks(SECTOR_SIZE)) {
+            for (sector, bytes) in request.sectors.clone().zip(data.chunks(self.block_size)) {
                 self.judge_content(request, sector, Content::of(bytes, (request.volume, sector)));
             }
         }

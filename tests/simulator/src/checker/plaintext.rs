@@ -1,6 +1,6 @@
 //! What tenants write. Each sector names its change and its address, so any read can be traced to its origin.
 
-use hazel_core::{Protection, SECTOR_SIZE};
+use hazel_core::Protection;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Recurs throughout the plaintext of protected volumes, and must be seen nowhere else.
@@ -58,7 +58,7 @@ impl Stamp {
 impl Content {
     pub(super) fn of(bytes: &[u8], address: (usize, u64)) -> Self {
         let (stamp, period) = (Stamp::of(bytes), size_of::<Stamp>());
-        if bytes[period..] != bytes[..SECTOR_SIZE - period] {
+        if bytes[period..] != bytes[..bytes.len() - period] {
             Self::Garbage
         } else if stamp.as_bytes() == [0; 16] {
             Self::Zeroes

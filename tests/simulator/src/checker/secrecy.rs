@@ -28,7 +28,7 @@ fn fingerprint(sector: &[u8]) -> u64 {
 }
 
 impl Secrecy {
-    pub(super) fn new(sim: Rc<Sim>) -> Self {
+    pub(crate) fn new(sim: Rc<Sim>) -> Self {
         Self { sim, secret: Finder::new(&SECRET), sealed: RefCell::default(), origins: RefCell::default() }
     }
 

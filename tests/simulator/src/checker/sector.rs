@@ -106,6 +106,14 @@ impl Sector {
         self.0.retain(|candidate| !candidate.is_final() || candidate.stood_at(horizon));
     }
 
+    /// A change that began at `began` has been acknowledged as durable.
+    pub(super) fn make_durable(&mut self, began: Tick) {
+        let older = self.0.iter_mut().filter(|candidate| candidate.ended_before(began));
+        older
+            .filter_map(|candidate| candidate.replaced.as_mut())
+            .for_each(|replaced| replaced.is_final = true);
+    }
+
     /// What a read that began at `began` may find.
     pub(super) fn values(&self, began: Tick) -> impl Iterator<Item = Value> {
         self.0.iter().filter(move |candidate| candidate.stood_at(began)).map(|candidate| candidate.value)

@@ -13,7 +13,7 @@ use hazel_remote::{Arrival, Session};
 use super::{Capsule, Connection, RESEND_QUEUE};
 use crate::anchor::SimAnchor;
 use crate::disk::SimDisk;
-use crate::executor::{Owner, note};
+use crate::executor::note;
 use crate::gateway::MACHINE;
 use crate::totals::Event;
 use crate::world::World;
@@ -72,7 +72,7 @@ impl World {
 
     pub(super) fn receive(self: &Rc<Self>, capsule: Capsule) {
         if let Some(controller) = self.controller(capsule.connection.id) {
-            self.spawn(Owner::Server, async move |world| world.execute(&controller, capsule).await);
+            self.spawn(self.server_owner(), async move |world| world.execute(&controller, capsule).await);
         }
     }
 

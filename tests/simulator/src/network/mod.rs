@@ -175,7 +175,7 @@ impl SimDialer {
     ) -> Result<T, DialError> {
         let ((sender, receiver), back) = (oneshot::channel(), connection.clone());
         self.0.carry(connection, |world| {
-            world.spawn(Owner::Server, async move |world| match serve(world).await {
+            world.spawn(world.server_owner(), async move |world| match serve(world).await {
                 Some(answer) => world.carry(&back, |_| _ = sender.send(answer)),
                 None => world.hang_up(&back),
             });
