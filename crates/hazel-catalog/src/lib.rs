@@ -13,7 +13,7 @@ pub use catalog::{Catalog, CommonRecords, Edition, Member, SUSPENDED, Secret, St
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
-    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Position, Row,
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Position, Reservation, Row,
     RowChange, Settings, Table, Tenant, View, ViewUpdate, Volume,
 };
 pub use refusal::Refusal;

@@ -12,6 +12,7 @@ mod gateway;
 mod health;
 mod import;
 mod keys;
+mod reservation;
 mod scrub;
 mod volumes;
 

@@ -109,7 +109,9 @@ pub(crate) enum Event {
         #[serde(rename = "traits")]
         settings: Settings,
     },
-    VolumeRenamed {
+    ReservationAsked { volume: VolumeId, size: u64 },
+ReservationAnswered { volume: VolumeId, device: DeviceId, is_kept: bool },
+VolumeRenamed {
         volume: VolumeId,
         volume_name: Name,
     },
@@ -187,7 +189,9 @@ impl From<Change> for Event {
             Change::Advertise { address } => Self::Advertised { server: address },
             Change::CreateTenant { name, key, .. } => Self::TenantCreated { tenant: name, subject: key },
             Change::SetTenant { name, limits, quota } => Self::TenantChanged { tenant: name, limits, quota },
-            Change::RenameVolume { volume, name } => Self::VolumeRenamed { volume, volume_name: name },
+            Change::Reserve { volume, size } => Self::ReservationAsked { volume, size },
+Change::ReportReservation { device, volume, is_kept, .. } => Self::ReservationAnswered { volume, device, is_kept },
+Change::RenameVolume { volume, name } => Self::VolumeRenamed { volume, volume_name: name },
             Change::RevokeTenant { name } => Self::TenantRevoked { tenant: name },
             Change::RecoverTenant { name, key } => Self::TenantRecovered { tenant: name, subject: key },
             Change::ConfirmAccess {} => Self::AccessConfirmed,

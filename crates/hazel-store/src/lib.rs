@@ -33,6 +33,7 @@ mod map;
 mod media;
 mod migration;
 mod recovery;
+mod reservation;
 mod scrub;
 mod space;
 mod store;

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicI64, AtomicU32};
 use hazel_core::{Access, IoError, Layout, MAX_SECTORS, VolumeId};
 use parking_lot::RwLock;
 
+use crate::reservation;
+use crate::space::UnusedReservations;
 use crate::checkpoint::{self, Occasion};
 use crate::format::tree::{MAX_VOLUMES, TABLE_ROWS, VolumeEntry};
 use crate::label::LABEL;
@@ -22,14 +24,16 @@ pub(crate) struct Table {
     next_number: AtomicU32,
     /// The sectors that the leaves of all volumes count.
     folded: AtomicI64,
+pub(crate) unused_reservations: UnusedReservations,
     /// Held while deleted volumes are emptied.
     purging: tokio::sync::Mutex<()>,
 }
 
 impl Table {
     pub(crate) fn new(layout: Layout, entries: &[VolumeEntry], next_number: u32) -> Self {
-        let volumes = RwLock::new(entries.iter().map(|entry| VolumeState::new(layout, entry)).collect());
-        Self { volumes, next_number: next_number.into(), folded: 0.into(), purging: Default::default() }
+        let unused_reservations = UnusedReservations::default();
+let volumes = RwLock::new(entries.iter().map(|entry| VolumeState::new(layout, entry, unused_reservations.clone())).collect());
+        Self { volumes, next_number: next_number.into(), folded: 0.into(), unused_reservations, purging: Default::default() }
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<VolumeState>> {
@@ -84,7 +88,7 @@ impl Table {
             return None;
         }
         let number = self.next_number.fetch_update(SeqCst, SeqCst, |number| number.checked_add(1)).ok()?;
-        let volume = VolumeState::new(layout, &VolumeEntry::blank(number, *spec));
+        let volume = VolumeState::new(layout, &VolumeEntry::blank(number, *spec), self.unused_reservations.clone());
         volume.close();
         Some(volumes.push_mut(volume).clone())
     }
@@ -116,14 +120,19 @@ pub(crate) async fn provide<D: Disk, A: Anchor>(
 /// As [`Store::remove`]. A volume is anchored as deleted first, so that no crash leaves it half empty and open.
 pub(crate) async fn remove<D: Disk, A: Anchor>(store: &Store<D, A>, ids: &[VolumeId]) -> Result<(), Fault> {
     let mut tree = store.tree.lock().await;
-    let mut has_any = false;
+    let (mut has_any, mut had_reservation) = (false, false);
     for volume in store.table.all().iter().filter(|volume| ids.contains(&volume.id)) {
         volume.close();
-        has_any |= !volume.is_deleted.swap(true, SeqCst);
+        had_reservation |= volume.reserved_sectors() > 0;
+reservation::set(store, volume, 0);
+has_any |= !volume.is_deleted.swap(true, SeqCst);
     }
     if has_any {
         checkpoint::run(store, &mut tree, Occasion::Routine).await?;
     }
+if had_reservation {
+checkpoint::run(store, &mut tree, Occasion::Idle).await?;
+}
     drop(tree);
     purge(store).await
 }

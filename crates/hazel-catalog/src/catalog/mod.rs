@@ -9,6 +9,7 @@ mod keys;
 mod members;
 mod merge;
 mod recovery;
+mod reservations;
 mod stored;
 mod suspension;
 #[cfg(test)]

@@ -63,7 +63,9 @@ pub enum Change {
         volume: VolumeId,
         size: u64,
     },
-    RenameVolume {
+    Reserve { volume: VolumeId, size: u64 },
+ReportReservation { device: DeviceId, volume: VolumeId, size: u64, is_kept: bool },
+RenameVolume {
         volume: VolumeId,
         name: Name,
     },

@@ -18,7 +18,7 @@ pub use placement::Placement;
 use serde::{Deserialize, Serialize};
 pub use table::{Position, Row, RowChange, Table};
 pub use view::{View, ViewUpdate};
-pub use volume::{Attachment, KeyState, Limits, Settings, Volume};
+pub use volume::{Attachment, KeyState, Limits, Reservation, Settings, Volume};
 
 /// Someone who owns volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ impl Tenant {
         volumes
             .iter()
             .filter(|volume| volume.tenant == self.name)
-            .map(|it| it.size)
+            .map(|it| it.reservation.as_ref().map_or(it.size, |reservation| reservation.size))
             .fold(0, u64::saturating_add)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use hazel_catalog::Reservation;
 use hazel_catalog::{
     Attachment, Change, Device, Hosts, KeyState, Limits, Machine, RowChange, Settings, Tenant, View,
     ViewUpdate, Volume,
@@ -54,7 +55,8 @@ records! {
     Tenant { name, key, revoked, policy, limits, quota }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
-    Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, known_as }
+    Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, known_as, reservation }
+    Reservation { size, awaited, refused }
     Settings { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
     KeyState { revision, generations, current, unlabelled, missing }
@@ -137,6 +139,8 @@ changes! {
     ConfirmFreed { device, volumes }
     CreateVolume { id, name, size, settings, disks }
     GrowVolume { volume, size }
+    Reserve { volume, size }
+    ReportReservation { device, volume, size, is_kept }
     RenameVolume { volume, name }
     SetSettings { volume, strict, read_only }
     SetLimits { volume, limits }

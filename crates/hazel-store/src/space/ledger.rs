@@ -4,13 +4,34 @@
 //! tenant but never a checkpoint or a recovery. One that may need more space for good must also leave the *reserve*,
 //! which lets overwrites and deallocations go on.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
 /// What a change does to the space that is used once it has been folded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Demand {
     /// It may add to it, as any write may that has not looked.
     MayGrow,
     /// It gives back all that it takes.
-    Neutral,
+Neutral,
+/// It may add to it, out of the room that is kept for its volume.
+Reserved,
+}
+
+/// The blocks that a disk keeps for reserved volumes, and that those have not taken yet. Its clones share the count.
+#[derive(Clone, Default)]
+pub(crate) struct UnusedReservations(Arc<AtomicI64>);
+
+impl UnusedReservations {
+pub(crate) fn add(&self, blocks: i64) {
+self.0.fetch_add(blocks, Relaxed);
+}
+
+/// An overwrite may count as taking some until its checkpoint, which frees as many.
+pub(crate) fn blocks(&self) -> u64 {
+self.0.load(Relaxed).try_into().unwrap_or(0)
+}
 }
 
 /// The changes between two checkpoints.
@@ -48,7 +69,7 @@ pub(super) struct Ledger {
     /// Blocks that changes in flight may still take or owe.
     pub(super) promised: u64,
     /// All that such changes were promised, by their demand.
-    in_flight: [u64; 2],
+    in_flight: [u64; 3],
     /// What any checkpoint may need for the root, the table and the free map.
     pub(super) fixed: u64,
 }
@@ -62,7 +83,7 @@ impl Ledger {
     fn leaves_reserve(&self, free: u64, reserve: u64, blocks: u64, demand: Demand) -> bool {
         let returning =
             self.live.returning + self.frozen.returning + self.in_flight[Demand::Neutral as usize];
-        demand == Demand::Neutral || free + returning >= self.floor() + blocks + reserve
+        demand != Demand::MayGrow || free + returning >= self.floor() + blocks + reserve
     }
 
     pub(super) fn fits(&self, free: u64, reserve: u64, blocks: u64, demand: Demand) -> bool {
@@ -74,7 +95,7 @@ impl Ledger {
         let (may_gain, in_flight) = match self.leaves_reserve(free, reserve, blocks, demand) {
             true if free >= self.floor() + blocks => return Remedy::Retry,
             true => (self.live.owed + self.live.taken > 0, self.in_flight.iter().sum()),
-            false => (self.live.is_uncertain, self.in_flight[Demand::MayGrow as usize]),
+            false => (self.live.is_uncertain, self.in_flight[Demand::MayGrow as usize] + self.in_flight[Demand::Reserved as usize]),
         };
         match (may_gain, in_flight) {
             (true, _) => Remedy::Checkpoint,
@@ -100,6 +121,6 @@ impl Ledger {
         (live.taken, live.owed, live.deallocated) =
             (live.taken + taken, live.owed + owed, live.deallocated + deallocated);
         live.returning += if demand == Demand::Neutral { taken + owed } else { 0 };
-        live.is_uncertain |= demand == Demand::MayGrow || deallocated > 0;
+        live.is_uncertain |= demand != Demand::Neutral || deallocated > 0;
     }
 }

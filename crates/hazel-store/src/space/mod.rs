@@ -12,7 +12,7 @@ use std::ops::Range;
 pub(crate) use cursors::Class;
 use cursors::Cursors;
 use ledger::Ledger;
-pub(crate) use ledger::{Demand, Remedy};
+pub(crate) use ledger::{Demand, Remedy, UnusedReservations};
 use parking_lot::{Mutex, MutexGuard};
 use regions::{Backing, Bits, Pool, Regions};
 use tokio::sync::Notify;
@@ -43,6 +43,7 @@ pub(crate) struct Space {
     regions: Regions,
     cursors: Cursors,
     ledger: Ledger,
+pub(crate) unused_reservations: UnusedReservations,
     is_device: bool,
     /// The disk's capacity when it was last asked.
     capacity: u64,
@@ -147,8 +148,7 @@ impl Allocator {
         let mut space = Space {
             regions: Regions::new(geometry),
             cursors,
-            ledger,
-            is_device,
+            ledger, unused_reservations: UnusedReservations::default(), is_device,
             capacity: capacity.min(Address::LIMIT),
             volumes: 0,
             wants_growth: false,
@@ -193,9 +193,13 @@ impl Allocator {
 
 /// What admission and writes ask of it.
 impl Space {
-    fn reserve(&self) -> u64 {
-        (self.regions.backed / 64).max(LEAST_RESERVE)
-    }
+    /// What a change that may need more space for good must leave free.
+fn reserve(&self) -> u64 { (self.regions.backed / 64).max(LEAST_RESERVE) + self.unused_reservations.blocks() }
+
+/// Whether a disk of this capacity has so many blocks that nothing is stored in or kept for.
+pub(crate) fn could_hold(&self, blocks: u64, capacity: u64) -> bool {
+self.regions.stored + self.unused_reservations.blocks() + blocks <= capacity.min(Address::LIMIT) + self.ledger.live.deallocated
+}
 
     fn spare(&self) -> u64 {
         self.regions.free.saturating_sub(self.ledger.floor())
@@ -212,7 +216,7 @@ impl Space {
         let Regions { stored, backed, size, end, .. } = self.regions;
         let has_unbacked = self.regions.unbacked().next().is_some();
         let possible = self.capacity.saturating_sub(end).max(u64::from(has_unbacked) * STEP_REGIONS * size);
-        let allowed = (stored + stored * 15 / 32 + SLACK_REGIONS * size).saturating_sub(backed);
+        let allowed = (stored + stored * 15 / 32 + SLACK_REGIONS * size + self.unused_reservations.blocks() * 65 / 64).saturating_sub(backed);
         match (self.cannot_grow, self.is_device) {
             (true, _) => 0,
             (false, true) => possible,

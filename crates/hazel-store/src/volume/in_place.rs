@@ -9,7 +9,7 @@ use super::Volume;
 use crate::format::geometry::{Piece, SetKey, set_sectors};
 use crate::format::journal::Record;
 use crate::format::stamp;
-use crate::space::{Demand, growth};
+use crate::space::growth;
 use crate::write::admission;
 use crate::{Anchor, Disk, changes};
 
@@ -39,7 +39,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             return Ok(place);
         }
         let blocks = count + 1 + changes::page_blocks(self.layout(), &self.state);
-        let mut promise = match admission::promise(store, blocks, Demand::MayGrow).await {
+        let mut promise = match admission::promise(store, blocks, self.state.demand(set.whole().sectors().start + 1)).await {
             Err(IoError::NoSpace) => return Ok(place),
             promise => promise?,
         };

@@ -70,10 +70,9 @@ pub(super) async fn create(
     name: Name,
     size: Size,
     settings: Settings,
-    shape: &Shape,
-) -> Result<(), Failure> {
+    shape: &Shape, reserve: bool) -> Result<(), Failure> {
     let mut session = target.session(&[Role::Tenant]).await?;
-    let new = plan(target, &session, (name, size.bytes(), settings), shape).await?;
+    let new = NewVolume { reserve, ..plan(target, &session, (name, size.bytes(), settings), shape).await? };
     let volume = session.create_volume(&new).await.inspect(identify)?;
     say(format_args!("made volume {:?} of {size}, {}", volume.name, nqn(&volume)));
     match session.gateway()?.filter(|_| !volume.attachments.is_empty()) {

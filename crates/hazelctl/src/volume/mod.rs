@@ -24,7 +24,7 @@ const STREAM: &str = "-";
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Make a thin volume; one of the deployment's own tenant is served here at once
+    /// Make a volume; one of the deployment's own tenant is served here at once
     Create {
         name: Name,
         /// What hosts see, such as 8G or 1.5T
@@ -33,7 +33,10 @@ pub(crate) enum Command {
         /// Let hosts only read it
         #[arg(long)]
         read_only: bool,
-        #[command(flatten)]
+/// Have its disks keep room for all of it, so that no other volume can make its writes fail
+#[arg(long)]
+reserve: bool,
+#[command(flatten)]
         shape: Shape,
     },
     /// Show the volumes
@@ -159,8 +162,7 @@ impl LimitOptions {
 
 pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
     match command {
-        Command::Create { name, size, read_only, shape } => {
-            manage::create(target, name, size, shape.settings(read_only), &shape).await
+        Command::Create { name, size, read_only, reserve, shape } => { manage::create(target, name, size, shape.settings(read_only), &shape, reserve).await
         }
         Command::List => list(target).await,
         Command::Show { name } => show(target, &name).await,
