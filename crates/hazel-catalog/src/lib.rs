@@ -13,8 +13,8 @@ pub use catalog::{Catalog, CommonRecords, Edition, Member, SUSPENDED, Secret, St
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
-    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Position, Reservation, Row,
-    RowChange, Settings, Table, Tenant, View, ViewUpdate, Volume,
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Position,
+    Reservation, Row, RowChange, Settings, Table, Tenant, View, ViewUpdate, Volume,
 };
 pub use refusal::Refusal;
 pub use sealed_keys::{Recipients, recipient};

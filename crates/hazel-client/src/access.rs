@@ -1,9 +1,11 @@
 //! Who may do what: tenants, machines, hosts and policies.
 
 use hazel_catalog::{Change, Limits, Name};
-use hazel_control::Policy;
+use hazel_control::{Peer, Policy};
+use hazel_core::DeviceId;
 use hazel_core::VolumeId;
 use hazel_hosts::{HostRule, Nqn};
+use hazel_service::Causes;
 use hazel_service::Failure;
 use hazel_service::OrLog;
 
@@ -38,6 +40,25 @@ impl Client {
     /// Replaces the deployment's policy, or a tenant's own.
     pub async fn set_policy(&mut self, policy: Policy) -> Result<(), Failure> {
         self.apply_to_machines(Change::SetPolicy { policy }).await
+    }
+
+    /// Refuses a policy that would shut out the broker, or one of these `services`. Services that refuse their broker
+    /// would never hear of a correction.
+    pub fn check_policy(&self, policy: &Policy, services: &[Peer]) -> Result<(), Failure> {
+        self.broker.peer().iter().chain(services).try_for_each(|peer| {
+            policy.admit(peer).map_err(|cause| {
+                Failure::new(format!(
+                    "that would shut out hazel-{}: {}; give --force if you mean it",
+                    peer.role(),
+                    Causes(&cause)
+                ))
+            })
+        })
+    }
+
+    /// Takes a disk that holds no volume out of the catalog. This is for admins, and for its server.
+    pub async fn remove_disk(&mut self, id: DeviceId) -> Result<(), Failure> {
+        self.apply([Change::RemoveDevice { id }]).await
     }
 
     /// The gateway may fail to apply such a change just because that shuts it out.

@@ -8,11 +8,11 @@ use hazel_control::BrokerError;
 use hazel_service::{Causes, Code};
 
 /// How long a service may take to say how it is.
-pub const STATUS_TIME: Duration = Duration::from_secs(15);
+pub(crate) const STATUS_TIME: Duration = Duration::from_secs(15);
 /// Longer than any request of a host waits by default.
 pub(crate) const WORK_TIME: Duration = Duration::from_secs(60);
 /// For work that takes as long as a disk or a rate limit makes it. The service must still answer pings.
-pub const WHILE_ALIVE: Duration = Duration::MAX;
+pub(crate) const WHILE_ALIVE: Duration = Duration::MAX;
 
 /// Why a service has not done what it was asked.
 #[derive(Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub fn explain_silence(error: &BrokerError) -> String {
 }
 
 /// What a call returns, or why it does not. `time_limit` is for a service that is alive, but sends and takes nothing.
-pub async fn answer<T>(
+pub(crate) async fn answer<T>(
     time_limit: Duration,
     call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
 ) -> Result<T, CallError> {

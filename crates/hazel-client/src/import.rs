@@ -147,13 +147,23 @@ impl AttestedGateway<'_> {
         let name =
             format!("{}.import-{:.8}", &stem[..stem.floor_char_boundary(200)], id.to_string()).parse()?;
         Ok(match target {
-            ImportTarget::New(new) if new.reserve => return Err(Refusal::invalid("make a reserved volume first, and then import into it").into()),
-ImportTarget::New(new) => (NewVolume { id, name, ..new.clone() }, None),
+            ImportTarget::New(new) if new.reserve => {
+                return Err(Refusal::invalid("make a reserved volume first, and then import into it").into());
+            }
+            ImportTarget::New(new) => (NewVolume { id, name, ..new.clone() }, None),
             ImportTarget::Existing(Replaced { volume: old, .. }) => {
                 let disk = |id: &_| Some(self.client.view.device(*id)?.name.clone());
                 let disks = old.placement.devices().iter().filter_map(disk).collect();
                 (
-                    NewVolume { reserve: false, id, name, size: old.size, settings: old.settings, disks, gateway: None },
+                    NewVolume {
+                        reserve: false,
+                        id,
+                        name,
+                        size: old.size,
+                        settings: old.settings,
+                        disks,
+                        gateway: None,
+                    },
                     Some(old.id),
                 )
             }

@@ -19,13 +19,27 @@ impl Client {
         let deadline = Instant::now() + ANSWER_TIME + Duration::from_secs(size >> 30);
         loop {
             let reservation = self.volume_by_id(id)?.reservation.filter(|it| it.size == size);
-            let reservation = reservation.ok_or_else(|| Refusal::conflict("the volume's size was changed meanwhile"))?;
-            let name = |id: DeviceId| self.view.device(id).map_or_else(|| id.to_string(), |it| format!("{:?}", it.name));
+            let reservation =
+                reservation.ok_or_else(|| Refusal::conflict("the volume's size was changed meanwhile"))?;
+            let name = |id: DeviceId| {
+                self.view.device(id).map_or_else(|| id.to_string(), |it| format!("{:?}", it.name))
+            };
             match (reservation.refused.first(), reservation.awaited.first()) {
-                (Some(&disk), _) => return Err(Refusal::no_space(format!("disk {} has no room to reserve for {}", name(disk), Size::new(size))).into()),
+                (Some(&disk), _) => {
+                    return Err(Refusal::no_space(format!(
+                        "disk {} has no room to reserve for {}",
+                        name(disk),
+                        Size::new(size)
+                    ))
+                    .into());
+                }
                 (None, None) => return Ok(()),
                 (None, Some(&disk)) if Instant::now() >= deadline => {
-                    return Err(Refusal::unavailable(format!("disk {} has not said whether it has the room; its server must be running", name(disk))).into());
+                    return Err(Refusal::unavailable(format!(
+                        "disk {} has not said whether it has the room; its server must be running",
+                        name(disk)
+                    ))
+                    .into());
                 }
                 (None, Some(_)) => tokio::time::sleep(POLL_INTERVAL).await,
             }

@@ -22,8 +22,8 @@ pub struct NewVolume {
     pub disks: Vec<Name>,
     /// A gateway that is to serve it at once.
     pub gateway: Option<Fingerprint>,
-/// Whether its disks keep room for all of it. If they cannot, it is not made.
-pub reserve: bool,
+    /// Whether its disks keep room for all of it. If they cannot, it is not made.
+    pub reserve: bool,
 }
 
 impl NewVolume {
@@ -35,7 +35,8 @@ impl NewVolume {
             size,
             settings: Settings::default(),
             disks: Vec::new(),
-            gateway: None, reserve: false,
+            gateway: None,
+            reserve: false,
         }
     }
 
@@ -59,33 +60,37 @@ impl Client {
     pub async fn create_volume(&mut self, new: &NewVolume) -> Result<Volume, Failure> {
         let attachment = new.gateway.map(|gateway| attach_automatically(new.id, gateway));
         if new.reserve {
-self.refresh().await?;
-}
-// Only a volume that this very call has made is sure to hold nothing, and may be deleted again.
-let is_new = self.view.volume(new.id).is_none();
-if new.reserve && self.view.volume(new.id).is_none_or(|it| it.size == new.size) {
-self.apply([new.creation()]).await?;
-if let Err(failure) = self.reserve(new.id, new.size).await {
-if is_new {
-let deleted = self.apply([Change::DeleteVolume { volume: new.id }]).await;
-deleted.map_err(|left| left.context(format!("{failure}, and the volume is left behind")))?;
-}
-return Err(failure);
-}
-}
-self.apply([new.creation()].into_iter().chain(attachment).collect::<Vec<_>>()).await?;
+            self.refresh().await?;
+        }
+        // Only a volume that this very call has made is sure to hold nothing, and may be deleted again.
+        let is_new = self.view.volume(new.id).is_none();
+        if new.reserve && self.view.volume(new.id).is_none_or(|it| it.size == new.size) {
+            self.apply([new.creation()]).await?;
+            if let Err(failure) = self.reserve(new.id, new.size).await {
+                if is_new {
+                    let deleted = self.apply([Change::DeleteVolume { volume: new.id }]).await;
+                    deleted
+                        .map_err(|left| left.context(format!("{failure}, and the volume is left behind")))?;
+                }
+                return Err(failure);
+            }
+        }
+        self.apply([new.creation()].into_iter().chain(attachment).collect::<Vec<_>>()).await?;
         Ok(self.volume_by_id(new.id)?)
     }
 
     /// Makes a volume larger, also while it is in use. One that is reserved grows only if its disks keep the room.
     pub async fn resize_volume(&mut self, volume: VolumeId, size: u64) -> Result<(), Failure> {
         self.refresh().await?;
-let old = self.volume_by_id(volume)?;
-if old.reservation.is_some() && size > old.size && let Err(failure) = self.reserve(volume, size).await {
-self.apply([Change::Reserve { volume, size: old.size }]).await?;
-return Err(failure);
-}
-self.apply_now(Change::GrowVolume { volume, size }).await
+        let old = self.volume_by_id(volume)?;
+        if old.reservation.is_some()
+            && size > old.size
+            && let Err(failure) = self.reserve(volume, size).await
+        {
+            self.apply([Change::Reserve { volume, size: old.size }]).await?;
+            return Err(failure);
+        }
+        self.apply_now(Change::GrowVolume { volume, size }).await
     }
 
     /// Limits what a volume may take of each gateway, also while it is in use. This is for admins.

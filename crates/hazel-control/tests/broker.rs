@@ -61,7 +61,8 @@ fn view() -> View {
         attachments: Vec::new(),
         hosts: [("nqn.2026-01.test:host".parse().unwrap(), HostRule::Denied)].into(),
         importing: false,
-        known_as: None, reservation: None,
+        known_as: None,
+        reservation: None,
     };
     let volumes =
         [Protection::Freshness, Protection::Integrity, Protection::None].into_iter().map(volume).collect();

@@ -109,9 +109,16 @@ pub(crate) enum Event {
         #[serde(rename = "traits")]
         settings: Settings,
     },
-    ReservationAsked { volume: VolumeId, size: u64 },
-ReservationAnswered { volume: VolumeId, device: DeviceId, is_kept: bool },
-VolumeRenamed {
+    ReservationAsked {
+        volume: VolumeId,
+        size: u64,
+    },
+    ReservationAnswered {
+        volume: VolumeId,
+        device: DeviceId,
+        is_kept: bool,
+    },
+    VolumeRenamed {
         volume: VolumeId,
         volume_name: Name,
     },
@@ -190,8 +197,10 @@ impl From<Change> for Event {
             Change::CreateTenant { name, key, .. } => Self::TenantCreated { tenant: name, subject: key },
             Change::SetTenant { name, limits, quota } => Self::TenantChanged { tenant: name, limits, quota },
             Change::Reserve { volume, size } => Self::ReservationAsked { volume, size },
-Change::ReportReservation { device, volume, is_kept, .. } => Self::ReservationAnswered { volume, device, is_kept },
-Change::RenameVolume { volume, name } => Self::VolumeRenamed { volume, volume_name: name },
+            Change::ReportReservation { device, volume, is_kept, .. } => {
+                Self::ReservationAnswered { volume, device, is_kept }
+            }
+            Change::RenameVolume { volume, name } => Self::VolumeRenamed { volume, volume_name: name },
             Change::RevokeTenant { name } => Self::TenantRevoked { tenant: name },
             Change::RecoverTenant { name, key } => Self::TenantRecovered { tenant: name, subject: key },
             Change::ConfirmAccess {} => Self::AccessConfirmed,

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_catalog::Reservation;
-use hazel_core::SECTOR_SIZE;
-use hazel_service::OrLog;
 use hazel_catalog::{Change, View, Volume};
 use hazel_control::{BrokerError, CatalogWatcher, Fingerprint, Identity};
+use hazel_core::SECTOR_SIZE;
 use hazel_core::{DeviceId, Inspect, IoError, SealedDevice, VolumeId};
 use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_rt::WorkerGone;
 use hazel_rt::WorkerHandle;
+use hazel_service::OrLog;
 use hazel_service::{Failure, RateLimit, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
 use parking_lot::Mutex;
@@ -83,8 +83,10 @@ pub(crate) struct Device {
 
 /// A file that tried to grow by more than its file system has would fill that up for a moment. A device needs no check.
 fn file_may_grow_by(path: &Path, bytes: u64) -> bool {
-let room = nix::sys::statvfs::statvfs(path).or_log("ask for a file system's free space").filter(|_| path.is_file());
-room.is_none_or(|room| room.blocks_available().saturating_mul(room.fragment_size()) >= bytes + bytes / 32)
+    let room = nix::sys::statvfs::statvfs(path)
+        .or_log("ask for a file system's free space")
+        .filter(|_| path.is_file());
+    room.is_none_or(|room| room.blocks_available().saturating_mul(room.fragment_size()) >= bytes + bytes / 32)
 }
 
 fn spec_of(volume: &Volume) -> VolumeSpec {
@@ -216,32 +218,32 @@ impl Device {
             self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await?;
         }
         self.provide(own()).await?;
-for volume in own() {
-self.reserve(volume).await?;
-}
+        for volume in own() {
+            self.reserve(volume).await?;
+        }
         labelled.map(drop).map_err(Failure::new)
     }
 
     /// Keeps the room that a volume's tenant has asked for, and tells the broker whether it does.
-async fn reserve(&self, volume: &Volume) -> Result<(), Failure> {
-let Some(Reservation { size, awaited, refused }) = &volume.reservation else { return Ok(()) };
-let (store, id) = (self.supervisor.store().ok_or(IoError::Unavailable)?, volume.id);
-let sectors = volume.placement.stripes().member_sectors(size / SECTOR_SIZE as u64);
-let more = sectors.saturating_sub(store.reserved_sectors(id)) * SECTOR_SIZE as u64;
-let path = self.disk.lock().1.path.clone();
-let is_kept = (more == 0 || file_may_grow_by(&path, more))
-&& match self.worker.spawn(async move || store.reserve(id, sectors).await).await? {
-Err(IoError::NoSpace) => false,
-outcome => outcome.map(|()| true)?,
-};
-if awaited.contains(&self.id) || refused.contains(&self.id) == is_kept {
-let report = Change::ReportReservation { device: self.id, volume: id, size: *size, is_kept };
-self.watcher.broker().apply([report]).await?;
-}
-Ok(())
-}
+    async fn reserve(&self, volume: &Volume) -> Result<(), Failure> {
+        let Some(Reservation { size, awaited, refused }) = &volume.reservation else { return Ok(()) };
+        let (store, id) = (self.supervisor.store().ok_or(IoError::Unavailable)?, volume.id);
+        let sectors = volume.placement.stripes().member_sectors(size / SECTOR_SIZE as u64);
+        let more = sectors.saturating_sub(store.reserved_sectors(id)) * SECTOR_SIZE as u64;
+        let path = self.disk.lock().1.path.clone();
+        let is_kept = (more == 0 || file_may_grow_by(&path, more))
+            && match self.worker.spawn(async move || store.reserve(id, sectors).await).await? {
+                Err(IoError::NoSpace) => false,
+                outcome => outcome.map(|()| true)?,
+            };
+        if awaited.contains(&self.id) || refused.contains(&self.id) == is_kept {
+            let report = Change::ReportReservation { device: self.id, volume: id, size: *size, is_kept };
+            self.watcher.broker().apply([report]).await?;
+        }
+        Ok(())
+    }
 
-/// Gives a volume to the gateway in this process.
+    /// Gives a volume to the gateway in this process.
     pub(crate) async fn take(
         self: &Arc<Self>,
         volume: &Volume,

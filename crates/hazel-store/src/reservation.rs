@@ -17,7 +17,11 @@ pub(crate) fn blocks_for(layout: Layout, sectors: u64) -> u64 {
 }
 
 /// As [`Store::reserve`].
-pub(crate) async fn reserve<D: Disk, A: Anchor>(store: &Store<D, A>, id: VolumeId, sectors: u64) -> Result<(), IoError> {
+pub(crate) async fn reserve<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    id: VolumeId,
+    sectors: u64,
+) -> Result<(), IoError> {
     let volume = store.table.open(id).filter(|_| sectors <= MAX_SECTORS).ok_or(IoError::OutOfRange)?;
     if sectors == volume.reserved_sectors() {
         return Ok(());
@@ -26,7 +30,13 @@ pub(crate) async fn reserve<D: Disk, A: Anchor>(store: &Store<D, A>, id: VolumeI
     let more = blocks_for(store.media.layout(), sectors).saturating_sub(held);
     let room = match more {
         0 => None,
-        _ if !store.allocator.lock().could_hold(more, store.media.disk.capacity().map_err(|_| IoError::Unavailable)?) => return Err(IoError::NoSpace),
+        _ if !store
+            .allocator
+            .lock()
+            .could_hold(more, store.media.disk.capacity().map_err(|_| IoError::Unavailable)?) =>
+        {
+            return Err(IoError::NoSpace);
+        }
         _ => {
             // Admission would try a checkpoint before each step of growth.
             let fits = |space: &Space| space.remedy(more, Demand::MayGrow) == Remedy::Retry;
@@ -35,7 +45,8 @@ pub(crate) async fn reserve<D: Disk, A: Anchor>(store: &Store<D, A>, id: VolumeI
         }
     };
     let mut tree = store.tree.lock().await;
-    let outcome = room.transpose().and_then(|_room| volume.check_open().map(|()| set(store, &volume, sectors)));
+    let outcome =
+        room.transpose().and_then(|_room| volume.check_open().map(|()| set(store, &volume, sectors)));
     checkpoint::run(store, &mut tree, Occasion::Routine).await?;
     // A file gives back what it has grown by in vain, or no longer has to keep.
     if outcome.is_err() || more == 0 {

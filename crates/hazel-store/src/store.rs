@@ -79,7 +79,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
     ) -> Self {
         let Setup { anchor, anchored, budgets, entropy } = setup;
         allocator.lock().set_volumes(table.all().len());
-allocator.lock().unused_reservations = table.unused_reservations.clone();
+        allocator.lock().unused_reservations = table.unused_reservations.clone();
         Self {
             device: anchored.device,
             salvages: anchored.salvages,
@@ -176,7 +176,9 @@ allocator.lock().unused_reservations = table.unused_reservations.clone();
     /// How many of the disk's blocks are needed, by the journal and metadata too, or are kept for a volume.
     pub fn used_blocks(&self) -> u64 {
         let stored = self.allocator.lock().stored();
-        self.media.geometry.regions_start() + stored.saturating_add_signed(self.table.unfolded()) + self.table.unused_reservations.blocks()
+        self.media.geometry.regions_start()
+            + stored.saturating_add_signed(self.table.unfolded())
+            + self.table.unused_reservations.blocks()
     }
 
     /// A handle on one volume.
@@ -201,17 +203,17 @@ allocator.lock().unused_reservations = table.unused_reservations.clone();
     }
 
     /// Keeps room for a volume's first `sectors`, which may be more than it has yet, in place of what was kept so far.
-/// A file grows at once. Calls must not overlap.
-pub async fn reserve(&self, id: VolumeId, sectors: u64) -> Result<(), IoError> {
-Box::pin(crate::reservation::reserve(self, id, sectors)).await
-}
+    /// A file grows at once. Calls must not overlap.
+    pub async fn reserve(&self, id: VolumeId, sectors: u64) -> Result<(), IoError> {
+        Box::pin(crate::reservation::reserve(self, id, sectors)).await
+    }
 
-/// How many of a volume's sectors it keeps room for.
-pub fn reserved_sectors(&self, id: VolumeId) -> u64 {
-self.table.open(id).map_or(0, |volume| volume.reserved_sectors())
-}
+    /// How many of a volume's sectors it keeps room for.
+    pub fn reserved_sectors(&self, id: VolumeId) -> u64 {
+        self.table.open(id).map_or(0, |volume| volume.reserved_sectors())
+    }
 
-/// Deletes those of these volumes that it has, and frees their space. Their requests fail from now on.
+    /// Deletes those of these volumes that it has, and frees their space. Their requests fail from now on.
     pub async fn remove(&self, ids: &[VolumeId]) -> Result<(), Fault> {
         Box::pin(table::remove(self, ids)).await
     }

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicI64, AtomicU32};
 use hazel_core::{Access, IoError, Layout, MAX_SECTORS, VolumeId};
 use parking_lot::RwLock;
 
-use crate::reservation;
-use crate::space::UnusedReservations;
 use crate::checkpoint::{self, Occasion};
 use crate::format::tree::{MAX_VOLUMES, TABLE_ROWS, VolumeEntry};
 use crate::label::LABEL;
+use crate::reservation;
+use crate::space::UnusedReservations;
 use crate::space::{Allocator, Demand};
 use crate::volume::VolumeState;
 use crate::volume::deallocate::deallocate;
@@ -24,7 +24,7 @@ pub(crate) struct Table {
     next_number: AtomicU32,
     /// The sectors that the leaves of all volumes count.
     folded: AtomicI64,
-pub(crate) unused_reservations: UnusedReservations,
+    pub(crate) unused_reservations: UnusedReservations,
     /// Held while deleted volumes are emptied.
     purging: tokio::sync::Mutex<()>,
 }
@@ -32,8 +32,19 @@ pub(crate) unused_reservations: UnusedReservations,
 impl Table {
     pub(crate) fn new(layout: Layout, entries: &[VolumeEntry], next_number: u32) -> Self {
         let unused_reservations = UnusedReservations::default();
-let volumes = RwLock::new(entries.iter().map(|entry| VolumeState::new(layout, entry, unused_reservations.clone())).collect());
-        Self { volumes, next_number: next_number.into(), folded: 0.into(), unused_reservations, purging: Default::default() }
+        let volumes = RwLock::new(
+            entries
+                .iter()
+                .map(|entry| VolumeState::new(layout, entry, unused_reservations.clone()))
+                .collect(),
+        );
+        Self {
+            volumes,
+            next_number: next_number.into(),
+            folded: 0.into(),
+            unused_reservations,
+            purging: Default::default(),
+        }
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<VolumeState>> {
@@ -88,7 +99,8 @@ let volumes = RwLock::new(entries.iter().map(|entry| VolumeState::new(layout, en
             return None;
         }
         let number = self.next_number.fetch_update(SeqCst, SeqCst, |number| number.checked_add(1)).ok()?;
-        let volume = VolumeState::new(layout, &VolumeEntry::blank(number, *spec), self.unused_reservations.clone());
+        let volume =
+            VolumeState::new(layout, &VolumeEntry::blank(number, *spec), self.unused_reservations.clone());
         volume.close();
         Some(volumes.push_mut(volume).clone())
     }
@@ -124,15 +136,15 @@ pub(crate) async fn remove<D: Disk, A: Anchor>(store: &Store<D, A>, ids: &[Volum
     for volume in store.table.all().iter().filter(|volume| ids.contains(&volume.id)) {
         volume.close();
         had_reservation |= volume.reserved_sectors() > 0;
-reservation::set(store, volume, 0);
-has_any |= !volume.is_deleted.swap(true, SeqCst);
+        reservation::set(store, volume, 0);
+        has_any |= !volume.is_deleted.swap(true, SeqCst);
     }
     if has_any {
         checkpoint::run(store, &mut tree, Occasion::Routine).await?;
     }
-if had_reservation {
-checkpoint::run(store, &mut tree, Occasion::Idle).await?;
-}
+    if had_reservation {
+        checkpoint::run(store, &mut tree, Occasion::Idle).await?;
+    }
     drop(tree);
     purge(store).await
 }

@@ -13,10 +13,10 @@ use serde::Serialize;
 
 use crate::handover::{Handover, HostGrant, Instructions, OWN_HOST_NAME};
 use crate::host::{self, SecretOptions};
-use crate::options::daemon_address;
 use crate::output::{self, say};
 use crate::report;
-use crate::session::Target;
+use hazel_deploy::Target;
+use hazel_deploy::parse::daemon_address;
 
 #[derive(Args)]
 pub(crate) struct Attach {

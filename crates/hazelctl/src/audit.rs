@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::report;
-use crate::session::Target;
+use hazel_deploy::Target;
 
 const MAX_LINE_LEN: u64 = 64 << 10;
 

@@ -12,9 +12,9 @@ use hazel_service::{Failure, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
-use crate::options::absolute;
 use crate::report::shell_word;
-use crate::session::Target;
+use hazel_deploy::Target;
+use hazel_deploy::parse::absolute;
 
 pub(crate) const OWN_HOST_NAME: &str = "/etc/nvme/hostnqn";
 const OWN_HOST_ID: &str = "/etc/nvme/hostid";
@@ -136,7 +136,7 @@ impl Handover {
     ) -> Result<String, Failure> {
         let dir = match &self.out {
             Some(dir) => dir.clone(),
-            None => crate::keys::usual_place(target.dir.as_deref(), "--out DIR")?.join("hosts"),
+            None => hazel_deploy::keys::usual_place(target.dir.as_deref(), "--out DIR")?.join("hosts"),
         };
         let volume = grant.subsystem.as_str().trim_start_matches(UUID_PREFIX);
         let path = dir.join(format!("{volume:.8}-{:.8}.{ending}", id_from(grant.name).to_string()));

@@ -18,7 +18,7 @@ use crate::handover::{Handover, HostGrant};
 use crate::output::{self, say};
 use crate::report;
 
-use crate::session::{Session, Target, key_here};
+use hazel_deploy::{Session, Target, key_here};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {

@@ -1,23 +1,14 @@
 //! `hazelctl machine`: the services and admins that belong to a deployment.
 
-use std::path::Path;
-
-use clap::{Args, Subcommand, ValueEnum};
-use hazel_catalog::{Change, Name};
-use hazel_control::{AttesterConfig, Identity, IdentityConfig, KeySource, PrivateKey, Role};
-use hazel_service::{Address, Failure, config};
+use clap::Subcommand;
+use hazel_catalog::Name;
+use hazel_control::Role;
+use hazel_deploy::{Enrolment, Session, Target};
+use hazel_service::{Address, Failure};
 use serde::Serialize;
 
-use crate::credential::Recipient;
-use crate::deployment::{KBS_CONFIG, SERVICES, TRUSTED, config_name};
-use crate::hardware::{self, Hardware};
-use crate::keys::{self, STORE_KEY};
-use crate::new_files::NewFiles;
-use crate::options::{control_address, daemon_address, dialled, usable_address};
-use crate::output::say;
+use crate::output::{self, say};
 use crate::report;
-
-use crate::session::{Session, Target};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -32,49 +23,16 @@ pub(crate) enum Command {
     List,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Kind {
-    Local,
-    Remote,
-    Kbs,
-    Admin,
-}
-
-#[derive(Args)]
-pub(crate) struct Enrolment {
-    name: Name,
-    #[arg(long)]
-    role: Kind,
-    #[command(flatten)]
-    recipient: Recipient,
-    /// Where the service listens; for hazel-local it may be repeated
-    #[arg(long, value_name = "ADDR", value_parser = usable_address)]
-    listen: Vec<Address>,
-    /// Let a hazel-local serve NVMe without TLS off loopback, as RDMA and older hosts need
-    #[arg(long)]
-    allow_plaintext: bool,
-    /// The address that gateways dial to reach a hazel-remote, if it differs
-    #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
-    advertise: Option<Address>,
-    /// Where tenants on other machines reach a hazel-local
-    #[arg(long, value_name = "ADDR", value_parser = control_address)]
-    control: Option<Address>,
-    /// The tenant whose volumes a hazel-local may serve without secrets, and over NBD [default: the first]
-    #[arg(long, value_name = "NAME")]
-    tenant: Option<Name>,
-    /// Where the service serves /metrics and /health
-    #[arg(long, value_name = "ADDR", value_parser = control_address)]
-    metrics: Option<Address>,
-    #[command(flatten)]
-    hardware: Hardware,
-}
-
 pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
     hazel_service::harden()?;
     let mut admin = target.session(&[Role::Admin]).await?;
     match command {
-        Command::Enrol(enrolment) => enrolment.carry_out(target, &mut admin).await,
-        Command::Update => update(target).await,
+        Command::Enrol(enrolment) => {
+            let credential = enrolment.carry_out(target, &admin).await?;
+            credential.inspect(|file| output::set("credential", file.to_string_lossy()));
+            Ok(())
+        }
+        Command::Update => hazel_deploy::update_machine(target).await,
         Command::List => list(&admin),
         Command::Revoke { name } => {
             admin.revoke_machine(&name).await?;
@@ -85,176 +43,6 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
             Ok(())
         }
     }
-}
-
-/// Enrols a new key, and writes its files. `undo` gets what would take that back.
-pub(crate) async fn enrol_service(
-    admin: &Session,
-    name: Name,
-    role: Role,
-    files: &IdentityConfig,
-    undo: &mut Vec<Change>,
-) -> Result<Identity, Failure> {
-    if let Some(source @ KeySource::Tpm { .. }) = &files.machine_key {
-        let hint = "cannot seal this machine's keys to a TPM; --no-seal keeps them in files";
-        source.create_if_missing().map_err(|error| Failure::new(error).context(hint))?;
-    }
-    let key = PrivateKey::random();
-    let machine = hardware::machine(name.clone(), role, key.public().fingerprint(), &files.attestation)?;
-    admin.broker.apply([Change::Enrol { machine }]).await?;
-    undo.push(Change::RevokeMachine { name });
-    files.create(
-        &key,
-        &admin.broker.certify(&key.public()).await?,
-        &admin.identity.authority()?,
-        &admin.view.trust,
-    )?;
-    Ok(Identity::load(files, role)?)
-}
-
-impl Enrolment {
-    async fn carry_out(&self, target: &Target, admin: &mut Session) -> Result<(), Failure> {
-        let name = &self.name;
-        let role = match self.role {
-            Kind::Local => Role::Local,
-            Kind::Remote => Role::Remote,
-            Kind::Kbs => Role::Kbs,
-            Kind::Admin => {
-                let template = hardware::machine(
-                    name.clone(),
-                    Role::Admin,
-                    admin.identity.public_key().fingerprint(),
-                    &AttesterConfig::default(),
-                )?;
-                let change = |key| Change::Enrol { machine: hazel_catalog::Machine { key, ..template } };
-                let file = self.recipient.issue(admin, name, change).await?;
-                say(format_args!("enrolled admin {name:?}; its credential is {file:?}"));
-                return Ok(());
-            }
-        };
-        let (Some(dir), None, [_, ..]) = (&self.recipient.out, &self.recipient.public_key, &self.listen[..])
-        else {
-            return Err(Failure::usage(
-                "a service needs --out DIR and --listen ADDR, and takes no --public-key",
-            ));
-        };
-        let (mut made, mut undo, file) = (NewFiles::default(), Vec::new(), dir.join(config_name(role)));
-        let _lock = made.claim(dir)?;
-        made.trusted(dir)?;
-        let files = self.hardware.identity(role, self.hardware.seal && role != Role::Kbs)?;
-        self.write_settings(target, admin, role, files.clone(), &file, &mut made)?;
-        let owner = owner_if_needed(target, role).await?;
-        let enrolled = enrol_service(
-            owner.as_ref().unwrap_or(admin),
-            name.clone(),
-            role,
-            &files.resolve(&file),
-            &mut undo,
-        )
-        .await;
-        if enrolled.is_err() {
-            admin.broker.apply(undo).await?;
-        }
-        let peer = enrolled?.as_peer()?;
-        made.keep();
-        say(format_args!("enrolled machine {name:?}; start it with `hazel-{role} --config` and {file:?}"));
-        if files.machine_key.is_none() {
-            say(format_args!(
-                "note: it has its keys in it until you run `{}` on its machine",
-                keys::move_command(dir)
-            ));
-        }
-        if let Err(cause) = admin.view.trust.admit(&peer) {
-            say(format_args!("warning: {}; see `hazelctl policy`", hazel_service::Causes(&cause)));
-        }
-        Ok(())
-    }
-
-    fn write_settings(
-        &self,
-        target: &Target,
-        admin: &Session,
-        role: Role,
-        identity: IdentityConfig,
-        file: &Path,
-        made: &mut NewFiles,
-    ) -> Result<(), Failure> {
-        let brokers = || match target.broker.is_empty() {
-            false => Ok(target.broker.clone()),
-            true => match (target.deployment()?.brokers()?, target.deployment()?.kbs()?) {
-                (known, Some(kbs)) if known.is_empty() => Ok::<_, Failure>(vec![dialled(&kbs.listen)?]),
-                (known, _) => Ok(known),
-            },
-        };
-        match (role, &self.listen[..]) {
-            (Role::Local, _) => {
-                let mut local = hazel_local::Config::new(self.listen.clone(), brokers()?, identity);
-                (local.control, local.metrics) = (self.control.clone(), self.metrics.clone());
-                let mut tenants = admin.view.tenants.iter().map(|tenant| &tenant.name);
-                let found = tenants.find(|name| self.tenant.as_ref().is_none_or(|wanted| wanted == *name));
-                local.tenant = Some(found.cloned().ok_or_else(|| Failure::usage("there is no such tenant"))?);
-                local.allow_plaintext = self.allow_plaintext;
-                crate::options::check_new_gateway(&local)?;
-                made.config(file.into(), &local)
-            }
-            (Role::Remote, [listen]) => {
-                let mut remote =
-                    hazel_remote::Config::new(listen.clone(), brokers()?, Path::new(TRUSTED), identity);
-                remote.advertise = Some(self.advertise.clone().map_or_else(|| dialled(listen), Ok)?);
-                remote.metrics.clone_from(&self.metrics);
-                made.config(file.into(), &remote)
-            }
-            (_, [listen]) => {
-                let deployment = target.deployment()?;
-                let first = deployment.needed_kbs()?;
-                if !first.is_shared() {
-                    return Err(Failure::usage(
-                        "several brokers need store = \"etcd\", which this deployment does not have",
-                    ));
-                }
-                let mut kbs: hazel_kbs::Config = config::load(&deployment.dir.join(KBS_CONFIG))?;
-                (kbs.listen, kbs.metrics, kbs.identity) = (listen.clone(), self.metrics.clone(), identity);
-                kbs.store_key = self.hardware.key(Path::new(TRUSTED).join(STORE_KEY), self.hardware.seal)?;
-                kbs.store_key.resolve(file).create(&first.store_key.load()?)?;
-                made.config(file.into(), &kbs)
-            }
-            _ => Err(Failure::usage(format!("hazel-{role} listens on one address"))),
-        }
-    }
-}
-
-/// Only the store's owner may enrol a broker.
-async fn owner_if_needed(target: &Target, role: Role) -> Result<Option<Session>, Failure> {
-    if role == Role::Kbs {
-        Session::as_owner(&target.deployment()?.needed_kbs()?).await.map(Some)
-    } else {
-        Ok(None)
-    }
-}
-
-async fn update(target: &Target) -> Result<(), Failure> {
-    for role in SERVICES {
-        let Some(files) = target.deployment()?.identity(role)? else { continue };
-
-        let (admin, identity) = (&target.session(&[Role::Admin]).await?, Identity::load(&files, role)?);
-        let key = identity.public_key().fingerprint();
-        let known = admin
-            .view
-            .machine(key)
-            .ok_or_else(|| Failure::new(format!("this hazel-{role} is not enrolled")))?;
-        let machine = hardware::machine(known.name.clone(), role, key, &files.attestation)?;
-        say(format_args!("machine {:?}: {}", machine.name, identity.attestation()));
-        let is_new = machine.attestation_key != known.attestation_key;
-        let owner = if is_new { owner_if_needed(target, role).await? } else { None };
-        let author = owner.as_ref().unwrap_or(admin);
-        if is_new {
-            author.broker.apply([Change::Enrol { machine }]).await?;
-        }
-        author.renew(&identity).await?;
-        identity.set_trust(&admin.view.trust)?;
-    }
-    say("note: restart the services for this to take hold");
-    Ok(())
 }
 
 #[derive(Serialize)]

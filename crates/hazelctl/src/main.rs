@@ -3,33 +3,22 @@
 mod attach;
 mod audit;
 mod backup;
-mod bundle;
-mod credential;
 mod demo;
-mod deployment;
 mod disk;
 mod doctor;
 mod handover;
-mod hardware;
 mod host;
-mod init;
-mod keys;
 mod machine;
 mod manual;
-mod new_files;
-mod options;
 mod output;
 mod policy;
 mod report;
 mod salvage;
 mod scrub;
 mod selftest;
-mod services;
-mod session;
 mod status;
 mod tenant;
 mod top;
-mod up;
 mod volume;
 
 use std::path::PathBuf;
@@ -37,10 +26,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use hazel_catalog::Name;
+use hazel_deploy::{Bundle, Messages, MoveKeys, Options, Target, Up};
 use hazel_service::{Failure, run_command, run_service};
-use options::Options;
-
-use session::Target;
 
 const PROGRAM: &str = "hazelctl";
 
@@ -60,7 +47,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a deployment from one process until interrupted, making it first if need be
-    Up(Box<up::Up>),
+    Up(Box<Up>),
     #[command(flatten)]
     Task(Task),
 }
@@ -97,7 +84,7 @@ enum Task {
     #[command(subcommand)]
     Policy(policy::Command),
     /// Split a stopped deployment into a directory for each service's machine
-    Bundle(bundle::Bundle),
+    Bundle(Bundle),
     /// Verify every written sector and all metadata while serving; exit with 3 if any is damaged
     Scrub {
         /// [default: all that are attached]
@@ -107,7 +94,7 @@ enum Task {
         rate: std::num::NonZero<u64>,
     },
     /// Show what a refused disk still holds and, once confirmed, accept that as the latest
-    Salvage(salvage::Salvage),
+    Salvage(salvage::Options),
     /// Save the keys, certificates and settings in a new file, under a passphrase; it holds no volume's data
     Backup {
         #[command(flatten)]
@@ -124,11 +111,11 @@ enum Task {
         #[arg(long)]
         store_key_lost: bool,
         /// The place for a key directory that is gone [default: $XDG_STATE_HOME/hazel]
-        #[arg(long, value_name = "DIR", value_parser = options::absolute)]
+        #[arg(long, value_name = "DIR", value_parser = hazel_deploy::parse::absolute)]
         keys: Option<PathBuf>,
     },
     /// Take the keys out of a stopped deployment's directory, so that a copy of that gives nothing away
-    MoveKeys(keys::relocate::MoveKeys),
+    MoveKeys(MoveKeys),
     /// Renew certificates now; those that are in use renew themselves
     Renew {
         /// [default: all of the deployment's]
@@ -150,7 +137,7 @@ enum Task {
 impl Task {
     async fn run(self, target: &Target) -> Result<(), Failure> {
         match self {
-            Self::Init(options) => init::run(&options, target).await,
+            Self::Init(options) => hazel_deploy::init(&options, target).await,
             Self::Status => status::run(target).await,
             Self::Top(top) => top.run(target).await,
             Self::Volume(command) => volume::run(target, command).await,
@@ -164,12 +151,12 @@ impl Task {
             Self::Bundle(bundle) => bundle.run(target),
             Self::Scrub { volume, rate } => scrub::run(target, volume.as_ref(), rate).await,
             Self::Salvage(options) => salvage::run(target, &options).await,
-            Self::Backup { options, retire_older } => backup::create(target.dir()?, &options, retire_older),
+            Self::Backup { options, retire_older } => backup::create(target, &options, retire_older),
             Self::Restore { options, store_key_lost, keys } => {
-                backup::restore(target.dir()?, &options, store_key_lost, keys.as_deref())
+                backup::restore(target, &options, store_key_lost, keys.as_deref())
             }
             Self::MoveKeys(command) => command.run(target),
-            Self::Renew { credentials } => credential::renew(target, &credentials).await,
+            Self::Renew { credentials } => hazel_deploy::renew(target, &credentials).await,
             Self::Audit => audit::run(target, output::is_json()).await,
             Self::Doctor => doctor::run(target.dir.as_deref(), output::is_json()),
             Self::Selftest => selftest::run(output::is_json()),
@@ -179,8 +166,21 @@ impl Task {
     }
 }
 
+/// Lets the options that refer to something by its name take one that starts with a dash. Those that give a new name
+/// do not, since they would take the next option for it when their value is forgotten.
+fn with_any_names(command: clap::Command) -> clap::Command {
+    const REFERENCES: [&str; 5] = ["disk", "disks", "machine", "tenant", "volume"];
+    let refers = |option: &clap::Arg| {
+        let is_path = option.get_value_parser().type_id() == std::any::TypeId::of::<PathBuf>();
+        !is_path && option.get_long().is_some_and(|long| REFERENCES.contains(&long))
+    };
+    command
+        .mut_args(|option| if refers(&option) { option.allow_hyphen_values(true) } else { option })
+        .mut_subcommands(with_any_names)
+}
+
 fn main() -> ExitCode {
-    let matches = options::with_any_names(Arguments::command()).try_get_matches();
+    let matches = with_any_names(Arguments::command()).try_get_matches();
     let Arguments { command, target, json } = match matches.and_then(|it| Arguments::from_arg_matches(&it)) {
         Ok(arguments) => arguments,
         Err(error) if error.use_stderr() && std::env::args_os().any(|word| word == "--json") => {
@@ -190,9 +190,10 @@ fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
+    let target = Target { messages: Messages(|line| output::say(line)), ..target };
     let outcome = match command {
         // It runs until it is stopped, so it has no result, and its lines cannot wait for one.
-        Command::Up(options) => run_service(async |shutdown| up::run(&options, &target, &shutdown).await),
+        Command::Up(options) => run_service(async |shutdown| options.run(&target, &shutdown).await),
         Command::Task(task) => {
             if json {
                 output::use_json();

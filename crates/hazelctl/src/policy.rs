@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 
-use hazel_control::{Identity, Policy, Role};
-use hazel_service::{Causes, Failure, config};
+use hazel_control::{Policy, Role};
+use hazel_service::{Failure, config};
 
-use crate::deployment::SERVICES;
-use crate::hardware;
+use hazel_deploy::deployment::SERVICES;
+
 use crate::output::{self, say};
-use crate::session::{ANYONE, Session, Target};
+use hazel_deploy::{ANYONE, Target};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -33,15 +33,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
             let session = target.session(ANYONE).await?;
             print(session.tenant().map_or(&session.view.trust.policy, |tenant| &tenant.policy))
         }
-        Command::Measure => {
-            let mut policy = Policy::default();
-            for role in SERVICES {
-                if let Some(files) = target.deployment()?.identity(role)? {
-                    policy.add(role, hardware::measure(&files.attestation)?.to_rule());
-                }
-            }
-            print(&policy)
-        }
+        Command::Measure => print(&target.measure()?),
         Command::Set { file, force } => set(target, &file, force).await,
     }
 }
@@ -57,7 +49,7 @@ fn print(policy: &Policy) -> Result<(), Failure> {
 async fn set(target: &Target, file: &Path, force: bool) -> Result<(), Failure> {
     let (policy, mut session) = (config::load::<Policy>(file)?, target.session(ANYONE).await?);
     if !force && session.identity.role() == Role::Admin {
-        check_nobody_is_locked_out(target, &session, &policy)?;
+        session.check_policy(&policy, &target.services_here()?)?;
     }
     session.set_policy(policy.clone()).await?;
     say("the policy is stored; services that reach hazel-kbs follow it within 2 s");
@@ -66,24 +58,4 @@ async fn set(target: &Target, file: &Path, force: bool) -> Result<(), Failure> {
     }
 
     Ok(())
-}
-
-/// Services that refuse their broker would never hear of a correction.
-fn check_nobody_is_locked_out(target: &Target, session: &Session, policy: &Policy) -> Result<(), Failure> {
-    let mut peers = Vec::from_iter(session.broker.peer());
-    for role in SERVICES {
-        if let Some(files) = target.optional_deployment()?.map(|it| it.identity(role)).transpose()?.flatten()
-        {
-            peers.push(Identity::load(&files, role)?.as_peer()?);
-        }
-    }
-    peers.iter().try_for_each(|peer| {
-        policy.admit(peer).map_err(|cause| {
-            Failure::new(format!(
-                "that would shut out hazel-{}: {}; give --force if you mean it",
-                peer.role(),
-                Causes(&cause)
-            ))
-        })
-    })
 }

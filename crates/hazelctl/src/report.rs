@@ -1,12 +1,12 @@
 //! How results are printed.
 
-use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 
 use hazel_catalog::Limits;
+pub(crate) use hazel_client::format_time as time;
+pub(crate) use hazel_deploy::shell_word;
 use hazel_service::Failure;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
@@ -60,21 +60,6 @@ pub(crate) fn limits(Limits { iops, bandwidth }: Limits) -> String {
         .unwrap_or("none".into())
 }
 
-/// One word of a command that a person may paste into a shell.
-pub(crate) fn shell_word(text: impl AsRef<OsStr>) -> String {
-    let text = text.as_ref();
-    match text.to_str().filter(|text| !text.contains(char::is_control)) {
-        Some(text)
-            if !text.is_empty()
-                && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:+=".contains(c)) =>
-        {
-            text.into()
-        }
-        Some(text) => format!("'{}'", text.replace('\'', r"'\''")),
-        None => format!("$'{}'", text.as_bytes().escape_ascii()),
-    }
-}
-
 pub(crate) fn command(words: &[String]) -> String {
     words.iter().map(shell_word).collect::<Vec<_>>().join(" ")
 }
@@ -110,38 +95,4 @@ pub(crate) fn bytes(count: u64) -> impl Display {
 
 pub(crate) fn range(range: &Range<u64>) -> String {
     format!("bytes {}..{} ({})", range.start, range.end, bytes(range.end - range.start))
-}
-
-/// A moment in RFC 3339 form.
-pub(crate) fn time(seconds_since_1970: u64) -> String {
-    let moment = i64::try_from(seconds_since_1970)
-        .ok()
-        .and_then(|seconds| time::UtcDateTime::from_unix_timestamp(seconds).ok());
-    moment.map_or_else(
-        || format!("@{seconds_since_1970}"),
-        |at| format!("{}T{:02}:{:02}:{:02}Z", at.date(), at.hour(), at.minute(), at.second()),
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use std::process::Command;
-
-    use super::*;
-
-    #[test]
-    fn a_shell_reads_each_word_back_as_it_was() {
-        for text in [&b"/var/lib/hazel"[..], b"it's $(a) `b`; \\c", b"a\n'\x1b[2J\xff0"] {
-            let word = shell_word(OsStr::from_bytes(text));
-            assert!(!word.contains(char::is_control), "{word}");
-            let output = Command::new("bash").args(["-c", &format!("printf %s {word}")]).output().unwrap();
-            assert_eq!(output.stdout, text);
-        }
-    }
-
-    #[test]
-    fn times_print_in_utc_and_never_panic() {
-        assert_eq!(super::time(951_782_461), "2000-02-29T00:01:01Z");
-        assert_eq!(super::time(u64::MAX), "@18446744073709551615");
-    }
 }

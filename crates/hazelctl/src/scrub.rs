@@ -9,8 +9,8 @@ use hazel_service::{Failure, Size};
 use serde::Serialize;
 
 use crate::output::{self, say};
-use crate::session::Target;
-use crate::{report, services};
+use crate::report;
+use hazel_deploy::Target;
 
 #[derive(Serialize)]
 struct Report {
@@ -28,7 +28,7 @@ struct Skipped {
 }
 
 pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: NonZero<u64>) -> Result<(), Failure> {
-    let (gateway, json) = (services::operators_gateway(target)?, output::is_json());
+    let (gateway, json) = (target.operators_gateway()?, output::is_json());
     let mut status = gateway.status(false).await.map_err(|problem| {
         Refusal::unavailable(format!("a scrub needs hazel-local, but {problem}; start the deployment first"))
     })?;

@@ -1,17 +1,18 @@
 //! `hazelctl tenant`: those who own volumes.
 
 use clap::Subcommand;
-use hazel_catalog::{Change, Limits, Name, Refusal, Tenant};
+use hazel_catalog::{Limits, Name, Refusal, Tenant};
 use hazel_control::Role;
 use hazel_service::{Failure, Size};
 use serde::Serialize;
 
-use crate::credential::Recipient;
-use crate::output::say;
+use crate::output::{self, say};
 use crate::report;
+use hazel_client::Applicant;
+use hazel_deploy::Recipient;
 
-use crate::session::{ANYONE, Session, Target};
 use crate::volume::LimitOptions;
+use hazel_deploy::{ANYONE, Session, Target};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -51,9 +52,10 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     hazel_service::harden()?;
     match command {
         Command::Create { name, recipient, limits } => {
-            let (mut admin, limits) = (target.session(&[Role::Admin]).await?, limits.over(Limits::default()));
-            let change = |key| Change::CreateTenant { name: name.clone(), key, limits };
-            let file = recipient.issue(&mut admin, &name, change).await?;
+            let (admin, limits) = (target.session(&[Role::Admin]).await?, limits.over(Limits::default()));
+
+            let file = recipient.issue(target, &admin, &Applicant::Tenant(name.clone(), limits)).await?;
+            output::set("credential", file.to_string_lossy());
             say(format_args!(
                 "made tenant {name:?}; hand it {file:?}, to use with --credential, and keep no copy"
             ));
@@ -71,9 +73,9 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
             say("no tenant, gateway or host is suspended");
         }
         Command::Recover { name, recipient } => {
-            let mut owner = Session::as_owner(&target.deployment()?.needed_kbs()?).await?;
-            let change = |key| Change::RecoverTenant { name: name.clone(), key };
-            let file = recipient.issue(&mut owner, &name, change).await?;
+            let owner = target.owners_session().await?;
+            let file = recipient.issue(target, &owner, &Applicant::RecoveredTenant(name.clone())).await?;
+            output::set("credential", file.to_string_lossy());
             say(format_args!(
                 "tenant {name:?} has the new credential {file:?}, and its old one no longer counts"
             ));
@@ -111,7 +113,8 @@ struct Entry<'a> {
     name: &'a Name,
     revoked: bool,
     volumes: usize,
-    promised: u64,
+    #[serde(rename = "promised")]
+    provisioned: u64,
     quota: Option<u64>,
     limits: Limits,
 }
@@ -123,19 +126,19 @@ fn list(session: &Session) -> Result<(), Failure> {
             name,
             revoked: *revoked,
             volumes: volumes.iter().filter(|volume| volume.tenant == *name).count(),
-            promised: tenant.provisioned(volumes),
+            provisioned: tenant.provisioned(volumes),
             quota: *quota,
             limits: *limits,
         });
     report::list(
         "tenants",
         &entries.collect::<Vec<_>>(),
-        ["NAME", "VOLUMES", "PROMISED", "LIMITS", "STATE", "QUOTA"],
+        ["NAME", "VOLUMES", "PROVISIONED", "LIMITS", "STATE", "QUOTA"],
         |it| {
             [
                 it.name.as_str().into(),
                 it.volumes.to_string(),
-                report::bytes(it.promised).to_string(),
+                report::bytes(it.provisioned).to_string(),
                 report::limits(it.limits),
                 if it.revoked { "revoked" } else { "active" }.into(),
                 report::or_dash(it.quota.map(report::bytes)),

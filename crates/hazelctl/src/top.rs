@@ -8,10 +8,10 @@ use hazel_control::admin::{Traffic, VolumeStatus};
 use hazel_service::Failure;
 use serde::Serialize;
 
-use crate::options::ParseError;
 use crate::output;
 use crate::report;
-use crate::session::Target;
+use hazel_deploy::Target;
+use hazel_deploy::parse::ParseError;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 /// On a terminal, the busiest.
@@ -120,7 +120,7 @@ fn table(rows: &[Row]) -> String {
 
 impl Top {
     pub(crate) async fn run(&self, target: &Target) -> Result<(), Failure> {
-        let gateway = crate::services::operators_gateway(target)?;
+        let gateway = target.operators_gateway()?;
         output::take_stdout();
         let sample = async || match gateway.status(true).await {
             Ok(status) => Ok((Instant::now(), status.volumes)),

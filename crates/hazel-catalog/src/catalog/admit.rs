@@ -189,8 +189,10 @@ impl Catalog {
             }
             Change::GrowVolume { volume, size } => self.grow_volume(author, *volume, *size),
             Change::Reserve { volume, size } => self.reserve(author, *volume, *size),
-Change::ReportReservation { device, volume, size, is_kept } => self.check_server(author, *device).map(|()| self.report_reservation(*device, *volume, *size, *is_kept)),
-Change::RenameVolume { volume, name } => self.rename_volume(author, *volume, name),
+            Change::ReportReservation { device, volume, size, is_kept } => self
+                .check_server(author, *device)
+                .map(|()| self.report_reservation(*device, *volume, *size, *is_kept)),
+            Change::RenameVolume { volume, name } => self.rename_volume(author, *volume, name),
             Change::SetSettings { volume, strict, read_only } => {
                 self.set_settings(author, *volume, *strict, *read_only)
             }

@@ -2,9 +2,9 @@
 
 use hazel_core::VolumeId;
 
-use crate::Reservation;
 use super::volumes::check_size;
 use super::{Catalog, Member};
+use crate::Reservation;
 use crate::{Attachment, Name, Refusal, Settings, Volume};
 
 impl Catalog {
@@ -91,7 +91,11 @@ fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume,
         limits: old.limits,
         attachments: old.attachments.iter().map(|it| Attachment { keys_held: 0, ..it.clone() }).collect(),
         hosts: old.hosts.clone(),
-        known_as: Some(old.public_id()), reservation: old.reservation.as_ref().map(|_| Reservation::of(new.size.max(old.size), &new.placement)),
+        known_as: Some(old.public_id()),
+        reservation: old
+            .reservation
+            .as_ref()
+            .map(|_| Reservation::of(new.size.max(old.size), &new.placement)),
         ..new
     })
 }

@@ -118,7 +118,8 @@ impl Catalog {
             attachments: Vec::new(),
             hosts: Hosts::new(),
             importing: false,
-            known_as: None, reservation: None,
+            known_as: None,
+            reservation: None,
         });
         self.salts.insert(id, vec![KeySource::Salt(Secret::random())]);
         Ok(())
@@ -168,10 +169,14 @@ impl Catalog {
                 volume.name, volume.size
             )));
         }
-        if size > volume.size && volume.reservation.as_ref().is_some_and(|it| size > it.size || !it.is_kept()) {
-return Err(Refusal::conflict(format!("volume {:?} is reserved, and its disks do not keep the room for that size", volume.name)));
-}
-check_size(size).map(|()| volume.size = size)
+        if size > volume.size && volume.reservation.as_ref().is_some_and(|it| size > it.size || !it.is_kept())
+        {
+            return Err(Refusal::conflict(format!(
+                "volume {:?} is reserved, and its disks do not keep the room for that size",
+                volume.name
+            )));
+        }
+        check_size(size).map(|()| volume.size = size)
     }
 
     pub(super) fn set_settings(

@@ -63,9 +63,17 @@ pub enum Change {
         volume: VolumeId,
         size: u64,
     },
-    Reserve { volume: VolumeId, size: u64 },
-ReportReservation { device: DeviceId, volume: VolumeId, size: u64, is_kept: bool },
-RenameVolume {
+    Reserve {
+        volume: VolumeId,
+        size: u64,
+    },
+    ReportReservation {
+        device: DeviceId,
+        volume: VolumeId,
+        size: u64,
+        is_kept: bool,
+    },
+    RenameVolume {
         volume: VolumeId,
         name: Name,
     },

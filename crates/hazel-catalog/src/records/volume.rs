@@ -43,32 +43,32 @@ pub struct Volume {
     /// The ID that hosts know it by, if an import has put it in another volume's place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub known_as: Option<VolumeId>,
-/// The room that its disks are to keep for it. Without one, it is thin.
-#[serde(default, skip_serializing_if = "Option::is_none")]
-pub reservation: Option<Reservation>,
+    /// The room that its disks are to keep for it. Without one, it is thin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<Reservation>,
 }
 
 /// Room that a volume's disks are asked to keep, and what they have answered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Reservation {
-/// The size of the volume that it is for. It is larger than the volume while that is about to grow.
-pub size: u64,
-/// The disks that have not answered yet.
-pub awaited: Vec<DeviceId>,
-/// Those that have no room.
-pub refused: Vec<DeviceId>,
+    /// The size of the volume that it is for. It is larger than the volume while that is about to grow.
+    pub size: u64,
+    /// The disks that have not answered yet.
+    pub awaited: Vec<DeviceId>,
+    /// Those that have no room.
+    pub refused: Vec<DeviceId>,
 }
 
 impl Reservation {
-pub(crate) fn of(size: u64, placement: &Placement) -> Self {
-Self { size, awaited: placement.devices().into(), refused: Vec::new() }
-}
+    pub(crate) fn of(size: u64, placement: &Placement) -> Self {
+        Self { size, awaited: placement.devices().into(), refused: Vec::new() }
+    }
 
-/// Whether every disk keeps its part.
-pub fn is_kept(&self) -> bool {
-self.awaited.is_empty() && self.refused.is_empty()
-}
+    /// Whether every disk keeps its part.
+    pub fn is_kept(&self) -> bool {
+        self.awaited.is_empty() && self.refused.is_empty()
+    }
 }
 
 fn unrecorded() -> KeyDomain {

@@ -120,8 +120,8 @@ pub(crate) struct VolumeEntry {
     pub(crate) is_active: bool,
     /// Whether it only stays until its space is free.
     pub(crate) is_deleted: bool,
-/// How many of its first sectors the disk keeps room for.
-pub(crate) reserved_sectors: u64,
+    /// How many of its first sectors the disk keeps room for.
+    pub(crate) reserved_sectors: u64,
     pub(crate) index: Top,
 }
 
@@ -141,13 +141,23 @@ struct Row {
     is_deleted: u8,
     index: Top,
     reserved_sectors: U64,
-unused: [u8; 4],
+    unused: [u8; 4],
 }
 
 impl VolumeEntry {
     pub(crate) fn blank(number: u32, spec: VolumeSpec) -> Self {
         let (writer, mark, may_lack_writes, is_active, is_deleted, index) = Default::default();
-        Self { number, spec, writer, mark, may_lack_writes, is_active, is_deleted, reserved_sectors: 0, index }
+        Self {
+            number,
+            spec,
+            writer,
+            mark,
+            may_lack_writes,
+            is_active,
+            is_deleted,
+            reserved_sectors: 0,
+            index,
+        }
     }
 
     /// One block of the table, with up to [`TABLE_ROWS`] entries.
@@ -163,7 +173,9 @@ impl VolumeEntry {
             may_lack_writes: entry.may_lack_writes.into(),
             is_active: entry.is_active.into(),
             is_deleted: entry.is_deleted.into(),
-            index: entry.index, reserved_sectors: entry.reserved_sectors.into(), unused: [0; _],
+            index: entry.index,
+            reserved_sectors: entry.reserved_sectors.into(),
+            unused: [0; _],
         };
         Heading::new(*b"HazelTab", 0, 0).block(&[entries.iter().map(row).collect::<Vec<_>>().as_bytes()])
     }
@@ -183,8 +195,9 @@ impl VolumeEntry {
                 may_lack_writes: row.may_lack_writes != 0,
                 is_active: row.is_active != 0,
                 is_deleted: row.is_deleted != 0,
-                reserved_sectors: Some(row.reserved_sectors.get()).filter(|&sectors| sectors <= MAX_SECTORS)?,
-index: row.index,
+                reserved_sectors: Some(row.reserved_sectors.get())
+                    .filter(|&sectors| sectors <= MAX_SECTORS)?,
+                index: row.index,
             })
         };
         body::<[Row; TABLE_ROWS]>(block).iter().take_while(|row| row.sectors != 0).map(entry).collect()

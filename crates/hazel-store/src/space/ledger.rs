@@ -14,9 +14,9 @@ pub(crate) enum Demand {
     /// It may add to it, as any write may that has not looked.
     MayGrow,
     /// It gives back all that it takes.
-Neutral,
-/// It may add to it, out of the room that is kept for its volume.
-Reserved,
+    Neutral,
+    /// It may add to it, out of the room that is kept for its volume.
+    Reserved,
 }
 
 /// The blocks that a disk keeps for reserved volumes, and that those have not taken yet. Its clones share the count.
@@ -24,14 +24,14 @@ Reserved,
 pub(crate) struct UnusedReservations(Arc<AtomicI64>);
 
 impl UnusedReservations {
-pub(crate) fn add(&self, blocks: i64) {
-self.0.fetch_add(blocks, Relaxed);
-}
+    pub(crate) fn add(&self, blocks: i64) {
+        self.0.fetch_add(blocks, Relaxed);
+    }
 
-/// An overwrite may count as taking some until its checkpoint, which frees as many.
-pub(crate) fn blocks(&self) -> u64 {
-self.0.load(Relaxed).try_into().unwrap_or(0)
-}
+    /// An overwrite may count as taking some until its checkpoint, which frees as many.
+    pub(crate) fn blocks(&self) -> u64 {
+        self.0.load(Relaxed).try_into().unwrap_or(0)
+    }
 }
 
 /// The changes between two checkpoints.
@@ -95,7 +95,10 @@ impl Ledger {
         let (may_gain, in_flight) = match self.leaves_reserve(free, reserve, blocks, demand) {
             true if free >= self.floor() + blocks => return Remedy::Retry,
             true => (self.live.owed + self.live.taken > 0, self.in_flight.iter().sum()),
-            false => (self.live.is_uncertain, self.in_flight[Demand::MayGrow as usize] + self.in_flight[Demand::Reserved as usize]),
+            false => (
+                self.live.is_uncertain,
+                self.in_flight[Demand::MayGrow as usize] + self.in_flight[Demand::Reserved as usize],
+            ),
         };
         match (may_gain, in_flight) {
             (true, _) => Remedy::Checkpoint,

@@ -43,7 +43,7 @@ pub(crate) struct Space {
     regions: Regions,
     cursors: Cursors,
     ledger: Ledger,
-pub(crate) unused_reservations: UnusedReservations,
+    pub(crate) unused_reservations: UnusedReservations,
     is_device: bool,
     /// The disk's capacity when it was last asked.
     capacity: u64,
@@ -148,7 +148,9 @@ impl Allocator {
         let mut space = Space {
             regions: Regions::new(geometry),
             cursors,
-            ledger, unused_reservations: UnusedReservations::default(), is_device,
+            ledger,
+            unused_reservations: UnusedReservations::default(),
+            is_device,
             capacity: capacity.min(Address::LIMIT),
             volumes: 0,
             wants_growth: false,
@@ -194,12 +196,15 @@ impl Allocator {
 /// What admission and writes ask of it.
 impl Space {
     /// What a change that may need more space for good must leave free.
-fn reserve(&self) -> u64 { (self.regions.backed / 64).max(LEAST_RESERVE) + self.unused_reservations.blocks() }
+    fn reserve(&self) -> u64 {
+        (self.regions.backed / 64).max(LEAST_RESERVE) + self.unused_reservations.blocks()
+    }
 
-/// Whether a disk of this capacity has so many blocks that nothing is stored in or kept for.
-pub(crate) fn could_hold(&self, blocks: u64, capacity: u64) -> bool {
-self.regions.stored + self.unused_reservations.blocks() + blocks <= capacity.min(Address::LIMIT) + self.ledger.live.deallocated
-}
+    /// Whether a disk of this capacity has so many blocks that nothing is stored in or kept for.
+    pub(crate) fn could_hold(&self, blocks: u64, capacity: u64) -> bool {
+        self.regions.stored + self.unused_reservations.blocks() + blocks
+            <= capacity.min(Address::LIMIT) + self.ledger.live.deallocated
+    }
 
     fn spare(&self) -> u64 {
         self.regions.free.saturating_sub(self.ledger.floor())
@@ -216,7 +221,9 @@ self.regions.stored + self.unused_reservations.blocks() + blocks <= capacity.min
         let Regions { stored, backed, size, end, .. } = self.regions;
         let has_unbacked = self.regions.unbacked().next().is_some();
         let possible = self.capacity.saturating_sub(end).max(u64::from(has_unbacked) * STEP_REGIONS * size);
-        let allowed = (stored + stored * 15 / 32 + SLACK_REGIONS * size + self.unused_reservations.blocks() * 65 / 64).saturating_sub(backed);
+        let allowed =
+            (stored + stored * 15 / 32 + SLACK_REGIONS * size + self.unused_reservations.blocks() * 65 / 64)
+                .saturating_sub(backed);
         match (self.cannot_grow, self.is_device) {
             (true, _) => 0,
             (false, true) => possible,

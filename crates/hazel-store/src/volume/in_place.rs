@@ -39,10 +39,12 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
             return Ok(place);
         }
         let blocks = count + 1 + changes::page_blocks(self.layout(), &self.state);
-        let mut promise = match admission::promise(store, blocks, self.state.demand(set.whole().sectors().start + 1)).await {
-            Err(IoError::NoSpace) => return Ok(place),
-            promise => promise?,
-        };
+        let mut promise =
+            match admission::promise(store, blocks, self.state.demand(set.whole().sectors().start + 1)).await
+            {
+                Err(IoError::NoSpace) => return Ok(place),
+                promise => promise?,
+            };
         let start = match promise.take_run(count) {
             None if growth::grow(store, true, |_| false).await? => promise.take_run(count),
             found => found,

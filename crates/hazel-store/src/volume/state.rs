@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use hazel_core::{FlushMark, IoError, Layout, Protection, VolumeId, WriterId};
 use parking_lot::Mutex;
 
-use crate::space::{Demand, UnusedReservations};
-use crate::reservation::blocks_for;
 use super::activity::Activity;
 use crate::format::tree::{Top, VolumeEntry};
+use crate::reservation::blocks_for;
+use crate::space::{Demand, UnusedReservations};
 
 /// What a volume is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,9 +41,9 @@ pub(crate) struct VolumeState {
     /// The journal position just past the volume's newest record.
     mark: AtomicU64,
     allocated: AtomicI64,
-reserved_sectors: AtomicU64,
-/// The disk's, to which this volume adds its share.
-unused_reservations: UnusedReservations,
+    reserved_sectors: AtomicU64,
+    /// The disk's, to which this volume adds its share.
+    unused_reservations: UnusedReservations,
     pub(crate) activity: Activity,
     /// On the `inline` layout, all reads, and those that needed a set sector from the disk.
     pub(super) reads: [AtomicU64; 2],
@@ -52,9 +52,13 @@ unused_reservations: UnusedReservations,
 }
 
 impl VolumeState {
-    pub(crate) fn new(layout: Layout, entry: &VolumeEntry, unused_reservations: UnusedReservations) -> Arc<Self> {
-unused_reservations.add(blocks_for(layout, entry.reserved_sectors).cast_signed());
-Arc::new(Self {
+    pub(crate) fn new(
+        layout: Layout,
+        entry: &VolumeEntry,
+        unused_reservations: UnusedReservations,
+    ) -> Arc<Self> {
+        unused_reservations.add(blocks_for(layout, entry.reserved_sectors).cast_signed());
+        Arc::new(Self {
             number: entry.number,
             id: entry.spec.id,
             protection: entry.spec.protection,
@@ -69,7 +73,9 @@ Arc::new(Self {
             writer: Mutex::new(entry.writer),
             may_lack_writes: entry.may_lack_writes.into(),
             mark: entry.mark.0.into(),
-            allocated: 0.into(), reserved_sectors: entry.reserved_sectors.into(), unused_reservations,
+            allocated: 0.into(),
+            reserved_sectors: entry.reserved_sectors.into(),
+            unused_reservations,
             activity: Activity::new(entry.is_active),
             reads: Default::default(),
             next_read: 0.into(),
@@ -111,7 +117,8 @@ Arc::new(Self {
             may_lack_writes: self.may_lack_writes(),
             is_active: self.activity.is_recorded(),
             is_deleted: self.is_deleted.load(SeqCst),
-            reserved_sectors: self.reserved_sectors(), index: Top::default(),
+            reserved_sectors: self.reserved_sectors(),
+            index: Top::default(),
         }
     }
 
@@ -146,26 +153,27 @@ Arc::new(Self {
     pub(crate) fn add_allocated(&self, sectors: i64) {
         if sectors != 0 {
             self.allocated.fetch_add(sectors, Relaxed);
-if self.reserved_sectors() > 0 {
-self.unused_reservations.add(-sectors);
-}
-} }
+            if self.reserved_sectors() > 0 {
+                self.unused_reservations.add(-sectors);
+            }
+        }
+    }
 
-pub(crate) fn reserved_sectors(&self) -> u64 {
-self.reserved_sectors.load(SeqCst)
-}
+    pub(crate) fn reserved_sectors(&self) -> u64 {
+        self.reserved_sectors.load(SeqCst)
+    }
 
-/// No change may be counted meanwhile.
-pub(crate) fn set_reserved_sectors(&self, layout: Layout, sectors: u64) {
-let unused = |sectors| match sectors {
-0 => 0,
-_ => blocks_for(layout, sectors).cast_signed() - self.allocated.load(Relaxed),
-};
-self.unused_reservations.add(unused(sectors) - unused(self.reserved_sectors.swap(sectors, SeqCst)));
-}
+    /// No change may be counted meanwhile.
+    pub(crate) fn set_reserved_sectors(&self, layout: Layout, sectors: u64) {
+        let unused = |sectors| match sectors {
+            0 => 0,
+            _ => blocks_for(layout, sectors).cast_signed() - self.allocated.load(Relaxed),
+        };
+        self.unused_reservations.add(unused(sectors) - unused(self.reserved_sectors.swap(sectors, SeqCst)));
+    }
 
-/// What a write that ends at this sector, and may need more space for good, asks of the disk.
-pub(crate) fn demand(&self, end: u64) -> Demand {
-if end <= self.reserved_sectors() { Demand::Reserved } else { Demand::MayGrow }
-}
+    /// What a write that ends at this sector, and may need more space for good, asks of the disk.
+    pub(crate) fn demand(&self, end: u64) -> Demand {
+        if end <= self.reserved_sectors() { Demand::Reserved } else { Demand::MayGrow }
+    }
 }

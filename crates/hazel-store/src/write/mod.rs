@@ -227,7 +227,11 @@ async fn write_carefully<D: Disk, A: Anchor>(store: &Store<D, A>, batch: Batch) 
     let Write { volume, piece, .. } = &batch.writes[0];
     let is_overwrite =
         store.map.entries(&store.media, piece).await.iter().all(|entry| entry.address != Address::NONE);
-    let demand = if is_overwrite || volume.id == LABEL.id { Demand::Neutral } else { volume.demand(piece.sectors().end) };
+    let demand = if is_overwrite || volume.id == LABEL.id {
+        Demand::Neutral
+    } else {
+        volume.demand(piece.sectors().end)
+    };
     let mut promise = admission::promise(store, batch.blocks(), demand).await?;
     promise
         .take(if piece.within.len() < LARGE_SECTORS { Class::Small } else { Class::Large }, batch.sectors());

@@ -7,9 +7,9 @@ use hazel_buf::Buf;
 use hazel_core::Protection::Freshness;
 use hazel_core::{IoError, Layout, MAX_SECTORS, Protection, SECTOR_SIZE, SealedDevice};
 
-use crate::rig::volume_id;
 use crate::one_volume;
 use crate::rig::Read::Value;
+use crate::rig::volume_id;
 use crate::rig::{REGIONS_START, Rig, seal_of, spans};
 
 const ROOM: u64 = 2048;
@@ -53,33 +53,36 @@ fn a_full_disk_takes_overwrites_and_more_after_a_deallocation_or_once_it_has_gro
 
 #[test]
 fn a_reserved_volume_can_be_filled_and_overwritten_however_full_others_have_made_the_disk() {
-const SECTORS: u64 = 1000;
-for (layout, protection) in Layout::ALL.into_iter().flat_map(|it| [(it, Freshness), (it, Protection::None)]) {
-let mut rig = Rig::new(layout, REGIONS_START + 2 * ROOM, &[(MAX_SECTORS, Freshness), (SECTORS, protection)]);
-let reserve = |rig: &Rig, index, sectors| rig.run(rig.store.reserve(volume_id(index), sectors));
-let fill = |rig: &Rig, from: u64| (from..).find(|&at| rig.write(0, at..at + 1, 1).is_err()).unwrap();
-assert_eq!(reserve(&rig, 1, 2 * ROOM), Err(IoError::NoSpace));
-reserve(&rig, 1, SECTORS).unwrap();
-rig.restart();
-let mut count = fill(&rig, 0);
-assert!(count > ROOM, "{count}");
-assert_eq!(reserve(&rig, 0, count + 500), Err(IoError::NoSpace));
-for value in [2, 3] {
-for sector in (0..SECTORS).map(|nth| nth * 341 % SECTORS) {
-rig.write(1, sector..sector + 1, value).unwrap();
-count = if sector % 50 == 0 { fill(&rig, count) } else { count };
-}
-rig.reopen();
-assert_eq!(rig.read(1, 0..32), [Value(value); 32]);
-// What it trims stays its own.
-rig.run(rig.volume(1).deallocate(0..SECTORS)).unwrap();
-count = fill(&rig, count);
-}
-rig.run(rig.store.remove(&[volume_id(1)])).unwrap();
-assert!(fill(&rig, count) > count + SECTORS * 9 / 10);
-rig.restart();
-rig.audit();
-}
+    const SECTORS: u64 = 1000;
+    for (layout, protection) in
+        Layout::ALL.into_iter().flat_map(|it| [(it, Freshness), (it, Protection::None)])
+    {
+        let mut rig =
+            Rig::new(layout, REGIONS_START + 2 * ROOM, &[(MAX_SECTORS, Freshness), (SECTORS, protection)]);
+        let reserve = |rig: &Rig, index, sectors| rig.run(rig.store.reserve(volume_id(index), sectors));
+        let fill = |rig: &Rig, from: u64| (from..).find(|&at| rig.write(0, at..at + 1, 1).is_err()).unwrap();
+        assert_eq!(reserve(&rig, 1, 2 * ROOM), Err(IoError::NoSpace));
+        reserve(&rig, 1, SECTORS).unwrap();
+        rig.restart();
+        let mut count = fill(&rig, 0);
+        assert!(count > ROOM, "{count}");
+        assert_eq!(reserve(&rig, 0, count + 500), Err(IoError::NoSpace));
+        for value in [2, 3] {
+            for sector in (0..SECTORS).map(|nth| nth * 341 % SECTORS) {
+                rig.write(1, sector..sector + 1, value).unwrap();
+                count = if sector % 50 == 0 { fill(&rig, count) } else { count };
+            }
+            rig.reopen();
+            assert_eq!(rig.read(1, 0..32), [Value(value); 32]);
+            // What it trims stays its own.
+            rig.run(rig.volume(1).deallocate(0..SECTORS)).unwrap();
+            count = fill(&rig, count);
+        }
+        rig.run(rig.store.remove(&[volume_id(1)])).unwrap();
+        assert!(fill(&rig, count) > count + SECTORS * 9 / 10);
+        rig.restart();
+        rig.audit();
+    }
 }
 
 #[test]

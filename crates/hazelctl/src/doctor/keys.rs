@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::anchors::is_in_memory;
 use super::finding::{Check, Finding};
-use crate::deployment::{Deployment, SERVICES};
-use crate::keys;
+use hazel_deploy::deployment::{Deployment, SERVICES};
+use hazel_deploy::keys;
 
 const KEYS: Check = Check("keys");
 

@@ -10,8 +10,8 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::finding::{Check, Finding};
 use super::site::Site;
-use crate::keys::PACKAGED_DIR;
 use crate::report;
+use hazel_deploy::keys::PACKAGED_DIR;
 
 const IO_URING: Check = Check("io_uring");
 const LOCKED_MEMORY: Check = Check("locked memory");

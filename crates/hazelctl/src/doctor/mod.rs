@@ -16,8 +16,8 @@ use hazel_service::Failure;
 use serde::Serialize;
 use site::Site;
 
-use crate::deployment;
 use crate::output::{self, say};
+use hazel_deploy::deployment;
 
 #[derive(Serialize)]
 struct Diagnosis {

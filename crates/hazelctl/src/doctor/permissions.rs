@@ -9,8 +9,8 @@ use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::finding::{Check, Finding};
 use super::site::Site;
-use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 use crate::report::shell_word;
+use hazel_deploy::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 
 const PERMISSIONS: Check = Check("permissions");
 const READ_WRITE: AccessFlags = AccessFlags::R_OK.union(AccessFlags::W_OK);

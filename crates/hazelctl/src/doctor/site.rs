@@ -8,8 +8,8 @@ use hazel_service::config::ConfigError;
 use hazel_service::{Address, Causes};
 
 use super::finding::{Check, Finding};
-use crate::deployment::{Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
 use crate::report::shell_word;
+use hazel_deploy::deployment::{Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
 
 const CONFIG: Check = Check("config");
 
@@ -70,8 +70,9 @@ impl Site {
                 format!("make one with `hazelctl init {}`, or name another directory", shell_word(&dir));
             return (site, vec![CONFIG.warning(format!("{dir:?} holds no deployment"), fix)]);
         }
-        site.key_directory =
-            crate::keys::named(Deployment { dir: &dir }).map(|keys| keys.0).filter(|keys| keys.exists());
+        site.key_directory = hazel_deploy::keys::named(Deployment { dir: &dir })
+            .map(|keys| keys.0)
+            .filter(|keys| keys.exists());
         (Self { dir: Some(dir), ..site }, findings)
     }
 

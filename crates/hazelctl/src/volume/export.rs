@@ -21,7 +21,7 @@ use super::sparse::nonzero_runs;
 use super::{STREAM, manage};
 use crate::output::{self, say};
 use crate::report;
-use crate::session::Target;
+use hazel_deploy::Target;
 
 #[derive(Args)]
 pub(crate) struct Export {

@@ -16,7 +16,7 @@ use super::sparse::nonzero_runs;
 use super::{STREAM, Shape, manage};
 use crate::output::{self, say};
 use crate::report;
-use crate::session::{Session, Target};
+use hazel_deploy::{Session, Target};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
 

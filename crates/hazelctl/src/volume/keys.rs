@@ -6,8 +6,8 @@ use hazel_service::Failure;
 
 use super::manage::find;
 use crate::output::{self, say};
-use crate::session::Target;
-use crate::{report, services};
+use crate::report;
+use hazel_deploy::Target;
 
 pub(super) async fn rotate(target: &Target, name: &Name, then_reseal: bool) -> Result<(), Failure> {
     let (mut session, volume) = find(target, &[Role::Tenant], name).await?;
@@ -18,7 +18,7 @@ pub(super) async fn rotate(target: &Target, name: &Name, then_reseal: bool) -> R
     if session.needs_backup(volume.id).await.unwrap_or(false) {
         say("warning: that key is in no backup; make one with `hazelctl backup`");
     }
-    services::hasten_server(target).await;
+    target.ask_server().await;
     session.enforce().await?;
     if then_reseal { reseal(target, name).await } else { Ok(()) }
 }

@@ -8,8 +8,7 @@ use hazel_service::{Failure, Size};
 use super::{LimitOptions, Shape};
 use crate::output::{self, say};
 use crate::report;
-use crate::services::Server;
-use crate::session::{ANYONE, Session, Target, key_here};
+use hazel_deploy::{ANYONE, Session, Target, key_here};
 
 /// A volume of this shape. If its tenant is at home on this machine, the gateway here is to serve it.
 pub(super) async fn plan(
@@ -19,7 +18,7 @@ pub(super) async fn plan(
     shape: &Shape,
 ) -> Result<NewVolume, Failure> {
     let disks = match shape.disks.is_empty() {
-        true => Vec::from_iter(emptiest_disk_here(target, session).await?),
+        true => Vec::from_iter(hazel_deploy::disk::emptiest_here(target, session).await?),
         false => session.disks(&shape.disks)?,
     };
     let is_served_here = session.home(target)?.is_some() && !shape.detached;
@@ -48,29 +47,14 @@ pub(super) async fn clear(target: &Target, name: &Name) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The catalog knows neither which disks are down, nor that `up` reaches only those of its own machine.
-async fn emptiest_disk_here(target: &Target, session: &Session) -> Result<Option<Name>, Failure> {
-    let Some(server) = key_here(target, Role::Local)?.and(key_here(target, Role::Remote)?) else {
-        return Ok(None);
-    };
-    let (view, config) = (&session.view, target.deployment()?.needed_remote()?);
-    let status =
-        async { Server::here(&config, &target.operator(Role::Remote).ok()?).ok()?.status().await.ok() };
-    let disks = status.await.map(|status| status.disks);
-    let is_online = |id: String| {
-        disks.as_ref().is_none_or(|disks| disks.iter().any(|it| it.id == id && it.problem.is_none()))
-    };
-    let own =
-        view.devices.iter().filter(|device| device.server == server && is_online(device.id.to_string()));
-    Ok(own.min_by_key(|device| view.provisioned(device.id)).map(|device| device.name.clone()))
-}
-
 pub(super) async fn create(
     target: &Target,
     name: Name,
     size: Size,
     settings: Settings,
-    shape: &Shape, reserve: bool) -> Result<(), Failure> {
+    shape: &Shape,
+    reserve: bool,
+) -> Result<(), Failure> {
     let mut session = target.session(&[Role::Tenant]).await?;
     let new = NewVolume { reserve, ..plan(target, &session, (name, size.bytes(), settings), shape).await? };
     let volume = session.create_volume(&new).await.inspect(identify)?;

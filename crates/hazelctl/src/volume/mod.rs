@@ -13,11 +13,10 @@ use hazel_catalog::{Limits, Name, Settings, Volume};
 use hazel_core::Protection;
 use hazel_service::{Failure, Size};
 
-use crate::options::{ParseError, volume_size};
 use crate::output::{self, say};
 use crate::report;
-use crate::session::{Session, Target};
-use crate::status::Status;
+use hazel_deploy::parse::{ParseError, volume_size};
+use hazel_deploy::{Session, Target};
 
 /// In place of an image's path, standard input or output.
 const STREAM: &str = "-";
@@ -33,10 +32,10 @@ pub(crate) enum Command {
         /// Let hosts only read it
         #[arg(long)]
         read_only: bool,
-/// Have its disks keep room for all of it, so that no other volume can make its writes fail
-#[arg(long)]
-reserve: bool,
-#[command(flatten)]
+        /// Have its disks keep room for all of it, so that no other volume can make its writes fail
+        #[arg(long)]
+        reserve: bool,
+        #[command(flatten)]
         shape: Shape,
     },
     /// Show the volumes
@@ -162,7 +161,8 @@ impl LimitOptions {
 
 pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure> {
     match command {
-        Command::Create { name, size, read_only, reserve, shape } => { manage::create(target, name, size, shape.settings(read_only), &shape, reserve).await
+        Command::Create { name, size, read_only, reserve, shape } => {
+            manage::create(target, name, size, shape.settings(read_only), &shape, reserve).await
         }
         Command::List => list(target).await,
         Command::Show { name } => show(target, &name).await,
@@ -180,7 +180,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
 }
 
 async fn list(target: &Target) -> Result<(), Failure> {
-    let status = Status::of(target, &Status::session(target).await?).await?;
+    let status = target.status_of(&target.status_session().await?).await?;
     let headings = ["NAME", "TENANT", "SIZE", "ALLOCATED", "PROTECTION", "DISKS", "STATE"];
     report::list("volumes", &status.volumes, headings, |it| {
         [
@@ -196,7 +196,7 @@ async fn list(target: &Target) -> Result<(), Failure> {
 }
 
 async fn show(target: &Target, name: &Name) -> Result<(), Failure> {
-    let mut session = Status::session(target).await?;
+    let mut session = target.status_session().await?;
     // An admin means the deployment's own volume, if other tenants use its name too.
     let volume = match session.volume(name) {
         Err(failure) => target
@@ -207,8 +207,8 @@ async fn show(target: &Target, name: &Name) -> Result<(), Failure> {
         Ok(volume) => volume,
     };
     session.view.volumes = [volume].into_iter().collect();
-    for volume in Status::of(target, &session).await?.volumes {
-        if output::is_json() { output::print_json(&volume)? } else { say(volume.details()) }
+    for volume in target.status_of(&session).await?.volumes {
+        if output::is_json() { output::print_json(&volume)? } else { say(crate::status::details(&volume)) }
     }
     Ok(())
 }

@@ -22,7 +22,7 @@ fn table(catalog: &Catalog) -> Vec<(Change, &'static [&'static str])> {
         (Change::SetLimits { volume: ALICES, limits }, &["admin"]),
         (Change::SetTenant { name: name("alice"), limits, quota: None }, &["admin"]),
         (Change::Reserve { volume: ALICES, size: 1 << 40 }, &["alice"]),
-(Change::RenameVolume { volume: ALICES, name: name("other") }, &["alice"]),
+        (Change::RenameVolume { volume: ALICES, name: name("other") }, &["alice"]),
         (Change::DeleteVolume { volume: ALICES }, &["alice"]),
         (set_host(ALICES, 1, authenticated()), &["alice"]),
         (set_host(BOBS, 0, None), &["bob"]),

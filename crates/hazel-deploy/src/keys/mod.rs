@@ -10,14 +10,14 @@ use hazel_core::random_bytes;
 use hazel_service::{Failure, files};
 
 use crate::deployment::{self, Deployment, SERVICES, TRUSTED, config_name};
-use crate::output::say;
-use crate::report::shell_word;
+use crate::session::Target;
+use crate::shell::shell_word;
 
 pub(crate) const STORE_KEY: &str = "store.key";
 /// Those whose credentials `init` leaves on the machine.
 pub(crate) const PEOPLE: [Role; 2] = [Role::Admin, Role::Tenant];
 /// The deployment that the package's units serve.
-pub(crate) const PACKAGED_DIR: &str = "/var/lib/hazel";
+pub const PACKAGED_DIR: &str = "/var/lib/hazel";
 /// The package makes it, and its units may write there.
 const PACKAGED_KEYS: &str = "/var/lib/hazel-keys";
 
@@ -28,12 +28,13 @@ fn real(path: &Path) -> PathBuf {
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.clone())
 }
 
-pub(crate) fn is_inside(path: &Path, dir: &Path) -> bool {
+/// Whether a path leads into a directory, through links too.
+pub fn is_inside(path: &Path, dir: &Path) -> bool {
     real(path).starts_with(real(dir))
 }
 
 /// Where this user keeps secrets that go with the deployment in `dir`. `option` is the way to name another place.
-pub(crate) fn usual_place(dir: Option<&Path>, option: &str) -> Result<PathBuf, Failure> {
+pub fn usual_place(dir: Option<&Path>, option: &str) -> Result<PathBuf, Failure> {
     if dir.is_some_and(|dir| real(dir) == real(PACKAGED_DIR.as_ref())) {
         return Ok(PACKAGED_KEYS.into());
     }
@@ -88,7 +89,7 @@ pub(crate) fn refer(dir: &Path, keys: &KeyDirectory, role: Role) -> Result<(), F
 }
 
 /// The key directory that a deployment's settings name, or else its credentials. It may not exist.
-pub(crate) fn named(deployment: Deployment) -> Option<KeyDirectory> {
+pub fn named(deployment: Deployment) -> Option<KeyDirectory> {
     let in_settings = |role| KeyDirectory::named_by(&deployment.identity(role).ok()??.machine_key?);
     let in_credential = |role| {
         let credential = KeyDirectory::referred_to_by(&reference_file(deployment.dir, role))?;
@@ -143,16 +144,18 @@ pub(crate) fn point_at(
 }
 
 /// The command that takes a deployment's keys out of its directory.
-pub(crate) fn move_command(dir: &Path) -> String {
+pub fn move_command(dir: &Path) -> String {
     format!("hazelctl --dir {} move-keys", shell_word(dir))
 }
 
 /// Says what to save of a new deployment.
-pub(crate) fn advise(dir: &Path, keys: Option<&KeyDirectory>, has_broker: bool) {
+pub(crate) fn advise(target: &Target, dir: &Path, keys: Option<&KeyDirectory>, has_broker: bool) {
     if let Some(KeyDirectory(place)) = keys {
-        say(format_args!("keys: in {place:?}, apart from the deployment, which is useless without them"));
+        target.messages.say(format_args!(
+            "keys: in {place:?}, apart from the deployment, which is useless without them"
+        ));
     }
-    say(match has_broker {
+    target.messages.say(match has_broker {
         true => format!(
             "save them once, and keep that on another machine: hazelctl --dir {} backup FILE",
             shell_word(dir)

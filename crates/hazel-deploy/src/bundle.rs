@@ -1,4 +1,4 @@
-//! `hazelctl bundle`: a directory for each service's machine, with only that machine's secrets.
+//! Splits a deployment into a directory for each service's machine, with only that machine's secrets.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -12,15 +12,15 @@ use hazel_service::{Address, Failure, config, files};
 use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, SERVICES, TRUSTED, config_name};
 use crate::keys::{self, STORE_KEY};
 use crate::new_files::NewFiles;
-use crate::options::{control_address, daemon_address, usable_address};
-use crate::output::say;
-use crate::session::Target;
+use crate::parse::{control_address, daemon_address, usable_address};
+use crate::session::{Messages, Target};
 
 /// Ends the name of a config file until the bundle is whole.
 const DRAFT: &str = "unfinished";
 
+/// How to split a stopped deployment.
 #[derive(Args)]
-pub(crate) struct Bundle {
+pub struct Bundle {
     /// A new directory, which gets kbs/, remote/ and local/
     out: PathBuf,
     /// Where hazel-kbs listens, and the others reach it [default: as now]
@@ -41,12 +41,14 @@ pub(crate) struct Bundle {
 struct Part<'a> {
     from: &'a Path,
     to: PathBuf,
+    messages: Messages,
     /// Its service's files there.
     identity: IdentityConfig,
 }
 
 impl Bundle {
-    pub(crate) fn run(&self, target: &Target) -> Result<(), Failure> {
+    /// Splits it.
+    pub fn run(&self, target: &Target) -> Result<(), Failure> {
         hazel_service::harden()?;
         let (deployment, dir) = (target.deployment()?, target.dir()?);
         let _locks = deployment.lock_stopped()?;
@@ -90,7 +92,7 @@ impl Bundle {
             sealed
         });
 
-        let part = self.part(dir, Role::Kbs, &kbs, &kbs.identity, &sealed[0])?;
+        let part = self.part(target, Role::Kbs, &kbs, &kbs.identity, &sealed[0])?;
         match kbs.store_key.file() {
             Some(_) if has_our_key => {
                 kbs.store_key.resolve(&part.to.join(KBS_CONFIG)).create(&stored_key.load()?)?
@@ -100,14 +102,14 @@ impl Bundle {
         (!kbs.is_shared()).then(|| part.copy(&kbs.directory)).transpose()?;
         part.copy_credential(Role::Admin)?;
 
-        let part = self.part(dir, Role::Local, &local, &local.identity, &sealed[1])?;
+        let part = self.part(target, Role::Local, &local, &local.identity, &sealed[1])?;
         part.copy_credential(Role::Tenant)?;
         local.nbd_tls.iter().chain([&local.resend_dir]).try_for_each(|path| part.copy(path))?;
         if is_inside(&local.resend_dir) {
             hazel_local::reseal_logs(&part.to.join(&local.resend_dir), &sealed[1], &part.identity)?;
         }
 
-        let part = self.part(dir, Role::Remote, &remote, &remote.identity, &sealed[2])?;
+        let part = self.part(target, Role::Remote, &remote, &remote.identity, &sealed[2])?;
         [&remote.anchor, &remote.anchor.with_added_extension("removed"), &remote.pool_dir]
             .iter()
             .try_for_each(|path| part.copy(path))?;
@@ -133,13 +135,13 @@ impl Bundle {
         }
         made.keep();
 
-        say(format_args!(
+        target.messages.say(format_args!(
             "made kbs, remote and local in {:?}; move each to its machine, and run its daemon there\n\
              note: each has its keys in it until you run `hazelctl move-keys` there",
             self.out
         ));
         if local.kbs.iter().chain(&remote.advertise).any(Address::is_loopback) {
-            say(
+            target.messages.say(
                 "warning: the services look for each other on loopback; give --kbs and --remote for separate machines",
             );
         }
@@ -147,12 +149,12 @@ impl Bundle {
             .iter()
             .any(|it| it.attestation != Default::default())
         {
-            say(
+            target.messages.say(
                 "note: on other hardware, each machine needs `hazelctl machine update` and a place in the policy",
             );
         }
         let with_keys = key_directory.map(|keys| format!(" and {:?}", keys.0)).unwrap_or_default();
-        say(format_args!(
+        target.messages.say(format_args!(
             "warning: {dir:?} no longer starts, but still has every secret; once the machines run, delete it{with_keys}"
         ));
         Ok(())
@@ -160,14 +162,19 @@ impl Bundle {
 
     fn part<'a>(
         &self,
-        from: &'a Path,
+        target: &'a Target,
         role: Role,
         settings: &impl serde::Serialize,
         identity: &IdentityConfig,
         sealed: &IdentityConfig,
     ) -> Result<Part<'a>, Failure> {
         let to = self.out.join(role.to_string());
-        let part = Part { from, identity: identity.resolve(&to.join(config_name(role))), to };
+        let part = Part {
+            from: target.dir()?,
+            messages: target.messages,
+            identity: identity.resolve(&to.join(config_name(role))),
+            to,
+        };
         files::create_dir(&part.to, 0o755)?;
         files::create_dir(&part.to.join(TRUSTED), 0o700)?;
         config::create(&part.to.join(config_name(role)).with_added_extension(DRAFT), settings)?;
@@ -191,7 +198,7 @@ fn is_inside(path: &Path) -> bool {
 
 impl Part<'_> {
     fn leave(&self, path: &Path) {
-        say(format_args!(
+        self.messages.say(format_args!(
             "note: the machine of {:?} also needs {path:?}, which is not in the deployment",
             self.to
         ));

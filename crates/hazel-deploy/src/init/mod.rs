@@ -1,4 +1,4 @@
-//! `hazelctl init`: makes a deployment, or else leaves things as they were.
+//! Makes a deployment, or else leaves things as they were.
 
 mod plan;
 
@@ -20,13 +20,13 @@ pub(crate) use plan::{Plan, stored_disk_path};
 use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 use crate::new_files::NewFiles;
 use crate::options::Options;
-use crate::output::say;
 use crate::session::{Session, Target};
 use crate::{credential, hardware, keys, machine};
 
 const FIRST_TENANT: &str = "default";
 
-pub(crate) async fn run(options: &Options, target: &Target) -> Result<(), Failure> {
+/// Makes a deployment with one volume, without starting it.
+pub async fn init(options: &Options, target: &Target) -> Result<(), Failure> {
     hazel_service::harden()?;
     Plan::new(options, target)?.carry_out(|_| Ok(())).await?;
     // It may be meant for other machines, so this is no reason to refuse.
@@ -34,9 +34,9 @@ pub(crate) async fn run(options: &Options, target: &Target) -> Result<(), Failur
     if let Some(address) = addresses.find(|address| address.is_rdma())
         && let Err(error) = hazel_nvmf::Transport::Rdma.check()
     {
-        say(format_args!("warning: cannot use {address} here: {error}"));
+        target.messages.say(format_args!("warning: cannot use {address} here: {error}"));
     }
-    say(format_args!("made a deployment in {:?}; serve it with `hazelctl up`", options.dir));
+    target.messages.say(format_args!("made a deployment in {:?}; serve it with `hazelctl up`", options.dir));
     Ok(())
 }
 
@@ -74,15 +74,15 @@ impl Plan<'_> {
         if joined.is_err() && founded.store.is_none() {
             undo.reverse();
             if let Err(error) = founded.admin.broker.apply(undo).await {
-                eprintln!(
-                    "warning: the broker may still list this machine and its tenant; revoke them to free their names: {error}"
+                tracing::warn!(
+                    "the broker may still list this machine and its tenant; revoke them to free their names: {error}"
                 );
             }
         }
         joined?;
         founded.store.into_iter().for_each(|(_, store)| store.keep());
         made.keep();
-        keys::advise(dir, self.keys.as_ref(), self.kbs.is_some());
+        keys::advise(self.target, dir, self.keys.as_ref(), self.kbs.is_some());
         Ok((lock, opened))
     }
 
@@ -217,11 +217,11 @@ impl Plan<'_> {
         }
         broker_for(&tenant)?.apply(changes).await?;
 
-        say(format_args!("layout: {}", disk.layout()));
+        self.target.messages.say(format_args!("layout: {}", disk.layout()));
         // The journal and the set sectors take their share.
         if let Some(capacity) = disk.capacity().filter(|&capacity| self.size.bytes() > capacity / 8 * 7) {
             let (size, capacity) = (self.size, Size::new(capacity));
-            say(format_args!(
+            self.target.messages.say(format_args!(
                 "warning: a volume of {size} may not fit a disk of {capacity}; writes fail once it is full"
             ));
         }

@@ -1,20 +1,16 @@
-//! Asks this machine's services, and lays what they say over the broker's view.
+//! Asks a gateway and a server, and lays what they say over the broker's view.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_lite::future::zip;
 use hazel_catalog::View;
-use hazel_client::{CallError, machine_name};
-use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
-use hazel_control::{Fingerprint, Identity, Role};
-use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
-use hazel_remote::{DiskPaths, Outage};
-use hazel_service::Failure;
 
-use super::{Disk, Refused, Service, State, Volume};
-use crate::report;
-use crate::services::{Server, find_gateway};
-use crate::session::{Session, Target, key_here};
+use hazel_control::Fingerprint;
+use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
+use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
+
+use super::{Disk, OfflineDisk, Refused, Service, Sources, State, Volume};
+use crate::{CallError, Client, format_time, machine_name};
 
 /// What the gateway and the server say, where there is one to ask.
 pub(super) struct Answers {
@@ -22,47 +18,36 @@ pub(super) struct Answers {
     pub(super) gateway_key: Option<Fingerprint>,
     server: Option<Result<ServerStatus, CallError>>,
     server_key: Option<Fingerprint>,
-    /// This machine's disks, by their anchors, which can be read while nothing runs.
-    /// An anchor that cannot be read may leave its device unknown.
-    places: BTreeMap<Option<DeviceId>, (DiskPaths, Result<hazel_store::Salvages, Failure>)>,
+    offline_disks: BTreeMap<Option<DeviceId>, OfflineDisk>,
+    broker_silence: Option<String>,
 }
 
 impl Answers {
-    pub(super) async fn gather(target: &Target) -> Result<Self, Failure> {
-        let (mut gateway, mut server, mut places) = (None, None, BTreeMap::new());
-        let deployment = target.optional_deployment()?;
-        if target.gateway.is_some() || deployment.is_some_and(|it| it.has(Role::Local)) {
-            gateway = find_gateway(target, &target.operator(Role::Local)?)?;
-        }
-        if let Some(config) = deployment.map(|it| it.remote()).transpose()?.flatten() {
-            let identity = target.operator(Role::Remote)?;
-            server =
-                (identity.role() != Role::Tenant).then(|| Server::here(&config, &identity)).transpose()?;
-            if let Ok(own) = Identity::load(&config.identity, Role::Remote) {
-                let known = |place: DiskPaths| {
-                    (place.device(&own), (place.clone(), place.summary(&own).map(|it| it.salvages)))
-                };
-                places.extend(DiskPaths::all(&config)?.into_iter().map(known));
-            }
-        }
+    pub(super) async fn gather(Sources { gateway, server, offline_disks, broker_silence }: Sources) -> Self {
         let ask_gateway =
             async { Some(zip(gateway.as_ref()?.status(false), gateway.as_ref()?.attest()).await) };
-        let (asked, server) = zip(ask_gateway, async { Some(server?.status().await) }).await;
-        let (gateway, peer) = asked.unzip();
-        let here = key_here(target, Role::Local)?.filter(|_| target.gateway.is_none());
-        let gateway_key = peer.and_then(Result::ok).map(|peer| peer.key()).or(here);
-        let server_key = key_here(target, Role::Remote)?.filter(|_| server.is_some());
-        Ok(Self { gateway, gateway_key, server, server_key, places })
+        let (asked, answer) = zip(ask_gateway, async { Some(server.as_ref()?.0.status().await) }).await;
+        let (status, peer) = asked.unzip();
+        let gateway_key =
+            peer.and_then(Result::ok).map(|peer| peer.key()).or(gateway.and_then(|it| it.key_here));
+        Self {
+            gateway: status,
+            gateway_key,
+            server: answer,
+            server_key: server.and_then(|(_, key)| key),
+            offline_disks,
+            broker_silence,
+        }
     }
 
     pub(super) fn services(
         &self,
-        session: Result<&Session, String>,
+        session: Result<&Client, String>,
         broker_problems: &[String],
     ) -> Vec<Service> {
         let mut broker = Service {
             name: "hazel-kbs",
-            problem: session.clone().map_or_else(Some, |session| session.silence.clone()),
+            problem: session.clone().map_or_else(Some, |_| self.broker_silence.clone()),
             attestation: session
                 .ok()
                 .and_then(|session| session.broker.peer())
@@ -97,17 +82,17 @@ impl Answers {
             self.server.iter().flatten().flat_map(|status| status.disks.clone()).collect::<Vec<_>>();
         let mut disks = Vec::new();
         for device in view.devices.iter() {
-            let (id, is_here, promised) =
+            let (id, is_here, provisioned) =
                 (device.id.to_string(), Some(device.server) == self.server_key, view.provisioned(device.id));
             let mut disk = match served.extract_if(.., |disk| disk.id == id).next() {
                 Some(status) => Disk::served(status),
                 None if is_here => self.unserved(device.id),
-                None if sees_all || promised > 0 || self.server_key.is_none() => {
+                None if sees_all || provisioned > 0 || self.server_key.is_none() => {
                     Disk { state: State::Elsewhere, ..Disk::default() }
                 }
                 None => continue,
             };
-            (disk.name, disk.id, disk.promised) = (device.name.as_str().into(), id, promised);
+            (disk.name, disk.id, disk.provisioned) = (device.name.as_str().into(), id, provisioned);
             disks.push(Disk { machine: machine_name(view, device.server), ..disk });
         }
         disks.extend(served.into_iter().map(Disk::served));
@@ -116,21 +101,18 @@ impl Answers {
 
     /// A disk of this machine that no server has told of.
     fn unserved(&self, id: DeviceId) -> Disk {
-        let known = self.places.get(&Some(id));
-        let place = known.map(|(place, _)| place);
-        let unreadable = known.or(self.places.get(&None)).and_then(|(_, anchor)| anchor.as_ref().err());
-        let (state, problem) = match (&self.server, unreadable, place.and_then(DiskPaths::outage)) {
+        let known = self.offline_disks.get(&Some(id));
+
+        let unreadable = known.or(self.offline_disks.get(&None)).and_then(|it| it.salvages.as_ref().err());
+        let (state, problem) = match (&self.server, unreadable, known.and_then(|it| it.outage.clone())) {
             (Some(Ok(_)), ..) => {
                 (State::Down, "its server has no path for it; remove it, or salvage it with --path".into())
             }
-            (_, Some(failure), _) => (State::Down, failure.to_string()),
-            (.., Some(Outage { cause, is_refused, time })) => (
-                if is_refused { State::Refused } else { State::Down },
-                format!("as of {}: {cause}", report::time(time)),
-            ),
+            (_, Some(failure), _) => (State::Down, failure.clone()),
+            (.., Some((cause, is_refused))) => (State::of(Some(&cause), is_refused), cause),
             _ => (State::Down, "nothing serves it".into()),
         };
-        let path = place.map(|place| place.disk.display().to_string());
+        let path = known.map(|it| it.path.clone());
         Disk { state, problem: Some(problem), path, ..Disk::default() }
     }
 
@@ -157,10 +139,10 @@ impl Answers {
                     .placement
                     .devices()
                     .iter()
-                    .filter_map(|device| self.places.get(&Some(*device))?.1.as_ref().ok());
-                volume.salvages = records.clone().map(|record| record.count).sum();
+                    .filter_map(|device| self.offline_disks.get(&Some(*device))?.salvages.clone().ok());
+                volume.salvages = records.clone().map(|(count, _)| count).sum();
                 volume.last_salvage =
-                    records.filter(|it| it.count > 0).map(|it| it.last).max().map(report::time);
+                    records.filter(|(count, _)| *count > 0).map(|(_, last)| last).max().map(format_time);
             }
             volumes.push(volume);
         }
@@ -197,9 +179,10 @@ impl Volume {
         Self {
             name: volume.name.as_str().into(),
             id: volume.id.to_string(),
-            nqn: hazel_client::nqn(volume).to_string(),
+            nqn: crate::nqn(volume).to_string(),
             tenant: volume.tenant.as_str().into(),
             size: volume.size,
+            reserved: volume.reservation.as_ref().map(hazel_catalog::Reservation::is_kept),
             protection: volume.settings.protection.to_string(),
             strict: volume.settings.strict,
             read_only: volume.settings.read_only,
@@ -215,7 +198,7 @@ impl Volume {
 
     fn note(&mut self, status: VolumeStatus) {
         let refused =
-            |RefusedRead { offset, cause, time }| Refused { offset, cause, time: report::time(time) };
+            |RefusedRead { offset, cause, time }| Refused { offset, cause, time: format_time(time) };
         (self.refused_reads, self.last_refused) = (status.refused_reads, status.last_refused.map(refused));
         (self.hosts, self.problem) = (status.hosts, status.problem);
         if status.is_refused {
@@ -227,7 +210,7 @@ impl Volume {
             (self.state, self.layout, self.allocated) =
                 (State::Online, Some(status.layout), Some(status.allocated));
             (self.salvages, self.last_salvage) =
-                (status.salvages, (status.salvages > 0).then(|| report::time(status.last_salvage)));
+                (status.salvages, (status.salvages > 0).then(|| format_time(status.last_salvage)));
         }
     }
 }

@@ -4,14 +4,14 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use hazel_catalog::{Change, Name};
-use hazel_control::{BrokerError, Fingerprint, Identity, IdentityConfig, PrivateKey, PublicKey, Role};
+use hazel_catalog::Name;
+use hazel_client::{Applicant, NotAdmitted};
+use hazel_control::{Identity, IdentityConfig, PrivateKey, PublicKey, Role};
 use hazel_service::{Failure, files};
 use nix::unistd::geteuid;
 use zeroize::Zeroizing;
 
 use crate::deployment::SERVICES;
-use crate::output::say;
 use crate::session::{ANYONE, Session, Target};
 
 const MAX_KEY_FILE_LEN: usize = 64 << 10;
@@ -24,52 +24,51 @@ pub(crate) fn text(certificate: &str, authority: &str, key: Option<&PrivateKey>)
     [certificate, authority, &key.map(PrivateKey::to_pem).unwrap_or_default()].concat().into()
 }
 
+/// Who gets a new credential.
 #[derive(clap::Args, Default)]
-pub(crate) struct Recipient {
+pub struct Recipient {
     /// Where to write the credential [default: NAME.pem]
     #[arg(long, value_name = "PATH")]
-    pub(crate) out: Option<PathBuf>,
+    pub out: Option<PathBuf>,
     /// Certify its holder's own P-256 key, in PEM form, so that nobody else ever has the private half
     #[arg(long, value_name = "FILE")]
-    pub(crate) public_key: Option<PathBuf>,
+    pub public_key: Option<PathBuf>,
 }
 
 impl Recipient {
-    /// Has the broker take a key by `change`, and writes its credential. Returns where.
+    /// Has the broker take a key, and writes its credential. Returns where.
     ///
     /// If the broker does not take the key, no file is left. If it goes away half-way, or this is killed, the key
     /// stays in the file, and the same command goes on with it.
-    pub(crate) async fn issue(
+    pub async fn issue(
         &self,
-        session: &mut Session,
-        name: &Name,
-        change: impl FnOnce(Fingerprint) -> Change,
+        target: &Target,
+        session: &Session,
+        applicant: &Applicant,
     ) -> Result<PathBuf, Failure> {
-        let (path, authority) =
-            (self.out.clone().unwrap_or_else(|| default_path(name)), session.identity.authority()?);
+        let (path, authority) = (
+            self.out.clone().unwrap_or_else(|| default_path(applicant.name())),
+            session.identity.authority()?,
+        );
         let (public, is_resumed) = self.begin(&path)?;
-        let unfinished = |error: BrokerError| {
-            Failure::new(error).context(format!("{path:?} is unfinished; run this again to finish it"))
-        };
-        if let Err(error) = session.broker.apply([change(public.fingerprint())]).await {
-            match has_taken(session, public.fingerprint(), &error).await {
-                Some(true) if matches!(error, BrokerError::Unreachable(_)) => {}
-                None => return Err(unfinished(error)),
-                Some(is_taken) => {
-                    // A key that the broker has from an earlier try must stay, whatever this one asked for.
-                    if !(is_taken && is_resumed) {
-                        std::fs::remove_file(&path)?;
-                    }
-                    return Err(error.into());
-                }
+        let certificate = match session.admit(applicant, &public).await {
+            Ok(certificate) => certificate,
+            Err(NotAdmitted::Unfinished(error)) => {
+                return Err(Failure::new(error)
+                    .context(format!("{path:?} is unfinished; run this again to finish it")));
             }
-        }
-        let certificate = session.broker.certify(&public).await.map_err(unfinished)?;
+            // A key that the broker has from an earlier try must stay, whatever this one asked for.
+            Err(NotAdmitted::KeyInUse(error)) if is_resumed => return Err(error.into()),
+            Err(refused) => {
+                std::fs::remove_file(&path)?;
+                return Err(refused.into());
+            }
+        };
         // All of it fits the block that the file has already, so a full file system cannot stop it now.
         files::append(&path, text(&certificate, &authority, None).as_bytes())?;
-        crate::output::set("credential", path.to_string_lossy());
+
         if self.public_key.is_some() {
-            say(format_args!("note: its holder must append the private key to {path:?}"));
+            target.messages.say(format_args!("note: its holder must append the private key to {path:?}"));
         }
         Ok(path)
     }
@@ -111,21 +110,6 @@ fn unfinished_key(path: &Path) -> Option<Zeroizing<String>> {
     (!key.contains("-----BEGIN CERTIFICATE")).then(|| String::from(key).into())
 }
 
-/// Whether the broker knows a key after a change has failed, if that can be told.
-async fn has_taken(session: &Session, key: Fingerprint, error: &BrokerError) -> Option<bool> {
-    let mut view = session.view.clone();
-    if matches!(error, BrokerError::Unreachable(_)) {
-        if session.broker.peer().is_some() {
-            // The change may still be under way there, and an empty one waits its turn behind it.
-            session.broker.apply([]).await.ok()?;
-        }
-        view = session.broker.view().await.ok()?;
-    }
-    Some(
-        view.machine(key).is_some() || view.tenants.iter().any(|tenant| tenant.key == key && !tenant.revoked),
-    )
-}
-
 fn read_public_key(file: &Path) -> Result<PublicKey, Failure> {
     let text = files::read_secret(file, MAX_KEY_FILE_LEN);
     let text = text.map_err(|error| Failure::usage(error).context(format!("cannot read {file:?}")))?;
@@ -134,7 +118,7 @@ fn read_public_key(file: &Path) -> Result<PublicKey, Failure> {
 }
 
 /// Renews these credentials, or else all that the deployment has.
-pub(crate) async fn renew(target: &Target, credentials: &[PathBuf]) -> Result<(), Failure> {
+pub async fn renew(target: &Target, credentials: &[PathBuf]) -> Result<(), Failure> {
     let deployment = target.optional_deployment()?;
     let mut all: Vec<_> = credentials.iter().map(|file| IdentityConfig::credential(file)).collect();
     match deployment {
@@ -163,7 +147,7 @@ pub(crate) async fn renew(target: &Target, credentials: &[PathBuf]) -> Result<()
             ""
         };
         renewed.map_err(|failure| failure.context(format!("cannot renew {:?}{hint}", files.certificate)))?;
-        say(format_args!(
+        target.messages.say(format_args!(
             "renewed {:?}, for {} day(s)",
             files.certificate,
             identity.time_left().as_secs().div_ceil(86_400)

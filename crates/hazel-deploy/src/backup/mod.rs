@@ -1,12 +1,10 @@
-//! `hazelctl backup` and `restore`: all that a deployment needs besides its disk and its anchor.
+//! Backups of all that a deployment needs besides its disk and its anchor.
 
 mod parts;
 
-use std::io::IsTerminal;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use clap::Args;
 use hazel_control::KeyDirectory;
 use hazel_kbs::{Backup, Restored};
 use hazel_service::{Failure, files};
@@ -15,58 +13,41 @@ use zeroize::Zeroizing;
 use self::parts::Site;
 use crate::deployment::{self, Deployment};
 use crate::keys;
-use crate::output::say;
+use crate::session::Target;
 
 const MIN_PASSPHRASE_CHARS: usize = 12;
 
-#[derive(Args)]
-pub(crate) struct Options {
-    /// The backup
-    file: PathBuf,
-    /// Read the passphrase from a file of one line, instead of asking for it
-    #[arg(long, value_name = "FILE")]
-    passphrase_file: Option<PathBuf>,
+/// Refuses one that a new backup may not have.
+pub fn check_passphrase(passphrase: &str) -> Result<(), Failure> {
+    if passphrase.chars().count() < MIN_PASSPHRASE_CHARS || passphrase.contains(char::is_control) {
+        return Err(Failure::usage(format!(
+            "the passphrase must be one line of at least {MIN_PASSPHRASE_CHARS} printable characters"
+        )));
+    }
+    Ok(())
 }
 
-impl Options {
-    fn passphrase(&self) -> Result<Zeroizing<String>, Failure> {
-        let Some(path) = &self.passphrase_file else { return ask("Passphrase: ") };
-        files::read_secret_line(path)
-            .map_err(|error| Failure::usage(error).context(format!("cannot use {path:?}")))
-    }
-
-    fn new_passphrase(&self) -> Result<Zeroizing<String>, Failure> {
-        let passphrase = self.passphrase()?;
-        if passphrase.chars().count() < MIN_PASSPHRASE_CHARS || passphrase.contains(char::is_control) {
-            return Err(Failure::usage(format!(
-                "the passphrase must be one line of at least {MIN_PASSPHRASE_CHARS} printable characters"
-            )));
-        }
-        if self.passphrase_file.is_none() && ask("The same again: ")? != passphrase {
-            return Err(Failure::usage("the two passphrases differ"));
-        }
-        Ok(passphrase)
-    }
-}
-
-fn ask(prompt: &str) -> Result<Zeroizing<String>, Failure> {
-    if !std::io::stdin().is_terminal() {
-        return Err(Failure::usage("there is no terminal to ask for the passphrase; give --passphrase-file"));
-    }
-    Ok(rpassword::prompt_password(prompt)?.into())
-}
-
-pub(crate) fn create(dir: &Path, options: &Options, retire_older: bool) -> Result<(), Failure> {
+/// Saves the keys, certificates and settings in a new file. With `retire_older`, no earlier backup opens the keys that are
+/// made from now on.
+pub fn create(
+    target: &Target,
+    file: &Path,
+    passphrase: impl FnOnce() -> Result<Zeroizing<String>, Failure>,
+    retire_older: bool,
+) -> Result<(), Failure> {
+    let (dir, messages) = (target.dir()?, target.messages);
     hazel_service::harden()?;
     let deployment = Deployment::at(dir)?;
-    let (kbs, file) = (deployment.needed_kbs()?, &options.file);
+    let kbs = deployment.needed_kbs()?;
     if file.symlink_metadata().is_ok() {
         return Err(Failure::new(format!("{file:?} exists, and a backup never overwrites a file")));
     }
-    let passphrase = options.new_passphrase()?;
-    let attachments = Site { dir, keys: kbs.identity.key_directory().as_ref() }.collect(deployment)?;
+    let passphrase = passphrase()?;
+    check_passphrase(&passphrase)?;
+    let attachments =
+        Site { dir, messages, keys: kbs.identity.key_directory().as_ref() }.collect(deployment)?;
     Backup::create(&kbs, attachments, file, &passphrase, retire_older)?;
-    say(format_args!(
+    target.messages.say(format_args!(
         "saved the keys, certificates and settings in {file:?}; only its passphrase opens it\n\
          note: with the disks, it also brings back every volume and key that is made later"
     ));
@@ -78,54 +59,62 @@ pub(crate) fn create(dir: &Path, options: &Options, retire_older: bool) -> Resul
         .chain([dir])
         .any(|path| path.metadata().is_ok_and(|it| it.dev() == device))
     {
-        say("warning: it is on the same file system as the keys; copy it to another machine");
+        target.messages.say("warning: it is on the same file system as the keys; copy it to another machine");
     }
     Ok(())
 }
 
-pub(crate) fn restore(
-    dir: &Path,
-    options: &Options,
+/// Brings back whatever a deployment has lost of them. `key_is_lost` gives up a catalog whose store key is gone, and
+/// `place` is for a key directory that is gone.
+pub fn restore(
+    target: &Target,
+    file: &Path,
+    passphrase: impl FnOnce() -> Result<Zeroizing<String>, Failure>,
     key_is_lost: bool,
     place: Option<&Path>,
 ) -> Result<(), Failure> {
+    let (dir, messages) = (target.dir()?, target.messages);
     hazel_service::harden()?;
     // The settings that it would bring back were taken away on purpose.
     deployment::refuse_bundled(dir)?;
-    let file = &options.file;
+
     file.metadata()
         .map_err(|error| Failure::new(error).context(format!("cannot use the backup {file:?}")))?;
-    let backup = Backup::read(file, &options.passphrase()?)?;
+    let backup = Backup::read(file, &passphrase()?)?;
     if !dir.exists() {
         files::create_dir(dir, 0o755)?;
     }
     let _lock = deployment::lock(dir)?;
     check_owner(dir)?;
-    let (site, saved) = (Site { dir, keys: None }, backup.attachments());
+    let (site, saved) = (Site { dir, messages, keys: None }, backup.attachments());
     site.check_belongs(saved)?;
     site.restore_public(saved)?;
     let deployment = Deployment::at(dir)?;
     let keys = keys::named(deployment)
-        .map(|named| restore_keys(deployment, named, &backup, key_is_lost, place))
+        .map(|named| restore_keys(target, named, &backup, key_is_lost, place))
         .transpose()?;
-    Site { dir, keys: keys.as_ref() }.restore_secrets(saved)?;
+    Site { dir, messages, keys: keys.as_ref() }.restore_secrets(saved)?;
     // Settings that do not load are reported when their service starts, and must not keep the keys from coming back.
     let readable = deployment::SERVICES.into_iter().filter(|&role| deployment.identity(role).is_ok());
     keys.map(|keys| keys::point_at(deployment, readable, &keys)).transpose()?;
 
     match backup.restore(&deployment.needed_kbs()?, key_is_lost)? {
-        Restored::Intact => say("the key store is in order, and was left as it is"),
-        Restored::Merged => say("added what the backup has to the key store"),
+        Restored::Intact => target.messages.say("the key store is in order, and was left as it is"),
+        Restored::Merged => target.messages.say("added what the backup has to the key store"),
         Restored::Written { old_catalog, new_key } => {
-            old_catalog.inspect(|path| say(format_args!("kept the catalog that does not open as {path}")));
-            new_key.inspect(|path| {
-                say(format_args!("made a new store key in {path:?}, which must outlive a reboot"))
+            old_catalog.inspect(|path| {
+                target.messages.say(format_args!("kept the catalog that does not open as {path}"))
             });
-            say(
+            new_key.inspect(|path| {
+                target
+                    .messages
+                    .say(format_args!("made a new store key in {path:?}, which must outlive a reboot"))
+            });
+            target.messages.say(
                 "restored the keys; start Hazel, and the disks' labels bring volumes, tenants and hosts up to date",
             );
             if !backup.opens_labels() {
-                say(
+                target.messages.say(
                     "warning: this backup is older than labels, and opens no key that was made after it; make a new one",
                 );
             }
@@ -134,10 +123,12 @@ pub(crate) fn restore(
     let places = deployment.needed_remote().and_then(|remote| hazel_remote::DiskPaths::all(&remote));
     for hazel_remote::DiskPaths { disk, anchor } in places.unwrap_or_default() {
         if !disk.exists() {
-            say(format_args!("note: the disk {disk:?} is not on this machine, and no backup holds its data"));
+            target.messages.say(format_args!(
+                "note: the disk {disk:?} is not on this machine, and no backup holds its data"
+            ));
         }
         if !anchor.exists() {
-            say(format_args!(
+            target.messages.say(format_args!(
                 "note: the anchor {anchor:?} is not on this machine; if it is lost, run `hazelctl salvage`"
             ));
         }
@@ -158,12 +149,13 @@ fn check_owner(dir: &Path) -> Result<(), Failure> {
 
 /// Makes the key directory and its machine key again, if they are gone. On another machine that may be in a new place.
 fn restore_keys(
-    deployment: Deployment,
+    target: &Target,
     named: KeyDirectory,
     backup: &Backup,
     key_is_lost: bool,
     place: Option<&Path>,
 ) -> Result<KeyDirectory, Failure> {
+    let deployment = target.deployment()?;
     let is_whole = |keys: &KeyDirectory| keys.machine_key().file().is_some_and(Path::exists);
     let is_in_reach = named
         .0
@@ -182,7 +174,7 @@ fn restore_keys(
         .map_err(|error| Failure::new(error).context("name another place for the keys with --keys DIR"))?;
     if !is_whole(&keys) {
         keys.machine_key().create(&backup.machine_key())?;
-        say(format_args!("restored the machine key in {:?}", keys.0));
+        target.messages.say(format_args!("restored the machine key in {:?}", keys.0));
     }
     Ok(keys)
 }

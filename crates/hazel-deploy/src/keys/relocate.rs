@@ -1,4 +1,4 @@
-//! `hazelctl move-keys`: takes the keys out of a deployment's directory, and puts what stays there under a machine key.
+//! Takes the keys out of a deployment's directory, and puts what stays there under a machine key.
 //!
 //! Each step can be repeated. A mark in the key directory keeps the services from starting half-way. Only while it is
 //! there is a file without the machine key believed, so that none can be slipped in later.
@@ -15,19 +15,20 @@ use hazel_service::{Failure, files};
 
 use super::{PEOPLE, STORE_KEY, read, reference_file};
 use crate::deployment::{self, Deployment, SERVICES, TRUSTED};
-use crate::options::absolute;
-use crate::output::say;
+use crate::parse::absolute;
 use crate::session::Target;
 
+/// Where a stopped deployment's keys are to go.
 #[derive(Args)]
-pub(crate) struct MoveKeys {
+pub struct MoveKeys {
     /// The place that gets a directory for them, or that you have moved theirs to [default: $XDG_STATE_HOME/hazel]
     #[arg(long, value_name = "DIR", value_parser = absolute)]
-    keys: Option<PathBuf>,
+    pub keys: Option<PathBuf>,
 }
 
 impl MoveKeys {
-    pub(crate) fn run(&self, target: &Target) -> Result<(), Failure> {
+    /// Moves them.
+    pub fn run(&self, target: &Target) -> Result<(), Failure> {
         let deployment = target.deployment()?;
         let dir = deployment.dir;
         deployment::become_owner(dir)?;
@@ -35,8 +36,8 @@ impl MoveKeys {
         let _locks = deployment.lock_stopped()?;
         let keys = match super::named(deployment) {
             Some(keys) if keys.unfinished_mark().exists() => keys,
-            Some(keys) => return self.follow(deployment, keys),
-            None => self.begin(deployment)?,
+            Some(keys) => return self.follow(target, deployment, keys),
+            None => self.begin(target, deployment)?,
         };
         super::point_at(deployment, SERVICES, &keys)?;
         seal_files(deployment)?;
@@ -45,7 +46,7 @@ impl MoveKeys {
             remove(&left)?;
         }
         remove(&keys.unfinished_mark())?;
-        say(format_args!(
+        target.messages.say(format_args!(
             "the keys are now in {:?}, and {dir:?} is useless without them; your backups stay good\n\
              warning: each earlier copy of {dir:?} still has the keys, and so may its file system's free blocks",
             keys.0
@@ -54,7 +55,7 @@ impl MoveKeys {
     }
 
     /// Makes a key directory with copies of the keys. Nothing names it yet.
-    fn begin(&self, deployment: Deployment) -> Result<KeyDirectory, Failure> {
+    fn begin(&self, target: &Target, deployment: Deployment) -> Result<KeyDirectory, Failure> {
         let dir = deployment.dir;
         for role in SERVICES {
             if deployment.identity(role)?.is_some_and(|identity| identity.machine_key.is_some()) {
@@ -78,13 +79,13 @@ impl MoveKeys {
             files::create(&to, &read(&from)?, 0o600)?;
         }
         if let Some(file) = store_key.filter(|&file| file != dir.join(TRUSTED).join(STORE_KEY)) {
-            say(format_args!("note: delete {file:?} once this has finished"));
+            target.messages.say(format_args!("note: delete {file:?} once this has finished"));
         }
         Ok(keys)
     }
 
     /// For keys that are apart already, and that their owner may have moved.
-    fn follow(&self, deployment: Deployment, named: KeyDirectory) -> Result<(), Failure> {
+    fn follow(&self, target: &Target, deployment: Deployment, named: KeyDirectory) -> Result<(), Failure> {
         let is_there =
             |keys: &KeyDirectory| !matches!(keys.machine_key().load(), Err(KeySourceError::Missing(_)));
         let keys = match &self.keys {
@@ -102,7 +103,7 @@ impl MoveKeys {
             return Err(Failure::new(format!("{:?} is still there; move it, and keep no copy", named.0)));
         }
         super::point_at(deployment, SERVICES, &keys)?;
-        say(format_args!("the keys are in {:?}", keys.0));
+        target.messages.say(format_args!("the keys are in {:?}", keys.0));
         Ok(())
     }
 }

@@ -1,47 +1,69 @@
 //! Reaching the broker: through its socket or port while it runs, and else through its store, if that is here.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use hazel_catalog::Name;
-use hazel_client::Client;
+use hazel_client::{Client, Gateway, Server};
+use hazel_control::admin::{Channel, Socket};
 use hazel_control::{
     AttesterConfig, Broker, BrokerError, Fingerprint, Identity, IdentityConfig, Policy, Role, Trust,
 };
 use hazel_kbs::Kbs;
+use hazel_service::OrLog;
 use hazel_service::{Address, Failure, config};
 
 use crate::deployment::Deployment;
-use crate::options::control_address;
+use crate::parse::control_address;
 
 /// Whom a command is for, and in whose name.
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Options of all commands")]
-pub(crate) struct Target {
+pub struct Target {
     /// The deployment to act on, for commands other than init and up
     #[arg(long = "dir", id = "deployment", env = "HAZEL_DIR", global = true, value_name = "DIR")]
-    pub(crate) dir: Option<PathBuf>,
+    pub dir: Option<PathBuf>,
     /// An admin's or a tenant's credential [default: the deployment's own that the command needs]
     #[arg(long, env = "HAZEL_CREDENTIAL", global = true, value_name = "FILE")]
-    pub(crate) credential: Option<PathBuf>,
+    pub credential: Option<PathBuf>,
     /// A hazel-kbs on another machine; may be repeated
     #[arg(long, env = "HAZEL_BROKER", global = true, value_name = "ADDR", value_delimiter = ',', value_parser = control_address)]
-    pub(crate) broker: Vec<Address>,
+    pub broker: Vec<Address>,
     /// The control address of a hazel-local on another machine
     #[arg(long, env = "HAZEL_GATEWAY", global = true, value_name = "ADDR", value_parser = control_address)]
-    pub(crate) gateway: Option<Address>,
+    pub gateway: Option<Address>,
     /// Talk only to services whose evidence this policy accepts
     #[arg(long, env = "HAZEL_POLICY", global = true, value_name = "FILE")]
-    pub(crate) policy: Option<PathBuf>,
+    pub policy: Option<PathBuf>,
     /// The one volume that the command needs to see, if it is so.
     #[arg(skip)]
-    pub(crate) only_volume: Option<Name>,
+    pub only_volume: Option<Name>,
+    /// Where lines for people go.
+    #[arg(skip)]
+    pub messages: Messages,
+}
+
+/// Takes each line in which an operation says what it has done, or warns of something. By default they are logged.
+#[derive(Clone, Copy)]
+pub struct Messages(pub fn(&dyn Display));
+
+impl Default for Messages {
+    fn default() -> Self {
+        Self(|line| tracing::info!("{line}"))
+    }
+}
+
+impl Messages {
+    pub(crate) fn say(self, line: impl Display) {
+        self.0(&line);
+    }
 }
 
 /// For commands that show an admin all, and a tenant its own.
-pub(crate) const ANYONE: &[Role] = &[Role::Admin, Role::Tenant];
+pub const ANYONE: &[Role] = &[Role::Admin, Role::Tenant];
 
 /// Those who may ask how a deployment is, best first. A machine with no person's credential asks in a service's name.
 pub(crate) const ASKERS: &[Role] = &[Role::Admin, Role::Tenant, Role::Local, Role::Remote];
@@ -53,17 +75,18 @@ impl Target {
             .ok_or_else(|| Failure::usage("name the deployment with --dir DIR, or set HAZEL_DIR"))
     }
 
-    pub(crate) fn deployment(&self) -> Result<Deployment<'_>, Failure> {
+    /// The deployment in its directory.
+    pub fn deployment(&self) -> Result<Deployment<'_>, Failure> {
         Deployment::at(self.dir()?)
     }
 
     /// Absent for a command that works through addresses alone.
-    pub(crate) fn optional_deployment(&self) -> Result<Option<Deployment<'_>>, Failure> {
+    pub fn optional_deployment(&self) -> Result<Option<Deployment<'_>>, Failure> {
         self.dir.as_deref().map(Deployment::at).transpose()
     }
 
     /// The credential that was given, or else this machine's for the first of `roles` that it has one for.
-    pub(crate) fn identity(&self, roles: &[Role]) -> Result<Identity, Failure> {
+    pub fn identity(&self, roles: &[Role]) -> Result<Identity, Failure> {
         let identity = Identity::load_any(&self.identity_files(roles)?)?;
         if !roles.contains(&identity.role()) {
             let (needed, found) = (roles[0], identity.role());
@@ -102,12 +125,40 @@ impl Target {
         )))
     }
 
-    pub(crate) async fn session(&self, roles: &[Role]) -> Result<Session, Failure> {
+    /// The gateway that was named, or else this machine's, if it has one.
+    pub(crate) fn find_gateway(&self, identity: &Identity) -> Result<Option<Gateway>, Failure> {
+        if let Some(address) = &self.gateway {
+            return Ok(Some(Gateway::at(address, identity)));
+        }
+        let local = self.optional_deployment()?.map(|deployment| deployment.local()).transpose()?.flatten();
+        let Some(local) = local else { return Ok(None) };
+        Ok(Some(Gateway::here(
+            dial(local.admin_socket(), identity, Role::Local)?,
+            key_here(self, Role::Local)?,
+        )))
+    }
+
+    /// The same, for a command that sees all the volumes of this machine's gateway.
+    pub fn operators_gateway(&self) -> Result<Gateway, Failure> {
+        self.find_gateway(&self.operator(Role::Local)?)?.ok_or_else(Gateway::missing)
+    }
+
+    /// How this machine's server is, if there is one that answers. Being asked has it apply the stored changes at once.
+    pub async fn ask_server(&self) -> Option<hazel_control::admin::ServerStatus> {
+        let status = async {
+            let server = server_here(&self.deployment()?.needed_remote()?, &self.operator(Role::Remote)?)?;
+            Ok::<_, Failure>(server.status().await?)
+        };
+        status.await.or_log("ask this machine's server")
+    }
+
+    /// Connects with the credential that was given, or else this machine's for the first of `roles` that it has one for.
+    pub async fn session(&self, roles: &[Role]) -> Result<Session, Failure> {
         self.session_as(self.identity(roles)?).await
     }
 
     /// A tenant's, which does not fetch its other volumes.
-    pub(crate) async fn session_for(&self, volume: &Name) -> Result<Session, Failure> {
+    pub async fn session_for(&self, volume: &Name) -> Result<Session, Failure> {
         Self { only_volume: Some(volume.clone()), ..self.clone() }.session(&[Role::Tenant]).await
     }
 
@@ -118,7 +169,7 @@ impl Target {
             return Ok(session);
         }
         if let Err(failure) = session.renew(&identity).await {
-            eprintln!("warning: this credential expires soon, and cannot be renewed: {failure}");
+            tracing::warn!("this credential expires soon, and cannot be renewed: {failure}");
         }
         // The broker may have been silent only because the old certificate had expired.
         if session.silence.is_some() { self.connect(&identity).await } else { Ok(session) }
@@ -126,7 +177,7 @@ impl Target {
 
     async fn connect(&self, identity: &Identity) -> Result<Session, Failure> {
         let (Session { client, silence }, target) = (self.reach_broker(identity).await?, self.clone());
-        let client = client.finding_gateway(move |identity| crate::services::find_gateway(&target, identity));
+        let client = client.finding_gateway(move |identity| target.find_gateway(identity));
         Ok(Session { client, silence })
     }
 
@@ -168,7 +219,7 @@ impl Target {
 }
 
 /// A client, and how it has reached the broker.
-pub(crate) struct Session {
+pub struct Session {
     client: Client,
     /// Why the store was opened in the broker's place, if so.
     pub(crate) silence: Option<String>,
@@ -206,7 +257,7 @@ impl Session {
     }
 
     /// The disks in some lists with commas. What is the name of one disk is that disk, even if it has commas.
-    pub(crate) fn disks(&self, lists: &[String]) -> Result<Vec<Name>, Failure> {
+    pub fn disks(&self, lists: &[String]) -> Result<Vec<Name>, Failure> {
         let is_disk = |text: &str| self.view.devices.iter().any(|device| device.name.as_str() == text);
         let mut disks = Vec::new();
         for list in lists {
@@ -222,7 +273,7 @@ impl Session {
     }
 
     /// The settings of this machine's gateway, if that is meant and this tenant is at home there.
-    pub(crate) fn home(&self, target: &Target) -> Result<Option<hazel_local::Config>, Failure> {
+    pub fn home(&self, target: &Target) -> Result<Option<hazel_local::Config>, Failure> {
         let here = target.optional_deployment()?.filter(|_| target.gateway.is_none());
         let local = here.map(|deployment| deployment.local()).transpose()?.flatten();
         Ok(local
@@ -231,8 +282,17 @@ impl Session {
 }
 
 /// The key of one of this machine's services. It reads no secret.
-pub(crate) fn key_here(target: &Target, service: Role) -> Result<Option<Fingerprint>, Failure> {
+pub fn key_here(target: &Target, service: Role) -> Result<Option<Fingerprint>, Failure> {
     let Some(deployment) = target.optional_deployment()? else { return Ok(None) };
     let certificate = deployment.identity(service)?.and_then(|files| std::fs::read(files.certificate).ok());
     Ok(certificate.and_then(|pem| hazel_control::PublicKey::from_pem(&pem)).map(|key| key.fingerprint()))
+}
+
+fn dial(socket: Option<&Socket>, identity: &Identity, service: Role) -> Result<Channel, Failure> {
+    let socket = socket.ok_or_else(|| Failure::new(format!("cannot tell where hazel-{service} answers")))?;
+    Ok(socket.dial(identity, service)?)
+}
+
+pub(crate) fn server_here(config: &hazel_remote::Config, identity: &Identity) -> Result<Server, Failure> {
+    Ok(Server::over(dial(config.admin_socket(), identity, Role::Remote)?))
 }

@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use crate::deployment::{Deployment, SERVICES, TRUSTED, config_name};
 use crate::keys::PEOPLE;
-use crate::output::say;
+use crate::session::Messages;
 
 const MAX_PART_LEN: usize = 1 << 20;
 
@@ -44,13 +44,17 @@ impl Part {
 
     /// Its name in a backup.
     fn name(self) -> String {
-        Site { dir: Path::new(""), keys: None }.path(self).display().to_string()
+        Site { dir: Path::new(""), messages: Messages::default(), keys: None }
+            .path(self)
+            .display()
+            .to_string()
     }
 }
 
 /// Where a deployment has its parts.
 pub(super) struct Site<'a> {
     pub(super) dir: &'a Path,
+    pub(super) messages: Messages,
     pub(super) keys: Option<&'a KeyDirectory>,
 }
 
@@ -102,7 +106,7 @@ impl Site<'_> {
             }
         }
         for path in missing {
-            say(format_args!("note: {path:?} is not there, so the backup goes without it"));
+            self.messages.say(format_args!("note: {path:?} is not there, so the backup goes without it"));
         }
         Ok(attachments)
     }
@@ -143,11 +147,12 @@ impl Site<'_> {
             (Part::Private(_, Private::Trust), _) => return Ok(()),
             _ if self.read(part).is_ok_and(|present| present.as_ref() == Some(contents)) => return Ok(()),
             _ => {
-                say(format_args!("kept {path:?}, which differs; move it away to get the backup's"));
+                self.messages
+                    .say(format_args!("kept {path:?}, which differs; move it away to get the backup's"));
                 return Ok(());
             }
         }
-        say(format_args!("restored {path:?}"));
+        self.messages.say(format_args!("restored {path:?}"));
         Ok(())
     }
 }

@@ -10,32 +10,38 @@ use hazel_service::Failure;
 use hazel_service::config::{self, ConfigError};
 use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setgid, setgroups, setuid};
 
-pub(crate) const KBS_CONFIG: &str = "kbs.toml";
-pub(crate) const REMOTE_CONFIG: &str = "remote.toml";
-pub(crate) const LOCAL_CONFIG: &str = "local.toml";
-pub(crate) const TRUSTED: &str = "trusted";
+/// The broker's settings.
+pub const KBS_CONFIG: &str = "kbs.toml";
+/// The server's.
+pub const REMOTE_CONFIG: &str = "remote.toml";
+/// The gateway's.
+pub const LOCAL_CONFIG: &str = "local.toml";
+/// The directory that nobody else may change.
+pub const TRUSTED: &str = "trusted";
 /// What a deployment needs for itself.
 pub(crate) const PARTS: [&str; 4] = [TRUSTED, KBS_CONFIG, REMOTE_CONFIG, LOCAL_CONFIG];
-pub(crate) const SERVICES: [Role; 3] = [Role::Kbs, Role::Remote, Role::Local];
+/// The three programs.
+pub const SERVICES: [Role; 3] = [Role::Kbs, Role::Remote, Role::Local];
 
 pub(crate) fn config_name(service: Role) -> String {
     format!("{service}.toml")
 }
 
 /// Fails for what `hazelctl bundle` has left behind, even if it was stopped half-way.
-pub(crate) fn refuse_bundled(dir: &Path) -> Result<(), ConfigError> {
+pub fn refuse_bundled(dir: &Path) -> Result<(), ConfigError> {
     SERVICES.into_iter().try_for_each(|role| config::refuse_bundled(&dir.join(config_name(role))))
 }
 
 /// Each config file is read only when it is needed, so that a broken one stops few commands.
 #[derive(Clone, Copy)]
-pub(crate) struct Deployment<'a> {
-    pub(crate) dir: &'a Path,
+pub struct Deployment<'a> {
+    /// Where it is.
+    pub dir: &'a Path,
 }
 
 impl<'a> Deployment<'a> {
     /// Some part of a deployment in `dir`. A directory with even one is never set up afresh.
-    pub(crate) fn find_part(dir: &Path) -> Option<PathBuf> {
+    pub fn find_part(dir: &Path) -> Option<PathBuf> {
         let bundled = SERVICES.map(|role| config::bundled(&dir.join(config_name(role))));
         PARTS
             .map(|name| dir.join(name))
@@ -44,7 +50,8 @@ impl<'a> Deployment<'a> {
             .find(|path| path.symlink_metadata().is_ok())
     }
 
-    pub(crate) fn at(dir: &'a Path) -> Result<Self, Failure> {
+    /// The one in this directory.
+    pub fn at(dir: &'a Path) -> Result<Self, Failure> {
         refuse_bundled(dir)?;
         match (Self::find_part(dir), dir.join(TRUSTED).symlink_metadata()) {
             (Some(_), _) => Ok(Self { dir }),
@@ -58,7 +65,7 @@ impl<'a> Deployment<'a> {
     }
 
     /// A service that has a certificate here needs its settings too.
-    pub(crate) fn has(self, service: Role) -> bool {
+    pub fn has(self, service: Role) -> bool {
         self.dir.join(config_name(service)).symlink_metadata().is_ok()
             || self.usual_files(service).certificate.exists()
     }
@@ -71,15 +78,18 @@ impl<'a> Deployment<'a> {
         Ok(self.has(service).then(|| load(&self.dir.join(config_name(service)))).transpose()?)
     }
 
-    pub(crate) fn kbs(self) -> Result<Option<hazel_kbs::Config>, Failure> {
+    /// The broker's settings, if this machine has one.
+    pub fn kbs(self) -> Result<Option<hazel_kbs::Config>, Failure> {
         self.load(Role::Kbs, hazel_kbs::Config::load)
     }
 
-    pub(crate) fn remote(self) -> Result<Option<hazel_remote::Config>, Failure> {
+    /// The server's.
+    pub fn remote(self) -> Result<Option<hazel_remote::Config>, Failure> {
         self.load(Role::Remote, hazel_remote::Config::load)
     }
 
-    pub(crate) fn local(self) -> Result<Option<hazel_local::Config>, Failure> {
+    /// The gateway's.
+    pub fn local(self) -> Result<Option<hazel_local::Config>, Failure> {
         self.load(Role::Local, hazel_local::Config::load)
     }
 
@@ -101,7 +111,7 @@ impl<'a> Deployment<'a> {
     }
 
     /// The files of the identity that this machine has for a role, if any.
-    pub(crate) fn identity(self, role: Role) -> Result<Option<IdentityConfig>, Failure> {
+    pub fn identity(self, role: Role) -> Result<Option<IdentityConfig>, Failure> {
         let usual = self.usual_files(role);
         Ok(match role {
             Role::Kbs => self.kbs()?.map(|config| config.identity),
@@ -141,7 +151,7 @@ impl<'a> Deployment<'a> {
     }
 
     /// Whether any of its services has its admin socket open.
-    pub(crate) fn is_running(self) -> bool {
+    pub fn is_running(self) -> bool {
         let Ok(dir) = self.dir.metadata() else { return false };
         let sockets = std::fs::read_to_string("/proc/net/unix").unwrap_or_default();
         sockets.contains(&format!("@hazel/{}/{}/", dir.dev(), dir.ino()))
@@ -189,7 +199,7 @@ pub(crate) fn lock(dir: &Path) -> Result<File, Failure> {
 }
 
 /// Root becomes the user who owns a deployment, for good, so that the services can use what it makes and opens.
-pub(crate) fn become_owner(dir: &Path) -> Result<(), Failure> {
+pub fn become_owner(dir: &Path) -> Result<(), Failure> {
     let Some(dir) = dir.metadata().ok().filter(|dir| geteuid().is_root() && dir.uid() != 0) else {
         return Ok(());
     };

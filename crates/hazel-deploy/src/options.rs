@@ -1,19 +1,20 @@
-//! The options that `init` and `up` share, and the parsers of all commands' values.
+//! The options that `init` and `up` share.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::Args;
 use hazel_catalog::Name;
-use hazel_core::{MAX_SECTORS, Protection, SECTOR_SIZE};
+use hazel_core::Protection;
 use hazel_local::{HostName, NbdAddress};
 use hazel_service::{Address, Failure, Size};
 
 use crate::hardware::Hardware;
+use crate::parse::{absolute, control_address, daemon_address, nbd_address, usable_address, volume_size};
 
 /// Each is optional, so that `up` can tell a default from a value that must match an existing deployment.
 #[derive(Args)]
-pub(crate) struct Options {
+pub struct Options {
     /// The directory that holds the deployment
     pub(crate) dir: PathBuf,
     /// A trusted place outside DIR, which gets a directory for the keys [default: $XDG_STATE_HOME/hazel]
@@ -126,61 +127,4 @@ pub(crate) fn dialled(listen: &Address) -> Result<Address, Failure> {
         "::" => Ok(SocketAddr::from((Ipv6Addr::LOCALHOST, listen.port())).into()),
         _ => Ok(listen.clone()),
     }
-}
-
-/// Lets the options that refer to something by its name take one that starts with a dash. Those that give a new name
-/// do not, since they would take the next option for it when their value is forgotten.
-pub(crate) fn with_any_names(command: clap::Command) -> clap::Command {
-    const REFERENCES: [&str; 5] = ["disk", "disks", "machine", "tenant", "volume"];
-    let refers = |option: &clap::Arg| {
-        let is_path = option.get_value_parser().type_id() == std::any::TypeId::of::<PathBuf>();
-        !is_path && option.get_long().is_some_and(|long| REFERENCES.contains(&long))
-    };
-    command
-        .mut_args(|option| if refers(&option) { option.allow_hyphen_values(true) } else { option })
-        .mut_subcommands(with_any_names)
-}
-
-pub(crate) type ParseError = Box<dyn std::error::Error + Send + Sync>;
-
-pub(crate) fn volume_size(text: &str) -> Result<Size, ParseError> {
-    let size: Size = text.parse()?;
-    let sector = SECTOR_SIZE as u64;
-    if !(sector..=MAX_SECTORS * sector).contains(&size.bytes()) {
-        return Err("a volume has from 4K to 1P".into());
-    }
-    if !size.bytes().is_multiple_of(sector) {
-        let next = Size::new(size.bytes().next_multiple_of(sector));
-        return Err(
-            format!("a volume is a whole number of 4096-byte sectors; the next such size is {next}").into()
-        );
-    }
-    Ok(size)
-}
-
-pub(crate) fn usable_address(text: &str) -> Result<Address, ParseError> {
-    let address: Address = text.parse()?;
-    address.check_transport()?;
-    Ok(address)
-}
-
-fn nbd_address(text: &str) -> Result<NbdAddress, ParseError> {
-    Ok(text.parse::<NbdAddress>()?.absolute()?)
-}
-
-pub(crate) fn absolute(text: &str) -> Result<PathBuf, ParseError> {
-    Ok(std::path::absolute(text)?)
-}
-
-pub(crate) fn control_address(text: &str) -> Result<Address, ParseError> {
-    text.parse::<Address>()?.check_tcp()?;
-    daemon_address(text)
-}
-
-pub(crate) fn daemon_address(text: &str) -> Result<Address, ParseError> {
-    let address = usable_address(text)?;
-    if address.port() == 0 {
-        return Err("others have to know the port, so it cannot be 0".into());
-    }
-    Ok(address)
 }

@@ -1,4 +1,4 @@
-//! `hazelctl up`: this machine's services in one process, with no network between them.
+//! Runs this machine's services in one process, with no network between them.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -22,8 +22,9 @@ use crate::session::Target;
 
 const RETRY: Duration = Duration::from_millis(250);
 
+/// A deployment to serve from one process, which is made first if need be.
 #[derive(clap::Args)]
-pub(crate) struct Up {
+pub struct Up {
     /// Fail if DIR holds no deployment, instead of making one
     #[arg(long)]
     no_init: bool,
@@ -31,9 +32,13 @@ pub(crate) struct Up {
     options: Options,
 }
 
-pub(crate) async fn run(up: &Up, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
-    let files = [Role::Local, Role::Remote, Role::Kbs].map(|role| up.options.dir.join(config_name(role)));
-    serve(up, target, shutdown).await.map_err(|failure| config::trace(failure, &files))
+impl Up {
+    /// Serves it until `shutdown`.
+    pub async fn run(&self, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
+        let files =
+            [Role::Local, Role::Remote, Role::Kbs].map(|role| self.options.dir.join(config_name(role)));
+        serve(self, target, shutdown).await.map_err(|failure| config::trace(failure, &files))
+    }
 }
 
 async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
@@ -70,14 +75,14 @@ async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdow
     let gateway = watcher(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
     colocated.push(server.identity().as_peer()?);
     let serving = DiskPool::serve(&remote, server, shutdown, async |pool| {
-        let hop = Hop {
+        let connector = InProcess {
             pool,
             machine: gateway.key(),
             colocated: &colocated,
             time_limit: local.time_limit(),
             attach: DeviceVolume::attach,
         };
-        hazel_local::serve(&local, gateway.clone(), ports, &hop, shutdown).await
+        hazel_local::serve(&local, gateway.clone(), ports, &connector, shutdown).await
     });
     match &running {
         Some(running) => or(serving, running.attend(shutdown)).await,
@@ -103,7 +108,7 @@ fn watcher(
 }
 
 /// From the gateway straight to the disks.
-struct Hop<'a, D> {
+struct InProcess<'a, D> {
     pool: &'a Arc<DiskPool>,
     /// The gateway's key.
     machine: Fingerprint,
@@ -135,7 +140,7 @@ impl Drop for Part {
     }
 }
 
-impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
+impl<D: SealedDevice + Inspect + 'static> Connector for InProcess<'_, D> {
     type Device = D;
 
     async fn connect(
@@ -161,7 +166,7 @@ impl<D: SealedDevice + Inspect + 'static> Connector for Hop<'_, D> {
         if !welcome.facts.satisfies(expected) {
             return Err(VolumeFailure::Mismatch { expected, found: welcome.facts }.into());
         }
-        // Nothing is resent on this hop, so nothing has to be saved.
+        // Nothing is resent within one process, so nothing has to be saved.
         let (released, attach, time_limit) = (Shutdown::new(), self.attach, self.time_limit);
         released.request();
         Ok(Connected {

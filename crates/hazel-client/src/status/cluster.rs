@@ -3,27 +3,11 @@
 use std::collections::BTreeMap;
 
 use hazel_catalog::View;
-use hazel_client::machine_name;
-use hazel_control::{DamageReport, Fingerprint, Health, MachineHealth, Role};
-use serde::Serialize;
 
-use super::{Disk, State, Volume};
-use crate::report;
+use hazel_control::{DamageReport, Fingerprint, Health, MachineHealth};
 
-#[derive(Serialize)]
-pub(super) struct Machine {
-    pub(super) name: String,
-    pub(super) role: Role,
-    pub(super) last_heard: Option<String>,
-    pub(super) silent: bool,
-}
-
-#[derive(Serialize)]
-pub(super) struct Damage {
-    pub(super) time: String,
-    pub(super) offset: Option<u64>,
-    pub(super) cause: String,
-}
+use super::{Damage, Disk, Machine, State, Volume};
+use crate::{format_time, machine_name};
 
 pub(super) struct Cluster<'a> {
     pub(super) view: &'a View,
@@ -37,7 +21,7 @@ impl Cluster<'_> {
     pub(super) fn machines(&self) -> Vec<Machine> {
         let shown = |health: &MachineHealth| {
             let listed = self.view.machine(health.key)?;
-            let (name, last_heard) = (listed.name.as_str().into(), health.last_heard.map(report::time));
+            let (name, last_heard) = (listed.name.as_str().into(), health.last_heard.map(format_time));
             Some(Machine { name, role: listed.role, last_heard, silent: health.is_silent })
         };
         self.health.machines.iter().filter_map(shown).collect()
@@ -50,7 +34,7 @@ impl Cluster<'_> {
             return Some(format!("machine {name:?} is revoked"));
         }
         let silent = self.health.machines.iter().find(|it| it.key == key && it.is_silent)?;
-        let since = silent.last_heard.map_or("the broker started".into(), report::time);
+        let since = silent.last_heard.map_or("the broker started".into(), format_time);
         Some(format!("machine {name:?} has not been heard since {since}"))
     }
 
@@ -93,9 +77,9 @@ impl Cluster<'_> {
             let Some(listed) = listed.get(&volume.id) else { continue };
             if let Some(known) = integrity.get(&listed.id) {
                 let shown =
-                    |DamageReport { time, offset, cause }| Damage { time: report::time(time), offset, cause };
+                    |DamageReport { time, offset, cause }| Damage { time: format_time(time), offset, cause };
                 (volume.last_scrub, volume.damage) =
-                    (known.last_scrub.map(report::time), known.damage.clone().map(shown));
+                    (known.last_scrub.map(format_time), known.damage.clone().map(shown));
             }
             let state_at = |gateway| match self.absence(gateway) {
                 Some(cause) => Some((State::Down, Some(cause))),

@@ -11,7 +11,7 @@ use hazel_core::random_bytes;
 use hazel_service::Failure;
 
 use crate::deployment::TRUSTED;
-use crate::options::absolute;
+use crate::parse::absolute;
 
 const MACHINE_KEY: &str = "machine.key";
 

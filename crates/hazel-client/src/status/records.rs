@@ -1,0 +1,196 @@
+//! A status as data. Its JSON is that of `hazelctl status --json`, with sizes in bytes and times in RFC 3339 form.
+
+use std::fmt;
+
+use hazel_catalog::Limits;
+use hazel_control::Role;
+use serde::Serialize;
+
+/// A deployment.
+#[derive(Debug, Serialize)]
+pub struct Status {
+    /// Whether no service, disk or volume has a problem.
+    pub healthy: bool,
+    /// Those that were asked.
+    pub services: Vec<Service>,
+    /// Its gateways and servers, for an admin.
+    pub machines: Vec<Machine>,
+    /// The leases of nonces that gateways hold, for an admin.
+    pub open_leases: Option<u64>,
+    /// Its disks.
+    pub disks: Vec<Disk>,
+    /// Its volumes.
+    pub volumes: Vec<Volume>,
+}
+
+/// A program that was asked.
+#[derive(Debug, Serialize)]
+pub struct Service {
+    /// Such as `hazel-local`.
+    pub name: &'static str,
+    /// Why it is not well.
+    pub problem: Option<String>,
+    /// The kind of evidence that it has shown.
+    pub attestation: Option<String>,
+}
+
+/// A gateway or a server, as the broker has heard of it.
+#[derive(Debug, Serialize)]
+pub struct Machine {
+    /// What it was enrolled as.
+    pub name: String,
+    /// Which of the two it is.
+    pub role: Role,
+    /// The time of its last heartbeat.
+    pub last_heard: Option<String>,
+    /// Whether that is too long ago.
+    pub silent: bool,
+}
+
+/// How a disk or a volume is. The first three are in order of gravity.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// It is served.
+    Online,
+    /// It should be served, and is not.
+    #[default]
+    Down,
+    /// It was tampered with or rolled back.
+    Refused,
+    /// It is another machine's, and nothing is known of its health.
+    Elsewhere,
+    /// No gateway is to serve it.
+    Detached,
+}
+
+impl State {
+    pub(super) fn of(problem: Option<&String>, is_refused: bool) -> Self {
+        match (problem, is_refused) {
+            (None, _) => Self::Online,
+            (_, true) => Self::Refused,
+            _ => Self::Down,
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Online => "online",
+            Self::Down => "DOWN",
+            Self::Refused => "REFUSED",
+            Self::Elsewhere => "elsewhere",
+            Self::Detached => "detached",
+        })
+    }
+}
+
+/// A disk.
+#[derive(Debug, Default, Serialize)]
+pub struct Disk {
+    /// Its name in the catalog.
+    pub name: String,
+    /// Its device's ID.
+    pub id: String,
+    /// Its server's name.
+    pub machine: String,
+    /// How it is.
+    pub state: State,
+    /// Why it is not online.
+    pub problem: Option<String>,
+    /// Known only on its own machine.
+    pub path: Option<String>,
+    /// Absent for a file, which grows on demand.
+    pub capacity: Option<u64>,
+    /// What it holds, or keeps for reserved volumes.
+    pub used: Option<u64>,
+    /// What it would hold if all its volumes were full.
+    #[serde(rename = "promised")]
+    pub provisioned: u64,
+}
+
+/// A volume.
+#[derive(Debug, Default, Serialize)]
+pub struct Volume {
+    /// Its name.
+    pub name: String,
+    /// Its ID.
+    pub id: String,
+    /// What hosts connect to.
+    pub nqn: String,
+    /// Its owner.
+    pub tenant: String,
+    /// What hosts see.
+    pub size: u64,
+    /// Whether its disks keep room for all of it. Absent for a thin volume.
+    pub reserved: Option<bool>,
+    /// Its level of protection.
+    pub protection: String,
+    /// Whether every write is durable at once.
+    pub strict: bool,
+    /// Whether hosts may only read it.
+    pub read_only: bool,
+    /// As hosts see it.
+    pub sector_size: usize,
+    /// What it may take of each gateway.
+    pub limits: Limits,
+    /// How many keys it has.
+    pub key_generations: usize,
+    /// Those that it is striped over.
+    pub disks: Vec<String>,
+    /// The names of its gateways.
+    pub attached_to: Vec<String>,
+    /// Whether several may write.
+    pub shared: bool,
+    /// How it is.
+    pub state: State,
+    /// Why it is not online.
+    pub problem: Option<String>,
+    /// Those that are connected now.
+    pub hosts: Vec<String>,
+    /// What was written, and not trimmed since.
+    pub allocated: Option<u64>,
+    /// That of its disks.
+    pub layout: Option<String>,
+    /// On the `inline` layout, the reads that needed no metadata from the disk.
+    pub fast_reads: Option<u64>,
+    /// The others there.
+    pub slow_reads: Option<u64>,
+    /// The reads that met damage since its gateway began to serve it.
+    pub refused_reads: u64,
+    /// The last of those.
+    pub last_refused: Option<Refused>,
+    /// What a read or a scrub has found, until it is mended or cleared.
+    pub damage: Option<Damage>,
+    /// When the last whole scrub began.
+    pub last_scrub: Option<String>,
+    /// How often its disks were salvaged.
+    pub salvages: u64,
+    /// When one last was.
+    pub last_salvage: Option<String>,
+    /// Whether it has a key that is in no backup. Unknown while the broker does not answer.
+    pub needs_backup: Option<bool>,
+}
+
+/// A read that met damage.
+#[derive(Debug, Serialize)]
+pub struct Refused {
+    /// Where in the volume.
+    pub offset: u64,
+    /// What was wrong.
+    pub cause: String,
+    /// When.
+    pub time: String,
+}
+
+/// Damage that the broker keeps a record of.
+#[derive(Debug, Serialize)]
+pub struct Damage {
+    /// When it was found.
+    pub time: String,
+    /// Where in the volume, unless it is in a disk's metadata.
+    pub offset: Option<u64>,
+    /// What was wrong.
+    pub cause: String,
+}
