@@ -97,7 +97,7 @@ fn a_tenant_judges_the_gateway_by_its_own_policy() {
     ok(&deployment, "--credential alice.pem policy set strict.toml");
     client.read(0..8).unwrap_err();
     hazel.gateway().wait_log(&["withheld by its tenant"]);
-    ctl(&deployment, &format!("attach {line}")).failure(1, &["refusing hazel-local"]);
+    ctl(&deployment, &format!("attach {line}")).failure(1, &["refusing the gateway"]);
     hazel.connect().write(0..1, 1).unwrap();
     assert_eq!(json(&deployment, "policy show"), json!({}));
 

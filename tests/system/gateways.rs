@@ -192,6 +192,6 @@ fn a_detach_claims_no_flush_that_it_has_not_made_and_one_that_is_cut_short_heals
     hazel.kill(Service::Local);
     hazel.kill(Service::Remote);
     let gateway = deployment.spawn(Service::Local);
-    gateway.wait_log(&["waiting for hazel-remote"]);
+    gateway.wait_log(&["waiting for the server"]);
     assert!(ok(&deployment, "detach default").contains("may be lost"));
 }

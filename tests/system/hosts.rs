@@ -72,7 +72,7 @@ fn a_change_holds_at_once_cuts_off_only_its_host_and_outlives_a_kill() {
             assert!(!discovers(&hazel, FRIEND));
             let allowed =
                 host(&deployment, &["allow", FRIEND, "--no-secrets", "--volume", "default"]).success();
-            assert!(!allowed.stdout.contains("no hazel-local"), "{}", allowed.stdout);
+            assert!(!allowed.stdout.contains("no gateway"), "{}", allowed.stdout);
             let [friend, other] = [FRIEND, OTHER].map(|name| connect(&hazel, name).unwrap());
             assert!(discovers(&hazel, FRIEND));
             other.write(0..1, 1).unwrap();
@@ -104,13 +104,13 @@ fn a_change_holds_at_once_cuts_off_only_its_host_and_outlives_a_kill() {
 #[test]
 fn the_rules_stand_while_the_broker_is_down_and_a_change_follows_its_return() {
     let deployment = Deployment::init(&["--size", "4M"]);
-    assert!(host(&deployment, &["deny", OTHER]).success().stdout.contains("no hazel-local runs here"));
+    assert!(host(&deployment, &["deny", OTHER]).success().stdout.contains("no gateway runs here"));
     let mut hazel = deployment.start(Mode::Daemons);
     let friend = connect(&hazel, FRIEND).unwrap();
     hazel.kill(Service::Kbs);
     hazel.gateway().wait_log(&["changes of hosts, volumes and policy cannot take hold"]);
     assert_eq!(connect(&hazel, OTHER).err(), Some(Status::HOST_NOT_ALLOWED));
-    host(&deployment, &["deny", FRIEND]).failure(1, &["is stored, but hazel-local has not applied it"]);
+    host(&deployment, &["deny", FRIEND]).failure(1, &["is stored, but the gateway has not applied it"]);
     friend.write(0..1, 1).unwrap();
     hazel.start(Service::Kbs);
     wait_for("the host to be cut off", || friend.read(0..1).is_err());
@@ -233,8 +233,11 @@ fn a_full_file_system_refuses_a_change_and_keeps_the_keys() {
         let hazel = deployment.start(Mode::Up);
         hazel.connect().write(0..1, 1).unwrap();
         let filler = tmpfs.fill("filler");
+        // The last block of the catalog may have room for a few more changes.
+        let allow = |number| host(&deployment, &["allow", &format!("{OTHER}{number}")]);
+        let taken = (0..20).find(|&number| !allow(number).status.success()).unwrap();
         host(&deployment, &["allow", FRIEND]).failure(1, &["No space left"]);
-        assert_eq!(listed(&deployment), json!([]));
+        assert_eq!(listed(&deployment).as_array().unwrap().len(), taken);
         hazel.stop();
         fs::remove_file(filler).unwrap();
         let hazel = deployment.start(Mode::Up);

@@ -23,7 +23,7 @@ fn fast_and_slow(deployment: &Deployment) -> [u64; 2] {
 #[test]
 fn init_says_which_layout_it_chose_and_status_shows_it() {
     let (plain, inline) = (Deployment::planned(), Deployment::planned());
-    assert!(plain.try_init(&[]).success().stdout.contains("layout: plain, since a file has no metadata"));
+    assert!(!plain.try_init(&[]).success().stdout.contains("layout"), "a file has no choice");
     let said = inline.try_init(&["--emulate-metadata"]).success().stdout;
     assert!(said.contains("layout: inline, since the file emulates") && said.contains("power cut"), "{said}");
     plain.unchanged_by(|| {

@@ -1,10 +1,9 @@
 //! An operator can still act when others have taken all space, or all file descriptors.
 
+use std::fs;
 use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
-
-use std::fs;
 
 use hazel_tests::{Deployment, Hazel, Mode, Port, Process, Service, TIME_LIMIT, Tmpfs, isolated, wait_for};
 use serde_json::json;
@@ -35,6 +34,9 @@ fn rights_are_taken_away_and_volumes_deleted_on_a_file_system_that_stays_full() 
                 fillers.push(tmpfs.fill(&fillers.len().to_string()));
                 ctl(&deployment, line)
             };
+            // The last block of the catalog may have room for a few more changes.
+            let ordinary = |number| format!("volume resize default --size {number}M");
+            assert!((5..30).any(|number| !when_full(&ordinary(number)).status.success()));
             when_full("--credential alice.pem volume create c --size 4M").failure(1, &["No space left"]);
             when_full("--credential alice.pem volume delete a --yes").success();
             when_full("host deny nqn.2026-01.test:host").success();
@@ -49,6 +51,10 @@ fn rights_are_taken_away_and_volumes_deleted_on_a_file_system_that_stays_full() 
             );
             when_full("tenant revoke alice").success();
             when_full(&format!("{admin} volume delete b --yes")).success();
+            // A server's report is a change too, and the copy below leaves room for only one.
+            hazel_tests::wait_for("the space to be freed", || {
+                hazel.is_none() || events(&deployment, "space_freed").len() == 2
+            });
             let spare = fs::read(deployment.dir.join("trusted/kbs/catalog.spare")).unwrap();
             assert!(spare.iter().all(|&byte| byte == 0), "the destroyed keys are still there");
 

@@ -93,7 +93,7 @@ fn an_old_copy_that_starts_while_the_broker_is_away_serves_nothing_and_is_then_c
     shell(&machine, "rm -r hazel state; mv old/* .");
     drop(kbs);
     let mut up = machine.spawn(Service::Up);
-    up.wait_log(&["waiting for hazel-kbs"]);
+    up.wait_log(&["waiting for the broker"]);
     let _kbs = broker.spawn(Service::Kbs);
     let exit = up.wait().failure(3, &["restored to an older copy"]);
     assert!(!exit.stdout.contains("nvme connect"));
@@ -148,7 +148,7 @@ fn only_a_writer_that_was_still_allowed_comes_back_to_a_server_without_its_broke
     wait_for("new permits", || fs::read(&permits).is_ok_and(|now| !now.is_empty() && now != allowing));
     restart_without_broker(&mut hazel);
     hazel.process(Service::Local).signal(Signal::SIGCONT);
-    hazel.process(Service::Remote).wait_log(&["when hazel-kbs was last heard"]);
+    hazel.process(Service::Remote).wait_log(&["when the broker was last heard"]);
     assert_unanswered(client.write(0..1, 3));
 
     hazel.terminate(Service::Remote);

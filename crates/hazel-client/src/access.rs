@@ -2,12 +2,9 @@
 
 use hazel_catalog::{Change, Limits, Name};
 use hazel_control::{Peer, Policy};
-use hazel_core::DeviceId;
-use hazel_core::VolumeId;
+use hazel_core::{DeviceId, VolumeId};
 use hazel_hosts::{HostRule, Nqn};
-use hazel_service::Causes;
-use hazel_service::Failure;
-use hazel_service::OrLog;
+use hazel_service::{Causes, Failure, OrLog};
 
 use crate::Client;
 
@@ -48,7 +45,7 @@ impl Client {
         self.broker.peer().iter().chain(services).try_for_each(|peer| {
             policy.admit(peer).map_err(|cause| {
                 Failure::new(format!(
-                    "that would shut out hazel-{}: {}; give --force if you mean it",
+                    "that would shut out the {:#}: {}; give --force if you mean it",
                     peer.role(),
                     Causes(&cause)
                 ))

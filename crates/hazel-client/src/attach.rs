@@ -5,8 +5,7 @@ pub use hazel_control::admin::Portal as Endpoint;
 use hazel_control::admin::{DetachRequest, OpenResponse};
 use hazel_core::VolumeId;
 use hazel_hosts::{HostRule, Nqn};
-use hazel_service::OrLog;
-use hazel_service::{Address, Failure};
+use hazel_service::{Address, Failure, OrLog};
 
 use crate::call::{WORK_TIME, answer};
 use crate::{Client, Gateway, machine_name};
@@ -180,7 +179,7 @@ impl Client {
             Err(_) if force => false,
             Err(cause) => {
                 return Err(Failure::new(cause)
-                    .context(format!("hazel-local cannot let go of volume {:?}", volume.name)));
+                    .context(format!("the gateway cannot let go of volume {:?}", volume.name)));
             }
         };
         let stored = self

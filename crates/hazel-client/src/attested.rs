@@ -35,13 +35,13 @@ impl Client {
         let peer = gateway
             .attest()
             .await
-            .map_err(|cause| Failure::new(cause).context("cannot attest hazel-local"))?;
+            .map_err(|cause| Failure::new(cause).context("cannot attest the gateway"))?;
         self.refresh().await?;
         for service in self.broker.peer().iter().chain([&peer]) {
             let own = |()| self.tenant().map_or(Ok(()), |tenant| tenant.policy.admit(service));
             if let Err(cause) = self.view.trust.admit(service).and_then(own) {
                 return Err(Refusal::denied(format!(
-                    "refusing hazel-{}: {}",
+                    "refusing the {:#}: {}",
                     service.role(),
                     Causes(&cause)
                 ))
@@ -58,7 +58,7 @@ impl AttestedGateway<'_> {
     }
 
     pub(crate) async fn open(&self, volume: &Volume, accept_loss: bool) -> Result<OpenResponse, Failure> {
-        let context = format!("hazel-local cannot serve volume {:?}", volume.name);
+        let context = format!("the gateway cannot serve volume {:?}", volume.name);
         self.gateway.open(volume, accept_loss).await.map_err(|cause| Failure::new(cause).context(context))
     }
 

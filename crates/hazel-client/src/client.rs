@@ -87,7 +87,7 @@ impl Client {
     /// Has its gateway apply the stored changes now, if that runs. If it did, this returns whether it serves hosts that
     /// have no rule.
     pub async fn enforce(&self) -> Result<Option<bool>, Failure> {
-        let context = "the change is stored, but hazel-local has not applied it yet";
+        let context = "the change is stored, but the gateway has not applied it yet";
         let Some(gateway) = self.gateway().map_err(|failure| failure.context(context))? else {
             return Ok(None);
         };
@@ -141,7 +141,7 @@ impl Client {
 impl Gateway {
     /// The failure of work that needs a gateway, and has none.
     pub fn missing() -> Failure {
-        Failure::usage("this machine has no hazel-local; name one with --gateway ADDR")
+        Failure::usage("this machine has no gateway; name one with --gateway ADDR")
     }
 }
 

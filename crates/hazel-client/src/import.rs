@@ -9,8 +9,7 @@ use futures_lite::future::or;
 use hazel_catalog::{Change, Name, Refusal, Volume};
 use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
 use hazel_core::{SECTOR_SIZE, VolumeId};
-use hazel_service::Failure;
-use hazel_service::OrLog;
+use hazel_service::{Failure, OrLog};
 
 use crate::call::{WHILE_ALIVE, answer};
 use crate::volumes::attach_automatically;

@@ -186,7 +186,7 @@ impl Client {
             }
             Err(CallError::NotRunning) => Ok(Some(Idle(attachment, None))),
             Err(cause) => Err(Failure::new(cause)
-                .context(format!("volume {name:?} is attached, and hazel-local cannot be asked about it"))),
+                .context(format!("volume {name:?} is attached, and the gateway cannot be asked about it"))),
         }
     }
 }

@@ -15,7 +15,6 @@ pub use broker::{
     DiskHealth, DomainLeases, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, LabelCheck,
     MachineHealth, Occasion, RefusalLimit, RefusedCall, Views, VolumeHealth, Witnessed,
 };
-
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};
 pub use hazel_trust::{
     Authority, Distrust, Envelope, EnvelopeError, Fingerprint, Peer, Policy, PrivateKey, PublicKey, Role,

@@ -4,8 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::LazyLock;
 use std::task::Poll;
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// A monotonic clock.
 pub trait Clock {

@@ -23,16 +23,16 @@ const DRAFT: &str = "unfinished";
 pub struct Bundle {
     /// A new directory, which gets kbs/, remote/ and local/
     out: PathBuf,
-    /// Where hazel-kbs listens, and the others reach it [default: as now]
+    /// Where the broker listens, and the others reach it [default: as now]
     #[arg(long, value_name = "ADDR", value_parser = control_address)]
     kbs: Option<Address>,
-    /// Where hazel-remote listens, and gateways reach it [default: as now]
+    /// Where the server listens, and gateways reach it [default: as now]
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
     remote: Option<Address>,
-    /// Where hosts connect to hazel-local; may be repeated [default: as now]
+    /// Where hosts connect to the gateway; may be repeated [default: as now]
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     listen: Vec<Address>,
-    /// Let hazel-local serve NVMe without TLS off loopback, as RDMA and older hosts need
+    /// Let the gateway serve NVMe without TLS off loopback, as RDMA and older hosts need
     #[arg(long)]
     allow_plaintext: bool,
 }

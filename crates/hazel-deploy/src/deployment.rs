@@ -95,7 +95,7 @@ impl<'a> Deployment<'a> {
 
     fn lacks(self, service: Role) -> Failure {
         let (dir, name) = (self.dir, config_name(service));
-        Failure::usage(format!("{dir:?} has no {name}; run this on the machine of hazel-{service}"))
+        Failure::usage(format!("{dir:?} has no {name}; run this on the machine of the {service:#}"))
     }
 
     pub(crate) fn needed_kbs(self) -> Result<hazel_kbs::Config, Failure> {

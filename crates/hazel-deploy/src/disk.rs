@@ -10,9 +10,9 @@ use hazel_remote::{DiskFile, DiskPaths, NewDisk};
 use hazel_service::{Failure, OrLog, Size};
 use serde::Serialize;
 
-use crate::deployment::{self, REMOTE_CONFIG};
-use crate::init;
+use crate::deployment::REMOTE_CONFIG;
 use crate::session::{Session, Target, key_here, server_here};
+use crate::{deployment, init};
 
 const NOT_RUNNING: &str = "note: the server is not running, and will look at the disk when it starts";
 
@@ -116,7 +116,8 @@ pub async fn add(
     }
     let disk = formatted?;
     let name = session.view.device(id).map_or("?", |device| device.name.as_str());
-    target.messages.say(format_args!("added {path:?} as disk {name:?}\nlayout: {}", disk.layout()));
+    target.messages.say(format_args!("added {path:?} as disk {name:?}"));
+    disk.layout().inspect(|layout| target.messages.say(format_args!("layout: {layout}")));
     disk.keep();
     served(target, &owner, id).await.map(drop)
 }

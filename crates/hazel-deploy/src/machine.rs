@@ -1,24 +1,22 @@
 //! Enrols services and admins, and keeps the broker up to date with what they run on.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use hazel_catalog::{Change, Name};
 use hazel_client::Applicant;
-use hazel_control::{Identity, IdentityConfig, KeySource, PrivateKey, Role};
-use hazel_control::{Peer, Policy};
+use hazel_control::{Identity, IdentityConfig, KeySource, Peer, Policy, PrivateKey, Role};
 use hazel_service::{Address, Failure, config};
-use std::path::PathBuf;
 
 use crate::credential::Recipient;
 use crate::deployment::{KBS_CONFIG, SERVICES, TRUSTED, config_name};
-use crate::hardware::{self, Hardware};
-use crate::keys::{self, STORE_KEY};
+use crate::hardware::Hardware;
+use crate::keys::STORE_KEY;
 use crate::new_files::NewFiles;
 use crate::options::dialled;
 use crate::parse::{control_address, daemon_address, usable_address};
-
 use crate::session::{Session, Target};
+use crate::{hardware, keys};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Kind {
@@ -36,19 +34,19 @@ pub struct Enrolment {
     role: Kind,
     #[command(flatten)]
     recipient: Recipient,
-    /// Where the service listens; for hazel-local it may be repeated
+    /// Where the service listens; for the gateway it may be repeated
     #[arg(long, value_name = "ADDR", value_parser = usable_address)]
     listen: Vec<Address>,
-    /// Let a hazel-local serve NVMe without TLS off loopback, as RDMA and older hosts need
+    /// Let a gateway serve NVMe without TLS off loopback, as RDMA and older hosts need
     #[arg(long)]
     allow_plaintext: bool,
-    /// The address that gateways dial to reach a hazel-remote, if it differs
+    /// The address that gateways dial to reach a server, if it differs
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
     advertise: Option<Address>,
-    /// Where tenants on other machines reach a hazel-local
+    /// Where tenants on other machines reach a gateway
     #[arg(long, value_name = "ADDR", value_parser = control_address)]
     control: Option<Address>,
-    /// The tenant whose volumes a hazel-local may serve without secrets, and over NBD [default: the first]
+    /// The tenant whose volumes a gateway may serve without secrets, and over NBD [default: the first]
     #[arg(long, value_name = "NAME")]
     tenant: Option<Name>,
     /// Where the service serves /metrics and /health
@@ -190,7 +188,7 @@ impl Enrolment {
                 kbs.store_key.resolve(file).create(&first.store_key.load()?)?;
                 made.config(file.into(), &kbs)
             }
-            _ => Err(Failure::usage(format!("hazel-{role} listens on one address"))),
+            _ => Err(Failure::usage(format!("the {role:#} listens on one address"))),
         }
     }
 }
@@ -207,10 +205,8 @@ pub async fn update_machine(target: &Target) -> Result<(), Failure> {
 
         let (admin, identity) = (&target.session(&[Role::Admin]).await?, Identity::load(&files, role)?);
         let key = identity.public_key().fingerprint();
-        let known = admin
-            .view
-            .machine(key)
-            .ok_or_else(|| Failure::new(format!("this hazel-{role} is not enrolled")))?;
+        let known =
+            admin.view.machine(key).ok_or_else(|| Failure::new(format!("this {role:#} is not enrolled")))?;
         let machine = hardware::machine(known.name.clone(), role, key, &files.attestation)?;
         target.messages.say(format_args!("machine {:?}: {}", machine.name, identity.attestation()));
         let is_new = machine.attestation_key != known.attestation_key;

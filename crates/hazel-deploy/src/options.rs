@@ -53,19 +53,19 @@ pub struct Options {
     /// Make every write durable before it is acknowledged
     #[arg(long)]
     pub(crate) strict: bool,
-    /// Where the hazel-kbs daemon listens [default: a free port on loopback]
+    /// Where the broker's daemon listens [default: a free port on loopback]
     #[arg(long, value_name = "ADDR", value_parser = control_address)]
     pub(crate) kbs_listen: Option<Address>,
-    /// Where the hazel-remote daemon listens [default: a free port on loopback]
+    /// Where the server's daemon listens [default: a free port on loopback]
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
     pub(crate) remote_listen: Option<Address>,
-    /// The address that hazel-local dials to reach hazel-remote, if it differs
+    /// The address that the gateway dials to reach the server, if it differs
     #[arg(long, value_name = "ADDR", value_parser = daemon_address)]
     pub(crate) remote_advertise: Option<Address>,
-    /// Where tenants on other machines reach hazel-local to attach their volumes
+    /// Where tenants on other machines reach the gateway to attach their volumes
     #[arg(long, value_name = "ADDR", value_parser = control_address)]
     pub(crate) control: Option<Address>,
-    /// Where hazel-local serves /metrics and /health; hazel-remote and hazel-kbs take the next two ports
+    /// Where the gateway serves /metrics and /health; the server and the broker take the next two ports
     #[arg(long, value_name = "ADDR", value_parser = control_address)]
     metrics: Option<Address>,
     /// Keep the broker's store in the etcd cluster with this member; may be repeated

@@ -14,10 +14,9 @@ use hazel_service::Failure;
 use hazel_store::{Salvaged, Verdict};
 use serde::Serialize;
 
-use crate::deployment;
-use crate::disk::{self, Owner};
-
+use crate::disk::Owner;
 use crate::session::{Session, Target};
+use crate::{deployment, disk};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
 

@@ -13,8 +13,7 @@ use hazel_control::{
     AttesterConfig, Broker, BrokerError, Fingerprint, Identity, IdentityConfig, Policy, Role, Trust,
 };
 use hazel_kbs::Kbs;
-use hazel_service::OrLog;
-use hazel_service::{Address, Failure, config};
+use hazel_service::{Address, Failure, OrLog, config};
 
 use crate::deployment::Deployment;
 use crate::parse::control_address;
@@ -29,10 +28,10 @@ pub struct Target {
     /// An admin's or a tenant's credential [default: the deployment's own that the command needs]
     #[arg(long, env = "HAZEL_CREDENTIAL", global = true, value_name = "FILE")]
     pub credential: Option<PathBuf>,
-    /// A hazel-kbs on another machine; may be repeated
+    /// A broker on another machine; may be repeated
     #[arg(long, env = "HAZEL_BROKER", global = true, value_name = "ADDR", value_delimiter = ',', value_parser = control_address)]
     pub broker: Vec<Address>,
-    /// The control address of a hazel-local on another machine
+    /// The control address of a gateway on another machine
     #[arg(long, env = "HAZEL_GATEWAY", global = true, value_name = "ADDR", value_parser = control_address)]
     pub gateway: Option<Address>,
     /// Talk only to services whose evidence this policy accepts
@@ -203,7 +202,8 @@ impl Target {
     }
 
     async fn connect_here(&self, kbs: &hazel_kbs::Config, identity: &Identity) -> Result<Session, Failure> {
-        let socket = kbs.admin_socket().ok_or_else(|| Failure::new("cannot tell where hazel-kbs answers"))?;
+        let socket =
+            kbs.admin_socket().ok_or_else(|| Failure::new("cannot tell where the broker answers"))?;
         // Anyone can take the socket's name, so a refusal in the handshake does not show that the broker runs.
         let silence = match self.session_over(Broker::on_socket(socket, identity)?, identity).await {
             Ok(session) => return Ok(session),
@@ -211,7 +211,7 @@ impl Target {
             Err(error @ BrokerError::Refused(_)) if self.policy.is_some() => return Err(error.into()),
             Err(error) => hazel_client::explain_silence(&error),
         };
-        let unopened = |error| Failure::new(error).context(format!("hazel-kbs cannot be asked ({silence})"));
+        let unopened = |error| Failure::new(error).context(format!("the broker cannot be asked ({silence})"));
         let store = Arc::new(Kbs::open_for_tool(kbs).map_err(unopened)?);
         let broker = Broker::in_process_or_on_socket(store, identity.as_peer()?, socket, identity)?;
         Ok(Session { silence: Some(silence), ..self.session_over(broker, identity).await? })
@@ -289,7 +289,7 @@ pub fn key_here(target: &Target, service: Role) -> Result<Option<Fingerprint>, F
 }
 
 fn dial(socket: Option<&Socket>, identity: &Identity, service: Role) -> Result<Channel, Failure> {
-    let socket = socket.ok_or_else(|| Failure::new(format!("cannot tell where hazel-{service} answers")))?;
+    let socket = socket.ok_or_else(|| Failure::new(format!("cannot tell where the {service:#} answers")))?;
     Ok(socket.dial(identity, service)?)
 }
 

@@ -82,7 +82,12 @@ async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdow
             time_limit: local.time_limit(),
             attach: DeviceVolume::attach,
         };
-        hazel_local::serve(&local, gateway.clone(), ports, &connector, shutdown).await
+        let load_config = || {
+            let mut local = deployment.needed_local()?;
+            options.set_access(&mut local);
+            Ok(local)
+        };
+        hazel_local::serve(&local, load_config, gateway.clone(), ports, &connector, shutdown).await
     });
     match &running {
         Some(running) => or(serving, running.attend(shutdown)).await,

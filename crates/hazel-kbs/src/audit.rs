@@ -9,9 +9,9 @@ use hazel_control::{Fingerprint, Role};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::StoreError;
 use crate::event::Event;
-use crate::store::{self, Store, Urgency};
+use crate::store::{Store, Urgency};
+use crate::{StoreError, store};
 
 const VERSION: u32 = 1;
 const MAX_BACKLOG: usize = 4096;

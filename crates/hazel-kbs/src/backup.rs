@@ -16,9 +16,9 @@ use zeroize::Zeroizing;
 use crate::audit::{Actor, Audit};
 use crate::event::Event;
 use crate::kbs::now_micros;
-use crate::store::{self, MAX_CATALOG_LEN, Store};
+use crate::store::{MAX_CATALOG_LEN, Store};
 use crate::vault::Vault;
-use crate::{Config, StoreError};
+use crate::{Config, StoreError, store};
 
 /// Twice that of the largest catalog.
 const MAX_BACKUP_LEN: usize = 192 << 20;

@@ -35,7 +35,7 @@ pub struct Config {
     #[serde(default, skip_serializing_if = "LeaseSize::is_default")]
     pub(crate) lease_size: LeaseSize,
     #[serde(default = "a_year")]
-    certificate_seconds: NonZero<u32>,
+    pub(crate) certificate_seconds: NonZero<u32>,
     /// How much of etcd the audit trail may take.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     audit_budget: Option<Size>,
@@ -47,6 +47,8 @@ pub struct Config {
     pub(crate) etcd: Option<etcd::Config>,
     #[serde(skip)]
     admin_socket: Option<Socket>,
+    #[serde(skip)]
+    file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +84,7 @@ impl Config {
             identity,
             etcd,
             admin_socket: None,
+            file: None,
         }
     }
 
@@ -107,6 +110,7 @@ impl Config {
             identity: self.identity.resolve(config_file),
             etcd: self.etcd.as_ref().map(|etcd| etcd.resolve(config_file)),
             admin_socket: Socket::of(config_file).ok(),
+            file: Some(config_file.into()),
             ..self.clone()
         }
     }
@@ -119,6 +123,11 @@ impl Config {
     /// Whether several brokers can share its store.
     pub fn is_shared(&self) -> bool {
         self.store == StoreKind::Etcd
+    }
+
+    /// What their file has now.
+    pub(crate) fn reloaded(&self) -> Result<Self, ConfigError> {
+        self.file.as_deref().map_or_else(|| Ok(self.clone()), Self::load)
     }
 
     pub(crate) fn audit_budget(&self) -> u64 {

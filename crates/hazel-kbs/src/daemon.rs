@@ -2,11 +2,10 @@
 
 use std::net::TcpListener;
 use std::sync::Arc;
-
 use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_control::admin::{ApiListener, Socket};
+use hazel_control::admin::ApiListener;
 use hazel_control::{BrokerError, Identity, Role, monitor};
 use hazel_service::{Failure, Shutdown};
 
@@ -28,8 +27,9 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     let address = listener.local_addr()?;
     let Some(running) = Running::start(config, identity, shutdown).await? else { return Ok(()) };
     let services = async {
-        let attestation = running.identity.attestation();
-        hazel_service::announce(format_args!("ready: hazel-kbs listens on {address}, {attestation}"));
+        let attestation =
+            running.identity.hardware_evidence().map(|kind| format!(", {kind}")).unwrap_or_default();
+        hazel_service::announce(format_args!("ready: the broker listens on {address}{attestation}"));
         ApiListener::Port(listener).serve_broker(&running.identity, running.kbs(), shutdown).await
     };
     Ok(or(running.attend(shutdown), services).await?)
@@ -39,7 +39,7 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
 pub struct Running {
     kbs: Arc<Kbs>,
     identity: Identity,
-    socket: Option<Socket>,
+    config: Config,
     metrics: Option<TcpListener>,
 }
 
@@ -85,7 +85,7 @@ impl Running {
         renew_if_due(&kbs, &identity)
             .map_err(|error| error.context("cannot renew the broker's certificate"))
             .or_else(|failure| identity.check_usable().map_err(|_| failure))?;
-        Ok(Some(Self { kbs, identity, socket: config.admin_socket().cloned(), metrics }))
+        Ok(Some(Self { kbs, identity, config: config.clone(), metrics }))
     }
 
     /// For services in this process.
@@ -98,7 +98,7 @@ impl Running {
     pub async fn attend<T>(&self, shutdown: &Shutdown) -> T {
         let tools = async {
             // Whoever took the socket's name must not be able to keep the volumes down.
-            if let Some(socket) = &self.socket
+            if let Some(socket) = self.config.admin_socket()
                 && let Err(error) =
                     ApiListener::Socket(socket).serve_broker(&self.identity, self.kbs(), shutdown).await
             {
@@ -131,8 +131,15 @@ impl Running {
             }
             std::future::pending().await
         };
+        let apply = async |wanted: &Config| {
+            self.kbs.set_certificate_lifetime(wanted.certificate_lifetime());
+            let mut config = self.config.clone();
+            config.certificate_seconds = wanted.certificate_seconds;
+            Ok(config)
+        };
+        let reloading = hazel_service::reload_on_hangup("broker", || Ok(self.config.reloaded()?), apply);
         or(
-            or(or(tools, polling), or(renewals, trimming)),
+            or(or(tools, or(polling, reloading)), or(renewals, trimming)),
             monitor::serve(self.metrics.as_ref(), async || self.off_thread(crate::metrics::report).await),
         )
         .await

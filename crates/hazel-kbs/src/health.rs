@@ -16,7 +16,6 @@ use hazel_service::unix_time;
 use serde::{Deserialize, Serialize};
 
 use crate::event::Event;
-
 use crate::store::{MAX_RECORD_LEN, Table};
 use crate::{Kbs, StoreError};
 

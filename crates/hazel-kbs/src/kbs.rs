@@ -18,10 +18,10 @@ use parking_lot::Mutex;
 
 use crate::audit::{Actor, Audit};
 use crate::event::Event;
-use crate::store::{self, Claim, Claimant, MAX_CATALOG_LEN, Store, Table, Urgency};
+use crate::store::{Claim, Claimant, MAX_CATALOG_LEN, Store, Table, Urgency};
 use crate::vault::Vault;
 use crate::views::SentViews;
-use crate::{Config, LeaseStore, Leases, StoreError, witness};
+use crate::{Config, LeaseStore, Leases, StoreError, store, witness};
 
 /// How often a change is tried while other brokers get in its way.
 const ATTEMPTS: usize = 32;
@@ -43,7 +43,7 @@ pub struct Kbs {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) sent_views: SentViews,
     /// A reload changes it.
-    pub(crate) certificate_lifetime: Mutex<Duration>,
+    certificate_lifetime: Mutex<Duration>,
     pub(crate) refused: AtomicU64,
     pub(crate) started: Instant,
     refusals: RefusalLimit,
@@ -155,6 +155,11 @@ impl Kbs {
 
     pub(crate) fn certificate_lifetime(&self) -> Duration {
         *self.certificate_lifetime.lock()
+    }
+
+    /// Services hear of it with their next views, within seconds.
+    pub(crate) fn set_certificate_lifetime(&self, lifetime: Duration) {
+        *self.certificate_lifetime.lock() = lifetime;
     }
 
     /// The machine key for the store's own machine.

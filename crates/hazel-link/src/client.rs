@@ -7,7 +7,7 @@ use hazel_buf::{Buf, SharedBuf};
 use hazel_core::link::{AuthError, Body, Request, Sender, Signature};
 use hazel_core::{FlushMark, Inspect, IoError, Key, MAX_TRANSFER, Query, SECTOR_SIZE, Seal, SealedDevice};
 use hazel_nvmf::host::{self, Completion, IoQueue};
-use hazel_nvmf::{Command, Payload};
+use hazel_nvmf::{Command, Payload, Status};
 use zerocopy::IntoBytes;
 
 use crate::wire::{self, Round};
@@ -44,7 +44,10 @@ pub enum Broken {
     /// The connection failed.
     #[error(transparent)]
     Transport(#[from] host::Error),
-    /// Somebody is altering the traffic, or the server no longer knows the session.
+    /// A server cannot sign that it has no such session, so this may be a forgery, which ends the session all the same.
+    #[error("the server has ended the session")]
+    Ended,
+    /// Somebody is altering the traffic.
     #[error("a reply was refused: {0}")]
     Auth(#[from] AuthError),
 }
@@ -123,7 +126,13 @@ impl<T: Transport> Client<T> {
         let Completion { status, result, .. } = reply.completion;
         let body = if status.is_success() { body } else { Body::default() };
         let checked = self.sender.borrow().check_reply(&reply.command, status.bits(), body, result);
-        checked.map_err(|error| self.break_with(error))?;
+        checked.map_err(|error| {
+            self.break_with(if status == Status::COMMAND_SEQUENCE_ERROR {
+                Broken::Ended
+            } else {
+                error.into()
+            })
+        })?;
         if status.is_success() { Ok(()) } else { Err(wire::error_of(status, reply.first)) }
     }
 }

@@ -105,7 +105,7 @@ pub enum SessionRefusal {
     #[error("it has no such volume")]
     UnknownVolume = 2,
     /// Resending could undo that writer's changes.
-    #[error("another hazel-local has taken the volume over")]
+    #[error("another gateway has taken the volume over")]
     OtherWriter = 3,
     /// The server was restored to an older state, anchor and all.
     #[error("the volume is older than its last flush, so its disk was rolled back")]
@@ -117,10 +117,10 @@ pub enum SessionRefusal {
     #[error("a later connection has started a session for the volume")]
     Overtaken = 6,
     /// The gateway is revoked, fails a policy, or has no such attachment. The server's log says which.
-    #[error("hazel-kbs does not give this gateway the volume")]
+    #[error("the broker does not give this gateway the volume")]
     NotAllowed = 7,
     /// Trying again later may work.
-    #[error("it cannot ask hazel-kbs about this gateway, or about its own disk")]
+    #[error("it cannot ask the broker about this gateway, or about its own disk")]
     Unconfirmed = 8,
     /// The history that the writer knew has been given up. It may start afresh.
     #[error("its disk has been salvaged")]

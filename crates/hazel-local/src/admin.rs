@@ -16,8 +16,7 @@ use hazel_control::admin::{
 };
 use hazel_control::{Caller, Role, refuse};
 use hazel_core::{Inspect, IoError, SealedDevice};
-use hazel_service::Code;
-use hazel_service::OrLog;
+use hazel_service::{Code, OrLog};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
@@ -149,7 +148,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
             entries.iter().filter(|entry| entry.stop.is_requested()).map(|entry| entry.until(Entry::is_gone)),
         )
         .await;
-        Ok(Response::new(RefreshResponse { serves_any_host: self.config.allow_any_host }))
+        Ok(Response::new(RefreshResponse { serves_any_host: self.config().allow_any_host }))
     }
 
     async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenResponse> {
@@ -230,7 +229,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
             let (revision, keys) = self.watcher.broker().volume_keys(volume.id).await?;
             let secrets = entry.served().map_err(Status::failed_precondition)?.secrets.clone();
             if revision != key_revision || !secrets.is_some_and(|secrets| secrets.has(&keys)) {
-                return Err(Status::unavailable("this gateway has other keys than hazel-kbs"));
+                return Err(Status::unavailable("this gateway has other keys than the broker"));
             }
         }
         self.on_worker(&entry, async move |handle| handle.reseal(offset).await).await.map(Response::new)

@@ -13,8 +13,7 @@ use hazel_control::BrokerError;
 use hazel_core::{Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys};
 use hazel_link::{Hosts, VolumeFacts};
 use hazel_nvmf::target::{Namespace, Presentation};
-use hazel_service::OrLog;
-use hazel_service::{BootId, Causes, Failure, WorkerClock};
+use hazel_service::{BootId, Causes, Failure, OrLog, WorkerClock};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
@@ -75,7 +74,10 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                     if self.has_announced.get() && !volume.importing {
                         hazel_service::announce(self.volumes.ready_message(&entry));
                     }
-                    let reporting = served.common.findings.deliver(self.volumes.watcher.broker(), volume.id);
+                    let reporting = or(
+                        served.common.findings.deliver(self.volumes.watcher.broker(), volume.id),
+                        served.common.usage.keep_current(async || self.volumes.usage(&served).await),
+                    );
                     or(
                         reporting,
                         self.follow(&entry, &served, volume.size, key_revision, volume.settings.strict),
@@ -185,7 +187,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         let [a, b, c, d, ..] = BootId::current()?.0;
         let hosts = || Hosts {
             boot: u32::from_le_bytes([a, b, c, d]),
-            are_local: self.volumes.config.serves_only_this_machine(),
+            are_local: self.volumes.config().serves_only_this_machine(),
             accept_loss: entry.volume.borrow().settings.strict
                 || settings.read_only
                 || entry.accepts_loss.load(Ordering::SeqCst),
@@ -217,7 +219,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             *key_revision = revision;
         }
 
-        let (time_limit, ciphers) = (self.volumes.config.time_limit(), self.ciphers.clone());
+        let (time_limit, ciphers) = (self.volumes.config().time_limit(), self.ciphers.clone());
         let common = Arc::new(SharedState::new(volume.name.clone(), entry.attachment.shared));
         common.configure(&entry.volume.borrow());
         let (parts, keys, shared): (Vec<_>, _, _) =
@@ -311,7 +313,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                 secrets.hold_back(
                     !own.generations().iter().any(|key| key.0 == current && keys.generations().contains(key)),
                 );
-                return Err(Failure::new("hazel-kbs has older keys than this gateway"));
+                return Err(Failure::new("the broker has older keys than this gateway"));
             }
             secrets.replace(Some(keys));
             *held = revision;
@@ -336,9 +338,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         if volume.size <= *size {
             return Ok(());
         }
-        let stack = served.stack.clone();
-        let usage = self.volumes.workers[0].spawn(async move || stack.get().ask::<Usage>(Query::Usage).await);
-        if usage.await??.sectors.get() < volume.sectors_per_device() {
+        if self.volumes.usage(served).await?.sectors.get() < volume.sectors_per_device() {
             return Err(Failure::new("its disks have not made room yet"));
         }
         entry.subsystem.lock().as_ref().map(|subsystem| subsystem.grow(volume.sectors())).transpose()?;
@@ -390,6 +390,12 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
 }
 
 impl<D: hazel_core::SealedDevice + Inspect + 'static> Volumes<D> {
+    /// What its disks say of it.
+    pub(crate) async fn usage(&self, served: &Served<D>) -> Result<Usage, Failure> {
+        let stack = served.stack.clone();
+        Ok(self.workers[0].spawn(async move || stack.get().ask(Query::Usage).await).await??)
+    }
+
     /// Whether a flush has succeeded.
     pub(crate) async fn flush(&self, served: &Served<D>) -> bool {
         let stack = served.stack.clone();

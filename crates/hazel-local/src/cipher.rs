@@ -70,7 +70,11 @@ impl Ciphers {
                 let advice = "cannot serve with cipher = \"doca\" (\"auto\" would use the CPU instead)";
                 return Err(Failure::new(cause).context(advice));
             }
-            Err(cause) if cause.is_absence() => tracing::info!(%cipher, "sealing on the CPU, since {cause}"),
+            Err(cause @ hazel_doca::Error::NoDevice { .. }) => {
+                tracing::info!(%cipher, "sealing on the CPU, since {cause}")
+            }
+            // Most machines have no DOCA, and their users need not hear of it.
+            Err(cause) if cause.is_absence() => tracing::debug!(%cipher, "sealing on the CPU, since {cause}"),
             Err(cause) => tracing::warn!(%cipher, "sealing on the CPU, since {cause}"),
         }
         Ok(Self::Cpu(cipher))

@@ -48,11 +48,11 @@ impl Undisturbed {
 
     /// Whether that still holds.
     pub(crate) fn check(&self) -> Result<(), Status> {
-        match self.common.visit.load(Ordering::SeqCst) == self.visit {
-            true => Ok(()),
-            false => Err(Status::failed_precondition(
-                "a host has used the volume meanwhile, or it was served anew",
-            )),
+        // Each host counts on from a number that is drawn anew whenever the volume is served.
+        match self.common.visit.load(Ordering::SeqCst).wrapping_sub(self.visit) {
+            0 => Ok(()),
+            1..0x1_0000_0000 => Err(Status::failed_precondition("a host has used the volume meanwhile")),
+            _ => Err(Status::failed_precondition("the gateway has stopped and started the volume meanwhile")),
         }
     }
 }
@@ -109,7 +109,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         if !volume.importing {
             return Err(Status::failed_precondition("the volume was not made for an import"));
         }
-        self.on_worker(&entry, async move |tenant| tenant.import(request, volume.sectors()).await).await?;
+        self.on_worker(&entry, async move |handle| handle.import(request, volume.sectors()).await).await?;
         // A volume that was served anew may have lost earlier steps, which were not flushed.
         Undisturbed::since(&entry, visit).map(|_| ImportResponse {})
     }

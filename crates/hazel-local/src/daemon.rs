@@ -1,5 +1,6 @@
 //! The gateway as a daemon of its own.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,6 @@ use hazel_catalog::Volume;
 use hazel_control::{Broker, CatalogWatcher, Identity, Role};
 use hazel_core::random_bytes;
 use hazel_link::{Hosts, VolumeFacts, WriterName};
-
 use hazel_rt::Worker;
 use hazel_service::{Failure, Shutdown, WorkerClock};
 
@@ -20,8 +20,9 @@ use crate::{Config, Connected, Connector, Ports, Problem, ResendBudget, Resendin
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Waits for the other two services, prints `ready`, and serves until `shutdown`. It needs a tokio runtime.
-pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
+/// Waits for the other two services, prints `ready`, and serves until `shutdown`. `file` is where its settings are
+/// from. It needs a tokio runtime.
+pub async fn run(config: &Config, file: &Path, shutdown: &Shutdown) -> Result<(), Failure> {
     if let Some(remote) = &config.remote {
         remote.check_transport().map_err(Failure::usage)?;
         transport_of(remote)
@@ -43,7 +44,11 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
         ))),
         files: LogFiles::new(&config.resend_dir, watcher.identity().machine_key()),
     };
-    or(network.files.tidy(&watcher), crate::serve(config, watcher.clone(), ports, &network, shutdown)).await
+    or(
+        network.files.tidy(&watcher),
+        crate::serve(config, || Ok(Config::load(file)?), watcher.clone(), ports, &network, shutdown),
+    )
+    .await
 }
 
 struct Network<'a> {

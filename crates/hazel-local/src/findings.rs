@@ -5,8 +5,7 @@ use std::time::Duration;
 use hazel_control::admin::ScrubResponse;
 use hazel_control::{Broker, DamageReport, Finding};
 use hazel_core::VolumeId;
-use hazel_service::RateLimit;
-use hazel_service::unix_time;
+use hazel_service::{RateLimit, unix_time};
 use tokio::sync::watch;
 
 /// A host that keeps reading a damaged sector costs the broker one call in this time.

@@ -11,8 +11,7 @@ use hazel_control::{CatalogWatcher, monitor};
 use hazel_core::{Inspect, SealedDevice};
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Limits, Target};
-use hazel_service::OrLog;
-use hazel_service::{Failure, Shutdown, VmGeneration, announce};
+use hazel_service::{Failure, OrLog, Shutdown, VmGeneration, announce};
 use tokio::time::timeout;
 
 use crate::attachment::{AttachmentRunner, DRAIN_TIME, FLUSH_TIME, SAVE_TIME};
@@ -27,9 +26,11 @@ const STRAGGLER_TIME: Duration = Duration::from_secs(3);
 /// Linux opens one for each of its processors, and one more, to each volume.
 const MAX_CONNECTIONS: usize = 1 << 15;
 
-/// Waits for the other services, prints `ready`, and serves until `shutdown`. It needs a tokio runtime.
+/// Waits for the other services, prints `ready`, and serves until `shutdown`. On SIGHUP, it has `load_config` read its
+/// settings again. It needs a tokio runtime.
 pub async fn serve<C: Connector>(
     config: &Config,
+    load_config: impl Fn() -> Result<Config, Failure>,
     watcher: Arc<CatalogWatcher>,
     Ports { listeners, nbd, control, metrics, workers }: Ports,
     connector: &C,
@@ -38,7 +39,7 @@ pub async fn serve<C: Connector>(
     let (arrivals, mut arrived) = tokio::sync::mpsc::unbounded_channel();
     let users = crate::users::check(config)?;
     let volumes = Arc::new(Volumes {
-        config: config.clone(),
+        config: Arc::new(config.clone()).into(),
         watcher: watcher.clone(),
         target: Target::new(
             Limits {
@@ -126,7 +127,9 @@ pub async fn serve<C: Connector>(
     let answering =
         or(answer(config.admin_socket().map(ApiListener::Socket)), answer(control.map(ApiListener::Port)));
     let reporting = monitor::serve(metrics.as_ref(), async || volumes.report().await);
-    let outcome = or(watching, or(or(answering, reporting), serving)).await;
+    let reloading =
+        hazel_service::reload_on_hangup("gateway", load_config, async |wanted| volumes.reload(wanted));
+    let outcome = or(or(watching, reloading), or(or(answering, reporting), serving)).await;
 
     timeout(DRAIN_TIME, zip(volumes.target.shutdown(), volumes.nbd.shutdown()))
         .await
@@ -174,8 +177,14 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
                 .map(|cause| format!("warning: volume {:?} is not served: {cause}", entry.volume().name)),
         );
     }
-    lines.extend(volumes.config.plaintext_problem().map(|problem| format!("warning: {problem}")));
-    lines.push(format!("note: this gateway's attestation: {}", volumes.watcher.identity().attestation()));
+    lines.extend(volumes.config().plaintext_problem().map(|problem| format!("warning: {problem}")));
+    lines.extend(
+        volumes
+            .watcher
+            .identity()
+            .hardware_evidence()
+            .map(|kind| format!("note: this gateway's attestation: {kind}")),
+    );
     announce(lines.join("\n"));
     Ok(())
 }

@@ -7,10 +7,11 @@ use std::time::Instant;
 
 use hazel_buf::Buf;
 use hazel_catalog::{Name, Volume};
-use hazel_control::admin::RefusedRead;
-use hazel_control::admin::ScrubResponse;
-use hazel_core::{Asker, BlockDevice, FailFast, IoError, SECTOR_SIZE, SealedDevice, random_bytes};
-use hazel_core::{Inspect, Query, Usage};
+use hazel_control::admin::{RefusedRead, ScrubResponse};
+use hazel_core::{
+    Asker, BlockDevice, Cipher, Clock, FailFast, Inspect, IoError, Query, SECTOR_SIZE, SealedDevice, Usage,
+    random_bytes,
+};
 use hazel_rt::serve::{Rates, Throttle, Turn};
 use hazel_service::{RateLimit, Shutdown};
 use parking_lot::Mutex;
@@ -18,9 +19,9 @@ use parking_lot::Mutex;
 use crate::Sealing;
 use crate::asked::Asked;
 use crate::findings::{Findings, damage_now};
+use crate::listed_usage::ListedUsage;
 use crate::meter::{Meter, Operation};
 use crate::patch::ChangeLocks;
-use hazel_core::{Cipher, Clock};
 
 static DAMAGE: RateLimit = RateLimit::new();
 static FAILURES: RateLimit = RateLimit::new();
@@ -45,6 +46,7 @@ pub struct SharedState {
     /// How many reads were refused, and the last one.
     pub(crate) refusals: Mutex<(u64, Option<RefusedRead>)>,
     pub(crate) findings: Findings,
+    pub(crate) usage: ListedUsage,
     pub(crate) failures: AtomicU64,
     /// Changes whenever a host opens a queue.
     pub(crate) visit: AtomicU64,
@@ -58,6 +60,7 @@ impl SharedState {
     /// That of a volume with no limits, which is not strict.
     pub fn new(name: Name, is_shared: bool) -> Self {
         Self {
+            usage: ListedUsage::new(&name),
             name,
             is_shared,
             is_strict: false.into(),
@@ -85,6 +88,7 @@ impl SharedState {
 
     pub(crate) fn note_visit(&self) {
         self.visit.fetch_add(1, Ordering::SeqCst);
+        self.usage.note_change();
     }
 }
 

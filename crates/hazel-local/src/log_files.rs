@@ -6,8 +6,7 @@ use std::{fs, io};
 
 use hazel_control::{CatalogWatcher, Envelope, IdentityConfig};
 use hazel_core::{DeviceId, Key, VolumeId};
-use hazel_service::OrLog;
-use hazel_service::{Failure, files};
+use hazel_service::{Failure, OrLog, files};
 
 use crate::{LogStorage, Saved};
 

@@ -21,7 +21,7 @@ fn main() -> ExitCode {
         let config = Config::load(&file)?;
         hazel_service::harden()?;
         hazel_service::create_files_for_owner_of(&config.identity.key)?;
-        hazel_local::run(&config, &shutdown)
+        hazel_local::run(&config, &file, &shutdown)
             .await
             .map_err(|failure| hazel_service::config::trace(failure, &[file]))
     })

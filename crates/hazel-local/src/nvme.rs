@@ -46,6 +46,10 @@ impl<D: SealedDevice + Inspect + 'static> BlockService for NvmeService<D> {
         self.1.is_stalled.load(SeqCst)
     }
 
+    fn listing(&self) -> Arc<hazel_nvmf::target::Listing> {
+        self.1.usage.listing.clone()
+    }
+
     fn throttle(&self) -> Arc<Throttle> {
         self.1.throttle.clone()
     }
@@ -60,6 +64,7 @@ impl<D> Asker for NvmeQueue<D> {
 impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
     /// Its host may have come in place of an NBD connection that is half dead.
     fn note_change(&self) {
+        self.handle.common.usage.note_change();
         if self.newcomer.take().is_some_and(|newcomer| newcomer.note_change() > 0) {
             tracing::warn!(volume = ?self.handle.common.name, "closed an NBD connection, since a newer NVMe one has written");
         }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use hazel_buf::Buf;
 use hazel_control::admin::ResealResponse;
 use hazel_core::{
-    BlockDevice, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealState, SealedDevice, SetReport,
+    BlockDevice, Cipher, Clock, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealState,
+    SealedDevice, SetReport,
 };
 
 use crate::Sealing;
 use crate::handle::VolumeHandle;
-use hazel_core::{Cipher, Clock};
 
 const SETS_PER_STEP: usize = 8;
 const SECTOR: u64 = SECTOR_SIZE as u64;

@@ -9,10 +9,9 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Asker, BlockDevice, Cipher, Clock, Damage, FailFast, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
-    SECTOR_SIZE, Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
+    Asker, BlockDevice, Cipher, Clock, Damage, FailFast, Inspect, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
+    Query, SECTOR_SIZE, Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
 };
-use hazel_core::{Inspect, Query};
 use parking_lot::Mutex;
 use zerocopy::FromZeros;
 

@@ -9,7 +9,7 @@ use futures_lite::future::zip;
 use futures_util::future::join_all;
 use hazel_control::admin::{GatewayStatus, VolumeStatus};
 use hazel_control::{Heartbeat, VolumeHealth};
-use hazel_core::{Inspect, Layout, Query, SECTOR_SIZE, SealedDevice, Usage};
+use hazel_core::{Inspect, Layout, SECTOR_SIZE, SealedDevice};
 use tokio::time::timeout;
 
 use crate::Problem;
@@ -67,17 +67,15 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         if is_brief || status.problem.is_some() {
             return status;
         }
-        let stack = served.stack.clone();
-        let usage = self.workers[0].spawn(async move || stack.get().ask::<Usage>(Query::Usage).await);
-        match timeout(PROBE_TIME, usage).await {
-            Ok(Ok(Ok(usage))) => {
+        match timeout(PROBE_TIME, self.usage(&served)).await {
+            Ok(Ok(usage)) => {
                 status.allocated = volume.size.min(usage.allocated.get().saturating_mul(SECTOR_SIZE as u64));
                 (status.salvages, status.last_salvage) = (usage.salvages.get(), usage.salvaged_at.get());
                 (status.fast_reads, status.slow_reads) = (usage.fast_reads.get(), usage.slow_reads.get());
                 status.layout = Layout::from_code(usage.layout).map(|it| it.to_string()).unwrap_or_default();
             }
-            Ok(Ok(Err(error))) => status.problem = Some(error.to_string()),
-            Ok(Err(gone)) => status.problem = Some(gone.to_string()),
+
+            Ok(Err(failure)) => status.problem = Some(failure.to_string()),
             Err(_) => {
                 status.problem =
                     Some(served.problem().map_or("its server does not answer".into(), |it| it.to_string()))

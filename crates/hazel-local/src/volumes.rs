@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use hazel_catalog::View;
-use hazel_catalog::{Attachment, Settings, Volume};
+use hazel_catalog::{Attachment, Settings, View, Volume};
 use hazel_control::CatalogWatcher;
 use hazel_control::admin::Portal;
 use hazel_core::{Inspect, SealedDevice, VolumeId};
@@ -43,7 +42,7 @@ impl<D> Served<D> {
     pub(crate) fn problem(&self) -> Option<Problem> {
         let is_held_back = self.secrets.as_ref().is_some_and(|secrets| secrets.is_held_back());
         let held_back = is_held_back
-            .then(|| Problem::Waiting("its writes wait until hazel-kbs has their key again".into()));
+            .then(|| Problem::Waiting("its writes wait until the broker has their key again".into()));
         self.links.lock().iter().filter_map(|link| (link.problem)()).chain(held_back).max()
     }
 
@@ -154,7 +153,8 @@ impl<D> Entry<D> {
 }
 
 pub(crate) struct Volumes<D> {
-    pub(crate) config: Config,
+    /// As they were last reloaded.
+    pub(crate) config: Mutex<Arc<Config>>,
     pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) target: Target,
     pub(crate) nbd: NbdFrontEnd<D>,
@@ -169,6 +169,10 @@ pub(crate) struct Volumes<D> {
 }
 
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.config.lock().clone()
+    }
+
     /// Oldest first.
     pub(crate) fn all(&self) -> Vec<Arc<Entry<D>>> {
         let (view, mut entries) = (self.watcher.view().unwrap_or_default(), self.entries.lock().clone());
@@ -209,7 +213,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                     entry.volume.send_replace(volume.clone());
                     entry.served().iter().for_each(|served| served.common.configure(volume));
                     entry.note_sharers(volume);
-                    export::access(&self.config, volume, entry.is_at_home, view.is_suspended)
+                    export::access(&self.config(), volume, entry.is_at_home, view.is_suspended)
                 }
                 None => {
                     entry.stop.request();
@@ -225,11 +229,11 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             if entries.contains_key(&id) || volume.known_as.is_some() && entries.values().any(has_its_nqn) {
                 continue;
             }
-            let is_at_home = self.config.tenant.as_ref() == Some(&volume.tenant);
+            let is_at_home = self.config().tenant.as_ref() == Some(&volume.tenant);
             // Until it is served, a host is told "busy" and tries again, instead of "unknown", on which it gives up.
             let subsystem = self.target.add_subsystem(
                 export::nqn(volume),
-                export::access(&self.config, volume, is_at_home, view.is_suspended),
+                export::access(&self.config(), volume, is_at_home, view.is_suspended),
             );
             let entry = Arc::new(Entry {
                 attachment: attachment.clone(),
@@ -256,9 +260,9 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     ) -> (Vec<Portal>, Vec<String>) {
         let (volume, endpoints) = (entry.volume(), self.endpoints.get().map_or(&[][..], Vec::as_slice));
         let mut notes = export::notes(
-            &self.config,
+            &self.config(),
             &volume,
-            &export::access(&self.config, &volume, entry.is_at_home, false),
+            &export::access(&self.config(), &volume, entry.is_at_home, false),
             endpoints,
         );
         if !entry.is_at_home {
@@ -269,7 +273,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         if entry.served().is_ok_and(|served| served.is_on_nbd) {
             notes.extend(self.nbd.describe(&volume, reader));
         }
-        (crate::portal::portals(endpoints, reader, self.config.allows_plaintext(entry.is_at_home)), notes)
+        (crate::portal::portals(endpoints, reader, self.config().allows_plaintext(entry.is_at_home)), notes)
     }
 
     pub(crate) fn ready_message(&self, entry: &Entry<D>) -> String {

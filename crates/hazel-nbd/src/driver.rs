@@ -143,7 +143,7 @@ async fn negotiate<E>(
                 }
             };
             send(channel, &mut output).await?;
-            match (conclusion, &server.tls) {
+            match (conclusion, &server.tls.as_ref().map(|tls| tls.lock().clone())) {
                 (Some(Conclusion::Chose(_, terms)), _) => {
                     return Ok(Some(Choice { export, terms, early_bytes: input.to_vec() }));
                 }

@@ -7,18 +7,15 @@ use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use hazel_rt::RateLimit;
-use hazel_rt::WorkerHandle;
 use hazel_rt::net::{self, Stream};
-use hazel_rt::serve::{Acceptor, Pool, Seat};
-use hazel_rt::serve::{Diagnostics, UserCheck};
-use parking_lot::RwLock;
+use hazel_rt::serve::{Acceptor, Diagnostics, NoSeat, Pool, Seat, UserCheck};
+use hazel_rt::{RateLimit, WorkerHandle};
+use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
 
 use crate::handshake::Listing;
 use crate::offered::Offered;
 use crate::wire::MAX_STRING;
-
 use crate::{BLOCK_SIZE, Export, Fence, Limits, driver};
 
 /// Why a server refused a change to its configuration.
@@ -52,7 +49,7 @@ pub struct Server<E>(Arc<Shared<E>>);
 
 pub(crate) struct Shared<E> {
     pub(crate) limits: Limits,
-    pub(crate) tls: Option<Arc<ServerConfig>>,
+    pub(crate) tls: Option<Mutex<Arc<ServerConfig>>>,
     pub(crate) exports: RwLock<Vec<Listing<Arc<Offered<E>>>>>,
     pool: Arc<Pool>,
     /// Only once it listens on TCP.
@@ -101,7 +98,7 @@ impl<E: Export> Server<E> {
             exports: RwLock::default(),
             refusals: RateLimit::default(),
             limits,
-            tls,
+            tls: tls.map(Mutex::new),
         })))
     }
 
@@ -132,6 +129,13 @@ impl<E: Export> Server<E> {
             export: Offered::new(export, self.0.pool.share()),
         });
         Ok(())
+    }
+
+    /// Has later handshakes use this configuration. A server that was made without TLS stays so.
+    pub fn replace_tls(&self, config: Arc<ServerConfig>) {
+        if let Some(tls) = &self.0.tls {
+            *tls.lock() = config;
+        }
     }
 
     /// Makes this export, and no other, answer to the empty name too. Once it is removed none does, not even a
@@ -240,15 +244,12 @@ fn position<E>(exports: &[Listing<E>], name: &str) -> Result<usize, ServerError>
 fn deal<E: Export>(
     server: &Arc<Shared<E>>,
     peer: Peer,
-    seat: Option<Seat<'_>>,
+    seat: Result<Seat<'_>, NoSeat>,
     adopt: impl FnOnce() -> io::Result<Stream> + Send + 'static,
 ) {
-    let Some(seat) = seat else {
-        let limit = server.limits.connections;
-        return server.warn(
-            peer,
-            format_args!("refused an NBD connection: {limit} are open already, or descriptors are short"),
-        );
+    let seat = match seat {
+        Ok(seat) => seat,
+        Err(cause) => return server.warn(peer, format_args!("refused an NBD connection: {cause}")),
     };
     let (server, number) = (server.clone(), server.accepted.fetch_add(1, Ordering::SeqCst));
     seat.spawn(move || async move {

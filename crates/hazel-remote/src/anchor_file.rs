@@ -409,6 +409,13 @@ impl Anchor for AnchorFile {
     }
 }
 
+impl AnchorFile {
+    /// Whether the broker has taken note of it since it was opened.
+    pub(crate) fn is_witnessed(&self) -> bool {
+        self.run().is_some()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

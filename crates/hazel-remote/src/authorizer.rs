@@ -118,7 +118,7 @@ impl Authorizer {
                 // Whoever the permits lack may have been let in since they were saved.
                 let saved = self.permits.at_start.as_ref().ok_or(SessionRefusal::Unconfirmed)?;
                 return self.check(saved, peer, hello).cloned().map_err(|cause| {
-                    not_allowed(format!("when hazel-kbs was last heard, {cause}"));
+                    not_allowed(format!("when the broker was last heard, {cause}"));
                     SessionRefusal::Unconfirmed
                 });
             }

@@ -114,6 +114,11 @@ impl Config {
         self.admin_socket.as_ref()
     }
 
+    /// What their file has now.
+    pub(crate) fn reloaded(&self) -> Result<Self, ConfigError> {
+        self.file.as_deref().map_or_else(|| Ok(self.clone()), Self::load)
+    }
+
     /// These settings, with the first disk where their file has it now. `hazelctl disk online` changes that.
     pub(crate) fn with_current_disk(&self) -> Result<Self, ConfigError> {
         let current = self.file.as_deref().filter(|file| file.exists()).map(Self::load).transpose()?;

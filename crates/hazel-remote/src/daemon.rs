@@ -7,8 +7,7 @@ use hazel_control::{Broker, CatalogWatcher, Identity, Role};
 use hazel_link::{QUEUES_PER_THREAD, SESSION_DEPTH, SHARED_QUEUE_DEPTH};
 use hazel_nvmf::target::{Limits, Listener, Target};
 use hazel_nvmf::{Endpoint, Transport};
-use hazel_service::OrLog;
-use hazel_service::{Failure, Shutdown, WorkerCount};
+use hazel_service::{Failure, OrLog, Shutdown, WorkerCount};
 
 use crate::link_service::Link;
 use crate::{Config, DiskPool};
@@ -42,9 +41,12 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     let link = Arc::new(Link { target, watcher: watcher.clone() });
     let serve = async |pool: &Arc<DiskPool>| {
         let address = Endpoint { transport, address: link.target.listen(listener)? };
-        let (count, attestation) = (pool.tasks().len(), watcher.identity().attestation());
+        let (count, attestation) = (
+            pool.tasks().len(),
+            watcher.identity().hardware_evidence().map(|kind| format!(", {kind}")).unwrap_or_default(),
+        );
         hazel_service::announce(format_args!(
-            "ready: hazel-remote has {count} disk(s) on {address}, {attestation}"
+            "ready: the server has {count} disk(s) on {address}{attestation}"
         ));
         shutdown.requested().await;
         tokio::time::timeout(DRAIN_TIME, link.target.shutdown())

@@ -6,27 +6,23 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_catalog::Reservation;
-use hazel_catalog::{Change, View, Volume};
+use hazel_catalog::{Change, Reservation, View, Volume};
 use hazel_control::{BrokerError, CatalogWatcher, Fingerprint, Identity};
-use hazel_core::SECTOR_SIZE;
-use hazel_core::{DeviceId, Inspect, IoError, SealedDevice, VolumeId};
+use hazel_core::{DeviceId, Inspect, IoError, SECTOR_SIZE, SealedDevice, VolumeId};
 use hazel_link::{Hello, SessionRefusal, Welcome};
-use hazel_rt::WorkerGone;
-use hazel_rt::WorkerHandle;
-use hazel_service::OrLog;
-use hazel_service::{Failure, RateLimit, Shutdown, WorkerClock};
+use hazel_rt::{WorkerGone, WorkerHandle};
+use hazel_service::{Failure, OrLog, RateLimit, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
 use parking_lot::Mutex;
 
-use crate::anchor_file::{self, AnchorFile};
+use crate::anchor_file::AnchorFile;
 use crate::disk_file::{DiskFile, Opened};
 use crate::disk_paths::WAY_BACK;
 use crate::file_identity::FileIdentity;
-use crate::labeller::{LabelError, Labeller};
+use crate::labeller::{LabelError, LabelledDisk, Labeller};
 use crate::search::WAY_ONLINE;
 use crate::witness::{WitnessWait, Witnessed};
-use crate::{Direct, DirectSession, DiskPaths, Sessions, Supervisor};
+use crate::{Direct, DirectSession, DiskPaths, Sessions, Supervisor, anchor_file};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -103,7 +99,11 @@ impl Device {
     }
 
     pub(crate) fn is_witnessed(&self) -> bool {
-        self.anchor.run().is_some()
+        self.anchor.is_witnessed()
+    }
+
+    fn labelled(&self) -> LabelledDisk<'_> {
+        LabelledDisk { id: self.id, supervisor: &self.supervisor, anchor: &self.anchor }
     }
 
     pub(crate) fn witness_wait(&self, volume: &Volume) -> Option<WitnessWait> {
@@ -116,7 +116,9 @@ impl Device {
     /// Brings the label and the catalog into line, and returns volumes that are sure to be in both.
     async fn relabel(self: &Arc<Self>) -> Result<BTreeSet<VolumeId>, LabelError> {
         let device = self.clone();
-        let update = self.worker.spawn(async move || device.labeller.update(&device, &device.watcher).await);
+        let update = self
+            .worker
+            .spawn(async move || device.labeller.update(&device.labelled(), &device.watcher).await);
         let outcome = update.await.unwrap_or(Err(IoError::Unavailable.into()));
         if let Err(error @ LabelError::Disk(IoError::NoSpace | IoError::WriteFailed | IoError::OutOfRange)) =
             &outcome
@@ -131,7 +133,7 @@ impl Device {
     pub(crate) async fn prepare(self: &Arc<Self>, volume: &Volume) -> Result<(), SessionRefusal> {
         let stored = self.supervisor.store().and_then(|store| store.volume(volume.id)).map(|it| it.spec());
         if stored.is_some_and(|stored| stored.sectors >= volume.sectors_per_device())
-            && self.labeller.is_known_to_broker(self, &self.watcher).await
+            && self.labeller.is_known_to_broker(&self.labelled(), &self.watcher).await
         {
             return Ok(());
         }

@@ -7,8 +7,7 @@ use futures_lite::future::or;
 use hazel_control::CatalogWatcher;
 use hazel_core::DeviceId;
 use hazel_rt::{WorkerHandle, timeout};
-use hazel_service::OrLog;
-use hazel_service::{BootId, Failure, Shutdown, WorkerClock};
+use hazel_service::{BootId, Failure, OrLog, Shutdown, WorkerClock};
 use hazel_store::{Anchor, AnchorSummary, Budgets, LastRun, OpenError, Store};
 use tokio::sync::{Notify, watch};
 
@@ -217,7 +216,7 @@ impl DiskTask {
         let witness = Witness { broker: watcher.broker(), device: id, anchor: &anchor };
         let silence = async {
             or(self.stop.requested(), hazel_rt::sleep(WITNESS_TIME)).await;
-            Ok(Err("hazel-kbs does not answer".into()))
+            Ok(Err("the broker does not answer".into()))
         };
         let unwitnessed =
             or(witness.start(), silence).await.map_err(|went_back| place.refuse(went_back))?.err();

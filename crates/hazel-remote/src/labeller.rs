@@ -12,7 +12,9 @@ use hazel_control::{BrokerError, CatalogWatcher, LabelCheck};
 use hazel_core::{IoError, VolumeId};
 use hazel_store::StoredLabel;
 
-use crate::device::Device;
+use crate::Supervisor;
+use crate::anchor_file::AnchorFile;
+use crate::disk_file::DiskFile;
 
 /// A catalog that keeps changing could otherwise hold the label's lock for ever.
 const ROUNDS: usize = 8;
@@ -22,6 +24,13 @@ pub(crate) struct Labeller {
     /// Held during an exchange with the broker. It has the head of the disk's label, unless that has to be read.
     head: tokio::sync::Mutex<Option<Vec<u8>>>,
     settled: parking_lot::Mutex<Settled>,
+}
+
+/// The parts of a disk that its label depends on.
+pub(crate) struct LabelledDisk<'a> {
+    pub(crate) id: hazel_core::DeviceId,
+    pub(crate) supervisor: &'a Supervisor<DiskFile, AnchorFile>,
+    pub(crate) anchor: &'a AnchorFile,
 }
 
 /// What the last exchange that went to its end has established.
@@ -57,7 +66,11 @@ fn ids(view: &View) -> impl Iterator<Item = VolumeId> {
 
 impl Labeller {
     /// Whether the broker's catalog has all that the label says. It does not wait for a new label, which may be large.
-    pub(crate) async fn is_known_to_broker(&self, device: &Device, watcher: &CatalogWatcher) -> bool {
+    pub(crate) async fn is_known_to_broker(
+        &self,
+        device: &LabelledDisk<'_>,
+        watcher: &CatalogWatcher,
+    ) -> bool {
         let Settled { head, revision } = self.settled.lock().clone();
         revision.is_some()
             && (revision == watcher.view().map(|view| view.revision)
@@ -67,7 +80,7 @@ impl Labeller {
     /// Has the broker learn from the label or replace it, and returns volumes that are now sure to be in it.
     pub(crate) async fn update(
         &self,
-        device: &Device,
+        device: &LabelledDisk<'_>,
         watcher: &CatalogWatcher,
     ) -> Result<BTreeSet<VolumeId>, LabelError> {
         let mut head = self.head.lock().await;
@@ -86,7 +99,7 @@ impl Labeller {
 
     async fn exchange(
         known_head: &mut Option<Vec<u8>>,
-        device: &Device,
+        device: &LabelledDisk<'_>,
         watcher: &CatalogWatcher,
     ) -> Result<(), LabelError> {
         let store = device.supervisor.store().ok_or(IoError::Unavailable)?;
@@ -96,7 +109,7 @@ impl Labeller {
                 Some(head) => Label { head, body: Vec::new() },
                 None => {
                     let StoredLabel { bytes, is_degraded } = store.label().await?;
-                    if is_degraded && !bytes.is_empty() && device.is_witnessed() {
+                    if is_degraded && !bytes.is_empty() && device.anchor.is_witnessed() {
                         store.set_label(&bytes).await?;
                     }
                     let label = decode(&bytes).unwrap_or_default();
@@ -110,7 +123,7 @@ impl Labeller {
                 LabelCheck::Current => return Ok(()),
                 LabelCheck::WantsBody | LabelCheck::Again => {}
                 // A copy that may be old is left as it is.
-                LabelCheck::Replace(_) if !device.is_witnessed() => break,
+                LabelCheck::Replace(_) if !device.anchor.is_witnessed() => break,
                 LabelCheck::Replace(label) => {
                     *known_head = None;
                     store.set_label(&encode(&label)?).await?;

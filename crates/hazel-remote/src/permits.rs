@@ -55,7 +55,7 @@ impl Permits {
             tracing::error!(%error, "cannot record in the anchor who may use the disk");
         }
         if let Err(error) = files::put(&self.path, &bytes, 0o600) {
-            tracing::warn!(%error, "after a restart, gateways will have to wait for hazel-kbs");
+            tracing::warn!(%error, "after a restart, gateways will have to wait for the broker");
         }
     }
 }

@@ -12,8 +12,9 @@ use hazel_control::{CatalogWatcher, Fingerprint, monitor};
 use hazel_core::DeviceId;
 use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_rt::Worker;
-use hazel_service::{BootId, Failure, Shutdown};
+use hazel_service::{Address, BootId, Failure, Shutdown};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::disk_task::{DiskTask, ServerContext, State};
 use crate::link_service::Link;
@@ -36,6 +37,8 @@ pub enum Unserved {
 /// The disks of a server, each on a thread of its own.
 pub struct DiskPool {
     config: Config,
+    /// The address that gateways are to dial, as it was last reloaded.
+    advertised: watch::Sender<Option<Address>>,
     pub(crate) context: Arc<ServerContext>,
     /// By their anchors.
     tasks: Mutex<BTreeMap<PathBuf, (Arc<DiskTask>, Worker)>>,
@@ -71,8 +74,12 @@ impl DiskPool {
             link,
             changed: Default::default(),
         };
-        let pool =
-            Arc::new(Self { config: config.clone(), context: context.into(), tasks: Mutex::default() });
+        let pool = Arc::new(Self {
+            config: config.clone(),
+            advertised: watch::Sender::new(config.advertise.clone()),
+            context: context.into(),
+            tasks: Mutex::default(),
+        });
         let serving = async {
             let stopped = async {
                 shutdown.requested().await;
@@ -96,7 +103,13 @@ impl DiskPool {
         };
         let reporting = monitor::serve(metrics.as_ref(), async || pool.report().await);
         let informing = or(watcher.send_heartbeats(async || pool.heartbeat().await), pool.advertise());
-        let outcome = or(serving, or(or(answering, reporting), or(watcher.follow(), informing))).await;
+        let reloading = hazel_service::reload_on_hangup(
+            "server",
+            || Ok(config.reloaded()?),
+            async |wanted| pool.reload(wanted).await,
+        );
+        let outcome =
+            or(or(serving, reloading), or(or(answering, reporting), or(watcher.follow(), informing))).await;
         pool.close(|_| true).await;
         outcome
     }
@@ -174,18 +187,28 @@ impl DiskPool {
         }
     }
 
+    /// Looks at its disks again, takes the address for gateways, and returns the settings in force.
+    async fn reload(&self, wanted: &Config) -> Result<Config, Failure> {
+        self.rescan().await?;
+        self.advertised.send_replace(wanted.advertise.clone());
+        let mut config = self.config.clone();
+        (config.disk, config.advertise) = (wanted.disk.clone(), wanted.advertise.clone());
+        Ok(config)
+    }
+
     async fn advertise<T>(&self) -> T {
-        let (watcher, address) = (&self.context.watcher, &self.config.advertise);
-        let mut views = watcher.subscribe();
+        let watcher = &self.context.watcher;
+        let (mut views, mut addresses) = (watcher.subscribe(), self.advertised.subscribe());
         loop {
+            let address = &addresses.borrow_and_update().clone();
             let view = views.current().unwrap_or_default();
             if view.machine(watcher.key()).is_some_and(|own| own.address != *address)
                 && let Err(error) =
                     watcher.broker().apply([Change::Advertise { address: address.clone() }]).await
             {
-                tracing::warn!(%error, "cannot tell hazel-kbs this server's address");
+                tracing::warn!(%error, "cannot tell the broker this server's address");
             }
-            views.next().await;
+            or(views.next(), hazel_service::changed(&mut addresses)).await;
         }
     }
 

@@ -37,7 +37,7 @@ pub struct NewDisk {
 pub struct Provisioned {
     undo: Option<NewDisk>,
     capacity: Option<u64>,
-    layout: String,
+    layout: Option<String>,
 }
 
 impl NewDisk {
@@ -87,7 +87,7 @@ impl NewDisk {
         if self.existing.is_none() {
             files::create(&self.path, &[], 0o600)?;
         }
-        let mut provisioned = Provisioned { undo: None, capacity: None, layout: String::new() };
+        let mut provisioned = Provisioned { undo: None, capacity: None, layout: None };
         let new = provisioned.undo.insert(self);
         let opened = match &mut new.existing {
             Some((opened, _)) => opened,
@@ -98,7 +98,8 @@ impl NewDisk {
         }
         let disk = opened.disk()?;
         let layout = if disk.has_metadata() { Layout::Inline } else { Layout::Plain };
-        provisioned.layout = format!("{layout}, since {}", opened.description);
+        provisioned.layout = (disk.is_device() || disk.has_metadata())
+            .then(|| format!("{layout}, since {}", opened.description));
         let anchor = AnchorFile::create(anchor, identity)?;
 
         let sectors = expected_bytes / SECTOR_SIZE as u64;
@@ -137,9 +138,9 @@ impl Provisioned {
         self.capacity
     }
 
-    /// Which layout it got and why, in one or more lines.
-    pub fn layout(&self) -> &str {
-        &self.layout
+    /// Which layout it got and why, in one or more lines. An ordinary file has no choice, so there is nothing to say.
+    pub fn layout(&self) -> Option<&str> {
+        self.layout.as_deref()
     }
 
     /// Keeps the disk, now that the rest of its deployment exists.

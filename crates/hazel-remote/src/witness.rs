@@ -54,7 +54,7 @@ impl WitnessWait {
 
 /// The broker has seen a later anchor.
 #[derive(Debug, thiserror::Error)]
-#[error("it was restored to an older copy, anchor and all: it is at {own}, but hazel-kbs has seen {seen}")]
+#[error("it was restored to an older copy, anchor and all: it is at {own}, but the broker has seen {seen}")]
 pub(crate) struct WentBack {
     own: AnchorMark,
     seen: AnchorMark,

@@ -23,7 +23,7 @@ static START_ABANDONED: AtomicBool = AtomicBool::new(false);
 /// Call it before any thread starts. It logs to standard error at the level in `HAZEL_LOG`, and makes
 /// a panic on any thread abort the process. SIGINT and SIGTERM trigger the [`Shutdown`], even while
 /// the runtime's thread is blocked, and a service that still runs 9 s later is ended with status 0.
-/// SIGHUP, SIGUSR1 and SIGUSR2 are only logged.
+/// SIGHUP [reloads](crate::reload_on_hangup) the settings, and SIGUSR1 and SIGUSR2 are only logged.
 /// The service may open as many files as the hard limit allows. Under systemd, its runtime feeds the watchdog.
 pub fn run_main(program: &str, service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> ExitCode {
     run_service(service).map_or_else(|failure| failure.report(program), |()| ExitCode::SUCCESS)
@@ -53,6 +53,7 @@ pub fn announce(line: impl Display) {
         tracing::debug!(%error, "cannot write to standard output");
     }
     if line.starts_with("ready") {
+        crate::held_ports::release(|_| true);
         systemd::ready();
     }
 }
@@ -100,7 +101,12 @@ fn watch_signals(shutdown: Shutdown) -> io::Result<()> {
         let signal = loop {
             match signals.wait().expect("sigwait fails only on an invalid signal") {
                 signal if stopping.contains(signal) => break signal,
-                signal => tracing::info!(%signal, "still serving; settings are read only at the start"),
+                signal => {
+                    tracing::info!(%signal, "still serving");
+                    if signal == Signal::SIGHUP {
+                        crate::reload::note_hangup();
+                    }
+                }
             }
         };
         SIGNALLED.store(true, Ordering::Relaxed);

@@ -19,7 +19,6 @@ static READY: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn ready() {
     if !READY.swap(true, Ordering::Relaxed) {
-        crate::held_ports::release(|_| true);
         notify("READY=1", None);
     }
 }

@@ -59,8 +59,11 @@ pub enum DiskMismatch {
     /// Its header is all zeroes.
     #[error("it is blank, but the anchor says that it holds data")]
     Blank,
+    /// Its first block does not even look like a header.
+    #[error("it has no Hazel header")]
+    NoHeader,
     /// Its header is not authentic.
-    #[error("its header is damaged, or it is not a Hazel disk")]
+    #[error("its header is damaged")]
     BadHeader,
     /// It belongs to another anchor.
     #[error("it is foreign: it claims to be device {found}, but the anchor is for {expected}")]

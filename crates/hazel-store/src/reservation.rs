@@ -2,12 +2,12 @@
 
 use hazel_core::{IoError, Layout, MAX_SECTORS, VolumeId};
 
-use crate::checkpoint::{self, Occasion};
+use crate::checkpoint::Occasion;
 use crate::format::geometry::{page_sectors, set_sectors};
 use crate::space::{Demand, Remedy, Space, growth};
 use crate::volume::VolumeState;
 use crate::write::admission;
-use crate::{Anchor, Disk, Store};
+use crate::{Anchor, Disk, Store, checkpoint};
 
 /// The most blocks that a volume's first `sectors` take: their data, their set sectors, and two mirrors of their leaf
 /// pages and of the index above those. A last set that is kept in place takes all its blocks.

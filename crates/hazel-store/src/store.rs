@@ -13,15 +13,15 @@ use crate::format::anchor::AnchorState;
 use crate::format::journal::Point;
 use crate::gatherer::Gatherer;
 use crate::journal::Journal;
-use crate::label::{self, LABEL};
+use crate::label::LABEL;
 use crate::map::Map;
 use crate::media::Media;
 use crate::space::Allocator;
-use crate::table::{self, Table};
+use crate::table::Table;
 use crate::write::{Groups, Runs};
 use crate::{
     Acknowledged, Anchor, Disk, Fault, Gather, LastRun, OpenError, Salvages, StoredLabel, Volume, VolumeSpec,
-    maintenance, recovery,
+    label, maintenance, recovery, table,
 };
 
 /// How much memory and background work a store may use. Its leaf pages and its free map come on top.

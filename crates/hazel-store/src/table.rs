@@ -7,16 +7,14 @@ use std::sync::atomic::{AtomicI64, AtomicU32};
 use hazel_core::{Access, IoError, Layout, MAX_SECTORS, VolumeId};
 use parking_lot::RwLock;
 
-use crate::checkpoint::{self, Occasion};
+use crate::checkpoint::Occasion;
 use crate::format::tree::{MAX_VOLUMES, TABLE_ROWS, VolumeEntry};
 use crate::label::LABEL;
-use crate::reservation;
-use crate::space::UnusedReservations;
-use crate::space::{Allocator, Demand};
+use crate::space::{Allocator, Demand, UnusedReservations};
 use crate::volume::VolumeState;
 use crate::volume::deallocate::deallocate;
 use crate::write::admission;
-use crate::{Anchor, Disk, Fault, Store, VolumeSpec};
+use crate::{Anchor, Disk, Fault, Store, VolumeSpec, checkpoint, reservation};
 
 pub(crate) struct Table {
     /// In order of their numbers.

@@ -49,9 +49,13 @@ impl Role {
     }
 }
 
+/// As in `hazel-local` and in files, or with `{:#}` as in prose.
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            Self::Kbs if f.alternate() => "broker",
+            Self::Local if f.alternate() => "gateway",
+            Self::Remote if f.alternate() => "server",
             Self::Kbs => "kbs",
             Self::Local => "local",
             Self::Remote => "remote",

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use hazel_catalog::{Name, Volume};
 use hazel_client::{AttachOptions, Attached, DetachOptions, Detached, Endpoint};
+use hazel_deploy::Target;
+use hazel_deploy::parse::daemon_address;
 use hazel_local::HostName;
 use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
@@ -12,11 +14,9 @@ use hazel_service::{Address, Failure};
 use serde::Serialize;
 
 use crate::handover::{Handover, HostGrant, Instructions, OWN_HOST_NAME};
-use crate::host::{self, SecretOptions};
-use crate::output::{self, say};
-use crate::report;
-use hazel_deploy::Target;
-use hazel_deploy::parse::daemon_address;
+use crate::host::SecretOptions;
+use crate::output::say;
+use crate::{host, output, report};
 
 #[derive(Args)]
 pub(crate) struct Attach {
@@ -162,7 +162,7 @@ impl Detach {
         say(if flushed {
             "all its writes are durable, and its keys are erased there"
         } else {
-            "warning: writes that were not flushed may be lost; the gateway erases the keys once it reaches hazel-kbs"
+            "warning: writes that were not flushed may be lost; the gateway erases the keys once it reaches the broker"
         });
         Ok(())
     }

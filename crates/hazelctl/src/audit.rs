@@ -3,12 +3,12 @@
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
 
 use hazel_control::{Broker, Role};
+use hazel_deploy::Target;
 use hazel_service::Failure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::report;
-use hazel_deploy::Target;
 
 const MAX_LINE_LEN: u64 = 64 << 10;
 

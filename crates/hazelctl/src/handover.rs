@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use hazel_control::SecretBuffer;
 use hazel_control::admin::Portal;
+use hazel_deploy::Target;
+use hazel_deploy::parse::absolute;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Nqn, TlsKey, Uuid};
 use hazel_service::{Failure, files};
@@ -13,8 +15,6 @@ use serde::Serialize;
 use zeroize::Zeroizing;
 
 use crate::report::shell_word;
-use hazel_deploy::Target;
-use hazel_deploy::parse::absolute;
 
 pub(crate) const OWN_HOST_NAME: &str = "/etc/nvme/hostnqn";
 const OWN_HOST_ID: &str = "/etc/nvme/hostid";

@@ -7,6 +7,7 @@ use hazel_catalog::{Name, Volume};
 use hazel_client::Gateway;
 use hazel_control::Role;
 use hazel_control::admin::Portal;
+use hazel_deploy::{Session, Target, key_here};
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Secret};
@@ -15,10 +16,8 @@ use serde::Serialize;
 use zeroize::Zeroizing;
 
 use crate::handover::{Handover, HostGrant};
-use crate::output::{self, say};
-use crate::report;
-
-use hazel_deploy::{Session, Target, key_here};
+use crate::output::say;
+use crate::{output, report};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -137,7 +136,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     let serves_any_host = session.enforce().await?;
     if serves_any_host.is_none() {
         say(
-            "note: no hazel-local runs here; one that runs elsewhere applies this within 2 s of reaching hazel-kbs",
+            "note: no gateway runs here; one that runs elsewhere applies this within 2 s of reaching the broker",
         );
     }
     if home.is_some_and(|local| serves_any_host.unwrap_or(local.allow_any_host)) {

@@ -7,8 +7,8 @@ use hazel_deploy::{Enrolment, Session, Target};
 use hazel_service::{Address, Failure};
 use serde::Serialize;
 
-use crate::output::{self, say};
-use crate::report;
+use crate::output::say;
+use crate::{output, report};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -37,7 +37,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Revoke { name } => {
             admin.revoke_machine(&name).await?;
             say(format_args!(
-                "machine {name:?} is revoked; services that reach hazel-kbs refuse it within 2 s"
+                "machine {name:?} is revoked; services that reach the broker refuse it within 2 s"
             ));
 
             Ok(())

@@ -3,14 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-
 use hazel_control::{Policy, Role};
+use hazel_deploy::deployment::SERVICES;
+use hazel_deploy::{ANYONE, Target};
 use hazel_service::{Failure, config};
 
-use hazel_deploy::deployment::SERVICES;
-
 use crate::output::{self, say};
-use hazel_deploy::{ANYONE, Target};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -52,9 +50,9 @@ async fn set(target: &Target, file: &Path, force: bool) -> Result<(), Failure> {
         session.check_policy(&policy, &target.services_here()?)?;
     }
     session.set_policy(policy.clone()).await?;
-    say("the policy is stored; services that reach hazel-kbs follow it within 2 s");
+    say("the policy is stored; services that reach the broker follow it within 2 s");
     for role in SERVICES.into_iter().filter(|&role| policy.accepts_unattested(role)) {
-        say(format_args!("note: it accepts hazel-{role} unattested"));
+        say(format_args!("note: it accepts the {role:#} unattested"));
     }
 
     Ok(())

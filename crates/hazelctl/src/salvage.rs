@@ -5,8 +5,8 @@ pub(crate) use hazel_deploy::salvage::Salvage as Options;
 use hazel_deploy::salvage::{self, Report, Span, Volume};
 use hazel_service::Failure;
 
-use crate::output::{self, say};
-use crate::report;
+use crate::output::say;
+use crate::{output, report};
 
 /// The text report lists this many ranges of each kind. JSON has them all.
 const SHOWN_RANGES: usize = 20;

@@ -5,12 +5,12 @@ use std::num::NonZero;
 use hazel_catalog::{Name, Refusal};
 use hazel_client::{Damaged, Scrubbed};
 use hazel_core::SECTOR_SIZE;
+use hazel_deploy::Target;
 use hazel_service::{Failure, Size};
 use serde::Serialize;
 
-use crate::output::{self, say};
-use crate::report;
-use hazel_deploy::Target;
+use crate::output::say;
+use crate::{output, report};
 
 #[derive(Serialize)]
 struct Report {
@@ -30,7 +30,7 @@ struct Skipped {
 pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: NonZero<u64>) -> Result<(), Failure> {
     let (gateway, json) = (target.operators_gateway()?, output::is_json());
     let mut status = gateway.status(false).await.map_err(|problem| {
-        Refusal::unavailable(format!("a scrub needs hazel-local, but {problem}; start the deployment first"))
+        Refusal::unavailable(format!("a scrub needs the gateway, but {problem}; start the deployment first"))
     })?;
     status.volumes.retain(|volume| {
         let full_name = format!("{}/{}", volume.tenant, volume.name);
@@ -39,7 +39,7 @@ pub(crate) async fn run(target: &Target, only: Option<&Name>, rate: NonZero<u64>
     if status.volumes.is_empty() {
         let which = only.map(|name| format!(" {name:?}")).unwrap_or_default();
         return Err(Refusal::not_found(format!(
-            "hazel-local has no volume{which} to scrub; only attached ones can be"
+            "the gateway has no volume{which} to scrub; only attached ones can be"
         ))
         .into());
     }

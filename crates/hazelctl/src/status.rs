@@ -1,13 +1,12 @@
 //! `hazelctl status`, as people read it.
 
-use hazel_control::Role;
-use hazel_service::Size;
-
-use crate::output::{self, say};
-use crate::report::{self, bytes, plain};
 use hazel_client::status::{Damage, Disk, Machine, Refused, State, Status, Volume};
 use hazel_deploy::Target;
-use hazel_service::Failure;
+use hazel_service::{Failure, Size};
+
+use crate::output::say;
+use crate::report::{bytes, plain};
+use crate::{output, report};
 
 /// Beyond these, only the volumes that need attention are shown, so that all fits a screen.
 const SHOWN_VOLUMES: usize = 12;
@@ -32,7 +31,7 @@ fn print(status: &Status) {
             service.attestation.as_ref().map(|kind| format!(", {}", plain(kind))).unwrap_or_default();
         let state =
             service.problem.as_ref().map_or(format!("up{attestation}"), |it| health(State::Down, Some(it)));
-        say(format_args!("{}: {state}", service.name));
+        say(format_args!("{:#} {}: {state}", service.role, service.name));
     }
     status.open_leases.inspect(|count| say(format_args!("  {count} open lease(s)")));
     status.machines.iter().for_each(|machine| say(describe_machine(machine)));
@@ -66,8 +65,8 @@ fn describe_machine(machine: &Machine) -> String {
         .last_heard
         .as_ref()
         .map_or("not heard since the broker started".into(), |time| format!("last heard at {time}"));
-    let kind = if machine.role == Role::Local { "gateway" } else { "server" };
-    format!("{kind} {:?}: {}{heard}", machine.name, if machine.silent { "SILENT, " } else { "" })
+
+    format!("{:#} {:?}: {}{heard}", machine.role, machine.name, if machine.silent { "SILENT, " } else { "" })
 }
 
 fn describe_disk(disk: &Disk) -> String {

@@ -2,17 +2,15 @@
 
 use clap::Subcommand;
 use hazel_catalog::{Limits, Name, Refusal, Tenant};
+use hazel_client::Applicant;
 use hazel_control::Role;
+use hazel_deploy::{ANYONE, Recipient, Session, Target};
 use hazel_service::{Failure, Size};
 use serde::Serialize;
 
-use crate::output::{self, say};
-use crate::report;
-use hazel_client::Applicant;
-use hazel_deploy::Recipient;
-
+use crate::output::say;
 use crate::volume::LimitOptions;
-use hazel_deploy::{ANYONE, Session, Target};
+use crate::{output, report};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -65,7 +63,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Revoke { name } => {
             target.session(&[Role::Admin]).await?.revoke_tenant(&name).await?;
             say(format_args!(
-                "tenant {name:?} is revoked; gateways that reach hazel-kbs cut it off within 2 s"
+                "tenant {name:?} is revoked; gateways that reach the broker cut it off within 2 s"
             ));
         }
         Command::Confirm => {

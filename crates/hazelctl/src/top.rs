@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use hazel_control::admin::{Traffic, VolumeStatus};
+use hazel_deploy::Target;
+use hazel_deploy::parse::ParseError;
 use hazel_service::Failure;
 use serde::Serialize;
 
-use crate::output;
-use crate::report;
-use hazel_deploy::Target;
-use hazel_deploy::parse::ParseError;
+use crate::{output, report};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 /// On a terminal, the busiest.
@@ -124,7 +123,7 @@ impl Top {
         output::take_stdout();
         let sample = async || match gateway.status(true).await {
             Ok(status) => Ok((Instant::now(), status.volumes)),
-            Err(cause) => Err(Failure::new(cause).context("cannot ask hazel-local")),
+            Err(cause) => Err(Failure::new(cause).context("cannot ask the gateway")),
         };
         let mut before = sample().await?;
         for _ in 0..self.count.unwrap_or(u64::MAX) {

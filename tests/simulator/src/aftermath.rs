@@ -8,7 +8,6 @@ use hazel_core::{Clock, IoError};
 use crate::disk::LONGEST_STALL;
 use crate::executor::note;
 use crate::network::LONGEST_DELAY;
-
 use crate::storage::SimStorage;
 use crate::tenant::Tenant;
 use crate::world::World;

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::Fingerprint;
-use hazel_core::{Asker, Inspect, Query};
-use hazel_core::{Clock, FlushMark, IoError, Key, Protection, Seal, SealedDevice, VolumeKeys};
+use hazel_core::{
+    Asker, Clock, FlushMark, Inspect, IoError, Key, Protection, Query, Seal, SealedDevice, VolumeKeys,
+};
 use hazel_link::{Hello, Hosts, SessionRefusal, VolumeFacts, WriterName};
 use hazel_local::{LeasePool, Problem, ResendBudget, Resending, Sealing, Secrets, Uplink, VolumeFailure};
 use hazel_remote::{Direct, DirectSession};

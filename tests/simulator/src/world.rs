@@ -5,8 +5,7 @@ use std::rc::Rc;
 
 use crate::anchor::SimAnchor;
 use crate::broker::Broker;
-use crate::checker::Checker;
-use crate::checker::Secrecy;
+use crate::checker::{Checker, Secrecy};
 use crate::disk::{Adversary, SimDisk};
 use crate::executor::{Owner, Sim, VirtualClock};
 use crate::gateway::Gateway;

@@ -4,8 +4,7 @@ use hazel_core::VolumeId;
 
 use super::volumes::check_size;
 use super::{Catalog, Member};
-use crate::Reservation;
-use crate::{Attachment, Name, Refusal, Settings, Volume};
+use crate::{Attachment, Name, Refusal, Reservation, Settings, Volume};
 
 impl Catalog {
     pub(super) fn begin_import(

@@ -35,9 +35,8 @@ use self::recovery::Recovery;
 pub use self::stored::StoredRecord;
 pub use self::suspension::SUSPENDED;
 pub use self::view::CommonRecords;
-use crate::Refusal;
 use crate::sealed_keys::SealedKeys;
-use crate::{Device, Machine, Name, Table, Tenant, Volume};
+use crate::{Device, Machine, Name, Refusal, Table, Tenant, Volume};
 
 /// Everything that the broker knows of a deployment. A change is made on a copy, which is cheap, and then takes its place.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

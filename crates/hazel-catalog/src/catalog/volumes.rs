@@ -292,12 +292,12 @@ impl Catalog {
             None => volume.attachments.push(Attachment { keys_held: 0, ..new.clone() }),
         }
         promote_if_held(volume);
-        let is_gateway =
-            self.machines.get(&new.machine).is_some_and(|it| it.role == Role::Local && !it.revoked);
-        if is_gateway {
-            Ok(())
-        } else {
-            Err(Refusal::invalid(format!("{:.16} is no gateway, or is revoked", new.machine)))
+        match self.machines.get(&new.machine).filter(|it| it.role == Role::Local) {
+            None => Err(Refusal::invalid(format!("{:.16} is no gateway", new.machine))),
+            Some(gateway) if gateway.revoked => {
+                Err(Refusal::invalid(format!("gateway {:?} is revoked", gateway.name)))
+            }
+            Some(_) => Ok(()),
         }
     }
 

@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_lite::future::zip;
 use hazel_catalog::View;
-
-use hazel_control::Fingerprint;
 use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
+use hazel_control::{Fingerprint, Role};
 use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
 
 use super::{Disk, OfflineDisk, Refused, Service, Sources, State, Volume};
@@ -47,6 +46,7 @@ impl Answers {
     ) -> Vec<Service> {
         let mut broker = Service {
             name: "hazel-kbs",
+            role: Role::Kbs,
             problem: session.clone().map_or_else(Some, |_| self.broker_silence.clone()),
             attestation: session
                 .ok()
@@ -56,14 +56,16 @@ impl Answers {
         let broker_is_up = broker.problem.is_none();
         broker.problem =
             broker.problem.or_else(|| (!broker_problems.is_empty()).then(|| broker_problems.join("; ")));
-        let service = |name, answer: Result<(&String, &Option<String>, &[String]), &CallError>| match answer {
-            Err(cause) => Service { name, problem: Some(cause.to_string()), attestation: None },
-            Ok((attestation, broker_problem, withheld)) => {
-                // Its own trouble with a broker that answers others is its fault, and not the broker's.
-                let problem = broker_problem.clone().filter(|_| broker_is_up).or(withheld.first().cloned());
-                Service { name, problem, attestation: Some(attestation.clone()) }
-            }
-        };
+        let service =
+            |name, role, answer: Result<(&String, &Option<String>, &[String]), &CallError>| match answer {
+                Err(cause) => Service { name, role, problem: Some(cause.to_string()), attestation: None },
+                Ok((attestation, broker_problem, withheld)) => {
+                    // Its own trouble with a broker that answers others is its fault, and not the broker's.
+                    let problem =
+                        broker_problem.clone().filter(|_| broker_is_up).or(withheld.first().cloned());
+                    Service { name, role, problem, attestation: Some(attestation.clone()) }
+                }
+            };
         let gateway = self
             .gateway
             .as_ref()
@@ -72,8 +74,10 @@ impl Answers {
             .server
             .as_ref()
             .map(|answer| answer.as_ref().map(|it| (&it.attestation, &it.broker_problem, &[][..])));
-        let others =
-            [gateway.map(|it| service("hazel-local", it)), server.map(|it| service("hazel-remote", it))];
+        let others = [
+            gateway.map(|it| service("hazel-local", Role::Local, it)),
+            server.map(|it| service("hazel-remote", Role::Remote, it)),
+        ];
         others.into_iter().flatten().chain([broker]).collect()
     }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use hazel_catalog::View;
-
 use hazel_control::{DamageReport, Fingerprint, Health, MachineHealth};
 
 use super::{Damage, Disk, Machine, State, Volume};

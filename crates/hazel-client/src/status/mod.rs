@@ -4,6 +4,8 @@ mod answers;
 mod cluster;
 mod records;
 
+use std::collections::BTreeMap;
+
 use answers::Answers;
 use cluster::Cluster;
 use hazel_catalog::View;
@@ -11,7 +13,6 @@ use hazel_control::{Fingerprint, Health, Role};
 use hazel_core::DeviceId;
 use hazel_service::Failure;
 pub use records::{Damage, Disk, Machine, Refused, Service, State, Status, Volume};
-use std::collections::BTreeMap;
 
 use crate::{Client, Gateway, Server};
 

@@ -28,6 +28,9 @@ pub struct Status {
 pub struct Service {
     /// Such as `hazel-local`.
     pub name: &'static str,
+    /// What that program is.
+    #[serde(skip)]
+    pub role: Role,
     /// Why it is not well.
     pub problem: Option<String>,
     /// The kind of evidence that it has shown.

@@ -8,8 +8,7 @@ use std::{fmt, io, iter};
 
 use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
-use hazel_service::OrLog;
-use hazel_service::{Address, Causes, Failure, RateLimit};
+use hazel_service::{Address, Causes, Failure, OrLog, RateLimit};
 use tonic::{Code, Status};
 
 use super::server;

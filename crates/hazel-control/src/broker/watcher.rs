@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use hazel_catalog::View;
-use hazel_service::Causes;
+use hazel_service::{Causes, OrLog};
 use tokio::sync::{Mutex, watch};
 
 use crate::{Broker, BrokerError, Fingerprint, HEARTBEAT_INTERVAL, Heartbeat, Identity};
@@ -135,7 +135,7 @@ impl CatalogWatcher {
             match self.refresh().await {
                 Err(BrokerError::Unreachable(cause)) => {
                     if last_cause.as_ref() != Some(&cause) {
-                        tracing::info!(?cause, "waiting for hazel-kbs");
+                        tracing::info!(?cause, "waiting for the broker");
                     }
                     last_cause = Some(cause);
                     tokio::time::sleep(FIRST_INTERVAL).await;
@@ -173,9 +173,13 @@ impl CatalogWatcher {
     }
 
     async fn watch<T>(&self) -> T {
-        let (mut last_problem, mut last_peer) = (None, None);
+        let (mut last_problem, mut last_peer, mut silence) = (None, None, None);
         loop {
-            let outcome = self.refresh().await;
+            let is_retry_due = silence.is_some();
+            let outcome = match silence.take() {
+                Some(error) => Err(error),
+                None => self.refresh().await,
+            };
             let problem = outcome.as_ref().err().map(std::mem::discriminant);
             match &outcome {
                 _ if problem == last_problem => {}
@@ -188,31 +192,41 @@ impl CatalogWatcher {
             if let Some(peer) =
                 self.broker.peer().filter(|peer| problem.is_none() && last_peer.as_ref() != Some(peer))
             {
-                tracing::info!(%peer, attestation = %peer.attestation(), "connected to the broker");
+                tracing::debug!(%peer, attestation = %peer.attestation(), "connected to the broker");
                 last_peer = Some(peer);
             }
             last_problem = problem;
             match outcome {
-                Ok(view) => self.await_change(view.revision).await,
+                Ok(view) => silence = self.await_change(view.revision).await.err(),
+                Err(_) if is_retry_due => {}
                 Err(_) => tokio::time::sleep(INTERVAL).await,
             }
         }
     }
 
-    /// Also returns if the broker goes away, or if another call finds that it has.
-    async fn await_change(&self, known_revision: u64) {
+    /// Fails if the broker goes away. It also returns if another call finds that it has.
+    async fn await_change(&self, known_revision: u64) -> Result<(), BrokerError> {
         tokio::time::sleep(BATCHING_TIME).await;
         let changed = async {
-            if let Err(error) = self.broker.await_change(known_revision).await {
-                tracing::debug!(%error, "cannot wait for a change of the catalog");
+            match self.broker.await_change(known_revision).await {
+                Err(error @ BrokerError::Unreachable(_)) => {
+                    *self.problem.lock() = Some(error.clone());
+                    Err(error)
+                }
+                // The next question meets the same refusal, and acts on it.
+                outcome => {
+                    outcome.or_log("wait for a change of the catalog");
+                    Ok(())
+                }
             }
         };
         let failed = async {
             while self.problem().is_none() {
                 tokio::time::sleep(INTERVAL).await;
             }
+            Ok(())
         };
-        futures_lite::future::or(changed, failed).await;
+        futures_lite::future::or(changed, failed).await
     }
 
     async fn keep_certificate<T>(&self) -> T {

@@ -137,6 +137,11 @@ impl Identity {
         Peer::describe(self.0.config.attestation.kind())
     }
 
+    /// The kind of its evidence, if that is more than its certificate.
+    pub fn hardware_evidence(&self) -> Option<hazel_attest::Kind> {
+        Some(self.0.config.attestation.kind()).filter(|&kind| kind != hazel_attest::Kind::Certificate)
+    }
+
     /// How long its certificate still holds.
     pub fn time_left(&self) -> Duration {
         self.time_left_of(&self.0.own.read().cert[0])

@@ -6,8 +6,7 @@
 use std::io;
 
 use hazel_attest::MAX_EVIDENCE_LEN;
-use hazel_service::Causes;
-use hazel_service::OrLog;
+use hazel_service::{Causes, OrLog};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::{client, server};
 

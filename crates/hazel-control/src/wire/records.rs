@@ -2,17 +2,15 @@
 
 use std::fmt;
 
-use hazel_catalog::Reservation;
 use hazel_catalog::{
-    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, RowChange, Settings, Tenant, View,
-    ViewUpdate, Volume,
+    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Reservation, RowChange, Settings, Tenant,
+    View, ViewUpdate, Volume,
 };
 use hazel_core::{CounterRange, KeyId, Lease};
 use hazel_hosts::HostRule;
 use zeroize::Zeroize;
 
 use super::{Malformed, Wire, convert, pb};
-
 use crate::{
     AnchorMark, DamageReport, DiskHealth, Finding, Health, Heartbeat, Integrity, MachineHealth, Trust,
     VolumeHealth,

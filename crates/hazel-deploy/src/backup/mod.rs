@@ -11,9 +11,9 @@ use hazel_service::{Failure, files};
 use zeroize::Zeroizing;
 
 use self::parts::Site;
-use crate::deployment::{self, Deployment};
-use crate::keys;
+use crate::deployment::Deployment;
 use crate::session::Target;
+use crate::{deployment, keys};
 
 const MIN_PASSPHRASE_CHARS: usize = 12;
 

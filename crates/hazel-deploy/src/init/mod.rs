@@ -217,7 +217,7 @@ impl Plan<'_> {
         }
         broker_for(&tenant)?.apply(changes).await?;
 
-        self.target.messages.say(format_args!("layout: {}", disk.layout()));
+        disk.layout().inspect(|layout| self.target.messages.say(format_args!("layout: {layout}")));
         // The journal and the set sectors take their share.
         if let Some(capacity) = disk.capacity().filter(|&capacity| self.size.bytes() > capacity / 8 * 7) {
             let (size, capacity) = (self.size, Size::new(capacity));

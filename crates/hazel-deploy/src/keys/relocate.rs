@@ -60,7 +60,7 @@ impl MoveKeys {
         for role in SERVICES {
             if deployment.identity(role)?.is_some_and(|identity| identity.machine_key.is_some()) {
                 return Err(Failure::usage(format!(
-                    "hazel-{role} has a machine key of its own, so there is nothing to move"
+                    "the {role:#} has a machine key of its own, so there is nothing to move"
                 )));
             }
         }

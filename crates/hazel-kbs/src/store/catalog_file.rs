@@ -6,14 +6,13 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use hazel_service::OrLog;
-use hazel_service::files;
+use hazel_service::{OrLog, files};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
-use super::MAX_CATALOG_LEN;
 use super::directory::{absent_as_none, options};
-use super::room::{self, RESERVE, Urgency};
+use super::room::{RESERVE, Urgency};
+use super::{MAX_CATALOG_LEN, room};
 use crate::catalog_log::{self, End, HEADER_LEN};
 
 /// A log may be twice as long as its records, and those are longer than their JSON.

@@ -6,7 +6,8 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use hazel_control::{AuditPage, Fingerprint};
 use hazel_core::random_bytes;
@@ -14,9 +15,11 @@ use hazel_service::files::{self, hand_over};
 use parking_lot::Mutex;
 
 use super::catalog_file::CatalogFile;
-use super::room::{self, RESERVE};
+use super::room::RESERVE;
 use super::sled_leases::SledStore;
-use super::{Appended, Claim, Claimant, MAX_RECORD_LEN, Stamp, Store, StoreError, Stored, Table, Urgency};
+use super::{
+    Appended, Claim, Claimant, MAX_RECORD_LEN, Stamp, Store, StoreError, Stored, Table, Urgency, room,
+};
 use crate::LeaseStore;
 use crate::catalog_log::End;
 

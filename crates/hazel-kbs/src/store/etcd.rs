@@ -15,8 +15,8 @@ use hazel_control::etcd::{self, Client, Operation};
 use hazel_control::{AuditPage, Fingerprint};
 use hazel_core::{LeaseId, random_bytes};
 
-use super::etcd_trail::{self, KEY_OVERHEAD, SHARES};
-use super::{Appended, Claim, Claimant, Stamp, Store, StoreError, Stored, Table, Urgency};
+use super::etcd_trail::{KEY_OVERHEAD, SHARES};
+use super::{Appended, Claim, Claimant, Stamp, Store, StoreError, Stored, Table, Urgency, etcd_trail};
 use crate::catalog_log::End;
 use crate::{LeaseRecord, LeaseStore};
 

@@ -14,7 +14,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hazel_control::{AuditPage, EnvelopeError, Fingerprint, KeySourceError};
-
 use hazel_service::LockError;
 
 pub(crate) use self::claim::{Claim, Claimant};

@@ -80,14 +80,17 @@ impl<D: SealedDevice + Inspect + 'static> Blocks for NbdBlocks<D> {
     }
 
     async fn write(&self, first: u64, data: Buf) -> Result<(), Error> {
+        self.handle.common.usage.note_change();
         self.handle.write_for(self, first, data, false).await.map_err(error)
     }
 
     async fn patch(&self, block: u64, at: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.handle.common.usage.note_change();
         self.handle.patch_for(self, block, at, bytes, false).await.map_err(error)
     }
 
     async fn deallocate(&self, blocks: Range<u64>) -> Result<(), Error> {
+        self.handle.common.usage.note_change();
         self.handle.deallocate_for(self, blocks, false).await.map_err(error)
     }
 

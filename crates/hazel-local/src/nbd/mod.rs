@@ -151,6 +151,11 @@ impl<D: SealedDevice + Inspect + 'static> NbdFrontEnd<D> {
             && added().inspect_err(|error| tracing::warn!(%error, "a volume is not offered over NBD")).is_ok()
     }
 
+    /// Clients that connect from now on are judged by what this directory has now.
+    pub(crate) fn reload_certificates(&self, dir: &Path) -> Result<(), Failure> {
+        tls::server_config(dir).map(|config| self.server.replace_tls(config))
+    }
+
     /// Absent unless the volume is offered.
     pub(crate) fn fence(&self, volume: &Volume) -> Option<hazel_nbd::Fence> {
         self.server.fence(volume.name.as_str())

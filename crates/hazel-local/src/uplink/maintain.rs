@@ -14,7 +14,6 @@ use super::{
     DialError, Dialed, Dialer, LogStorage, Owed, Queue, Saved, Session, State, Stored, Ticket, Uplink,
     VolumeFailure,
 };
-
 use crate::Problem;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -123,7 +122,7 @@ impl<T: Ticket> Uplink<T> {
             }
             if last_cause.as_ref() != Some(&cause) {
                 self.state.lock().last_cause = Some(cause.clone());
-                tracing::warn!(volume = %self.volume, ?cause, "waiting for hazel-remote");
+                tracing::warn!(volume = %self.volume, ?cause, "waiting for the server");
             }
             self.unless_closed(clock.sleep(pause)).await;
             (pause, last_cause) = (LAST_RETRY.min(pause * 2), Some(cause));
@@ -253,7 +252,7 @@ impl<T: Ticket> Uplink<T> {
                 return Ok(());
             }
         }
-        tracing::info!(volume = %self.volume, resent = resends.len() - owed.len(), "connected to hazel-remote");
+        tracing::info!(volume = %self.volume, resent = resends.len() - owed.len(), "connected to the server");
         drop(resends);
         let refusal = session.owed.get_or_init(|| owed).first().map(|(_, error)| *error);
         self.state.lock().session = Some(session.clone());

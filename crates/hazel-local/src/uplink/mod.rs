@@ -12,9 +12,8 @@ mod saved;
 
 use std::ops::Range;
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use budget::ResendBudget;
@@ -79,13 +78,13 @@ pub enum DialError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum VolumeFailure {
     /// The server does not take this writer. An operator can put a rollback or a loss right.
-    #[error("hazel-remote refuses it: {0}")]
+    #[error("the server refuses it: {0}")]
     Refused(SessionRefusal),
     /// Its owner has closed the link.
     #[error("it is detached")]
     Closed,
     /// The server and the broker disagree.
-    #[error("hazel-kbs lists it as {expected}, but hazel-remote has {found}")]
+    #[error("the broker lists it as {expected}, but the server has {found}")]
     Mismatch {
         /// What the broker says.
         expected: VolumeFacts,
@@ -256,7 +255,7 @@ impl<T: Ticket> Uplink<T> {
             (Some(failure), _) => Some(failure.into()),
             (_, Some(session)) if session.is_live() => None,
             _ => Some(Problem::Waiting(format!(
-                "waiting for hazel-remote: {}",
+                "waiting for the server: {}",
                 state.last_cause.as_deref().unwrap_or("it does not answer")
             ))),
         }

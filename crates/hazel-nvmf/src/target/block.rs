@@ -1,6 +1,7 @@
 //! The block level: an application that sees checked ranges of blocks.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use hazel_buf::Buf;
 use hazel_rt::serve::Throttle;
@@ -56,6 +57,25 @@ pub trait BlockService: Send + Sync + 'static {
     /// What every I/O command waits for before it gets any memory. It is asked for once.
     fn throttle(&self) -> Arc<Throttle> {
         Arc::default()
+    }
+
+    /// What Identify says of the namespace. It is asked for once.
+    fn listing(&self) -> Arc<Listing> {
+        Arc::default()
+    }
+}
+
+/// What `nvme list` shows of a namespace.
+pub struct Listing {
+    /// The model of its controllers, of which the first 40 bytes count.
+    pub model: String,
+    /// How many of its 4096-byte blocks are in use. More than it has stands for all of them.
+    pub used_blocks: AtomicU64,
+}
+
+impl Default for Listing {
+    fn default() -> Self {
+        Self { model: super::identify::MODEL.into(), used_blocks: u64::MAX.into() }
     }
 }
 

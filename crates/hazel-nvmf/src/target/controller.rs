@@ -10,7 +10,6 @@ use uuid::Uuid;
 
 use super::lease::Lease;
 use super::pacing::Start;
-use super::registry::Registry;
 use super::subsystem::Served;
 use crate::{Credentials, Nqn};
 
@@ -125,7 +124,12 @@ impl Controller {
 #[derive(Clone)]
 pub struct ControllerHandle {
     pub(super) controller: Arc<Controller>,
-    pub(super) registry: Weak<Registry>,
+    pub(super) registry: Weak<dyn ControllerOwner>,
+}
+
+/// Whoever lists controllers, and so has to hear when one ends.
+pub(super) trait ControllerOwner: Send + Sync {
+    fn end_controller(&self, controller: &Arc<Controller>);
 }
 
 impl ControllerHandle {
@@ -143,7 +147,7 @@ impl ControllerHandle {
     /// end, but their replies may not be sent.
     pub fn end(&self) {
         if let Some(registry) = self.registry.upgrade() {
-            registry.advance(&self.controller, Stage::Ended);
+            registry.end_controller(&self.controller);
         }
     }
 

@@ -16,7 +16,7 @@ use crate::spec::{ALL_NAMESPACES, text_field, wire_len};
 use crate::{Command, RetryDelay, Status, Transport};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
-const MODEL: &str = env!("CARGO_PKG_NAME");
+pub(super) const MODEL: &str = env!("CARGO_PKG_NAME");
 
 pub(super) fn identify(
     command: &Command,
@@ -87,6 +87,8 @@ fn controller_page(controller: &Controller, limits: &Limits, transport: Transpor
 
 fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, transport: Transport) {
     page.sn = text_field(&served.uuid.simple().to_string(), b' ');
+    // The field takes only printable ASCII.
+    page.mn = text_field(&served.listing.model.replace(|it| !(' '..='~').contains(&it), "?"), b' ');
     page.cntrltype = 1;
     // Linux keeps its deeper queues when it reconnects. Over RDMA they would overflow a smaller queue pair.
     if transport == Transport::Tcp {
@@ -117,7 +119,7 @@ fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, tran
 fn namespace_page(served: &Served) -> NamespacePage {
     let mut page = NamespacePage::new_zeroed();
     let blocks = served.lbas().into();
-    (page.nsze, page.ncap, page.nuse) = (blocks, blocks, blocks);
+    (page.nsze, page.ncap, page.nuse) = (blocks, blocks, served.used_lbas().into());
     if served.metadata_size > 0 {
         (page.flbas, page.mc) = (INTERLEAVED_METADATA, 1);
     }

@@ -50,7 +50,7 @@ use hazel_rt::WorkerHandle;
 use hazel_rt::serve::{Acceptor, UserCheck};
 
 pub use self::access::{Access, HostRule, Others};
-pub use self::block::{BlockQueue, BlockService, Presentation};
+pub use self::block::{BlockQueue, BlockService, Listing, Presentation};
 pub use self::controller::ControllerHandle;
 pub use self::handler::{Handler, Reply, Service, Session};
 pub use self::limits::Limits;

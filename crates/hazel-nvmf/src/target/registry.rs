@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::connect::{ConnectError, ConnectRequest};
-use super::controller::{Association, Controller, ControllerHandle, Stage};
+use super::controller::{Association, Controller, ControllerHandle, ControllerOwner, Stage};
 use super::handler::{AnyService, AnySession};
 use super::lease::Lease;
 use super::pacing::Start;
@@ -306,7 +306,8 @@ impl Registry {
         );
         drop(tables);
 
-        let handle = ControllerHandle { controller: controller.clone(), registry: Arc::downgrade(self) };
+        let handle =
+            ControllerHandle { controller: controller.clone(), registry: Arc::<Self>::downgrade(self) };
         let membership = Membership { registry: self.clone(), controller, queue_id: 0 };
         let session =
             service.map(|service| service.open(handle)).transpose().map_err(ConnectError::Refused)?;
@@ -486,5 +487,11 @@ impl Tables {
                 controller.changed.notify_waiters();
             }
         }
+    }
+}
+
+impl ControllerOwner for Registry {
+    fn end_controller(&self, controller: &Arc<Controller>) {
+        self.advance(controller, Stage::Ended);
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! The parts of a command run together, and all are awaited even if one fails, as the application was promised.
 
+use std::sync::Arc;
+
 use futures_lite::future::zip;
 use hazel_buf::Buf;
 use hazel_rt::serve::Throttle;
-use std::sync::Arc;
 
 use super::BLOCK_SIZE;
 use super::block::{BlockQueue, BlockService};
@@ -72,6 +73,10 @@ impl<S: BlockService> BlockService for Sectors<S> {
 
     fn is_busy(&self) -> bool {
         self.blocks.is_busy()
+    }
+
+    fn listing(&self) -> Arc<super::Listing> {
+        self.blocks.listing()
     }
 
     fn throttle(&self) -> Arc<Throttle> {

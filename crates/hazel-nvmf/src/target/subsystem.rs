@@ -14,7 +14,7 @@ use super::health::Health;
 use super::pacing::Pacing;
 use super::registry::Registry;
 use super::sectors::Sectors;
-use super::{Access, BLOCK_SIZE, TargetError};
+use super::{Access, BLOCK_SIZE, Listing, TargetError};
 use crate::Nqn;
 use crate::spec::wire_len;
 
@@ -36,6 +36,7 @@ pub(super) struct Served {
     pub(super) metadata_size: u16,
     pub(super) presentation: Presentation,
     blocks: AtomicU64,
+    pub(super) listing: Arc<Listing>,
     pub(super) health: Health,
     pub(super) pacing: Pacing,
     /// The share of the target's memory that its I/O queues draw through.
@@ -50,6 +51,15 @@ impl Served {
     /// The size in a host's blocks.
     pub(super) fn lbas(&self) -> u64 {
         self.blocks().saturating_mul(self.presentation.lbas_per_block().into())
+    }
+
+    /// How many of a host's blocks are in use.
+    pub(super) fn used_lbas(&self) -> u64 {
+        self.listing
+            .used_blocks
+            .load(Acquire)
+            .min(self.blocks())
+            .saturating_mul(self.presentation.lbas_per_block().into())
     }
 
     pub(super) fn grow(&self, blocks: u64) {
@@ -76,14 +86,14 @@ impl Subsystem {
 
     /// Makes the subsystem ready, with `service` seeing whole commands.
     pub fn serve(&self, namespace: Namespace, service: impl Service) -> Result<(), TargetError> {
-        self.present(namespace, Presentation::default(), Arc::default(), service)
+        self.present(namespace, Presentation::default(), Default::default(), service)
     }
 
     fn present(
         &self,
         namespace: Namespace,
         presentation: Presentation,
-        throttle: Arc<Throttle>,
+        (throttle, listing): (Arc<Throttle>, Arc<Listing>),
         service: impl Service,
     ) -> Result<(), TargetError> {
         let Namespace { uuid, blocks, metadata_size } = namespace;
@@ -98,6 +108,7 @@ impl Subsystem {
             metadata_size,
             presentation,
             blocks: blocks.into(),
+            listing,
             health: Health::default(),
             pacing: Pacing::new(throttle),
             memory: self.registry.pool.share(),
@@ -120,18 +131,18 @@ impl Subsystem {
         if namespace.metadata_size != 0 {
             return Err(TargetError::InvalidNamespace("the block level has no metadata"));
         }
-        let throttle = service.throttle();
+        let shared = (service.throttle(), service.listing());
         if presentation.small_blocks {
             let transfer_blocks = wire_len(self.registry.limits.transfer_bytes / BLOCK_SIZE);
             let sectors = Sectors { blocks: service, transfer_blocks };
             return self.present(
                 namespace,
                 presentation,
-                throttle,
+                shared,
                 BlockAdapter(Arc::new(sectors), presentation),
             );
         }
-        self.present(namespace, presentation, throttle, BlockAdapter(Arc::new(service), presentation))
+        self.present(namespace, presentation, shared, BlockAdapter(Arc::new(service), presentation))
     }
 
     /// Changes who is served, and ends each controller that could not connect now as it did then.

@@ -10,8 +10,7 @@ use futures_lite::FutureExt;
 use tokio::sync::Notify;
 
 use super::Claimant;
-use crate::RateLimit;
-use crate::{WorkerHandle, sleep};
+use crate::{RateLimit, WorkerHandle, sleep};
 
 /// An error such as running out of descriptors lasts a while.
 const BACKOFF: Duration = Duration::from_millis(100);
@@ -56,7 +55,7 @@ impl Acceptor {
     pub fn listen<S>(
         self: &Arc<Self>,
         accept: impl AsyncFn() -> io::Result<S> + Send + 'static,
-        deal: impl Fn(S, Option<Seat<'_>>) -> io::Result<()> + Send + 'static,
+        deal: impl Fn(S, Result<Seat<'_>, NoSeat>) -> io::Result<()> + Send + 'static,
     ) {
         let (this, counted) = (self.clone(), self.listeners.enter(usize::MAX));
         self.workers[0].spawn(move || async move {
@@ -68,7 +67,7 @@ impl Acceptor {
     async fn accept_all<S>(
         &self,
         accept: impl AsyncFn() -> io::Result<S>,
-        deal: impl Fn(S, Option<Seat<'_>>) -> io::Result<()>,
+        deal: impl Fn(S, Result<Seat<'_>, NoSeat>) -> io::Result<()>,
     ) {
         loop {
             match accept().await {
@@ -88,18 +87,19 @@ impl Acceptor {
         }
     }
 
-    fn seat(&self) -> Option<Seat<'_>> {
+    fn seat(&self) -> Result<Seat<'_>, NoSeat> {
         if !Claimant::Data.has_room() {
             if self.failures.admit().is_some() {
                 tracing::warn!(
                     "too few file descriptors are left for a connection; raise `ulimit -n` or LimitNOFILE="
                 );
             }
-            return None;
+            return Err(NoSeat::Descriptors);
         }
-        let counted = self.connections.enter(self.connection_limit)?;
+        let counted =
+            self.connections.enter(self.connection_limit).ok_or(NoSeat::Limit(self.connection_limit))?;
         let worker = &self.workers[self.next_worker.fetch_add(1, SeqCst) % self.workers.len()];
-        Some(Seat { worker, counted })
+        Ok(Seat { worker, counted })
     }
 
     /// Closes the listeners. The connections have to end by themselves.
@@ -166,4 +166,15 @@ impl Drop for Counted {
             self.0.emptied.notify_waiters();
         }
     }
+}
+
+/// Why a connection is not served.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum NoSeat {
+    /// As many as may be are open.
+    #[error("{0} are open already")]
+    Limit(usize),
+    /// The process is close to its limit on open files.
+    #[error("too few file descriptors are left")]
+    Descriptors,
 }

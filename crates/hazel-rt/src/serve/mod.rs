@@ -9,7 +9,7 @@ mod slots;
 mod socket;
 mod throttle;
 
-pub use self::accept::{Acceptor, Seat};
+pub use self::accept::{Acceptor, NoSeat, Seat};
 pub use self::budget::{Budget, Loan, Pool};
 pub use self::descriptors::Claimant;
 pub use self::peers::{Diagnostics, PeerSocket, UserCheck};

@@ -67,5 +67,7 @@ pub(crate) fn decode(keys: &Keys, device: DeviceId, block: &Block) -> Result<Hea
         let geometry = Geometry::new(layout, header.journal_blocks.get(), region_blocks)?;
         Some(Header { version: header.version.get(), geometry })
     };
-    parse().filter(|_| keys.header.verify(block)).ok_or(DiskMismatch::BadHeader)
+    parse()
+        .filter(|_| keys.header.verify(block))
+        .ok_or_else(|| claimed_device(block).map_or(DiskMismatch::NoHeader, |_| DiskMismatch::BadHeader))
 }

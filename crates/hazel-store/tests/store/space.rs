@@ -9,8 +9,7 @@ use hazel_core::{IoError, Layout, MAX_SECTORS, Protection, SECTOR_SIZE, SealedDe
 
 use crate::one_volume;
 use crate::rig::Read::Value;
-use crate::rig::volume_id;
-use crate::rig::{REGIONS_START, Rig, seal_of, spans};
+use crate::rig::{REGIONS_START, Rig, seal_of, spans, volume_id};
 
 const ROOM: u64 = 2048;
 

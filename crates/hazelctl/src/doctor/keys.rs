@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::anchors::is_in_memory;
-use super::finding::{Check, Finding};
 use hazel_deploy::deployment::{Deployment, SERVICES};
 use hazel_deploy::keys;
+
+use super::anchors::is_in_memory;
+use super::finding::{Check, Finding};
 
 const KEYS: Check = Check("keys");
 

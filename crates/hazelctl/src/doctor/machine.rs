@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use hazel_deploy::keys::PACKAGED_DIR;
 use hazel_rt::StartError;
 use hazel_service::Failure;
 use nix::sys::resource::{Resource, getrlimit};
@@ -11,7 +12,6 @@ use nix::sys::resource::{Resource, getrlimit};
 use super::finding::{Check, Finding};
 use super::site::Site;
 use crate::report;
-use hazel_deploy::keys::PACKAGED_DIR;
 
 const IO_URING: Check = Check("io_uring");
 const LOCKED_MEMORY: Check = Check("locked memory");

@@ -12,12 +12,12 @@ mod site;
 use std::path::Path;
 
 use finding::{Finding, State};
+use hazel_deploy::deployment;
 use hazel_service::Failure;
 use serde::Serialize;
 use site::Site;
 
 use crate::output::{self, say};
-use hazel_deploy::deployment;
 
 #[derive(Serialize)]
 struct Diagnosis {

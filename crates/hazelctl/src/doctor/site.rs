@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use hazel_deploy::deployment::{Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
 use hazel_local::NbdAddress;
 use hazel_remote::DiskPaths;
 use hazel_service::config::ConfigError;
@@ -9,7 +10,6 @@ use hazel_service::{Address, Causes};
 
 use super::finding::{Check, Finding};
 use crate::report::shell_word;
-use hazel_deploy::deployment::{Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
 
 const CONFIG: Check = Check("config");
 

@@ -12,6 +12,7 @@ use hazel_catalog::{Name, Refusal, Volume};
 use hazel_client::AttestedGateway;
 use hazel_control::Role;
 use hazel_control::admin::{ExportResponse, Extent, Gap};
+use hazel_deploy::Target;
 use hazel_service::{Failure, files};
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::linkat;
@@ -19,9 +20,8 @@ use parking_lot::Mutex;
 
 use super::sparse::nonzero_runs;
 use super::{STREAM, manage};
-use crate::output::{self, say};
-use crate::report;
-use hazel_deploy::Target;
+use crate::output::say;
+use crate::{output, report};
 
 #[derive(Args)]
 pub(crate) struct Export {
@@ -205,6 +205,6 @@ impl Sink {
 
 fn write_zeroes(out: &mut File, from: u64, to: u64) -> io::Result<()> {
     let len =
-        to.checked_sub(from).ok_or_else(|| io::Error::other("hazel-local has sent a part out of order"))?;
+        to.checked_sub(from).ok_or_else(|| io::Error::other("the gateway has sent a part out of order"))?;
     io::copy(&mut io::Read::take(io::repeat(0), len), out).map(drop)
 }

@@ -8,15 +8,15 @@ use hazel_client::{ImportTarget, ImportWriter, Replaced};
 use hazel_control::Role;
 use hazel_control::admin::Extent;
 use hazel_core::{MAX_SECTORS, SECTOR_SIZE};
+use hazel_deploy::{Session, Target};
 use hazel_service::{Failure, Size};
 
 use super::image::Image;
-use super::recognise::{self, Contents, Remedy, Wrapping};
+use super::recognise::{Contents, Remedy, Wrapping};
 use super::sparse::nonzero_runs;
-use super::{STREAM, Shape, manage};
-use crate::output::{self, say};
-use crate::report;
-use hazel_deploy::{Session, Target};
+use super::{STREAM, Shape, manage, recognise};
+use crate::output::say;
+use crate::{output, report};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
 

@@ -2,12 +2,12 @@
 
 use hazel_catalog::Name;
 use hazel_control::Role;
+use hazel_deploy::Target;
 use hazel_service::Failure;
 
 use super::manage::find;
-use crate::output::{self, say};
-use crate::report;
-use hazel_deploy::Target;
+use crate::output::say;
+use crate::{output, report};
 
 pub(super) async fn rotate(target: &Target, name: &Name, then_reseal: bool) -> Result<(), Failure> {
     let (mut session, volume) = find(target, &[Role::Tenant], name).await?;

@@ -3,12 +3,12 @@
 use hazel_catalog::{Name, Settings, Volume};
 use hazel_client::{CallError, NewVolume, nqn};
 use hazel_control::Role;
+use hazel_deploy::{ANYONE, Session, Target, key_here};
 use hazel_service::{Failure, Size};
 
 use super::{LimitOptions, Shape};
-use crate::output::{self, say};
-use crate::report;
-use hazel_deploy::{ANYONE, Session, Target, key_here};
+use crate::output::say;
+use crate::{output, report};
 
 /// A volume of this shape. If its tenant is at home on this machine, the gateway here is to serve it.
 pub(super) async fn plan(
@@ -69,7 +69,7 @@ pub(super) async fn create(
                 commands.for_each(|words| say(report::command(&words)));
                 opened.notes.iter().for_each(|line| say(report::plain(line)));
             }
-            Err(CallError::NotRunning) => say("note: it is served once hazel-local runs"),
+            Err(CallError::NotRunning) => say("note: it is served once the gateway runs"),
             Err(cause) => say(format_args!("warning: it is not served yet: {cause}")),
         },
     }

@@ -11,12 +11,12 @@ mod sparse;
 use clap::{Args, Subcommand};
 use hazel_catalog::{Limits, Name, Settings, Volume};
 use hazel_core::Protection;
-use hazel_service::{Failure, Size};
-
-use crate::output::{self, say};
-use crate::report;
 use hazel_deploy::parse::{ParseError, volume_size};
 use hazel_deploy::{Session, Target};
+use hazel_service::{Failure, Size};
+
+use crate::output::say;
+use crate::{output, report};
 
 /// In place of an image's path, standard input or output.
 const STREAM: &str = "-";

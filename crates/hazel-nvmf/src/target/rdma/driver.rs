@@ -13,10 +13,10 @@ use zerocopy::IntoBytes;
 use super::connection::{Connection, Work};
 use crate::Payload;
 use crate::payload::Layout;
-use crate::target::BLOCK_SIZE;
-use crate::target::driver::{self, Carrier};
+use crate::target::driver::Carrier;
 use crate::target::port::Port;
 use crate::target::registry::Registry;
+use crate::target::{BLOCK_SIZE, driver};
 
 type Driver = driver::Driver<Connection>;
 

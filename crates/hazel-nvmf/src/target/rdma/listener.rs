@@ -64,7 +64,12 @@ pub(in crate::target) fn listen(
     );
 }
 
-fn deal(registry: Arc<Registry>, request: Request, seat: Option<Seat<'_>>, port: Port) -> io::Result<()> {
+fn deal(
+    registry: Arc<Registry>,
+    request: Request,
+    seat: Result<Seat<'_>, hazel_rt::serve::NoSeat>,
+    port: Port,
+) -> io::Result<()> {
     let (peer, limits) = (request.peer_address(), &registry.limits);
     let refuse = |request: Request, status, reason: &dyn Display| {
         count_refusal(&registry, peer, reason);
@@ -74,12 +79,15 @@ fn deal(registry: Arc<Registry>, request: Request, seat: Option<Seat<'_>>, port:
         Ok(depth) => depth,
         Err(status) => return refuse(request, status, &refusal::name(status)),
     };
-    let Some(seat) = seat else {
-        return refuse(
-            request,
-            refusal::NO_RESOURCES,
-            &format_args!("{} are open already", limits.connections),
-        );
+    let seat = match seat {
+        Ok(seat) => seat,
+        Err(cause) => {
+            return refuse(
+                request,
+                refusal::NO_RESOURCES,
+                &format_args!("{} are open already", limits.connections),
+            );
+        }
     };
     let Some(counted) = Counted::new(&registry, peer.ip()) else {
         let reason = format_args!("this peer has {} open already", limits.rdma_connections_per_peer);

@@ -33,18 +33,22 @@ pub(in crate::target) fn listen(
     Ok(())
 }
 
-fn deal(registry: Arc<Registry>, stream: TcpStream, seat: Option<Seat<'_>>, port: Port) -> io::Result<()> {
+fn deal(
+    registry: Arc<Registry>,
+    stream: TcpStream,
+    seat: Result<Seat<'_>, hazel_rt::serve::NoSeat>,
+    port: Port,
+) -> io::Result<()> {
     let peer = stream.peer_addr()?;
-    let Some(seat) = seat else {
-        let limit = registry.limits.connections;
-        registry.refusals.warn(
-            peer,
-            format_args!("refused a connection: {limit} are open already, or descriptors are short"),
-        );
-        let mut refusal = Vec::new();
-        Encoder::INITIAL.put(&mut refusal, &Pdu::TargetTerminate(fatal::LIMIT_EXCEEDED.into()));
-        socket::send(stream.as_raw_fd(), &refusal, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
-        return Ok(());
+    let seat = match seat {
+        Ok(seat) => seat,
+        Err(cause) => {
+            registry.refusals.warn(peer, format_args!("refused a connection: {cause}"));
+            let mut refusal = Vec::new();
+            Encoder::INITIAL.put(&mut refusal, &Pdu::TargetTerminate(fatal::LIMIT_EXCEEDED.into()));
+            socket::send(stream.as_raw_fd(), &refusal, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
+            return Ok(());
+        }
     };
     // The connection's own address, since the listener's may be a wildcard.
     let port = Port { address: stream.local_addr()?, ..port };
