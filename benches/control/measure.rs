@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use futures_lite::future::block_on;
-use hazel_catalog::{Attachment, Change};
+use hazel_catalog::{Attachment, Change, View};
 use hazel_control::Broker;
 use serde::Serialize;
 
@@ -24,12 +24,19 @@ pub(crate) struct Step {
 pub(crate) fn attach(site: &Site, rounds: u16) -> Outcome<Vec<Step>> {
     let (tenant, gateway) = (site.connect(&site.tenant)?, site.connect(&site.gateway)?);
     let mut samples = STEPS.map(|_| Vec::new());
+    let mut view = None::<View>;
+    let mut follow = || -> Outcome<View> {
+        let update = block_on(gateway.view_update(view.as_ref().map(|view| view.revision)))?;
+        view = update.ok_or("the view has not changed")?.apply_to(view.as_ref());
+        Ok(view.clone().ok_or("an update does not fit the view")?)
+    };
+    follow()?;
     for &volume in site.volumes.iter().cycle().take(rounds.into()) {
         let attachment = Attachment::new(site.gateway.public_key().fingerprint(), false, Vec::new());
         let (detach, start) = (Change::Detach { volume, attachment: attachment.id }, Instant::now());
         block_on(tenant.apply([Change::Attach { volume, attachment, takeover: false }]))?;
         let changed = Instant::now();
-        let domain = block_on(gateway.view())?.volume(volume).ok_or("the view lacks the volume")?.key_domain;
+        let domain = follow()?.volume(volume).ok_or("the view lacks the volume")?.key_domain;
         let seen = Instant::now();
         block_on(gateway.volume_keys(volume))?;
         let keyed = Instant::now();

@@ -19,6 +19,13 @@ grep -q "^subnqn *: $nqn" /run/id.log
 [[ $(blockdev --getsize64 --getss "$dev" | xargs) == "$((256 << 20)) 4096" ]]
 [[ $(<"/sys/block/${dev#/dev/}/uuid") == "${nqn##*:}" ]]
 
+step "the name and the usage in nvme list"
+lists() { nvme list --output-format json | grep -q "$1"; }
+lists '"ModelNumber": *"Hazel default"'
+await lists '"UsedBytes": *0,'
+dd if=/dev/urandom of="$dev" bs=1M count=3 oflag=direct status=none
+await lists "\"UsedBytes\": *$((3 << 20)),"
+
 step "fio, reset and smart-log"
 verify
 nvme reset "$ctrl"

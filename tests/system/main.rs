@@ -38,6 +38,8 @@ mod outages;
 mod printed;
 mod process;
 mod relay;
+mod reload;
+mod reserve;
 mod rollbacks;
 mod room;
 mod sharing;

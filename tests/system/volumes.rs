@@ -232,8 +232,13 @@ fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
     assert!(ok(&deployment, "status").lines().count() < 24);
     drop(hazel);
     for mode in Mode::ALL {
-        let hazel = deployment.start(mode);
+        let mut hazel = deployment.start(mode);
         all_are_online("1000 online");
+        for &service in mode.services() {
+            let open_files =
+                std::fs::read_dir(format!("/proc/{}/fd", hazel.process(service).id())).unwrap().count();
+            assert!(open_files < 500, "{service:?} has {open_files} descriptors");
+        }
         model.check(&open(&deployment, "last"));
         open(&deployment, "v500").assert_holds(0..8, 500);
         hazel.stop();

@@ -109,7 +109,8 @@ fn a_flush_waits_for_a_witness_that_is_behind_and_a_strict_write_for_any() {
         let mut hazel = Hazel::stopped(&machine);
         mode.services().iter().filter(|&&it| it != Service::Kbs).for_each(|&it| hazel.start(it));
         ok(&machine, "volume create strict --size 4M --strict");
-        let (client, strict) = (hazel.connect(), open(&machine, "strict"));
+        ok(&machine, "volume create other --size 4M");
+        let (client, strict, other) = (hazel.connect(), open(&machine, "strict"), open(&machine, "other"));
         client.write(0..1, 1).and_then(|()| client.flush()).and_then(|()| strict.write(0..1, 1)).unwrap();
 
         kbs.signal(Signal::SIGSTOP);
@@ -118,6 +119,9 @@ fn a_flush_waits_for_a_witness_that_is_behind_and_a_strict_write_for_any() {
         client.write(0..1, 2).unwrap();
         client.assert_holds(0..1, 2);
         assert_unanswered(client.flush());
+        // Flushes that are held up share a connection with other volumes' requests, and must not stand in their way.
+        other.write(0..1, 2).unwrap();
+        other.assert_holds(0..1, 2);
 
         kbs.signal(Signal::SIGCONT);
         hazel.persist(Client::flush);

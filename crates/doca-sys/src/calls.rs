@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::load::{Library, LoadError};
+use crate::library::{Library, LoadError};
 use crate::types::*;
 
 /// Declares a table. `names` turns a field into the symbols that may stand for it.

@@ -5,9 +5,10 @@
 #![allow(unsafe_code)]
 
 mod calls;
+mod library;
 mod load;
 mod types;
 
 pub use calls::{AesGcmCalls, Api, CommonCalls, TaskCalls};
-pub use load::LoadError;
+pub use library::LoadError;
 pub use types::*;

@@ -4,8 +4,6 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::MAX_EVIDENCE_LEN;
-
 /// Text that is not a valid setting.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -79,6 +77,9 @@ impl EvidenceError {
         Self::Untrusted(format!("{reason:#}").chars().take(400).map(plain).collect())
     }
 }
+
+/// The length of the longest evidence that is made or verified.
+pub const MAX_EVIDENCE_LEN: usize = 128 << 10;
 
 #[cfg(test)]
 mod tests {

@@ -3,15 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use crate::claims::Measured;
+use crate::error::MAX_EVIDENCE_LEN;
 use crate::{AttestError, Claims, EvidenceError, Kind, snp, tdx, tpm, wire};
 
 /// A value that both ends export from their TLS session, and that no other session has.
 ///
 /// Each direction needs its own, or a peer could pass by sending back the evidence that it was sent.
 pub type Binding = [u8; 64];
-
-/// The length of the longest evidence that is made or verified.
-pub const MAX_EVIDENCE_LEN: usize = 128 << 10;
 
 const MAGIC: &[u8] = b"HZEV";
 const VERSION: u8 = 1;

@@ -13,6 +13,7 @@
 
 mod attester;
 mod claims;
+mod config;
 mod error;
 mod evidence;
 mod hex;
@@ -26,10 +27,11 @@ mod tpm;
 mod tsm;
 mod wire;
 
-pub use attester::{Attester, AttesterConfig};
+pub use attester::Attester;
 pub use claims::{Claims, Rule};
-pub use error::{AttestError, EvidenceError, ParseError};
-pub use evidence::{Binding, MAX_EVIDENCE_LEN, verify};
+pub use config::AttesterConfig;
+pub use error::{AttestError, EvidenceError, MAX_EVIDENCE_LEN, ParseError};
+pub use evidence::{Binding, verify};
 pub use kind::Kind;
 pub use mismatch::Mismatch;
 pub use snp::SnpRule;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::ALIGNMENT;
-use crate::pool::{CLASSES, Page};
+use crate::page::{CLASSES, Page};
 
 /// Room for the shares, a full resend log of the default size, and the commands in flight.
 const DEVICE_BYTES: usize = 128 << 20;

@@ -7,6 +7,7 @@
 //! A device that reaches memory by itself can reserve the [`Arena`], which buffers then come from.
 
 mod arena;
+mod page;
 mod pool;
 
 use std::fmt;

@@ -5,22 +5,13 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
+use crate::page::{CLASSES, Page};
 use crate::{ALIGNMENT, Arena, Buf, arena};
 
-/// Class `n` holds buffers of `2^n` pages. Larger ones go straight back to the allocator.
-pub(crate) const CLASSES: usize = 9;
 /// The idle memory that a thread may keep.
 const MAX_IDLE_PAGES: usize = (32 << 20) / ALIGNMENT;
-
-#[derive(Clone, FromBytes, IntoBytes, Immutable)]
-#[repr(C, align(4096))]
-pub(crate) struct Page([u8; ALIGNMENT]);
-
-impl Page {
-    pub(crate) const ZERO: Self = Self([0; ALIGNMENT]);
-}
 
 pub(crate) enum Pages {
     Heap(Box<[Page]>),

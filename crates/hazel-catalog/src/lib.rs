@@ -8,8 +8,9 @@ pub mod label;
 mod records;
 mod refusal;
 mod sealed_keys;
+mod secret;
 
-pub use catalog::{Catalog, CommonRecords, Edition, Member, SUSPENDED, Secret, StoredRecord};
+pub use catalog::{Catalog, CommonRecords, Edition, Member, SUSPENDED, StoredRecord};
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
@@ -18,3 +19,4 @@ pub use records::{
 };
 pub use refusal::Refusal;
 pub use sealed_keys::{Recipients, recipient};
+pub use secret::Secret;

@@ -10,7 +10,8 @@ use hazel_core::Key;
 use hazel_trust::{Envelope, SecretBuffer, agreement};
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Keyring, Secret};
+use crate::catalog::Keyring;
+use crate::secret::Secret;
 
 /// Bytes in hexadecimal.
 type Hex = String;

@@ -9,15 +9,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hazel_service::{Address, Shutdown};
-use tonic::{Request, Status};
 
 pub use self::pb::gateway_server::Gateway;
 pub use self::pb::server_server::Server;
 pub use self::pb::*;
 use crate::broker::server;
+pub use crate::caller::caller;
 pub use crate::transport::Channel;
-use crate::transport::{self, DialTarget, Listener};
-use crate::{BrokerBackend, Caller, CatalogWatcher, Identity, RefusedCall, Role};
+use crate::transport::{DialTarget, Listener};
+use crate::{BrokerBackend, Caller, CatalogWatcher, Identity, RefusedCall, Role, transport};
 
 #[allow(missing_docs, unreachable_pub, reason = "generated code")]
 mod pb {
@@ -43,11 +43,6 @@ impl Cause {
             Self::Unspecified => "unknown",
         }
     }
-}
-
-/// Who made a request.
-pub fn caller<T>(request: &Request<T>) -> Result<&Caller, Status> {
-    request.extensions().get().ok_or_else(|| Status::unauthenticated("the caller has no identity"))
 }
 
 /// A way to the program of the `expected` role at an address. It connects at its first call, on a tokio runtime.

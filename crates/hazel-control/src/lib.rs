@@ -2,6 +2,7 @@
 
 pub mod admin;
 mod broker;
+mod caller;
 
 pub mod etcd;
 mod identity;

@@ -6,10 +6,12 @@ mod hash;
 pub mod key_text;
 mod nqn;
 mod secret;
+mod secret_error;
 
 pub use hash::Hash;
 pub use nqn::{Nqn, NqnError};
-pub use secret::{Credentials, Secret, SecretError};
+pub use secret::{Credentials, Secret};
+pub use secret_error::SecretError;
 
 /// What becomes of a host with a certain name.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -24,7 +24,8 @@ use crate::Problem;
 use crate::attachment::FLUSH_TIME;
 use crate::copy::Undisturbed;
 use crate::handle::VolumeHandle;
-use crate::volumes::{Entry, Phase, Plain, Volumes};
+use crate::stack::Plain;
+use crate::volumes::{Entry, Phase, Volumes};
 
 const OPEN_TIME: Duration = Duration::from_secs(10);
 /// How long a detach waits for the connections of a host that has just closed them to end here too.

@@ -23,8 +23,9 @@ use crate::handle::{SharedState, VolumeHandle};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::policy::PolicyCheck;
+use crate::stack::Stack;
 use crate::striped::Striped;
-use crate::volumes::{Entry, Phase, Served, Stack, Volumes};
+use crate::volumes::{Entry, Phase, Served, Volumes};
 use crate::{Connector, FIRST_VOLUME, LeasePool, Problem, Sealing, Secrets, export};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.

@@ -9,24 +9,19 @@ use hazel_buf::Buf;
 use hazel_catalog::Change;
 use hazel_control::admin::{ExportRequest, ExportResponse, Extent, Gap, ImportRequest, ImportResponse};
 use hazel_core::{Inspect, IoError, MAX_TRANSFER, Query, SECTOR_SIZE, SealedDevice, SetReport};
-use parking_lot::Mutex;
 use tokio::time::sleep;
 use tonic::Status;
 
 use crate::handle::{SharedState, VolumeHandle};
-use crate::volumes::{Entry, Plain, Volumes};
+use crate::stack::Plain;
+use crate::volumes::{Entry, Volumes};
 
 /// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
 const STEP_BYTES: u64 = 1 << 20;
 const MAX_SETS: usize = 64;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
-/// How long a call of `KeepImport` lasts, and how long the gateway waits for the next one.
-const KEEP_TIME: Duration = Duration::from_secs(20);
-const SILENCE_TIME: Duration = Duration::from_secs(60);
-/// The wait after a call that was cut off. An importer that has only lost its connection calls again at once.
-const REDIAL_TIME: Duration = Duration::from_secs(3);
-const POLL_TIME: Duration = Duration::from_millis(500);
+pub(crate) const POLL_TIME: Duration = Duration::from_millis(500);
 
 /// A volume that no host has used since a copy of it, or into it, began.
 pub(crate) struct Undisturbed {
@@ -54,32 +49,6 @@ impl Undisturbed {
             1..0x1_0000_0000 => Err(Status::failed_precondition("a host has used the volume meanwhile")),
             _ => Err(Status::failed_precondition("the gateway has stopped and started the volume meanwhile")),
         }
-    }
-}
-
-/// When an unfinished import counts as abandoned.
-pub(crate) struct ImportDeadline(Mutex<Instant>);
-
-impl ImportDeadline {
-    pub(crate) fn new() -> Self {
-        Self(Mutex::new(Instant::now() + SILENCE_TIME))
-    }
-
-    /// Waits, and keeps the import alive. Dropping the future, as the importer's death does, brings the deadline near.
-    pub(crate) async fn put_off(&self) {
-        struct Call<'a>(&'a ImportDeadline, Duration);
-        impl Drop for Call<'_> {
-            fn drop(&mut self) {
-                *self.0.0.lock() = Instant::now() + self.1;
-            }
-        }
-        let (mut call, end) = (Call(self, REDIAL_TIME), Instant::now() + KEEP_TIME);
-        while Instant::now() < end {
-            // Each time, since an earlier call may be dropped after this one has begun.
-            *self.0.lock() = Instant::now() + SILENCE_TIME;
-            sleep(POLL_TIME).await;
-        }
-        call.1 = SILENCE_TIME;
     }
 }
 

@@ -15,7 +15,9 @@ mod connector;
 mod copy;
 mod custody;
 mod daemon;
+mod import_deadline;
 mod policy;
+mod stack;
 
 mod export;
 mod findings;

@@ -19,7 +19,7 @@ use hazel_rt::serve::Throttle;
 
 use crate::asked::RETRY;
 use crate::handle::{SharedState, VolumeHandle};
-use crate::volumes::{Plain, Stack};
+use crate::stack::{Plain, Stack};
 
 /// How long a volume may take to show that it is available, after a host has given up on it.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);

@@ -9,24 +9,19 @@ use hazel_catalog::{Attachment, Settings, View, Volume};
 use hazel_control::CatalogWatcher;
 use hazel_control::admin::Portal;
 use hazel_core::{Inspect, SealedDevice, VolumeId};
-use hazel_doca::HybridCipher;
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Subsystem, Target};
 use hazel_rt::WorkerHandle;
-use hazel_service::{Shutdown, WorkerClock};
+use hazel_service::Shutdown;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
-use crate::copy::ImportDeadline;
 use crate::custody::Custody;
-use crate::handle::{SharedState, VolumeHandle};
+use crate::handle::SharedState;
+use crate::import_deadline::ImportDeadline;
 use crate::nbd::NbdFrontEnd;
-use crate::per_thread::PerThread;
-use crate::striped::Striped;
-use crate::{Config, Connected, Problem, Sealing, Secrets, export};
-
-pub(crate) type Plain<D> = Sealing<Striped<D>, HybridCipher, WorkerClock>;
-pub(crate) type Stack<D> = Arc<PerThread<VolumeHandle<Plain<D>>>>;
+use crate::stack::Stack;
+use crate::{Config, Connected, Problem, Secrets, export};
 
 /// The layers of a volume that is served.
 pub(crate) struct Served<D> {

@@ -21,7 +21,7 @@ use hazel_rt::{before_sleep, now, sleep, spawn, timeout};
 use crate::channel::Channel;
 use crate::handshake::{Conclusion, Handshake, Terms, Tls};
 use crate::offered::Offered;
-use crate::server::{Peer, Shared};
+use crate::shared::{Peer, Shared};
 use crate::transmission::{Done, Job, Ticket, Transmission};
 use crate::wire::Violation;
 use crate::witness::Witness;

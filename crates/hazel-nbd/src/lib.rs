@@ -7,6 +7,7 @@
 
 mod channel;
 mod driver;
+mod error;
 mod export;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -17,14 +18,16 @@ mod limits;
 mod offered;
 mod roster;
 mod server;
+mod shared;
 mod transmission;
 mod wire;
 mod witness;
 
+pub use crate::error::ServerError;
 pub use crate::export::{Allocation, BLOCK_SIZE, Blocks, Error, Export, MAX_TRANSFER};
 pub use crate::limits::{Limits, Writers};
 pub use crate::roster::{Client, Fence, Newcomer};
-pub use crate::server::{Server, ServerError};
+pub use crate::server::Server;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -1,10 +1,9 @@
 //! The exports and listeners of a server.
 
-use std::fmt::{self, Display};
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use hazel_rt::net::{self, Stream};
@@ -13,72 +12,17 @@ use hazel_rt::{RateLimit, WorkerHandle};
 use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
 
+use crate::error::ServerError;
 use crate::handshake::Listing;
 use crate::offered::Offered;
+use crate::shared::{Peer, Shared};
 use crate::wire::MAX_STRING;
 use crate::{BLOCK_SIZE, Export, Fence, Limits, driver};
-
-/// Why a server refused a change to its configuration.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum ServerError {
-    /// The limits break the rule that is named.
-    #[error("invalid limits: {0}")]
-    InvalidLimits(&'static str),
-    /// There is no thread to serve on.
-    #[error("a server needs at least one worker")]
-    NoWorkers,
-    /// The protocol cannot carry the name.
-    #[error("the export name {0:?} must have 1 to 4096 bytes, none of them zero")]
-    InvalidName(String),
-    /// Another export has the name.
-    #[error("the export name {0:?} is taken")]
-    NameTaken(String),
-    /// The name was never added, or has been removed.
-    #[error("no export has the name {0:?}")]
-    UnknownName(String),
-    /// Clients keep offsets in signed 64-bit numbers.
-    #[error("an export of {0} blocks is too large")]
-    TooLarge(u64),
-}
 
 /// An NBD server. Any thread may use it, with or without a runtime. Without TLS, it serves whoever can connect.
 ///
 /// Dropping it starts a [shutdown](Self::shutdown) without waiting for it.
 pub struct Server<E>(Arc<Shared<E>>);
-
-pub(crate) struct Shared<E> {
-    pub(crate) limits: Limits,
-    pub(crate) tls: Option<Mutex<Arc<ServerConfig>>>,
-    pub(crate) exports: RwLock<Vec<Listing<Arc<Offered<E>>>>>,
-    pool: Arc<Pool>,
-    /// Only once it listens on TCP.
-    pub(crate) diagnostics: OnceLock<Arc<Diagnostics>>,
-    accepted: Arc<AtomicU64>,
-    pub(crate) acceptor: Arc<Acceptor>,
-    refusals: RateLimit,
-}
-
-impl<E> Shared<E> {
-    pub(crate) fn warn(&self, peer: Peer, reason: impl Display) {
-        self.refusals.warn(peer, reason);
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Peer {
-    Tcp(SocketAddr),
-    Unix,
-}
-
-impl Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => address.fmt(f),
-            Self::Unix => f.write_str("unix"),
-        }
-    }
-}
 
 impl<E: Export> Server<E> {
     /// A server that spreads its connections over `workers`, and does not listen yet.

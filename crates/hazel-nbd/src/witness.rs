@@ -10,7 +10,7 @@ use hazel_rt::serve::{Diagnostics, PeerSocket};
 use nix::errno::Errno;
 use nix::sys::socket::{self, MsgFlags};
 
-use crate::server::Peer;
+use crate::shared::Peer;
 
 /// The way to one client's socket.
 pub(crate) enum Witness {

@@ -21,7 +21,6 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
 
 use crate::disk_file::mode_for;
-use crate::permits::Digest;
 use crate::progress::AnchorRecord;
 
 /// Each slot has a block to itself, so that writing one cannot tear the other.
@@ -415,6 +414,9 @@ impl AnchorFile {
         self.run().is_some()
     }
 }
+
+/// Zeroes match no file.
+pub(crate) type Digest = [u8; 16];
 
 #[cfg(test)]
 mod tests {

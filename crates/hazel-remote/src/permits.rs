@@ -10,12 +10,9 @@ use hazel_core::DeviceId;
 use hazel_service::files;
 
 use crate::DiskPaths;
-use crate::anchor_file::AnchorFile;
+use crate::anchor_file::{AnchorFile, Digest};
 
 const MAX_LEN: usize = 64 << 20;
-
-/// Zeroes match no file.
-pub(crate) type Digest = [u8; 16];
 
 fn digest(bytes: &[u8]) -> Digest {
     let mut digest = Digest::default();

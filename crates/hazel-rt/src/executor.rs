@@ -17,7 +17,7 @@ use crate::StartError;
 use crate::inbox::{Inbox, Job};
 use crate::polling::Polling;
 use crate::ring::Ring;
-use crate::time::Timers;
+use crate::timers::Timers;
 
 /// Bounds how long tasks that keep each other busy can hold up I/O, timers and other threads' wakes.
 const POLLS_PER_TICK: usize = 512;

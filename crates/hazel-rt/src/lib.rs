@@ -26,6 +26,7 @@ mod relay;
 mod ring;
 pub mod serve;
 mod time;
+mod timers;
 mod worker;
 
 pub use async_task::Task;

@@ -1,55 +1,15 @@
 //! Timers. They cost no kernel operation: the earliest one bounds the event loop's wait.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::executor;
+use crate::timers::{Key, Timers};
 
 /// Longer waits are cut to this, so that adding one to an instant cannot overflow.
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
-
-/// A deadline, and a serial number to tell equal ones apart.
-type Key = (Instant, u64);
-
-pub(crate) struct Timers {
-    now: Cell<Instant>,
-    next_serial: Cell<u64>,
-    waiting: RefCell<BTreeMap<Key, Waker>>,
-}
-
-impl Timers {
-    pub(crate) fn new() -> Self {
-        Self { now: Cell::new(Instant::now()), next_serial: Cell::new(0), waiting: RefCell::default() }
-    }
-
-    pub(crate) fn now(&self) -> Instant {
-        self.now.get()
-    }
-
-    pub(crate) fn until_next(&self) -> Option<Duration> {
-        let waiting = self.waiting.borrow();
-        let ((deadline, _), _) = waiting.first_key_value()?;
-        Some(deadline.saturating_duration_since(Instant::now()))
-    }
-
-    /// Reads the clock and wakes the timers that are due, earliest first.
-    pub(crate) fn advance(&self) {
-        self.now.set(Instant::now());
-        while let Some(waker) = self.pop_due() {
-            waker.wake();
-        }
-    }
-
-    fn pop_due(&self) -> Option<Waker> {
-        let mut waiting = self.waiting.borrow_mut();
-        let first = waiting.first_entry()?;
-        (first.key().0 <= self.now.get()).then(|| first.remove())
-    }
-}
 
 /// The time at which this tick began, or the present on a thread with no runtime.
 pub fn now() -> Instant {

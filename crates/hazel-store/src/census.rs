@@ -7,12 +7,13 @@ use std::io;
 
 use futures_util::{StreamExt, stream};
 
-use crate::checkpoint::{self, Occasion, READS_AT_ONCE, Tree};
+use crate::checkpoint::tree::Tree;
+use crate::checkpoint::{Occasion, READS_AT_ONCE};
 use crate::format::geometry::PageKey;
 use crate::format::leaf_page::Leaf;
 use crate::map::blocks_in_place;
 use crate::space::growth;
-use crate::{Anchor, Disk, Fault, Store};
+use crate::{Anchor, Disk, Fault, Store, checkpoint};
 
 /// The blocks that a page's leaves name, and whether those are all. No checkpoint may run meanwhile.
 pub(crate) async fn page_blocks<D: Disk, A>(

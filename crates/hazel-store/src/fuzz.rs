@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use arbitrary::{Result, Unstructured};
-use hazel_core::Protection::{self, Freshness};
-use hazel_core::{DeviceId, Key, KeyId, Layout, SECTOR_SIZE, Seal, SealedDevice, Version, WriterId};
+use hazel_core::Protection::Freshness;
+use hazel_core::{
+    DeviceId, Key, KeyId, Layout, Protection, SECTOR_SIZE, Seal, SealedDevice, Version, WriterId,
+};
 
 use self::rig::Read::{Refused, Value};
 use self::rig::{Blocks, Rig, spans};
@@ -17,13 +19,12 @@ use crate::OpenError;
 use crate::checkpoint::Occasion;
 use crate::format::anchor::AnchorState;
 use crate::format::geometry::Geometry;
-use crate::format::journal::{self, AuthenticBlock, Record};
-use crate::format::leaf_page::{self, Run};
+use crate::format::journal::{AuthenticBlock, Record};
+use crate::format::leaf_page::Run;
 use crate::format::ring::RingEntry;
 use crate::format::set_sector::Entry;
 use crate::format::tree::VolumeEntry;
-use crate::format::{Address, Keys, header, stamp};
-use crate::maintenance::checkpoint;
+use crate::format::{Address, Keys, header, journal, leaf_page, stamp};
 
 const CAPACITY: u64 = u64::MAX;
 
@@ -98,7 +99,9 @@ impl Lab {
                 ),
                 7 => self.check(sectors(layout, script)?),
                 8 | 9 => {
-                    self.rig.run(checkpoint(&self.rig.store, Occasion::Routine)).expect("the disk works");
+                    self.rig
+                        .run(crate::checkpoint::run_alone(&self.rig.store, Occasion::Routine))
+                        .expect("the disk works");
                     self.history.push(self.rig.media.blocks.borrow().clone());
                 }
                 10 | 11 => {

@@ -13,6 +13,8 @@
 #[cfg(any(test, fuzzing))]
 extern crate self as hazel_store;
 
+mod anchor_summary;
+mod api;
 mod census;
 mod changes;
 mod checkpoint;
@@ -32,20 +34,24 @@ mod maintenance;
 mod map;
 mod media;
 mod migration;
+mod open;
 mod recovery;
 mod reservation;
 mod scrub;
 mod space;
 mod store;
 mod table;
+mod table_changes;
 mod volume;
+mod volume_spec;
 mod write;
 
+pub use anchor_summary::AnchorSummary;
 pub use create::{Blueprint, create};
 pub use disk::{Anchor, Disk, Metadata};
 pub use error::{DiskMismatch, Fault, OpenError};
-pub use format::anchor::{AnchorSummary, Salvages};
-pub use gatherer::Gather;
+pub use format::anchor::Salvages;
+pub use gatherer::lists::Gather;
 pub use journal::Acknowledged;
 pub use label::StoredLabel;
 pub use recovery::{Holdings, LastRun, Salvage, Salvaged, Verdict, device_of};

@@ -6,11 +6,10 @@ use std::time::Duration;
 use futures_lite::future::zip;
 use hazel_core::Clock;
 
-use crate::checkpoint::{self, Occasion};
+use crate::checkpoint::Occasion;
 use crate::gatherer::{IDLE_TIME, keep_gathering};
 use crate::space::growth::keep_resizing;
-use crate::volume::activity;
-use crate::{Anchor, Disk, Fault, Store, table};
+use crate::{Anchor, Disk, Fault, Store, checkpoint};
 
 /// How long a change may stay unanchored when nobody flushes. It bounds what a rollback can undo unnoticed,
 /// and how many sectors recovery has to read.
@@ -24,16 +23,9 @@ const WORTH_A_CHECKPOINT: u64 = 256;
 pub(crate) async fn run<D: Disk, A: Anchor>(store: &Store<D, A>, clock: &impl Clock) -> Fault {
     let timed =
         zip(zip(keep_anchoring(store, clock), keep_resting(store, clock)), keep_gathering(store, clock));
-    let others = zip(timed, zip(keep_resizing(store), table::purge(store)));
+    let others = zip(timed, zip(keep_resizing(store), crate::table_changes::purge(store)));
     let (Err(fault), _) = zip(keep_checkpointing(store), others).await;
     fault
-}
-
-pub(crate) async fn checkpoint<D: Disk, A: Anchor>(
-    store: &Store<D, A>,
-    occasion: Occasion,
-) -> Result<(), Fault> {
-    Box::pin(checkpoint::run(store, &mut *store.tree.lock().await, occasion)).await
 }
 
 async fn keep_checkpointing<D: Disk, A: Anchor>(store: &Store<D, A>) -> Result<Infallible, Fault> {
@@ -74,19 +66,19 @@ async fn keep_resting<D: Disk, A: Anchor>(
             for _ in 0..REST_INTERVAL.as_secs() {
                 health.sleep(clock, Duration::from_secs(1)).await?;
                 if store.allocator.lock().deallocated() >= WORTH_A_CHECKPOINT {
-                    checkpoint(store, Occasion::Routine).await?;
+                    checkpoint::run_alone(store, Occasion::Routine).await?;
                 }
             }
             for volume in store.table.all() {
-                activity::try_rest(store, &volume).await?;
+                crate::volume::rest::try_rest(store, &volume).await?;
             }
         }
         store.runs.close_all(store);
         if store.allocator.lock().has_changes() {
-            checkpoint(store, Occasion::Routine).await?;
+            checkpoint::run_alone(store, Occasion::Routine).await?;
         }
         if clock.timeout(IDLE_TIME, woken()).await.is_err() {
-            checkpoint(store, Occasion::Idle).await?;
+            checkpoint::run_alone(store, Occasion::Idle).await?;
         }
         woken().await?;
     }

@@ -1,20 +1,13 @@
 //! Room that a disk keeps for one volume, so that no other can make its writes fail.
 
-use hazel_core::{IoError, Layout, MAX_SECTORS, VolumeId};
+use hazel_core::{IoError, MAX_SECTORS, VolumeId};
 
 use crate::checkpoint::Occasion;
-use crate::format::geometry::{page_sectors, set_sectors};
+use crate::format::geometry::blocks_for;
 use crate::space::{Demand, Remedy, Space, growth};
 use crate::volume::VolumeState;
 use crate::write::admission;
 use crate::{Anchor, Disk, Store, checkpoint};
-
-/// The most blocks that a volume's first `sectors` take: their data, their set sectors, and two mirrors of their leaf
-/// pages and of the index above those. A last set that is kept in place takes all its blocks.
-pub(crate) fn blocks_for(layout: Layout, sectors: u64) -> u64 {
-    let sets = sectors.div_ceil(set_sectors(layout));
-    sets * (set_sectors(layout) + 1) + 6 * sectors.div_ceil(page_sectors(layout))
-}
 
 /// As [`Store::reserve`].
 pub(crate) async fn reserve<D: Disk, A: Anchor>(

@@ -2,17 +2,18 @@
 
 use hazel_core::{IoError, Layout, SECTOR_SIZE, Seal, SealSource};
 
-use crate::checkpoint::{self, Index, Occasion, Tree};
+use crate::checkpoint::tree::Tree;
+use crate::checkpoint::{Index, Occasion};
 use crate::format::geometry::{HEADER_BLOCKS, PageKey, Piece, SetKey};
 use crate::format::journal::Record;
-use crate::format::set_sector::{self, SetSector};
+use crate::format::set_sector::SetSector;
 use crate::format::tree::Pointer;
-use crate::format::{Block, header, stamp};
+use crate::format::{Block, header, set_sector, stamp};
 use crate::map::Page;
 use crate::media::{read_checked, read_mirrored, write_fixed};
 use crate::recovery::{Scan, for_each_block};
 use crate::volume::VolumeState;
-use crate::{Anchor, Disk, Store, census, changes};
+use crate::{Anchor, Disk, Store, census, changes, checkpoint};
 
 /// Returns whether the disk's copy is good. A bad one is rewritten at the next checkpoint, if it is cached.
 pub(crate) async fn set_sector<D: Disk, A>(store: &Store<D, A>, volume: &VolumeState, set: SetKey) -> bool {

@@ -3,6 +3,7 @@
 
 pub mod agreement;
 mod authority;
+mod distrust;
 mod envelope;
 mod keys;
 mod peer;
@@ -12,9 +13,10 @@ mod secret_buffer;
 pub mod stored_key;
 
 pub use authority::{Authority, Subject};
+pub use distrust::Distrust;
 pub use envelope::{Envelope, EnvelopeError};
 pub use keys::{Fingerprint, PrivateKey, PublicKey};
 pub use peer::{Peer, Side};
-pub use policy::{Distrust, Policy, Trust};
+pub use policy::{Policy, Trust};
 pub use role::Role;
 pub use secret_buffer::SecretBuffer;

@@ -2,30 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use hazel_attest::{EvidenceError, Kind, Mismatch, Rule};
+use hazel_attest::{Kind, Rule};
 use serde::{Deserialize, Serialize};
 
 use super::{Fingerprint, Peer, Role};
-
-/// Why a peer is refused.
-#[derive(Debug, thiserror::Error)]
-pub enum Distrust {
-    /// Its handshake is not over, or its certificate makes no sense.
-    #[error("it has proved no identity")]
-    NoIdentity,
-    /// Its evidence is forged, or of another session.
-    #[error("its evidence is refused")]
-    Evidence(#[source] EvidenceError),
-    /// Its evidence is of another machine.
-    #[error("its quote is signed by the attestation key {0}, which was not enrolled for it")]
-    OtherTpm(Fingerprint),
-    /// An admin has revoked it.
-    #[error("it is revoked")]
-    Revoked,
-    /// It runs something that is not listed.
-    #[error("the policy for the {0} role refuses it")]
-    Policy(Role, #[source] Mismatch),
-}
+use crate::distrust::Distrust;
 
 /// The evidence that is accepted of each service. One rule is enough, and a role with none needs only its certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

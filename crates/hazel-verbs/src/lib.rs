@@ -14,10 +14,12 @@ mod completion;
 mod connect;
 mod device;
 mod domain;
+mod event;
 mod exposure;
 mod listener;
 mod queue_pair;
 mod region;
+mod shape;
 
 use std::ffi::c_int;
 use std::io;
@@ -26,9 +28,11 @@ use std::ptr::NonNull;
 pub use crate::batch::Batch;
 pub use crate::connect::{ConnectError, connect};
 pub use crate::device::{check_device, local_address};
+pub use crate::event::Event;
 pub use crate::exposure::Access;
 pub use crate::listener::{Listener, Request};
-pub use crate::queue_pair::{Event, QueuePair, Shape};
+pub use crate::queue_pair::QueuePair;
+pub use crate::shape::Shape;
 
 /// Memory that the other end has exposed, or that this end has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

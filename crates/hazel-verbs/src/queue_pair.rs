@@ -8,15 +8,16 @@ use std::time::Duration;
 use std::{io, ptr};
 
 use futures_lite::FutureExt;
-use hazel_buf::Buf;
 use hazel_rt::{now, sleep};
 use rdma_sys::*;
 
 use crate::cm::Id;
-use crate::completion::{self, CompletionQueue, Entries};
+use crate::completion::{CompletionQueue, Entries};
 use crate::domain::{Domain, Side};
+use crate::event::Event;
 use crate::region::{IDLE_TIME, Region};
-use crate::{Batch, check};
+use crate::shape::Shape;
+use crate::{Batch, check, completion};
 
 /// How long a connection keeps polling after its last completion, before it asks for an interrupt.
 const POLL_TIME: Duration = Duration::from_micros(50);
@@ -26,49 +27,6 @@ const POLLS_PER_TICK: usize = 8;
 const LAST_ROUNDS: usize = 16;
 /// Marks the ID of a receive, whose other bits are its place in the inbox.
 const RECEIVE: u64 = 1 << 63;
-
-/// The sizes of a connection.
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    /// How many messages may be on their way in each direction, and how many exposures may be open.
-    pub depth: u16,
-    /// The longest message to send.
-    pub send_len: usize,
-    /// The longest message to receive. A longer one ends the connection.
-    pub receive_len: usize,
-    /// Whether to expose memory through windows, if the device has them.
-    pub windows: bool,
-}
-
-impl Shape {
-    pub(crate) fn messages(self) -> usize {
-        self.depth.max(1).into()
-    }
-
-    pub(crate) fn requests(self) -> usize {
-        2 * self.messages() + 2
-    }
-}
-
-/// What has happened on a connection. Neither the device nor the peer can change the bytes any more.
-#[derive(Debug)]
-pub enum Event<'a> {
-    /// A message came. If it ended an exposure, that was reported first.
-    Received(&'a [u8]),
-    /// The oldest message, and all work before it, has reached the peer.
-    Sent,
-    /// The oldest [read](Batch::read) has all its bytes.
-    Read(Buf),
-    /// So has the oldest [fetch](Batch::fetch).
-    Fetched(&'a [u8]),
-    /// An [exposure](Batch::expose) has ended.
-    Withdrawn {
-        /// Its slot, which is free again.
-        slot: usize,
-        /// What it holds. The peer need not have written all of it, or any.
-        bytes: &'a [u8],
-    },
-}
 
 /// A reliable connection, for the thread that made it. Dropping it disconnects, and frees all that it used.
 ///

@@ -72,7 +72,7 @@ fn libnbd_and_qemu_move_data_over_tls_off_loopback() {
 fn a_client_without_a_good_certificate_is_refused() {
     isolated(|| {
         let (deployment, dir) = with_tls();
-        let hazel = deployment.start(Mode::Up);
+        let mut hazel = deployment.start(Mode::Up);
         let uri = uri(&hazel).replace("CLIENT_DIR", ".");
         tool("qemu-img", &["info", "nbd://127.0.0.1/"]).failure(1, &["TLS negotiation required"]);
         tool("nbdinfo", &["nbd://127.0.0.1/"]).failure(1, &["server replied with error"]);
@@ -90,7 +90,6 @@ fn a_client_without_a_good_certificate_is_refused() {
         from(&stranger, "nbdinfo", &[&uri]).failure(1, &[]);
         hazel.gateway().wait_log(&["TLS failed", "no certificates"]);
         from(&dir, "nbdinfo", &[&uri]).success();
-        hazel.stop();
 
         let settings = "[ca]\ndefault_ca=own\n[own]\ndatabase=index\ncrlnumber=number\ndefault_md=sha256\n";
         [("settings", settings), ("index", ""), ("number", "01")]
@@ -99,6 +98,11 @@ fn a_client_without_a_good_certificate_is_refused() {
         let authority = "ca -config settings -cert ca-cert.pem -keyfile ca-key.pem";
         openssl(&dir, &format!("{authority} -revoke client-cert.pem"));
         openssl(&dir, &format!("{authority} -gencrl -crldays 1 -out ca-crl.pem"));
+        hazel.process(Service::Up).signal(nix::sys::signal::SIGHUP);
+        hazel.gateway().wait_log(&["gateway has reloaded"]);
+        from(&dir, "nbdinfo", &[&uri]).failure(1, &[]);
+        hazel.gateway().wait_log(&["TLS failed", "Revoked"]);
+        hazel.stop();
         let hazel = deployment.start(Mode::Up);
         from(&dir, "nbdinfo", &[&uri]).failure(1, &[]);
         hazel.gateway().wait_log(&["TLS failed", "Revoked"]);

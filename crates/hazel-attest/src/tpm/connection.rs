@@ -1,12 +1,12 @@
 //! One operation's use of a TPM: it frames commands, repeats those that must be, and flushes what it loads.
 
-use std::io;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use zeroize::Zeroizing;
 
-use super::device::{HEADER_LEN, Tpm, Transport};
+use super::device::{Tpm, Transport};
+use super::response::HEADER_LEN;
 use crate::AttestError;
 use crate::wire::Reader;
 

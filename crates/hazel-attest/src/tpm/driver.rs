@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use zeroize::Zeroizing;
 
-use super::device::read_response;
+use super::response::read_response;
 
 type Message = Zeroizing<Vec<u8>>;
 

@@ -7,6 +7,7 @@ mod device;
 mod driver;
 mod pcrs;
 mod quote;
+mod response;
 mod rule;
 mod seal;
 mod templates;

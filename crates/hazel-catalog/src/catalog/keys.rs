@@ -1,16 +1,14 @@
 //! The keys of volumes: where each comes from, which are missing, and which are safe from a loss of the store.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use hazel_core::{DeviceId, Key, KeyDomain, Protection, VolumeId, VolumeKeys};
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Secret};
+use super::Catalog;
 use crate::sealed_keys::Recipients;
+use crate::secret::{Keyring, Secret};
 use crate::{KeyState, Refusal, Volume};
-
-/// Keys by their fingerprints.
-pub(crate) type Keyring = BTreeMap<String, Secret>;
 
 /// What the catalog has of one generation's key.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,8 @@ use hazel_core::{DeviceId, VolumeId};
 use hazel_service::{Address, Size};
 use hazel_trust::{Fingerprint, Policy, Role};
 
-use super::{Catalog, Member, Secret};
+use super::{Catalog, Member};
+use crate::secret::Secret;
 use crate::{Device, Limits, Machine, Name, Refusal, Table, Tenant, Volume};
 
 const MAX_DEVICES: usize = 1 << 16;

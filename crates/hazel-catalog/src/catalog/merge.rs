@@ -10,9 +10,10 @@ use hazel_hosts::HostRule;
 use hazel_trust::Policy;
 use serde::{Deserialize, Serialize};
 
+use super::Catalog;
 use super::history::{Ages, DEVICE, Record, VOLUME};
 use super::keys::{KeySource, has_keys};
-use super::{Catalog, Secret};
+use crate::secret::Secret;
 use crate::{Device, Machine, Name, Row, Table, Tenant, Volume};
 
 /// A catalog without its keys, and perhaps without the volumes of other disks.

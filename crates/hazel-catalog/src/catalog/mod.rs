@@ -18,10 +18,9 @@ mod view;
 mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use hazel_core::{DeviceId, Key, VolumeId};
-use hazel_trust::{Authority, Policy, stored_key};
+use hazel_trust::{Authority, Policy};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
@@ -29,13 +28,14 @@ pub use self::admit::Member;
 pub use self::history::Edition;
 use self::history::History;
 use self::keys::KeySource;
-pub(crate) use self::keys::Keyring;
 pub(crate) use self::merge::Records;
 use self::recovery::Recovery;
 pub use self::stored::StoredRecord;
 pub use self::suspension::SUSPENDED;
 pub use self::view::CommonRecords;
 use crate::sealed_keys::SealedKeys;
+pub(crate) use crate::secret::Keyring;
+use crate::secret::Secret;
 use crate::{Device, Machine, Name, Refusal, Table, Tenant, Volume};
 
 /// Everything that the broker knows of a deployment. A change is made on a copy, which is cheap, and then takes its place.
@@ -82,29 +82,6 @@ pub struct Catalog {
 
 fn is_zero(serial: &u64) -> bool {
     *serial == 0
-}
-
-/// A key that a catalog holds. Its copies share it, since each key takes locked memory.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(pub Arc<Key>);
-
-impl Secret {
-    /// Draws one.
-    pub fn random() -> Self {
-        Self(Key::random().into())
-    }
-}
-
-impl Serialize for Secret {
-    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        stored_key::serialize(&self.0, out)
-    }
-}
-
-impl<'a> Deserialize<'a> for Secret {
-    fn deserialize<D: serde::Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
-        stored_key::deserialize(input).map(|key| Self(key.into()))
-    }
 }
 
 impl Catalog {

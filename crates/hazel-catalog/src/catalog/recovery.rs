@@ -6,9 +6,10 @@ use hazel_core::{DeviceId, VolumeId};
 use serde::{Deserialize, Serialize};
 
 use super::history::{DEVICE, Record};
-use super::{Catalog, Edition, Secret};
+use super::{Catalog, Edition};
 use crate::label::Body;
 use crate::sealed_keys::SealedKeys;
+use crate::secret::Secret;
 use crate::{Device, Refusal, Volume};
 
 /// It lasts until every disk has shown its label, or was removed.

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::history::{Age, History};
 use super::keys::KeySource;
 use super::recovery::Recovery;
-use super::{Catalog, Edition, Secret};
+use super::{Catalog, Edition};
 use crate::records::table::changes;
 use crate::sealed_keys::SealedKeys;
+use crate::secret::Secret;
 use crate::{Device, Machine, Name, Position, Tenant, Volume};
 
 /// One record, or its removal.

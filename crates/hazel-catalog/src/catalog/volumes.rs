@@ -6,7 +6,8 @@ use hazel_core::{DeviceId, KeyDomain, MAX_SECTORS, Protection, SECTOR_SIZE, Volu
 use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
-use super::{Catalog, KeySource, Member, Secret};
+use super::{Catalog, KeySource, Member};
+use crate::secret::Secret;
 use crate::{Attachment, Hosts, KeyState, Name, Placement, Refusal, Settings, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes.

@@ -1,32 +1,14 @@
 //! The key broker's API in Rust's terms. `broker.proto` says who may make each call.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
 use std::pin::Pin;
 
 use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
-use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
+use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys};
 use hazel_service::Code;
 
-use crate::{Finding, Health, Heartbeat, Peer, PublicKey, RefusedCall};
-
-/// Who makes a call.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Caller {
-    /// What it has proved.
-    pub peer: Peer,
-    /// Absent for a caller on the same machine that used no port.
-    pub address: Option<SocketAddr>,
-    /// Random for each connection, and so for each piece of evidence.
-    pub connection: u64,
-}
-
-impl Caller {
-    /// A caller on a new connection.
-    pub fn new(peer: Peer, address: Option<SocketAddr>) -> Self {
-        Self { peer, address, connection: u64::from_le_bytes(random_bytes()) }
-    }
-}
+use crate::caller::Caller;
+use crate::{Finding, Health, Heartbeat, PublicKey, RefusedCall};
 
 /// Why a call to the broker failed. The texts are safe to log.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ mod refused_call;
 pub(crate) mod server;
 mod watcher;
 
-pub use api::{AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, LabelCheck, Occasion, Witnessed};
+pub use api::{AnchorMark, AuditPage, BrokerBackend, BrokerError, LabelCheck, Occasion, Witnessed};
 pub use client::{Broker, DomainLeases};
 pub use health::{
     DamageReport, DiskHealth, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, MachineHealth,
@@ -15,3 +15,5 @@ pub use health::{
 };
 pub use refused_call::{RefusalLimit, RefusedCall};
 pub use watcher::{CatalogWatcher, Views};
+
+pub use crate::caller::Caller;

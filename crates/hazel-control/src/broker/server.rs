@@ -60,7 +60,7 @@ impl Face {
         request: Request<Q>,
         answer: impl FnOnce(&dyn BrokerBackend, &Caller, Q) -> Result<A, Status> + Send + 'static,
     ) -> Reply<A> {
-        let (backend, caller) = (self.0.clone(), crate::admin::caller(&request)?.clone());
+        let (backend, caller) = (self.0.clone(), crate::caller::caller(&request)?.clone());
         let answered = tokio::task::spawn_blocking(move || answer(&*backend, &caller, request.into_inner()));
         answered.await.map_err(|_| Status::unavailable("it is stopping"))?.map(Response::new)
     }

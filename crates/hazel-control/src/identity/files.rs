@@ -7,13 +7,10 @@ use hazel_attest::{AttestError, AttesterConfig, Kind};
 use hazel_core::Key;
 use hazel_service::config;
 use hazel_service::files::{self, FileError};
-use hazel_trust::{Distrust, PrivateKey, Role, Trust};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
+use hazel_trust::{Distrust, Role};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::trust_file::TrustFile;
 use crate::{Envelope, EnvelopeError, KeyDirectory, KeySource, KeySourceError};
 
 const MAX_FILE_LEN: usize = 16 << 20;
@@ -193,29 +190,6 @@ impl IdentityConfig {
     pub fn write_private(&self, file: Private, contents: &[u8]) -> Result<(), IdentityError> {
         Vault(self.bound_machine_key()?).write(file, &self.path_of(file), contents)
     }
-
-    /// Durably writes a service's files. The authority's and the machine key may be there already.
-    pub fn create(
-        &self,
-        key: &PrivateKey,
-        certificate: &str,
-        ca: &str,
-        trust: &Trust,
-    ) -> Result<(), IdentityError> {
-        if !self.ca.exists() {
-            files::create(&self.ca, ca.as_bytes(), 0o644)?;
-        }
-        self.machine_key.as_ref().map(KeySource::create_if_missing).transpose()?;
-        let vault = Vault::open(self, &read(&self.ca)?)?;
-        files::create(&self.key, &vault.seal(Private::Key, key.to_pem().as_bytes()), 0o600)?;
-        // A person's would be empty, and could be put in the place of a service's.
-        let role =
-            CertificateDer::from_pem_slice(certificate.as_bytes()).ok().and_then(|it| Role::named_by(&it));
-        if let Some(role) = role.filter(|role| role.is_service()) {
-            TrustFile::of(self, &vault, role).write(&vault, trust)?;
-        }
-        Ok(files::create(&self.certificate, certificate.as_bytes(), 0o644)?)
-    }
 }
 
 /// Reads and writes the files that the machine key covers, if there is one.
@@ -237,7 +211,7 @@ impl Vault {
         self.0.as_ref().map(|key| Envelope::new(magic, "machine key or authority", key))
     }
 
-    fn seal(&self, file: Private, contents: &[u8]) -> Zeroizing<Vec<u8>> {
+    pub(super) fn seal(&self, file: Private, contents: &[u8]) -> Zeroizing<Vec<u8>> {
         self.envelope(file).map_or_else(|| contents.into(), |envelope| envelope.seal(contents)).into()
     }
 

@@ -1,5 +1,6 @@
 //! Who a program is, how it proves that, and whom it accepts.
 
+mod create;
 mod files;
 mod trust_file;
 mod verify;

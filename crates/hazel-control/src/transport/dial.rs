@@ -5,56 +5,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_service::{Address, ResolveError};
+use hazel_service::Address;
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use super::dial_error::DialError;
 use super::{ALPN_ATTESTED, HANDSHAKE_TIME_LIMIT, Progress, Stream, attest};
-use crate::{Distrust, Identity, IdentityError, Peer, Role};
+use crate::{Identity, Peer, Role};
 
 /// For each of a name's addresses, so that a silent one leaves time for the next.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum DialError {
-    #[error(transparent)]
-    Resolve(#[from] ResolveError),
-    #[error(transparent)]
-    Connect(io::Error),
-    #[error("the TLS handshake failed")]
-    Handshake(#[source] io::Error),
-    #[error(transparent)]
-    Http(#[from] hyper::Error),
-    #[error(transparent)]
-    Own(#[from] IdentityError),
-    #[error("its certificate is not one of this deployment's for that role")]
-    Foreign(#[source] io::Error),
-    #[error(transparent)]
-    Distrusted(#[from] Distrust),
-    #[error("it does not accept this program's certificate")]
-    Rejected(#[source] io::Error),
-    #[error("it says of this program: {0}")]
-    EvidenceRejected(String),
-}
-
-impl DialError {
-    /// Whether one end has turned the other down, so that trying again is unlikely to help.
-    pub(crate) fn is_refusal(&self) -> bool {
-        matches!(self, Self::Foreign(_) | Self::Distrusted(_) | Self::Rejected(_) | Self::EvidenceRejected(_))
-    }
-}
-
-impl From<io::Error> for DialError {
-    fn from(error: io::Error) -> Self {
-        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(_)) => Self::Foreign(error),
-            Some(rustls::Error::AlertReceived(_)) => Self::Rejected(error),
-            _ => Self::Handshake(error),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub(crate) enum DialTarget {

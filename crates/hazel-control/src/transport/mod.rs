@@ -3,6 +3,7 @@
 mod attest;
 mod channel;
 mod dial;
+mod dial_error;
 mod failover;
 mod progress;
 mod serve;
@@ -10,12 +11,14 @@ mod serve;
 use std::time::Duration;
 
 pub use channel::Channel;
-pub(crate) use dial::{DialError, DialTarget, dial_attested};
+pub(crate) use dial::{DialTarget, dial_attested};
 pub use failover::StartError;
 pub(crate) use failover::{Failover, is_unreachable};
 pub(crate) use progress::Progress;
 pub use progress::{Stalled, while_progressing};
 pub(crate) use serve::{Listener, serve};
+
+pub(crate) use self::dial_error::DialError;
 
 /// For a client that has no evidence and asks for none, such as any stock gRPC client.
 pub(crate) const ALPN_HTTP2: &[u8] = b"h2";

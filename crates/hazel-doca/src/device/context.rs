@@ -13,9 +13,9 @@ use hazel_core::{Key, Nonce, SECTOR_SIZE, Tag};
 
 use super::gcm::{DeviceKey, Gcm, Task, wait_until};
 use super::listing::{Candidate, Device};
-use super::memory::{Descriptor, Inventory, Region, Role, SEALED_SIZE, Slice, TAG_SIZE, Transfer};
+use super::memory::{Descriptor, Inventory, Region, Role, Slice, Transfer};
 use super::progress::ProgressEngine;
-use super::{Direction, Refused};
+use super::{Direction, Refused, SEALED_SIZE, TAG_SIZE};
 use crate::Error;
 
 /// Room for a sector, its tag and an IV, in whole cache lines.

@@ -4,8 +4,7 @@ use std::rc::Rc;
 
 use doca_sys::{Api, Dev, DevInfo, KEY_256, PCI_ADDRESS_SIZE, Status, TaskCalls};
 
-use super::memory::SEALED_SIZE;
-use super::{Direction, create, released, text};
+use super::{Direction, SEALED_SIZE, create, released, text};
 use crate::Error;
 
 /// A device that can seal and open a sector. Any thread may open it.

@@ -5,14 +5,10 @@ use std::rc::Rc;
 
 use doca_sys::{ACCESS_LOCAL_READ_WRITE, Api, BufInventory, Mmap};
 use hazel_buf::{Arena, Buf};
-use hazel_core::{SECTOR_SIZE, Tag};
+use hazel_core::SECTOR_SIZE;
 
 use super::listing::Device;
 use super::{Refused, check, create, released};
-
-pub(super) const TAG_SIZE: usize = size_of::<Tag>();
-/// DOCA takes and gives ciphertext with its tag behind it.
-pub(super) const SEALED_SIZE: usize = SECTOR_SIZE + TAG_SIZE;
 
 /// A request's input and output. Each task holds a reference, so they outlive a future that is dropped.
 pub(crate) struct Transfer {

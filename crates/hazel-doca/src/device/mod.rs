@@ -14,6 +14,7 @@ use std::ffi::{CStr, c_char};
 
 pub(crate) use context::{Context, Job, SectorKey, SubmitError};
 use doca_sys::{Api, Status, TaskCalls};
+use hazel_core::{SECTOR_SIZE, Tag};
 pub(crate) use listing::{Candidate, candidates, version};
 pub(crate) use memory::Transfer;
 
@@ -79,3 +80,8 @@ unsafe fn text(pointer: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().escape_debug().to_string()
 }
+
+pub(super) const TAG_SIZE: usize = size_of::<Tag>();
+
+/// DOCA takes and gives ciphertext with its tag behind it.
+pub(super) const SEALED_SIZE: usize = SECTOR_SIZE + TAG_SIZE;

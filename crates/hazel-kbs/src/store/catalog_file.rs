@@ -10,7 +10,7 @@ use hazel_service::{OrLog, files};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
-use super::directory::{absent_as_none, options};
+use super::file_options::{absent_as_none, options};
 use super::room::{RESERVE, Urgency};
 use super::{MAX_CATALOG_LEN, room};
 use crate::catalog_log::{self, End, HEADER_LEN};

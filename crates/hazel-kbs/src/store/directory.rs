@@ -15,6 +15,7 @@ use hazel_service::files::{self, hand_over};
 use parking_lot::Mutex;
 
 use super::catalog_file::CatalogFile;
+use super::file_options::{absent_as_none, options};
 use super::room::RESERVE;
 use super::sled_leases::SledStore;
 use super::{
@@ -61,20 +62,6 @@ impl Directory {
             self.adopt(&path)?;
         }
         Ok(path)
-    }
-}
-
-/// Root may be the one who opens, so a link that the store's owner has planted must lead nowhere.
-pub(super) fn options() -> fs::OpenOptions {
-    let mut options = File::options();
-    options.custom_flags(nix::fcntl::OFlag::O_NOFOLLOW.bits());
-    options
-}
-
-pub(super) fn absent_as_none<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }
 

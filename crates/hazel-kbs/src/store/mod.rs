@@ -5,6 +5,7 @@ mod claim;
 mod directory;
 mod etcd;
 mod etcd_trail;
+mod file_options;
 mod room;
 mod sled_leases;
 

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use hazel_core::DeviceId;
 use hazel_link::{HANDSHAKES, QUEUES_PER_THREAD, SHARED_QUEUE_DEPTH, SessionNumber};
@@ -13,11 +13,8 @@ use hazel_nvmf::{Digests, Endpoint};
 use hazel_service::{Address, Causes, WorkerCount};
 use tokio::sync::{Mutex, Semaphore};
 
-use super::queues::Queues;
+use super::queues::{Queues, SILENCE};
 use crate::ports::transport_of;
-
-/// How long a silent server keeps a connection, or an attempt at one. Tenants can wait out a few of these.
-pub(super) const SILENCE: Duration = Duration::from_secs(5);
 
 /// It is closed once no session and no handshake holds it.
 pub(super) struct Connection {

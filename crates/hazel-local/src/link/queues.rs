@@ -7,6 +7,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures_lite::future::{or, pending};
 use hazel_buf::SharedBuf;
@@ -16,7 +17,6 @@ use hazel_nvmf::{Command, Payload, opcode};
 use hazel_service::Shutdown;
 use tokio::sync::{Notify, Semaphore};
 
-use super::connection::SILENCE;
 use crate::Ticket;
 use crate::per_thread::PerThread;
 
@@ -241,3 +241,6 @@ impl Transport for SessionQueue {
         completion
     }
 }
+
+/// How long a silent server keeps a connection, or an attempt at one. Tenants can wait out a few of these.
+pub(super) const SILENCE: Duration = Duration::from_secs(5);

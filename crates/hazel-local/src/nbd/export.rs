@@ -12,7 +12,7 @@ use hazel_rt::serve::Throttle;
 
 use crate::asked::RETRY;
 use crate::handle::VolumeHandle;
-use crate::volumes::{Plain, Stack};
+use crate::stack::{Plain, Stack};
 
 /// Each set costs a read of its metadata, so this bounds the time of one block status request.
 const MAX_MAPPED_SETS: usize = 64;

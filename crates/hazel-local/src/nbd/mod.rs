@@ -23,7 +23,7 @@ use self::address::Kind;
 pub use self::address::{NbdAddress, NbdAddressError};
 use self::export::NbdExport;
 use crate::Config;
-use crate::volumes::Stack;
+use crate::stack::Stack;
 
 /// An open port, on which clients wait until the server starts.
 pub(crate) struct NbdPort {

@@ -4,6 +4,7 @@
 //! [`IoQueue`]. All of them need a `hazel-rt` runtime. Nothing here reconnects.
 
 mod authentication;
+mod connect;
 mod controller;
 mod error;
 mod info;

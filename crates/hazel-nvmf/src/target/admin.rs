@@ -7,25 +7,17 @@ use std::time::{Duration, Instant};
 use hazel_buf::Buf;
 
 use super::controller::{Controller, Stage};
-use super::identify::identify;
-use super::logs::{self, Window};
+use super::identify::{EVENT_REQUESTS, VERSION, identify, supported_events};
+use super::job::Job;
+use super::logs::Window;
 use super::port::Port;
-use super::queue::Job;
 use super::registry::{Membership, Registry};
-use super::{NAMESPACE_ID, Reply};
+use super::{NAMESPACE_ID, Reply, logs};
 use crate::spec::fabrics::{PROPERTY_GET, PROPERTY_SET, property};
 use crate::spec::{ALL_NAMESPACES, admin_opcode, feature, halves, log_page};
 use crate::{Command, Status};
 
-/// 1.4.0.
-pub(super) const VERSION: u32 = 0x0001_0400;
-pub(super) const EVENT_REQUESTS: u8 = 4;
 const HOST_BEHAVIOR_LEN: usize = 512;
-
-/// Each kind of controller has one event: its namespace has changed, or the discovery log has.
-pub(super) fn supported_events(controller: &Controller) -> u32 {
-    if controller.served.is_some() { 1 << 8 } else { 1 << 31 }
-}
 
 #[derive(Default)]
 struct Events {

@@ -9,7 +9,6 @@ use zerocopy::FromBytes;
 
 use super::controller::ControllerHandle;
 use super::handler::{Handler, Reply, Service, Session};
-use super::sectors::{SECTOR_SIZE, SECTORS_PER_BLOCK, sectors_into_block};
 use super::{BLOCK_SIZE, MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
 use crate::spec::ALL_NAMESPACES;
 use crate::spec::command::{DEALLOCATE, DatasetRange};
@@ -217,3 +216,13 @@ fn changes_blocks(command: &Command) -> bool {
         _ => false,
     }
 }
+
+pub(super) const SECTOR_SIZE: usize = 512;
+
+pub(super) const SECTORS_PER_BLOCK: u16 = 8;
+
+pub(super) fn sectors_into_block(sector: u64) -> u32 {
+    u32::try_from(sector % u64::from(PER_BLOCK)).expect("a block has fewer")
+}
+
+pub(super) const PER_BLOCK: u32 = SECTORS_PER_BLOCK as u32;

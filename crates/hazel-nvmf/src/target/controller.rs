@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::lease::Lease;
 use super::pacing::Start;
-use super::subsystem::Served;
+use super::served::Served;
 use crate::{Credentials, Nqn};
 
 /// The life of a controller, which only moves forward.

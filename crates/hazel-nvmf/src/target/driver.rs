@@ -16,8 +16,9 @@ use futures_lite::FutureExt;
 use hazel_rt::serve::Signal;
 use hazel_rt::{before_sleep, now, sleep, sleep_until, spawn};
 
+use super::job::Job;
 use super::port::Port;
-use super::queue::{Job, Queue};
+use super::queue::Queue;
 use super::registry::Registry;
 
 /// How long a closing connection waits for the host to take its last replies.

@@ -1,13 +1,16 @@
 //! Runs the commands of one queue, whatever the type of its handler.
 
+use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Waker;
 
 use hazel_rt::serve::Slots;
 
-use super::handler::{Handler, Reply};
-use super::queue::Job;
-use crate::{Command, Payload};
+use super::controller::ControllerHandle;
+use super::handler::{Handler, Reply, Service, Session};
+use super::job::Job;
+use crate::{Command, Payload, Status};
 
 pub(super) trait Executor {
     /// Starts a command, and returns its reply if it did not have to wait.
@@ -55,5 +58,54 @@ impl<M: Fn(Command, Payload) -> F, F: Future<Output = Reply>> Executor for Comma
 
     fn trim(&mut self) {
         self.slots.trim();
+    }
+}
+
+/// A [`Service`] of any type. Types are hidden only behind a queue's [`Executor`], inside which a handler and
+/// its futures are concrete, so that one target can hold subsystems of different kinds.
+pub(super) trait AnyService: Send + Sync {
+    fn open(&self, controller: ControllerHandle) -> Result<Arc<dyn AnySession>, Status>;
+}
+
+pub(super) trait AnySession: Send + Sync {
+    fn admin_executor(self: Arc<Self>, waker: Waker) -> Box<dyn Executor>;
+    fn io_executor(self: Arc<Self>, queue_id: u16, waker: Waker) -> Result<Box<dyn Executor>, Status>;
+}
+
+impl<S: Service> AnyService for S {
+    fn open(&self, controller: ControllerHandle) -> Result<Arc<dyn AnySession>, Status> {
+        Ok(Arc::new(self.open_session(controller)?))
+    }
+}
+
+impl<S: Session> AnySession for S {
+    fn admin_executor(self: Arc<Self>, waker: Waker) -> Box<dyn Executor> {
+        boxed(Security(self), waker)
+    }
+
+    fn io_executor(self: Arc<Self>, queue_id: u16, waker: Waker) -> Result<Box<dyn Executor>, Status> {
+        Ok(boxed(self.open_queue(queue_id)?, waker))
+    }
+}
+
+/// Passes Security Send and Security Receive to a session.
+struct Security<S>(Arc<S>);
+
+impl<S: Session> Handler for Security<S> {
+    async fn execute(&self, command: &Command, payload: Payload) -> Reply {
+        // These are rare, and a handshake's future can be large.
+        let future: Pin<Box<dyn Future<Output = Reply>>> = Box::pin(async {
+            if command.opcode() == crate::spec::admin_opcode::SECURITY_SEND {
+                return self.0.security_send(command, payload.data).await.into();
+            }
+            match self.0.security_receive(command, command.transfer_len()).await {
+                Ok(data) => {
+                    let len = data.len() as u64;
+                    Reply::data(data).with_result(len)
+                }
+                Err(status) => status.into(),
+            }
+        });
+        future.await
     }
 }

@@ -1,13 +1,10 @@
 //! The raw level: an application that sees whole commands.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Waker;
 
 use hazel_buf::{Buf, SharedBuf};
 
 use super::controller::ControllerHandle;
-use super::executor::{self, Executor};
 use crate::{Command, Payload, Status};
 
 /// What serves one subsystem.
@@ -94,54 +91,5 @@ impl From<Result<(), Status>> for Reply {
     #[inline]
     fn from(outcome: Result<(), Status>) -> Self {
         outcome.err().unwrap_or(Status::SUCCESS).into()
-    }
-}
-
-/// A [`Service`] of any type. Types are hidden only behind a queue's [`Executor`], inside which a handler and
-/// its futures are concrete, so that one target can hold subsystems of different kinds.
-pub(super) trait AnyService: Send + Sync {
-    fn open(&self, controller: ControllerHandle) -> Result<Arc<dyn AnySession>, Status>;
-}
-
-pub(super) trait AnySession: Send + Sync {
-    fn admin_executor(self: Arc<Self>, waker: Waker) -> Box<dyn Executor>;
-    fn io_executor(self: Arc<Self>, queue_id: u16, waker: Waker) -> Result<Box<dyn Executor>, Status>;
-}
-
-impl<S: Service> AnyService for S {
-    fn open(&self, controller: ControllerHandle) -> Result<Arc<dyn AnySession>, Status> {
-        Ok(Arc::new(self.open_session(controller)?))
-    }
-}
-
-impl<S: Session> AnySession for S {
-    fn admin_executor(self: Arc<Self>, waker: Waker) -> Box<dyn Executor> {
-        executor::boxed(Security(self), waker)
-    }
-
-    fn io_executor(self: Arc<Self>, queue_id: u16, waker: Waker) -> Result<Box<dyn Executor>, Status> {
-        Ok(executor::boxed(self.open_queue(queue_id)?, waker))
-    }
-}
-
-/// Passes Security Send and Security Receive to a session.
-struct Security<S>(Arc<S>);
-
-impl<S: Session> Handler for Security<S> {
-    async fn execute(&self, command: &Command, payload: Payload) -> Reply {
-        // These are rare, and a handshake's future can be large.
-        let future: Pin<Box<dyn Future<Output = Reply>>> = Box::pin(async {
-            if command.opcode() == crate::spec::admin_opcode::SECURITY_SEND {
-                return self.0.security_send(command, payload.data).await.into();
-            }
-            match self.0.security_receive(command, command.transfer_len()).await {
-                Ok(data) => {
-                    let len = data.len() as u64;
-                    Reply::data(data).with_result(len)
-                }
-                Err(status) => status.into(),
-            }
-        });
-        future.await
     }
 }

@@ -3,10 +3,9 @@
 use hazel_buf::Buf;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::admin::{EVENT_REQUESTS, VERSION, supported_events};
 use super::controller::Controller;
 use super::health::ERROR_ENTRIES;
-use super::subsystem::Served;
+use super::served::Served;
 use super::{Limits, NAMESPACE_ID, Presentation};
 use crate::spec::identify::{
     CommandSetPage, ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
@@ -161,4 +160,14 @@ fn command_set_page(presentation: Presentation) -> CommandSetPage {
     page.dmrsl = presentation.max_deallocate_lbas().into();
     page.dmsl = u64::from(presentation.max_deallocate_lbas()).into();
     page
+}
+
+/// 1.4.0.
+pub(super) const VERSION: u32 = 0x0001_0400;
+
+pub(super) const EVENT_REQUESTS: u8 = 4;
+
+/// Each kind of controller has one event: its namespace has changed, or the discovery log has.
+pub(super) fn supported_events(controller: &Controller) -> u32 {
+    if controller.served.is_some() { 1 << 8 } else { 1 << 31 }
 }

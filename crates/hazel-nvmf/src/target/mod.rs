@@ -26,6 +26,7 @@ mod executor;
 mod handler;
 mod health;
 mod identify;
+mod job;
 mod lease;
 mod limits;
 mod logs;
@@ -37,6 +38,7 @@ mod ration;
 mod rdma;
 mod registry;
 mod sectors;
+mod served;
 mod subsystem;
 mod tcp;
 

@@ -16,11 +16,12 @@ use super::connect::{ConnectError, ConnectRequest};
 use super::controller::{Association, Controller, Stage};
 use super::executor::Executor;
 use super::health::Tally;
+use super::job::Job;
 use super::lease::RENEWAL_INTERVAL;
 use super::pacing::Pace;
 use super::port::Port;
 use super::registry::{Membership, Registry};
-use super::subsystem::Served;
+use super::served::Served;
 use super::{BLOCK_SIZE, Reply};
 use crate::payload::Layout;
 use crate::spec::command::{CompletionEntry, Direction};
@@ -33,18 +34,6 @@ use crate::{Command, Credentials, Payload, ProtocolError, Status, Transport};
 const COMMAND_OVERHEAD: usize = 256;
 /// How many commands a peer may send without managing to connect.
 const CONNECT_ATTEMPTS: u16 = 4;
-
-/// A command on its way through the queue.
-#[derive(Clone, Copy)]
-pub(super) struct Job {
-    pub(super) command: Command,
-    pub(super) layout: Layout,
-    /// The memory that it holds until its reply is sent.
-    pub(super) charge: usize,
-    /// The answer to a command that must not be executed.
-    pub(super) refusal: Option<Status>,
-    pub(super) turn: Turn,
-}
 
 /// Where a transport takes completions.
 pub(super) trait Replies {

@@ -16,12 +16,12 @@ use tokio::sync::Notify;
 
 use super::connect::{ConnectError, ConnectRequest};
 use super::controller::{Association, Controller, ControllerHandle, ControllerOwner, Stage};
-use super::handler::{AnyService, AnySession};
+use super::executor::{AnyService, AnySession};
 use super::lease::Lease;
 use super::pacing::Start;
 use super::port::Port;
 use super::ration::Ration;
-use super::subsystem::Served;
+use super::served::Served;
 use super::{Access, HostRule, Limits, TargetError};
 use crate::{Credentials, Nqn};
 

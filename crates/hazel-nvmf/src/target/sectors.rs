@@ -9,14 +9,11 @@ use hazel_buf::Buf;
 use hazel_rt::serve::Throttle;
 
 use super::BLOCK_SIZE;
-use super::block::{BlockQueue, BlockService};
+use super::block::{BlockQueue, BlockService, PER_BLOCK, SECTOR_SIZE, sectors_into_block};
 use super::controller::ControllerHandle;
 use crate::Status;
 use crate::spec::wire_len;
 
-pub(super) const SECTOR_SIZE: usize = 512;
-pub(super) const SECTORS_PER_BLOCK: u16 = 8;
-const PER_BLOCK: u32 = SECTORS_PER_BLOCK as u32;
 static ZEROES: [u8; BLOCK_SIZE] = [0; _];
 
 /// A service or a queue whose addresses and counts are in sectors. It is a type of its own so that its larger
@@ -54,10 +51,6 @@ impl Cut {
     fn is_aligned(&self) -> bool {
         self.head_len == 0 && self.tail_len == 0
     }
-}
-
-pub(super) fn sectors_into_block(sector: u64) -> u32 {
-    u32::try_from(sector % u64::from(PER_BLOCK)).expect("a block has fewer")
 }
 
 fn len_of(sectors: u32) -> usize {

@@ -1,10 +1,8 @@
 //! A subsystem, as its owner sees it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
-use hazel_rt::serve::{Pool, Throttle};
+use hazel_rt::serve::Throttle;
 use uuid::Uuid;
 
 use super::block::{BlockAdapter, BlockService, Presentation};
@@ -14,6 +12,7 @@ use super::health::Health;
 use super::pacing::Pacing;
 use super::registry::Registry;
 use super::sectors::Sectors;
+use super::served::Served;
 use super::{Access, BLOCK_SIZE, Listing, TargetError};
 use crate::Nqn;
 use crate::spec::wire_len;
@@ -28,43 +27,6 @@ pub struct Namespace {
     pub blocks: u64,
     /// Bytes of metadata after each block, at most 128. Linux can only use a namespace that has none.
     pub metadata_size: u16,
-}
-
-/// What the controllers of a served subsystem share.
-pub(super) struct Served {
-    pub(super) uuid: Uuid,
-    pub(super) metadata_size: u16,
-    pub(super) presentation: Presentation,
-    blocks: AtomicU64,
-    pub(super) listing: Arc<Listing>,
-    pub(super) health: Health,
-    pub(super) pacing: Pacing,
-    /// The share of the target's memory that its I/O queues draw through.
-    pub(super) memory: Arc<Pool>,
-}
-
-impl Served {
-    pub(super) fn blocks(&self) -> u64 {
-        self.blocks.load(Acquire)
-    }
-
-    /// The size in a host's blocks.
-    pub(super) fn lbas(&self) -> u64 {
-        self.blocks().saturating_mul(self.presentation.lbas_per_block().into())
-    }
-
-    /// How many of a host's blocks are in use.
-    pub(super) fn used_lbas(&self) -> u64 {
-        self.listing
-            .used_blocks
-            .load(Acquire)
-            .min(self.blocks())
-            .saturating_mul(self.presentation.lbas_per_block().into())
-    }
-
-    pub(super) fn grow(&self, blocks: u64) {
-        self.blocks.fetch_max(blocks, Release);
-    }
 }
 
 /// A subsystem of a target. It stays there until it is [removed](Self::remove), even if this is dropped.

@@ -16,7 +16,7 @@ use io_uring::types::{SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
 
-use crate::{StartError, executor};
+use crate::StartError;
 
 /// Neither size limits the operations in flight: a full submission queue is submitted early, and the kernel
 /// holds back the completions that do not fit.
@@ -175,16 +175,6 @@ struct Op<R: 'static, E: Entries = Ordinary> {
     /// `None` once the result has been returned.
     resources: Option<R>,
     on_drop: OnDrop,
-}
-
-impl<R> Op<R> {
-    /// # Safety
-    /// `resources` must keep alive the descriptor and all the memory that `entry` refers to, at addresses
-    /// that stay the same when it moves. Nothing else may touch memory that the kernel writes.
-    unsafe fn start(entry: squeue::Entry, resources: R, on_drop: OnDrop) -> Self {
-        // SAFETY: the caller makes the same promise.
-        unsafe { Self::start_on(Rc::clone(&executor::current().ring), entry, resources, on_drop) }
-    }
 }
 
 impl<R, E: Entries> Op<R, E> {

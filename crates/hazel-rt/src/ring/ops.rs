@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use io_uring::{opcode, squeue};
 use socket2::{SockAddr, Socket};
 
 use super::{OnDrop, Op};
-use crate::{SendBatch, timeout};
+use crate::{SendBatch, executor, timeout};
 
 const IOV_MAX: usize = libc::UIO_MAXIOV as usize;
 
@@ -205,5 +206,15 @@ async fn finish_within<R: Unpin>(limit: Duration, mut op: Op<R>) -> (io::Result<
             (Err(io::Error::new(io::ErrorKind::TimedOut, "the peer stopped reading")), resources)
         }
         finished => finished,
+    }
+}
+
+impl<R> Op<R> {
+    /// # Safety
+    /// `resources` must keep alive the descriptor and all the memory that `entry` refers to, at addresses
+    /// that stay the same when it moves. Nothing else may touch memory that the kernel writes.
+    unsafe fn start(entry: squeue::Entry, resources: R, on_drop: OnDrop) -> Self {
+        // SAFETY: the caller makes the same promise.
+        unsafe { Self::start_on(Rc::clone(&executor::current().ring), entry, resources, on_drop) }
     }
 }

@@ -6,10 +6,11 @@
 
 mod fold;
 mod index;
+pub(crate) mod tree;
 mod writer;
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use fold::{Fold, fold};
 use futures_util::future::join_all;
@@ -17,14 +18,14 @@ pub(crate) use index::{Flaws, Index, READS_AT_ONCE, height_for};
 use writer::{BATCH, Writer};
 use zerocopy::FromZeros;
 
+use self::tree::Tree;
 use crate::format::Block;
 use crate::format::anchor::{AnchorState, Checkpoint};
 use crate::format::geometry::{PageKey, SetKey};
 use crate::format::journal::Point;
 use crate::format::leaf_page::{Leaf, StoredSet};
-use crate::format::tree::{Migration, Pointer, Root, TABLE_ROWS, VolumeEntry};
+use crate::format::tree::{Pointer, Root, TABLE_ROWS, VolumeEntry};
 use crate::health::Health;
-
 use crate::map::{Cost, Page};
 use crate::media::finish_all;
 use crate::space::Class;
@@ -33,35 +34,6 @@ use crate::{Anchor, Disk, Fault, Store};
 const BATCHES_AT_ONCE: usize = 2;
 /// How many leaf pages are folded before they are written. It bounds the lists that a checkpoint makes.
 const PAGES_AT_ONCE: usize = 256;
-
-/// The top of the newest checkpoint's tree. Whoever holds it may write the next.
-#[derive(Default)]
-pub(crate) struct Tree {
-    pub(crate) root: Pointer,
-    /// The blocks of the table of volumes, each with what it holds unless it is to be written again.
-    pub(crate) table: Vec<(Pointer, Option<Box<Block>>)>,
-    /// By the volumes' numbers.
-    pub(crate) indexes: BTreeMap<u32, Index>,
-    pub(crate) free_map: Index,
-    /// Rises whenever blocks may have been left in the free map with nothing to name them. A census resets it.
-    pub(crate) leaks: u64,
-    pub(crate) migration: Option<Migration>,
-}
-
-impl Tree {
-    /// Its blocks that the free map lists.
-    pub(crate) fn listed_blocks(&self) -> impl Iterator<Item = u64> {
-        self.table
-            .iter()
-            .flat_map(|(pointer, _)| pointer.blocks())
-            .chain(self.indexes.values().flat_map(Index::blocks))
-    }
-
-    /// The others.
-    pub(crate) fn unlisted_blocks(&self) -> impl Iterator<Item = u64> {
-        self.root.blocks().chain(self.free_map.blocks())
-    }
-}
 
 /// Why a checkpoint is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -281,4 +253,12 @@ impl<D: Disk, A: Anchor> Draft<'_, D, A> {
         }
         round.record_in_ring().await
     }
+}
+
+/// Waits for any checkpoint that is under way, and then runs one.
+pub(crate) async fn run_alone<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    occasion: Occasion,
+) -> Result<(), Fault> {
+    Box::pin(run(store, &mut *store.tree.lock().await, occasion)).await
 }

@@ -164,6 +164,13 @@ impl Piece {
     }
 }
 
+/// The most blocks that a volume's first `sectors` take: their data, their set sectors, and two mirrors of their leaf
+/// pages and of the index above those. A last set that is kept in place takes all its blocks.
+pub(crate) fn blocks_for(layout: Layout, sectors: u64) -> u64 {
+    let sets = sectors.div_ceil(set_sectors(layout));
+    sets * (set_sectors(layout) + 1) + 6 * sectors.div_ceil(page_sectors(layout))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -6,18 +6,19 @@ use futures_util::{StreamExt, stream};
 use hazel_core::{DeviceId, Key, SECTOR_SIZE};
 use zerocopy::FromZeros;
 
-use crate::changes::{self, Debt};
-use crate::checkpoint::{Flaws, Index, READS_AT_ONCE, Tree};
+use crate::changes::Debt;
+use crate::checkpoint::tree::Tree;
+use crate::checkpoint::{Flaws, Index, READS_AT_ONCE};
 use crate::create::check_layout;
 use crate::format::geometry::{HEADER_BLOCKS, PageKey};
-use crate::format::header::{self, Header};
-use crate::format::ring::{self, RingEntry};
+use crate::format::header::Header;
+use crate::format::ring::RingEntry;
 use crate::format::tree::{MapPage, Pointer, Root, VolumeEntry};
-use crate::format::{Keys, VERSION};
+use crate::format::{Keys, VERSION, header, ring};
 use crate::health::Health;
 use crate::map::Page;
 use crate::media::{Media, read_checked, read_mirrored};
-use crate::{Disk, DiskMismatch, OpenError, Store};
+use crate::{Disk, DiskMismatch, OpenError, Store, changes};
 
 /// The most leaf pages that a salvage replaces with lost ones, since each takes memory.
 const MAX_LOST_PAGES: u64 = 1 << 16;

@@ -10,6 +10,7 @@ mod replay;
 mod rescue;
 mod salvage;
 mod scan;
+pub(crate) mod verdict;
 
 use std::io;
 
@@ -19,9 +20,10 @@ use load::{Strictness, Top, check_length};
 pub(crate) use replay::survey;
 use replay::{Replay, Survey};
 pub use rescue::Salvaged;
-pub use salvage::{Salvage, Verdict};
+pub use salvage::Salvage;
 pub(crate) use scan::{Scan, Strays, for_each_block, read_stray};
 
+pub use self::verdict::Verdict;
 use crate::checkpoint::Occasion;
 use crate::format::anchor::AnchorState;
 use crate::format::journal::{AuthenticBlock, Point};
@@ -29,7 +31,7 @@ use crate::media::{Media, is_out_of_space};
 use crate::space::{Allocator, growth};
 use crate::store::Setup;
 use crate::table::Table;
-use crate::{Acknowledged, Anchor, Budgets, Disk, DiskMismatch, OpenError, Store, maintenance, migration};
+use crate::{Acknowledged, Anchor, Disk, DiskMismatch, OpenError, Store};
 
 /// What the caller knows of how a disk's last use ended.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,27 +40,6 @@ pub struct LastRun<'a> {
     pub acknowledged: Option<&'a Acknowledged>,
     /// Whether the disk may have dropped writes that it had taken: it lost power, failed a flush or went away.
     pub may_have_lost_cache: bool,
-}
-
-pub(crate) async fn open<D: Disk, A: Anchor>(
-    disk: D,
-    anchor: A,
-    budgets: Budgets,
-    last_run: LastRun<'_>,
-    entropy: u64,
-) -> Result<Store<D, A>, OpenError> {
-    let bytes = anchor.load().await.map_err(OpenError::Anchor)?;
-    let anchored = migration::decode_anchor(&bytes)?;
-    let (media, version) = load::media(disk, anchored.device, &anchored.secret).await?;
-    check_length(&media.disk, media.geometry.regions_start())?;
-    let setup = Setup { anchor, anchored, budgets, entropy };
-    let store = match migration::is_due(&bytes) {
-        true => migration::begin(media, version, &bytes, setup, last_run.may_have_lost_cache).await?,
-        false => recover(media, setup, last_run).await?,
-    };
-    migration::resume(&store).await?;
-    store.allocator.lock().retire_unbacked();
-    Ok(store)
 }
 
 /// A disk that matches its anchor.
@@ -114,7 +95,7 @@ fn assemble<D: Disk, A: Anchor>(
     Ok(Store::assemble(media, setup, table, allocator, end))
 }
 
-async fn recover<D: Disk, A: Anchor>(
+pub(crate) async fn recover<D: Disk, A: Anchor>(
     media: Media<D>,
     setup: Setup<A>,
     last_run: LastRun<'_>,
@@ -177,5 +158,5 @@ pub(crate) async fn checkpoint_unadmitted<D: Disk, A: Anchor>(
             break;
         }
     }
-    Ok(maintenance::checkpoint(store, occasion).await?)
+    Ok(crate::checkpoint::run_alone(store, occasion).await?)
 }

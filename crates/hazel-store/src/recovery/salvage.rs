@@ -7,10 +7,11 @@ use hazel_core::{DeviceId, Key, Seal, VolumeId};
 use parking_lot::Mutex;
 use zeroize::Zeroizing;
 
-use super::load::{self, Strictness, Top};
+use super::load::{Strictness, Top};
 use super::replay::Replay;
-use super::rescue::{self, Salvaged};
-use super::{Scan, Strays, assemble, check, checkpoint_unadmitted, read_stray, rebuild};
+use super::rescue::Salvaged;
+use super::verdict::Verdict;
+use super::{Scan, Strays, assemble, check, checkpoint_unadmitted, load, read_stray, rebuild, rescue};
 use crate::checkpoint::Occasion;
 use crate::format::anchor::{AnchorState, Checkpoint, Salvages};
 use crate::format::journal::Point;
@@ -18,34 +19,6 @@ use crate::format::ring::RingEntry;
 use crate::media::Media;
 use crate::store::Setup;
 use crate::{Anchor, Budgets, Disk, DiskMismatch, OpenError, Store, migration};
-
-/// What the anchor says of the disk.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// The disk is the latest one, and opens as it is.
-    Fresh,
-    /// A start refuses it for this reason.
-    Refused(DiskMismatch),
-    /// The disk has been used since, so the anchor is an old copy.
-    AnchorIsOlder,
-    /// There is no anchor to ask.
-    AnchorIsLost,
-}
-
-impl Verdict {
-    /// For the outcome of a start's checks, if there was an anchor to check with.
-    pub(crate) fn of<T>(checked: Option<Result<T, OpenError>>) -> Result<(Self, Option<T>), OpenError> {
-        Ok(match checked {
-            None => (Self::AnchorIsLost, None),
-            Some(Ok(checked)) => (Self::Fresh, Some(checked)),
-            Some(Err(OpenError::Refused(DiskMismatch::Ahead))) => (Self::AnchorIsOlder, None),
-            Some(Err(OpenError::Refused(refusal))) => (Self::Refused(refusal), None),
-            // Metadata that cannot be read is as good as gone.
-            Some(Err(OpenError::Disk(_))) => (Self::Refused(DiskMismatch::WrongRoot), None),
-            Some(Err(other)) => return Err(other),
-        })
-    }
-}
 
 impl Salvages {
     /// The record after one more at `now`. Gateways tell salvages apart by their times.

@@ -5,6 +5,7 @@ pub(crate) mod deallocate;
 mod in_place;
 mod inspect;
 mod read;
+pub(crate) mod rest;
 mod state;
 
 use std::ops::Range;
@@ -15,14 +16,14 @@ use hazel_core::{
     Access, FlushMark, IoError, Layout, MAX_TRANSFER, Protection, RangeGuard, SECTOR_SIZE, Seal,
     SealedDevice, WriterId,
 };
-pub use state::VolumeSpec;
 pub(crate) use state::VolumeState;
 use zerocopy::FromZeros;
 
 use crate::format::geometry::{PageKey, Piece, set_sectors};
 use crate::format::journal::Record;
-use crate::write::{self, LARGE_SECTORS};
-use crate::{Anchor, Disk, Store, changes};
+pub use crate::volume_spec::VolumeSpec;
+use crate::write::LARGE_SECTORS;
+use crate::{Anchor, Disk, Store, changes, write};
 
 /// A handle on a volume, for any thread.
 pub struct Volume<D, A> {
@@ -96,7 +97,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         self.state.check_open()?;
         self.store.gatherer.note_request();
         if !self.state.activity.note_change() {
-            Box::pin(activity::wake(&self.store, &self.state)).await?;
+            Box::pin(crate::volume::rest::wake(&self.store, &self.state)).await?;
         }
         Ok(lock)
     }

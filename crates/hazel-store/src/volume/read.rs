@@ -85,7 +85,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         }
         if is_in_order
             && self.state.is_tracked
-            && crate::gatherer::is_scattered(stretches(blocks).count(), seals.len())
+            && crate::gatherer::lists::is_scattered(stretches(blocks).count(), seals.len())
         {
             store.gatherer.ask(piece.set);
         }

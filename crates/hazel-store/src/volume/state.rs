@@ -8,22 +8,10 @@ use hazel_core::{FlushMark, IoError, Layout, Protection, VolumeId, WriterId};
 use parking_lot::Mutex;
 
 use super::activity::Activity;
+use crate::format::geometry::blocks_for;
 use crate::format::tree::{Top, VolumeEntry};
-use crate::reservation::blocks_for;
 use crate::space::{Demand, UnusedReservations};
-
-/// What a volume is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VolumeSpec {
-    /// Its ID.
-    pub id: VolumeId,
-    /// Its size.
-    pub sectors: u64,
-    /// With [`Protection::None`], the store ignores seals and overwrites sectors in place. With
-    /// [`Protection::Integrity`], a flush does not wait for the anchor, and on the `inline` layout sectors are
-    /// overwritten in place too.
-    pub protection: Protection,
-}
+use crate::volume_spec::VolumeSpec;
 
 pub(crate) struct VolumeState {
     pub(crate) number: u32,

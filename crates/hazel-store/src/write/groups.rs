@@ -24,7 +24,7 @@ pub(crate) struct Groups {
 
 #[derive(Default)]
 struct State {
-    open: Option<(Arc<Outcome>, Batch)>,
+    pub(super) open: Option<(Arc<Outcome>, Batch)>,
     under_way: usize,
 }
 

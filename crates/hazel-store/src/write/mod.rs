@@ -3,6 +3,7 @@
 
 pub(crate) mod admission;
 mod groups;
+mod open_runs;
 mod runs;
 
 use std::ops::Range;
@@ -11,8 +12,8 @@ use std::sync::Arc;
 pub(crate) use groups::Groups;
 use hazel_buf::SharedBuf;
 use hazel_core::{Access, IoError, Layout, MAX_TRANSFER, SECTOR_SIZE, Seal};
-pub(crate) use runs::Runs;
 
+pub(crate) use self::open_runs::Runs;
 use crate::format::geometry::{Piece, SetKey, set_sectors};
 use crate::format::journal::Record;
 use crate::format::leaf_page::Run;

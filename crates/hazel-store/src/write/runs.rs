@@ -10,9 +10,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hazel_core::{Access, Layout, RangeGuard, RangeLocks};
-use parking_lot::Mutex;
+use hazel_core::{Access, Layout, RangeGuard};
 
+use super::open_runs::{Open, Runs};
 use crate::format::Address;
 use crate::format::geometry::{Piece, SetKey, set_sectors};
 use crate::format::leaf_page::Run;
@@ -23,28 +23,6 @@ use crate::{Store, changes};
 /// As many streams can be written in order at once.
 const MAX_OPEN: usize = 16;
 const SET_SECTORS: usize = Layout::Inline.set_sectors();
-
-pub(crate) struct Runs {
-    state: Mutex<State>,
-    /// On sets. Opening a run may wait for the disk to grow, and the set's next writes must not overtake that.
-    opening: RangeLocks,
-}
-
-struct State {
-    /// It starts at random, since even the anchor may have been put back.
-    next_id: u64,
-    /// The oldest first.
-    open: Vec<Open>,
-}
-
-struct Open {
-    volume: Arc<VolumeState>,
-    set: SetKey,
-    run: Run,
-    offered: Bits<4>,
-    /// How many of those have been applied.
-    current: usize,
-}
 
 impl Open {
     fn blocks(&self, within: Range<usize>) -> Range<u64> {
@@ -66,10 +44,6 @@ impl Open {
 
 /// A run is closed under the lock, so that no change can come between that and its set becoming whole.
 impl Runs {
-    pub(crate) fn new(entropy: u64) -> Self {
-        Self { state: Mutex::new(State { next_id: entropy, open: Vec::new() }), opening: Default::default() }
-    }
-
     /// A write locks its set exclusively to open a run, and otherwise only to wait for that.
     pub(super) async fn lock(&self, set: SetKey, access: Access) -> RangeGuard<'_> {
         self.opening.lock(lock_range(set.page.volume, set.number()..set.number() + 1), access).await

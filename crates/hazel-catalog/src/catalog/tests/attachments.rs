@@ -54,7 +54,8 @@ fn only_a_gateway_that_is_not_revoked_is_attached_and_its_successor_takes_over()
     let mut catalog = Catalog::example();
     catalog.must("admin", Change::RevokeMachine { name: name("gateway2") });
     assert!(served_by(&catalog, BOBS).is_empty());
-    for other in ["gateway2", "server1", "admin", "alice", "stranger"] {
+    catalog.must_not("alice", attach(ALICES, "gateway2", false, false), "is revoked");
+    for other in ["server1", "admin", "alice", "stranger"] {
         catalog.must_not("alice", attach(ALICES, other, false, false), "is no gateway");
     }
     catalog.must_not("bob", attach(BOBS, "gateway1", false, false), "--takeover");

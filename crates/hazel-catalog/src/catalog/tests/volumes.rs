@@ -16,6 +16,24 @@ fn names_are_a_tenants_own_and_ids_are_nobodys_twice() {
 }
 
 #[test]
+fn a_reserved_volume_grows_only_as_far_as_its_own_disk_says_that_it_keeps_room() {
+    let (mut catalog, size) = (Catalog::example(), 1 << 40);
+    let report =
+        |size, is_kept| Change::ReportReservation { device: DISKS[0], volume: ALICES, size, is_kept };
+    let grow = |size| Change::GrowVolume { volume: ALICES, size };
+    catalog.must_not("alice", Change::Reserve { volume: ALICES, size: 4096 }, "cannot reserve fewer");
+    catalog.must("alice", Change::Reserve { volume: ALICES, size });
+    catalog.must_not("server2", report(size, true), "another server");
+    for answer in [report(size / 2, true), report(size, false)] {
+        catalog.must("server1", answer);
+        catalog.must_not("alice", grow(size), "do not keep the room");
+    }
+    catalog.must("server1", report(size, true));
+    catalog.must_not("alice", grow(2 * size), "do not keep the room");
+    catalog.must("alice", grow(size));
+}
+
+#[test]
 fn a_size_is_whole_sectors_and_never_falls() {
     let mut catalog = Catalog::example();
     for size in [0, 512, 4097, (1 << 50) + 4096, u64::MAX] {

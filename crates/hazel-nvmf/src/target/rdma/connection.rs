@@ -11,7 +11,8 @@ use zerocopy::FromBytes;
 use crate::payload::Layout;
 use crate::spec::command::{CompletionEntry, Direction, Sgl};
 use crate::target::driver::Carrier;
-use crate::target::queue::{Course, Job, Queue, Replies};
+use crate::target::job::Job;
+use crate::target::queue::{Course, Queue, Replies};
 use crate::{Command, Payload, ProtocolError};
 
 /// What the device is to do, in order.

@@ -82,11 +82,7 @@ fn deal(
     let seat = match seat {
         Ok(seat) => seat,
         Err(cause) => {
-            return refuse(
-                request,
-                refusal::NO_RESOURCES,
-                &format_args!("{} are open already", limits.connections),
-            );
+            return refuse(request, refusal::NO_RESOURCES, &cause);
         }
     };
     let Some(counted) = Counted::new(&registry, peer.ip()) else {
