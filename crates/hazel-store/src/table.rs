@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicI64, AtomicU32};
 use hazel_core::{Layout, MAX_SECTORS, VolumeId};
 use parking_lot::RwLock;
 
+use crate::VolumeSpec;
 use crate::format::tree::{MAX_VOLUMES, VolumeEntry};
 use crate::label::LABEL;
 use crate::space::{Allocator, UnusedReservations};
 use crate::volume::VolumeState;
-use crate::{Anchor, Disk, VolumeSpec};
 
 pub(crate) struct Table {
     /// In order of their numbers.

@@ -15,6 +15,7 @@ use hazel_remote::Session;
 use hazel_store::{Budgets, VolumeSpec};
 
 use crate::anchor::SimAnchor;
+use crate::checker::Role;
 use crate::disk::SimDisk;
 use crate::executor::{Owner, Sim};
 use crate::gateway::{HOSTS, MACHINE};
@@ -167,6 +168,37 @@ fn a_repeated_hello_is_not_welcomed_under_a_name_that_was_never_anchored() {
         let answers = futures_lite::future::zip(admit(3, resume), admit(3, resume)).await;
         assert_eq!(answers, (Err(SessionRefusal::Recovering), Err(SessionRefusal::Recovering)));
         Ok(())
+    });
+}
+
+#[test]
+fn an_old_saved_log_does_not_pass_for_the_writes_that_came_after_it() {
+    let amend = |plan: &mut Plan| {
+        (plan.faults.failing_disk, plan.room, plan.budgets.pending) = (true, None, 1 << 20);
+        (plan.resend_budget, plan.lease_size) = (1 << 24, 1000);
+    };
+    play_with(amend, async |world, tenant| {
+        let restart = async || {
+            world.start_all();
+            while world.gateway.borrow().as_ref().and_then(|it| it.tenant(world, 0)).is_none() {
+                world.sim.sleep(MOMENT / 10).await;
+            }
+            world.gateway.borrow().as_ref().and_then(|it| it.tenant(world, 0)).unwrap()
+        };
+        tenant.write(0..1).await?;
+        world.end_server_and_cut_power();
+        world.sim.sleep(Duration::from_secs(30)).await;
+        world.end_gateway();
+
+        // The next gateway finds the saved write, and serves although the disk refuses that.
+        world.disk.faults.refused.set(Some(Role::Data(0, 0)));
+        let tenant = restart().await;
+        tenant.write(SET..SET + 32).await?;
+        world.end_gateway();
+        world.end_server_and_cut_power();
+        world.disk.faults.refused.set(None);
+        world.saved_logs[0].restore_any();
+        restart().await.read(SET..SET + 32).await
     });
 }
 

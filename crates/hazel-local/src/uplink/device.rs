@@ -179,6 +179,10 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
 impl<T: Ticket, K: Clock> Inspect for Resending<T, K> {
     async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
         let inspect = pin!(self.retry(async move |queue| queue.client.inspect(query).await));
-        self.uplink.within_time_limit(&self.clock, inspect).await
+        match query {
+            // A server answers it from memory. If that counted, a monitor could keep a stuck request waiting for ever.
+            Query::Usage => self.uplink.while_others_progress(&self.clock, inspect).await,
+            _ => self.uplink.within_time_limit(&self.clock, inspect).await,
+        }
     }
 }

@@ -309,17 +309,7 @@ impl<T: Ticket> Uplink<T> {
         clock: &impl Clock,
         work: impl Future<Output = Result<R, IoError>>,
     ) -> Result<R, IoError> {
-        let mut work = pin!(work);
-        let outcome = loop {
-            let answered = self.answered.load(Ordering::Relaxed);
-            match clock.timeout(self.time_limit, &mut work).await {
-                Ok(outcome) => break outcome,
-                Err(_) if self.answered.load(Ordering::Relaxed) == answered => {
-                    return Err(IoError::Unavailable);
-                }
-                Err(_) => {}
-            }
-        };
+        let outcome = self.while_others_progress(clock, work).await;
         // It changes only a few times within the time limit, so that threads do not fight over its cache line.
         let period = u64::try_from(clock.now().as_millis() / (self.time_limit.as_millis() / 8).max(1))
             .unwrap_or(u64::MAX);
@@ -327,6 +317,25 @@ impl<T: Ticket> Uplink<T> {
             self.answered.store(period, Ordering::Relaxed);
         }
         outcome
+    }
+
+    /// The same for work whose answer is no sign of progress.
+    async fn while_others_progress<R>(
+        &self,
+        clock: &impl Clock,
+        work: impl Future<Output = Result<R, IoError>>,
+    ) -> Result<R, IoError> {
+        let mut work = pin!(work);
+        loop {
+            let answered = self.answered.load(Ordering::Relaxed);
+            match clock.timeout(self.time_limit, &mut work).await {
+                Ok(outcome) => return outcome,
+                Err(_) if self.answered.load(Ordering::Relaxed) == answered => {
+                    return Err(IoError::Unavailable);
+                }
+                Err(_) => {}
+            }
+        }
     }
 
     fn end(&self, session: &Session<T>, cause: impl FnOnce() -> String) {

@@ -6,8 +6,6 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::Anchor;
-
 pub(crate) struct Activity {
     /// What its last record says.
     is_recorded: AtomicBool,

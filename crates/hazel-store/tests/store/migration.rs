@@ -4,12 +4,14 @@
 
 use std::rc::Rc;
 
-use hazel_core::Layout;
+use futures_lite::future::block_on;
+use hazel_core::{Layout, SECTOR_SIZE};
+use hazel_store::Holdings;
 
-use crate::UNLIMITED;
 use crate::format_1::{Ending, OldDisk};
 use crate::rig::Read::Value;
-use crate::rig::{self, Media, Rig};
+use crate::rig::{Media, REGIONS_START, Ram, Rig};
+use crate::{UNLIMITED, rig};
 
 impl OldDisk {
     fn media(&self) -> Rc<Media> {
@@ -51,6 +53,42 @@ fn every_sector_is_kept_and_can_be_overwritten_and_every_block_comes_back() {
         stored.assert_whole(&rig, &name);
         rig.run(rig.store.remove(&[0, 1, 2].map(rig::volume_id))).unwrap();
         assert_eq!(rig.audit(), [], "{name}");
+    }
+}
+
+#[test]
+fn a_power_cut_may_tear_each_unflushed_block_and_spoil_each_free_one() {
+    for ending in Ending::ALL {
+        let stored = OldDisk::load(Layout::Plain, ending);
+        let is_cut_short = |&steps: &u32| {
+            let media = stored.media();
+            // Each pair of sets gets a checkpoint of its own.
+            media.budgets.set(Some(hazel_store::Budgets { pending: 1, ..rig::BUDGETS }));
+            media.changes_left.set(Some(steps));
+            let is_cut_short = rig::open(&media).is_err();
+            media.changes_left.set(None);
+            for (at, old) in media.unflushed.take().into_iter().rev() {
+                let old = old.unwrap_or_else(|| vec![0; SECTOR_SIZE]);
+                media
+                    .blocks
+                    .borrow_mut()
+                    .get_mut(&at)
+                    .into_iter()
+                    .for_each(|new| new[512..].copy_from_slice(&old[512..]));
+            }
+            // This fails while the anchor is still of format 1, when nothing is free yet.
+            let holdings = block_on(Holdings::of(Ram(media.clone()), &media.anchor.borrow()));
+            if let Ok(Holdings { listed, .. }) = holdings {
+                media
+                    .blocks
+                    .borrow_mut()
+                    .retain(|at, _| *at < REGIONS_START || listed.binary_search(at).is_ok());
+            }
+            let context = format!("{ending:?}, after {steps} steps");
+            stored.assert_whole(&rig::open(&media).expect(&context), &context);
+            is_cut_short
+        };
+        assert!((0..).take_while(is_cut_short).count() > 10);
     }
 }
 

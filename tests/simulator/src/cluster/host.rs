@@ -94,7 +94,11 @@ impl Host {
             rate > 0
                 && u128::from(used) * 1_000_000 > u128::from(rate) * (sim.now() - since + BURST).as_micros()
         };
-        if is_over(before.iops, limits.iops) || is_over(before.bandwidth, limits.bandwidth) {
+        // A request is paid for after it starts, and those whose turns have come may start in any order.
+        let largest = (hazel_core::MAX_TRANSFER * SECTOR_SIZE) as u64;
+        if is_over(before.iops.saturating_sub(1), limits.iops)
+            || is_over(before.bandwidth.saturating_sub(largest), limits.bandwidth)
+        {
             sim.fail(format!("a limit did not hold: {before:?} in {:?} under {limits:?}", sim.now() - since));
         }
         self.gateway.admitted.set((

@@ -66,6 +66,8 @@ pub(crate) struct DiskFaults {
     pub(crate) flushes: Trouble,
     pub(crate) stalls: Trouble,
     pub(crate) full: Cell<bool>,
+    /// Every write of a block with this role fails, and changes nothing.
+    pub(crate) refused: Cell<Option<Role>>,
 }
 
 pub(crate) struct Drive {
@@ -243,6 +245,10 @@ impl Drive {
         };
         let blocks: Vec<_> =
             parts.iter().flat_map(|data| data.chunks(SECTOR_SIZE)).enumerate().map(block).collect();
+        if blocks.iter().any(|(_, role, _)| self.faults.refused.get() == Some(*role)) {
+            self.checker.glitch(|glitches| glitches.failed_writes += 1);
+            return Err(io::Error::other("the disk refused a write"));
+        }
         let offered = self.stamps.borrow_mut().offer(&self.sim, &blocks);
         let land = |whole: bool| {
             let odds = self.sim.random.pick(&[1, 2, 2, u64::MAX]);
