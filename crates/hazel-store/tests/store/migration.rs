@@ -78,11 +78,9 @@ fn a_power_cut_may_tear_each_unflushed_block_and_spoil_each_free_one() {
             }
             // This fails while the anchor is still of format 1, when nothing is free yet.
             let holdings = block_on(Holdings::of(Ram(media.clone()), &media.anchor.borrow()));
-            if let Ok(Holdings { listed, .. }) = holdings {
-                media
-                    .blocks
-                    .borrow_mut()
-                    .retain(|at, _| *at < REGIONS_START || listed.binary_search(at).is_ok());
+            if let Ok(Holdings { listed, unlisted, .. }) = holdings {
+                let used: std::collections::BTreeSet<_> = listed.into_iter().chain(unlisted).collect();
+                media.blocks.borrow_mut().retain(|at, _| *at < REGIONS_START || used.contains(at));
             }
             let context = format!("{ending:?}, after {steps} steps");
             stored.assert_whole(&rig::open(&media).expect(&context), &context);
