@@ -22,7 +22,7 @@ pub enum ImportTarget {
     /// Into a new volume, which is cut down to the image's length in the end.
     New(NewVolume),
     /// In place of what a volume holds.
-    Existing(Replaced),
+    Existing(Box<Replaced>),
 }
 
 /// A volume that no host used, as it was when it was [looked at](AttestedGateway::inspect).
@@ -150,7 +150,8 @@ impl AttestedGateway<'_> {
                 return Err(Refusal::invalid("make a reserved volume first, and then import into it").into());
             }
             ImportTarget::New(new) => (NewVolume { id, name, ..new.clone() }, None),
-            ImportTarget::Existing(Replaced { volume: old, .. }) => {
+            ImportTarget::Existing(replaced) => {
+                let old = &replaced.volume;
                 let disk = |id: &_| Some(self.client.view.device(*id)?.name.clone());
                 let disks = old.placement.devices().iter().filter_map(disk).collect();
                 (
@@ -184,7 +185,7 @@ impl AttestedGateway<'_> {
             attachment,
         };
         let Replaced { volume: old, visit, may_lose_data } = match target {
-            ImportTarget::Existing(old) => old,
+            ImportTarget::Existing(old) => &**old,
             ImportTarget::New(new) => {
                 let attachment = new.gateway.map(|gateway| attach_automatically(volume, gateway));
                 return Ok([finish(None, None)].into_iter().chain(attachment).collect());

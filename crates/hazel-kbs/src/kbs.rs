@@ -248,8 +248,8 @@ impl Kbs {
         let _claim = self.claim.is_none().then(|| self.store.claim_for_tool()).transpose()?;
         for attempt in 0..ATTEMPTS {
             let (stamp, old) = self.vault.current()?;
-            // A change that is repeated may be one whose keys could not be erased.
-            let Some(new) = next(&old)? else { return Ok(self.vault.erase_destroyed_keys()?) };
+            // A change that is repeated may be one that could not be flushed, or whose keys could not be erased.
+            let Some(new) = next(&old)? else { return Ok(self.vault.repair()?) };
             if attempt == 0 {
                 self.audit.require(
                     &self.actor(Some(&caller.peer), caller.address),

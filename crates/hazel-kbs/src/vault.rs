@@ -173,13 +173,17 @@ impl Vault {
         let written =
             self.write(old, &catalog, max_len, urgency).map_err(|error| self.store.failed(error))?;
         let Some((stamp, log)) = written else { return Ok(false) };
+        self.record_restriction(&catalog);
+        self.newest.send_replace(Known { stamp, log, catalog }.into());
+        Ok(true)
+    }
+
+    fn record_restriction(&self, durable: &Catalog) {
         if let Some(record) = &self.restrictions
-            && let Err(error) = raise(record, catalog.last_restriction)
+            && let Err(error) = raise(record, durable.last_restriction)
         {
             tracing::warn!(%error, path = ?record.path, "cannot record that an older catalog would lack a restriction");
         }
-        self.newest.send_replace(Known { stamp, log, catalog }.into());
-        Ok(true)
     }
 
     fn write(
@@ -246,6 +250,7 @@ impl Vault {
             Urgency::Admin,
         );
         if let Some((stamp, log)) = written.map_err(|error| self.store.failed(error))? {
+            self.record_restriction(&log.catalog);
             self.newest.send_replace(Known { stamp, log, catalog: known.catalog.clone() }.into());
         }
         Ok(())

@@ -14,9 +14,9 @@ use crate::wire::{self, Round};
 
 /// Carries commands to the other end. It is not trusted.
 pub trait Transport {
-    /// Waits until a command may be sent, and holds its place. A command that waited after it was signed could fall out
+    /// Waits until a command that moves `bytes` may be sent, and holds its place. A command that waited after it was signed could fall out
     /// of the replay window.
-    async fn wait_for_room(&self, _is_flush: bool) -> impl Sized {}
+    async fn wait_for_room(&self, _bytes: usize, _is_flush: bool) -> impl Sized {}
 
     /// Sends a command, which expects `expected_len` bytes of data back.
     async fn submit(
@@ -110,7 +110,10 @@ impl<T: Transport> Client<T> {
         payload: Payload<SharedBuf>,
         expected_len: usize,
     ) -> Result<Unchecked, IoError> {
-        let _place = self.transport.wait_for_room(request.opcode == wire::FLUSH).await;
+        let _place = self
+            .transport
+            .wait_for_room(payload.data.len() + expected_len, request.opcode == wire::FLUSH)
+            .await;
         let body = Body { fields, sectors: &payload.data };
         let command = self.sender.borrow_mut().sign(request, body).map_err(|error| self.break_with(error))?;
         let completion = self.transport.submit(wire::encode(request, command), payload, expected_len).await;

@@ -20,7 +20,8 @@ pub use greeting::{Hello, Hosts, Resume, SessionRefusal, VolumeFacts, Welcome, W
 use hazel_nvmf::{Nqn, Uuid};
 pub use server::{Server, Violation};
 pub use sharing::{
-    HANDSHAKES, QUEUES_PER_THREAD, QueueName, SESSION_DEPTH, SHARED_QUEUE_DEPTH, SessionNumber,
+    BYTES_PER_SLOT, HANDSHAKES, QUEUES_PER_THREAD, QueueName, SESSION_DEPTH, SHARED_QUEUE_DEPTH,
+    SessionNumber,
 };
 pub use tunnel::{ClientTunnel, Greeting, ServerTunnel, TunnelError};
 pub use wire::{METADATA_SIZE, Round, is_flush, round_of};

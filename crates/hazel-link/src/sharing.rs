@@ -6,8 +6,10 @@ use hazel_nvmf::Command;
 pub const QUEUES_PER_THREAD: u16 = 4;
 /// The commands that such a queue holds over TCP. Over RDMA each entry takes locked memory, so there it has those of one session.
 pub const SHARED_QUEUE_DEPTH: u16 = 512;
-/// The most of them that one session may have outstanding.
+/// The most of them that one session may have outstanding, unless that is more than half of the queue.
 pub const SESSION_DEPTH: u16 = 128;
+/// A longer command counts as one for each so many bytes, so that no session takes all the memory of the server's queue.
+pub const BYTES_PER_SLOT: usize = 32 << 10;
 /// The handshakes that a controller runs at once until one of them has shown a certificate, and from then on.
 pub const HANDSHAKES: [usize; 2] = [4, 16];
 

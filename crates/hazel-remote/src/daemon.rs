@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hazel_control::{Broker, CatalogWatcher, Identity, Role};
-use hazel_link::{QUEUES_PER_THREAD, SESSION_DEPTH, SHARED_QUEUE_DEPTH};
+use hazel_link::{BYTES_PER_SLOT, QUEUES_PER_THREAD, SESSION_DEPTH, SHARED_QUEUE_DEPTH};
 use hazel_nvmf::target::{Limits, Listener, Target};
 use hazel_nvmf::{Endpoint, Transport};
 use hazel_service::{Failure, OrLog, Shutdown, WorkerCount};
@@ -35,7 +35,14 @@ pub async fn run(config: &Config, shutdown: &Shutdown) -> Result<(), Failure> {
     let buffered_bytes = hazel_service::affordable(Limits::default().buffered_bytes);
     hazel_service::prepare_for_write_back();
     let target = Target::new(
-        Limits { io_queues, queue_depth, connections: MAX_CONNECTIONS, buffered_bytes, ..Limits::default() },
+        Limits {
+            io_queues,
+            queue_depth,
+            queue_buffered_bytes: usize::from(SHARED_QUEUE_DEPTH) * BYTES_PER_SLOT,
+            connections: MAX_CONNECTIONS,
+            buffered_bytes,
+            ..Limits::default()
+        },
         workers.handles(),
     )?;
     let link = Arc::new(Link { target, watcher: watcher.clone() });

@@ -231,7 +231,7 @@ impl Device {
         let Some(Reservation { size, awaited, refused }) = &volume.reservation else { return Ok(()) };
         let (store, id) = (self.supervisor.store().ok_or(IoError::Unavailable)?, volume.id);
         let sectors = volume.placement.stripes().member_sectors(size / SECTOR_SIZE as u64);
-        let more = sectors.saturating_sub(store.reserved_sectors(id)) * SECTOR_SIZE as u64;
+        let more = sectors.saturating_sub(store.sectors_with_room(id)) * SECTOR_SIZE as u64;
         let path = self.disk.lock().1.path.clone();
         let is_kept = (more == 0 || file_may_grow_by(&path, more))
             && match self.worker.spawn(async move || store.reserve(id, sectors).await).await? {

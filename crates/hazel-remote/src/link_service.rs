@@ -170,7 +170,8 @@ impl Controller {
         sessions.retain(|_, session| session.strong_count() > 0);
         sessions.insert(number, Arc::downgrade(&session));
         hazel_rt::spawn(async move {
-            or(session.ended.requested(), session.controller.ended()).await;
+            // A gateway does not say when it drops a session, which must not keep a stopped store in memory.
+            or(or(session.ended.requested(), session.controller.ended()), session.session.outlived()).await;
             session.ended.request();
         })
         .detach();

@@ -206,6 +206,11 @@ impl<D: Disk, A: Anchor> Session<D, A> {
         }
     }
 
+    /// Resolves once its store has stopped, after which it can only fail.
+    pub(crate) async fn outlived(&self) {
+        self.volume.store_stopped().await;
+    }
+
     /// Returns once its last command has finished.
     pub(crate) async fn revoke(&self) {
         let mut seats = self.ticket.gate.write().await;

@@ -122,9 +122,9 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         Box::pin(crate::reservation::reserve(self, id, sectors)).await
     }
 
-    /// How many of a volume's sectors it keeps room for.
-    pub fn reserved_sectors(&self, id: VolumeId) -> u64 {
-        self.table.open(id).map_or(0, |volume| volume.reserved_sectors())
+    /// How many of a volume's sectors it holds, or keeps room for.
+    pub fn sectors_with_room(&self, id: VolumeId) -> u64 {
+        self.table.open(id).map_or(0, |volume| volume.reserved_sectors().max(volume.allocated()))
     }
 
     /// Deletes those of these volumes that it has, and frees their space. Their requests fail from now on.

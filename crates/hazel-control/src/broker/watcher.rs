@@ -197,16 +197,23 @@ impl CatalogWatcher {
             }
             last_problem = problem;
             match outcome {
-                Ok(view) => silence = self.await_change(view.revision).await.err(),
+                Ok(_) => silence = self.await_change().await.err(),
                 Err(_) if is_retry_due => {}
                 Err(_) => tokio::time::sleep(INTERVAL).await,
             }
         }
     }
 
-    /// Fails if the broker goes away. It also returns if another call finds that it has.
-    async fn await_change(&self, known_revision: u64) -> Result<(), BrokerError> {
+    /// Fails if the broker goes away. It also returns if another call finds that it has, or fetches a view: the broker
+    /// would not tell of a change that leads back to the one that it was asked about.
+    async fn await_change(&self) -> Result<(), BrokerError> {
         tokio::time::sleep(BATCHING_TIME).await;
+        let mut views = self.subscribe();
+        let known_revision = views.current().unwrap_or_default().revision;
+        let overtaken = async {
+            views.next().await;
+            Ok(())
+        };
         let changed = async {
             match self.broker.await_change(known_revision).await {
                 Err(error @ BrokerError::Unreachable(_)) => {
@@ -226,7 +233,7 @@ impl CatalogWatcher {
             }
             Ok(())
         };
-        futures_lite::future::or(changed, failed).await
+        futures_lite::future::or(changed, futures_lite::future::or(overtaken, failed)).await
     }
 
     async fn keep_certificate<T>(&self) -> T {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, pending};
 use hazel_buf::SharedBuf;
-use hazel_link::{QUEUES_PER_THREAD, QueueName, SESSION_DEPTH, SessionNumber, Transport};
+use hazel_link::{BYTES_PER_SLOT, QUEUES_PER_THREAD, QueueName, SESSION_DEPTH, SessionNumber, Transport};
 use hazel_nvmf::host::{self, Completion, IoQueue};
 use hazel_nvmf::{Command, Payload, opcode};
 use hazel_service::Shutdown;
@@ -19,6 +19,11 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::Ticket;
 use crate::per_thread::PerThread;
+
+/// How long a silent server keeps a connection, or an attempt at one. Tenants can wait out a few of these.
+pub(super) const SILENCE: Duration = Duration::from_secs(5);
+/// What the longest command takes of its session's slots.
+const MOST_SLOTS: u16 = 4;
 
 /// What all threads share of a controller.
 pub(super) struct Queues {
@@ -161,7 +166,9 @@ impl Ticket for SessionTicket {
             Ok(())
         };
         or(opened, async { Err(self.closed().await) }).await?;
-        let (slots, ended) = (Semaphore::new(SESSION_DEPTH.into()), Rc::new(Semaphore::new(0)));
+        let depth = self.queues.ticket.info().queue_depth;
+        let slots = Semaphore::new(SESSION_DEPTH.min(depth / 2).max(MOST_SLOTS).into());
+        let (flushes, ended) = (Semaphore::new(depth.div_ceil(16).into()), Rc::new(Semaphore::new(0)));
         let (ticket, closed) = (self.clone(), ended.clone());
         let watcher = hazel_rt::spawn(async move {
             ticket.ended.requested().await;
@@ -171,6 +178,7 @@ impl Ticket for SessionTicket {
             shared,
             name: QueueName { session: self.session, queue },
             slots,
+            flushes,
             ended,
             _watcher: watcher,
         })
@@ -190,6 +198,8 @@ pub(crate) struct SessionQueue {
     shared: Rc<SharedQueue>,
     name: QueueName,
     slots: Semaphore,
+    /// Its share of the queue's flushes.
+    flushes: Semaphore,
     /// It has no permits, and is closed when the session ends. Each thread has its own, since every command waits on it.
     ended: Rc<Semaphore>,
     _watcher: hazel_rt::Task<()>,
@@ -222,10 +232,11 @@ impl Drop for ProbeOnDrop<'_> {
 }
 
 impl Transport for SessionQueue {
-    async fn wait_for_room(&self, is_flush: bool) -> impl Sized {
-        let slot = self.slots.acquire().await;
-        let flush = async { self.shared.flushes.acquire().await.map_err(|_| host::Error::Closed) };
-        (slot, if is_flush { Box::pin(self.unless_ended(flush)).await.ok() } else { None })
+    async fn wait_for_room(&self, bytes: usize, is_flush: bool) -> impl Sized {
+        let flush = async { Ok((self.flushes.acquire().await, self.shared.flushes.acquire().await)) };
+        let flush = if is_flush { Box::pin(self.unless_ended(flush)).await.ok() } else { None };
+        let slots = u16::try_from(bytes.div_ceil(BYTES_PER_SLOT)).unwrap_or(u16::MAX).clamp(1, MOST_SLOTS);
+        (self.slots.acquire_many(slots.into()).await, flush)
     }
 
     async fn submit(
@@ -241,6 +252,3 @@ impl Transport for SessionQueue {
         completion
     }
 }
-
-/// How long a silent server keeps a connection, or an attempt at one. Tenants can wait out a few of these.
-pub(super) const SILENCE: Duration = Duration::from_secs(5);

@@ -46,6 +46,11 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         self.store.media.layout()
     }
 
+    /// As [`Store::stopped`].
+    pub async fn store_stopped(&self) {
+        self.store.stopped().await;
+    }
+
     /// What the volume is.
     pub fn spec(&self) -> VolumeSpec {
         self.state.spec()

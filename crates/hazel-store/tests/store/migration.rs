@@ -5,7 +5,7 @@
 use std::rc::Rc;
 
 use futures_lite::future::block_on;
-use hazel_core::{Layout, SECTOR_SIZE};
+use hazel_core::Layout;
 use hazel_store::Holdings;
 
 use crate::format_1::{Ending, OldDisk};
@@ -67,14 +67,8 @@ fn a_power_cut_may_tear_each_unflushed_block_and_spoil_each_free_one() {
             media.changes_left.set(Some(steps));
             let is_cut_short = rig::open(&media).is_err();
             media.changes_left.set(None);
-            for (at, old) in media.unflushed.take().into_iter().rev() {
-                let old = old.unwrap_or_else(|| vec![0; SECTOR_SIZE]);
-                media
-                    .blocks
-                    .borrow_mut()
-                    .get_mut(&at)
-                    .into_iter()
-                    .for_each(|new| new[512..].copy_from_slice(&old[512..]));
+            for (at, _) in media.unflushed.take() {
+                media.blocks.borrow_mut().get_mut(&at).into_iter().for_each(|torn| torn[512..].fill(0xEE));
             }
             // This fails while the anchor is still of format 1, when nothing is free yet.
             let holdings = block_on(Holdings::of(Ram(media.clone()), &media.anchor.borrow()));

@@ -52,7 +52,9 @@ impl Import {
         let mut session = target.session(&[Role::Tenant]).await?;
         let (destination, room) = match session.volume(&self.name) {
             Ok(old) => (
-                ImportTarget::Existing(self.check_replaceable(&mut session, &old, len, contents).await?),
+                ImportTarget::Existing(
+                    self.check_replaceable(&mut session, &old, len, contents).await?.into(),
+                ),
                 Room::Volume(old.size),
             ),
             Err(_) => {
