@@ -32,7 +32,7 @@ ext4_and_fstrim() {
   refuse grep -qF "tenant's secret" "$dir/disk.img"
 }
 
-outages() { grep -c 'waiting for hazel-remote' /run/local.log || :; }
+outages() { grep -c 'waiting for the server' /run/local.log || :; }
 outages_above() { (($(outages) > $1)); }
 # Two more devices with a switch between them, so that whoever dials $far does so over a wire.
 add_wire() {

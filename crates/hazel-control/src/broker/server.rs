@@ -44,16 +44,16 @@ pub(crate) async fn serve_on(
     transport::serve(listener, identity, CLIENTS, service, Arc::new(observer), shutdown).await
 }
 
-pub(super) fn service(backend: Arc<dyn BrokerBackend>, caller: Role) -> BrokerServer<Face> {
+pub(super) fn service(backend: Arc<dyn BrokerBackend>, caller: Role) -> BrokerServer<GrpcBroker> {
     let limit = if caller == Role::Remote { MAX_SERVER_REQUEST_BYTES } else { MAX_REQUEST_BYTES };
-    BrokerServer::new(Face(backend)).max_decoding_message_size(limit)
+    BrokerServer::new(GrpcBroker(backend)).max_decoding_message_size(limit)
 }
 
-pub(super) struct Face(Arc<dyn BrokerBackend>);
+pub(super) struct GrpcBroker(Arc<dyn BrokerBackend>);
 
 type Reply<T> = Result<Response<T>, Status>;
 
-impl Face {
+impl GrpcBroker {
     /// Answers on a thread that may block.
     async fn answer<Q: Send + 'static, A: Send + 'static>(
         &self,
@@ -67,7 +67,7 @@ impl Face {
 }
 
 #[tonic::async_trait]
-impl Broker for Face {
+impl Broker for GrpcBroker {
     async fn get_view(&self, request: Request<pb::GetViewRequest>) -> Reply<pb::GetViewResponse> {
         self.answer(request, |backend, caller, request| {
             let volume: Option<Name> = Wire::receive(request.volume)?;

@@ -1,3 +1,5 @@
+//! What the log costs, and what it refuses.
+
 use std::time::SystemTime;
 
 use hazel_catalog::{Change, Limits, Machine, Settings};
