@@ -17,7 +17,12 @@ fn broken(fault: Fault, healthy_tasks: u64) -> Installation {
 }
 
 fn spawn(mut command: Command, doca: Option<&Installation>) -> Process {
-    Process::spawn(command.envs(doca.map(|doca| ("LD_LIBRARY_PATH", doca.path()))))
+    match doca {
+        Some(doca) => command.env("LD_LIBRARY_PATH", doca.path()),
+        // Most machines have no DOCA, so its absence is logged only at this level.
+        None => command.env("HAZEL_LOG", "debug"),
+    };
+    Process::spawn(&mut command)
 }
 
 fn start<'a>(deployment: &'a Deployment, mode: Mode, doca: Option<&Installation>) -> Hazel<'a> {
@@ -42,8 +47,10 @@ fn auto_takes_a_device_when_there_is_one_and_either_back_end_opens_the_others_da
     {
         doca.set(&Behaviour::default());
         let hazel = start(&deployment, mode, present.then_some(&doca));
-        let choice = if present { ["cipher=doca", "0000:03:00.1"] } else { ["on the CPU", "not installed"] };
-        hazel.gateway().wait_log(&[&["INFO"][..], &choice].concat());
+        hazel.gateway().wait_log(&match present {
+            true => ["INFO", "cipher=doca", "0000:03:00.1"],
+            false => ["DEBUG", "on the CPU", "not installed"],
+        });
         let client = hazel.connect();
         model.check(&client);
         model.exercise(&client, 300);
