@@ -9,7 +9,7 @@ count_of() { hazelctl audit | grep -c " $1 "; }
 step "the daemons attest and serve"
 hazelctl init "$dir" --size 8M --attestation tpm --listen 127.0.0.1:4420 --listen 127.0.0.1:8009
 for service in kbs remote local; do start $service; done
-(($(hazelctl status | grep -c '^hazel-.*: up, tpm$') == 3))
+(($(hazelctl status | grep -cE '^(broker|gateway|server) .*: up, tpm$') == 3))
 eval "$(hazelctl attach default | grep -m1 '^nvme connect')"
 await find_volume
 dd if=/dev/urandom of="$dev" bs=4K count=1 oflag=direct status=none
