@@ -209,7 +209,7 @@ fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
     let hazel = deployment.start(Mode::Daemons);
     let broker = broker_for(&deployment, "hazel/trusted/tenant.pem");
     futures_lite::future::block_on(async {
-        let gateway = broker.view().await.unwrap().volumes[0].attachments[0].machine;
+        let gateway = broker.view().await.unwrap().volumes.first().unwrap().attachments[0].machine;
         let volume = |number| {
             let (id, name, settings) =
                 (VolumeId::random(), format!("v{number}").parse().unwrap(), Settings::default());
@@ -232,8 +232,13 @@ fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
     assert!(ok(&deployment, "status").lines().count() < 24);
     drop(hazel);
     for mode in Mode::ALL {
-        let hazel = deployment.start(mode);
+        let mut hazel = deployment.start(mode);
         all_are_online("1000 online");
+        for &service in mode.services() {
+            let open_files =
+                std::fs::read_dir(format!("/proc/{}/fd", hazel.process(service).id())).unwrap().count();
+            assert!(open_files < 500, "{service:?} has {open_files} descriptors");
+        }
         model.check(&open(&deployment, "last"));
         open(&deployment, "v500").assert_holds(0..8, 500);
         hazel.stop();

@@ -93,7 +93,7 @@ fn an_old_copy_that_starts_while_the_broker_is_away_serves_nothing_and_is_then_c
     shell(&machine, "rm -r hazel state; mv old/* .");
     drop(kbs);
     let mut up = machine.spawn(Service::Up);
-    up.wait_log(&["waiting for hazel-kbs"]);
+    up.wait_log(&["waiting for the broker"]);
     let _kbs = broker.spawn(Service::Kbs);
     let exit = up.wait().failure(3, &["restored to an older copy"]);
     assert!(!exit.stdout.contains("nvme connect"));
@@ -109,7 +109,8 @@ fn a_flush_waits_for_a_witness_that_is_behind_and_a_strict_write_for_any() {
         let mut hazel = Hazel::stopped(&machine);
         mode.services().iter().filter(|&&it| it != Service::Kbs).for_each(|&it| hazel.start(it));
         ok(&machine, "volume create strict --size 4M --strict");
-        let (client, strict) = (hazel.connect(), open(&machine, "strict"));
+        ok(&machine, "volume create other --size 4M");
+        let (client, strict, other) = (hazel.connect(), open(&machine, "strict"), open(&machine, "other"));
         client.write(0..1, 1).and_then(|()| client.flush()).and_then(|()| strict.write(0..1, 1)).unwrap();
 
         kbs.signal(Signal::SIGSTOP);
@@ -118,6 +119,9 @@ fn a_flush_waits_for_a_witness_that_is_behind_and_a_strict_write_for_any() {
         client.write(0..1, 2).unwrap();
         client.assert_holds(0..1, 2);
         assert_unanswered(client.flush());
+        // Flushes that are held up share a connection with other volumes' requests, and must not stand in their way.
+        other.write(0..1, 2).unwrap();
+        other.assert_holds(0..1, 2);
 
         kbs.signal(Signal::SIGCONT);
         hazel.persist(Client::flush);
@@ -148,7 +152,7 @@ fn only_a_writer_that_was_still_allowed_comes_back_to_a_server_without_its_broke
     wait_for("new permits", || fs::read(&permits).is_ok_and(|now| !now.is_empty() && now != allowing));
     restart_without_broker(&mut hazel);
     hazel.process(Service::Local).signal(Signal::SIGCONT);
-    hazel.process(Service::Remote).wait_log(&["when hazel-kbs was last heard"]);
+    hazel.process(Service::Remote).wait_log(&["when the broker was last heard"]);
     assert_unanswered(client.write(0..1, 3));
 
     hazel.terminate(Service::Remote);

@@ -8,13 +8,15 @@ pub mod label;
 mod records;
 mod refusal;
 mod sealed_keys;
+mod secret;
 
-pub use catalog::{Catalog, Edition, Member, SUSPENDED, Secret};
+pub use catalog::{Catalog, CommonRecords, Edition, Member, SUSPENDED, StoredRecord};
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
-    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Settings, Tenant,
-    View, Volume,
+    Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement, Position,
+    Reservation, Row, RowChange, Settings, Table, Tenant, View, ViewUpdate, Volume,
 };
 pub use refusal::Refusal;
 pub use sealed_keys::{Recipients, recipient};
+pub use secret::Secret;

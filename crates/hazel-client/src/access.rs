@@ -1,10 +1,10 @@
 //! Who may do what: tenants, machines, hosts and policies.
 
 use hazel_catalog::{Change, Limits, Name};
-use hazel_control::Policy;
-use hazel_core::VolumeId;
+use hazel_control::{Peer, Policy};
+use hazel_core::{DeviceId, VolumeId};
 use hazel_hosts::{HostRule, Nqn};
-use hazel_service::Failure;
+use hazel_service::{Causes, Failure, OrLog};
 
 use crate::Client;
 
@@ -39,10 +39,29 @@ impl Client {
         self.apply_to_machines(Change::SetPolicy { policy }).await
     }
 
+    /// Refuses a policy that would shut out the broker, or one of these `services`. Services that refuse their broker
+    /// would never hear of a correction.
+    pub fn check_policy(&self, policy: &Policy, services: &[Peer]) -> Result<(), Failure> {
+        self.broker.peer().iter().chain(services).try_for_each(|peer| {
+            policy.admit(peer).map_err(|cause| {
+                Failure::new(format!(
+                    "that would shut out the {:#}: {}; give --force if you mean it",
+                    peer.role(),
+                    Causes(&cause)
+                ))
+            })
+        })
+    }
+
+    /// Takes a disk that holds no volume out of the catalog. This is for admins, and for its server.
+    pub async fn remove_disk(&mut self, id: DeviceId) -> Result<(), Failure> {
+        self.apply([Change::RemoveDevice { id }]).await
+    }
+
     /// The gateway may fail to apply such a change just because that shuts it out.
     async fn apply_to_machines(&mut self, change: Change) -> Result<(), Failure> {
         self.apply([change]).await?;
-        drop(self.enforce().await);
+        self.enforce().await.or_log("have the gateway apply a change");
         Ok(())
     }
 

@@ -5,7 +5,7 @@ pub use hazel_control::admin::Portal as Endpoint;
 use hazel_control::admin::{DetachRequest, OpenResponse};
 use hazel_core::VolumeId;
 use hazel_hosts::{HostRule, Nqn};
-use hazel_service::{Address, Failure};
+use hazel_service::{Address, Failure, OrLog};
 
 use crate::call::{WORK_TIME, answer};
 use crate::{Client, Gateway, machine_name};
@@ -172,14 +172,14 @@ impl Client {
         force: bool,
         then: Vec<Change>,
     ) -> Result<bool, Failure> {
-        drop(gateway.refresh().await);
+        gateway.refresh().await.or_log("refresh the gateway");
         let request = DetachRequest { volume_id: volume.id.to_string(), force, visit: None };
         let flushed = match answer(WORK_TIME, gateway.client().detach(request)).await {
             Ok(answer) => answer.flushed,
             Err(_) if force => false,
             Err(cause) => {
                 return Err(Failure::new(cause)
-                    .context(format!("hazel-local cannot let go of volume {:?}", volume.name)));
+                    .context(format!("the gateway cannot let go of volume {:?}", volume.name)));
             }
         };
         let stored = self
@@ -188,7 +188,7 @@ impl Client {
         stored.map_err(|failure| {
             failure.context("the volume is paused for 10 s, and its attachment stays as it was")
         })?;
-        drop(gateway.refresh().await);
+        gateway.refresh().await.or_log("refresh the gateway");
         Ok(flushed)
     }
 }

@@ -9,7 +9,7 @@ use futures_lite::future::or;
 use hazel_catalog::{Change, Name, Refusal, Volume};
 use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
 use hazel_core::{SECTOR_SIZE, VolumeId};
-use hazel_service::Failure;
+use hazel_service::{Failure, OrLog};
 
 use crate::call::{WHILE_ALIVE, answer};
 use crate::volumes::attach_automatically;
@@ -22,7 +22,7 @@ pub enum ImportTarget {
     /// Into a new volume, which is cut down to the image's length in the end.
     New(NewVolume),
     /// In place of what a volume holds.
-    Existing(Replaced),
+    Existing(Box<Replaced>),
 }
 
 /// A volume that no host used, as it was when it was [looked at](AttestedGateway::inspect).
@@ -56,7 +56,9 @@ impl ImportWriter {
     async fn keep_alive<T>(&self) -> T {
         loop {
             let request = KeepImportRequest { volume_id: self.volume.to_string() };
-            drop(answer(WHILE_ALIVE, self.gateway.client().keep_import(request)).await);
+            answer(WHILE_ALIVE, self.gateway.client().keep_import(request))
+                .await
+                .or_log("keep an import alive");
             tokio::time::sleep(KEEP_ALIVE_INTERVAL).await;
         }
     }
@@ -131,7 +133,7 @@ impl AttestedGateway<'_> {
 
     /// Waits until an imported volume is served, if it is attached here.
     pub async fn await_service(&self, volume: &Volume) -> Result<(), Failure> {
-        drop(self.gateway.refresh().await);
+        self.gateway.refresh().await.or_log("refresh the gateway");
         match volume.attachment_to(self.key()) {
             Some(_) => self.open(volume, false).await.map(drop),
             None => Ok(()),
@@ -144,12 +146,24 @@ impl AttestedGateway<'_> {
         let name =
             format!("{}.import-{:.8}", &stem[..stem.floor_char_boundary(200)], id.to_string()).parse()?;
         Ok(match target {
+            ImportTarget::New(new) if new.reserve => {
+                return Err(Refusal::invalid("make a reserved volume first, and then import into it").into());
+            }
             ImportTarget::New(new) => (NewVolume { id, name, ..new.clone() }, None),
-            ImportTarget::Existing(Replaced { volume: old, .. }) => {
+            ImportTarget::Existing(replaced) => {
+                let old = &replaced.volume;
                 let disk = |id: &_| Some(self.client.view.device(*id)?.name.clone());
                 let disks = old.placement.devices().iter().filter_map(disk).collect();
                 (
-                    NewVolume { id, name, size: old.size, settings: old.settings, disks, gateway: None },
+                    NewVolume {
+                        reserve: false,
+                        id,
+                        name,
+                        size: old.size,
+                        settings: old.settings,
+                        disks,
+                        gateway: None,
+                    },
                     Some(old.id),
                 )
             }
@@ -171,7 +185,7 @@ impl AttestedGateway<'_> {
             attachment,
         };
         let Replaced { volume: old, visit, may_lose_data } = match target {
-            ImportTarget::Existing(old) => old,
+            ImportTarget::Existing(old) => &**old,
             ImportTarget::New(new) => {
                 let attachment = new.gateway.map(|gateway| attach_automatically(volume, gateway));
                 return Ok([finish(None, None)].into_iter().chain(attachment).collect());
@@ -197,8 +211,8 @@ impl AttestedGateway<'_> {
 
     /// Where this fails, the gateway does the same by itself soon afterwards.
     async fn abandon(&self, target: &ImportTarget, id: VolumeId, failure: Failure) -> Failure {
-        drop(self.client.broker.apply([Change::AbandonImport { volume: id }]).await);
-        drop(self.gateway.refresh().await);
+        self.client.broker.apply([Change::AbandonImport { volume: id }]).await.or_log("abandon an import");
+        self.gateway.refresh().await.or_log("refresh the gateway");
         let outcome = if matches!(target, ImportTarget::New(_)) { "not made" } else { "left as it was" };
         failure.context(format!("nothing was imported, and volume {:?} was {outcome}", target.name()))
     }

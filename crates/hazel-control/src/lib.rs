@@ -2,6 +2,7 @@
 
 pub mod admin;
 mod broker;
+mod caller;
 
 pub mod etcd;
 mod identity;
@@ -13,9 +14,8 @@ mod wire;
 pub use broker::{
     AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DamageReport,
     DiskHealth, DomainLeases, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, LabelCheck,
-    MachineHealth, Occasion, RefusalLimit, RefusedCall, VolumeHealth, Witnessed,
+    MachineHealth, Occasion, RefusalLimit, RefusedCall, Views, VolumeHealth, Witnessed,
 };
-
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};
 pub use hazel_trust::{
     Authority, Distrust, Envelope, EnvelopeError, Fingerprint, Peer, Policy, PrivateKey, PublicKey, Role,

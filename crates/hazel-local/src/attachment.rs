@@ -10,21 +10,22 @@ use futures_lite::future::{or, zip};
 use futures_util::future::{join_all, try_join_all};
 use hazel_catalog::{Change, Volume};
 use hazel_control::BrokerError;
-use hazel_core::{BlockDevice, Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys};
+use hazel_core::{Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys};
 use hazel_link::{Hosts, VolumeFacts};
 use hazel_nvmf::target::{Namespace, Presentation};
-use hazel_service::{BootId, Causes, Failure, WorkerClock};
+use hazel_service::{BootId, Causes, Failure, OrLog, WorkerClock};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::cipher::Ciphers;
-use crate::colocated::ColocatedServices;
 use crate::custody::hand_back;
 use crate::handle::{SharedState, VolumeHandle};
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
+use crate::policy::PolicyCheck;
+use crate::stack::Stack;
 use crate::striped::Striped;
-use crate::volumes::{Entry, Phase, Served, Stack, Volumes};
+use crate::volumes::{Entry, Phase, Served, Volumes};
 use crate::{Connector, FIRST_VOLUME, LeasePool, Problem, Sealing, Secrets, export};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.
@@ -62,10 +63,10 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
 
     pub(crate) async fn run(&self, entry: Arc<Entry<C::Device>>) {
         let (volume, mut key_revision) = (entry.volume(), 0);
-        let colocated = ColocatedServices {
-            peers: self.connector.colocated(),
-            watcher: &self.volumes.watcher,
-            volume: &volume,
+        let colocated = PolicyCheck {
+            watcher: self.volumes.watcher.clone(),
+            tenant: volume.tenant.clone(),
+            peers: self.connector.colocated().into(),
         };
         let serving = async {
             match self.start(&entry, &volume, &mut key_revision).await {
@@ -74,7 +75,10 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                     if self.has_announced.get() && !volume.importing {
                         hazel_service::announce(self.volumes.ready_message(&entry));
                     }
-                    let reporting = served.common.findings.deliver(self.volumes.watcher.broker(), volume.id);
+                    let reporting = or(
+                        served.common.findings.deliver(self.volumes.watcher.broker(), volume.id),
+                        served.common.usage.keep_current(async || self.volumes.usage(&served).await),
+                    );
                     or(
                         reporting,
                         self.follow(&entry, &served, volume.size, key_revision, volume.settings.strict),
@@ -90,7 +94,9 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         };
         let running = async {
             colocated
-                .accepted(|cause| drop(entry.phase.send_replace(Phase::Waiting(Problem::Waiting(cause)))))
+                .accepted(&volume.name, |cause| {
+                    drop(entry.phase.send_replace(Phase::Waiting(Problem::Waiting(cause))))
+                })
                 .await;
             or(colocated.refused(), serving).await;
         };
@@ -98,7 +104,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         let flushed = self.take_down(&entry, &volume).await;
         tracing::info!(volume = ?volume.name, flushed, "stopped serving it, and erased its keys");
         entry.phase.send_replace(Phase::Gone { flushed });
-        self.volumes.conform();
+        self.volumes.reconcile();
         let users = self.volumes.all();
         let is_used =
             |domain| users.iter().any(|it| !it.is_gone() && it.volume.borrow().key_domain == domain);
@@ -106,7 +112,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         if entry.is_held() {
             sleep(HOLD_TIME).await;
             entry.held.store(false, Ordering::SeqCst);
-            self.volumes.conform();
+            self.volumes.reconcile();
         }
     }
 
@@ -158,7 +164,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         let returns = pools
             .iter()
             .map(async |(domain, pool)| pool.close(&self.volumes.watcher.broker().leases(*domain)).await);
-        let _ = timeout(RETURN_TIME, join_all(returns)).await;
+        timeout(RETURN_TIME, join_all(returns)).await.or_log("return unused leases in time");
     }
 
     async fn start(
@@ -182,7 +188,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         let [a, b, c, d, ..] = BootId::current()?.0;
         let hosts = || Hosts {
             boot: u32::from_le_bytes([a, b, c, d]),
-            are_local: self.volumes.config.serves_only_this_machine(),
+            are_local: self.volumes.config().serves_only_this_machine(),
             accept_loss: entry.volume.borrow().settings.strict
                 || settings.read_only
                 || entry.accepts_loss.load(Ordering::SeqCst),
@@ -214,7 +220,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             *key_revision = revision;
         }
 
-        let (time_limit, ciphers) = (self.volumes.config.time_limit(), self.ciphers.clone());
+        let (time_limit, ciphers) = (self.volumes.config().time_limit(), self.ciphers.clone());
         let common = Arc::new(SharedState::new(volume.name.clone(), entry.attachment.shared));
         common.configure(&entry.volume.borrow());
         let (parts, keys, shared): (Vec<_>, _, _) =
@@ -271,7 +277,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             is_flushed = volume.settings.strict && (is_flushed || self.volumes.flush(served).await);
             let flush = (is_flushed == volume.settings.strict).then_some(());
             match keys.and(growth).and(flush.ok_or_else(|| Failure::new("it cannot be flushed"))) {
-                Ok(()) => drop(changes.changed().await),
+                Ok(()) => hazel_service::changed(&mut changes).await,
                 Err(failure) => {
                     let cause = failure.to_string();
                     if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
@@ -308,11 +314,11 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                 secrets.hold_back(
                     !own.generations().iter().any(|key| key.0 == current && keys.generations().contains(key)),
                 );
-                return Err(Failure::new("hazel-kbs has older keys than this gateway"));
+                return Err(Failure::new("the broker has older keys than this gateway"));
             }
             secrets.replace(Some(keys));
             *held = revision;
-            self.on_each_worker(&served.stack, |stack| drop(stack.get().device.ring())).await;
+            self.on_each_worker(&served.stack, |stack| stack.get().refresh_keys()).await;
             secrets.hold_back(false);
         }
         if volume.keys.is_rotating()
@@ -333,10 +339,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         if volume.size <= *size {
             return Ok(());
         }
-        let stack = served.stack.clone();
-        let usage = self.volumes.workers[0]
-            .spawn(async move || stack.get().device.device.ask::<Usage>(Query::Usage).await);
-        if usage.await??.sectors.get() < volume.sectors_per_device() {
+        if self.volumes.usage(served).await?.sectors.get() < volume.sectors_per_device() {
             return Err(Failure::new("its disks have not made room yet"));
         }
         entry.subsystem.lock().as_ref().map(|subsystem| subsystem.grow(volume.sectors())).transpose()?;
@@ -375,8 +378,10 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
                     .for_each(|keys| self.volumes.custody.lock().keep_if_in_doubt(&view, volume.id, keys));
                 secrets.replace(None);
             }
-            self.on_each_worker(&served.stack, |stack| drop(stack.take().map(|handle| handle.device.ring())))
-                .await;
+            self.on_each_worker(&served.stack, |stack| {
+                stack.take().iter().for_each(|handle| handle.refresh_keys())
+            })
+            .await;
         }
         if !is_drained {
             drained.await;
@@ -386,9 +391,15 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
 }
 
 impl<D: hazel_core::SealedDevice + Inspect + 'static> Volumes<D> {
+    /// What its disks say of it.
+    pub(crate) async fn usage(&self, served: &Served<D>) -> Result<Usage, Failure> {
+        let stack = served.stack.clone();
+        Ok(self.workers[0].spawn(async move || stack.get().ask(Query::Usage).await).await??)
+    }
+
     /// Whether a flush has succeeded.
     pub(crate) async fn flush(&self, served: &Served<D>) -> bool {
         let stack = served.stack.clone();
-        matches!(self.workers[0].spawn(async move || stack.get().device.flush().await).await, Ok(Ok(())))
+        matches!(self.workers[0].spawn(async move || stack.get().flush_at_once().await).await, Ok(Ok(())))
     }
 }

@@ -1,11 +1,11 @@
 //! What reads and scrubs have found in a volume, on its way to the broker, which keeps it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use hazel_control::admin::ScrubResponse;
 use hazel_control::{Broker, DamageReport, Finding};
 use hazel_core::VolumeId;
-use hazel_service::RateLimit;
+use hazel_service::{RateLimit, unix_time};
 use tokio::sync::watch;
 
 /// A host that keeps reading a damaged sector costs the broker one call in this time.
@@ -33,13 +33,9 @@ struct Scrub {
     damage: Option<DamageReport>,
 }
 
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}
-
 /// Damage that is found at this moment.
 pub(crate) fn damage_now(offset: Option<u64>, cause: String) -> DamageReport {
-    DamageReport { time: now(), offset, cause }
+    DamageReport { time: unix_time(), offset, cause }
 }
 
 impl State {
@@ -86,7 +82,9 @@ impl Findings {
 
     /// Call this before the first step reads anything.
     pub(crate) fn begin_scrub(&self) {
-        self.0.send_modify(|state| state.scrub = Some(Scrub { began: now(), next_offset: 0, damage: None }));
+        self.0.send_modify(|state| {
+            state.scrub = Some(Scrub { began: unix_time(), next_offset: 0, damage: None })
+        });
     }
 
     /// Takes note of a step of a scrub that began at `offset`.
@@ -100,7 +98,10 @@ impl Findings {
 
     /// Waits until the broker has all that was found.
     pub(crate) async fn delivered(&self) {
-        drop(self.0.subscribe().wait_for(|state| state.unsent.is_empty()).await);
+        let mut states = self.0.subscribe();
+        while !states.borrow_and_update().unsent.is_empty() {
+            hazel_service::changed(&mut states).await;
+        }
     }
 
     /// Tells the broker of each finding, for ever. It needs a tokio runtime.
@@ -108,7 +109,7 @@ impl Findings {
         let mut states = self.0.subscribe();
         loop {
             let Some(finding) = states.borrow_and_update().unsent.first().cloned() else {
-                drop(states.changed().await);
+                hazel_service::changed(&mut states).await;
                 continue;
             };
             let outcome = broker.report_finding(volume, finding.clone()).await;

@@ -11,7 +11,7 @@ use hazel_control::{CatalogWatcher, monitor};
 use hazel_core::{Inspect, SealedDevice};
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Limits, Target};
-use hazel_service::{Failure, Shutdown, VmGeneration, announce};
+use hazel_service::{Failure, OrLog, Shutdown, VmGeneration, announce};
 use tokio::time::timeout;
 
 use crate::attachment::{AttachmentRunner, DRAIN_TIME, FLUSH_TIME, SAVE_TIME};
@@ -26,9 +26,11 @@ const STRAGGLER_TIME: Duration = Duration::from_secs(3);
 /// Linux opens one for each of its processors, and one more, to each volume.
 const MAX_CONNECTIONS: usize = 1 << 15;
 
-/// Waits for the other services, prints `ready`, and serves until `shutdown`. It needs a tokio runtime.
+/// Waits for the other services, prints `ready`, and serves until `shutdown`. On SIGHUP, it has `load_config` read its
+/// settings again. It needs a tokio runtime.
 pub async fn serve<C: Connector>(
     config: &Config,
+    load_config: impl Fn() -> Result<Config, Failure>,
     watcher: Arc<CatalogWatcher>,
     Ports { listeners, nbd, control, metrics, workers }: Ports,
     connector: &C,
@@ -37,7 +39,7 @@ pub async fn serve<C: Connector>(
     let (arrivals, mut arrived) = tokio::sync::mpsc::unbounded_channel();
     let users = crate::users::check(config)?;
     let volumes = Arc::new(Volumes {
-        config: config.clone(),
+        config: Arc::new(config.clone()).into(),
         watcher: watcher.clone(),
         target: Target::new(
             Limits {
@@ -53,7 +55,7 @@ pub async fn serve<C: Connector>(
         endpoints: Default::default(),
         entries: Default::default(),
         custody: Default::default(),
-        is_suspended: false.into(),
+        in_force: Default::default(),
         arrivals,
     });
     let broker = watcher.broker().clone();
@@ -89,14 +91,14 @@ pub async fn serve<C: Connector>(
         let conforming = async {
             let mut withheld = Vec::new();
             loop {
-                let view = views.borrow_and_update().clone().unwrap_or_default();
+                let view = views.current().unwrap_or_default();
                 volumes.conform();
                 view.withheld
                     .iter()
                     .filter(|cause| !withheld.contains(*cause))
                     .for_each(|cause| tracing::error!(?cause, "a volume is not served"));
                 withheld.clone_from(&view.withheld);
-                drop(views.changed().await);
+                views.next().await;
             }
         };
         let living = async {
@@ -125,16 +127,22 @@ pub async fn serve<C: Connector>(
     let answering =
         or(answer(config.admin_socket().map(ApiListener::Socket)), answer(control.map(ApiListener::Port)));
     let reporting = monitor::serve(metrics.as_ref(), async || volumes.report().await);
-    let outcome = or(watching, or(or(answering, reporting), serving)).await;
+    let reloading =
+        hazel_service::reload_on_hangup("gateway", load_config, async |wanted| volumes.reload(wanted));
+    let outcome = or(or(watching, reloading), or(or(answering, reporting), serving)).await;
 
-    let _ = timeout(DRAIN_TIME, zip(volumes.target.shutdown(), volumes.nbd.shutdown())).await;
+    timeout(DRAIN_TIME, zip(volumes.target.shutdown(), volumes.nbd.shutdown()))
+        .await
+        .or_log("finish the commands in flight");
     let served: Vec<_> = volumes.all().iter().filter_map(|entry| entry.served().ok()).collect();
     let flushed = timeout(FLUSH_TIME, join_all(served.iter().map(|served| volumes.flush(served)))).await;
     if !flushed.is_ok_and(|outcomes| outcomes.into_iter().all(|flushed| flushed)) {
         tracing::warn!(
             "stopping without a last flush: start this gateway again before any other gets its volumes"
         );
-        let _ = timeout(SAVE_TIME, join_all(served.iter().map(|served| served.disconnect()))).await;
+        if timeout(SAVE_TIME, join_all(served.iter().map(|served| served.disconnect()))).await.is_err() {
+            tracing::error!("stopping before all unflushed writes are saved");
+        }
     }
     runner.return_leases(|_| true).await;
     outcome
@@ -148,7 +156,7 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
             entries.iter().map(|it| Box::pin(it.until(|it| !it.is_waiting()))),
         );
         // A volume that is made meanwhile counts too.
-        drop(timeout(STRAGGLER_TIME, settled).await);
+        timeout(STRAGGLER_TIME, settled).await.or_log("serve any volume yet");
         entries = volumes.all();
     }
     let mut settling: futures_util::stream::FuturesUnordered<_> =
@@ -169,8 +177,14 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
                 .map(|cause| format!("warning: volume {:?} is not served: {cause}", entry.volume().name)),
         );
     }
-    lines.extend(volumes.config.plaintext_problem().map(|problem| format!("warning: {problem}")));
-    lines.push(format!("note: this gateway's attestation: {}", volumes.watcher.identity().attestation()));
+    lines.extend(volumes.config().plaintext_problem().map(|problem| format!("warning: {problem}")));
+    lines.extend(
+        volumes
+            .watcher
+            .identity()
+            .hardware_evidence()
+            .map(|kind| format!("note: this gateway's attestation: {kind}")),
+    );
     announce(lines.join("\n"));
     Ok(())
 }

@@ -2,25 +2,31 @@
 //! each one that is read, so that nothing past it sees plaintext.
 //!
 //! [`run`] is the daemon. A process that also runs `hazel-remote` gives [`serve`] its own way to the disks.
-//! [`Sealing`], [`LeasePool`] and [`Uplink`] do no I/O of their own, so that a simulator can run them.
+//!
+//! A request passes [`VolumeHandle`] (limits, locks and counters), [`Sealing`] (with nonces from a [`LeasePool`]),
+//! [`Striped`], and for each disk an [`Uplink`]. None of them does I/O of its own, so that a simulator can run them.
 
 mod admin;
 mod asked;
 mod attachment;
 mod cipher;
-mod colocated;
 mod config;
 mod connector;
 mod copy;
 mod custody;
 mod daemon;
-mod dial;
+mod import_deadline;
+mod policy;
+mod stack;
+
 mod export;
 mod findings;
 mod gateway;
 mod handle;
 mod key_ring;
 mod leases;
+mod link;
+mod listed_usage;
 mod log_files;
 mod meter;
 mod metrics;
@@ -31,6 +37,7 @@ mod per_thread;
 mod portal;
 mod ports;
 mod reach;
+mod reload;
 mod reseal;
 mod scrub;
 mod sealing;
@@ -44,6 +51,7 @@ pub use config::{Config, HostName};
 pub use connector::{Connected, Connector, Problem};
 pub use daemon::run;
 pub use gateway::serve;
+pub use handle::{SharedState, VolumeHandle};
 pub use key_ring::KeyRing;
 pub use leases::LeasePool;
 pub use log_files::reseal_logs;
@@ -51,6 +59,7 @@ pub use nbd::{NbdAddress, NbdAddressError};
 pub use portal::connect_command;
 pub use ports::Ports;
 pub use sealing::{Sealing, Secrets};
+pub use striped::Striped;
 pub use uplink::{
     DialError, Dialed, Dialer, LogStorage, ResendBudget, Resending, Saved, Ticket, Uplink, VolumeFailure,
 };

@@ -5,18 +5,19 @@ use std::ops::Range;
 use hazel_buf::Buf;
 use hazel_control::admin::ResealResponse;
 use hazel_core::{
-    BlockDevice, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealState, SealedDevice, SetReport,
+    BlockDevice, Cipher, Clock, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealState,
+    SealedDevice, SetReport,
 };
 
+use crate::Sealing;
 use crate::handle::VolumeHandle;
-use crate::volumes::Plain;
 
 const SETS_PER_STEP: usize = 8;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
-impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
+impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
     /// Once it returns, no sector before the next offset needs an older key, not even after a power cut.
-    pub(crate) async fn reseal(&self, offset: u64) -> Result<ResealResponse, IoError> {
+    pub async fn reseal(&self, offset: u64) -> Result<ResealResponse, IoError> {
         if offset == 0 {
             // A write that took the old key may still be on its way.
             drop(self.common.locks.exclude(0..MAX_SECTORS).await);
@@ -24,7 +25,7 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
         let mut answer = ResealResponse { next_offset: Some(offset), ..ResealResponse::default() };
         for _ in 0..SETS_PER_STEP {
             let Some(offset) = answer.next_offset else { break };
-            let set: SetReport = self.device.device.ask(Query::NextSet(offset / SECTOR)).await?;
+            let set: SetReport = self.ask(Query::NextSet(offset / SECTOR)).await?;
             (answer.next_offset, answer.passed) =
                 (set.end().map(|end| end * SECTOR), answer.passed + set.sectors.get() * SECTOR);
             for run in set.written_runs() {

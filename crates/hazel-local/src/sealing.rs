@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Asker, BlockDevice, Cipher, Clock, Damage, FailFast, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
-    SECTOR_SIZE, Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
+    Asker, BlockDevice, Cipher, Clock, Damage, FailFast, Inspect, IoError, KeyId, MAX_SECTORS, MAX_TRANSFER,
+    Query, SECTOR_SIZE, Seal, SealState, SealedDevice, Tag, Version, VolumeKeys,
 };
 use parking_lot::Mutex;
 use zerocopy::FromZeros;
@@ -35,8 +35,8 @@ impl Secrets {
         Self { keys: Some(keys).into(), edition: 1.into(), leases, is_held_back: false.into() }
     }
 
-    /// Each thread drops its own copies when it next looks at its [ring](Sealing::ring).
-    pub(crate) fn replace(&self, keys: Option<VolumeKeys>) {
+    /// Replaces the keys, or erases them. Each thread drops its own copies at its next request.
+    pub fn replace(&self, keys: Option<VolumeKeys>) {
         self.is_held_back.fetch_and(keys.is_some(), Ordering::SeqCst);
         *self.keys.lock() = keys;
         self.edition.fetch_add(1, Ordering::SeqCst);
@@ -77,9 +77,9 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         Self { device, cipher, secrets, ring: RefCell::default(), clock, time_limit }
     }
 
-    /// The newest keys, unless the volume has no protection. It fails once they are erased.
-    pub(crate) fn ring(&self) -> Result<Option<Rc<KeyRing<C>>>, IoError> {
-        let Some(secrets) = &self.secrets else { return Ok(None) };
+    /// Takes up the newest keys, and drops this thread's copies of the others.
+    pub fn refresh_keys(&self) {
+        let Some(secrets) = &self.secrets else { return };
         let (edition, mut ring) = (secrets.edition.load(Ordering::SeqCst), self.ring.borrow_mut());
         if ring.0 != edition {
             *ring = (
@@ -87,7 +87,12 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
                 secrets.keys.lock().clone().map(|keys| KeyRing::new(self.cipher.clone(), keys).into()),
             );
         }
-        ring.1.clone().ok_or(IoError::VolumeFailed).map(Some)
+    }
+
+    /// The newest keys, unless the volume has no protection. It fails once they are erased.
+    pub(crate) fn ring(&self) -> Result<Option<Rc<KeyRing<C>>>, IoError> {
+        self.refresh_keys();
+        self.secrets.as_ref().map(|_| self.ring.borrow().1.clone().ok_or(IoError::VolumeFailed)).transpose()
     }
 
     pub(crate) async fn read_once(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
@@ -167,6 +172,12 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
             *seal = Seal::new(version(index), *tag);
         }
         Ok((data.freeze(), seals))
+    }
+}
+
+impl<D: Inspect, C: Cipher, K> Inspect for Sealing<D, C, K> {
+    fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
+        self.device.inspect(query)
     }
 }
 

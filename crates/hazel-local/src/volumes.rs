@@ -5,28 +5,23 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use hazel_catalog::{Attachment, Settings, Volume};
+use hazel_catalog::{Attachment, Settings, View, Volume};
 use hazel_control::CatalogWatcher;
 use hazel_control::admin::Portal;
 use hazel_core::{Inspect, SealedDevice, VolumeId};
-use hazel_doca::HybridCipher;
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Subsystem, Target};
 use hazel_rt::WorkerHandle;
-use hazel_service::{Shutdown, WorkerClock};
+use hazel_service::Shutdown;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
-use crate::copy::ImportDeadline;
 use crate::custody::Custody;
-use crate::handle::{SharedState, VolumeHandle};
+use crate::handle::SharedState;
+use crate::import_deadline::ImportDeadline;
 use crate::nbd::NbdFrontEnd;
-use crate::per_thread::PerThread;
-use crate::striped::Striped;
-use crate::{Config, Connected, Problem, Sealing, Secrets, export};
-
-pub(crate) type Plain<D> = Sealing<Striped<D>, HybridCipher, WorkerClock>;
-pub(crate) type Stack<D> = Arc<PerThread<VolumeHandle<Plain<D>>>>;
+use crate::stack::Stack;
+use crate::{Config, Connected, Problem, Secrets, export};
 
 /// The layers of a volume that is served.
 pub(crate) struct Served<D> {
@@ -42,7 +37,7 @@ impl<D> Served<D> {
     pub(crate) fn problem(&self) -> Option<Problem> {
         let is_held_back = self.secrets.as_ref().is_some_and(|secrets| secrets.is_held_back());
         let held_back = is_held_back
-            .then(|| Problem::Waiting("its writes wait until hazel-kbs has their key again".into()));
+            .then(|| Problem::Waiting("its writes wait until the broker has their key again".into()));
         self.links.lock().iter().filter_map(|link| (link.problem)()).chain(held_back).max()
     }
 
@@ -140,7 +135,7 @@ impl<D> Entry<D> {
     pub(crate) async fn until(&self, reached: impl Fn(&Self) -> bool) {
         let mut phases = self.phase.subscribe();
         while !reached(self) {
-            drop(phases.changed().await);
+            hazel_service::changed(&mut phases).await;
         }
     }
 
@@ -153,21 +148,26 @@ impl<D> Entry<D> {
 }
 
 pub(crate) struct Volumes<D> {
-    pub(crate) config: Config,
+    /// As they were last reloaded.
+    pub(crate) config: Mutex<Arc<Config>>,
     pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) target: Target,
     pub(crate) nbd: NbdFrontEnd<D>,
     pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) endpoints: OnceLock<Vec<Endpoint>>,
     pub(crate) custody: Mutex<Custody>,
-    /// As of the view that is in force.
-    pub(crate) is_suspended: AtomicBool,
+    /// The view that the entries were last brought into line with.
+    pub(crate) in_force: Mutex<Arc<View>>,
     pub(crate) entries: Mutex<BTreeMap<VolumeId, Arc<Entry<D>>>>,
     /// Each new entry, for the task that serves it.
     pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
 }
 
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.config.lock().clone()
+    }
+
     /// Oldest first.
     pub(crate) fn all(&self) -> Vec<Arc<Entry<D>>> {
         let (view, mut entries) = (self.watcher.view().unwrap_or_default(), self.entries.lock().clone());
@@ -175,12 +175,24 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         listed.into_iter().chain(entries.into_values()).collect()
     }
 
-    /// Puts the newest view into force. When this returns, no host is served that it does not allow.
+    /// Puts the newest view into force, unless it already is.
     pub(crate) fn conform(&self) {
+        let is_in_force = {
+            // The lock waits for a pass that has begun.
+            let _entries = self.entries.lock();
+            self.watcher.view().is_some_and(|view| Arc::ptr_eq(&view, &self.in_force.lock()))
+        };
+        if !is_in_force {
+            self.reconcile();
+        }
+    }
+
+    /// Puts the newest view into force. When this returns, no host is served that it does not allow.
+    pub(crate) fn reconcile(&self) {
         let (mut entries, key) = (self.entries.lock(), self.watcher.key());
         let Some(view) = self.watcher.view() else { return };
         self.custody.lock().follow(&view);
-        let was_suspended = self.is_suspended.swap(view.is_suspended, Ordering::SeqCst);
+        let was_suspended = std::mem::replace(&mut *self.in_force.lock(), view.clone()).is_suspended;
         let attached =
             view.volumes.iter().filter_map(|volume| Some((volume.id, (volume, volume.attachment_to(key)?))));
         let wanted: BTreeMap<_, _> = attached.clone().collect();
@@ -196,7 +208,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                     entry.volume.send_replace(volume.clone());
                     entry.served().iter().for_each(|served| served.common.configure(volume));
                     entry.note_sharers(volume);
-                    export::access(&self.config, volume, entry.is_at_home, view.is_suspended)
+                    export::access(&self.config(), volume, entry.is_at_home, view.is_suspended)
                 }
                 None => {
                     entry.stop.request();
@@ -212,11 +224,11 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             if entries.contains_key(&id) || volume.known_as.is_some() && entries.values().any(has_its_nqn) {
                 continue;
             }
-            let is_at_home = self.config.tenant.as_ref() == Some(&volume.tenant);
+            let is_at_home = self.config().tenant.as_ref() == Some(&volume.tenant);
             // Until it is served, a host is told "busy" and tries again, instead of "unknown", on which it gives up.
             let subsystem = self.target.add_subsystem(
                 export::nqn(volume),
-                export::access(&self.config, volume, is_at_home, view.is_suspended),
+                export::access(&self.config(), volume, is_at_home, view.is_suspended),
             );
             let entry = Arc::new(Entry {
                 attachment: attachment.clone(),
@@ -243,9 +255,9 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     ) -> (Vec<Portal>, Vec<String>) {
         let (volume, endpoints) = (entry.volume(), self.endpoints.get().map_or(&[][..], Vec::as_slice));
         let mut notes = export::notes(
-            &self.config,
+            &self.config(),
             &volume,
-            &export::access(&self.config, &volume, entry.is_at_home, false),
+            &export::access(&self.config(), &volume, entry.is_at_home, false),
             endpoints,
         );
         if !entry.is_at_home {
@@ -256,7 +268,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         if entry.served().is_ok_and(|served| served.is_on_nbd) {
             notes.extend(self.nbd.describe(&volume, reader));
         }
-        (crate::portal::portals(endpoints, reader, self.config.allows_plaintext(entry.is_at_home)), notes)
+        (crate::portal::portals(endpoints, reader, self.config().allows_plaintext(entry.is_at_home)), notes)
     }
 
     pub(crate) fn ready_message(&self, entry: &Entry<D>) -> String {

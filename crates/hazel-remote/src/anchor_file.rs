@@ -21,7 +21,6 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
 
 use crate::disk_file::mode_for;
-use crate::permits::Digest;
 use crate::progress::AnchorRecord;
 
 /// Each slot has a block to itself, so that writing one cannot tear the other.
@@ -408,6 +407,16 @@ impl Anchor for AnchorFile {
         self.write(self.durable.clone().lock_owned().await, state.to_vec().into()).await
     }
 }
+
+impl AnchorFile {
+    /// Whether the broker has taken note of it since it was opened.
+    pub(crate) fn is_witnessed(&self) -> bool {
+        self.run().is_some()
+    }
+}
+
+/// Zeroes match no file.
+pub(crate) type Digest = [u8; 16];
 
 #[cfg(test)]
 mod tests {

@@ -6,27 +6,27 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hazel_catalog::{Change, View, Volume};
+use hazel_catalog::{Change, Reservation, View, Volume};
 use hazel_control::{BrokerError, CatalogWatcher, Fingerprint, Identity};
-use hazel_core::{DeviceId, Inspect, IoError, SealedDevice, VolumeId};
+use hazel_core::{DeviceId, Inspect, IoError, SECTOR_SIZE, SealedDevice, VolumeId};
 use hazel_link::{Hello, SessionRefusal, Welcome};
-use hazel_rt::WorkerHandle;
-use hazel_service::{Failure, RateLimit, Shutdown, WorkerClock};
+use hazel_rt::{WorkerGone, WorkerHandle};
+use hazel_service::{Failure, OrLog, RateLimit, Shutdown, WorkerClock};
 use hazel_store::VolumeSpec;
 use parking_lot::Mutex;
 
-use crate::anchor_file::{self, AnchorFile};
+use crate::anchor_file::AnchorFile;
 use crate::disk_file::{DiskFile, Opened};
 use crate::disk_paths::WAY_BACK;
 use crate::file_identity::FileIdentity;
-use crate::labeller::{LabelError, Labeller};
+use crate::labeller::{LabelError, LabelledDisk, Labeller};
 use crate::search::WAY_ONLINE;
 use crate::witness::{WitnessWait, Witnessed};
-use crate::{Direct, DirectSession, DiskPaths, Sessions, Supervisor};
+use crate::{Direct, DirectSession, DiskPaths, Sessions, Supervisor, anchor_file};
 
 const RETRY: Duration = Duration::from_secs(1);
 
-static LABEL_FAILURES: RateLimit = RateLimit::new();
+static FAILURES: RateLimit = RateLimit::new();
 
 /// Locks the descriptor that does the I/O: a killed process's io_uring then holds the lock for as long as it
 /// has a write in flight.
@@ -74,7 +74,15 @@ pub(crate) struct Device {
     /// A gateway has shown that it was rolled back, and the anchor says so by now.
     pub(crate) went_back: Shutdown,
     pub(crate) watcher: Arc<CatalogWatcher>,
-    pub(crate) labeller: tokio::sync::Mutex<Labeller>,
+    pub(crate) labeller: Labeller,
+}
+
+/// A file that tried to grow by more than its file system has would fill that up for a moment. A device needs no check.
+fn file_may_grow_by(path: &Path, bytes: u64) -> bool {
+    let room = nix::sys::statvfs::statvfs(path)
+        .or_log("ask for a file system's free space")
+        .filter(|_| path.is_file());
+    room.is_none_or(|room| room.blocks_available().saturating_mul(room.fragment_size()) >= bytes + bytes / 32)
 }
 
 fn spec_of(volume: &Volume) -> VolumeSpec {
@@ -91,7 +99,11 @@ impl Device {
     }
 
     pub(crate) fn is_witnessed(&self) -> bool {
-        self.anchor.run().is_some()
+        self.anchor.is_witnessed()
+    }
+
+    fn labelled(&self) -> LabelledDisk<'_> {
+        LabelledDisk { id: self.id, supervisor: &self.supervisor, anchor: &self.anchor }
     }
 
     pub(crate) fn witness_wait(&self, volume: &Volume) -> Option<WitnessWait> {
@@ -106,22 +118,33 @@ impl Device {
         let device = self.clone();
         let update = self
             .worker
-            .spawn(async move || device.labeller.lock().await.update(&device, &device.watcher).await);
+            .spawn(async move || device.labeller.update(&device.labelled(), &device.watcher).await);
         let outcome = update.await.unwrap_or(Err(IoError::Unavailable.into()));
         if let Err(error @ LabelError::Disk(IoError::NoSpace | IoError::WriteFailed | IoError::OutOfRange)) =
             &outcome
-            && let Some(suppressed) = LABEL_FAILURES.admit()
+            && let Some(suppressed) = FAILURES.admit()
         {
             tracing::warn!(device = %self.id, suppressed, "new volumes and keys have to wait: {error}");
         }
         outcome
     }
 
-    /// Makes these volumes ready for a new writer: adds or grows them, where that is needed.
+    /// Makes a volume ready for a new writer.
+    pub(crate) async fn prepare(self: &Arc<Self>, volume: &Volume) -> Result<(), SessionRefusal> {
+        let stored = self.supervisor.store().and_then(|store| store.volume(volume.id)).map(|it| it.spec());
+        if stored.is_some_and(|stored| stored.sectors >= volume.sectors_per_device())
+            && self.labeller.is_known_to_broker(&self.labelled(), &self.watcher).await
+        {
+            return Ok(());
+        }
+        self.provide([volume]).await
+    }
+
+    /// Adds or grows these volumes, where that is needed.
     ///
     /// The broker sees the label first, in case its catalog is old. A volume is added only once it is in the label, so
     /// that no data is written under a key that only the broker has.
-    pub(crate) async fn provide<'a>(
+    async fn provide<'a>(
         self: &Arc<Self>,
         volumes: impl IntoIterator<Item = &'a Volume>,
     ) -> Result<(), SessionRefusal> {
@@ -144,44 +167,82 @@ impl Device {
         match self.worker.spawn(async move || store.provide(&lacking).await).await {
             Ok(Ok(left_out)) if left_out.is_empty() => done,
             Ok(Ok(_)) => Err(SessionRefusal::UnknownVolume),
-            _ => Err(SessionRefusal::Recovering),
+            Ok(Err(error)) => {
+                if let Some(suppressed) = FAILURES.admit() {
+                    tracing::warn!(device = %self.id, suppressed, %error, "cannot add or grow a volume");
+                }
+                Err(SessionRefusal::Recovering)
+            }
+            Err(WorkerGone) => Err(SessionRefusal::Recovering),
         }
     }
 
     /// Keeps its volumes as the broker lists them, for ever.
-    pub(crate) async fn tend<T>(self: &Arc<Self>) -> T {
-        let mut views = self.watcher.subscribe();
+    pub(crate) async fn follow_catalog<T>(self: &Arc<Self>) -> T {
+        let (mut views, mut last_cause) = (self.watcher.subscribe(), None);
         loop {
-            let view = views.borrow_and_update().clone().unwrap_or_default();
-            if self.conform_to(&view).await.is_some() {
-                drop(views.changed().await);
-            } else {
-                hazel_rt::sleep(RETRY).await;
+            match self.conform_to(&views.current().unwrap_or_default()).await {
+                Ok(()) => {
+                    last_cause = None;
+                    views.next().await;
+                }
+                Err(failure) => {
+                    let cause = failure.to_string();
+                    if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
+                        tracing::info!(device = %self.id, ?cause, "the disk cannot follow the catalog yet");
+                    }
+                    hazel_rt::sleep(RETRY).await;
+                }
             }
         }
     }
 
-    async fn conform_to(self: &Arc<Self>, view: &View) -> Option<()> {
-        let mut own = view.volumes.iter().filter(|volume| volume.placement.uses(self.id));
+    async fn conform_to(self: &Arc<Self>, view: &View) -> Result<(), Failure> {
+        let own = || view.volumes.iter().filter(|volume| volume.placement.uses(self.id));
         self.anchor
-            .let_record_lag(view.device(self.id).is_some() && own.all(|volume| !volume.settings.strict));
-        // It comes first, since a catalog that is old may not even know this disk. Deletions go on if it fails.
+            .let_record_lag(view.device(self.id).is_some() && own().all(|volume| !volume.settings.strict));
+        // The label comes first, since a catalog that is old may not even know this disk. Deletions go on if that fails.
         let labelled = self.relabel().await;
         let Some(listed) = view.device(self.id) else {
-            return (!matches!(labelled, Err(LabelError::Broker(BrokerError::Unreachable(_))))).then_some(());
+            return match labelled {
+                Err(error @ LabelError::Broker(BrokerError::Unreachable(_))) => Err(Failure::new(error)),
+                _ => Ok(()),
+            };
         };
-        // A copy that may be old is left as it is.
-        let (store, volumes) =
-            (self.supervisor.store().filter(|_| self.is_witnessed())?, listed.deleted.clone());
+        // A disk that may be an old copy is left as it is.
+        if !self.is_witnessed() {
+            return Err(Failure::new("the broker has not confirmed that it is the latest copy"));
+        }
+        let (store, volumes) = (self.supervisor.store().ok_or(IoError::Unavailable)?, listed.deleted.clone());
         if !volumes.is_empty() {
             let doomed = volumes.clone();
-            self.worker.spawn(async move || store.remove(&doomed).await).await.ok()?.ok()?;
-            self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await.ok()?;
+            self.worker.spawn(async move || store.remove(&doomed).await).await??;
+            self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await?;
         }
-        self.provide(view.volumes.iter().filter(|volume| volume.placement.uses(self.id)))
-            .await
-            .ok()
-            .filter(|()| labelled.is_ok())
+        self.provide(own()).await?;
+        for volume in own() {
+            self.reserve(volume).await?;
+        }
+        labelled.map(drop).map_err(Failure::new)
+    }
+
+    /// Keeps the room that a volume's tenant has asked for, and tells the broker whether it does.
+    async fn reserve(&self, volume: &Volume) -> Result<(), Failure> {
+        let Some(Reservation { size, awaited, refused }) = &volume.reservation else { return Ok(()) };
+        let (store, id) = (self.supervisor.store().ok_or(IoError::Unavailable)?, volume.id);
+        let sectors = volume.placement.stripes().member_sectors(size / SECTOR_SIZE as u64);
+        let more = sectors.saturating_sub(store.sectors_with_room(id)) * SECTOR_SIZE as u64;
+        let path = self.disk.lock().1.path.clone();
+        let is_kept = (more == 0 || file_may_grow_by(&path, more))
+            && match self.worker.spawn(async move || store.reserve(id, sectors).await).await? {
+                Err(IoError::NoSpace) => false,
+                outcome => outcome.map(|()| true)?,
+            };
+        if awaited.contains(&self.id) || refused.contains(&self.id) == is_kept {
+            let report = Change::ReportReservation { device: self.id, volume: id, size: *size, is_kept };
+            self.watcher.broker().apply([report]).await?;
+        }
+        Ok(())
     }
 
     /// Gives a volume to the gateway in this process.
@@ -195,7 +256,7 @@ impl Device {
         if self.watcher.view().is_none_or(|view| view.volume(volume.id).is_none()) {
             self.watcher.refresh().await.map_err(|_| SessionRefusal::Unconfirmed)?;
         }
-        self.provide([volume]).await?;
+        self.prepare(volume).await?;
         let sessions = self.sessions.clone();
         let started =
             self.worker.spawn(async move || DirectSession::start(&sessions, machine, hello).await).await;

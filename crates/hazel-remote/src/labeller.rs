@@ -12,15 +12,31 @@ use hazel_control::{BrokerError, CatalogWatcher, LabelCheck};
 use hazel_core::{IoError, VolumeId};
 use hazel_store::StoredLabel;
 
-use crate::device::Device;
+use crate::Supervisor;
+use crate::anchor_file::AnchorFile;
+use crate::disk_file::DiskFile;
 
 /// A catalog that keeps changing could otherwise hold the label's lock for ever.
 const ROUNDS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Labeller {
-    /// Absent until it has been read from the disk.
-    head: Option<Vec<u8>>,
+    /// Held during an exchange with the broker. It has the head of the disk's label, unless that has to be read.
+    head: tokio::sync::Mutex<Option<Vec<u8>>>,
+    settled: parking_lot::Mutex<Settled>,
+}
+
+/// The parts of a disk that its label depends on.
+pub(crate) struct LabelledDisk<'a> {
+    pub(crate) id: hazel_core::DeviceId,
+    pub(crate) supervisor: &'a Supervisor<DiskFile, AnchorFile>,
+    pub(crate) anchor: &'a AnchorFile,
+}
+
+/// What the last exchange that went to its end has established.
+#[derive(Clone, Default)]
+struct Settled {
+    head: Vec<u8>,
     /// The revision of a view whose catalog the label is no older than.
     revision: Option<u64>,
 }
@@ -49,36 +65,55 @@ fn ids(view: &View) -> impl Iterator<Item = VolumeId> {
 }
 
 impl Labeller {
+    /// Whether the broker's catalog has all that the label says. It does not wait for a new label, which may be large.
+    pub(crate) async fn is_known_to_broker(
+        &self,
+        device: &LabelledDisk<'_>,
+        watcher: &CatalogWatcher,
+    ) -> bool {
+        let Settled { head, revision } = self.settled.lock().clone();
+        revision.is_some()
+            && (revision == watcher.view().map(|view| view.revision)
+                || watcher.broker().knows_label(device.id, head).await == Ok(true))
+    }
+
     /// Has the broker learn from the label or replace it, and returns volumes that are now sure to be in it.
     pub(crate) async fn update(
-        &mut self,
-        device: &Device,
+        &self,
+        device: &LabelledDisk<'_>,
         watcher: &CatalogWatcher,
     ) -> Result<BTreeSet<VolumeId>, LabelError> {
+        let mut head = self.head.lock().await;
         let before: Arc<View> = watcher.view().unwrap_or_default();
-        if self.revision == Some(before.revision) {
+        if self.settled.lock().revision == Some(before.revision) {
             return Ok(ids(&before).collect());
         }
-        self.exchange(device, watcher).await?;
-        self.revision = Some(before.revision);
+        let exchanged = Self::exchange(&mut head, device, watcher).await;
+        let revision = exchanged.is_ok().then_some(before.revision);
+        *self.settled.lock() = Settled { head: head.clone().unwrap_or_default(), revision };
+        exchanged?;
         // The label may have shown the broker that some were deleted.
         let after: BTreeSet<_> = ids(&*watcher.refresh().await?).collect();
         Ok(ids(&before).filter(|id| after.contains(id)).collect())
     }
 
-    async fn exchange(&mut self, device: &Device, watcher: &CatalogWatcher) -> Result<(), LabelError> {
+    async fn exchange(
+        known_head: &mut Option<Vec<u8>>,
+        device: &LabelledDisk<'_>,
+        watcher: &CatalogWatcher,
+    ) -> Result<(), LabelError> {
         let store = device.supervisor.store().ok_or(IoError::Unavailable)?;
         let mut is_whole_wanted = false;
         for _ in 0..ROUNDS {
-            let shown = match self.head.clone().filter(|_| !is_whole_wanted) {
+            let shown = match known_head.clone().filter(|_| !is_whole_wanted) {
                 Some(head) => Label { head, body: Vec::new() },
                 None => {
                     let StoredLabel { bytes, is_degraded } = store.label().await?;
-                    if is_degraded && !bytes.is_empty() && device.is_witnessed() {
+                    if is_degraded && !bytes.is_empty() && device.anchor.is_witnessed() {
                         store.set_label(&bytes).await?;
                     }
                     let label = decode(&bytes).unwrap_or_default();
-                    self.head = Some(label.head.clone());
+                    *known_head = Some(label.head.clone());
                     Label { body: if is_whole_wanted { label.body } else { Vec::new() }, ..label }
                 }
             };
@@ -88,11 +123,11 @@ impl Labeller {
                 LabelCheck::Current => return Ok(()),
                 LabelCheck::WantsBody | LabelCheck::Again => {}
                 // A copy that may be old is left as it is.
-                LabelCheck::Replace(_) if !device.is_witnessed() => break,
+                LabelCheck::Replace(_) if !device.anchor.is_witnessed() => break,
                 LabelCheck::Replace(label) => {
-                    self.head = None;
+                    *known_head = None;
                     store.set_label(&encode(&label)?).await?;
-                    self.head = Some(label.head);
+                    *known_head = Some(label.head);
                     // Only a new key needs the broker to hear that it has arrived.
                     let view = watcher.view().unwrap_or_default();
                     if view.volumes.iter().all(|volume| !volume.keys.unlabelled.contains(&device.id)) {

@@ -10,12 +10,9 @@ use hazel_core::DeviceId;
 use hazel_service::files;
 
 use crate::DiskPaths;
-use crate::anchor_file::AnchorFile;
+use crate::anchor_file::{AnchorFile, Digest};
 
 const MAX_LEN: usize = 64 << 20;
-
-/// Zeroes match no file.
-pub(crate) type Digest = [u8; 16];
 
 fn digest(bytes: &[u8]) -> Digest {
     let mut digest = Digest::default();
@@ -55,7 +52,7 @@ impl Permits {
             tracing::error!(%error, "cannot record in the anchor who may use the disk");
         }
         if let Err(error) = files::put(&self.path, &bytes, 0o600) {
-            tracing::warn!(%error, "after a restart, gateways will have to wait for hazel-kbs");
+            tracing::warn!(%error, "after a restart, gateways will have to wait for the broker");
         }
     }
 }

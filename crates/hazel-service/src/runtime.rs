@@ -2,13 +2,18 @@
 
 use std::num::NonZero;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use hazel_core::Clock;
 use hazel_rt::Workers;
 use serde::{Deserialize, Serialize};
 
 use crate::Failure;
+
+/// The seconds since 1970, by this machine's clock.
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
 
 /// The clock of whichever worker thread asks.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +23,10 @@ impl Clock for WorkerClock {
     fn now(&self) -> Duration {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         hazel_rt::now().saturating_duration_since(*START)
+    }
+
+    fn instant(&self) -> Instant {
+        hazel_rt::now()
     }
 
     fn sleep(&self, duration: Duration) -> impl Future<Output = ()> {
@@ -33,6 +42,11 @@ pub struct WorkerCount(usize);
 impl WorkerCount {
     /// The most that a service runs.
     pub const MAX: usize = 128;
+
+    /// The most threads of a gateway that send commands to a server: its workers, and the one that resends.
+    pub fn link_threads() -> u16 {
+        u16::try_from(Self::MAX + 1).expect("it is small")
+    }
 
     /// Starts the threads, or says what to do where io_uring is blocked.
     pub fn start(self) -> Result<Workers, Failure> {

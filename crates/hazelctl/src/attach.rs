@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use hazel_catalog::{Name, Volume};
 use hazel_client::{AttachOptions, Attached, DetachOptions, Detached, Endpoint};
-use hazel_control::Role;
+use hazel_deploy::Target;
+use hazel_deploy::parse::daemon_address;
 use hazel_local::HostName;
 use hazel_nvmf::Nqn;
 use hazel_nvmf::target::HostRule;
@@ -13,11 +14,9 @@ use hazel_service::{Address, Failure};
 use serde::Serialize;
 
 use crate::handover::{Handover, HostGrant, Instructions, OWN_HOST_NAME};
-use crate::host::{self, SecretOptions};
-use crate::options::daemon_address;
-use crate::output::{self, say};
-use crate::report;
-use crate::session::Target;
+use crate::host::SecretOptions;
+use crate::output::say;
+use crate::{host, output, report};
 
 #[derive(Args)]
 pub(crate) struct Attach {
@@ -72,7 +71,7 @@ struct Report {
 impl Attach {
     pub(crate) async fn run(&self, target: &Target) -> Result<(), Failure> {
         hazel_service::harden()?;
-        let mut session = target.session(&[Role::Tenant]).await?;
+        let mut session = target.session_for(&self.volume).await?;
         let volume = session.volume(&self.volume)?;
         let options = AttachOptions {
             host: self.host_rule(session.home(target)?.is_some(), &volume)?,
@@ -150,7 +149,7 @@ impl Report {
 
 impl Detach {
     pub(crate) async fn run(&self, target: &Target) -> Result<(), Failure> {
-        let (mut session, name) = (target.session(&[Role::Tenant]).await?, &self.volume);
+        let (mut session, name) = (target.session_for(&self.volume).await?, &self.volume);
         let (volume, options) =
             (session.volume(name)?, DetachOptions { force: self.force, machine: self.machine.clone() });
         let detached = session.detach(volume.id, &options).await?;
@@ -163,7 +162,7 @@ impl Detach {
         say(if flushed {
             "all its writes are durable, and its keys are erased there"
         } else {
-            "warning: writes that were not flushed may be lost; the gateway erases the keys once it reaches hazel-kbs"
+            "warning: writes that were not flushed may be lost; the gateway erases the keys once it reaches the broker"
         });
         Ok(())
     }

@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use hazel_control::SecretBuffer;
 use hazel_control::admin::Portal;
+use hazel_deploy::Target;
+use hazel_deploy::parse::absolute;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Nqn, TlsKey, Uuid};
 use hazel_service::{Failure, files};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
-use crate::options::absolute;
 use crate::report::shell_word;
-use crate::session::Target;
 
 pub(crate) const OWN_HOST_NAME: &str = "/etc/nvme/hostnqn";
 const OWN_HOST_ID: &str = "/etc/nvme/hostid";
@@ -136,7 +136,7 @@ impl Handover {
     ) -> Result<String, Failure> {
         let dir = match &self.out {
             Some(dir) => dir.clone(),
-            None => crate::keys::usual_place(target.dir.as_deref(), "--out DIR")?.join("hosts"),
+            None => hazel_deploy::keys::usual_place(target.dir.as_deref(), "--out DIR")?.join("hosts"),
         };
         let volume = grant.subsystem.as_str().trim_start_matches(UUID_PREFIX);
         let path = dir.join(format!("{volume:.8}-{:.8}.{ending}", id_from(grant.name).to_string()));

@@ -7,6 +7,7 @@ use hazel_catalog::{Name, Volume};
 use hazel_client::Gateway;
 use hazel_control::Role;
 use hazel_control::admin::Portal;
+use hazel_deploy::{Session, Target, key_here};
 use hazel_local::HostName;
 use hazel_nvmf::target::HostRule;
 use hazel_nvmf::{Credentials, Secret};
@@ -15,10 +16,8 @@ use serde::Serialize;
 use zeroize::Zeroizing;
 
 use crate::handover::{Handover, HostGrant};
-use crate::output::{self, say};
-use crate::report;
-
-use crate::session::{Session, Target, key_here};
+use crate::output::say;
+use crate::{output, report};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -100,7 +99,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     };
     let nqn = host.nqn.nqn();
     let volumes = match (&command, &host.volume) {
-        (Command::Deny(_), None) => session.view.volumes.clone(),
+        (Command::Deny(_), None) => session.view.volumes.iter().cloned().collect(),
         _ => vec![volume.clone()],
     };
     let subject_of = |volume: &Volume| format!("host {nqn:?} of volume {:?}", volume.name);
@@ -137,7 +136,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     let serves_any_host = session.enforce().await?;
     if serves_any_host.is_none() {
         say(
-            "note: no hazel-local runs here; one that runs elsewhere applies this within 2 s of reaching hazel-kbs",
+            "note: no gateway runs here; one that runs elsewhere applies this within 2 s of reaching the broker",
         );
     }
     if home.is_some_and(|local| serves_any_host.unwrap_or(local.allow_any_host)) {
@@ -225,7 +224,7 @@ pub(crate) fn kernel_warning(rule: &HostRule) -> Option<String> {
 fn list(session: &Session, home: Option<&hazel_local::Config>) -> Result<(), Failure> {
     let mut listing =
         Listing { hosts: Vec::new(), allow_any_host: home.is_some_and(|local| local.allow_any_host) };
-    for Volume { name, hosts, .. } in &session.view.volumes {
+    for Volume { name, hosts, .. } in session.view.volumes.iter() {
         let configured = home.iter().flat_map(|local| &local.allowed_hosts).map(HostName::nqn);
         let configured = configured.filter(|nqn| !hosts.contains_key(nqn)).map(|nqn| (nqn, &HostRule::Named));
         listing.hosts.extend(hosts.iter().chain(configured).map(|(nqn, rule)| Entry {

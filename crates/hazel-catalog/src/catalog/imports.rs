@@ -4,7 +4,7 @@ use hazel_core::VolumeId;
 
 use super::volumes::check_size;
 use super::{Catalog, Member};
-use crate::{Attachment, Name, Refusal, Settings, Volume};
+use crate::{Attachment, Name, Refusal, Reservation, Settings, Volume};
 
 impl Catalog {
     pub(super) fn begin_import(
@@ -55,10 +55,10 @@ impl Catalog {
             return Err(Refusal::conflict(format!("a volume {name:?} was made meanwhile")));
         }
         // It takes the old one's place in the list too, which is oldest first.
-        let old = std::mem::replace(self.own_volume(tenant, place)?, finished);
+        let old = self.own_volume(tenant, place)?.clone();
+        self.volumes.insert_for(&place, finished);
         if old.id != id {
-            *self.volume_mut(id, |it| it.importing)? = old;
-            self.remove_volumes(|it| it.id == place);
+            self.destroy(&old);
         }
         Ok(())
     }
@@ -91,6 +91,10 @@ fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume,
         attachments: old.attachments.iter().map(|it| Attachment { keys_held: 0, ..it.clone() }).collect(),
         hosts: old.hosts.clone(),
         known_as: Some(old.public_id()),
+        reservation: old
+            .reservation
+            .as_ref()
+            .map(|_| Reservation::of(new.size.max(old.size), &new.placement)),
         ..new
     })
 }

@@ -6,7 +6,8 @@ use hazel_core::{DeviceId, KeyDomain, MAX_SECTORS, Protection, SECTOR_SIZE, Volu
 use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
-use super::{Catalog, KeySource, Member, Secret};
+use super::{Catalog, KeySource, Member};
+use crate::secret::Secret;
 use crate::{Attachment, Hosts, KeyState, Name, Placement, Refusal, Settings, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes.
@@ -61,7 +62,7 @@ impl Catalog {
         id: VolumeId,
         may: impl Fn(&Volume) -> bool,
     ) -> Result<&mut Volume, Refusal> {
-        let found = self.volumes.iter_mut().find(|volume| volume.id == id && may(volume));
+        let found = self.volumes.get_mut(&id).filter(|volume| may(volume));
         found.ok_or_else(|| {
             Refusal::not_found(format!("there is no volume {id} that this credential may change"))
         })
@@ -105,7 +106,7 @@ impl Catalog {
         }
         check_size(size)?;
         let placement = self.place(disks)?;
-        self.volumes.push(Volume {
+        self.volumes.insert(Volume {
             id,
             name: name.clone(),
             tenant: tenant.name.clone(),
@@ -119,17 +120,19 @@ impl Catalog {
             hosts: Hosts::new(),
             importing: false,
             known_as: None,
+            reservation: None,
         });
         self.salts.insert(id, vec![KeySource::Salt(Secret::random())]);
         Ok(())
     }
 
-    /// The disks of these names, or else the one with the least promised.
+    /// The disks of these names, or else the one with the least provisioned.
     fn place(&self, disks: &[Name]) -> Result<Placement, Refusal> {
+        let named = self.devices.keys_where(|device| disks.contains(&device.name));
         let mut loads = BTreeMap::<DeviceId, (u64, usize)>::new();
-        for (volume, device) in
-            self.volumes.iter().flat_map(|it| it.placement.devices().iter().map(move |device| (it, device)))
-        {
+        let parts =
+            self.volumes.iter().flat_map(|it| it.placement.devices().iter().map(move |device| (it, device)));
+        for (volume, device) in parts.filter(|(_, device)| disks.is_empty() || named.contains(device)) {
             let (sectors, count) = loads.entry(*device).or_default();
             (*sectors, *count) = (*sectors + volume.sectors_per_device(), *count + 1);
         }
@@ -165,6 +168,13 @@ impl Catalog {
             return Err(Refusal::invalid(format!(
                 "volume {:?} has {} bytes, and shrinking it would lose data",
                 volume.name, volume.size
+            )));
+        }
+        if size > volume.size && volume.reservation.as_ref().is_some_and(|it| size > it.size || !it.is_kept())
+        {
+            return Err(Refusal::conflict(format!(
+                "volume {:?} is reserved, and its disks do not keep the room for that size",
+                volume.name
             )));
         }
         check_size(size).map(|()| volume.size = size)
@@ -211,12 +221,19 @@ impl Catalog {
         check_detached(self.volume_mut(id, may)?).map(|()| self.remove_volumes(|volume| volume.id == id))
     }
 
-    /// Destroys their keys, and has their disks free their space.
     pub(super) fn remove_volumes(&mut self, is_meant: impl Fn(&Volume) -> bool) {
-        for Volume { id, placement, .. } in self.volumes.extract_if(.., |volume| is_meant(volume)) {
-            self.devices.iter_mut().filter(|it| placement.uses(it.id)).for_each(|it| it.deleted.push(id));
-            self.salts.remove(&id);
+        for volume in self.volumes.clone().iter().filter(|volume| is_meant(volume)) {
+            self.destroy(volume);
         }
+    }
+
+    /// Destroys a volume's keys, and has its disks free its space.
+    pub(super) fn destroy(&mut self, Volume { id, placement, .. }: &Volume) {
+        for device in placement.devices() {
+            self.devices.get_mut(device).into_iter().for_each(|it| it.deleted.push(*id));
+        }
+        self.volumes.remove(id);
+        self.salts.remove(id);
     }
 
     pub(super) fn set_host(
@@ -276,12 +293,12 @@ impl Catalog {
             None => volume.attachments.push(Attachment { keys_held: 0, ..new.clone() }),
         }
         promote_if_held(volume);
-        let is_gateway =
-            self.machines.iter().any(|it| it.key == new.machine && it.role == Role::Local && !it.revoked);
-        if is_gateway {
-            Ok(())
-        } else {
-            Err(Refusal::invalid(format!("{:.16} is no gateway, or is revoked", new.machine)))
+        match self.machines.get(&new.machine).filter(|it| it.role == Role::Local) {
+            None => Err(Refusal::invalid(format!("{:.16} is no gateway", new.machine))),
+            Some(gateway) if gateway.revoked => {
+                Err(Refusal::invalid(format!("gateway {:?} is revoked", gateway.name)))
+            }
+            Some(_) => Ok(()),
         }
     }
 
@@ -290,7 +307,9 @@ impl Catalog {
         volume.attachments.retain(|it| it.id != attachment);
         promote_if_held(volume);
         // Only its gateway would notice that the import has ended.
-        self.remove_volumes(|it| it.id == id && it.importing && it.attachments.is_empty());
+        if volume.importing && volume.attachments.is_empty() {
+            self.remove_volumes(|it| it.id == id);
+        }
         Ok(())
     }
 
@@ -327,10 +346,13 @@ impl Catalog {
 
     /// Notes that a device's label has the keys of these revisions.
     pub fn confirm_label(&mut self, device: DeviceId, rotations: &BTreeMap<VolumeId, u64>) {
-        for volume in self.volumes.iter_mut().filter(|it| rotations.get(&it.id) == Some(&it.keys.revision)) {
-            volume.keys.unlabelled.retain(|other| *other != device);
-            promote_if_held(volume);
-        }
+        self.volumes.update_where(
+            |it| rotations.get(&it.id) == Some(&it.keys.revision),
+            |volume| {
+                volume.keys.unlabelled.retain(|other| *other != device);
+                promote_if_held(volume);
+            },
+        );
     }
 
     pub(super) fn confirm_keys(
@@ -373,7 +395,7 @@ impl Catalog {
             generations: vec![volume.keys.current],
             ..volume.keys.clone()
         };
-        self.salts.entry(id).and_modify(|salts| *salts = salts.pop().into_iter().collect());
+        self.salts.get_mut(&id).into_iter().for_each(|salts| *salts = salts.pop().into_iter().collect());
         Ok(())
     }
 }

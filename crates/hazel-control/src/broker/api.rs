@@ -1,31 +1,14 @@
 //! The key broker's API in Rust's terms. `broker.proto` says who may make each call.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::pin::Pin;
 
-use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View};
-use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys, random_bytes};
+use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
+use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys};
 use hazel_service::Code;
 
-use crate::{Finding, Health, Heartbeat, Peer, PublicKey, RefusedCall};
-
-/// Who makes a call.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Caller {
-    /// What it has proved.
-    pub peer: Peer,
-    /// Absent for a caller on the same machine that used no port.
-    pub address: Option<SocketAddr>,
-    /// Random for each connection, and so for each piece of evidence.
-    pub connection: u64,
-}
-
-impl Caller {
-    /// A caller on a new connection.
-    pub fn new(peer: Peer, address: Option<SocketAddr>) -> Self {
-        Self { peer, address, connection: u64::from_le_bytes(random_bytes()) }
-    }
-}
+use crate::caller::Caller;
+use crate::{Finding, Health, Heartbeat, PublicKey, RefusedCall};
 
 /// Why a call to the broker failed. The texts are safe to log.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -148,8 +131,21 @@ pub struct AuditPage {
 
 /// The broker itself, which decides what each caller may do. Its methods may block.
 pub trait BrokerBackend: Send + Sync + 'static {
-    /// What the caller may see, unless that still has the revision that it knows.
-    fn view(&self, caller: &Caller, known_revision: Option<u64>) -> Result<Option<View>, BrokerError>;
+    /// What the caller may see: of all volumes, or of those that a name may mean.
+    fn view(&self, caller: &Caller, volume: Option<&Name>) -> Result<View, BrokerError>;
+
+    /// What has changed in a service's view, unless that still has the revision that it knows.
+    fn view_update(
+        &self,
+        caller: &Caller,
+        known_revision: Option<u64>,
+    ) -> Result<Option<ViewUpdate>, BrokerError>;
+
+    /// Whether a change since that revision concerns the caller.
+    fn has_news(&self, caller: &Caller, known_revision: u64) -> Result<bool, BrokerError>;
+
+    /// Resolves once the catalog may have changed after this call. It does not block.
+    fn changed(&self) -> Pin<Box<dyn Future<Output = ()> + Send>>;
 
     /// Durably makes all of some changes, or none.
     fn apply(&self, caller: &Caller, changes: &[Change]) -> Result<(), BrokerError>;
@@ -189,6 +185,9 @@ pub trait BrokerBackend: Send + Sync + 'static {
         label: &Label,
         held: &[VolumeId],
     ) -> Result<LabelCheck, BrokerError>;
+
+    /// Whether the catalog has nothing to learn from the label with this head.
+    fn knows_label(&self, caller: &Caller, device: DeviceId, head: &[u8]) -> Result<bool, BrokerError>;
 
     /// Records something that the caller has refused.
     fn report_refusal(&self, caller: &Caller, cause: String) -> Result<(), BrokerError>;

@@ -1,5 +1,6 @@
 //! Who a program is, how it proves that, and whom it accepts.
 
+mod create;
 mod files;
 mod trust_file;
 mod verify;
@@ -135,6 +136,11 @@ impl Identity {
     /// The kind of evidence that it shows, as people are told.
     pub fn attestation(&self) -> String {
         Peer::describe(self.0.config.attestation.kind())
+    }
+
+    /// The kind of its evidence, if that is more than its certificate.
+    pub fn hardware_evidence(&self) -> Option<hazel_attest::Kind> {
+        Some(self.0.config.attestation.kind()).filter(|&kind| kind != hazel_attest::Kind::Certificate)
     }
 
     /// How long its certificate still holds.

@@ -3,14 +3,14 @@
 use std::fmt;
 
 use hazel_catalog::{
-    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Settings, Tenant, View, Volume,
+    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Reservation, RowChange, Settings, Tenant,
+    View, ViewUpdate, Volume,
 };
 use hazel_core::{CounterRange, KeyId, Lease};
 use hazel_hosts::HostRule;
 use zeroize::Zeroize;
 
 use super::{Malformed, Wire, convert, pb};
-
 use crate::{
     AnchorMark, DamageReport, DiskHealth, Finding, Health, Heartbeat, Integrity, MachineHealth, Trust,
     VolumeHealth,
@@ -48,11 +48,13 @@ macro_rules! records {
 
 records! {
     View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld, serial, is_recovering, is_suspended }
+    ViewUpdate { base, rest, devices, volumes }
     Trust { policy, revoked }
     Tenant { name, key, revoked, policy, limits, quota }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
-    Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, known_as }
+    Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, known_as, reservation }
+    Reservation { size, awaited, refused }
     Settings { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
     KeyState { revision, generations, current, unlabelled, missing }
@@ -66,6 +68,19 @@ records! {
     Integrity { volume, last_scrub, damage }
     Health { problems, open_leases, machines, integrity }
 }
+
+macro_rules! row_changes {
+    ($($type:ident as $message:ident),*) => {$(
+        convert!(
+            RowChange<$type> as pb::$message,
+            "row",
+            |(position, row)| pb::$message { position, row: row.map(Wire::<pb::$type>::send) },
+            |it| Some((it.position, it.row.map($type::receive).transpose().ok()?))
+        );
+    )*};
+}
+
+row_changes!(Device as DeviceRow, Volume as VolumeRow);
 
 impl Wire<pb::Finding> for Finding {
     fn send(self) -> pb::Finding {
@@ -122,6 +137,8 @@ changes! {
     ConfirmFreed { device, volumes }
     CreateVolume { id, name, size, settings, disks }
     GrowVolume { volume, size }
+    Reserve { volume, size }
+    ReportReservation { device, volume, size, is_kept }
     RenameVolume { volume, name }
     SetSettings { volume, strict, read_only }
     SetLimits { volume, limits }

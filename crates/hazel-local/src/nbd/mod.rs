@@ -23,7 +23,7 @@ use self::address::Kind;
 pub use self::address::{NbdAddress, NbdAddressError};
 use self::export::NbdExport;
 use crate::Config;
-use crate::volumes::Stack;
+use crate::stack::Stack;
 
 /// An open port, on which clients wait until the server starts.
 pub(crate) struct NbdPort {
@@ -149,6 +149,11 @@ impl<D: SealedDevice + Inspect + 'static> NbdFrontEnd<D> {
         };
         self.directions.is_some()
             && added().inspect_err(|error| tracing::warn!(%error, "a volume is not offered over NBD")).is_ok()
+    }
+
+    /// Clients that connect from now on are judged by what this directory has now.
+    pub(crate) fn reload_certificates(&self, dir: &Path) -> Result<(), Failure> {
+        tls::server_config(dir).map(|config| self.server.replace_tls(config))
     }
 
     /// Absent unless the volume is offered.

@@ -1,6 +1,7 @@
 //! The block level: an application that sees checked ranges of blocks.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use hazel_buf::Buf;
 use hazel_rt::serve::Throttle;
@@ -8,7 +9,6 @@ use zerocopy::FromBytes;
 
 use super::controller::ControllerHandle;
 use super::handler::{Handler, Reply, Service, Session};
-use super::sectors::{SECTOR_SIZE, SECTORS_PER_BLOCK, sectors_into_block};
 use super::{BLOCK_SIZE, MAX_DEALLOCATE_BLOCKS, NAMESPACE_ID};
 use crate::spec::ALL_NAMESPACES;
 use crate::spec::command::{DEALLOCATE, DatasetRange};
@@ -56,6 +56,25 @@ pub trait BlockService: Send + Sync + 'static {
     /// What every I/O command waits for before it gets any memory. It is asked for once.
     fn throttle(&self) -> Arc<Throttle> {
         Arc::default()
+    }
+
+    /// What Identify says of the namespace. It is asked for once.
+    fn listing(&self) -> Arc<Listing> {
+        Arc::default()
+    }
+}
+
+/// What `nvme list` shows of a namespace.
+pub struct Listing {
+    /// The model of its controllers, of which the first 40 bytes count.
+    pub model: String,
+    /// How many of its 4096-byte blocks are in use. More than it has stands for all of them.
+    pub used_blocks: AtomicU64,
+}
+
+impl Default for Listing {
+    fn default() -> Self {
+        Self { model: super::identify::MODEL.into(), used_blocks: u64::MAX.into() }
     }
 }
 
@@ -197,3 +216,13 @@ fn changes_blocks(command: &Command) -> bool {
         _ => false,
     }
 }
+
+pub(super) const SECTOR_SIZE: usize = 512;
+
+pub(super) const SECTORS_PER_BLOCK: u16 = 8;
+
+pub(super) fn sectors_into_block(sector: u64) -> u32 {
+    u32::try_from(sector % u64::from(PER_BLOCK)).expect("a block has fewer")
+}
+
+pub(super) const PER_BLOCK: u32 = SECTORS_PER_BLOCK as u32;

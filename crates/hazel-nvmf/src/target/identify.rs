@@ -3,10 +3,9 @@
 use hazel_buf::Buf;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::admin::{EVENT_REQUESTS, VERSION, supported_events};
 use super::controller::Controller;
 use super::health::ERROR_ENTRIES;
-use super::subsystem::Served;
+use super::served::Served;
 use super::{Limits, NAMESPACE_ID, Presentation};
 use crate::spec::identify::{
     CommandSetPage, ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
@@ -16,7 +15,7 @@ use crate::spec::{ALL_NAMESPACES, text_field, wire_len};
 use crate::{Command, RetryDelay, Status, Transport};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
-const MODEL: &str = env!("CARGO_PKG_NAME");
+pub(super) const MODEL: &str = env!("CARGO_PKG_NAME");
 
 pub(super) fn identify(
     command: &Command,
@@ -87,6 +86,8 @@ fn controller_page(controller: &Controller, limits: &Limits, transport: Transpor
 
 fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, transport: Transport) {
     page.sn = text_field(&served.uuid.simple().to_string(), b' ');
+    // The field takes only printable ASCII.
+    page.mn = text_field(&served.listing.model.replace(|it| !(' '..='~').contains(&it), "?"), b' ');
     page.cntrltype = 1;
     // Linux keeps its deeper queues when it reconnects. Over RDMA they would overflow a smaller queue pair.
     if transport == Transport::Tcp {
@@ -117,7 +118,7 @@ fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, tran
 fn namespace_page(served: &Served) -> NamespacePage {
     let mut page = NamespacePage::new_zeroed();
     let blocks = served.lbas().into();
-    (page.nsze, page.ncap, page.nuse) = (blocks, blocks, blocks);
+    (page.nsze, page.ncap, page.nuse) = (blocks, blocks, served.used_lbas().into());
     if served.metadata_size > 0 {
         (page.flbas, page.mc) = (INTERLEAVED_METADATA, 1);
     }
@@ -159,4 +160,14 @@ fn command_set_page(presentation: Presentation) -> CommandSetPage {
     page.dmrsl = presentation.max_deallocate_lbas().into();
     page.dmsl = u64::from(presentation.max_deallocate_lbas()).into();
     page
+}
+
+/// 1.4.0.
+pub(super) const VERSION: u32 = 0x0001_0400;
+
+pub(super) const EVENT_REQUESTS: u8 = 4;
+
+/// Each kind of controller has one event: its namespace has changed, or the discovery log has.
+pub(super) fn supported_events(controller: &Controller) -> u32 {
+    if controller.served.is_some() { 1 << 8 } else { 1 << 31 }
 }

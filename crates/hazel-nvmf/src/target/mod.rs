@@ -26,6 +26,7 @@ mod executor;
 mod handler;
 mod health;
 mod identify;
+mod job;
 mod lease;
 mod limits;
 mod logs;
@@ -37,6 +38,7 @@ mod ration;
 mod rdma;
 mod registry;
 mod sectors;
+mod served;
 mod subsystem;
 mod tcp;
 
@@ -50,7 +52,7 @@ use hazel_rt::WorkerHandle;
 use hazel_rt::serve::{Acceptor, UserCheck};
 
 pub use self::access::{Access, HostRule, Others};
-pub use self::block::{BlockQueue, BlockService, Presentation};
+pub use self::block::{BlockQueue, BlockService, Listing, Presentation};
 pub use self::controller::ControllerHandle;
 pub use self::handler::{Handler, Reply, Service, Session};
 pub use self::limits::Limits;

@@ -9,18 +9,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use hazel_rt::serve::{Pool, Refusals};
+use hazel_rt::RateLimit;
+use hazel_rt::serve::Pool;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::connect::{ConnectError, ConnectRequest};
-use super::controller::{Association, Controller, ControllerHandle, Stage};
-use super::handler::{AnyService, AnySession};
+use super::controller::{Association, Controller, ControllerHandle, ControllerOwner, Stage};
+use super::executor::{AnyService, AnySession};
 use super::lease::Lease;
 use super::pacing::Start;
 use super::port::Port;
 use super::ration::Ration;
-use super::subsystem::Served;
+use super::served::Served;
 use super::{Access, HostRule, Limits, TargetError};
 use crate::{Credentials, Nqn};
 
@@ -38,7 +39,7 @@ const ID_CLASSES: u16 = 16;
 pub(super) struct Registry {
     pub(super) limits: Limits,
     pub(super) pool: Arc<Pool>,
-    pub(super) refusals: Refusals,
+    pub(super) refusals: RateLimit,
     pub(super) host_observer: OnceLock<super::HostObserver>,
     pub(super) ration: Ration,
     #[cfg(feature = "rdma")]
@@ -116,7 +117,7 @@ impl Registry {
         Arc::new(Self {
             pool: Pool::new(limits.buffered_bytes),
             limits,
-            refusals: Refusals::default(),
+            refusals: RateLimit::default(),
             host_observer: OnceLock::new(),
             ration: Ration::default(),
             #[cfg(feature = "rdma")]
@@ -305,7 +306,8 @@ impl Registry {
         );
         drop(tables);
 
-        let handle = ControllerHandle { controller: controller.clone(), registry: Arc::downgrade(self) };
+        let handle =
+            ControllerHandle { controller: controller.clone(), registry: Arc::<Self>::downgrade(self) };
         let membership = Membership { registry: self.clone(), controller, queue_id: 0 };
         let session =
             service.map(|service| service.open(handle)).transpose().map_err(ConnectError::Refused)?;
@@ -485,5 +487,11 @@ impl Tables {
                 controller.changed.notify_waiters();
             }
         }
+    }
+}
+
+impl ControllerOwner for Registry {
+    fn end_controller(&self, controller: &Arc<Controller>) {
+        self.advance(controller, Stage::Ended);
     }
 }

@@ -2,20 +2,18 @@
 //!
 //! The parts of a command run together, and all are awaited even if one fails, as the application was promised.
 
+use std::sync::Arc;
+
 use futures_lite::future::zip;
 use hazel_buf::Buf;
 use hazel_rt::serve::Throttle;
-use std::sync::Arc;
 
 use super::BLOCK_SIZE;
-use super::block::{BlockQueue, BlockService};
+use super::block::{BlockQueue, BlockService, PER_BLOCK, SECTOR_SIZE, sectors_into_block};
 use super::controller::ControllerHandle;
 use crate::Status;
 use crate::spec::wire_len;
 
-pub(super) const SECTOR_SIZE: usize = 512;
-pub(super) const SECTORS_PER_BLOCK: u16 = 8;
-const PER_BLOCK: u32 = SECTORS_PER_BLOCK as u32;
 static ZEROES: [u8; BLOCK_SIZE] = [0; _];
 
 /// A service or a queue whose addresses and counts are in sectors. It is a type of its own so that its larger
@@ -55,10 +53,6 @@ impl Cut {
     }
 }
 
-pub(super) fn sectors_into_block(sector: u64) -> u32 {
-    u32::try_from(sector % u64::from(PER_BLOCK)).expect("a block has fewer")
-}
-
 fn len_of(sectors: u32) -> usize {
     sectors as usize * SECTOR_SIZE
 }
@@ -72,6 +66,10 @@ impl<S: BlockService> BlockService for Sectors<S> {
 
     fn is_busy(&self) -> bool {
         self.blocks.is_busy()
+    }
+
+    fn listing(&self) -> Arc<super::Listing> {
+        self.blocks.listing()
     }
 
     fn throttle(&self) -> Arc<Throttle> {

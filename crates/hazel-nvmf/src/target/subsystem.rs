@@ -1,10 +1,8 @@
 //! A subsystem, as its owner sees it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
-use hazel_rt::serve::{Pool, Throttle};
+use hazel_rt::serve::Throttle;
 use uuid::Uuid;
 
 use super::block::{BlockAdapter, BlockService, Presentation};
@@ -14,7 +12,8 @@ use super::health::Health;
 use super::pacing::Pacing;
 use super::registry::Registry;
 use super::sectors::Sectors;
-use super::{Access, BLOCK_SIZE, TargetError};
+use super::served::Served;
+use super::{Access, BLOCK_SIZE, Listing, TargetError};
 use crate::Nqn;
 use crate::spec::wire_len;
 
@@ -28,33 +27,6 @@ pub struct Namespace {
     pub blocks: u64,
     /// Bytes of metadata after each block, at most 128. Linux can only use a namespace that has none.
     pub metadata_size: u16,
-}
-
-/// What the controllers of a served subsystem share.
-pub(super) struct Served {
-    pub(super) uuid: Uuid,
-    pub(super) metadata_size: u16,
-    pub(super) presentation: Presentation,
-    blocks: AtomicU64,
-    pub(super) health: Health,
-    pub(super) pacing: Pacing,
-    /// The share of the target's memory that its I/O queues draw through.
-    pub(super) memory: Arc<Pool>,
-}
-
-impl Served {
-    pub(super) fn blocks(&self) -> u64 {
-        self.blocks.load(Acquire)
-    }
-
-    /// The size in a host's blocks.
-    pub(super) fn lbas(&self) -> u64 {
-        self.blocks().saturating_mul(self.presentation.lbas_per_block().into())
-    }
-
-    pub(super) fn grow(&self, blocks: u64) {
-        self.blocks.fetch_max(blocks, Release);
-    }
 }
 
 /// A subsystem of a target. It stays there until it is [removed](Self::remove), even if this is dropped.
@@ -76,14 +48,14 @@ impl Subsystem {
 
     /// Makes the subsystem ready, with `service` seeing whole commands.
     pub fn serve(&self, namespace: Namespace, service: impl Service) -> Result<(), TargetError> {
-        self.present(namespace, Presentation::default(), Arc::default(), service)
+        self.present(namespace, Presentation::default(), Default::default(), service)
     }
 
     fn present(
         &self,
         namespace: Namespace,
         presentation: Presentation,
-        throttle: Arc<Throttle>,
+        (throttle, listing): (Arc<Throttle>, Arc<Listing>),
         service: impl Service,
     ) -> Result<(), TargetError> {
         let Namespace { uuid, blocks, metadata_size } = namespace;
@@ -98,6 +70,7 @@ impl Subsystem {
             metadata_size,
             presentation,
             blocks: blocks.into(),
+            listing,
             health: Health::default(),
             pacing: Pacing::new(throttle),
             memory: self.registry.pool.share(),
@@ -120,18 +93,18 @@ impl Subsystem {
         if namespace.metadata_size != 0 {
             return Err(TargetError::InvalidNamespace("the block level has no metadata"));
         }
-        let throttle = service.throttle();
+        let shared = (service.throttle(), service.listing());
         if presentation.small_blocks {
             let transfer_blocks = wire_len(self.registry.limits.transfer_bytes / BLOCK_SIZE);
             let sectors = Sectors { blocks: service, transfer_blocks };
             return self.present(
                 namespace,
                 presentation,
-                throttle,
+                shared,
                 BlockAdapter(Arc::new(sectors), presentation),
             );
         }
-        self.present(namespace, presentation, throttle, BlockAdapter(Arc::new(service), presentation))
+        self.present(namespace, presentation, shared, BlockAdapter(Arc::new(service), presentation))
     }
 
     /// Changes who is served, and ends each controller that could not connect now as it did then.

@@ -3,6 +3,7 @@
 
 pub(crate) mod admission;
 mod groups;
+mod open_runs;
 mod runs;
 
 use std::ops::Range;
@@ -11,8 +12,8 @@ use std::sync::Arc;
 pub(crate) use groups::Groups;
 use hazel_buf::SharedBuf;
 use hazel_core::{Access, IoError, Layout, MAX_TRANSFER, SECTOR_SIZE, Seal};
-pub(crate) use runs::Runs;
 
+pub(crate) use self::open_runs::Runs;
 use crate::format::geometry::{Piece, SetKey, set_sectors};
 use crate::format::journal::Record;
 use crate::format::leaf_page::Run;
@@ -227,7 +228,11 @@ async fn write_carefully<D: Disk, A: Anchor>(store: &Store<D, A>, batch: Batch) 
     let Write { volume, piece, .. } = &batch.writes[0];
     let is_overwrite =
         store.map.entries(&store.media, piece).await.iter().all(|entry| entry.address != Address::NONE);
-    let demand = if is_overwrite || volume.id == LABEL.id { Demand::Neutral } else { Demand::MayGrow };
+    let demand = if is_overwrite || volume.id == LABEL.id {
+        Demand::Neutral
+    } else {
+        volume.demand(piece.sectors().end)
+    };
     let mut promise = admission::promise(store, batch.blocks(), demand).await?;
     promise
         .take(if piece.within.len() < LARGE_SECTORS { Class::Small } else { Class::Large }, batch.sectors());

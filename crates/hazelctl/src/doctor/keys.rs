@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use hazel_deploy::deployment::{Deployment, SERVICES};
+use hazel_deploy::keys;
+
 use super::anchors::is_in_memory;
 use super::finding::{Check, Finding};
-use crate::deployment::{Deployment, SERVICES};
-use crate::keys;
 
 const KEYS: Check = Check("keys");
 

@@ -4,13 +4,13 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use hazel_deploy::keys::PACKAGED_DIR;
 use hazel_rt::StartError;
 use hazel_service::Failure;
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::finding::{Check, Finding};
 use super::site::Site;
-use crate::keys::PACKAGED_DIR;
 use crate::report;
 
 const IO_URING: Check = Check("io_uring");

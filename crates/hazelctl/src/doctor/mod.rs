@@ -12,11 +12,11 @@ mod site;
 use std::path::Path;
 
 use finding::{Finding, State};
+use hazel_deploy::deployment;
 use hazel_service::Failure;
 use serde::Serialize;
 use site::Site;
 
-use crate::deployment;
 use crate::output::{self, say};
 
 #[derive(Serialize)]

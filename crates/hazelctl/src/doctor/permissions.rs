@@ -4,12 +4,12 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
+use hazel_deploy::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::finding::{Check, Finding};
 use super::site::Site;
-use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 use crate::report::shell_word;
 
 const PERMISSIONS: Check = Check("permissions");

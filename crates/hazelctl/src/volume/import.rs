@@ -8,15 +8,15 @@ use hazel_client::{ImportTarget, ImportWriter, Replaced};
 use hazel_control::Role;
 use hazel_control::admin::Extent;
 use hazel_core::{MAX_SECTORS, SECTOR_SIZE};
+use hazel_deploy::{Session, Target};
 use hazel_service::{Failure, Size};
 
 use super::image::Image;
-use super::recognise::{self, Contents, Remedy, Wrapping};
+use super::recognise::{Contents, Remedy, Wrapping};
 use super::sparse::nonzero_runs;
-use super::{STREAM, Shape, manage};
-use crate::output::{self, say};
-use crate::report;
-use crate::session::{Session, Target};
+use super::{STREAM, Shape, manage, recognise};
+use crate::output::say;
+use crate::{output, report};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
@@ -52,7 +52,9 @@ impl Import {
         let mut session = target.session(&[Role::Tenant]).await?;
         let (destination, room) = match session.volume(&self.name) {
             Ok(old) => (
-                ImportTarget::Existing(self.check_replaceable(&mut session, &old, len, contents).await?),
+                ImportTarget::Existing(
+                    self.check_replaceable(&mut session, &old, len, contents).await?.into(),
+                ),
                 Room::Volume(old.size),
             ),
             Err(_) => {

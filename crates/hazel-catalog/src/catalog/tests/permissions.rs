@@ -21,6 +21,7 @@ fn table(catalog: &Catalog) -> Vec<(Change, &'static [&'static str])> {
         (Change::SetSettings { volume: ALICES, strict: true, read_only: true }, &["alice"]),
         (Change::SetLimits { volume: ALICES, limits }, &["admin"]),
         (Change::SetTenant { name: name("alice"), limits, quota: None }, &["admin"]),
+        (Change::Reserve { volume: ALICES, size: 1 << 40 }, &["alice"]),
         (Change::RenameVolume { volume: ALICES, name: name("other") }, &["alice"]),
         (Change::DeleteVolume { volume: ALICES }, &["alice"]),
         (set_host(ALICES, 1, authenticated()), &["alice"]),

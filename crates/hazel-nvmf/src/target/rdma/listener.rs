@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hazel_rt::now;
 use hazel_rt::serve::{Acceptor, Seat};
 use hazel_verbs::{Listener, Request, Shape};
 use parking_lot::Mutex;
@@ -65,7 +64,12 @@ pub(in crate::target) fn listen(
     );
 }
 
-fn deal(registry: Arc<Registry>, request: Request, seat: Option<Seat<'_>>, port: Port) -> io::Result<()> {
+fn deal(
+    registry: Arc<Registry>,
+    request: Request,
+    seat: Result<Seat<'_>, hazel_rt::serve::NoSeat>,
+    port: Port,
+) -> io::Result<()> {
     let (peer, limits) = (request.peer_address(), &registry.limits);
     let refuse = |request: Request, status, reason: &dyn Display| {
         count_refusal(&registry, peer, reason);
@@ -75,12 +79,11 @@ fn deal(registry: Arc<Registry>, request: Request, seat: Option<Seat<'_>>, port:
         Ok(depth) => depth,
         Err(status) => return refuse(request, status, &refusal::name(status)),
     };
-    let Some(seat) = seat else {
-        return refuse(
-            request,
-            refusal::NO_RESOURCES,
-            &format_args!("{} are open already", limits.connections),
-        );
+    let seat = match seat {
+        Ok(seat) => seat,
+        Err(cause) => {
+            return refuse(request, refusal::NO_RESOURCES, &cause);
+        }
     };
     let Some(counted) = Counted::new(&registry, peer.ip()) else {
         let reason = format_args!("this peer has {} open already", limits.rdma_connections_per_peer);
@@ -102,7 +105,7 @@ fn deal(registry: Arc<Registry>, request: Request, seat: Option<Seat<'_>>, port:
 
 fn count_refusal(registry: &Registry, peer: impl Display, reason: &dyn Display) {
     let total = registry.rdma_peers.refused.fetch_add(1, Relaxed) + 1;
-    registry.refusals.log(now(), peer, format_args!("refused an RDMA connection ({total} so far): {reason}"));
+    registry.refusals.warn(peer, format_args!("refused an RDMA connection ({total} so far): {reason}"));
 }
 
 /// How many receives a host's proposal needs, or why it is refused.

@@ -6,7 +6,6 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use hazel_rt::net::Stream;
-use hazel_rt::now;
 use hazel_rt::serve::{Acceptor, Seat, UserCheck};
 use nix::sys::socket::{self, MsgFlags};
 
@@ -34,19 +33,22 @@ pub(in crate::target) fn listen(
     Ok(())
 }
 
-fn deal(registry: Arc<Registry>, stream: TcpStream, seat: Option<Seat<'_>>, port: Port) -> io::Result<()> {
+fn deal(
+    registry: Arc<Registry>,
+    stream: TcpStream,
+    seat: Result<Seat<'_>, hazel_rt::serve::NoSeat>,
+    port: Port,
+) -> io::Result<()> {
     let peer = stream.peer_addr()?;
-    let Some(seat) = seat else {
-        let limit = registry.limits.connections;
-        registry.refusals.log(
-            now(),
-            peer,
-            format_args!("refused a connection: {limit} are open already, or descriptors are short"),
-        );
-        let mut refusal = Vec::new();
-        Encoder::INITIAL.put(&mut refusal, &Pdu::TargetTerminate(fatal::LIMIT_EXCEEDED.into()));
-        socket::send(stream.as_raw_fd(), &refusal, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
-        return Ok(());
+    let seat = match seat {
+        Ok(seat) => seat,
+        Err(cause) => {
+            registry.refusals.warn(peer, format_args!("refused a connection: {cause}"));
+            let mut refusal = Vec::new();
+            Encoder::INITIAL.put(&mut refusal, &Pdu::TargetTerminate(fatal::LIMIT_EXCEEDED.into()));
+            socket::send(stream.as_raw_fd(), &refusal, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
+            return Ok(());
+        }
     };
     // The connection's own address, since the listener's may be a wildcard.
     let port = Port { address: stream.local_addr()?, ..port };
