@@ -45,6 +45,17 @@ pub fn harden() -> Result<(), Failure> {
     Ok(())
 }
 
+/// Has large allocations mapped by themselves, so that freeing them gives their memory back. A thread's heap cannot shrink
+/// while it is locked, so each would otherwise keep room for its own copies of a large catalog and its label.
+pub(crate) fn unmap_large_allocations() {
+    // Fixing the first threshold also stops the second from adapting, and its default would shrink the main heap too eagerly.
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 256 << 10), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
+        // SAFETY: this only sets a parameter of the allocator, under that one's lock.
+        unsafe { libc::mallopt(setting, bytes) };
+    }
+}
+
 pub(crate) fn raise_to_hard_limit(resource: Resource) -> nix::Result<libc::rlim_t> {
     let (_, hard) = getrlimit(resource)?;
     setrlimit(resource, hard, hard).map(|()| hard)

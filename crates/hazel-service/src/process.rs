@@ -74,6 +74,7 @@ fn run(service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> Result<(),
         if let Err(error) = raise_to_hard_limit(Resource::RLIMIT_NOFILE) {
             tracing::warn!(%error, "cannot raise the limit on open files");
         }
+        crate::harden::unmap_large_allocations();
         tokio::spawn(systemd::feed_watchdog());
         service(shutdown).await
     })
