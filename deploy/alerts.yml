@@ -57,6 +57,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Disk {{ $labels.disk }} is over 85% full"}
+      - alert: HazelScheduleFailing
+        expr: hazel_volume_schedule_failing == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "Volume {{ $labels.volume }} misses its scheduled snapshots or pushes"}
       - alert: HazelKeyNotBackedUp
         expr: hazel_kbs_unsaved_volumes > 0
         for: 1h

@@ -7,6 +7,7 @@ tests:
       - {series: 'hazel_disk_refused{disk="a"}', values: 0x5 1x10}
       - {series: 'hazel_volume_refused_reads_total{volume="v"}', values: 0x5 1x10}
       - {series: 'hazel_volume_damaged{volume="v"}', values: 0x5 1x10}
+      - {series: 'hazel_volume_schedule_failing{volume="v"}', values: 0x5 1x10}
       - {series: 'hazel_machine_silent{machine="m"}', values: 0x5 1x10}
       # Its last scrub turns 40 days old in the sixth minute. The other volume is detached, so none can be made.
       - {series: 'hazel_volume_up{volume="v"}', values: 1x15}
@@ -22,3 +23,4 @@ tests:
           - {labels: '{alertname="HazelVolumeDamaged"}', value: 1}
           - {labels: '{alertname="HazelMachineSilent"}', value: 1}
           - {labels: '{alertname="HazelScrubOverdue"}', value: 1}
+          - {labels: '{alertname="HazelScheduleFailing"}', value: 1}

@@ -108,6 +108,12 @@ systemctl --quiet is-active hazel-scrub.timer
 systemctl start hazel-scrub.service
 hazelctl volume show data | grep 'last scrubbed'
 
+step schedules come with it too
+hazelctl schedule set data --every 1d
+has_snapshot() { hazelctl snapshot list | grep -q '^data@auto-'; }
+await has_snapshot
+hazelctl schedule clear data
+
 step root adds a disk and makes a backup
 udevadm trigger --settle /dev/nvme0n1 /dev/ng0n1 /dev/tpmrm0
 hazelctl disk add /dev/nvme0n1 --name ssd >/run/disk.log

@@ -24,6 +24,11 @@ fn writing_four_times_the_memory_through_the_page_cache_does_not_deadlock() {
 }
 
 #[test]
+fn postgresql_recovers_in_another_deployment_from_snapshots_that_were_taken_under_load() {
+    passes("database.sh", "3G", 1, "");
+}
+
+#[test]
 fn the_oldest_kernel_serves_itself_without_crashing() {
     passes_with(|guest| guest.args(["--kernel", "6.1"]), &[], "oldest-kernel.sh", "2G", 256, ",ms=64");
 }

@@ -30,7 +30,8 @@ fn content(sector: u64, stamp: Stamp) -> Vec<u8> {
     }
 }
 
-fn stamp_of(sector: u64, data: &[u8]) -> Stamp {
+/// What a sector's data stands for. It panics if no stamp does.
+pub fn stamp_of(sector: u64, data: &[u8]) -> Stamp {
     let stamp = Stamp::from_le_bytes(*data.last_chunk().expect("a whole sector"));
     assert!(data == content(sector, stamp), "nobody wrote this to sector {sector}: {:02x?}", &data[..32]);
     stamp

@@ -23,7 +23,7 @@ mod running;
 use std::time::{Duration, Instant};
 
 pub use crate::binaries::{binaries, command, repository, temp_dir};
-pub use crate::client::{Client, Connection, MARKER, SECTOR, Stamp, refusal};
+pub use crate::client::{Client, Connection, MARKER, SECTOR, Stamp, refusal, stamp_of};
 pub use crate::deployment::{Deployment, Mode, Service};
 pub use crate::disk::{Block, Disk, Snapshot, is_ciphertext};
 pub use crate::isolation::{Tmpfs, isolated};

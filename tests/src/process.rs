@@ -130,7 +130,8 @@ impl Process {
         clock.now().expect("it is running").into()
     }
 
-    fn counter(&self, file: &str, label: &str) -> u64 {
+    /// The number after `label` in one of its files in `/proc`.
+    pub fn counter(&self, file: &str, label: &str) -> u64 {
         let text = self.proc_file(file);
         let value = text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
         value.and_then(|value| value.parse().ok()).unwrap_or_else(|| panic!("no {label} in {text}"))

@@ -44,6 +44,7 @@ mod rollbacks;
 mod room;
 mod sharing;
 mod slow;
+mod snapshots;
 mod space;
 mod stored;
 mod tampering;

@@ -69,3 +69,8 @@ fn the_commands_for_operating_work() {
 fn the_commands_for_settings_tenants_and_attestation_work() {
     isolated(|| ["configuration.md", "tenants.md", "attestation.md"].into_iter().for_each(follow));
 }
+
+#[test]
+fn the_commands_for_snapshots_and_backups_work() {
+    isolated(|| follow("snapshots.md"));
+}

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::ctl::{attach, broker_for, column, ctl, json, ok, open, shell};
 
-fn with_nbd() -> Deployment {
+pub(crate) fn with_nbd() -> Deployment {
     let deployment = Deployment::planned();
     let socket = format!("unix:{}", deployment.root().join("nbd").display());
     deployment.try_init(&["--size", "64M", "--nbd", &socket]).success();
@@ -33,7 +33,7 @@ pub(crate) fn pipeline(deployment: &Deployment, script: &str) -> Exit {
     run(&mut piped(deployment, script))
 }
 
-fn wait_until_unused(deployment: &Deployment, volume: &str) {
+pub(crate) fn wait_until_unused(deployment: &Deployment, volume: &str) {
     let hosts = || json(deployment, &format!("volume show {volume}"))["hosts"].take();
     wait_for("the host to be gone", || hosts() == json!([]));
 }

@@ -6,6 +6,7 @@ use hazel_control::{Fingerprint, Peer};
 use hazel_service::{Causes, Failure};
 
 use crate::call::{WHILE_ALIVE, answer};
+use crate::reader::OpenSnapshot;
 use crate::{Client, Gateway, machine_name};
 
 /// A tenant's client, with a gateway that passes the deployment's policy and the tenant's.
@@ -52,6 +53,19 @@ impl Client {
     }
 }
 
+async fn each_step(
+    step: impl AsyncFn(u64) -> Result<ExportResponse, Failure>,
+    mut take: impl AsyncFnMut(ExportResponse) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let mut next = Some(0);
+    while let Some(offset) = next {
+        let part = step(offset).await?;
+        next = part.next_offset;
+        take(part).await?;
+    }
+    Ok(())
+}
+
 impl AttestedGateway<'_> {
     pub(crate) fn key(&self) -> Fingerprint {
         self.peer.key()
@@ -62,26 +76,38 @@ impl AttestedGateway<'_> {
         self.gateway.open(volume, accept_loss).await.map_err(|cause| Failure::new(cause).context(context))
     }
 
-    /// Reads all of a volume that no host uses, and gives `take` each part in order. Parts that were never written are
-    /// left out.
+    /// Does some work on a snapshot, attaching it for that long if need be.
+    pub(crate) async fn with_snapshot<T>(
+        &self,
+        snapshot: &Volume,
+        work: impl AsyncFnOnce(&OpenSnapshot) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        OpenSnapshot::during(&self.client.broker, (&self.gateway, self.key()), snapshot, work).await
+    }
+
+    /// Reads all of a snapshot, or of a volume that no host uses, and gives `take` each part in order. Parts that were never
+    /// written are left out.
     pub async fn export(
         &mut self,
         volume: &Volume,
-        mut take: impl AsyncFnMut(ExportResponse) -> Result<(), Failure>,
+        take: impl AsyncFnMut(ExportResponse) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let name = &volume.name;
         check_exportable(volume)?;
+        if volume.snapshot.is_some() {
+            let export = async |open: &OpenSnapshot| {
+                each_step(async |at| open.export(at, None, None).await, take).await
+            };
+            return self.with_snapshot(volume, export).await;
+        }
         let export = async |this: &mut Self, _: &Attachment, OpenResponse { visit, .. }| {
-            let mut next = Some(0);
-            while let Some(offset) = next {
-                let request = ExportRequest { volume_id: volume.id.to_string(), visit, offset };
+            let step = async |offset| {
+                let request =
+                    ExportRequest { volume_id: volume.id.to_string(), visit, offset, end: None, since: None };
                 let part = answer(WHILE_ALIVE, this.gateway.client().export(request)).await;
-                let part = part
-                    .map_err(|cause| Failure::new(cause).context(format!("cannot export volume {name:?}")))?;
-                next = part.next_offset;
-                take(part).await?;
-            }
-            Ok(())
+                part.map_err(|cause| Failure::new(cause).context(format!("cannot export volume {name:?}")))
+            };
+            each_step(step, take).await
         };
         self.while_attached(volume, export).await
     }
@@ -100,6 +126,16 @@ impl AttestedGateway<'_> {
         volume: &Volume,
         work: impl AsyncFnOnce(&mut Self, &Attachment, OpenResponse) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
+        let attachment = self.attach_for_work(volume).await?;
+        let outcome = match self.open(volume, false).await {
+            Ok(opened) => work(self, &attachment, opened).await,
+            Err(failure) => Err(failure),
+        };
+        let ended = self.detach_after_work(volume, &attachment, outcome.is_err()).await;
+        outcome.and_then(|value| ended.map(|()| value))
+    }
+
+    pub(crate) async fn attach_for_work(&mut self, volume: &Volume) -> Result<Attachment, Failure> {
         let rival = volume.attachments.iter().find(|it| it.machine != self.key());
         if let Some(rival) = rival.filter(|rival| !(volume.settings.read_only && rival.shared)) {
             let (name, machine) = (&volume.name, machine_name(&self.client.view, rival.machine));
@@ -116,17 +152,19 @@ impl AttestedGateway<'_> {
                 Change::Attach { volume: volume.id, attachment: attachment.clone(), takeover: false };
             self.client.apply([change]).await?;
         }
-        let outcome = match self.open(volume, false).await {
-            Ok(opened) => work(self, &attachment, opened).await,
-            Err(failure) => Err(failure),
-        };
-        if present.is_none() && !self.is_wanted_by_others(volume).await {
-            let ended = self
-                .client
-                .end_attachment(&self.gateway, volume, &attachment, outcome.is_err(), Vec::new())
-                .await;
-            return outcome.and_then(|value| ended.map(|_| value));
+        Ok(attachment)
+    }
+
+    /// `volume` is as it was before it was [attached](Self::attach_for_work).
+    pub(crate) async fn detach_after_work(
+        &mut self,
+        volume: &Volume,
+        attachment: &Attachment,
+        force: bool,
+    ) -> Result<(), Failure> {
+        if volume.attachment_to(self.key()).is_none() && !self.is_wanted_by_others(volume).await {
+            self.client.end_attachment(&self.gateway, volume, attachment, force, Vec::new()).await?;
         }
-        outcome
+        Ok(())
     }
 }

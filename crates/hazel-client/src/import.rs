@@ -1,15 +1,17 @@
 //! Filling a volume from an image, so that it ends up with all of that or as it was.
 //!
 //! The image goes into a volume of its own, which no host can reach. One change of the catalog then gives that the
-//! name, and deletes the volume that had it. If this process dies first, the gateway has the unfinished one deleted.
+//! name, and deletes the volume that had it. If this process dies first, the gateway has the unfinished one deleted,
+//! unless that is to be resumed.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use futures_lite::future::or;
 use hazel_catalog::{Change, Name, Refusal, Volume};
-use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest};
+use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest, ScrubRequest};
 use hazel_core::{SECTOR_SIZE, VolumeId};
-use hazel_service::{Failure, OrLog};
+use hazel_service::{Code, Failure, OrLog};
 
 use crate::call::{WHILE_ALIVE, answer};
 use crate::volumes::attach_automatically;
@@ -21,6 +23,8 @@ const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(250);
 pub enum ImportTarget {
     /// Into a new volume, which is cut down to the image's length in the end.
     New(NewVolume),
+    /// The same, from the snapshot with this ID. That never changes, so an import that is cut stays, and the next one goes on.
+    Resumable(NewVolume, VolumeId),
     /// In place of what a volume holds.
     Existing(Box<Replaced>),
 }
@@ -39,9 +43,25 @@ pub struct ImportWriter {
     gateway: Gateway,
     volume: VolumeId,
     visit: u64,
+    is_resumed: bool,
 }
 
 impl ImportWriter {
+    /// How many of these bytes an earlier import has written, if all of those are whole.
+    pub(crate) async fn found_in(&self, range: Range<u64>) -> Result<u64, Failure> {
+        let (volume_id, end) = (self.volume.to_string(), Some(range.end));
+        let (mut next, mut found) = (self.is_resumed.then_some(range.start), 0);
+        while let Some(offset) = next {
+            let request =
+                ScrubRequest { volume_id: volume_id.clone(), offset, end, ..ScrubRequest::default() };
+            let step = self.gateway.scrub_step(request).await?;
+            if !step.damaged.is_empty() {
+                return Ok(0);
+            }
+            (next, found) = (step.next_offset, found + step.checked);
+        }
+        Ok(found)
+    }
     /// Writes whole sectors. Those that are never written read as zeroes.
     pub async fn write(&self, extents: Vec<Extent>) -> Result<(), Failure> {
         self.send(extents, false).await
@@ -67,7 +87,7 @@ impl ImportWriter {
 impl ImportTarget {
     fn name(&self) -> &Name {
         match self {
-            Self::New(new) => &new.name,
+            Self::New(new) | Self::Resumable(new, _) => &new.name,
             Self::Existing(old) => &old.volume.name,
         }
     }
@@ -96,12 +116,17 @@ impl AttestedGateway<'_> {
         fill: impl AsyncFnOnce(&ImportWriter) -> Result<u64, Failure>,
     ) -> Result<VolumeId, Failure> {
         let (staged, replaces) = self.staging_volume(target)?;
-        let id = staged.id;
+        let resumable = matches!(target, ImportTarget::Resumable(..));
+        let earlier = self.client.view.volumes.iter().find(|it| it.resumable && it.name == staged.name);
+        let (id, is_resumed) = (earlier.map_or(staged.id, |it| it.id), earlier.is_some());
         let filling = async {
-            let begin = Change::BeginImport { volume: id, replaces };
-            self.client.apply([staged.creation(), begin, attach_automatically(id, self.key())]).await?;
-            let visit = self.open(&self.client.volume_by_id(id)?, false).await?.visit;
-            let writer = ImportWriter { gateway: self.gateway.clone(), volume: id, visit };
+            if !is_resumed {
+                let begin = Change::BeginImport { volume: id, replaces, resumable };
+                self.client.apply([staged.creation(), begin, attach_automatically(id, self.key())]).await?;
+            }
+            // Whatever a power cut has taken from an earlier import is written again.
+            let visit = self.open(&self.client.volume_by_id(id)?, is_resumed).await?.visit;
+            let writer = ImportWriter { gateway: self.gateway.clone(), volume: id, visit, is_resumed };
             let filling = async {
                 let size = fill(&writer).await?.next_multiple_of(SECTOR_SIZE as u64);
                 writer.send(Vec::new(), true).await?;
@@ -111,6 +136,17 @@ impl AttestedGateway<'_> {
         };
         let changes = match filling.await {
             Ok(changes) => changes,
+            Err(failure)
+                if resumable
+                    && !failure.is_tampering()
+                    && failure.code() != Code::Conflict
+                    && self.client.view.volume(id).is_some() =>
+            {
+                let name = &staged.name;
+                return Err(failure.context(format!(
+                    "it has not finished; run it again to go on, or delete volume {name:?}"
+                )));
+            }
             Err(failure) => return Err(self.abandon(target, id, failure).await),
         };
         if let Err(error) = self.client.broker.apply(changes).await {
@@ -143,13 +179,18 @@ impl AttestedGateway<'_> {
     /// The volume that the image goes into, and the one that it is to replace.
     fn staging_volume(&self, target: &ImportTarget) -> Result<(NewVolume, Option<VolumeId>), Failure> {
         let (id, stem) = (VolumeId::random(), target.name().as_str());
-        let name =
-            format!("{}.import-{:.8}", &stem[..stem.floor_char_boundary(200)], id.to_string()).parse()?;
+        let suffix = match target {
+            ImportTarget::Resumable(_, snapshot) => format!("pull-{snapshot}"),
+            _ => format!("import-{:.8}", id.to_string()),
+        };
+        let name = format!("{}.{suffix}", &stem[..stem.floor_char_boundary(200)]).parse()?;
         Ok(match target {
-            ImportTarget::New(new) if new.reserve => {
+            ImportTarget::New(new) | ImportTarget::Resumable(new, _) if new.reserve => {
                 return Err(Refusal::invalid("make a reserved volume first, and then import into it").into());
             }
-            ImportTarget::New(new) => (NewVolume { id, name, ..new.clone() }, None),
+            ImportTarget::New(new) | ImportTarget::Resumable(new, _) => {
+                (NewVolume { id, name, ..new.clone() }, None)
+            }
             ImportTarget::Existing(replaced) => {
                 let old = &replaced.volume;
                 let disk = |id: &_| Some(self.client.view.device(*id)?.name.clone());
@@ -186,7 +227,7 @@ impl AttestedGateway<'_> {
         };
         let Replaced { volume: old, visit, may_lose_data } = match target {
             ImportTarget::Existing(old) => &**old,
-            ImportTarget::New(new) => {
+            ImportTarget::New(new) | ImportTarget::Resumable(new, _) => {
                 let attachment = new.gateway.map(|gateway| attach_automatically(volume, gateway));
                 return Ok([finish(None, None)].into_iter().chain(attachment).collect());
             }
@@ -213,7 +254,7 @@ impl AttestedGateway<'_> {
     async fn abandon(&self, target: &ImportTarget, id: VolumeId, failure: Failure) -> Failure {
         self.client.broker.apply([Change::AbandonImport { volume: id }]).await.or_log("abandon an import");
         self.gateway.refresh().await.or_log("refresh the gateway");
-        let outcome = if matches!(target, ImportTarget::New(_)) { "not made" } else { "left as it was" };
+        let outcome = if matches!(target, ImportTarget::Existing(_)) { "left as it was" } else { "not made" };
         failure.context(format!("nothing was imported, and volume {:?} was {outcome}", target.name()))
     }
 }

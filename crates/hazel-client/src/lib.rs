@@ -4,6 +4,7 @@
 //! lost, can be repeated with the same arguments. Each [`Failure`] has a [`Code`] to act on.
 
 mod access;
+mod archives;
 mod attach;
 mod attested;
 mod call;
@@ -13,25 +14,31 @@ mod health;
 mod import;
 mod keys;
 mod members;
+mod reader;
 mod reservation;
+mod schedules;
 mod scrub;
 mod server;
+mod snapshots;
 pub mod status;
 mod time;
 mod volumes;
 
+pub use archives::BrokerRegistry;
 pub use attach::{AttachOptions, Attached, DetachOptions, Detached, Endpoint, nqn};
 pub use attested::{AttestedGateway, check_exportable};
 pub use call::{CallError, explain_silence};
 pub use client::{Client, machine_name};
 pub use gateway::Gateway;
-pub use hazel_catalog::{Limits, Name, Settings, Volume};
+pub use hazel_archive as archive;
+pub use hazel_catalog::{Limits, Name, Retention, Schedule, Settings, Volume};
 pub use hazel_control::{Health, Identity, IdentityConfig};
 pub use hazel_core::VolumeId;
 pub use hazel_service::{Address, Code, Failure};
 pub use import::{ImportTarget, ImportWriter, Replaced};
 pub use members::{Applicant, NotAdmitted};
-pub use scrub::{Damaged, Scrubbed};
+pub use scrub::{Damaged, Scrub, Scrubbed};
 pub use server::Server;
+pub use snapshots::{ListedSnapshot, NewSnapshot, Taken};
 pub use time::format_time;
 pub use volumes::NewVolume;

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use hazel_control::admin::{
-    Channel, DiskStatus, GetStatusRequest, RescanRequest, ServerClient, ServerStatus,
+    Channel, DiskStatus, GetStatusRequest, MeasureSnapshotsRequest, MeasureSnapshotsResponse, RescanRequest,
+    ServerClient, ServerStatus,
 };
 use hazel_core::DeviceId;
 use hazel_service::Failure;
@@ -25,6 +26,11 @@ impl Server {
     pub async fn status(&self) -> Result<ServerStatus, CallError> {
         answer(STATUS_TIME, self.0.clone().get_status(GetStatusRequest { is_brief: false, volume_id: None }))
             .await
+    }
+
+    /// What deleting each snapshot would free on its disks now.
+    pub async fn measure_snapshots(&self) -> Result<MeasureSnapshotsResponse, CallError> {
+        answer(WHILE_ALIVE, self.0.clone().measure_snapshots(MeasureSnapshotsRequest {})).await
     }
 
     /// Has it open each listed disk and close each other one. Absent if it is not running, and so will when it starts.

@@ -110,7 +110,7 @@ impl Client {
             (self.volume_by_id(id)?, Change::SetSettings { volume: id, strict, read_only });
         match volume.settings.read_only == read_only {
             true => self.apply_now(change).await,
-            false => self.apply_while_unused(&volume, change).await,
+            false => self.apply_while_unused(&volume, change, id).await,
         }
     }
 
@@ -124,18 +124,52 @@ impl Client {
         match self.volume_by_id(id)? {
             volume if volume.name == *name => Ok(()),
             volume => {
-                self.apply_while_unused(&volume, Change::RenameVolume { volume: id, name: name.clone() })
+                self.apply_while_unused(&volume, Change::RenameVolume { volume: id, name: name.clone() }, id)
                     .await
             }
         }
     }
 
-    /// Destroys the key of a volume that no host uses, and frees its space. One that is not there is no error.
+    /// Deletes a snapshot, or a volume that has none and that no host uses. That frees what it alone holds, and destroys the keys
+    /// that [nothing else needs](Self::key_holders). One that is not there is no error.
     pub async fn delete_volume(&mut self, id: VolumeId) -> Result<(), Failure> {
+        self.delete(id, false).await
+    }
+
+    /// The same for a volume together with all its snapshots.
+    pub async fn delete_with_snapshots(&mut self, id: VolumeId) -> Result<(), Failure> {
+        self.delete(id, true).await
+    }
+
+    async fn delete(&mut self, id: VolumeId, with_snapshots: bool) -> Result<(), Failure> {
         self.refresh().await?;
         let Some(volume) = self.view.volume(id).cloned() else { return Ok(()) };
-        let idle = self.idle_attachment(&volume).await?;
-        self.apply_detached(&volume, idle.as_ref(), true, vec![Change::DeleteVolume { volume: id }]).await
+        self.check_deletable(&volume, with_snapshots)?;
+        let idle = if volume.snapshot.is_none() { self.idle_attachment(&volume).await? } else { None };
+        let doomed = self.view.snapshots_of(&volume).chain([&volume]);
+        let changes = doomed.map(|it| Change::DeleteVolume { volume: it.id }).collect();
+        self.apply_detached(&volume, idle.as_ref(), true, changes).await
+    }
+
+    /// Refuses what only the broker would otherwise refuse, after the volume was paused for it.
+    pub fn check_deletable(&self, volume: &Volume, with_snapshots: bool) -> Result<(), Refusal> {
+        let snapshots = self.view.snapshots_of(volume).filter(|it| it.taken_at().is_some());
+        let cause = match (
+            snapshots.clone().count(),
+            snapshots.chain([volume]).find(|it| it.snapshot.is_some() && !it.is_private()),
+        ) {
+            (count @ 1.., _) if !with_snapshots => {
+                format!(
+                    "volume {:?} has {count} snapshot(s); delete those first, or give --with-snapshots",
+                    volume.name
+                )
+            }
+            (_, Some(attached)) => {
+                format!("snapshot {:?} is attached; run `hazelctl detach` first", attached.name)
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::in_use(cause))
     }
 
     /// Refuses a volume that somebody has attached, or that a host uses.
@@ -143,10 +177,15 @@ impl Client {
         self.idle_attachment(volume).await.map(drop)
     }
 
-    async fn apply_while_unused(&mut self, volume: &Volume, change: Change) -> Result<(), Failure> {
+    /// `id` is the volume's after the change.
+    pub(crate) async fn apply_while_unused(
+        &mut self,
+        volume: &Volume,
+        change: Change,
+        id: VolumeId,
+    ) -> Result<(), Failure> {
         let idle = self.idle_attachment(volume).await?;
-        let again =
-            idle.as_ref().map(|Idle(attachment, _)| attach_automatically(volume.id, attachment.machine));
+        let again = idle.as_ref().map(|Idle(attachment, _)| attach_automatically(id, attachment.machine));
         self.apply_detached(volume, idle.as_ref(), false, [change].into_iter().chain(again).collect())
             .await?;
         self.enforce().await.map(drop)

@@ -14,7 +14,7 @@ mod wire;
 pub use broker::{
     AnchorMark, AuditPage, Broker, BrokerBackend, BrokerError, Caller, CatalogWatcher, DamageReport,
     DiskHealth, DomainLeases, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, LabelCheck,
-    MachineHealth, Occasion, RefusalLimit, RefusedCall, Views, VolumeHealth, Witnessed,
+    MachineHealth, Occasion, RefusalLimit, RefusedCall, SnapshotSize, Views, VolumeHealth, Witnessed,
 };
 pub use hazel_attest::{AttesterConfig, Kind as EvidenceKind, Pcrs, Tpm};
 pub use hazel_trust::{

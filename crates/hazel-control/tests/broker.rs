@@ -61,8 +61,12 @@ fn view() -> View {
         attachments: Vec::new(),
         hosts: [("nqn.2026-01.test:host".parse().unwrap(), HostRule::Denied)].into(),
         importing: false,
+        resumable: false,
         known_as: None,
         reservation: None,
+        snapshot: None,
+        origin: None,
+        schedule: None,
     };
     let volumes =
         [Protection::Freshness, Protection::Integrity, Protection::None].into_iter().map(volume).collect();
@@ -114,6 +118,10 @@ impl BrokerBackend for Fixed {
         (volume == VOLUME)
             .then(|| (key_state(), keys()))
             .ok_or(hazel_catalog::Refusal::invalid("no such volume").into())
+    }
+
+    fn archive_keys(&self, _: &Caller, _: hazel_core::ArchiveId) -> Result<[Key; 2], BrokerError> {
+        Ok([Key::random(), Key::random()])
     }
 
     fn anchor_secret(&self, _: &Caller, device: DeviceId) -> Result<Key, BrokerError> {

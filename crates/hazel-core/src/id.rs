@@ -69,6 +69,10 @@ uuid_type!(
     VolumeId
 );
 uuid_type!(
+    /// Names an archive of snapshots, wherever it is kept.
+    ArchiveId
+);
+uuid_type!(
     /// Names one lease of counters.
     LeaseId
 );
@@ -87,6 +91,18 @@ impl KeyDomain {
     /// That of the volumes which are made with this as their first disk.
     pub const fn of(device: DeviceId) -> Self {
         Self::from_bytes(device.to_bytes())
+    }
+}
+
+/// The first half of a [`VolumeId`], which fits a command on the link. The catalog keeps it unique among a tenant's
+/// snapshots and the volumes that share data with them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShortId(pub u64);
+
+impl VolumeId {
+    /// Its short form.
+    pub const fn short(self) -> ShortId {
+        ShortId(self.0.as_u64_pair().0)
     }
 }
 

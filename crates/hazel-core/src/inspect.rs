@@ -1,4 +1,4 @@
-//! What a scrub and a status report ask of a store, beyond reading it.
+//! What a scrub, a snapshot and a status report ask of a store, beyond reading it.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use hazel_buf::Buf;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
-use crate::{IoError, MAX_TRANSFER, Seal};
+use crate::{IoError, MAX_TRANSFER, Seal, ShortId};
 
 /// A question about one volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +15,16 @@ pub enum Query {
     Usage,
     /// Checks the metadata of the first touched set that ends after this sector. Answered by a [`SetReport`].
     NextSet(u64),
+    /// Finds the first set that ends after the sector `from`, and differs from that of a relative: a snapshot or a volume
+    /// that shares data with this one. Answered by a [`SetReport`] of only the sectors that differ.
+    NextChange {
+        /// Where to start.
+        from: u64,
+        /// The relative.
+        since: ShortId,
+    },
+    /// Takes one step towards a snapshot that the catalog lists. Answered by a [`SnapshotAnswer`].
+    Snapshot(SnapshotStep, ShortId),
     /// Checks the metadata that belongs to no set, and rewrites whatever a scrub has found damaged and memory
     /// still has. Answered by the number of bad blocks.
     Metadata,
@@ -30,6 +40,31 @@ pub enum Query {
     },
 }
 
+/// The steps in which a disk takes a snapshot, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SnapshotStep {
+    /// Waits for the checkpoint that is under way, and holds back the next for a moment, so that the next step is quick.
+    Prepare,
+    /// Fixes what the snapshot holds. No change may be under way, or be sent before the answer.
+    Freeze,
+    /// Waits until it is anchored.
+    Commit,
+}
+
+/// How a step of a snapshot has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+pub struct SnapshotAnswer(U64);
+
+impl SnapshotAnswer {
+    /// The next step may follow.
+    pub const DONE: Self = Self(U64::new(1));
+    /// The server has yet to find this snapshot in the catalog.
+    pub const NOT_YET: Self = Self(U64::new(2));
+    /// It must be given up, and taken again under a new ID.
+    pub const ABANDONED: Self = Self(U64::new(3));
+}
+
 /// Where a disk keeps seals that are no longer current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SealSource {
@@ -42,11 +77,17 @@ pub enum SealSource {
 }
 
 impl Query {
+    /// The next set from this sector on that is touched, or that differs from a relative's.
+    pub fn next(from: u64, since: Option<ShortId>) -> Self {
+        since.map_or(Self::NextSet(from), |since| Self::NextChange { from, since })
+    }
+
     /// The length of its answer in bytes.
     pub fn answer_len(self) -> usize {
         match self {
             Self::Usage => size_of::<Usage>(),
-            Self::NextSet(_) => size_of::<SetReport>(),
+            Self::NextSet(_) | Self::NextChange { .. } => size_of::<SetReport>(),
+            Self::Snapshot(..) => size_of::<SnapshotAnswer>(),
             Self::Metadata => size_of::<U64>(),
             Self::OlderSeals { count, .. } => usize::from(count) * size_of::<Seal>(),
         }
@@ -85,13 +126,46 @@ pub struct SetReport {
     pub bad_blocks: U64,
     /// A bit for each sector that does not simply read as zeroes.
     pub written: [u8; 64],
+    /// In a comparison, a bit for each sector that does, unlike the relative's.
+    pub trimmed: [u8; 64],
 }
 
 impl SetReport {
     /// Each of its sectors, and whether that is written.
     pub fn each_sector(&self) -> impl Iterator<Item = (u64, bool)> + use<'_> {
-        let bits = self.written.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+        self.each_bit(&self.written)
+    }
+
+    fn each_bit<'a>(&self, bytes: &'a [u8]) -> impl Iterator<Item = (u64, bool)> + use<'a> {
+        let bits = bytes.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
         (self.first.get()..self.first.get().saturating_add(self.sectors.get())).zip(bits)
+    }
+
+    /// Its sectors that are trimmed, in order.
+    pub fn trimmed_sectors(&self) -> impl Iterator<Item = u64> + use<'_> {
+        self.each_bit(&self.trimmed).filter_map(|(sector, is_trimmed)| is_trimmed.then_some(sector))
+    }
+
+    /// The report on only those of its sectors that are among these.
+    #[must_use]
+    pub fn clip(&self, sectors: &Range<u64>) -> Self {
+        let first = self.first.get().max(sectors.start);
+        let part = |bytes: &[u8]| {
+            let mut part = [0; 64];
+            for (index, (_, is_set)) in
+                self.each_bit(bytes).filter(|(it, _)| sectors.contains(it)).enumerate()
+            {
+                part[index / 8] |= u8::from(is_set) << (index % 8);
+            }
+            part
+        };
+        Self {
+            first: first.into(),
+            sectors: self.end().unwrap_or(0).min(sectors.end).saturating_sub(first).into(),
+            bad_blocks: if first == self.first.get() { self.bad_blocks } else { 0.into() },
+            written: part(&self.written),
+            trimmed: part(&self.trimmed),
+        }
     }
 
     /// The sector after its last, unless there are no more sets.

@@ -17,6 +17,7 @@ mod new_files;
 mod options;
 pub mod parse;
 pub mod salvage;
+mod schedules;
 mod session;
 mod shell;
 mod status;

@@ -27,6 +27,8 @@ pub struct Report {
     pub problem: Option<String>,
     /// Those that have a part on it.
     pub volumes: Vec<Volume>,
+    /// Their snapshots.
+    pub snapshots: Vec<Snapshot>,
     /// Whether it can be served only after a salvage.
     pub needed: bool,
     /// Whether that was done.
@@ -48,6 +50,17 @@ pub struct Volume {
     pub rescued: Vec<Span>,
     /// What cannot be authenticated.
     pub lost: Vec<Span>,
+}
+
+/// A snapshot that the catalog lists.
+#[derive(Serialize)]
+pub struct Snapshot {
+    /// `VOLUME@NAME`.
+    pub name: String,
+    /// Its ID.
+    pub id: String,
+    /// Whether the disk has its part. Only a scrub checks its sectors.
+    pub found: bool,
 }
 
 /// Bytes of a volume.
@@ -158,11 +171,20 @@ impl Salvage {
         let mut examined =
             Examined::examine(config, session.identity.clone(), place.clone(), device, secret).await?;
         let store = target.deployment()?.kbs()?.map(|kbs| Kbs::open_for_tool(&kbs)).transpose()?;
-        let mut volumes = Vec::new();
+        let (mut volumes, mut snapshots) = (Vec::new(), Vec::new());
         for volume in session.view.volumes.iter() {
             let Some(member) = volume.placement.devices().iter().position(|id| *id == device) else {
                 continue;
             };
+            if volume.snapshot.is_some() {
+                let (name, id, found) = (
+                    volume.name.as_str().into(),
+                    volume.id.to_string(),
+                    examined.salvage.has_snapshot(volume.id),
+                );
+                snapshots.extend(volume.taken_at().map(|_| Snapshot { name, id, found }));
+                continue;
+            }
             let (stripes, mut found) = (volume.placement.stripes(), None);
             let keyless = std::cell::Cell::new(0);
             let store = store.as_ref().filter(|_| volume.settings.protection != Protection::None);
@@ -187,8 +209,13 @@ impl Salvage {
             Verdict::AnchorIsOlder => Some("its anchor is an older copy".into()),
             Verdict::AnchorIsLost => Some("its anchor is missing or damaged".into()),
         };
-        let mut report =
-            Report { problem, volumes, needed: went_back || examined.salvage.is_needed(), salvaged: false };
+        let mut report = Report {
+            problem,
+            volumes,
+            snapshots,
+            needed: went_back || examined.salvage.is_needed(),
+            salvaged: false,
+        };
         if review(&report)? && report.needed {
             let run = admin?.broker.witness(device, Occasion::Salvage, mark).await?.run;
             examined.commit(run, hazel_service::unix_time()).await?;

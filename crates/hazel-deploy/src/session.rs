@@ -144,11 +144,22 @@ impl Target {
 
     /// How this machine's server is, if there is one that answers. Being asked has it apply the stored changes at once.
     pub async fn ask_server(&self) -> Option<hazel_control::admin::ServerStatus> {
-        let status = async {
-            let server = server_here(&self.deployment()?.needed_remote()?, &self.operator(Role::Remote)?)?;
-            Ok::<_, Failure>(server.status().await?)
-        };
-        status.await.or_log("ask this machine's server")
+        async { Ok::<_, Failure>(self.server()?.status().await?) }.await.or_log("ask this machine's server")
+    }
+
+    /// What this machine's server says that each snapshot holds alone, if there is one that answers.
+    pub async fn measure_snapshots(&self) -> hazel_control::admin::MeasureSnapshotsResponse {
+        let sizes = async { Ok::<_, Failure>(self.server()?.measure_snapshots().await?) };
+        sizes.await.or_log("ask this machine's server").unwrap_or_default()
+    }
+
+    fn server(&self) -> Result<Server, Failure> {
+        server_here(&self.deployment()?.needed_remote()?, &self.operator(Role::Remote)?)
+    }
+
+    /// In the name that [`operators_gateway`](Self::operators_gateway) has.
+    pub async fn operators_session(&self) -> Result<Session, Failure> {
+        self.session_as(self.operator(Role::Local)?).await
     }
 
     /// Connects with the credential that was given, or else this machine's for the first of `roles` that it has one for.
@@ -222,7 +233,7 @@ impl Target {
 pub struct Session {
     client: Client,
     /// Why the store was opened in the broker's place, if so.
-    pub(crate) silence: Option<String>,
+    pub silence: Option<String>,
 }
 
 impl std::ops::Deref for Session {

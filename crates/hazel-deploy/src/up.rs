@@ -28,6 +28,9 @@ pub struct Up {
     /// Fail if DIR holds no deployment, instead of making one
     #[arg(long)]
     no_init: bool,
+    /// Leave the volumes' schedules to a `hazelctl schedule run` that is started in another way
+    #[arg(long)]
+    no_schedules: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -41,7 +44,11 @@ impl Up {
     }
 }
 
-async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
+async fn serve(
+    Up { no_init, no_schedules, options }: &Up,
+    target: &Target,
+    shutdown: &Shutdown,
+) -> Result<(), Failure> {
     hazel_service::harden()?;
     // The ports are opened before anything is written, so that a start which cannot serve changes nothing.
     let (_lock, ports) = if *no_init || Deployment::find_part(&options.dir).is_some() {
@@ -74,7 +81,7 @@ async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdow
         .map_err(|failure| config::trace(failure, &[options.dir.join(config_name(Role::Remote))]))?;
     let gateway = watcher(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
     colocated.push(server.identity().as_peer()?);
-    let serving = DiskPool::serve(&remote, server, shutdown, async |pool| {
+    let serving = DiskPool::serve(&remote, server.clone(), shutdown, async |pool| {
         let connector = InProcess {
             pool,
             machine: gateway.key(),
@@ -89,6 +96,14 @@ async fn serve(Up { no_init, options }: &Up, target: &Target, shutdown: &Shutdow
         };
         hazel_local::serve(&local, load_config, gateway.clone(), ports, &connector, shutdown).await
     });
+    let runs_schedules = !no_schedules && deployment.identity(Role::Tenant).is_ok_and(|it| it.is_some());
+    let serving = async {
+        if runs_schedules {
+            or(serving, crate::schedules::supervise(&options.dir, &server)).await
+        } else {
+            serving.await
+        }
+    };
     match &running {
         Some(running) => or(serving, running.attend(shutdown)).await,
         None => serving.await,

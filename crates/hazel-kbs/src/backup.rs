@@ -131,6 +131,11 @@ impl Backup {
         self.key.is_some()
     }
 
+    /// What the keys of all its deployment's archives follow from, also of those that are newer than it.
+    pub fn archive_secret(&self) -> Key {
+        self.catalog.archive_secret()
+    }
+
     /// The machine key for its broker's machine.
     pub fn machine_key(&self) -> Key {
         self.catalog.authority.machine_key()

@@ -2,6 +2,7 @@
 
 use hazel_catalog::{Change, Limits, Name, Settings};
 use hazel_control::{DamageReport, Fingerprint, Policy, Role};
+use hazel_core::ArchiveId;
 use hazel_core::{DeviceId, KeyDomain, LeaseId, VolumeId};
 use hazel_hosts::HostRule;
 use hazel_service::Address;
@@ -138,6 +139,39 @@ pub(crate) enum Event {
     VolumeDeleted {
         volume: VolumeId,
     },
+    SnapshotAsked {
+        volume: VolumeId,
+        snapshot: VolumeId,
+        snapshot_name: Name,
+    },
+    SnapshotTaken {
+        snapshot: VolumeId,
+    },
+    Cloned {
+        volume: VolumeId,
+        volume_name: Name,
+        snapshot: VolumeId,
+    },
+    RolledBack {
+        volume: VolumeId,
+        snapshot: VolumeId,
+        replaces: VolumeId,
+    },
+    ScheduleChanged {
+        volume: VolumeId,
+        every: Option<u64>,
+    },
+    ScheduleReported {
+        volume: VolumeId,
+        has_failed: bool,
+    },
+    ArchiveKeyReleased {
+        archive: ArchiveId,
+    },
+    ArchiveChanged {
+        archive: ArchiveId,
+        sequence: u64,
+    },
     ImportBegun {
         volume: VolumeId,
     },
@@ -217,6 +251,26 @@ impl From<Change> for Event {
             }
             Change::SetLimits { volume, limits } => Self::LimitsChanged { volume, limits },
             Change::DeleteVolume { volume } => Self::VolumeDeleted { volume },
+            Change::CreateSnapshot { id, volume, name, .. } => {
+                Self::SnapshotAsked { volume, snapshot: id, snapshot_name: name }
+            }
+            Change::ConfirmSnapshot { id, .. } => Self::SnapshotTaken { snapshot: id },
+            Change::CloneSnapshot { id, snapshot, name } => {
+                Self::Cloned { volume: id, volume_name: name, snapshot }
+            }
+            Change::RollBack { id, snapshot, replaces } => {
+                Self::RolledBack { volume: id, snapshot, replaces }
+            }
+            Change::SetSchedule { volume, schedule } => {
+                Self::ScheduleChanged { volume, every: schedule.map(|it| it.every) }
+            }
+            Change::ReportSnapshotFailure { volume, failure }
+            | Change::ReportPush { volume, failure, .. } => {
+                Self::ScheduleReported { volume, has_failed: failure.is_some() }
+            }
+            Change::RecordArchive { archive, .. } => {
+                Self::ArchiveChanged { archive: archive.id, sequence: archive.sequence }
+            }
             Change::BeginImport { volume, .. } => Self::ImportBegun { volume },
             Change::FinishImport { volume, name, size, replaces, .. } => {
                 Self::ImportFinished { volume, volume_name: name, size, replaces }

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hazel_catalog::{Catalog, Member, Refusal};
+use hazel_catalog::{Catalog, Member, Refusal, Volume};
 use hazel_control::{
     BrokerError, Caller, DamageReport, Finding, Fingerprint, HEARTBEAT_INTERVAL, Health, Heartbeat,
-    Integrity, MachineHealth, Role,
+    Integrity, MachineHealth, Role, SnapshotSize,
 };
 use hazel_core::VolumeId;
 use hazel_service::unix_time;
@@ -168,6 +168,35 @@ impl Kbs {
         Ok(services.map(|machine| health(machine.key)).collect())
     }
 
+    /// As their disks' servers have last said, however long ago.
+    pub(crate) fn snapshot_sizes(
+        &self,
+        catalog: &Catalog,
+        is_wanted: impl Fn(&Volume) -> bool,
+    ) -> Result<Vec<SnapshotSize>, StoreError> {
+        let mut sizes = BTreeMap::<_, u64>::new();
+        if catalog.volumes.iter().any(|volume| volume.snapshot.is_some() && is_wanted(volume)) {
+            for (server, record) in self.store.heartbeats().map_err(|error| self.store.failed(error))? {
+                let disks = serde_json::from_slice(&record)
+                    .map(|it: StoredHeartbeat| it.heartbeat.disks)
+                    .unwrap_or_default();
+                for disk in disks
+                    .iter()
+                    .filter(|it| catalog.device(it.id).is_ok_and(|it| it.server.to_string() == server))
+                {
+                    let is_there = |it: &Volume| it.placement.uses(disk.id) && is_wanted(it);
+                    for part in
+                        disk.snapshots.iter().filter(|it| catalog.volumes.get(&it.id).is_some_and(is_there))
+                    {
+                        let sum = sizes.entry(part.id).or_default();
+                        *sum = sum.saturating_add(part.bytes);
+                    }
+                }
+            }
+        }
+        Ok(sizes.into_iter().map(|(id, bytes)| SnapshotSize { id, bytes }).collect())
+    }
+
     pub(crate) fn open_leases(&self) -> u64 {
         self.leases.as_ref().map_or(0, |leases| leases.lock().open_count() as u64)
     }
@@ -180,6 +209,7 @@ impl Kbs {
             open_leases: is_admin.then(|| self.open_leases()),
             machines: if is_admin { self.machines(catalog)? } else { Vec::new() },
             integrity: self.integrity(own.collect())?,
+            snapshots: self.snapshot_sizes(catalog, |snapshot| member.deals_with(snapshot))?,
         })
     }
 }

@@ -11,6 +11,7 @@ use hazel_control::{
     AnchorMark, AuditPage, BrokerBackend, BrokerError, Caller, Finding, Fingerprint, Health, Heartbeat,
     LabelCheck, Occasion, Peer, PublicKey, RefusalLimit, RefusedCall, Role, Witnessed,
 };
+use hazel_core::ArchiveId;
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, VolumeId, VolumeKeys, random_bytes};
 use hazel_hosts::HostRule;
 use hazel_service::{Causes, RateLimit, VmGeneration};
@@ -102,6 +103,7 @@ fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
                 | Change::RenameVolume { .. }
                 | Change::AbandonImport { .. }
                 | Change::FinishImport { .. }
+                | Change::RollBack { .. }
                 | Change::SetHost { rule: None | Some(HostRule::Denied), .. }
         )
     };
@@ -228,7 +230,13 @@ impl Kbs {
         self.update(
             Author { caller, events, urgency: urgency_of(role, changes), room: room_for(role, changes) },
             |old| {
-                let (author, mut new) = (old.admit(&caller.peer).map_err(BrokerError::denied)?, old.clone());
+                let (mut author, mut new) =
+                    (old.admit(&caller.peer).map_err(BrokerError::denied)?, old.clone());
+                if role == Role::Tenant && old.tenants.get(&author.name).is_some_and(|it| it.quota.is_some())
+                {
+                    let sizes = self.snapshot_sizes(old, |snapshot| author.deals_with(snapshot))?;
+                    author.snapshot_bytes = sizes.iter().map(|size| size.bytes).fold(0, u64::saturating_add);
+                }
                 changes.iter().try_for_each(|change| new.apply(&author, change))?;
                 Ok((new != *old).then(|| {
                     new.count_change(old, now_micros());
@@ -337,8 +345,9 @@ impl BrokerBackend for Kbs {
         self.answer(caller, "change the catalog", |old, _| {
             self.change(caller, changes)?;
             for change in changes {
-                if let Change::DeleteVolume { volume } | Change::FinishImport { replaces: Some(volume), .. } =
-                    change
+                if let Change::DeleteVolume { volume }
+                | Change::FinishImport { replaces: Some(volume), .. }
+                | Change::RollBack { replaces: volume, .. } = change
                     && [old, &*self.vault.cached()].map(|catalog| catalog.volumes.get(volume).is_some())
                         == [true, false]
                 {
@@ -382,6 +391,14 @@ impl BrokerBackend for Kbs {
             catalog.check_server(member, device)?;
             self.note(caller, Event::AnchorSecretReleased { device });
             Ok(catalog.anchor_secret(device))
+        })
+    }
+
+    fn archive_keys(&self, caller: &Caller, archive: ArchiveId) -> Result<[Key; 2], BrokerError> {
+        self.answer(caller, "get an archive's key", |catalog, member| {
+            let keys = catalog.archive_keys(member, archive)?;
+            self.note(caller, Event::ArchiveKeyReleased { archive });
+            Ok(keys)
         })
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use hazel_catalog::Catalog;
 use hazel_control::Identity;
 use hazel_control::monitor::Report;
-use hazel_service::Causes;
+use hazel_service::{Causes, unix_time};
 
 use crate::{Kbs, StoreError};
 
@@ -29,7 +29,9 @@ pub(crate) fn report(kbs: &Kbs, identity: &Identity) -> Report {
 
 fn add_catalog(report: &mut Report, kbs: &Kbs, catalog: &Catalog) -> Result<(), StoreError> {
     let (awaited, unsaved) = (catalog.awaited().count(), catalog.unsaved(&kbs.receipts()?).count());
-    report.gauge("hazel_kbs_volumes", "Volumes in the catalog.", &[], catalog.volumes.len());
+    let snapshots = catalog.volumes.iter().filter(|volume| volume.snapshot.is_some()).count();
+    report.gauge("hazel_kbs_volumes", "Volumes in the catalog.", &[], catalog.volumes.len() - snapshots);
+    report.gauge("hazel_kbs_snapshots", "Snapshots in the catalog.", &[], snapshots);
     report.gauge(
         "hazel_kbs_awaited_labels",
         "Disks that have not shown their labels since a restore.",
@@ -37,12 +39,24 @@ fn add_catalog(report: &mut Report, kbs: &Kbs, catalog: &Catalog) -> Result<(), 
         awaited,
     );
     report.gauge("hazel_kbs_unsaved_volumes", "Volumes with a key that is in no backup.", &[], unsaved);
+    let mut held = BTreeMap::<_, u64>::new();
+    for size in kbs.snapshot_sizes(catalog, |_| true)? {
+        let sum = held.entry(catalog.volumes.get(&size.id).map(|it| &it.tenant)).or_default();
+        *sum = sum.saturating_add(size.bytes);
+    }
     for tenant in catalog.tenants.iter().filter(|tenant| !tenant.revoked) {
         let (labels, provisioned) =
             (&[("tenant", tenant.name.as_str())], tenant.provisioned(&catalog.volumes));
         report.gauge("hazel_tenant_provisioned_bytes", "The sum of its volumes' sizes.", labels, provisioned);
+        let held = held.get(&Some(&tenant.name)).copied().unwrap_or(0);
+        report.gauge("hazel_tenant_snapshot_bytes", "What its snapshots hold alone.", labels, held);
         if let Some(quota) = tenant.quota {
-            report.gauge("hazel_tenant_quota_bytes", "The most that this sum may be.", labels, quota);
+            report.gauge(
+                "hazel_tenant_quota_bytes",
+                "The most that its volumes and snapshots may add up to.",
+                labels,
+                quota,
+            );
         }
     }
     add_integrity(report, kbs, catalog)?;
@@ -56,6 +70,18 @@ fn add_integrity(report: &mut Report, kbs: &Kbs, catalog: &Catalog) -> Result<()
         let (labels, known) =
             (&[("tenant", volume.tenant.as_str()), ("volume", volume.name.as_str())], known.get(&volume.id));
         let is_damaged = known.is_some_and(|it| it.damage.is_some());
+        if volume.snapshot.is_some() && !is_damaged {
+            continue;
+        }
+        if let Some(schedule) = &volume.schedule {
+            let help = "Whether its schedule has failed, or has fallen behind.";
+            report.gauge(
+                "hazel_volume_schedule_failing",
+                help,
+                labels,
+                schedule.problem(unix_time()).is_some(),
+            );
+        }
         report.gauge(
             "hazel_volume_damaged",
             "Whether it has damage that is neither mended nor cleared.",

@@ -13,7 +13,7 @@
 
 use hazel_buf::Buf;
 use hazel_core::link::{Request, Signature};
-use hazel_core::{Damage, IoError, Query, Seal, SealSource};
+use hazel_core::{Damage, IoError, MAX_SECTORS, Query, Seal, SealSource, ShortId, SnapshotStep};
 use hazel_nvmf::target::NAMESPACE_ID;
 use hazel_nvmf::{Command, Status, opcode};
 use zerocopy::{FromBytes, IntoBytes};
@@ -47,26 +47,38 @@ pub fn is_flush(command: &Command) -> bool {
 
 const SOURCES: [SealSource; 3] = [SealSource::Stored, SealSource::Previous, SealSource::Journal];
 
+const STEPS: [SnapshotStep; 3] = [SnapshotStep::Prepare, SnapshotStep::Freeze, SnapshotStep::Commit];
+
+/// The low byte of the flags says which query it is, and the high byte has a detail.
 pub(crate) fn request_of(query: Query) -> Request {
-    let (flags, first, count) = match query {
-        Query::Usage => (0, 0, 0),
-        Query::NextSet(from) => (1, from, 0),
-        Query::Metadata => (2, 0, 0),
-        Query::OlderSeals { first, count, source } => (3 + source as u16, first, count.into()),
+    let (kind, detail, first, count) = match query {
+        Query::Usage => (0, 0, 0, 0),
+        Query::NextSet(from) => (1, 0, from, 0),
+        Query::Metadata => (2, 0, 0, 0),
+        Query::OlderSeals { first, count, source } => (3, source as u8, first, count.into()),
+        Query::NextChange { from, since } => {
+            let [a, b, c, d, high, ..] = from.min(MAX_SECTORS).to_le_bytes();
+            (4, high, since.0, u32::from_le_bytes([a, b, c, d]))
+        }
+        Query::Snapshot(step, id) => (5, step as u8, id.0, 0),
     };
-    Request { opcode: INSPECT, flags, first, count }
+    Request { opcode: INSPECT, flags: u16::from_le_bytes([kind, detail]), first, count }
 }
 
 pub(crate) fn query_of(Request { flags, first, count, .. }: Request) -> Option<Query> {
-    Some(match flags {
+    let [kind, detail] = flags.to_le_bytes();
+    Some(match kind {
         0 => Query::Usage,
         1 => Query::NextSet(first),
         2 => Query::Metadata,
-        _ => Query::OlderSeals {
+        3 => Query::OlderSeals {
             first,
             count: count.try_into().ok()?,
-            source: *SOURCES.get(usize::from(flags) - 3)?,
+            source: *SOURCES.get(usize::from(detail))?,
         },
+        4 => Query::NextChange { from: u64::from(detail) << 32 | u64::from(count), since: ShortId(first) },
+        5 => Query::Snapshot(*STEPS.get(usize::from(detail))?, ShortId(first)),
+        _ => return None,
     })
 }
 
@@ -155,8 +167,9 @@ mod tests {
         }
 
         #[test]
-        fn queries_round_trip(first: u64, count: u8, source in select(&SOURCES)) {
-            for query in [Query::Usage, Query::NextSet(first), Query::Metadata, Query::OlderSeals { first, count, source }] {
+        fn queries_round_trip(first: u64, count: u8, source in select(&SOURCES), from in 0..=MAX_SECTORS, step in select(&STEPS)) {
+            let history = [Query::NextChange { from, since: ShortId(first) }, Query::Snapshot(step, ShortId(first))];
+            for query in [Query::Usage, Query::NextSet(first), Query::Metadata, Query::OlderSeals { first, count, source }].into_iter().chain(history) {
                 let command = encode(request_of(query), Signature { counter: 0, mac: [0; 16] });
                 prop_assert_eq!(query_of(decode(&command).0), Some(query));
             }

@@ -1,5 +1,6 @@
 //! Answers tenants and operators.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -7,25 +8,26 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use futures_util::future::join_all;
-use hazel_catalog::Refusal;
+use hazel_catalog::{Change, Refusal};
 use hazel_control::admin::{
     self, DetachRequest, DetachResponse, ExportRequest, ExportResponse, Gateway, GatewayStatus,
     GetStatusRequest, ImportRequest, ImportResponse, KeepImportRequest, KeepImportResponse, OpenRequest,
     OpenResponse, RefreshRequest, RefreshResponse, ResealRequest, ResealResponse, ScrubRequest,
-    ScrubResponse,
+    ScrubResponse, TakeSnapshotsRequest, TakeSnapshotsResponse,
 };
 use hazel_control::{Caller, Role, refuse};
-use hazel_core::{Inspect, IoError, SealedDevice};
-use hazel_service::{Code, OrLog};
+use hazel_core::{Inspect, IoError, SealedDevice, VolumeId};
+use hazel_service::{Code, OrLog, WorkerClock, unix_time};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
-use crate::Problem;
 use crate::attachment::FLUSH_TIME;
 use crate::copy::Undisturbed;
 use crate::handle::VolumeHandle;
-use crate::stack::Plain;
+use crate::scrub::Scope;
+use crate::stack::{Plain, Stack};
 use crate::volumes::{Entry, Phase, Volumes};
+use crate::{Problem, SnapshotError, take_snapshots};
 
 const OPEN_TIME: Duration = Duration::from_secs(10);
 /// How long a detach waits for the connections of a host that has just closed them to end here too.
@@ -65,6 +67,41 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         })
     }
 
+    /// The same for a call that an operator may make on a snapshot, in order to scrub it.
+    fn entry_to_open(&self, caller: &Caller, id: &str) -> Result<Arc<Entry<D>>, Status> {
+        self.entry(caller, id, self.listed_as(id).is_some_and(|entry| entry.volume().snapshot.is_some()))
+    }
+
+    /// The layers of each unfinished snapshot's volume, by that volume's ID, with the snapshot's.
+    fn snapshot_parts(
+        &self,
+        caller: &Caller,
+        ids: &[String],
+    ) -> Result<BTreeMap<VolumeId, (Stack<D>, VolumeId)>, Status> {
+        let (view, mut parts) = (self.watcher.view().unwrap_or_default(), BTreeMap::new());
+        for id in ids {
+            let listed = id
+                .parse()
+                .ok()
+                .and_then(|id| Some((id, view.volume(id)?.snapshot.filter(|it| it.time.is_none())?)));
+            let (id, snapshot) =
+                listed.ok_or_else(|| refuse(Refusal::conflict("the snapshot was deleted meanwhile")))?;
+            let entry = self.entry(caller, &snapshot.source.to_string(), false)?;
+            let (volume, stack) =
+                (entry.volume(), entry.served().map_err(Status::failed_precondition)?.stack.clone());
+            let is_one_part = ids.len() == 1 && volume.placement.devices().len() == 1;
+            let cause = match parts.insert(volume.id, (stack, id)) {
+                Some(_) => "is named twice",
+                None if entry.attachment.shared && !volume.settings.read_only && !is_one_part => {
+                    "is shared, and this gateway cannot hold the others' writes to several disks or volumes at one instant"
+                }
+                None => continue,
+            };
+            return Err(refuse(Refusal::invalid(format!("volume {:?} {cause}", volume.name))));
+        }
+        Ok(parts)
+    }
+
     async fn catch_up(&self) -> Result<(), Status> {
         let refreshed = self.watcher.refresh().await;
         self.conform();
@@ -82,6 +119,30 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         outcome
             .unwrap_or(Err(IoError::Unavailable))
             .map_err(|error| Status::failed_precondition(error.to_string()))
+    }
+}
+
+fn scope(since: Option<&String>, end: Option<u64>) -> Result<Scope, Status> {
+    let since = since.map(|id| id.parse::<VolumeId>()).transpose();
+    Ok(Scope {
+        since: since.map_err(|_| Status::invalid_argument("`since` is no ID"))?.map(VolumeId::short),
+        end,
+    })
+}
+
+fn refusal_of(error: SnapshotError) -> Refusal {
+    match error {
+        SnapshotError::Abandoned => Refusal::conflict(error.to_string()),
+        SnapshotError::Io(IoError::NoSpace) => {
+            Refusal::no_space("a disk has no room for it, or for its volume's reservation beside it")
+        }
+        SnapshotError::Io(IoError::WriteFailed) => {
+            Refusal::failed("a disk lacks writes that were acknowledged")
+        }
+        SnapshotError::Unlisted | SnapshotError::Io(IoError::Unavailable) => {
+            Refusal::unavailable(error.to_string())
+        }
+        SnapshotError::Io(_) => Refusal::failed(error.to_string()),
     }
 }
 
@@ -155,7 +216,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
     async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenResponse> {
         let (caller, id) = (admin::caller(&request)?, &request.get_ref().volume_id);
         self.catch_up().await?;
-        let mut entry = self.entry(caller, id, false)?;
+        let mut entry = self.entry_to_open(caller, id)?;
         let accept_loss = request.get_ref().accept_loss;
         match entry.problem() {
             Some(Problem::Failed(_)) => entry.stop.request(),
@@ -166,7 +227,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
             entry.until(Entry::is_gone).await;
             self.entries.lock().retain(|_, other| !Arc::ptr_eq(other, &entry));
             self.reconcile();
-            entry = self.entry(caller, id, false)?;
+            entry = self.entry_to_open(caller, id)?;
         }
         entry.accepts_loss.fetch_or(accept_loss, Ordering::SeqCst);
         until_served(&entry).await?;
@@ -201,13 +262,16 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
 
     async fn scrub(&self, request: Request<ScrubRequest>) -> Reply<ScrubResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, true)?;
-        let ScrubRequest { offset, journal_searches, .. } = request.into_inner();
+        let ScrubRequest { offset, journal_searches, since, end, .. } = request.into_inner();
         let common = entry.served().map_err(Status::failed_precondition)?.common.clone();
-        if offset == 0 {
+        // A volume changes, so only a snapshot is whole if the rest of it was checked as a relative's.
+        let scope = scope(since.as_ref().filter(|_| entry.volume().snapshot.is_some()), end)?;
+        if offset == 0 && end.is_none() {
             common.findings.begin_scrub();
         }
-        let step =
-            self.on_worker(&entry, async move |handle| handle.scrub(offset, journal_searches).await).await?;
+        let step = self
+            .on_worker(&entry, async move |handle| handle.scrub(offset, scope, journal_searches).await)
+            .await?;
         common.findings.add_step(offset, &step);
         // A status that follows the scrub should show its result. A broker that is away gets that later.
         if step.next_offset.is_none() && self.watcher.problem().is_none() {
@@ -238,7 +302,35 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<ExportResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
-        self.export_step(entry, request.into_inner()).await.map(Response::new)
+        let scope = scope(request.get_ref().since.as_ref(), request.get_ref().end)?;
+        self.export_step(entry, request.into_inner(), scope).await.map(Response::new)
+    }
+
+    async fn take_snapshots(&self, request: Request<TakeSnapshotsRequest>) -> Reply<TakeSnapshotsResponse> {
+        self.catch_up().await?;
+        let parts = self.snapshot_parts(admin::caller(&request)?, &request.get_ref().snapshot_ids)?;
+        let (ids, broker): (Vec<_>, _) =
+            (parts.values().map(|(_, id)| *id).collect(), self.watcher.broker().clone());
+        let taking = self.workers[0].spawn(async move || {
+            let handles: Vec<_> = parts.values().map(|(stack, id)| (stack.get(), *id)).collect();
+            take_snapshots(&Vec::from_iter(handles.iter().map(|(handle, id)| (&**handle, *id))), &WorkerClock)
+                .await
+        });
+        // They are confirmed even if the caller goes away.
+        let finishing = tokio::spawn(async move {
+            let held = taking
+                .await
+                .unwrap_or(Err(IoError::Unavailable.into()))
+                .map_err(|it| refuse(refusal_of(it)))?;
+            let time = unix_time();
+            broker
+                .apply(Vec::from_iter(ids.into_iter().map(|id| Change::ConfirmSnapshot { id, time })))
+                .await?;
+            Ok(Response::new(TakeSnapshotsResponse {
+                held_nanoseconds: held.as_nanos().try_into().unwrap_or(u64::MAX),
+            }))
+        });
+        finishing.await.map_err(|_| Status::unavailable("the gateway is stopping"))?
     }
 
     async fn import(&self, request: Request<ImportRequest>) -> Reply<ImportResponse> {

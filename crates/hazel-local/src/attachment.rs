@@ -72,7 +72,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             match self.start(&entry, &volume, &mut key_revision).await {
                 Ok(served) => {
                     entry.phase.send_replace(Phase::Online(served.clone()));
-                    if self.has_announced.get() && !volume.importing {
+                    if self.has_announced.get() && !volume.is_private() {
                         hazel_service::announce(self.volumes.ready_message(&entry));
                     }
                     let reporting = or(
@@ -241,7 +241,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         served.ok_or_else(|| Failure::new("its NVMe name is taken"))??;
         // NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
         let suits_nbd =
-            entry.is_at_home && !volume.importing && (!entry.attachment.shared || settings.read_only);
+            entry.is_at_home && !volume.is_private() && (!entry.attachment.shared || settings.read_only);
         let is_on_nbd = suits_nbd
             && self.volumes.nbd.add(
                 volume,

@@ -8,17 +8,19 @@ use std::time::{Duration, Instant};
 use hazel_buf::Buf;
 use hazel_catalog::Change;
 use hazel_control::admin::{ExportRequest, ExportResponse, Extent, Gap, ImportRequest, ImportResponse};
-use hazel_core::{Inspect, IoError, MAX_TRANSFER, Query, SECTOR_SIZE, SealedDevice, SetReport};
+use hazel_core::{Inspect, IoError, MAX_TRANSFER, SECTOR_SIZE, SealedDevice};
 use tokio::time::sleep;
 use tonic::Status;
 
 use crate::handle::{SharedState, VolumeHandle};
+use crate::scrub::Scope;
 use crate::stack::Plain;
 use crate::volumes::{Entry, Volumes};
 
 /// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
 const STEP_BYTES: u64 = 1 << 20;
 const MAX_SETS: usize = 64;
+const READS_AT_ONCE: usize = 16;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
 pub(crate) const POLL_TIME: Duration = Duration::from_millis(500);
@@ -57,12 +59,13 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         &self,
         entry: Arc<Entry<D>>,
         ExportRequest { visit, offset, .. }: ExportRequest,
+        scope: Scope,
     ) -> Result<ExportResponse, Status> {
         let volume = entry.volume();
         if volume.importing {
             return Err(Status::failed_precondition("it holds an import that has not finished"));
         }
-        let answer = self.on_worker(&entry, async move |tenant| tenant.export(offset).await).await?;
+        let answer = self.on_worker(&entry, async move |handle| handle.export(offset, scope).await).await?;
         if !volume.settings.read_only {
             Undisturbed::since(&entry, visit)?;
         }
@@ -86,7 +89,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     /// Has the broker delete a volume whose importer is gone. It never returns.
     pub(crate) async fn abandon_import_when_due<T>(&self, entry: &Entry<D>) -> T {
         let volume = entry.volume();
-        if volume.importing {
+        if volume.importing && !volume.resumable {
             loop {
                 sleep(POLL_TIME).await;
                 if *entry.import_deadline.0.lock() <= Instant::now()
@@ -106,24 +109,36 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
 }
 
 impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
-    async fn export(&self, offset: u64) -> Result<ExportResponse, IoError> {
-        let (mut answer, mut bytes) =
-            (ExportResponse { next_offset: Some(offset), ..ExportResponse::default() }, 0);
+    async fn export(&self, offset: u64, scope: Scope) -> Result<ExportResponse, IoError> {
+        let (mut answer, mut bytes, mut runs) =
+            (ExportResponse { next_offset: Some(offset), ..ExportResponse::default() }, 0, Vec::new());
         for _ in 0..MAX_SETS {
             let Some(offset) = answer.next_offset.filter(|_| bytes < STEP_BYTES) else { break };
-            let set: SetReport = self.ask(Query::NextSet(offset / SECTOR)).await?;
-            answer.next_offset = set.end().map(|end| end * SECTOR);
-            for run in set.written_runs() {
-                bytes += (run.end - run.start) * SECTOR;
-                self.export_run(run, &mut answer).await?;
+            let set;
+            (set, answer.next_offset) = scope.next_set(self, offset).await?;
+            answer.trimmed.extend(set.trimmed_sectors().map(|sector| sector * SECTOR));
+            runs.extend(
+                set.written_runs().into_iter().inspect(|run| bytes += (run.end - run.start) * SECTOR),
+            );
+            if answer.next_offset.is_some_and(|next| !scope.covers(next)) {
+                break;
+            }
+        }
+        for runs in runs.chunks(READS_AT_ONCE) {
+            for part in
+                futures_util::future::join_all(runs.iter().map(|run| self.export_run(run.clone()))).await
+            {
+                let ExportResponse { mut extents, mut gaps, .. } = part?;
+                answer.extents.append(&mut extents);
+                answer.gaps.append(&mut gaps);
             }
         }
         Ok(answer)
     }
 
     /// One damaged sector fails a whole read, so the sectors of such a run are read again one by one.
-    async fn export_run(&self, run: Range<u64>, answer: &mut ExportResponse) -> Result<(), IoError> {
-        let mut parts = vec![run];
+    async fn export_run(&self, run: Range<u64>) -> Result<ExportResponse, IoError> {
+        let (mut parts, mut answer) = (vec![run], ExportResponse::default());
         while let Some(part) = parts.pop() {
             let (offset, count) = (part.start * SECTOR, part.clone().count());
             match self.read(part.start, count).await {
@@ -135,7 +150,7 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
                 Err(other) => return Err(other),
             }
         }
-        Ok(())
+        Ok(answer)
     }
 
     async fn import(&self, request: ImportRequest, sectors: u64) -> Result<(), IoError> {

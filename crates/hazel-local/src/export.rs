@@ -18,7 +18,7 @@ pub(crate) fn nqn(volume: &Volume) -> Nqn {
 
 /// The settings count only for a tenant that is at home here, and the tenant's own rule for a host comes first.
 pub(crate) fn access(config: &Config, volume: &Volume, is_at_home: bool, is_suspended: bool) -> Access {
-    if volume.importing {
+    if volume.is_private() {
         return Access::only([]);
     }
     let mut access =

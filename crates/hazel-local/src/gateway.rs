@@ -163,8 +163,10 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
         entries.iter().map(|it| it.until(|it| !it.is_waiting())).collect();
     while let Ok(Some(())) = timeout(STRAGGLER_TIME, settling.next()).await {}
     volumes.nbd.open()?;
-    let online =
-        volumes.all().into_iter().filter(|entry| entry.served().is_ok() && !entry.volume.borrow().importing);
+    let online = volumes
+        .all()
+        .into_iter()
+        .filter(|entry| entry.served().is_ok() && !entry.volume.borrow().is_private());
     let mut lines: Vec<_> = online.map(|entry| volumes.ready_message(&entry)).collect();
     if lines.is_empty() {
         lines.push("ready: no volume is served yet; see `hazelctl status` and `hazelctl attach`".into());

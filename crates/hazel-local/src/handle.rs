@@ -22,6 +22,7 @@ use crate::findings::{Findings, damage_now};
 use crate::listed_usage::ListedUsage;
 use crate::meter::{Meter, Operation};
 use crate::patch::ChangeLocks;
+use crate::scrub::Scope;
 
 static DAMAGE: RateLimit = RateLimit::new();
 static FAILURES: RateLimit = RateLimit::new();
@@ -155,8 +156,13 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealin
             && !matches!(self.ask::<Usage>(Query::Usage).await, Err(IoError::Unavailable))
     }
 
-    pub(crate) async fn scrub(&self, offset: u64, journal_searches: u32) -> Result<ScrubResponse, IoError> {
-        self.device.scrub(offset, journal_searches).await
+    pub(crate) async fn scrub(
+        &self,
+        offset: u64,
+        scope: Scope,
+        journal_searches: u32,
+    ) -> Result<ScrubResponse, IoError> {
+        self.device.scrub(offset, scope, journal_searches).await
     }
 }
 

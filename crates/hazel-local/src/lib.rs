@@ -41,6 +41,7 @@ mod reload;
 mod reseal;
 mod scrub;
 mod sealing;
+mod snapshot;
 mod status;
 mod striped;
 mod uplink;
@@ -59,6 +60,7 @@ pub use nbd::{NbdAddress, NbdAddressError};
 pub use portal::connect_command;
 pub use ports::Ports;
 pub use sealing::{Sealing, Secrets};
+pub use snapshot::{SnapshotError, take_snapshots};
 pub use striped::Striped;
 pub use uplink::{
     DialError, Dialed, Dialer, LogStorage, ResendBudget, Resending, Saved, Ticket, Uplink, VolumeFailure,

@@ -6,8 +6,8 @@ use std::ops::Range;
 use hazel_buf::Buf;
 use hazel_control::admin::{Cause, DamagedRange, ScrubResponse};
 use hazel_core::{
-    BlockDevice, Cipher, Clock, Damage, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealSource, SealedDevice,
-    SetReport,
+    BlockDevice, Cipher, Clock, Damage, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealSource,
+    SealState, SealedDevice, SetReport, ShortId,
 };
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U64;
@@ -17,35 +17,71 @@ use crate::{KeyRing, Sealing};
 const SETS_PER_STEP: usize = 4;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
+/// The part of a volume that a scrub or an export goes through.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope {
+    /// Only what differs from this relative.
+    pub(crate) since: Option<ShortId>,
+    /// Only what lies before this byte.
+    pub(crate) end: Option<u64>,
+}
+
+impl Scope {
+    /// The next set from byte `offset` on, cut to this scope, and the offset after that. At the scope's end, the set is
+    /// empty and the offset is that of the next one.
+    pub(crate) async fn next_set(
+        self,
+        volume: &impl Inspect,
+        offset: u64,
+    ) -> Result<(SetReport, Option<u64>), IoError> {
+        let set: SetReport = volume.ask(Query::next(offset / SECTOR, self.since)).await?;
+        let part = set.clip(&(offset / SECTOR..self.end.map_or(MAX_SECTORS, |end| end / SECTOR)));
+        Ok((part, set.end().map(|_| part.end().unwrap_or(part.first.get()).saturating_mul(SECTOR))))
+    }
+
+    pub(crate) fn covers(self, offset: u64) -> bool {
+        self.end.is_none_or(|end| offset / SECTOR < end / SECTOR)
+    }
+}
+
 struct Step<'a, D, C: Cipher, K> {
     volume: &'a Sealing<D, C, K>,
     damaged: BTreeMap<u64, Cause>,
+    /// Those that are known of the damaged sectors.
+    versions: BTreeMap<u64, u64>,
     journal_searches: u32,
 }
 
 impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
     /// Checks the next few touched sets from byte `offset` on, and after the last one the disk's own metadata.
-    pub(crate) async fn scrub(&self, offset: u64, journal_searches: u32) -> Result<ScrubResponse, IoError> {
-        let mut step = Step { volume: self, damaged: BTreeMap::new(), journal_searches };
+    pub(crate) async fn scrub(
+        &self,
+        offset: u64,
+        scope: Scope,
+        journal_searches: u32,
+    ) -> Result<ScrubResponse, IoError> {
+        let mut step =
+            Step { volume: self, damaged: BTreeMap::new(), versions: BTreeMap::new(), journal_searches };
         let mut answer = ScrubResponse { next_offset: Some(offset), ..ScrubResponse::default() };
         for _ in 0..SETS_PER_STEP {
             let Some(offset) = answer.next_offset else { break };
-            let set: SetReport = self.device.ask(Query::NextSet(offset / SECTOR)).await?;
+            let (set, next_offset) = scope.next_set(&self.device, offset).await?;
             answer.damaged_metadata += set.bad_blocks.get();
             answer.passed += set.sectors.get() * SECTOR;
-            answer.next_offset = set.end().map(|end| end * SECTOR);
+            answer.next_offset = next_offset.filter(|&next| scope.covers(next));
             for run in set.written_runs() {
                 answer.checked += (run.end - run.start) * SECTOR;
                 step.check(run).await?;
             }
         }
-        if answer.next_offset.is_none() {
+        if answer.next_offset.is_none() && scope.end.is_none() {
             answer.damaged_metadata += self.device.ask::<U64>(Query::Metadata).await?.get();
         }
         let range = |(sector, cause): (u64, Cause)| DamagedRange {
             offset: sector * SECTOR,
             length: SECTOR,
             cause: cause.into(),
+            version: step.versions.get(&sector).copied(),
         };
         answer.damaged = step.damaged.into_iter().map(range).collect();
         answer.journal_searches_left = step.journal_searches;
@@ -76,6 +112,9 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Step<'_, D, C, K> {
                 Some(Damage::Mismatch) => {
                     let seal = &mut [Seal::LOST];
                     let ciphertext = self.volume.device.read(sector, seal).await;
+                    if let SealState::Sealed(version, _) = seal[0].state() {
+                        self.versions.insert(sector, version.counter ^ u64::from(version.key_id.0) << 32);
+                    }
                     suspects.extend(ciphertext.map(|ciphertext| (sector, seal[0], ciphertext)));
                     Cause::Forged
                 }

@@ -46,6 +46,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             name: volume.name.into(),
             tenant: volume.tenant.into(),
             size: volume.size,
+            is_snapshot: volume.snapshot.is_some(),
             hosts: entry.hosts(),
             is_refused: entry.problem() == Some(Problem::WentBack),
             ..VolumeStatus::default()

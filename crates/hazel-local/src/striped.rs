@@ -6,8 +6,8 @@ use futures_lite::future::zip;
 use futures_util::future::join_all;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Asker, FailFast, FlushMark, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealedDevice, SetReport, Stripes,
-    Usage,
+    Asker, FailFast, FlushMark, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealedDevice, SetReport, ShortId,
+    Stripes, Usage,
 };
 use zerocopy::little_endian::U64;
 use zerocopy::{FromZeros, IntoBytes};
@@ -138,22 +138,13 @@ impl<D: SealedDevice + Inspect> Striped<D> {
     }
 
     /// The first part of any member's set that is in one piece in the volume.
-    async fn next_set(&self, from: u64) -> Result<SetReport, IoError> {
+    async fn next_set(&self, from: u64, since: Option<ShortId>) -> Result<SetReport, IoError> {
         let ask = async |(member, device): (usize, &D)| {
             let from = self.stripes.on_member(member, from);
-            let (set, mut part) =
-                (device.ask::<SetReport>(Query::NextSet(from)).await?, SetReport::new_zeroed());
+            let set = device.ask::<SetReport>(Query::next(from, since)).await?;
             let Some(end) = set.end().filter(|&end| end > from) else { return Ok(None) };
-            let run = Stripes::first_run(set.first.get().max(from)..end);
-            for (index, (_, is_written)) in
-                set.each_sector().filter(|(sector, _)| run.contains(sector)).enumerate()
-            {
-                part.written[index / 8] |= u8::from(is_written) << (index % 8);
-            }
-            part.bad_blocks = if run.start == set.first.get() { set.bad_blocks } else { 0.into() };
-            (part.first, part.sectors) =
-                (self.stripes.in_volume(member, run.start).into(), (run.end - run.start).into());
-            Ok(Some(part))
+            let part = set.clip(&Stripes::first_run(set.first.get().max(from)..end));
+            Ok(Some(SetReport { first: self.stripes.in_volume(member, part.first.get()).into(), ..part }))
         };
         let parts = join_all(self.members.iter().enumerate().map(ask))
             .await
@@ -169,7 +160,14 @@ impl<D: SealedDevice + Inspect> Inspect for Striped<D> {
         match query {
             _ if self.members.len() == 1 => self.members[0].inspect(query).await,
             Query::Usage => Ok(Buf::copy_from(self.usage().await?.as_bytes())),
-            Query::NextSet(from) => Ok(Buf::copy_from(self.next_set(from).await?.as_bytes())),
+            Query::NextSet(from) => Ok(Buf::copy_from(self.next_set(from, None).await?.as_bytes())),
+            Query::NextChange { from, since } => {
+                Ok(Buf::copy_from(self.next_set(from, Some(since)).await?.as_bytes()))
+            }
+            Query::Snapshot(..) => {
+                let answers = join_all(self.members.iter().map(|member| member.ask(query))).await;
+                Ok(Buf::copy_from(crate::snapshot::combine(answers)?.as_bytes()))
+            }
             Query::Metadata => {
                 let counts = join_all(self.members.iter().map(|member| member.ask::<U64>(query))).await;
                 let sum = counts

@@ -87,7 +87,7 @@ impl<D> Entry<D> {
         (attachment.id, attachment.shared) == (self.attachment.id, self.attachment.shared)
             && (&listed.tenant, &listed.placement) == (&own.tenant, &own.placement)
             && Settings { strict: own.settings.strict, ..listed.settings } == own.settings
-            && (listed.importing, listed.known_as) == (own.importing, own.known_as)
+            && (listed.is_private(), listed.known_as) == (own.is_private(), own.known_as)
     }
 
     /// Tells the target its place among the gateways that share the volume.
@@ -219,7 +219,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             !entry.is_gone() || listed.is_some() && entry.is_held()
         });
         for (id, (volume, attachment)) in attached {
-            // A volume that an import has replaced must first let go of the NQN.
+            // A volume that an import or a rollback has replaced must first let go of the NQN.
             let has_its_nqn = |other: &Arc<Entry<D>>| other.volume.borrow().public_id() == volume.public_id();
             if entries.contains_key(&id) || volume.known_as.is_some() && entries.values().any(has_its_nqn) {
                 continue;

@@ -1,7 +1,12 @@
 //! Answers operators and monitors about the disks.
 
+use std::sync::Arc;
+
 use futures_util::future::join_all;
-use hazel_control::admin::{self, DiskStatus, GetStatusRequest, RescanRequest, Server, ServerStatus};
+use hazel_control::admin::{
+    self, DiskStatus, GetStatusRequest, MeasureSnapshotsRequest, MeasureSnapshotsResponse, RescanRequest,
+    Server, ServerStatus,
+};
 use hazel_control::monitor::Report;
 use hazel_control::{DiskHealth, Heartbeat};
 use hazel_core::SECTOR_SIZE;
@@ -74,14 +79,26 @@ impl DiskPool {
 
     pub(crate) async fn heartbeat(&self) -> Heartbeat {
         let health = |DiskStatus { id, problem, is_refused, used, capacity, .. }| {
-            Some(DiskHealth { id: id.parse().ok()?, problem, is_refused, used, capacity })
+            let id = id.parse().ok()?;
+            let snapshots = match self.state_of(id) {
+                Some(State::Open(device)) => device.snapshot_sizes.lock().clone(),
+                _ => Vec::new(),
+            };
+            Some(DiskHealth { id, problem, is_refused, used, capacity, snapshots })
         };
         let mut disks: Vec<_> = self.status().await.disks.into_iter().filter_map(health).collect();
         let view = self.context.watcher.view().unwrap_or_default();
         for id in view.devices.iter().map(|device| device.id) {
             if disks.iter().all(|disk| disk.id != id) {
                 let problem = Some("its server has not opened it; run `hazelctl status` there".into());
-                disks.push(DiskHealth { id, problem, is_refused: false, used: 0, capacity: None });
+                disks.push(DiskHealth {
+                    id,
+                    problem,
+                    is_refused: false,
+                    used: 0,
+                    capacity: None,
+                    snapshots: Vec::new(),
+                });
             }
         }
         Heartbeat { disks, volumes: Vec::new(), serial: view.serial }
@@ -140,6 +157,26 @@ impl Server for DiskPool {
                 .or_log("ask the broker in time");
         }
         Ok(Response::new(self.status().await))
+    }
+
+    async fn measure_snapshots(
+        &self,
+        request: Request<MeasureSnapshotsRequest>,
+    ) -> Result<Response<MeasureSnapshotsResponse>, Status> {
+        self.check(&request)?;
+        let measure = async |task: Arc<DiskTask>| {
+            let State::Open(device) = task.state() else { return None };
+            let sizes = tokio::time::timeout(PROBE_TIME, device.measure_snapshots(true)).await;
+            Some((device.id, sizes.ok()?.or_log("measure the snapshots")?))
+        };
+        let mut answer = MeasureSnapshotsResponse::default();
+        for (disk, sizes) in join_all(self.tasks().into_iter().map(measure)).await.into_iter().flatten() {
+            answer.disk_ids.push(disk.to_string());
+            sizes
+                .into_iter()
+                .for_each(|size| *answer.bytes.entry(size.id.to_string()).or_default() += size.bytes);
+        }
+        Ok(Response::new(answer))
     }
 
     async fn rescan(&self, request: Request<RescanRequest>) -> Result<Response<ServerStatus>, Status> {

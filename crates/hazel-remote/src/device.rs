@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use futures_lite::future::or;
 
 use hazel_catalog::{Change, Reservation, View, Volume};
-use hazel_control::{BrokerError, CatalogWatcher, Fingerprint, Identity};
+use hazel_control::{BrokerError, CatalogWatcher, Fingerprint, Identity, SnapshotSize};
 use hazel_core::{DeviceId, Inspect, IoError, SECTOR_SIZE, SealedDevice, VolumeId};
 use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_rt::{WorkerGone, WorkerHandle};
 use hazel_service::{Failure, OrLog, RateLimit, Shutdown, WorkerClock};
-use hazel_store::VolumeSpec;
+use hazel_store::{ExpectedSnapshot, VolumeSpec};
 use parking_lot::Mutex;
 
 use crate::anchor_file::AnchorFile;
@@ -25,6 +27,9 @@ use crate::witness::{WitnessWait, Witnessed};
 use crate::{Direct, DirectSession, DiskPaths, Sessions, Supervisor, anchor_file};
 
 const RETRY: Duration = Duration::from_secs(1);
+
+/// Between two measurements of the snapshots, it rests for at least this time, and this many times as long as one took.
+const MEASURING_PAUSE: (Duration, u32) = (Duration::from_secs(4), 50);
 
 static FAILURES: RateLimit = RateLimit::new();
 
@@ -75,6 +80,7 @@ pub(crate) struct Device {
     pub(crate) went_back: Shutdown,
     pub(crate) watcher: Arc<CatalogWatcher>,
     pub(crate) labeller: Labeller,
+    pub(crate) snapshot_sizes: Mutex<Vec<SnapshotSize>>,
 }
 
 /// A file that tried to grow by more than its file system has would fill that up for a moment. A device needs no check.
@@ -140,7 +146,7 @@ impl Device {
         self.provide([volume]).await
     }
 
-    /// Adds or grows these volumes, where that is needed.
+    /// Adds or grows these volumes, where that is needed. A snapshot or a clone is never added blank.
     ///
     /// The broker sees the label first, in case its catalog is old. A volume is added only once it is in the label, so
     /// that no data is written under a key that only the broker has.
@@ -154,19 +160,31 @@ impl Device {
         };
         let store = self.supervisor.store().ok_or(SessionRefusal::Recovering)?;
         let is_lacking =
-            |spec: &VolumeSpec| store.volume(spec.id).is_none_or(|it| it.spec().sectors < spec.sectors);
+            |it: &&Volume| store.volume(it.id).is_none_or(|own| own.spec().sectors < it.sectors_per_device());
         let (lacking, unlabelled): (Vec<_>, Vec<_>) = volumes
             .into_iter()
-            .map(spec_of)
             .filter(is_lacking)
-            .partition(|spec| labelled.contains(&spec.id) || store.volume(spec.id).is_some());
+            .partition(|volume| labelled.contains(&volume.id) || store.volume(volume.id).is_some());
         let done = if unlabelled.is_empty() { Ok(()) } else { Err(SessionRefusal::Unlabelled) };
         if lacking.is_empty() {
             return done;
         }
-        match self.worker.spawn(async move || store.provide(&lacking).await).await {
-            Ok(Ok(left_out)) if left_out.is_empty() => done,
-            Ok(Ok(_)) => Err(SessionRefusal::UnknownVolume),
+        let mut has_all = lacking.iter().all(|volume| volume.snapshot.is_none());
+        let lacking = lacking.into_iter().filter(|it| it.snapshot.is_none());
+        let lacking: Vec<_> = lacking.map(|volume| (spec_of(volume), volume.origin)).collect();
+        let providing = async move || {
+            let mut specs = Vec::new();
+            for (spec, origin) in lacking {
+                match origin {
+                    Some(origin) if !store.provide_clone(spec, origin).await? => has_all = false,
+                    _ => specs.push(spec),
+                }
+            }
+            store.provide(&specs).await.map(|left_out| has_all && left_out.is_empty())
+        };
+        match self.worker.spawn(providing).await {
+            Ok(Ok(true)) => done,
+            Ok(Ok(false)) => Err(SessionRefusal::UnknownVolume),
             Ok(Err(error)) => {
                 if let Some(suppressed) = FAILURES.admit() {
                     tracing::warn!(device = %self.id, suppressed, %error, "cannot add or grow a volume");
@@ -181,19 +199,70 @@ impl Device {
     pub(crate) async fn follow_catalog<T>(self: &Arc<Self>) -> T {
         let (mut views, mut last_cause) = (self.watcher.subscribe(), None);
         loop {
-            match self.conform_to(&views.current().unwrap_or_default()).await {
-                Ok(()) => {
+            let view = views.current().unwrap_or_default();
+            let conformed = self.conform_to(&view).await;
+            // Freeing space takes long, and must not hold up the next change.
+            let finishing = async {
+                let Err(failure) = self.free_deleted(&view).await.and(conformed) else {
                     last_cause = None;
-                    views.next().await;
+                    return std::future::pending().await;
+                };
+                let cause = failure.to_string();
+                if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
+                    tracing::info!(device = %self.id, ?cause, "the disk cannot follow the catalog yet");
                 }
-                Err(failure) => {
-                    let cause = failure.to_string();
-                    if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
-                        tracing::info!(device = %self.id, ?cause, "the disk cannot follow the catalog yet");
-                    }
-                    hazel_rt::sleep(RETRY).await;
-                }
+                hazel_rt::sleep(RETRY).await;
+            };
+            or(finishing, views.next()).await;
+        }
+    }
+
+    /// The deleted volumes that may go. A snapshot stays until its clones have been made.
+    fn doomed(&self, view: &View) -> Vec<VolumeId> {
+        // A disk that may be an old copy is left as it is.
+        let listed = view.device(self.id).filter(|it| !it.deleted.is_empty() && self.is_witnessed());
+        let Some((listed, store)) = listed.zip(self.supervisor.store()) else { return Vec::new() };
+        let clones = view.volumes.iter().filter(|it| it.origin.is_some() && it.placement.uses(self.id));
+        let needed: BTreeSet<_> =
+            clones.filter(|it| store.volume(it.id).is_none()).map(|it| it.origin).collect();
+        listed.deleted.iter().copied().filter(|id| !needed.contains(&Some(*id))).collect()
+    }
+
+    async fn free_deleted(&self, view: &View) -> Result<(), Failure> {
+        let volumes = self.doomed(view);
+        if !volumes.is_empty() {
+            let (store, doomed) = (self.supervisor.store().ok_or(IoError::Unavailable)?, volumes.clone());
+            self.worker.spawn(async move || store.remove(&doomed).await).await??;
+            self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await?;
+        }
+        Ok(())
+    }
+
+    /// Finds out what deleting each snapshot would free. Unless it is `exact`, recent changes may not count yet.
+    pub(crate) async fn measure_snapshots(&self, is_exact: bool) -> Result<Vec<SnapshotSize>, Failure> {
+        let store = self.supervisor.store().ok_or(IoError::Unavailable)?;
+        let measuring = self.worker.spawn(async move || {
+            if is_exact {
+                store.checkpoint().await?;
             }
+            store.snapshot_sizes().await
+        });
+        let sizes = measuring.await??.into_iter().filter(|(_, blocks)| *blocks > 0);
+        let sizes: Vec<_> =
+            sizes.map(|(id, blocks)| SnapshotSize { id, bytes: blocks * SECTOR_SIZE as u64 }).collect();
+        self.snapshot_sizes.lock().clone_from(&sizes);
+        Ok(sizes)
+    }
+
+    /// Keeps the sizes of its snapshots up to date, for ever.
+    pub(crate) async fn keep_measuring<T>(&self) -> T {
+        let has_snapshots =
+            |view: &View| view.volumes.iter().any(|it| it.snapshot.is_some() && it.placement.uses(self.id));
+        loop {
+            self.watcher.subscribe().until(has_snapshots).await;
+            let (began, (least, factor)) = (Instant::now(), MEASURING_PAUSE);
+            self.measure_snapshots(false).await.or_log("measure the snapshots");
+            hazel_rt::sleep(least.max(factor * began.elapsed())).await;
         }
     }
 
@@ -203,23 +272,31 @@ impl Device {
             .let_record_lag(view.device(self.id).is_some() && own().all(|volume| !volume.settings.strict));
         // The label comes first, since a catalog that is old may not even know this disk. Deletions go on if that fails.
         let labelled = self.relabel().await;
-        let Some(listed) = view.device(self.id) else {
+        if view.device(self.id).is_none() {
             return match labelled {
                 Err(error @ LabelError::Broker(BrokerError::Unreachable(_))) => Err(Failure::new(error)),
                 _ => Ok(()),
             };
-        };
+        }
         // A disk that may be an old copy is left as it is.
         if !self.is_witnessed() {
             return Err(Failure::new("the broker has not confirmed that it is the latest copy"));
         }
-        let (store, volumes) = (self.supervisor.store().ok_or(IoError::Unavailable)?, listed.deleted.clone());
-        if !volumes.is_empty() {
-            let doomed = volumes.clone();
-            self.worker.spawn(async move || store.remove(&doomed).await).await??;
-            self.watcher.broker().apply([Change::ConfirmFreed { device: self.id, volumes }]).await?;
+        let (store, doomed) = (self.supervisor.store().ok_or(IoError::Unavailable)?, self.doomed(view));
+        if !doomed.is_empty() {
+            let store = store.clone();
+            self.worker.spawn(async move || store.mark_deleted(&doomed).await).await??;
         }
-        self.provide(own()).await?;
+        let provided = self.provide(own().filter(|volume| volume.snapshot.is_none())).await;
+        let unfinished = |record: &Volume| {
+            let is_labelled = || labelled.as_ref().is_ok_and(|ids| ids.contains(&record.id));
+            let snapshot = record.snapshot.filter(|it| it.time.is_none() && is_labelled())?;
+            let is_grown = store.volume(snapshot.source)?.spec().sectors >= record.sectors_per_device();
+            is_grown.then_some(ExpectedSnapshot { id: record.id, volume: snapshot.source })
+        };
+        let expected: Vec<_> = own().filter_map(unfinished).collect();
+        self.worker.spawn(async move || store.expect_snapshots(&expected).await).await??;
+        provided?;
         for volume in own() {
             self.reserve(volume).await?;
         }
@@ -230,6 +307,11 @@ impl Device {
     async fn reserve(&self, volume: &Volume) -> Result<(), Failure> {
         let Some(Reservation { size, awaited, refused }) = &volume.reservation else { return Ok(()) };
         let (store, id) = (self.supervisor.store().ok_or(IoError::Unavailable)?, volume.id);
+        if awaited.contains(&self.id) {
+            // The room may be that of volumes which are still being freed.
+            let store = store.clone();
+            self.worker.spawn(async move || store.remove(&[]).await).await??;
+        }
         let sectors = volume.placement.stripes().member_sectors(size / SECTOR_SIZE as u64);
         let more = sectors.saturating_sub(store.sectors_with_room(id)) * SECTOR_SIZE as u64;
         let path = self.disk.lock().1.path.clone();

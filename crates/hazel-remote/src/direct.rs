@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::Fingerprint;
-use hazel_core::{Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice, VolumeId};
+use hazel_core::{Clock, FlushMark, Inspect, IoError, Query, Seal, SealedDevice, SnapshotStep, VolumeId};
 use hazel_link::{Hello, SessionRefusal, Welcome};
 use hazel_store::{Anchor, Disk, Store, Volume};
 
@@ -197,6 +197,10 @@ impl<D: Disk, A: Anchor, C: Clock> SealedDevice for Direct<D, A, C> {
 
 impl<D: Disk, A: Anchor, C: Clock> Inspect for Direct<D, A, C> {
     fn inspect(&self, query: Query) -> impl Future<Output = Result<Buf, IoError>> {
-        self.retry(async move |volume| volume.inspect(query).await)
+        self.retry(async move |volume| match query {
+            // The snapshot would lack writes that were acknowledged.
+            Query::Snapshot(SnapshotStep::Freeze, _) if volume.may_lack_writes() => Err(IoError::WriteFailed),
+            _ => volume.inspect(query).await,
+        })
     }
 }

@@ -256,6 +256,7 @@ impl DiskTask {
             went_back: Shutdown::new(),
             watcher: watcher.clone(),
             labeller: Default::default(),
+            snapshot_sizes: Default::default(),
         })
     }
 
@@ -378,7 +379,7 @@ async fn upkeep<T>(device: &Arc<Device>, subsystem: Option<&DiskSubsystem>) -> T
             }
         }
     };
-    or(record, or(sessions, device.follow_catalog())).await
+    or(or(record, device.keep_measuring()), or(sessions, device.follow_catalog())).await
 }
 
 async fn close(device: &Device) {

@@ -242,7 +242,7 @@ impl DiskPool {
         }
     }
 
-    fn state_of(&self, id: DeviceId) -> Option<State> {
+    pub(crate) fn state_of(&self, id: DeviceId) -> Option<State> {
         let mut tasks = self.tasks().into_iter();
         tasks.find(|task| task.device() == Some(id)).map(|task| task.state())
     }

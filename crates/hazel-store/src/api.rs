@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use hazel_core::{Access, Clock, DeviceId, IoError, VolumeId};
 
 use crate::checkpoint::Occasion;
+use crate::history::{self, take::ExpectedSnapshot};
 use crate::label::LABEL;
 use crate::store::{Budgets, Store};
 use crate::{
@@ -100,7 +101,7 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         Some(Volume::new(Arc::clone(self), self.table.open(id)?))
     }
 
-    /// The volumes that it holds.
+    /// The volumes and snapshots that it holds.
     pub fn volume_ids(&self) -> Vec<VolumeId> {
         self.table
             .all()
@@ -124,12 +125,41 @@ impl<D: Disk, A: Anchor> Store<D, A> {
 
     /// How many of a volume's sectors it holds, or keeps room for.
     pub fn sectors_with_room(&self, id: VolumeId) -> u64 {
-        self.table.open(id).map_or(0, |volume| volume.reserved_sectors().max(volume.allocated()))
+        self.table.open(id).map_or(0, |volume| volume.reserved_sectors().max(volume.unshared()))
     }
 
-    /// Deletes those of these volumes that it has, and frees their space. Their requests fail from now on.
+    /// Adds a volume that starts as a copy of a snapshot, unless it has that. Returns whether it has it now: the snapshot
+    /// may be missing or damaged, or the table full.
+    pub async fn provide_clone(&self, spec: VolumeSpec, snapshot: VolumeId) -> Result<bool, Fault> {
+        Box::pin(history::pages::clone(self, spec, snapshot)).await
+    }
+
+    /// Lets these snapshots be [taken](hazel_core::Query::Snapshot), and no others. Calls must not overlap.
+    pub async fn expect_snapshots(&self, expected: &[ExpectedSnapshot]) -> Result<(), IoError> {
+        Box::pin(history::take::expect(self, expected)).await
+    }
+
+    /// For each snapshot, how many blocks deleting it would have freed at the last checkpoint.
+    pub async fn snapshot_sizes(&self) -> Result<Vec<(VolumeId, u64)>, Fault> {
+        Box::pin(history::sizes::of_all(self)).await
+    }
+
+    /// Runs a checkpoint, if anything has changed since the last.
+    pub async fn checkpoint(&self) -> Result<(), Fault> {
+        let has_changes = self.allocator.lock().has_changes();
+        if has_changes { crate::checkpoint::run_alone(self, Occasion::Routine).await } else { Ok(()) }
+    }
+
+    /// Durably deletes those of these volumes and snapshots that it has. Their requests fail from now on, and the next
+    /// [removal](Self::remove) or start frees their space.
+    pub async fn mark_deleted(&self, ids: &[VolumeId]) -> Result<(), Fault> {
+        Box::pin(crate::table_changes::mark_deleted(self, ids)).await
+    }
+
+    /// The same, and frees all that only deleted ones hold.
     pub async fn remove(&self, ids: &[VolumeId]) -> Result<(), Fault> {
-        Box::pin(crate::table_changes::remove(self, ids)).await
+        self.mark_deleted(ids).await?;
+        Box::pin(history::purge::run(self)).await
     }
 
     /// Reads the label.

@@ -3,46 +3,34 @@
 //! Metadata that cannot be read holds on to all that it might name, even once it has been replaced. Only a census that
 //! meets no such metadata can take those blocks back.
 
-use std::io;
-
-use futures_util::{StreamExt, stream};
+use std::collections::BTreeSet;
 
 use crate::checkpoint::tree::Tree;
-use crate::checkpoint::{Occasion, READS_AT_ONCE};
-use crate::format::geometry::PageKey;
-use crate::format::leaf_page::Leaf;
-use crate::map::blocks_in_place;
+use crate::checkpoint::{Blocks, Comparison, Occasion};
 use crate::space::growth;
+use crate::volume::VolumeState;
 use crate::{Anchor, Disk, Fault, Store, checkpoint};
 
-/// The blocks that a page's leaves name, and whether those are all. No checkpoint may run meanwhile.
-pub(crate) async fn page_blocks<D: Disk, A>(
-    store: &Store<D, A>,
-    key: PageKey,
-) -> io::Result<(Vec<u64>, bool)> {
-    let found = store.map.with(key, |page| (page.leaves().collect::<Vec<_>>(), !page.is_stand_in()));
-    let (leaves, mut is_complete) = found.unwrap_or((Vec::new(), true));
-    let mut blocks: Vec<_> =
-        leaves.iter().flat_map(|(_, leaf)| blocks_in_place(key.layout, Some(*leaf))).collect();
-    let read = async |(entry, leaf): (usize, Leaf)| {
-        let stored = leaf.stored_set()?;
-        Some(match store.map.with(key, |page| page.cached(entry)).flatten() {
-            Some(cached) => (stored.block, Ok(Some(cached))),
-            None => (stored.block, store.media.read_set(stored).await),
-        })
+/// Notes the blocks that a volume has and its parent has not, and returns whether all its metadata could be read.
+async fn see_volume<D: Disk, A>(store: &Store<D, A>, volume: &VolumeState) -> Result<bool, Fault> {
+    const ACTION: &str = "reading metadata";
+    let (Store { media, table, allocator, .. }, mut comparison) = (store, Comparison::default());
+    let see = |blocks: Blocks| {
+        let mut space = allocator.lock();
+        blocks.named().for_each(|block| space.see(block));
+        blocks.unreadable.is_empty()
     };
-    let mut sets = stream::iter(leaves).map(read).buffered(READS_AT_ONCE);
-    while let Some(set) = sets.next().await {
-        let Some((block, sector)) = set else { continue };
-        blocks.push(block);
-        match sector? {
-            Some(sector) => {
-                blocks.extend(sector.entries(key.layout).filter_map(|entry| entry.address.block()))
-            }
-            None => is_complete = false,
-        }
+    let outline = {
+        let tree = store.tree.lock().await;
+        media.health.vital(ACTION, comparison.against_parent(table, &tree, volume).outline(media).await)?
+    };
+    let mut is_complete = see(outline.nodes);
+    for page in outline.pages {
+        let tree = store.tree.lock().await;
+        let blocks = comparison.against_parent(table, &tree, volume).page(media, page).await;
+        is_complete &= see(media.health.vital(ACTION, blocks)?);
     }
-    Ok((blocks, is_complete))
+    Ok(is_complete)
 }
 
 /// Takes back the blocks that nothing names, if there may be any.
@@ -55,25 +43,30 @@ pub(crate) async fn reclaim_then<D: Disk, A: Anchor>(
     store: &Store<D, A>,
     finish: impl FnOnce(&mut Tree),
 ) -> Result<(), Fault> {
-    let (Store { media, allocator, .. }, _alone) = (store, store.counting.lock().await);
-    let (leaks, pages) = {
+    let (allocator, _alone) = (&store.allocator, store.counting.lock().await);
+    let leaks = {
         let tree = store.tree.lock().await;
         if tree.leaks == 0 {
             return Ok(());
         }
         // From now on, whatever a checkpoint stores counts as seen.
         allocator.lock().set_counting(true);
-        (tree.leaks, store.map.pages())
+        tree.leaks
     };
-    let mut is_complete = true;
-    for key in pages {
-        let _no_checkpoint = store.tree.lock().await;
-        let (blocks, has_all) = media.health.vital("reading a set sector", page_blocks(store, key).await)?;
-        let mut space = allocator.lock();
-        blocks.into_iter().for_each(|block| space.see(block));
-        is_complete &= has_all;
-    }
-    let mut tree = store.tree.lock().await;
+    let (mut is_complete, mut seen) = (true, BTreeSet::new());
+    // A snapshot that is taken meanwhile may keep what its volume has dropped before that was seen.
+    let mut tree = loop {
+        let tree = store.tree.lock().await;
+        let unseen: Vec<_> =
+            store.table.all().into_iter().filter(|volume| seen.insert(volume.number)).collect();
+        if unseen.is_empty() {
+            break tree;
+        }
+        drop(tree);
+        for volume in unseen {
+            is_complete &= see_volume(store, &volume).await?;
+        }
+    };
     tree.listed_blocks().for_each(|block| allocator.lock().see(block));
     if is_complete && free_unseen(store).await {
         tree.leaks -= leaks;

@@ -1,5 +1,7 @@
 //! What a record does to the state in memory. A running store and a recovery go through the same steps.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use crate::checkpoint::height_for;
 use crate::format::geometry::{PageKey, Piece};
 use crate::format::journal::Record;
@@ -124,7 +126,7 @@ pub(crate) async fn make<D: Disk, A>(
 }
 
 /// Changes one set of a page in a way that needs no record, since a crash may undo it. It does nothing if the disk has
-/// no room for that.
+/// no room for that, or the volume takes no more changes.
 pub(crate) fn try_unlogged<D, A>(
     store: &Store<D, A>,
     volume: &VolumeState,
@@ -133,7 +135,9 @@ pub(crate) fn try_unlogged<D, A>(
 ) {
     if let Some(promise) = store.allocator.try_promise(1 + page_blocks(key.layout, volume), Demand::Neutral) {
         let (_unfrozen, mut debt) = (store.freezing.read(), Debt::default());
-        debt.incur(store, volume, key, change);
+        if volume.frozen().is_none() && !volume.is_deleted.load(SeqCst) {
+            debt.incur(store, volume, key, change);
+        }
         debt.book(store, Some(promise));
     }
 }

@@ -8,6 +8,7 @@ use hazel_core::Clock;
 
 use crate::checkpoint::Occasion;
 use crate::gatherer::{IDLE_TIME, keep_gathering};
+use crate::history::{pages, purge, take};
 use crate::space::growth::keep_resizing;
 use crate::{Anchor, Disk, Fault, Store, checkpoint};
 
@@ -23,7 +24,9 @@ const WORTH_A_CHECKPOINT: u64 = 256;
 pub(crate) async fn run<D: Disk, A: Anchor>(store: &Store<D, A>, clock: &impl Clock) -> Fault {
     let timed =
         zip(zip(keep_anchoring(store, clock), keep_resting(store, clock)), keep_gathering(store, clock));
-    let others = zip(timed, zip(keep_resizing(store), crate::table_changes::purge(store)));
+    let history =
+        zip(zip(take::keep_taking(store, clock), pages::keep_unloading(store, clock)), purge::run(store));
+    let others = zip(timed, zip(keep_resizing(store), history));
     let (Err(fault), _) = zip(keep_checkpointing(store), others).await;
     fault
 }

@@ -160,8 +160,22 @@ impl<D: Disk> Media<D> {
     /// Reads a block of the tree. It is `None` if both mirrors are bad, and fails only if the whole disk does.
     pub(crate) async fn follow(&self, pointer: Pointer) -> io::Result<Option<Mirrored<Box<Block>>>> {
         let Some(mirrors) = pointer.mirrors() else { return Ok(None) };
-        let check = |block: &Block| (self.keys.tree.mac(block) == pointer.hash).then(|| Box::new(*block));
+        let check = |block: &Block| self.check(pointer, block);
         or_give_up(&self.disk, async || read_mirrored(&self.disk, mirrors, check).await).await
+    }
+
+    /// The same, but it reads the second mirror only if the first is bad.
+    pub(crate) async fn fetch(&self, pointer: Pointer) -> io::Result<Option<Box<Block>>> {
+        let Some([first, _]) = pointer.mirrors() else { return Ok(None) };
+        match read_checked(&self.disk, first, |block| self.check(pointer, block)).await {
+            Ok(Some(block)) => Ok(Some(block)),
+            _ => Ok(self.follow(pointer).await?.map(|found| found.value)),
+        }
+    }
+
+    /// A copy of a block, if it is the one that a pointer vouches for.
+    pub(crate) fn check(&self, pointer: Pointer, block: &Block) -> Option<Box<Block>> {
+        (self.keys.tree.mac(block) == pointer.hash).then(|| Box::new(*block))
     }
 
     /// The same for a set sector, which has no mirror.

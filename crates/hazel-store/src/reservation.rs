@@ -4,7 +4,7 @@ use hazel_core::{IoError, MAX_SECTORS, VolumeId};
 
 use crate::checkpoint::Occasion;
 use crate::format::geometry::blocks_for;
-use crate::space::{Demand, Remedy, Space, growth};
+use crate::space::{Demand, Promise, Remedy, Space, growth};
 use crate::volume::VolumeState;
 use crate::write::admission;
 use crate::{Anchor, Disk, Store, checkpoint};
@@ -19,33 +19,38 @@ pub(crate) async fn reserve<D: Disk, A: Anchor>(
     if sectors == volume.reserved_sectors() {
         return Ok(());
     }
-    let held = blocks_for(store.media.layout(), volume.reserved_sectors()).max(volume.allocated());
+    let held = blocks_for(store.media.layout(), volume.reserved_sectors()).max(volume.unshared());
     let more = blocks_for(store.media.layout(), sectors).saturating_sub(held);
-    let room = match more {
-        0 => None,
-        _ if !store
-            .allocator
-            .lock()
-            .could_hold(more, store.media.disk.capacity().map_err(|_| IoError::Unavailable)?) =>
-        {
-            return Err(IoError::NoSpace);
-        }
-        _ => {
-            // Admission would try a checkpoint before each step of growth.
-            let fits = |space: &Space| space.remedy(more, Demand::MayGrow) == Remedy::Retry;
-            while !fits(&store.allocator.lock()) && growth::grow(store, true, fits).await? {}
-            Some(admission::promise(store, more, Demand::MayGrow).await)
-        }
-    };
+    check_capacity(store, more)?;
+    let room = make_room(store, more).await;
     let mut tree = store.tree.lock().await;
-    let outcome =
-        room.transpose().and_then(|_room| volume.check_open().map(|()| set(store, &volume, sectors)));
+    let outcome = room.and_then(|_room| volume.check_open().map(|()| set(store, &volume, sectors)));
     checkpoint::run(store, &mut tree, Occasion::Routine).await?;
     // A file gives back what it has grown by in vain, or no longer has to keep.
     if outcome.is_err() || more == 0 {
         checkpoint::run(store, &mut tree, Occasion::Idle).await?;
     }
     outcome
+}
+
+fn check_capacity<D: Disk, A>(store: &Store<D, A>, blocks: u64) -> Result<(), IoError> {
+    let capacity = store.media.disk.capacity().map_err(|_| IoError::Unavailable)?;
+    (blocks == 0 || store.allocator.lock().could_hold(blocks, capacity)).then_some(()).ok_or(IoError::NoSpace)
+}
+
+/// Room for this many more blocks, if any are needed. A file grows by them.
+pub(crate) async fn make_room<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    blocks: u64,
+) -> Result<Option<Promise<'_>>, IoError> {
+    if blocks == 0 {
+        return Ok(None);
+    }
+    check_capacity(store, blocks)?;
+    // Admission would try a checkpoint before each step of growth.
+    let fits = |space: &Space| space.remedy(blocks, Demand::MayGrow) == Remedy::Retry;
+    while !fits(&store.allocator.lock()) && growth::grow(store, true, fits).await? {}
+    admission::promise(store, blocks, Demand::MayGrow).await.map(Some)
 }
 
 /// The caller holds the tree, so that with this lock too, nothing counts the volume's sectors meanwhile.

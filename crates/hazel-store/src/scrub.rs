@@ -3,7 +3,7 @@
 use hazel_core::{IoError, Layout, SECTOR_SIZE, Seal, SealSource};
 
 use crate::checkpoint::tree::Tree;
-use crate::checkpoint::{Index, Occasion};
+use crate::checkpoint::{Comparison, Index, Occasion};
 use crate::format::geometry::{HEADER_BLOCKS, PageKey, Piece, SetKey};
 use crate::format::journal::Record;
 use crate::format::set_sector::SetSector;
@@ -102,6 +102,37 @@ pub(crate) async fn shared_metadata<D: Disk, A: Anchor>(store: &Store<D, A>) -> 
     drop(tree);
     census::reclaim(store).await?;
     Ok([is_header_bad, is_tree_bad, is_journal_bad].into_iter().map(u64::from).sum())
+}
+
+/// Checks the nodes and leaf pages of a snapshot that its child does not have, and counts those that are damaged. No
+/// checkpoint can replace them, so a bad mirror is written again in its place.
+pub(crate) async fn snapshot_metadata<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    snapshot: &VolumeState,
+) -> Result<u64, IoError> {
+    let (Store { media, table, .. }, mut comparison, mut damaged) = (store, Comparison::default(), 0);
+    let outline = {
+        let tree = store.tree.lock().await;
+        let child = table.children_of(snapshot.number).first().map(|child| child.number);
+        comparison.update(table, &tree, snapshot, [child, None]).outline(media).await
+    };
+    for pointer in media.health.vital("reading a snapshot", outline)?.pointers {
+        let _no_checkpoint = store.tree.lock().await;
+        let found = media.scrubbed(media.follow(pointer).await).await;
+        media.health.check()?;
+        damaged += u64::from(found.as_ref().is_none_or(|found| found.degraded));
+        let Some(found) = found.filter(|found| found.degraded) else { continue };
+        for at in pointer.blocks() {
+            if !matches!(
+                read_checked(&media.disk, at, |block| media.check(pointer, block)).await,
+                Ok(Some(_))
+            ) {
+                write_fixed(&media.disk, &[at], &found.value).await.map_err(|_| IoError::WriteFailed)?;
+                store.flusher.round(media).await.flush().await?;
+            }
+        }
+    }
+    Ok(damaged)
 }
 
 /// Seals that the sectors of a piece may once have had. Nothing here is checked.

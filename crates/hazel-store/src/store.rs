@@ -12,6 +12,7 @@ use crate::gatherer::lists::Gatherer;
 use crate::journal::Journal;
 use crate::map::Map;
 use crate::media::Media;
+use crate::snapshot_queue::SnapshotQueue;
 use crate::space::Allocator;
 use crate::table::Table;
 use crate::write::{Groups, Runs};
@@ -46,7 +47,9 @@ pub struct Store<D, A> {
     pub(crate) tree: Mutex<Tree>,
     /// Shared while a change is logged, and exclusive while a checkpoint freezes those so far.
     pub(crate) freezing: RwLock<()>,
-    /// Held during a census.
+    pub(crate) snapshots: SnapshotQueue,
+    pub(crate) snapshot_loaded: Notify,
+    /// Held during a census, and while a snapshot is measured or purged. It is taken before the tree.
     pub(crate) counting: Mutex<()>,
     pub(crate) checkpoint_due: Notify,
     /// Wakes when a volume becomes active.
@@ -84,6 +87,8 @@ impl<D: Disk, A: Anchor> Store<D, A> {
             gatherer: Gatherer::new(budgets.gather),
             tree: Mutex::default(),
             freezing: RwLock::default(),
+            snapshots: SnapshotQueue::default(),
+            snapshot_loaded: Notify::new(),
             counting: Mutex::default(),
             checkpoint_due: Notify::new(),
             woken: Notify::new(),

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI64, AtomicU32};
 
-use hazel_core::{Layout, MAX_SECTORS, VolumeId};
+use hazel_core::{Layout, MAX_SECTORS, ShortId, VolumeId};
 use parking_lot::RwLock;
 
 use crate::VolumeSpec;
+use crate::format::tree::Top;
 use crate::format::tree::{MAX_VOLUMES, VolumeEntry};
 use crate::label::LABEL;
 use crate::space::{Allocator, UnusedReservations};
@@ -20,6 +21,8 @@ pub(crate) struct Table {
     /// The sectors that the leaves of all volumes count.
     folded: AtomicI64,
     pub(crate) unused_reservations: UnusedReservations,
+    /// Held while volumes are added or marked as deleted. It is taken before the tree.
+    pub(crate) changing: tokio::sync::Mutex<()>,
     /// Held while deleted volumes are emptied.
     pub(crate) purging: tokio::sync::Mutex<()>,
 }
@@ -38,6 +41,7 @@ impl Table {
             next_number: next_number.into(),
             folded: 0.into(),
             unused_reservations,
+            changing: Default::default(),
             purging: Default::default(),
         }
     }
@@ -61,6 +65,27 @@ impl Table {
 
     pub(crate) fn open(&self, id: VolumeId) -> Option<Arc<VolumeState>> {
         self.volumes.read().iter().find(|volume| volume.id == id && volume.check_open().is_ok()).cloned()
+    }
+
+    pub(crate) fn children_of(&self, number: u32) -> Vec<Arc<VolumeState>> {
+        self.volumes.read().iter().filter(|volume| volume.parent() == Some(number)).cloned().collect()
+    }
+
+    /// The open volume with this ID that is in the same family tree as `volume`.
+    pub(crate) fn relative(&self, volume: &VolumeState, id: ShortId) -> Option<Arc<VolumeState>> {
+        let oldest = |volume: &VolumeState| {
+            std::iter::successors(Some(volume.number), |&it| self.numbered(it)?.parent())
+                .take(MAX_VOLUMES)
+                .last()
+        };
+        let is_named = |other: &&Arc<VolumeState>| other.id.short() == id && other.check_open().is_ok();
+        let named: Vec<_> = self.volumes.read().iter().filter(is_named).cloned().collect();
+        named.into_iter().find(|other| other.number != volume.number && oldest(other) == oldest(volume))
+    }
+
+    /// The index of a volume that is frozen.
+    pub(crate) fn frozen_index(&self, number: u32) -> Option<Top> {
+        Some(self.numbered(number)?.frozen()?.index)
     }
 
     /// Notes that a volume has more sectors `allocated`, and that its leaves count more as `folded`.
@@ -89,7 +114,7 @@ impl Table {
         if let Some(volume) =
             volumes.iter().find(|volume| volume.id == spec.id && !volume.is_deleted.load(SeqCst))
         {
-            let is_alike = volume.protection == spec.protection;
+            let is_alike = volume.protection == spec.protection && volume.frozen().is_none();
             return is_alike.then(|| volume.list_at_least(spec.sectors)).map(|()| volume.clone());
         }
         let tenants = || volumes.iter().filter(|volume| volume.id != LABEL.id).count();

@@ -2,12 +2,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use hazel_core::{Access, IoError, MAX_SECTORS, VolumeId};
+use hazel_core::VolumeId;
 
 use crate::checkpoint::Occasion;
 use crate::format::tree::TABLE_ROWS;
 use crate::space::Demand;
-use crate::volume::deallocate::deallocate;
+
 use crate::write::admission;
 use crate::{Anchor, Disk, Fault, Store, VolumeSpec, checkpoint, reservation};
 
@@ -16,6 +16,7 @@ pub(crate) async fn provide<D: Disk, A: Anchor>(
     store: &Store<D, A>,
     wanted: &[VolumeSpec],
 ) -> Result<Vec<VolumeId>, Fault> {
+    let _alone = store.table.changing.lock().await;
     // A young file has yet to grow enough for a long table.
     drop(admission::try_promise(store, 4 * (wanted.len() / TABLE_ROWS) as u64, Demand::MayGrow).await);
     let mut tree = store.tree.lock().await;
@@ -34,9 +35,14 @@ pub(crate) async fn provide<D: Disk, A: Anchor>(
     Ok(left_out)
 }
 
-/// As [`Store::remove`]. A volume is anchored as deleted first, so that no crash leaves it half empty and open.
-pub(crate) async fn remove<D: Disk, A: Anchor>(store: &Store<D, A>, ids: &[VolumeId]) -> Result<(), Fault> {
+/// As [`Store::mark_deleted`]. That is anchored before anything is freed, so no crash leaves a volume half empty and open.
+pub(crate) async fn mark_deleted<D: Disk, A: Anchor>(
+    store: &Store<D, A>,
+    ids: &[VolumeId],
+) -> Result<(), Fault> {
+    let _alone = store.table.changing.lock().await;
     let mut tree = store.tree.lock().await;
+    store.snapshots.retain(|id| !ids.contains(&id));
     let (mut has_any, mut had_reservation) = (false, false);
     for volume in store.table.all().iter().filter(|volume| ids.contains(&volume.id)) {
         volume.close();
@@ -50,39 +56,5 @@ pub(crate) async fn remove<D: Disk, A: Anchor>(store: &Store<D, A>, ids: &[Volum
     if had_reservation {
         checkpoint::run(store, &mut tree, Occasion::Idle).await?;
     }
-    drop(tree);
-    purge(store).await
-}
-
-/// Deallocates all that the deleted volumes hold, a page at a time and beside other requests, and then drops them.
-pub(crate) async fn purge<D: Disk, A: Anchor>(store: &Store<D, A>) -> Result<(), Fault> {
-    let (Store { media, map, table, .. }, _alone) = (store, store.table.purging.lock().await);
-    let deleted: Vec<_> = {
-        // A flag that was set under this lock is anchored by now.
-        let _no_checkpoint = store.tree.lock().await;
-        table.all().into_iter().filter(|volume| volume.is_deleted.load(SeqCst)).collect()
-    };
-    for volume in &deleted {
-        map.drain(Some(volume.number), Access::Exclusive).await;
-        store.runs.close(store, |set| set.page.volume == volume.number);
-        for page in map.pages_in(media.layout(), volume.number, &(0..MAX_SECTORS)) {
-            let _lock = map.lock(page, page.sectors(), Access::Exclusive).await;
-            if let Err(error @ (IoError::NoSpace | IoError::WriteFailed)) =
-                deallocate(store, volume, page, page.sectors()).await
-            {
-                tracing::warn!(%error, "a deleted volume keeps its space until the next start");
-                return Ok(());
-            }
-            media.health.check()?;
-        }
-    }
-    if !deleted.is_empty() {
-        let mut tree = store.tree.lock().await;
-        checkpoint::run(store, &mut tree, Occasion::Routine).await?;
-        table.volumes.write().retain(|volume| deleted.iter().all(|gone| gone.number != volume.number));
-        let count = table.volumes.read().len();
-        store.allocator.lock().set_volumes(count);
-        checkpoint::run(store, &mut tree, Occasion::Routine).await?;
-    }
-    media.health.check()
+    store.media.health.check()
 }

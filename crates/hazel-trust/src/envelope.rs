@@ -60,14 +60,22 @@ impl<'a> Envelope<'a> {
 
     /// The stored form of `contents`.
     pub fn seal(&self, contents: &[u8]) -> Vec<u8> {
-        self.seal_with(random_bytes(), contents)
+        self.seal_into(Vec::with_capacity(contents.len() + Self::OVERHEAD), |buffer| buffer.extend(contents))
     }
 
-    fn seal_with(&self, salt: [u8; 32], contents: &[u8]) -> Vec<u8> {
-        let header = [&self.magic[..], &VERSION.to_le_bytes(), &salt].concat();
-        let mut body = contents.to_vec();
-        let tag = self.cipher(&salt).seal_in_place_separate_tag(nonce(), Aad::from(&header), &mut body);
-        let mut sealed = [&header, &body, tag.expect("it is far below GCM's limit").as_ref()].concat();
+    /// The same for what `append` adds to `buffer`, which is encrypted where it lies. With room for the
+    /// [overhead](Self::OVERHEAD) too, nothing is copied.
+    pub fn seal_into(&self, buffer: Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        self.seal_with(random_bytes(), buffer, append)
+    }
+
+    fn seal_with(&self, salt: [u8; 32], mut sealed: Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        sealed.clear();
+        sealed.extend([&self.magic[..], &VERSION.to_le_bytes(), &salt].concat());
+        append(&mut sealed);
+        let (header, body) = sealed.split_at_mut(HEADER_LEN);
+        let tag = self.cipher(&salt).seal_in_place_separate_tag(nonce(), Aad::from(header), body);
+        sealed.extend(tag.expect("it is far below GCM's limit").as_ref());
         sealed.extend(blake3::hash(&sealed).as_bytes());
         sealed
     }
@@ -78,21 +86,29 @@ impl<'a> Envelope<'a> {
         sealed: &[u8],
         decode: impl FnOnce(&[u8]) -> Option<T>,
     ) -> Result<T, EnvelopeError> {
+        self.open_in_place(&mut Zeroizing::new(sealed.to_vec()), decode)
+    }
+
+    /// The same with no copy. The contents stay in `sealed`.
+    pub fn open_in_place<T>(
+        &self,
+        sealed: &mut [u8],
+        decode: impl FnOnce(&[u8]) -> Option<T>,
+    ) -> Result<T, EnvelopeError> {
         let fields = sealed.strip_prefix(self.magic).ok_or(EnvelopeError::OtherKind)?;
         let (version, rest) = fields.split_first_chunk().ok_or(EnvelopeError::Damaged)?;
         let (version, salt) =
-            (u32::from_le_bytes(*version), rest.first_chunk().ok_or(EnvelopeError::Damaged)?);
+            (u32::from_le_bytes(*version), *rest.first_chunk().ok_or(EnvelopeError::Damaged)?);
         // Every version ends in this checksum, so a damaged file is never taken for a newer one.
         let (header, body) = sealed
-            .split_last_chunk::<{ blake3::OUT_LEN }>()
+            .split_last_chunk_mut::<{ blake3::OUT_LEN }>()
             .filter(|(covered, checksum)| blake3::hash(covered) == **checksum)
-            .and_then(|(covered, _)| covered.split_at_checked(HEADER_LEN))
+            .and_then(|(covered, _)| covered.split_at_mut_checked(HEADER_LEN))
             .ok_or(EnvelopeError::Damaged)?;
         if version > VERSION {
             return Err(EnvelopeError::NewerVersion(version));
         }
-        let mut body = Zeroizing::new(body.to_vec());
-        let contents = self.cipher(salt).open_in_place(nonce(), Aad::from(header), &mut body);
+        let contents = self.cipher(&salt).open_in_place(nonce(), Aad::from(header), body);
         decode(contents.map_err(|_| EnvelopeError::WrongSecret(self.secret_name))?)
             .ok_or(EnvelopeError::Damaged)
     }
@@ -129,7 +145,7 @@ mod tests {
         let key = Key::from_bytes(&[1; 32]);
         let body = base16ct::lower::decode_vec("92d6950bb6ac086db8ae8bf3a8087f4d27ede5c47d42").unwrap();
         let stored = with_checksum(&[&b"HAZELKBS"[..], &[1, 0, 0, 0], &[2; 32], &body].concat());
-        assert_eq!(catalog(&key).seal_with([2; 32], b"secret"), stored);
+        assert_eq!(catalog(&key).seal_with([2; 32], Vec::new(), |it| it.extend(b"secret")), stored);
         assert_eq!(open(&catalog(&key), &stored).unwrap(), b"secret");
     }
 

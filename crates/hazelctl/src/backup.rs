@@ -19,9 +19,7 @@ pub(crate) struct Options {
 
 impl Options {
     fn passphrase(&self) -> Result<Zeroizing<String>, Failure> {
-        let Some(path) = &self.passphrase_file else { return ask("Passphrase: ") };
-        files::read_secret_line(path)
-            .map_err(|error| Failure::usage(error).context(format!("cannot use {path:?}")))
+        passphrase(self.passphrase_file.as_deref())
     }
 
     fn new_passphrase(&self) -> Result<Zeroizing<String>, Failure> {
@@ -32,6 +30,13 @@ impl Options {
         }
         Ok(passphrase)
     }
+}
+
+/// From a file, or else from the terminal.
+pub(crate) fn passphrase(file: Option<&Path>) -> Result<Zeroizing<String>, Failure> {
+    let Some(path) = file else { return ask("Passphrase: ") };
+    files::read_secret_line(path)
+        .map_err(|error| Failure::usage(error).context(format!("cannot use {path:?}")))
 }
 
 fn ask(prompt: &str) -> Result<Zeroizing<String>, Failure> {

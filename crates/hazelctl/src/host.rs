@@ -93,13 +93,26 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     };
     let volume = match &host.volume {
         Some(name) => session.volume(name)?,
-        None => {
-            session.view.volumes.first().cloned().ok_or_else(|| Failure::usage("there is no volume yet"))?
-        }
+        None => session
+            .view
+            .volumes
+            .iter()
+            .find(|it| it.snapshot.is_none())
+            .cloned()
+            .ok_or_else(|| Failure::usage("there is no volume yet"))?,
     };
     let nqn = host.nqn.nqn();
     let volumes = match (&command, &host.volume) {
-        (Command::Deny(_), None) => session.view.volumes.iter().cloned().collect(),
+        (Command::Deny(_), None) => {
+            // A snapshot gets its volume's denials when it is attached.
+            session
+                .view
+                .volumes
+                .iter()
+                .filter(|it| it.snapshot.is_none() || !it.is_private() || !it.hosts.is_empty())
+                .cloned()
+                .collect()
+        }
         _ => vec![volume.clone()],
     };
     let subject_of = |volume: &Volume| format!("host {nqn:?} of volume {:?}", volume.name);

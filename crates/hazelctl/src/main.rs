@@ -1,5 +1,6 @@
 //! The command that sets up and runs Hazel.
 
+mod archive;
 mod attach;
 mod audit;
 mod backup;
@@ -14,8 +15,10 @@ mod output;
 mod policy;
 mod report;
 mod salvage;
+mod schedule;
 mod scrub;
 mod selftest;
+mod snapshot;
 mod status;
 mod tenant;
 mod top;
@@ -64,6 +67,15 @@ enum Task {
     /// Make, change, copy and delete volumes
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Keep a volume's state, also while it is in use, and go back to it
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Copy snapshots, encrypted, to a directory or to S3, and bring them back
+    #[command(subcommand)]
+    Archive(archive::Command),
+    /// Take, expire and push snapshots at an interval
+    #[command(subcommand)]
+    Schedule(schedule::Command),
     /// Attest a gateway, have it serve a volume, and print the command that connects to it
     Attach(attach::Attach),
     /// Cut off a volume's hosts, flush it, and have the gateway erase its keys
@@ -87,7 +99,7 @@ enum Task {
     Bundle(Bundle),
     /// Verify every written sector and all metadata while serving; exit with 3 if any is damaged
     Scrub {
-        /// [default: all that are attached]
+        /// A volume with its snapshots, or one snapshot [default: all volumes that are attached]
         volume: Option<Name>,
         /// The most to read in a second
         #[arg(long, default_value = "200M", value_name = "SIZE", value_parser = scrub::parse_rate)]
@@ -141,6 +153,9 @@ impl Task {
             Self::Status => status::run(target).await,
             Self::Top(top) => top.run(target).await,
             Self::Volume(command) => volume::run(target, command).await,
+            Self::Snapshot(command) => snapshot::run(target, command).await,
+            Self::Archive(command) => archive::run(target, command).await,
+            Self::Schedule(command) => schedule::run(target, command).await,
             Self::Attach(attach) => attach.run(target).await,
             Self::Detach(detach) => detach.run(target).await,
             Self::Host(command) => host::run(target, command).await,
@@ -194,6 +209,9 @@ fn main() -> ExitCode {
     let outcome = match command {
         // It runs until it is stopped, so it has no result, and its lines cannot wait for one.
         Command::Up(options) => run_service(async |shutdown| options.run(&target, &shutdown).await),
+        Command::Task(Task::Schedule(schedule::Command::Run(runner))) if !runner.once => {
+            run_service(async |shutdown| runner.serve(&target, &shutdown).await)
+        }
         Command::Task(task) => {
             if json {
                 output::use_json();

@@ -84,6 +84,25 @@ pub(crate) fn confirm(purpose: impl Display) -> std::io::Result<bool> {
     Ok(answer.trim().eq_ignore_ascii_case("yes"))
 }
 
+/// Fails with `otherwise` unless `--yes` was given, or a person confirms.
+pub(crate) fn require_consent(yes: bool, purpose: impl Display, otherwise: &str) -> Result<(), Failure> {
+    match yes || confirm(purpose)? {
+        true => Ok(()),
+        false => Err(Failure::new(format!("{otherwise}; to confirm without being asked, give --yes"))),
+    }
+}
+
+/// Names within a sentence: the first few, and how many more there are.
+pub(crate) fn quoted<T: std::fmt::Debug>(names: impl IntoIterator<Item = T>) -> String {
+    const SHOWN: usize = 8;
+    let mut names = names.into_iter();
+    let shown = Vec::from_iter(names.by_ref().take(SHOWN).map(|name| format!("{name:?}"))).join(", ");
+    match names.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
 pub(crate) fn names(names: &[impl AsRef<str>]) -> String {
     or_dash((!names.is_empty()).then(|| names.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(",")))
 }

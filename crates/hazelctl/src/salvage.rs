@@ -60,6 +60,18 @@ fn print(report: &Report) {
         print_spans("are authentic, but may be older than the rest", rescued);
         print_spans("cannot be authenticated, and are lost until rewritten", lost);
     }
+    match report.snapshots.iter().filter(|snapshot| snapshot.found).count() {
+        0 => {}
+        count => say(format_args!(
+            "{count} snapshot(s) are on the disk; `hazelctl scrub` checks them once it is served"
+        )),
+    }
+    for snapshot in report.snapshots.iter().filter(|snapshot| !snapshot.found) {
+        say(format_args!(
+            "snapshot {:?} is not on the disk, and so is lost; delete it afterwards",
+            snapshot.name
+        ));
+    }
     if report.needed {
         say("Salvaging replaces the anchor for good, so a newer copy of the disk would then be refused.");
     }

@@ -40,9 +40,20 @@ fn print(status: &Status) {
     let shown = status
         .volumes
         .iter()
-        .filter(|it| is_few || it.problem.is_some() || it.refused_reads > 0 || it.damage.is_some())
+        .filter(|it| {
+            is_few
+                || it.problem.is_some()
+                || it.refused_reads > 0
+                || it.damage.is_some()
+                || it.has_failing_schedule()
+        })
         .take(SHOWN_VOLUMES);
-    shown.clone().for_each(|volume| say(describe_volume(volume)));
+    shown.for_each(|volume| say(describe_volume("volume", volume)));
+    status
+        .snapshots
+        .iter()
+        .take(SHOWN_VOLUMES)
+        .for_each(|snapshot| say(describe_volume("snapshot", snapshot)));
     if !is_few {
         let count = |state| status.volumes.iter().filter(|volume| volume.state == state).count();
         let [online, down, hosts] =
@@ -85,9 +96,9 @@ fn describe_disk(disk: &Disk) -> String {
     )
 }
 
-fn describe_volume(volume: &Volume) -> String {
+fn describe_volume(kind: &str, volume: &Volume) -> String {
     let mut lines =
-        vec![format!("volume {:?}: {}", volume.name, health(volume.state, volume.problem.as_ref()))];
+        vec![format!("{kind} {:?}: {}", volume.name, health(volume.state, volume.problem.as_ref()))];
     if volume.size > 0 {
         let allocated =
             volume.allocated.map(|count| format!(", {} allocated", bytes(count))).unwrap_or_default();
@@ -124,6 +135,8 @@ fn describe_volume(volume: &Volume) -> String {
         ));
     }
     lines.extend(volume.last_scrub.iter().map(|time| format!("last scrubbed at {time}")));
+    lines.extend((volume.snapshots > 0).then(|| format!("{} snapshot(s)", volume.snapshots)));
+    lines.extend(volume.schedule.as_ref().map(crate::schedule::describe));
     if volume.reserved == Some(false) {
         lines.push("warning: not all of its disks keep the room that it has asked to reserve".into());
     }
@@ -141,7 +154,7 @@ fn describe_volume(volume: &Volume) -> String {
 
 pub(crate) fn details(volume: &Volume) -> String {
     let lines = [
-        describe_volume(volume),
+        describe_volume("volume", volume),
         volume.nqn.clone(),
         format!(
             "{}-byte sectors, {} key generation(s), limits: {}",

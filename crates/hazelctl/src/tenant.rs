@@ -26,7 +26,7 @@ pub(crate) enum Command {
     #[command(group = clap::ArgGroup::new("change").args(["quota", "iops", "bandwidth"]).required(true).multiple(true))]
     Set {
         name: Name,
-        /// The most that its volumes' sizes may add up to; 0 is no quota
+        /// The most that its volumes' sizes, and what its snapshots hold alone, may add up to; 0 is no quota
         #[arg(long, value_name = "SIZE")]
         quota: Option<Size>,
         #[command(flatten)]
@@ -123,7 +123,7 @@ fn list(session: &Session) -> Result<(), Failure> {
         session.view.tenants.iter().map(|tenant @ Tenant { name, revoked, limits, quota, .. }| Entry {
             name,
             revoked: *revoked,
-            volumes: volumes.iter().filter(|volume| volume.tenant == *name).count(),
+            volumes: volumes.iter().filter(|it| it.tenant == *name && it.snapshot.is_none()).count(),
             provisioned: tenant.provisioned(volumes),
             quota: *quota,
             limits: *limits,

@@ -25,11 +25,14 @@ impl World {
                 let _ = tenant.flush().await;
                 must("a read", tenant.read_all().await)?;
             }
+            self.check_snapshots().await?;
             if self.plan.is_overcommitted() && !self.plan.faults.hostile_disk {
-                self.check_room(tenants).await
+                self.check_room(tenants).await?;
             } else {
-                self.check_healing(tenants).await
+                self.check_healing(tenants).await?;
+                self.check_snapshots().await?;
             }
+            self.check_deletion().await
         };
         self.clock().timeout(HANG, checks).await.map_err(|_| "a hang: a request was never answered")?
     }
@@ -89,6 +92,10 @@ impl World {
 
     /// On a disk too small for everything, each set must fit once the others are trimmed.
     async fn check_room(&self, tenants: Vec<Tenant>) -> Result<(), String> {
+        // The data of a snapshot that has clones stays while they do.
+        if self.plan.has_snapshots {
+            return Ok(());
+        }
         for tenant in &tenants {
             // While a resend is owed, flushes fail, and with them the trims of a strict volume.
             let _ = tenant.trim(0..tenant.plan().spec.sectors).await;

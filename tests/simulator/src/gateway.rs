@@ -9,10 +9,14 @@ use std::time::Duration;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_control::Fingerprint;
 use hazel_core::{
-    Asker, Clock, FlushMark, Inspect, IoError, Key, Protection, Query, Seal, SealedDevice, VolumeKeys,
+    Asker, BlockDevice, Clock, FailFast, FlushMark, Inspect, IoError, Key, Protection, Query, Seal,
+    SealedDevice, VolumeKeys,
 };
 use hazel_link::{Hello, Hosts, SessionRefusal, VolumeFacts, WriterName};
-use hazel_local::{LeasePool, Problem, ResendBudget, Resending, Sealing, Secrets, Uplink, VolumeFailure};
+use hazel_local::{
+    LeasePool, Problem, ResendBudget, Resending, Sealing, Secrets, SharedState, Uplink, VolumeFailure,
+    VolumeHandle,
+};
 use hazel_remote::{Direct, DirectSession};
 
 use crate::anchor::SimAnchor;
@@ -36,7 +40,7 @@ const RETRY: Duration = Duration::from_millis(250);
 /// Hosts elsewhere, which live through whatever happens here.
 pub(crate) const HOSTS: Hosts = Hosts { boot: 1, are_local: false, accept_loss: false };
 
-pub(crate) type Stack = Sealing<PathToStore, RecordingCipher, VirtualClock>;
+type Sealed<D> = Sealing<D, RecordingCipher, VirtualClock>;
 
 pub(crate) struct Gateway {
     leases: Arc<LeasePool>,
@@ -75,8 +79,17 @@ impl World {
         for volume in 0..self.plan.volumes.len() {
             let gateway = gateway.clone();
             self.spawn(Owner::Gateway, async move |world| {
+                world.history.until_provided(volume).await;
                 if let Some(paths) = world.connect(&gateway, volume).await {
-                    let stacks = paths.into_iter().map(|path| Rc::new(world.stack(&gateway, volume, path)));
+                    let name = "volume".parse().expect("it is a valid name");
+                    let state = Arc::new(SharedState::new(name, false));
+                    let stack = |path| match world.sealing(gateway.leases.clone(), volume, path) {
+                        sealing if world.plan.has_snapshots => {
+                            Stack::Locking(VolumeHandle::new(sealing, state.clone()))
+                        }
+                        sealing => Stack::Bare(sealing),
+                    };
+                    let stacks = paths.into_iter().map(stack).map(Rc::new);
                     gateway.volumes[volume].get_or_init(|| stacks.collect());
                     world.start_tenants(&gateway, volume).await;
                 }
@@ -104,7 +117,7 @@ impl World {
         gateway: &Rc<Gateway>,
         volume: usize,
     ) -> Option<Vec<PathToStore>> {
-        let (plan, spec) = (&self.plan, self.plan.volumes[volume].spec);
+        let (plan, spec) = (&self.plan, self.spec(volume));
         let writer = WriterName(u64::from_le_bytes(self.sim.random.bytes()));
         if plan.one_process {
             let session = Arc::new(self.take_over(volume, writer).await?);
@@ -161,7 +174,7 @@ impl World {
         volume: usize,
         writer: WriterName,
     ) -> Option<DirectSession<SimDisk, SimAnchor>> {
-        let (server, id) = (self.server.borrow().clone()?, self.plan.volumes[volume].spec.id);
+        let (server, id) = (self.server.borrow().clone()?, self.spec(volume).id);
         let mut hello = Hello { volume: id, writer, resume: None, shared: false, hosts: HOSTS };
         loop {
             match DirectSession::start(&server.serving.get()?.sessions, MACHINE, hello).await {
@@ -208,12 +221,17 @@ impl World {
         }
     }
 
-    fn stack(&self, gateway: &Gateway, volume: usize, path: PathToStore) -> Stack {
-        let spec = self.plan.volumes[volume].spec;
+    pub(crate) fn sealing<D: SealedDevice>(
+        &self,
+        leases: Arc<LeasePool>,
+        volume: usize,
+        path: D,
+    ) -> Sealed<D> {
+        let spec = self.plan.volumes[self.checker.family(volume)].spec;
         let secrets = (spec.protection != Protection::None).then(|| {
             let key = Key::from_bytes(&[spec.id.to_bytes()[0]; 32]);
             let keys = VolumeKeys::new(0, vec![(0, key)]).expect("the current generation has a key");
-            Arc::new(Secrets::new(keys, gateway.leases.clone()))
+            Arc::new(Secrets::new(keys, leases))
         });
         let cipher = RecordingCipher(self.checker.secrecy.clone());
         Sealing::new(path, cipher, secrets, self.clock(), self.plan.time_limit)
@@ -223,6 +241,7 @@ impl World {
         self.sim.kill(Owner::Gateway);
         if self.gateway.take().is_some() {
             self.checker.gateway_died();
+            self.history.give_up_unfinished();
         }
     }
 
@@ -233,6 +252,44 @@ impl World {
             self.spawn(Owner::Gateway, async move |_| _ = tenant.flush().await);
         }
         let _ = self.clock().timeout(STOP_STEP, gateway.leases.close(&self.broker)).await;
+    }
+}
+
+/// What one worker's tenants use.
+pub(crate) enum Stack {
+    /// It lets overlapping changes reach the store together.
+    Bare(Sealed<PathToStore>),
+    /// It has the locks with which a snapshot holds changes back.
+    Locking(VolumeHandle<Sealed<PathToStore>>),
+}
+
+impl BlockDevice for Stack {
+    async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError> {
+        match self {
+            Self::Bare(it) => it.read(first, count).await,
+            Self::Locking(it) => it.read_for(&FailFast, first, count).await,
+        }
+    }
+
+    async fn write(&self, first: u64, data: Buf) -> Result<(), IoError> {
+        match self {
+            Self::Bare(it) => it.write(first, data).await,
+            Self::Locking(it) => it.write_for(&FailFast, first, data, false).await,
+        }
+    }
+
+    async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
+        match self {
+            Self::Bare(it) => it.deallocate(sectors).await,
+            Self::Locking(it) => it.deallocate_for(&FailFast, sectors, false).await,
+        }
+    }
+
+    async fn flush(&self) -> Result<(), IoError> {
+        match self {
+            Self::Bare(it) => it.flush().await,
+            Self::Locking(it) => it.flush_for(&FailFast).await,
+        }
     }
 }
 

@@ -22,6 +22,7 @@ mod network;
 mod plan;
 mod random;
 mod server;
+mod snapshots;
 mod storage;
 mod tenant;
 mod totals;
@@ -84,10 +85,12 @@ pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
         cluster.dismantle();
         return report;
     }
-    let world = World::new(
-        sim.clone(),
-        if let Some(old) = &old_disk { migration::plan_for(old, plan) } else { plan },
-    );
+    let plan = match &old_disk {
+        Some(old) => migration::plan_for(old, plan),
+        None if seed.is_multiple_of(snapshots::ODDS) => plan.with_snapshots(),
+        None => plan,
+    };
+    let world = World::new(sim.clone(), plan);
     note!(sim, "{:#?}", world.plan);
     if world.plan.one_process {
         sim.count(Event::OneProcess);

@@ -36,6 +36,7 @@ enum Fault {
     FillDisk,
     FillBroker,
     Tamper,
+    SwapRelatives,
     ReplayStamps,
     /// Kills everything, and hides the record of the last write.
     CutJournal,
@@ -48,7 +49,7 @@ impl World {
     fn draw_faults(&self) -> Vec<Fault> {
         use Fault::*;
         let faults = self.plan.faults;
-        let groups: [(bool, u64, &[Fault]); 10] = [
+        let groups: [(bool, u64, &[Fault]); 11] = [
             (true, 6, &[KillServer, CutServerPower]),
             (true, 3, &[KillGateway, KillBoth, CutAllPower]),
             (true, 2, &[RestoreSavedLog, StopGateway, StopServer, KillBroker, Stall, Look]),
@@ -58,6 +59,7 @@ impl World {
             (faults.failing_disk, 4, &[FailReads, FailWrites, FailWrites, FailFlushes, FailAnchor]),
             (faults.full_disk, 3, &[FillDisk, FillDisk, FillBroker]),
             (faults.hostile_disk, 6, &[Tamper, Look]),
+            (faults.hostile_disk && self.plan.has_snapshots, 8, &[SwapRelatives]),
             (
                 faults.hostile_disk && self.plan.layout == Layout::Inline,
                 6,
@@ -77,6 +79,9 @@ impl World {
         let (faults, random) = (self.draw_faults(), &self.sim.random);
         for _ in 0..random.within(10..38) {
             self.bide().await;
+            while self.plan.has_snapshots && !random.one_in(2) {
+                self.use_snapshots().await;
+            }
             let fault = random.pick(&faults);
             note!(self.sim, "nemesis: {fault:?}");
             self.inflict(fault).await;
@@ -124,6 +129,11 @@ impl World {
             Fault::FailAnchor => self.anchor.failures.arm(sim, 2),
             Fault::FillDisk | Fault::FillBroker => self.fill(fault == Fault::FillDisk),
             Fault::Tamper => self.adversary.borrow().strike(self.server.borrow().is_none()),
+            Fault::SwapRelatives => {
+                self.adversary.borrow().swap_relatives();
+                self.read_any_snapshot();
+                self.look();
+            }
             Fault::ReplayStamps => self.replay_stamps(),
             Fault::CutJournal => {
                 self.crash(true, true, false);
@@ -185,9 +195,12 @@ impl World {
         if self.plan.faults.hostile_disk && self.server.borrow().is_none() {
             match random.within(0..6) {
                 0 => self.adversary.borrow().strike(true),
-                1 => self.adversary.borrow_mut().take_snapshot(),
+                1 => self.adversary.borrow_mut().copy_disk(),
                 _ => {}
             }
+        }
+        if self.gateway.borrow().is_none() && random.one_in(2) {
+            self.replace_any_volume();
         }
         self.after_outage(Self::start_server);
         if !self.plan.one_process {
@@ -235,7 +248,7 @@ impl World {
 
     fn look(self: &Rc<Self>) {
         if self.plan.faults.hostile_disk {
-            self.adversary.borrow_mut().take_snapshot();
+            self.adversary.borrow_mut().copy_disk();
         }
         let volume = self.sim.random.index(self.plan.volumes.len());
         if let Some(tenant) = self.gateway.borrow().as_ref().and_then(|gateway| gateway.tenant(self, volume))

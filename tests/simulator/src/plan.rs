@@ -40,6 +40,8 @@ pub(crate) struct Plan {
     /// As `hazelctl up` runs them, and otherwise as three daemons.
     pub(crate) one_process: bool,
     pub(crate) volumes: Vec<VolumePlan>,
+    /// Whether an operator takes snapshots, and replaces volumes with copies of them.
+    pub(crate) has_snapshots: bool,
     pub(crate) workers: usize,
     pub(crate) tenants: u64,
     pub(crate) journal_blocks: u64,
@@ -132,6 +134,7 @@ impl Plan {
             block_size: SECTOR_SIZE,
             one_process,
             volumes,
+            has_snapshots: false,
             workers: 1 + random.index(3),
             tenants: random.pick(&[1, 2, 3, 4, 8]),
             journal_blocks: random.pick(&[16, 16, 32, 64]),
@@ -160,6 +163,16 @@ impl Plan {
         }
     }
 
+    /// The same with snapshots. Its volumes are alike, so that each can become a clone of any.
+    pub(crate) fn with_snapshots(mut self) -> Self {
+        let first = self.volumes[0].clone();
+        for volume in &mut self.volumes {
+            volume.spec = VolumeSpec { id: volume.spec.id, protection: Protection::Freshness, ..first.spec };
+            volume.windows.clone_from(&first.windows);
+        }
+        Self { has_snapshots: true, ..self }
+    }
+
     /// The size of a block device.
     pub(crate) fn device_blocks(&self) -> Option<u64> {
         self.room.map(|room| JOURNAL_START + self.journal_blocks + room)
@@ -169,6 +182,6 @@ impl Plan {
     /// root, table and free map, and a write of 32 sectors needs up to 46 more until its checkpoint.
     pub(crate) fn is_overcommitted(&self) -> bool {
         let blocks: u64 = self.volumes.iter().map(|volume| volume.blocks(self.layout)).sum();
-        self.room.is_some_and(|room| room < blocks + 112 + 18 + 46)
+        self.room.is_some_and(|room| self.has_snapshots || room < blocks + 112 + 18 + 46)
     }
 }

@@ -80,6 +80,9 @@ impl World {
             sessions,
             controllers: Controllers::default(),
         });
+        if self.plan.has_snapshots {
+            self.spawn(self.server_owner(), async |world| world.follow_history().await);
+        }
         if self.plan.one_process {
             self.start_gateway();
         }
@@ -176,10 +179,14 @@ impl World {
         }
     }
 
+    /// The server's store, while it is open.
+    pub(crate) fn store(&self) -> Option<Arc<Store<SimDisk, SimAnchor>>> {
+        self.server.borrow().as_ref()?.serving.get()?.supervisor.store()
+    }
+
     /// What the process does on SIGTERM, before it ends.
     pub(crate) async fn wind_down_server(&self) {
-        let store = self.server.borrow().as_ref().and_then(|server| server.serving.get()?.supervisor.store());
-        if let Some(store) = store {
+        if let Some(store) = self.store() {
             let _ = self.clock().timeout(CLOSE_TIME, store.close()).await;
         }
     }

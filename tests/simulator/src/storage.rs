@@ -33,6 +33,12 @@ impl SimStorage {
         *current = current.take().or(old);
     }
 
+    /// Its volume is deleted.
+    pub(crate) fn clear(&self) {
+        self.current.take();
+        self.discarded.take();
+    }
+
     pub(crate) fn forget_rollback(&self) {
         if self.load().is_some_and(|saved| saved.went_back()) {
             self.current.take();

@@ -12,6 +12,7 @@ use crate::gateway::Gateway;
 use crate::network::Network;
 use crate::plan::Plan;
 use crate::server::Server;
+use crate::snapshots::History;
 use crate::storage::SimStorage;
 
 pub(crate) struct World {
@@ -23,6 +24,7 @@ pub(crate) struct World {
     pub(crate) adversary: RefCell<Adversary>,
     pub(crate) network: Network,
     pub(crate) broker: Broker,
+    pub(crate) history: History,
     /// Whether the faults have stopped.
     pub(crate) calm: Cell<bool>,
     /// What the server's anchor file would say at its next start.
@@ -49,6 +51,7 @@ impl World {
             adversary: Adversary::new(disk.clone()).into(),
             network: Network::default(),
             broker: Broker::new(sim.clone(), &plan),
+            history: History::new(&plan),
             calm: Cell::default(),
             may_have_lost_cache: Cell::default(),
             saved_logs: plan.volumes.iter().map(|_| SimStorage::new(sim.clone())).collect(),

@@ -11,6 +11,8 @@ use crate::{Change, KeyState, Name, Refusal, Volume};
 pub struct Member<'a> {
     /// What it is enrolled as.
     pub name: Name,
+    /// For a tenant, what its snapshots hold alone. Only disks know that, so the broker fills it in.
+    pub snapshot_bytes: u64,
     pub(super) peer: &'a Peer,
 }
 
@@ -96,7 +98,7 @@ impl Catalog {
                 .admit(peer)
                 .map_err(|cause| Refusal::denied(format!("machine {name:?}: {}", Causes(&cause))))?;
         }
-        Ok(Member { name: name.clone(), peer })
+        Ok(Member { name: name.clone(), snapshot_bytes: 0, peer })
     }
 
     /// What the certificate of an enrolled key says.
@@ -150,7 +152,7 @@ impl Catalog {
         self.check_not_blind()?;
         let before = self.volumes.clone();
         self.dispatch(author, change)?;
-        self.check_quota(&author.name, &before)
+        self.check_quota(author, &before, matches!(change, Change::CreateSnapshot { .. }))
     }
 
     fn dispatch(&mut self, author: &Member, change: &Change) -> Result<(), Refusal> {
@@ -202,7 +204,27 @@ impl Catalog {
             Change::DeleteVolume { volume } => {
                 by(&[Admin, Tenant]).and_then(|()| self.delete_volume(author, *volume))
             }
-            Change::BeginImport { volume, replaces } => self.begin_import(author, *volume, *replaces),
+            Change::CreateSnapshot { id, volume, name, is_scheduled } => {
+                self.create_snapshot(author, *id, *volume, name, *is_scheduled)
+            }
+            Change::ConfirmSnapshot { id, time } => {
+                by(&[Local]).and_then(|()| self.confirm_snapshot(author, *id, *time))
+            }
+            Change::CloneSnapshot { id, snapshot, name } => self.clone_snapshot(author, *id, *snapshot, name),
+            Change::RollBack { id, snapshot, replaces } => self.roll_back(author, *id, *snapshot, *replaces),
+            Change::SetSchedule { volume, schedule } => self.set_schedule(author, *volume, schedule.as_ref()),
+            Change::ReportSnapshotFailure { volume, failure } => {
+                self.report_snapshot_failure(author, *volume, failure.as_ref())
+            }
+            Change::ReportPush { volume, pushed, failure } => {
+                self.report_push(author, *volume, *pushed, failure.as_ref())
+            }
+            Change::RecordArchive { archive, after } => {
+                by(&[Tenant]).and_then(|()| self.record_archive(author, archive, after.as_ref()))
+            }
+            Change::BeginImport { volume, replaces, resumable } => {
+                self.begin_import(author, *volume, *replaces, *resumable)
+            }
             Change::FinishImport { volume, name, size, replaces, attachment } => {
                 self.finish_import(author, *volume, name, *size, replaces.map(|id| (id, *attachment)))
             }

@@ -12,13 +12,18 @@ impl Catalog {
         tenant: &Member,
         id: VolumeId,
         replaces: Option<VolumeId>,
+        resumable: bool,
     ) -> Result<(), Refusal> {
         let limits = replaces.map(|old| self.own_volume(tenant, old).map(|old| old.limits)).transpose()?;
         let volume = self.own_volume(tenant, id)?;
+        if volume.known_as.is_some() || volume.origin.is_some() {
+            return Err(Refusal::invalid("only a new volume can take an import"));
+        }
         if !volume.importing && !volume.attachments.is_empty() {
             return Err(Refusal::in_use(format!("volume {:?} is attached; detach it first", volume.name)));
         }
-        (volume.importing, volume.limits) = (true, limits.unwrap_or(volume.limits));
+        (volume.importing, volume.resumable, volume.limits) =
+            (true, resumable, limits.unwrap_or(volume.limits));
         Ok(())
     }
 
@@ -43,8 +48,14 @@ impl Catalog {
             };
         }
         check_size(size)?;
-        let mut finished =
-            Volume { name: name.clone(), size, attachments: Vec::new(), importing: false, ..filled };
+        let mut finished = Volume {
+            name: name.clone(),
+            size,
+            attachments: Vec::new(),
+            importing: false,
+            resumable: false,
+            ..filled
+        };
         let mut place = id;
         if let Some((old, attachment)) = replaces {
             let gone = |_| Refusal::conflict(format!("volume {name:?} was deleted or replaced meanwhile"));
@@ -74,7 +85,7 @@ impl Catalog {
 }
 
 /// `new`, with all that hosts and people know of `old`.
-fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume, Refusal> {
+pub(super) fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume, Refusal> {
     if !old.attachments.iter().map(|it| it.id).eq(attachment) {
         return Err(Refusal::conflict(format!("volume {:?} was attached or detached meanwhile", old.name)));
     }
@@ -91,6 +102,7 @@ fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume,
         attachments: old.attachments.iter().map(|it| Attachment { keys_held: 0, ..it.clone() }).collect(),
         hosts: old.hosts.clone(),
         known_as: Some(old.public_id()),
+        schedule: old.schedule.clone(),
         reservation: old
             .reservation
             .as_ref()

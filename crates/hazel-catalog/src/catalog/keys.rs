@@ -16,7 +16,8 @@ use crate::{KeyState, Refusal, Volume};
 pub(super) enum KeySource {
     /// Its random part. The rest is its tenant's secret.
     Salt(Secret),
-    /// It was made by a catalog that is lost. Until it turns up, only its fingerprint is known.
+    /// The whole key: another volume made it, or a catalog that is lost. Until such a one turns up, only its fingerprint
+    /// is known.
     Recovered { fingerprint: String, key: Option<Secret> },
 }
 
@@ -49,6 +50,12 @@ impl Catalog {
             KeySource::Recovered { fingerprint, .. } => fingerprint.clone(),
             KeySource::Salt(_) => self.key(volume, source).as_ref().map(fingerprint).unwrap_or_default(),
         }
+    }
+
+    /// The same key, for a snapshot or a clone of `volume`.
+    pub(super) fn copy_of(&self, volume: &Volume, source: &KeySource) -> KeySource {
+        let key = self.key(volume, source).map(|key| Secret(key.into()));
+        KeySource::Recovered { fingerprint: self.fingerprint_of(volume, source), key }
     }
 
     /// The generations whose keys it lacks.
@@ -129,6 +136,8 @@ impl Catalog {
         let lacking =
             self.fingerprints().take_while(|_| !are_labelled).filter(|(_, name)| !saved.contains(name));
         let lacking: BTreeSet<_> = lacking.map(|(id, _)| id).collect();
-        self.volumes.iter().filter(move |volume| has_keys(volume) && lacking.contains(&volume.id))
+        self.volumes
+            .iter()
+            .filter(move |it| has_keys(it) && it.snapshot.is_none() && lacking.contains(&it.id))
     }
 }

@@ -22,18 +22,31 @@ impl Catalog {
             .map_or(Ok(()), |name| Err(Refusal::exists(format!("that key belongs to {name:?} already"))))
     }
 
-    /// A tenant may keep as much as it had `before`, even if its quota has been lowered since.
-    pub(super) fn check_quota(&self, name: &Name, before: &Table<Volume>) -> Result<(), Refusal> {
-        let tenant = self.tenant(name)?;
+    /// A tenant may keep as much as it had `before`, even if its quota has been lowered since. It then gets no further
+    /// snapshot.
+    pub(super) fn check_quota(
+        &self,
+        author: &Member,
+        before: &Table<Volume>,
+        adds_snapshot: bool,
+    ) -> Result<(), Refusal> {
+        let (name, tenant) = (&author.name, self.tenant(&author.name)?);
         let Some(quota) = tenant.quota else { return Ok(()) };
-        match tenant.provisioned(&self.volumes) {
-            after if after > quota && after > tenant.provisioned(before) => Err(Refusal::no_space(format!(
-                "the volumes of tenant {name:?} would have {} in all, and its quota is {}",
-                Size::new(after),
-                Size::new(quota)
-            ))),
-            _ => Ok(()),
+        let after = tenant.provisioned(&self.volumes);
+        if after.saturating_add(author.snapshot_bytes) <= quota
+            || after <= tenant.provisioned(before) && !adds_snapshot
+        {
+            return Ok(());
         }
+        let snapshots = match author.snapshot_bytes {
+            0 => String::new(),
+            bytes => format!(" its snapshots hold {} more,", Size::new(bytes)),
+        };
+        Err(Refusal::no_space(format!(
+            "the volumes of tenant {name:?} would have {} in all,{snapshots} and its quota is {}",
+            Size::new(after),
+            Size::new(quota)
+        )))
     }
 
     pub(super) fn tenant_mut(&mut self, name: &Name) -> Result<&mut Tenant, Refusal> {
@@ -89,6 +102,7 @@ impl Catalog {
             Ok(tenant)
                 if tenant.revoked
                     && tenant.key != key
+                    && tenant.archives.is_empty()
                     && self.volumes.iter().all(|it| it.tenant != *name) =>
             {
                 self.recover_tenant(name, key)?;
@@ -100,7 +114,8 @@ impl Catalog {
             Err(_) => self.check_unused(key)?,
         }
         let policy = Policy::default();
-        self.tenants.insert(Tenant { name: name.clone(), key, revoked: false, policy, limits, quota: None });
+        let (revoked, quota, archives) = Default::default();
+        self.tenants.insert(Tenant { name: name.clone(), key, revoked, policy, limits, quota, archives });
         self.tenant_secrets.insert(name.clone(), Secret::random());
         Ok(())
     }

@@ -118,7 +118,8 @@ impl Catalog {
         merge.tables(&mut self.machines, theirs.machines, |later, earlier| later.revoked |= earlier.revoked);
         // Recovering a tenant gives it a new key.
         merge.tables(&mut self.tenants, theirs.tenants, |later, earlier| {
-            later.revoked |= earlier.revoked && earlier.key == later.key
+            later.revoked |= earlier.revoked && earlier.key == later.key;
+            super::archives::merge(&mut later.archives, earlier.archives);
         });
 
         let listed: BTreeSet<_> = theirs.devices.iter().map(Record::name).collect();
@@ -135,6 +136,7 @@ impl Catalog {
 
         merge.tables(&mut self.volumes, theirs.volumes, |later, earlier| {
             later.size = later.size.max(earlier.size);
+            later.snapshot = later.snapshot.filter(|it| it.time.is_some()).or(earlier.snapshot);
             later.hosts.extend(earlier.hosts.into_iter().filter(|(_, rule)| *rule == HostRule::Denied));
         });
         for (id, state) in keys {
@@ -186,6 +188,10 @@ impl Catalog {
             self.salts.remove(id);
         }
         self.forget_deleted_volumes();
+        // A relative may have a key that a snapshot or a clone lacks.
+        if self.volumes.iter().any(|volume| !self.missing(volume).is_empty()) {
+            self.fill_in(&self.keyring(None));
+        }
 
         for tenant in self.tenants.iter() {
             self.tenant_secrets.entry(tenant.name.clone()).or_insert_with(Secret::random);

@@ -3,6 +3,7 @@
 //! A backup has it as one JSON object, and a store as separate [records](StoredRecord).
 
 mod admit;
+mod archives;
 mod history;
 mod imports;
 mod keys;
@@ -10,6 +11,8 @@ mod members;
 mod merge;
 mod recovery;
 mod reservations;
+mod schedules;
+mod snapshots;
 mod stored;
 mod suspension;
 #[cfg(test)]

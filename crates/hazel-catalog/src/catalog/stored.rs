@@ -23,6 +23,7 @@ pub struct StoredRecord(Kind);
 /// In those with two fields, the first tells the records of that kind apart, and the second is absent for a removal.
 #[derive(PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[expect(clippy::large_enum_variant, reason = "most records are volumes, which are the largest")]
 enum Kind {
     Deployment {
         authority: Authority,

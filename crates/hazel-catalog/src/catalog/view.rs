@@ -1,5 +1,6 @@
 //! How much of the catalog each role sees.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -57,19 +58,24 @@ impl Catalog {
         let sees_all = matches!(role, Role::Admin | Role::Kbs);
         let served = self.devices.iter().take_while(|_| role == Role::Remote).filter(|it| it.server == key);
         let (served, mut withheld): (BTreeSet<_>, _) = (served.map(|it| it.id).collect(), Vec::new());
+        let attached = LazyCell::new(|| {
+            let attached = self.volumes.iter().filter(|volume| volume.attachment_to(key).is_some());
+            attached.map(Volume::public_id).collect::<BTreeSet<_>>()
+        });
         let is_seen = |(_, volume): &(Position, &Arc<Volume>)| match role {
             Role::Admin | Role::Kbs => true,
             Role::Tenant => member.owns(volume),
             Role::Remote => volume.placement.devices().iter().any(|device| served.contains(device)),
-            Role::Local => {
-                volume.attachment_to(key).is_some()
-                    && self
-                        .check_tenants_policy(member, volume)
-                        .map_err(|cause| withheld.push(cause.message))
-                        .is_ok()
+            Role::Local if volume.attachment_to(key).is_none() => {
+                volume.snapshot.is_some_and(|it| attached.contains(&it.of))
+                    && self.check_tenants_policy(member, volume).is_ok()
             }
+            Role::Local => self
+                .check_tenants_policy(member, volume)
+                .map_err(|cause| withheld.push(cause.message))
+                .is_ok(),
         };
-        let shown = |(position, volume)| (position, self.volume_as_seen_by(role, volume));
+        let shown = |(position, volume)| (position, self.volume_as_seen_by(member, volume));
         let volumes = earlier.volumes.with_rows(volumes.filter(is_seen).map(shown));
 
         let devices: BTreeMap<_, _> = match has_only_used_devices {
@@ -96,7 +102,11 @@ impl Catalog {
         });
         let owners: BTreeSet<_> = volumes.iter().map(|volume| &volume.tenant).collect();
         let tenants = self.tenants.iter().filter(|it| sees_all || it.key == key || owners.contains(&it.name));
-        let (machines, tenants) = (machines.cloned().collect(), tenants.cloned().collect());
+        let shown = |tenant: &Tenant| match role {
+            Role::Local | Role::Remote => Tenant { archives: Vec::new(), ..tenant.clone() },
+            _ => tenant.clone(),
+        };
+        let (machines, tenants) = (machines.cloned().collect(), tenants.map(shown).collect());
         View {
             trust: self.trust(),
             tenants,
@@ -111,9 +121,9 @@ impl Catalog {
         }
     }
 
-    fn volume_as_seen_by(&self, role: Role, volume: &Arc<Volume>) -> Arc<Volume> {
+    fn volume_as_seen_by(&self, member: &Member, volume: &Arc<Volume>) -> Arc<Volume> {
         let (mut shown, missing) = (volume.clone(), self.missing(volume));
-        if !matches!(role, Role::Tenant | Role::Local) && !volume.hosts.is_empty() {
+        if !volume.hosts.is_empty() && !member.owns(volume) && volume.attachment_to(member.key()).is_none() {
             Arc::make_mut(&mut shown).hosts = Hosts::new();
         }
         if !missing.is_empty() {

@@ -6,11 +6,12 @@ use hazel_core::{DeviceId, KeyDomain, MAX_SECTORS, Protection, SECTOR_SIZE, Volu
 use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
+use super::snapshots::check_finished;
 use super::{Catalog, KeySource, Member};
 use crate::secret::Secret;
 use crate::{Attachment, Hosts, KeyState, Name, Placement, Refusal, Settings, Volume};
 
-/// These two are for each tenant. A disk's own table has as many volumes.
+/// These two are for each tenant. A disk's own table has as many volumes and snapshots.
 pub(super) const MAX_VOLUMES: usize = 4096;
 pub(super) const MAX_HOSTS: usize = 8192;
 const MAX_STRIPES: usize = 32;
@@ -26,11 +27,11 @@ pub(super) fn check_size(size: u64) -> Result<(), Refusal> {
     }
 }
 
-fn check_detached(volume: &Volume) -> Result<(), Refusal> {
+pub(super) fn check_detached(volume: &Volume) -> Result<(), Refusal> {
     if volume.attachments.is_empty() {
         Ok(())
     } else {
-        Err(Refusal::in_use(format!("volume {:?} is attached; detach it first", volume.name)))
+        Err(Refusal::in_use(format!("{} {:?} is attached; detach it first", volume.kind(), volume.name)))
     }
 }
 
@@ -68,8 +69,45 @@ impl Catalog {
         })
     }
 
+    /// It refuses a snapshot.
     pub(super) fn own_volume(&mut self, tenant: &Member, id: VolumeId) -> Result<&mut Volume, Refusal> {
-        self.volume_mut(id, |volume| tenant.owns(volume))
+        match self.volume_mut(id, |volume| tenant.owns(volume))? {
+            Volume { name, snapshot: Some(_), .. } => {
+                Err(Refusal::invalid(format!("{name:?} is a snapshot, which never changes")))
+            }
+            volume => Ok(volume),
+        }
+    }
+
+    /// A tenant's volume or snapshot.
+    pub(super) fn named(&self, tenant: &Member, name: &Name) -> Option<&Volume> {
+        self.volumes.iter().find(|volume| tenant.owns(volume) && volume.name == *name)
+    }
+
+    /// Whether this very volume was made already. It refuses a name that is taken, and a tenant that has too many.
+    pub(super) fn is_repeated(&self, tenant: &Member, id: VolumeId, name: &Name) -> Result<bool, Refusal> {
+        match self.named(tenant, name) {
+            Some(same) if same.id == id => Ok(true),
+            Some(other) => Err(Refusal::exists(format!("there is a {} {name:?} already", other.kind()))),
+            None if self.volumes.iter().filter(|it| tenant.owns(it) && it.snapshot.is_none()).count()
+                >= MAX_VOLUMES =>
+            {
+                Err(Refusal::no_space(format!(
+                    "the tenant has {MAX_VOLUMES} volumes already, which is the limit"
+                )))
+            }
+            None => Ok(false),
+        }
+    }
+
+    pub(super) fn check_new_id(&self, id: VolumeId) -> Result<(), Refusal> {
+        let is_used = |it: &Volume| {
+            [Some(it.id), it.known_as, it.origin, it.snapshot.map(|it| it.of)].contains(&Some(id))
+        };
+        match self.volumes.iter().any(is_used) || self.is_deleted(id) || id.to_bytes() == [0; 16] {
+            true => Err(Refusal::exists(format!("the ID {id} is taken"))),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn is_deleted(&self, id: VolumeId) -> bool {
@@ -85,25 +123,10 @@ impl Catalog {
         settings: Settings,
         disks: &[Name],
     ) -> Result<(), Refusal> {
-        let own = || self.volumes.iter().filter(|volume| tenant.owns(volume));
-        if let Some(volume) = own().find(|volume| volume.name == *name) {
-            return if volume.id == id {
-                Ok(())
-            } else {
-                Err(Refusal::exists(format!("there is a volume {name:?} already")))
-            };
+        if self.is_repeated(tenant, id, name)? {
+            return Ok(());
         }
-        if self.volumes.iter().any(|it| it.id == id || it.public_id() == id)
-            || self.is_deleted(id)
-            || id.to_bytes() == [0; 16]
-        {
-            return Err(Refusal::exists(format!("the ID {id} is taken")));
-        }
-        if own().count() >= MAX_VOLUMES {
-            return Err(Refusal::no_space(format!(
-                "the tenant has {MAX_VOLUMES} volumes already, which is the limit"
-            )));
-        }
+        self.check_new_id(id)?;
         check_size(size)?;
         let placement = self.place(disks)?;
         self.volumes.insert(Volume {
@@ -119,8 +142,12 @@ impl Catalog {
             attachments: Vec::new(),
             hosts: Hosts::new(),
             importing: false,
+            resumable: false,
             known_as: None,
             reservation: None,
+            snapshot: None,
+            origin: None,
+            schedule: None,
         });
         self.salts.insert(id, vec![KeySource::Salt(Secret::random())]);
         Ok(())
@@ -134,7 +161,8 @@ impl Catalog {
             self.volumes.iter().flat_map(|it| it.placement.devices().iter().map(move |device| (it, device)));
         for (volume, device) in parts.filter(|(_, device)| disks.is_empty() || named.contains(device)) {
             let (sectors, count) = loads.entry(*device).or_default();
-            (*sectors, *count) = (*sectors + volume.sectors_per_device(), *count + 1);
+            (*sectors, *count) =
+                (*sectors + volume.snapshot.map_or(volume.sectors_per_device(), |_| 0), *count + 1);
         }
         let load = |device: DeviceId| loads.get(&device).copied().unwrap_or_default();
         if disks.is_empty() {
@@ -206,7 +234,12 @@ impl Catalog {
         match self.own_volume(tenant, id)? {
             volume if volume.name == *name => Ok(()),
             _ if is_taken => Err(Refusal::exists(format!("there is a volume {name:?} already"))),
-            volume => check_detached(volume).map(|()| volume.name = name.clone()),
+            volume => {
+                check_detached(volume)?;
+                volume.name = name.clone();
+                let renamed = volume.clone();
+                self.rename_snapshots(tenant, &renamed)
+            }
         }
     }
 
@@ -218,7 +251,20 @@ impl Catalog {
             self.tenants.iter().filter(|it| it.revoked).map(|it| it.name.clone()).collect();
         let may =
             |it: &Volume| author.owns(it) || author.role() == Role::Admin && orphaning.contains(&it.tenant);
-        check_detached(self.volume_mut(id, may)?).map(|()| self.remove_volumes(|volume| volume.id == id))
+        let volume = self.volume_mut(id, may)?.clone();
+        if volume.snapshot.is_none() || !volume.is_private() {
+            check_detached(&volume)?;
+        }
+        match self.volumes.iter().filter(|it| it.is_snapshot_of(&volume) && it.taken_at().is_some()).count() {
+            0 => self.destroy(&volume),
+            count => {
+                return Err(Refusal::in_use(format!(
+                    "volume {:?} has {count} snapshot(s); delete those first, or give --with-snapshots",
+                    volume.name
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn remove_volumes(&mut self, is_meant: impl Fn(&Volume) -> bool) {
@@ -234,6 +280,7 @@ impl Catalog {
         }
         self.volumes.remove(id);
         self.salts.remove(id);
+        self.remove_volumes(|it| it.snapshot.is_some_and(|it| it.source == *id && it.time.is_none()));
     }
 
     pub(super) fn set_host(
@@ -244,7 +291,7 @@ impl Catalog {
         rule: Option<&HostRule>,
     ) -> Result<(), Refusal> {
         let listed: usize = self.volumes.iter().filter(|it| tenant.owns(it)).map(|it| it.hosts.len()).sum();
-        let hosts = &mut self.own_volume(tenant, id)?.hosts;
+        let hosts = &mut self.volume_mut(id, |it| tenant.owns(it))?.hosts;
         match rule {
             Some(_) if listed >= MAX_HOSTS && !hosts.contains_key(host) => {
                 return Err(Refusal::no_space(format!(
@@ -264,7 +311,12 @@ impl Catalog {
         new: &Attachment,
         takeover: bool,
     ) -> Result<(), Refusal> {
-        let volume = self.own_volume(tenant, id)?;
+        let is_for_scrub = !takeover && new.servers.is_empty() && self.may_inspect(tenant, id, new);
+        if takeover && let Some(volume) = self.volumes.get(&id).filter(|it| tenant.owns(it)).cloned() {
+            self.detach_snapshots(&volume, |machine| machine != new.machine);
+        }
+        let volume = self.volume_mut(id, |it| tenant.owns(it) || is_for_scrub)?;
+        check_finished(volume)?;
         if volume.importing && !(new.automatic && volume.attachments.iter().all(|it| it.id == new.id)) {
             return Err(Refusal::in_use(format!(
                 "volume {:?} holds an import that has not finished",
@@ -293,6 +345,7 @@ impl Catalog {
             None => volume.attachments.push(Attachment { keys_held: 0, ..new.clone() }),
         }
         promote_if_held(volume);
+        self.inherit_denials(id);
         match self.machines.get(&new.machine).filter(|it| it.role == Role::Local) {
             None => Err(Refusal::invalid(format!("{:.16} is no gateway", new.machine))),
             Some(gateway) if gateway.revoked => {
@@ -303,9 +356,19 @@ impl Catalog {
     }
 
     pub(super) fn detach(&mut self, tenant: &Member, id: VolumeId, attachment: u64) -> Result<(), Refusal> {
-        let volume = self.own_volume(tenant, id)?;
+        let ending = self
+            .volumes
+            .get(&id)
+            .and_then(|it| it.attachments.iter().find(|it| it.id == attachment))
+            .cloned();
+        let is_for_scrub = ending.as_ref().is_some_and(|ending| self.may_inspect(tenant, id, ending));
+        let volume = self.volume_mut(id, |it| tenant.owns(it) || is_for_scrub)?;
         volume.attachments.retain(|it| it.id != attachment);
         promote_if_held(volume);
+        let volume = volume.clone();
+        if let Some(ended) = ending.filter(|_| volume.snapshot.is_none()) {
+            self.detach_snapshots(&volume, |machine| machine == ended.machine);
+        }
         // Only its gateway would notice that the import has ended.
         if volume.importing && volume.attachments.is_empty() {
             self.remove_volumes(|it| it.id == id);
@@ -393,6 +456,7 @@ impl Catalog {
         volume.keys = KeyState {
             revision: revision + 1,
             generations: vec![volume.keys.current],
+            makers: volume.keys.makers.iter().skip(volume.keys.generations.len() - 1).copied().collect(),
             ..volume.keys.clone()
         };
         self.salts.get_mut(&id).into_iter().for_each(|salts| *salts = salts.pop().into_iter().collect());

@@ -5,7 +5,7 @@ use hazel_hosts::{HostRule, Nqn};
 use hazel_service::Address;
 use hazel_trust::{Fingerprint, Policy};
 
-use super::{Attachment, Limits, Machine, Name, Settings};
+use super::{ArchiveRecord, Attachment, Limits, Machine, Name, Schedule, Settings};
 
 /// A change. Each may be repeated without harm.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,9 +89,47 @@ pub enum Change {
     DeleteVolume {
         volume: VolumeId,
     },
+    CreateSnapshot {
+        id: VolumeId,
+        volume: VolumeId,
+        name: Name,
+        is_scheduled: bool,
+    },
+    ConfirmSnapshot {
+        id: VolumeId,
+        time: u64,
+    },
+    CloneSnapshot {
+        id: VolumeId,
+        snapshot: VolumeId,
+        name: Name,
+    },
+    RollBack {
+        id: VolumeId,
+        snapshot: VolumeId,
+        replaces: VolumeId,
+    },
+    SetSchedule {
+        volume: VolumeId,
+        schedule: Option<Schedule>,
+    },
+    ReportSnapshotFailure {
+        volume: VolumeId,
+        failure: Option<String>,
+    },
+    ReportPush {
+        volume: VolumeId,
+        pushed: Option<VolumeId>,
+        failure: Option<String>,
+    },
+    RecordArchive {
+        archive: ArchiveRecord,
+        after: Option<String>,
+    },
     BeginImport {
         volume: VolumeId,
         replaces: Option<VolumeId>,
+        resumable: bool,
     },
     FinishImport {
         volume: VolumeId,

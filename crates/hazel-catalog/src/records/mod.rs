@@ -4,21 +4,23 @@ mod change;
 pub(crate) mod hosts;
 mod name;
 mod placement;
+mod schedule;
 pub(crate) mod table;
 mod view;
 mod volume;
 
 pub use change::Change;
-use hazel_core::{DeviceId, VolumeId};
+use hazel_core::{ArchiveId, DeviceId, VolumeId};
 use hazel_service::Address;
 use hazel_trust::{Fingerprint, Policy, Role};
 pub use hosts::Hosts;
 pub use name::{BadName, Name};
 pub use placement::Placement;
+pub use schedule::{Retention, Schedule, ScheduleState};
 use serde::{Deserialize, Serialize};
 pub use table::{Position, Row, RowChange, Table};
 pub use view::{View, ViewUpdate};
-pub use volume::{Attachment, KeyState, Limits, Reservation, Settings, Volume};
+pub use volume::{Attachment, KeyState, Limits, Reservation, Settings, Snapshot, Volume};
 
 /// Someone who owns volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,9 +36,26 @@ pub struct Tenant {
     pub policy: Policy,
     /// What its new volumes get.
     pub limits: Limits,
-    /// The most bytes that its volumes' sizes may add up to.
+    /// The most bytes that its volumes' sizes, and what its snapshots hold alone, may add up to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quota: Option<u64>,
+    /// The newest state of each of its archives. Services do not see them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub archives: Vec<ArchiveRecord>,
+}
+
+/// The newest manifest of an archive, so that no older one can pass for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ArchiveRecord {
+    /// Which archive.
+    pub id: ArchiveId,
+    /// A hash of where it was last written to.
+    pub place: String,
+    /// The manifest's number.
+    pub sequence: u64,
+    /// A hash of the manifest.
+    pub digest: String,
 }
 
 impl Tenant {
@@ -44,7 +63,7 @@ impl Tenant {
     pub fn provisioned(&self, volumes: &Table<Volume>) -> u64 {
         volumes
             .iter()
-            .filter(|volume| volume.tenant == self.name)
+            .filter(|volume| volume.tenant == self.name && volume.snapshot.is_none())
             .map(|it| it.reservation.as_ref().map_or(it.size, |reservation| reservation.size))
             .fold(0, u64::saturating_add)
     }

@@ -50,8 +50,22 @@ impl View {
 
     /// The bytes that a disk would hold if every volume in this view were full.
     pub fn provisioned(&self, device: DeviceId) -> u64 {
-        let parts = self.volumes.iter().filter(|volume| volume.placement.uses(device));
+        let parts =
+            self.volumes.iter().filter(|volume| volume.placement.uses(device) && volume.snapshot.is_none());
         parts.map(|volume| volume.sectors_per_device() * SECTOR_SIZE as u64).fold(0, u64::saturating_add)
+    }
+
+    /// A volume's snapshots, oldest first.
+    pub fn snapshots_of<'a>(
+        &'a self,
+        volume: &'a Volume,
+    ) -> impl DoubleEndedIterator<Item = &'a Volume> + Clone {
+        self.volumes.iter().filter(|it| it.is_snapshot_of(volume))
+    }
+
+    /// The volume that a snapshot is of.
+    pub fn volume_of(&self, snapshot: &Volume) -> Option<&Volume> {
+        self.volumes.iter().find(|volume| snapshot.is_snapshot_of(volume))
     }
 
     /// A volume's owner.

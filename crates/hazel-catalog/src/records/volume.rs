@@ -5,15 +5,15 @@ use hazel_service::Address;
 use hazel_trust::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use super::{Hosts, Name, Placement, hosts};
+use super::{Hosts, Name, Placement, Schedule, hosts};
 
-/// A volume.
+/// A volume, or a snapshot of one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub struct Volume {
     /// Never changes, and is never reused.
     pub id: VolumeId,
-    /// No other of its tenant has it.
+    /// No other of its tenant has it. A snapshot's is `VOLUME@NAME`.
     pub name: Name,
     /// Its owner.
     pub tenant: Name,
@@ -40,12 +40,38 @@ pub struct Volume {
     /// Whether an import is still filling it. No host is served until then.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub importing: bool,
-    /// The ID that hosts know it by, if an import has put it in another volume's place.
+    /// Whether that import stays when its importer is gone, so that another can go on with it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub resumable: bool,
+    /// The ID that hosts know it by, if an import or a rollback has put it in another volume's place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub known_as: Option<VolumeId>,
     /// The room that its disks are to keep for it. Without one, it is thin.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reservation: Option<Reservation>,
+    /// Present if it is a snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<Snapshot>,
+    /// The snapshot that it began as a copy of, which may be gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<VolumeId>,
+    /// When its snapshots are taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<Schedule>,
+}
+
+/// What a snapshot is of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Snapshot {
+    /// Its volume's [public ID](Volume::public_id), which stays through rollbacks and imports.
+    pub of: VolumeId,
+    /// That volume's own ID at the time.
+    pub source: VolumeId,
+    /// When it was taken, in seconds since 1970. Until all its disks have anchored it, it has none and cannot be used.
+    pub time: Option<u64>,
+    /// Whether a schedule has taken it, and may delete it.
+    pub is_scheduled: bool,
 }
 
 /// Room that a volume's disks are asked to keep, and what they have answered.
@@ -103,6 +129,33 @@ impl Volume {
         self.known_as.unwrap_or(self.id)
     }
 
+    /// What people call it: a volume or a snapshot.
+    pub fn kind(&self) -> &'static str {
+        if self.snapshot.is_some() { "snapshot" } else { "volume" }
+    }
+
+    /// When it was taken, if it is a finished snapshot.
+    pub fn taken_at(&self) -> Option<u64> {
+        self.snapshot?.time
+    }
+
+    /// Whether it is a snapshot of this volume.
+    pub fn is_snapshot_of(&self, volume: &Self) -> bool {
+        self.snapshot.is_some_and(|snapshot| snapshot.of == volume.public_id())
+            && self.tenant == volume.tenant
+    }
+
+    /// Whether it is attached only for a command's own work, and so is served to no host.
+    pub fn is_private(&self) -> bool {
+        self.importing || self.snapshot.is_some() && self.attachments.iter().all(|it| it.automatic)
+    }
+
+    /// Names each of its keys by the volume that made it and its generation, oldest first. Relatives share some.
+    pub fn key_names(&self) -> impl Iterator<Item = (VolumeId, u8)> {
+        let makers = self.keys.makers.iter().copied().chain(std::iter::repeat(self.id));
+        makers.zip(self.keys.generations.iter().copied())
+    }
+
     /// Its size.
     pub fn sectors(&self) -> u64 {
         self.size / SECTOR_SIZE as u64
@@ -156,6 +209,9 @@ pub struct KeyState {
     /// The disks whose labels do not have the newest yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unlabelled: Vec<DeviceId>,
+    /// For its oldest generations, which it has inherited, the volume that made each.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub makers: Vec<VolumeId>,
     /// In a view, the generations whose keys the broker has lost.
     #[serde(skip)]
     pub missing: Vec<u8>,

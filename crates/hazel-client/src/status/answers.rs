@@ -123,9 +123,13 @@ impl Answers {
     pub(super) fn volumes(&self, view: &View, unsaved: Option<&BTreeSet<VolumeId>>) -> Vec<Volume> {
         let served = self.gateway.iter().flatten().flat_map(|status| &status.volumes);
         let mut served: BTreeMap<_, _> = served.map(|status| (status.id.clone(), status.clone())).collect();
-        let mut volumes = Vec::new();
+        let (mut volumes, mut snapshots) = (Vec::new(), BTreeMap::<_, usize>::new());
+        for snapshot in view.volumes.iter().filter_map(|it| it.snapshot).filter(|it| it.time.is_some()) {
+            *snapshots.entry(snapshot.of).or_default() += 1;
+        }
         for listed in view.volumes.iter() {
             let mut volume = Volume {
+                snapshots: snapshots.get(&listed.public_id()).copied().unwrap_or(0),
                 needs_backup: unsaved.map(|it| it.contains(&listed.id)),
                 ..Volume::listed(listed, view)
             };
@@ -151,7 +155,7 @@ impl Answers {
             volumes.push(volume);
         }
         // Without the broker, the gateway is all that knows of them.
-        for status in served.into_values().filter(|_| unsaved.is_none()) {
+        for status in served.into_values().filter(|it| unsaved.is_none() && !it.is_snapshot) {
             let (name, id, tenant) = (status.name.clone(), status.id.clone(), status.tenant.clone());
             volumes.push_mut(Volume { name, id, tenant, ..Volume::default() }).note(status);
         }
@@ -196,6 +200,7 @@ impl Volume {
             disks: volume.placement.devices().iter().map(disk).collect(),
             attached_to: volume.attachments.iter().map(|it| machine_name(view, it.machine)).collect(),
             shared: volume.attachments.iter().any(|it| it.shared),
+            schedule: volume.schedule.as_ref().map(Into::into),
             ..Self::default()
         }
     }

@@ -12,7 +12,7 @@ use hazel_catalog::View;
 use hazel_control::{Fingerprint, Health, Role};
 use hazel_core::DeviceId;
 use hazel_service::Failure;
-pub use records::{Damage, Disk, Machine, Refused, Service, State, Status, Volume};
+pub use records::{Damage, Disk, Machine, Refused, Schedule, Service, State, Status, Volume};
 
 use crate::{Client, Gateway, Server};
 
@@ -48,6 +48,10 @@ impl Status {
             Err(Failure::tampering("a volume was rolled back"))
         } else if self.healthy {
             Ok(())
+        } else if let Some(volume) =
+            self.volumes.iter().find(|it| it.state != State::Down && it.has_failing_schedule())
+        {
+            Err(Failure::new(format!("the schedule of volume {:?} needs attention", volume.name)))
         } else {
             Err(Failure::new("the deployment is not fully up"))
         }
@@ -74,8 +78,14 @@ impl Status {
         let cluster = Cluster { view, health: &health, is_admin: sees_all, asked: answers.gateway_key };
         cluster.complete_disks(&mut disks);
         cluster.complete_volumes(&mut volumes);
+        let listed = view.volumes.iter().filter(|it| it.snapshot.is_some());
+        let is_private: BTreeMap<_, _> = listed.map(|it| (it.id.to_string(), it.is_private())).collect();
+        let snapshots = volumes.extract_if(.., |it| is_private.contains_key(&it.id));
+        let snapshots: Vec<_> = snapshots.filter(|it| !is_private[&it.id] || it.damage.is_some()).collect();
         let problems = services.iter().map(|it| &it.problem).chain(disks.iter().map(|it| &it.problem));
-        let healthy = problems.chain(volumes.iter().map(|it| &it.problem)).all(Option::is_none);
+        let healthy =
+            problems.chain(volumes.iter().chain(&snapshots).map(|it| &it.problem)).all(Option::is_none)
+                && !volumes.iter().any(Volume::has_failing_schedule);
         Ok(Self {
             healthy,
             services,
@@ -83,7 +93,15 @@ impl Status {
             open_leases: health.open_leases,
             disks,
             volumes,
+            snapshots,
         })
+    }
+}
+
+impl Volume {
+    /// Whether it has a schedule that fails, or is behind.
+    pub fn has_failing_schedule(&self) -> bool {
+        self.schedule.as_ref().is_some_and(|schedule| schedule.problem.is_some())
     }
 }
 

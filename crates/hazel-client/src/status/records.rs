@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use hazel_catalog::Limits;
+use hazel_catalog::{Limits, Retention};
 use hazel_control::Role;
 use serde::Serialize;
 
 /// A deployment.
 #[derive(Debug, Serialize)]
 pub struct Status {
-    /// Whether no service, disk or volume has a problem.
+    /// Whether no service, disk, volume or schedule has a problem.
     pub healthy: bool,
     /// Those that were asked.
     pub services: Vec<Service>,
@@ -21,6 +21,8 @@ pub struct Status {
     pub disks: Vec<Disk>,
     /// Its volumes.
     pub volumes: Vec<Volume>,
+    /// Those of their snapshots that somebody has attached, or that are damaged.
+    pub snapshots: Vec<Volume>,
 }
 
 /// A program that was asked.
@@ -174,6 +176,40 @@ pub struct Volume {
     pub last_salvage: Option<String>,
     /// Whether it has a key that is in no backup. Unknown while the broker does not answer.
     pub needs_backup: Option<bool>,
+    /// How many snapshots it has.
+    pub snapshots: usize,
+    /// When they are taken.
+    pub schedule: Option<Schedule>,
+}
+
+/// A volume's schedule.
+#[derive(Debug, Serialize)]
+pub struct Schedule {
+    /// The seconds between two snapshots.
+    pub every: u64,
+    /// Which of them stay.
+    pub keep: Retention,
+    /// The place that they are pushed to.
+    pub archive: Option<String>,
+    /// When it last took one.
+    pub last_snapshot: Option<String>,
+    /// When the newest one that the archive has was taken.
+    pub last_pushed: Option<String>,
+    /// Why it fails, or how far it is behind.
+    pub problem: Option<String>,
+}
+
+impl From<&hazel_catalog::Schedule> for Schedule {
+    fn from(schedule: &hazel_catalog::Schedule) -> Self {
+        Self {
+            every: schedule.every,
+            keep: schedule.keep,
+            archive: schedule.archive.clone(),
+            last_snapshot: schedule.state.last_snapshot.map(crate::format_time),
+            last_pushed: schedule.state.last_pushed.map(crate::format_time),
+            problem: schedule.problem(hazel_service::unix_time()),
+        }
+    }
 }
 
 /// A read that met damage.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::pin::Pin;
 
 use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
+use hazel_core::ArchiveId;
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, VolumeId, VolumeKeys};
 use hazel_service::Code;
 
@@ -161,6 +162,9 @@ pub trait BrokerBackend: Send + Sync + 'static {
 
     /// The secret in a device's anchor. No data key follows from it, and it lets a disk outlive its anchor.
     fn anchor_secret(&self, caller: &Caller, device: DeviceId) -> Result<Key, BrokerError>;
+
+    /// What a tenant's archive shows as its owner, and its key.
+    fn archive_keys(&self, caller: &Caller, archive: ArchiveId) -> Result<[Key; 2], BrokerError>;
 
     /// Counters of `domain` that nobody has used.
     fn lease(&self, caller: &Caller, domain: KeyDomain) -> Result<Lease, BrokerError>;

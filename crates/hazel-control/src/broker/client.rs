@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{fmt, io, iter};
 
 use hazel_catalog::{Change, KeyState, Label, Name, Refusal, View, ViewUpdate};
+use hazel_core::ArchiveId;
 use hazel_core::{DeviceId, Key, KeyDomain, Lease, LeaseError, LeaseSource, VolumeId, VolumeKeys};
 use hazel_service::{Address, Causes, Failure, OrLog, RateLimit};
 use tonic::{Code, Status};
@@ -147,6 +148,16 @@ impl Broker {
         let party = Party::new();
         let request = pb::GetAnchorSecretRequest { device: device.send(), recipient: party.public() };
         Ok(party.unwrap(call!(self, get_anchor_secret, request)?.secret)?.pop().ok_or(Malformed("key"))?)
+    }
+
+    /// What this tenant's archive shows as its owner, and its key.
+    pub async fn archive_keys(&self, archive: ArchiveId) -> Result<[Key; 2], BrokerError> {
+        let party = Party::new();
+        let request = pb::GetArchiveKeysRequest { archive: archive.send(), recipient: party.public() };
+        Ok(party
+            .unwrap(call!(self, get_archive_keys, request)?.keys)?
+            .try_into()
+            .map_err(|_| Malformed("key"))?)
     }
 
     /// Counters of `domain` that nobody has used.

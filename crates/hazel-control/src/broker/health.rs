@@ -34,6 +34,17 @@ pub struct DiskHealth {
     pub used: u64,
     /// Absent for a file, which grows on demand.
     pub capacity: Option<u64>,
+    /// As they were last measured.
+    pub snapshots: Vec<SnapshotSize>,
+}
+
+/// What deleting a snapshot would free. One that holds nothing alone is left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotSize {
+    /// Which.
+    pub id: VolumeId,
+    /// Data and metadata.
+    pub bytes: u64,
 }
 
 /// A state, and all the volumes that are in it. One disk's failure thus takes one text, however many volumes it has.
@@ -109,6 +120,8 @@ pub struct Health {
     pub machines: Vec<MachineHealth>,
     /// Of those of the caller's volumes that were scrubbed or found damaged.
     pub integrity: Vec<Integrity>,
+    /// Of the caller's snapshots, on all their disks.
+    pub snapshots: Vec<SnapshotSize>,
 }
 
 impl Heartbeat {

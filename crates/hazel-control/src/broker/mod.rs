@@ -11,7 +11,7 @@ pub use api::{AnchorMark, AuditPage, BrokerBackend, BrokerError, LabelCheck, Occ
 pub use client::{Broker, DomainLeases};
 pub use health::{
     DamageReport, DiskHealth, Finding, HEARTBEAT_INTERVAL, Health, Heartbeat, Integrity, MachineHealth,
-    VolumeHealth,
+    SnapshotSize, VolumeHealth,
 };
 pub use refused_call::{RefusalLimit, RefusedCall};
 pub use watcher::{CatalogWatcher, Views};

@@ -165,6 +165,19 @@ impl Broker for GrpcBroker {
         .await
     }
 
+    async fn get_archive_keys(
+        &self,
+        request: Request<pb::GetArchiveKeysRequest>,
+    ) -> Reply<pb::GetArchiveKeysResponse> {
+        self.answer(request, |backend, caller, request| {
+            let keys = backend.archive_keys(caller, Wire::receive(request.archive)?)?;
+            Ok(pb::GetArchiveKeysResponse {
+                keys: Some(Party::new().wrap(&request.recipient, &keys.each_ref())?),
+            })
+        })
+        .await
+    }
+
     async fn take_lease(&self, request: Request<pb::TakeLeaseRequest>) -> Reply<pb::TakeLeaseResponse> {
         self.answer(request, |backend, caller, request| {
             Ok(pb::TakeLeaseResponse {

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use hazel_catalog::{
-    Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Reservation, RowChange, Settings, Tenant,
-    View, ViewUpdate, Volume,
+    ArchiveRecord, Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Reservation, Retention,
+    RowChange, Schedule, ScheduleState, Settings, Snapshot, Tenant, View, ViewUpdate, Volume,
 };
 use hazel_core::{CounterRange, KeyId, Lease};
 use hazel_hosts::HostRule;
@@ -12,8 +12,8 @@ use zeroize::Zeroize;
 
 use super::{Malformed, Wire, convert, pb};
 use crate::{
-    AnchorMark, DamageReport, DiskHealth, Finding, Health, Heartbeat, Integrity, MachineHealth, Trust,
-    VolumeHealth,
+    AnchorMark, DamageReport, DiskHealth, Finding, Health, Heartbeat, Integrity, MachineHealth, SnapshotSize,
+    Trust, VolumeHealth,
 };
 
 /// Lets a type be a field that must be present.
@@ -50,23 +50,29 @@ records! {
     View { revision, certificate_seconds, trust, tenants, machines, devices, volumes, withheld, serial, is_recovering, is_suspended }
     ViewUpdate { base, rest, devices, volumes }
     Trust { policy, revoked }
-    Tenant { name, key, revoked, policy, limits, quota }
+    Tenant { name, key, revoked, policy, limits, quota, archives }
+    ArchiveRecord { id, place, sequence, digest }
     Machine { name, role, key, attestation_key, revoked, address }
     Device { id, name, server, deleted }
-    Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, known_as, reservation }
+    Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, resumable, known_as, reservation, snapshot, origin, schedule }
+    Snapshot { of, source, time, is_scheduled }
+    Schedule { every, keep, archive, state }
+    Retention { last, hourly, daily, weekly }
+    ScheduleState { since, last_snapshot, pushed, last_pushed, snapshot_failure, push_failure }
     Reservation { size, awaited, refused }
     Settings { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
-    KeyState { revision, generations, current, unlabelled, missing }
+    KeyState { revision, generations, current, unlabelled, missing, makers }
     Attachment { id, machine, shared, servers, keys_held, automatic }
     AnchorMark { run, epoch, position }
     Heartbeat { disks, volumes, serial }
-    DiskHealth { id, problem, is_refused, used, capacity }
+    DiskHealth { id, problem, is_refused, used, capacity, snapshots }
+    SnapshotSize { id, bytes }
     VolumeHealth { ids, problem, is_refused }
     MachineHealth { key, last_heard, is_silent, heartbeat }
     DamageReport { time, offset, cause }
     Integrity { volume, last_scrub, damage }
-    Health { problems, open_leases, machines, integrity }
+    Health { problems, open_leases, machines, integrity, snapshots }
 }
 
 macro_rules! row_changes {
@@ -143,7 +149,15 @@ changes! {
     SetSettings { volume, strict, read_only }
     SetLimits { volume, limits }
     DeleteVolume { volume }
-    BeginImport { volume, replaces }
+    CreateSnapshot { id, volume, name, is_scheduled }
+    ConfirmSnapshot { id, time }
+    CloneSnapshot { id, snapshot, name }
+    RollBack { id, snapshot, replaces }
+    SetSchedule { volume, schedule }
+    ReportSnapshotFailure { volume, failure }
+    ReportPush { volume, pushed, failure }
+    RecordArchive { archive, after }
+BeginImport { volume, replaces, resumable }
     FinishImport { volume, name, size, replaces, attachment }
     AbandonImport { volume }
     SetHost { volume, host, rule }

@@ -1,7 +1,7 @@
 //! Types that travel as a number, a text or bytes.
 
 use hazel_catalog::{Name, Placement};
-use hazel_core::{DeviceId, Key, KeyDomain, LeaseId, Protection, VolumeId};
+use hazel_core::{ArchiveId, DeviceId, Key, KeyDomain, LeaseId, Protection, VolumeId};
 use hazel_hosts::Nqn;
 use hazel_service::Address;
 use zeroize::Zeroizing;
@@ -35,7 +35,7 @@ macro_rules! ids {
         $(convert!($type as Vec<u8>, $name, |it| it.to_bytes().into(), |it| it.try_into().ok().map($type::from_bytes));)*
     };
 }
-ids!(VolumeId "volume ID", DeviceId "device ID", KeyDomain "key domain", LeaseId "lease ID");
+ids!(VolumeId "volume ID", DeviceId "device ID", KeyDomain "key domain", LeaseId "lease ID", ArchiveId "archive ID");
 convert!(Placement as Vec<Vec<u8>>, "placement", |it| Vec::from(it).send(), |it| Vec::<DeviceId>::receive(
     it
 )

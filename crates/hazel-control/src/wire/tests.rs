@@ -67,8 +67,12 @@ key_domain: hazel_core::KeyDomain::from_bytes(ids[0]),
             attachments: vec![Attachment::new(Fingerprint([code; 32]), shared, vec!["[::1]:9".parse().unwrap()])],
             hosts: [("nqn.a".parse().unwrap(), authenticated())].into(),
             importing: strict,
+            resumable: strict,
             reservation: shared.then(|| hazel_catalog::Reservation { size: 4096, awaited: vec![DeviceId::from_bytes(ids[0])], refused: vec![DeviceId::from_bytes(ids[1])] }),
 known_as: shared.then_some(VolumeId::from_bytes(ids[1])),
+            snapshot: strict.then_some(hazel_catalog::Snapshot { of: VolumeId::from_bytes(ids[1]), source: VolumeId::from_bytes(ids[0]), time: shared.then_some(size), is_scheduled: read_only }),
+            origin: read_only.then_some(VolumeId::from_bytes(ids[1])),
+            schedule: shared.then(|| hazel_catalog::Schedule { every: iops, keep: Default::default(), archive: Some(name.clone()), state: Default::default() }),
         };
         let sent = View { revision, volumes: [volume].into_iter().collect(), ..View::default() };
         let encode = |view: &View| Wire::<pb::View>::send(view.clone()).encode_to_vec();

@@ -54,6 +54,11 @@ impl Key {
         self.derive(&[&device.to_bytes()])
     }
 
+    /// From a deployment's secret for archives, the key of the one whose manifests show this `owner`.
+    pub fn for_archive(&self, owner: &[u8; 32]) -> Self {
+        self.derive(&[b"key", owner])
+    }
+
     /// From a domain's key, the key of one generation of a volume. Erasing `salt` destroys it.
     pub fn for_volume(&self, volume: VolumeId, salt: &Key) -> Self {
         self.derive(&[&volume.to_bytes(), salt.expose()])

@@ -5,6 +5,7 @@ mod parts;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use hazel_client::archive::BackupKeys;
 use hazel_control::KeyDirectory;
 use hazel_kbs::{Backup, Restored};
 use hazel_service::{Failure, files};
@@ -78,9 +79,7 @@ pub fn restore(
     // The settings that it would bring back were taken away on purpose.
     deployment::refuse_bundled(dir)?;
 
-    file.metadata()
-        .map_err(|error| Failure::new(error).context(format!("cannot use the backup {file:?}")))?;
-    let backup = Backup::read(file, &passphrase()?)?;
+    let backup = read(file, passphrase)?;
     if !dir.exists() {
         files::create_dir(dir, 0o755)?;
     }
@@ -177,4 +176,21 @@ fn restore_keys(
         target.messages.say(format_args!("restored the machine key in {:?}", keys.0));
     }
     Ok(keys)
+}
+
+fn read(
+    file: &Path,
+    passphrase: impl FnOnce() -> Result<Zeroizing<String>, Failure>,
+) -> Result<Backup, Failure> {
+    file.metadata()
+        .map_err(|error| Failure::new(error).context(format!("cannot use the backup {file:?}")))?;
+    Backup::read(file, &passphrase()?)
+}
+
+/// What opens the archives of the deployment that a backup was made of.
+pub fn archive_keys(
+    file: &Path,
+    passphrase: impl FnOnce() -> Result<Zeroizing<String>, Failure>,
+) -> Result<BackupKeys, Failure> {
+    Ok(BackupKeys(read(file, passphrase)?.archive_secret()))
 }

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
     Access, Asker, Clock, Damage, FailFast, FlushMark, Inspect, IoError, Query, Seal, SealedDevice,
+    SnapshotStep,
 };
 
 use super::{Queue, Ticket, Uplink};
@@ -178,7 +179,11 @@ impl<T: Ticket, K: Clock> SealedDevice for Resending<T, K> {
 
 impl<T: Ticket, K: Clock> Inspect for Resending<T, K> {
     async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
-        let inspect = pin!(self.retry(async move |queue| queue.client.inspect(query).await));
+        let inspect = pin!(self.retry(async move |queue| match (query, queue.session.owed().first()) {
+            // The snapshot would lack a change that was acknowledged.
+            (Query::Snapshot(SnapshotStep::Freeze, _), Some((_, error))) => Err(*error),
+            _ => queue.client.inspect(query).await,
+        }));
         match query {
             // A server answers it from memory. If that counted, a monitor could keep a stuck request waiting for ever.
             Query::Usage => self.uplink.while_others_progress(&self.clock, inspect).await,

@@ -1,10 +1,11 @@
 //! Folding a set's frozen changes into its set sector, with no I/O.
 
+use super::inheritance::Shared;
 use hazel_core::Layout;
 
 use crate::format::geometry::SetKey;
 use crate::format::leaf_page::{Kind, Leaf, Run};
-use crate::format::set_sector::SetSector;
+use crate::format::set_sector::{Entry, SetSector};
 use crate::map::{Folded, Frozen, blocks_in_place, implied_entry};
 
 /// A set's new state, and what that does to the free map.
@@ -19,25 +20,45 @@ pub(super) struct Fold {
     pub(super) replaced: Option<u64>,
     /// Whether it has lost blocks that nothing can name any more.
     pub(super) leaks: bool,
+    /// How many sectors it no longer shares with its volume's parent.
+    pub(super) disinherited: u64,
+}
+
+impl Fold {
+    fn lose(&mut self, entry: Entry) {
+        match entry.is_inherited() {
+            true => self.disinherited += 1,
+            false => self.lost.extend(entry.address.block()),
+        }
+    }
 }
 
 fn blocks_of(layout: Layout, sector: &SetSector) -> impl Iterator<Item = u64> {
     sector.entries(layout).filter_map(|entry| entry.address.block())
 }
 
-/// `old` lacks its set sector only if that is damaged. `position` is the checkpoint's.
-pub(super) fn fold(set: SetKey, Frozen { changes, old }: Frozen, position: u64) -> Fold {
+/// `old` lacks its set sector only if that is damaged, or is the parent's and is dropped whole. `position` is the
+/// checkpoint's.
+pub(super) fn fold(set: SetKey, Frozen { changes, old }: Frozen, shared: Shared, position: u64) -> Fold {
     let layout = set.page.layout;
     let stored = old.leaf.and_then(|leaf| leaf.stored_set());
     let is_damaged = stored.is_some() && old.sector.is_none();
     if changes.changes_nothing() && old.sector.is_none() {
         return Fold { new: old, ..Fold::default() };
     }
-    let mut fold = Fold { replaced: stored.map(|it| it.block), leaks: is_damaged, ..Fold::default() };
+    let mut fold = Fold {
+        replaced: stored.map(|it| it.block).filter(|_| !shared.has_sector),
+        leaks: is_damaged && !shared.has_sector || shared.is_guessed(),
+        disinherited: old
+            .leaf
+            .filter(|_| is_damaged && shared.has_sector)
+            .map_or(0, |it| it.sectors(layout) as u64),
+        ..Fold::default()
+    };
     let (start, sector) = match changes.reset {
         None => (old.leaf, old.sector),
         Some(leaf) => {
-            fold.lost.extend(old.sector.iter().flat_map(|sector| blocks_of(layout, sector)));
+            old.sector.iter().flat_map(|sector| sector.entries(layout)).for_each(|entry| fold.lose(entry));
             fold.lost.extend(blocks_in_place(layout, old.leaf));
             fold.gained.extend(blocks_in_place(layout, leaf));
             (leaf, None)
@@ -49,12 +70,13 @@ pub(super) fn fold(set: SetKey, Frozen { changes, old }: Frozen, position: u64) 
     }
     let mut sector = sector.unwrap_or_else(|| implied_sector(set, start));
     for (index, entry) in changes.entries.iter() {
-        fold.lost.extend(sector.get(layout, index).address.block());
+        fold.lose(sector.get(layout, index));
         fold.gained.extend(entry.address.block());
         sector.set(layout, index, *entry);
     }
     (sector.heading.position, sector.heading.previous) =
-        (position.into(), crate::format::Address::new(fold.replaced.unwrap_or(0)));
+        (position.into(), crate::format::Address::new(stored.map_or(0, |it| it.block)));
+    (sector.heading.volume, sector.heading.parent) = (set.page.volume.into(), shared.parent.into());
     // Stamps would be right even if the set had sectors outside its run, but their reads would cost more.
     let is_whole = |&(_, offered): &(Run, usize)| blocks_of(layout, &sector).count() == offered;
     fold.new.run =

@@ -20,6 +20,9 @@ pub(crate) struct Index {
     levels: Vec<BTreeMap<u64, Pointer>>,
 }
 
+/// An old pointer, with its level and its number there.
+pub(super) type Replaced = ((usize, u64), Pointer);
+
 /// What is wrong with the nodes of an index on the disk.
 #[derive(Default)]
 pub(crate) struct Flaws {
@@ -99,30 +102,31 @@ impl Index {
         }
     }
 
-    /// Writes the blocks of one level, and drops those that are absent.
+    /// Writes the blocks of one level, and drops those that are absent. Returns what they replace.
     pub(super) async fn write_level(
         &mut self,
         writer: &Writer<'_, impl Disk>,
         level: usize,
         blocks: Vec<(u64, Option<Box<Block>>)>,
-    ) -> Result<(), Fault> {
+    ) -> Result<Vec<Replaced>, Fault> {
         let (numbers, blocks): (Vec<_>, Vec<_>) =
             blocks.into_iter().map(|(number, it)| ((number, it.is_some()), it)).unzip();
         let mut pointers =
             writer.write_mirrored(&blocks.into_iter().flatten().collect::<Vec<_>>()).await?.into_iter();
-        for (number, is_present) in numbers {
+        let replace = |(number, is_present): (u64, bool)| {
             let pointer = is_present.then(|| pointers.next()).flatten();
-            self.replace_at(level, number, pointer).into_iter().for_each(|old| writer.free(old));
-        }
-        Ok(())
+            Some(((level, number), self.replace_at(level, number, pointer)?))
+        };
+        Ok(numbers.into_iter().filter_map(replace).collect())
     }
 
-    /// Writes the nodes above these pages.
+    /// Writes the nodes above these pages, and returns what they replace.
     pub(super) async fn write_nodes(
         &mut self,
         writer: &Writer<'_, impl Disk>,
         mut changed: BTreeSet<u64>,
-    ) -> Result<(), Fault> {
+    ) -> Result<Vec<Replaced>, Fault> {
+        let mut replaced = Vec::new();
         let last =
             self.levels.first().and_then(|pages| pages.last_key_value()).map_or(0, |(number, _)| *number);
         let old_height = self.levels.len().saturating_sub(1);
@@ -141,11 +145,11 @@ impl Index {
                 (number, (children != [Pointer::NONE; _]).then(|| tree::encode_node(number, &children)))
             };
             let nodes = changed.iter().map(encode).collect();
-            self.write_level(writer, level, nodes).await?;
+            replaced.extend(self.write_level(writer, level, nodes).await?);
         }
         if last == 0 && self.page(0).is_none() {
             self.levels.clear();
         }
-        Ok(())
+        Ok(replaced)
     }
 }

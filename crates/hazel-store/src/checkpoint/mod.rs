@@ -4,17 +4,26 @@
 //! twice would free a block twice. It writes only what has changed, and only to free blocks. Those that it replaces
 //! are free once it is anchored.
 
+mod comparison;
 mod fold;
 mod index;
+mod inheritance;
+mod snapshots;
+mod stored_tree;
 pub(crate) mod tree;
 mod writer;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
+pub(crate) use comparison::{Blocks, Comparison};
 use fold::{Fold, fold};
 use futures_util::future::join_all;
+use index::Replaced;
 pub(crate) use index::{Flaws, Index, READS_AT_ONCE, height_for};
+use inheritance::Inheritance;
+use snapshots::NewSnapshots;
+pub(crate) use stored_tree::{StoredTree, read_leaves};
 use writer::{BATCH, Writer};
 use zerocopy::FromZeros;
 
@@ -74,24 +83,27 @@ pub(crate) async fn run<D: Disk, A: Anchor>(
     let Store { media, journal, map, allocator, table, .. } = store;
     media.health.check()?;
     let unfinished = StopOnDrop(&media.health);
-    // A flush would let the journal forget the point at which it is frozen.
-    let round = store.flusher.round(media).await;
+    let snapshots = NewSnapshots::list(store);
     let (end, pages, volumes) = {
         let _no_change = store.freezing.write();
         allocator.lock().freeze();
-        (journal.close(), map.freeze(), table.entries())
+        (journal.freeze(), map.freeze(), table.entries())
     };
-    let point = journal.settle(media, end).await?;
-    drop(round);
+    snapshots.note_frozen(store);
+    let point = journal.settle_frozen(media, end).await?;
     let writer = Writer { media, allocator, is_listed: true };
     let draft = Draft { store, writer, occasion, point, leaks: tree.leaks.into() };
     for pages in pages.chunk_by(|one, other| one.volume == other.volume) {
-        draft.write_volume(tree.indexes.entry(pages[0].volume).or_default(), pages).await?;
+        let volume = table.numbered(pages[0].volume).expect("a volume with changes stays");
+        let parent = StoredTree::parent_of(table, tree, &volume);
+        draft.write_volume(tree.indexes.entry(volume.number).or_default(), parent, pages).await?;
     }
+    snapshots.link(tree);
     tree.leaks = draft.leaks.get();
     draft.write_table(tree, volumes).await?;
     allocator.lock().retire(occasion == Occasion::Idle);
     Draft { writer: Writer { is_listed: false, ..draft.writer }, ..draft }.finish(tree).await?;
+    snapshots.open(store);
     journal.free_until(end.position);
     allocator.release().await;
     std::mem::forget(unfinished);
@@ -103,30 +115,54 @@ impl<D: Disk, A: Anchor> Draft<'_, D, A> {
         self.store.map.with(key, action).expect("a page with frozen changes stays")
     }
 
-    async fn write_volume(&self, index: &mut Index, pages: &[PageKey]) -> Result<(), Fault> {
+    async fn write_volume(
+        &self,
+        index: &mut Index,
+        mut parent: StoredTree,
+        pages: &[PageKey],
+    ) -> Result<(), Fault> {
+        let media = &self.store.media;
         for pages in pages.chunks(PAGES_AT_ONCE) {
+            let inheritance = media
+                .health
+                .vital("reading a snapshot", Inheritance::read(media, &mut parent, index, pages).await)?;
             let were_damaged: Vec<_> =
                 pages.iter().map(|&key| self.with_page(key, |page| page.is_stand_in())).collect();
             let sets_of = |&page: &PageKey| {
                 self.with_page(page, |it| it.frozen_sets()).iter().map(move |entry| SetKey { page, entry })
             };
             let sets: Vec<_> = pages.iter().flat_map(sets_of).collect();
-            finish_all(sets.chunks(BATCH).map(|sets| self.write_sets(sets)), BATCHES_AT_ONCE).await?;
+            finish_all(sets.chunks(BATCH).map(|sets| self.write_sets(sets, &inheritance)), BATCHES_AT_ONCE)
+                .await?;
             let finish = |(&key, was_damaged): (&PageKey, bool)| {
                 Some((key.index, self.finish_page(key, was_damaged)?))
             };
             let blocks = pages.iter().zip(were_damaged).filter_map(finish).collect();
-            index.write_level(&self.writer, 0, blocks).await?;
+            self.free_unshared(&mut parent, index.write_level(&self.writer, 0, blocks).await?).await?;
         }
-        index.write_nodes(&self.writer, pages.iter().map(|key| key.index).collect()).await
+        let replaced = index.write_nodes(&self.writer, pages.iter().map(|key| key.index).collect()).await?;
+        self.free_unshared(&mut parent, replaced).await
     }
 
-    async fn fold(&self, set: SetKey) -> Result<Fold, Fault> {
+    /// Frees those of these leaf pages and nodes that the parent does not have.
+    async fn free_unshared(&self, parent: &mut StoredTree, replaced: Vec<Replaced>) -> Result<(), Fault> {
+        let media = &self.store.media;
+        for (place, old) in replaced {
+            match media.health.vital("reading a snapshot", parent.pointer(media, place).await)? {
+                Some(theirs) if theirs == old => {}
+                Some(_) => self.writer.free(old),
+                None => self.leaks.update(|count| count + 1),
+            }
+        }
+        Ok(())
+    }
+
+    async fn fold(&self, set: SetKey, inheritance: &Inheritance) -> Result<Fold, Fault> {
         let (media, mut frozen) =
             (&self.store.media, self.with_page(set.page, |page| page.frozen(set.entry)));
-        if let Some(stored) =
-            frozen.old.leaf.and_then(|leaf| leaf.stored_set()).filter(|_| frozen.old.sector.is_none())
-        {
+        let frees_nothing = frozen.changes.reset.is_some() && inheritance.has_leaf(set, frozen.old.leaf);
+        let stored = frozen.old.leaf.and_then(|leaf| leaf.stored_set());
+        if let Some(stored) = stored.filter(|_| frozen.old.sector.is_none() && !frees_nothing) {
             frozen.old.sector = media.health.vital("reading a set sector", media.read_set(stored).await)?;
             if frozen.old.sector.is_none() && frozen.changes.reset.is_none() {
                 let (volume, sectors) = (set.page.volume, set.whole().sectors());
@@ -137,19 +173,20 @@ impl<D: Disk, A: Anchor> Draft<'_, D, A> {
                 );
             }
         }
-        Ok(fold(set, frozen, self.point.position))
+        let shared = inheritance.mark(media, set, frozen.old.leaf, frozen.old.sector.as_deref_mut()).await;
+        Ok(fold(set, frozen, media.health.vital("reading a snapshot", shared)?, self.point.position))
     }
 
-    async fn write_sets(&self, sets: &[SetKey]) -> Result<(), Fault> {
+    async fn write_sets(&self, sets: &[SetKey], inheritance: &Inheritance) -> Result<(), Fault> {
         let Store { media, map, allocator, .. } = self.store;
-        let folds = join_all(sets.iter().map(|&set| self.fold(set)))
+        let folds = join_all(sets.iter().map(|&set| self.fold(set, inheritance)))
             .await
             .into_iter()
             .collect::<Result<Vec<_>, _>>()?;
         let blocks: Vec<_> =
             folds.iter().filter_map(|fold| Some(fold.new.sector.as_ref()?.as_block())).collect();
         let mut addresses = self.writer.write(Class::Metadata, &blocks).await?.into_iter();
-        for (&set, Fold { mut new, gained, lost, replaced, leaks }) in sets.iter().zip(folds) {
+        for (&set, Fold { mut new, gained, lost, replaced, leaks, disinherited }) in sets.iter().zip(folds) {
             let layout = set.page.layout;
             let stored = new.sector.as_ref().and_then(|sector| {
                 let stored =
@@ -173,6 +210,11 @@ impl<D: Disk, A: Anchor> Draft<'_, D, A> {
                 [old, new.leaf].map(|leaf| leaf.map_or(0, |it| it.sectors(layout)).cast_signed() as i64);
             self.store.table.count(set.page.volume, cost.allocated, after - before);
             self.store.journal.add_pending(cost.memory);
+            if let Some(volume) =
+                (disinherited > 0).then(|| self.store.table.numbered(set.page.volume)).flatten()
+            {
+                volume.set_inherited(volume.inherited().saturating_sub(disinherited));
+            }
             // What was written lately tends to be read soon, but is not worth an eviction.
             if let Some((stored, sector)) = stored.zip(new.sector) {
                 self.store.gatherer.consider_when_idle(set, &sector, new.run.is_some());
@@ -200,7 +242,10 @@ impl<D: Disk, A: Anchor> Draft<'_, D, A> {
         let numbers: BTreeSet<_> = volumes.iter().map(|volume| volume.number).collect();
         tree.indexes.retain(|number, _| numbers.contains(number));
         for volume in &mut volumes {
-            volume.index = tree.indexes.get(&volume.number).map(Index::top).unwrap_or_default();
+            let (table, number) = (&self.store.table, volume.number);
+            volume.index =
+                table.frozen_index(number).or(tree.indexes.get(&number).map(Index::top)).unwrap_or_default();
+            volume.lineage = table.numbered(number).map(|it| it.lineage()).unwrap_or_default();
         }
         let blocks: Vec<_> = volumes.chunks(TABLE_ROWS).map(VolumeEntry::encode_all).collect();
         tree.table.drain(blocks.len().min(tree.table.len())..).for_each(|(old, _)| self.writer.free(old));
@@ -219,11 +264,15 @@ impl<D: Disk, A: Anchor> Draft<'_, D, A> {
     async fn finish(&self, tree: &mut Tree) -> Result<(), Fault> {
         let Store { media, journal, allocator, .. } = self.store;
         let dirty = allocator.lock().dirty_pages();
+        let mut replaced = Vec::new();
         for numbers in dirty.chunks(BATCH) {
             let save = |&number: &u64| (number, Some(allocator.lock().save_page(number).encode(number)));
-            tree.free_map.write_level(&self.writer, 0, numbers.iter().map(save).collect()).await?;
+            replaced.extend(
+                tree.free_map.write_level(&self.writer, 0, numbers.iter().map(save).collect()).await?,
+            );
         }
-        tree.free_map.write_nodes(&self.writer, dirty.into_iter().collect()).await?;
+        replaced.extend(tree.free_map.write_nodes(&self.writer, dirty.into_iter().collect()).await?);
+        replaced.into_iter().for_each(|(_, old)| self.writer.free(old));
 
         let mut root = Root {
             end: allocator.lock().end().into(),

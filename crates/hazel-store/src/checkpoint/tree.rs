@@ -12,7 +12,7 @@ pub(crate) struct Tree {
     pub(crate) root: Pointer,
     /// The blocks of the table of volumes, each with what it holds unless it is to be written again.
     pub(crate) table: Vec<(Pointer, Option<Box<Block>>)>,
-    /// By the volumes' numbers.
+    /// Those of the volumes that are not frozen, by their numbers.
     pub(crate) indexes: BTreeMap<u32, Index>,
     pub(crate) free_map: Index,
     /// Rises whenever blocks may have been left in the free map with nothing to name them. A census resets it.
@@ -21,12 +21,13 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
+    pub(crate) fn table_blocks(&self) -> impl Iterator<Item = u64> {
+        self.table.iter().flat_map(|(pointer, _)| pointer.blocks())
+    }
+
     /// Its blocks that the free map lists.
     pub(crate) fn listed_blocks(&self) -> impl Iterator<Item = u64> {
-        self.table
-            .iter()
-            .flat_map(|(pointer, _)| pointer.blocks())
-            .chain(self.indexes.values().flat_map(Index::blocks))
+        self.table_blocks().chain(self.indexes.values().flat_map(Index::blocks))
     }
 
     /// The others.

@@ -61,7 +61,9 @@ pub(crate) struct Heading {
     pub(crate) position: U64,
     /// In a set sector, where the one before it was.
     pub(crate) previous: Address,
-    reserved: [u8; 27],
+    /// In a set sector, says which snapshot its entries' flags compare it with.
+    pub(crate) parent: U32,
+    reserved: [u8; 23],
 }
 
 impl Heading {

@@ -10,8 +10,9 @@ use super::geometry::SetKey;
 use super::{Address, Block, Heading};
 
 pub(crate) const MAGIC: [u8; 8] = *b"HazelSet";
-/// The other bits of the flags are left for snapshots, and for more generations of keys.
 const HAS_CHECKSUM: u8 = 1;
+/// The snapshot that the heading names has the same block.
+const IS_INHERITED: u8 = 2;
 
 /// What the store knows of one sector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -53,6 +54,14 @@ impl Entry {
     #[inline]
     pub(crate) fn data_block(&self) -> Option<u64> {
         self.address.block().filter(|_| self.seal.has_data())
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.flags & IS_INHERITED != 0
+    }
+
+    pub(crate) fn without_inheritance(self) -> Self {
+        Self { flags: self.flags & !IS_INHERITED, ..self }
     }
 
     pub(crate) fn is_unwritten(&self) -> bool {
@@ -124,6 +133,16 @@ impl SetSector {
             let rows: &mut InlineRows = zerocopy::transmute_mut!(&mut self.rows);
             rows[index] =
                 InlineRow { version: entry.seal.untagged(), address: entry.address, flags: entry.flags };
+        }
+    }
+
+    /// Flags those of its entries with a block that pass the test, and no others.
+    pub(crate) fn mark_inherited(&mut self, layout: Layout, test: impl Fn(usize, Address) -> bool) {
+        for index in 0..layout.set_sectors() {
+            let entry = self.get(layout, index);
+            let flag =
+                if entry.address != Address::NONE && test(index, entry.address) { IS_INHERITED } else { 0 };
+            self.set(layout, index, Entry { flags: entry.without_inheritance().flags | flag, ..entry });
         }
     }
 

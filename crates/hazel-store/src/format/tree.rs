@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Each block holds the addresses and the hashes of its children, so the root's hash vouches for them all. Each volume
-//! has an index of its own, whose shape follows from its sectors' numbers alone.
+//! has an index of its own, whose shape follows from its sectors' numbers alone. A snapshot is a volume that is frozen.
 
 use hazel_core::{FlushMark, MAX_SECTORS, Protection, VolumeId, WriterId};
 use zerocopy::little_endian::{U32, U64};
@@ -20,7 +20,7 @@ use crate::VolumeSpec;
 pub(crate) const FAN_OUT: u64 = 128;
 /// Enough for any volume and any disk.
 pub(crate) const MAX_HEIGHT: usize = 5;
-/// One of them is the label's.
+/// Snapshots count too, and one is the label's.
 pub(crate) const MAX_VOLUMES: usize = 4097;
 pub(crate) const TABLE_ROWS: usize = (size_of::<Block>() - size_of::<Heading>()) / size_of::<Row>();
 const TABLE_BLOCKS: usize = MAX_VOLUMES.div_ceil(TABLE_ROWS);
@@ -107,6 +107,20 @@ impl Root {
     }
 }
 
+/// A volume's place in its family tree. Relatives share a block only at the same place in their trees, and only if all
+/// that lie between them have it too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Lineage {
+    /// The number of its newest snapshot, or else of the one that it was cloned from.
+    pub(crate) parent: Option<u32>,
+    /// Whether it never changes again: it is a snapshot, or it is being deleted.
+    pub(crate) is_frozen: bool,
+    /// While it is being deleted, how many of its first leaf pages are freed. Its parent's stand in for those.
+    pub(crate) freed_pages: u32,
+    /// At least as many sectors as it shares with its parent.
+    pub(crate) inherited: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct VolumeEntry {
     /// Stands for the volume everywhere else on the disk.
@@ -123,6 +137,7 @@ pub(crate) struct VolumeEntry {
     /// How many of its first sectors the disk keeps room for.
     pub(crate) reserved_sectors: u64,
     pub(crate) index: Top,
+    pub(crate) lineage: Lineage,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -141,7 +156,12 @@ struct Row {
     is_deleted: u8,
     index: Top,
     reserved_sectors: U64,
-    unused: [u8; 4],
+    /// One more than its number, or zero.
+    parent: U32,
+    is_frozen: u8,
+    freed_pages: U32,
+    inherited: U64,
+    unused: [u8; 3],
 }
 
 impl VolumeEntry {
@@ -157,6 +177,7 @@ impl VolumeEntry {
             is_deleted,
             reserved_sectors: 0,
             index,
+            lineage: Lineage::default(),
         }
     }
 
@@ -175,6 +196,10 @@ impl VolumeEntry {
             is_deleted: entry.is_deleted.into(),
             index: entry.index,
             reserved_sectors: entry.reserved_sectors.into(),
+            parent: entry.lineage.parent.map_or(0, |number| number + 1).into(),
+            is_frozen: entry.lineage.is_frozen.into(),
+            freed_pages: entry.lineage.freed_pages.into(),
+            inherited: entry.lineage.inherited.into(),
             unused: [0; _],
         };
         Heading::new(*b"HazelTab", 0, 0).block(&[entries.iter().map(row).collect::<Vec<_>>().as_bytes()])
@@ -198,6 +223,12 @@ impl VolumeEntry {
                 reserved_sectors: Some(row.reserved_sectors.get())
                     .filter(|&sectors| sectors <= MAX_SECTORS)?,
                 index: row.index,
+                lineage: Lineage {
+                    parent: row.parent.get().checked_sub(1),
+                    is_frozen: row.is_frozen != 0,
+                    freed_pages: row.freed_pages.get(),
+                    inherited: Some(row.inherited.get()).filter(|&sectors| sectors <= MAX_SECTORS)?,
+                },
             })
         };
         body::<[Row; TABLE_ROWS]>(block).iter().take_while(|row| row.sectors != 0).map(entry).collect()

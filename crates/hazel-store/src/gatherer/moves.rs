@@ -10,6 +10,7 @@ use hazel_core::{Access, Layout, MAX_TRANSFER, RangeGuard, Seal};
 use crate::format::geometry::{Piece, SetKey};
 use crate::format::set_sector::{Entry, checksum};
 use crate::format::stamp;
+use crate::history::sharing;
 use crate::media::{Addresses, bytes, stretches};
 use crate::space::Class;
 use crate::volume::VolumeState;
@@ -27,6 +28,9 @@ pub(super) enum Stop {
 pub(super) async fn gather<D: Disk, A: Anchor>(store: &Store<D, A>, set: SetKey) -> Result<(), Stop> {
     let (volume, is_inline) =
         (tracked_volume(store, set).ok_or(Stop::Failed)?, set.page.layout == Layout::Inline);
+    if is_shared(store, &volume, set).await {
+        return Err(Stop::Failed);
+    }
     if is_inline {
         store.runs.close(store, |open| open == set);
         write::open_run(store, &volume, set).await.then_some(()).ok_or(Stop::NoRun)?;
@@ -48,6 +52,9 @@ pub(super) async fn evacuate<D: Disk, A: Anchor>(store: &Store<D, A>, set: SetKe
     let Some(volume) = tracked_volume(store, set) else { return 0 };
     // Most sets of a large disk have nothing there, and need no lock.
     let (seen, mut moved) = (strays(store, &store.map.entries(&store.media, &set.whole()).await), 0);
+    if seen.iter().all(|&block| block == 0) || is_shared(store, &volume, set).await {
+        return 0;
+    }
     for piece in pieces(set).filter(|piece| seen[piece.within.clone()].iter().any(|&block| block != 0)) {
         let Some(locked) = Locked::new(store, &volume, piece).await else { break };
         store.runs.before_change(store, volume.number, &locked.piece.sectors());
@@ -63,7 +70,19 @@ pub(super) async fn evacuate<D: Disk, A: Anchor>(store: &Store<D, A>, set: SetKe
 }
 
 fn tracked_volume<D, A>(store: &Store<D, A>, set: SetKey) -> Option<Arc<VolumeState>> {
-    store.table.numbered(set.page.volume).filter(|volume| volume.is_tracked)
+    store.table.numbered(set.page.volume).filter(|volume| volume.is_tracked && volume.frozen().is_none())
+}
+
+/// Moving what a snapshot has too would only copy it.
+async fn is_shared<D: Disk, A>(store: &Store<D, A>, volume: &VolumeState, set: SetKey) -> bool {
+    sharing::is_possible(store, volume)
+        && sharing::shares_data(
+            store,
+            volume,
+            &set.whole(),
+            &store.map.entries(&store.media, &set.whole()).await,
+        )
+        .await
 }
 
 fn pieces(set: SetKey) -> impl Iterator<Item = Piece> {

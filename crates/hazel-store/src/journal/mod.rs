@@ -118,6 +118,22 @@ impl Journal {
         Ok(self.state.lock().point_at(closed.position))
     }
 
+    /// Closes it for a checkpoint. No record may be added meanwhile, but flushes may go on.
+    pub(crate) fn freeze(&self) -> Closed {
+        self.state.lock().freeze();
+        self.close()
+    }
+
+    /// Commits all up to where it was `frozen`, and returns the point there.
+    pub(crate) async fn settle_frozen(
+        &self,
+        media: &Media<impl Disk>,
+        frozen: Closed,
+    ) -> Result<Point, Fault> {
+        self.commit(media, frozen.last).await?;
+        Ok(self.state.lock().frozen_point())
+    }
+
     /// Commits all that it has now.
     pub(crate) async fn catch_up(&self, media: &Media<impl Disk>) -> Result<(), Fault> {
         let end = self.state.lock().end();

@@ -43,6 +43,8 @@ pub(super) struct State {
     start: u64,
     anchored: Point,
     kept: VecDeque<Kept>,
+    /// Where the newest checkpoint has frozen it, and the point there once that is anchored.
+    frozen: (u64, Option<Point>),
     /// Whether the last of them still takes records.
     is_open: bool,
     /// All records up to here have been written.
@@ -62,6 +64,7 @@ impl State {
             start: at.position,
             anchored: at,
             kept: VecDeque::new(),
+            frozen: (at.position, Some(at)),
             is_open: false,
             written: Ticket(at.position, 0),
             is_writing: false,
@@ -155,7 +158,19 @@ impl State {
         self.written = Ticket(after.position - 1, len);
     }
 
+    pub(super) fn freeze(&mut self) {
+        self.frozen = (self.next(), None);
+    }
+
+    /// The blocks before it must be written.
+    pub(super) fn frozen_point(&self) -> Point {
+        self.frozen.1.unwrap_or_else(|| self.point_at(self.frozen.0))
+    }
+
     pub(super) fn anchor(&mut self, at: Point) {
+        if self.frozen.0 <= at.position {
+            self.frozen.1 = Some(self.frozen_point());
+        }
         self.kept.drain(..self.index(at.position));
         self.anchored = at;
     }

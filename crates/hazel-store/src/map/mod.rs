@@ -77,6 +77,14 @@ impl Map {
         self.shard(key).pages.lock().all.insert(key, page);
     }
 
+    /// Drops the pages of a volume that has no changes.
+    pub(crate) fn remove_volume(&self, layout: Layout, volume: u32) {
+        let all = PageKey::of(layout, volume, 0)..=PageKey::of(layout, volume, MAX_SECTORS);
+        self.shards
+            .iter()
+            .for_each(|shard| shard.pages.lock().all.extract_if(all.clone(), |_, _| true).for_each(drop));
+    }
+
     /// Sets the changes so far apart for a checkpoint, and returns their pages in order.
     pub(crate) fn freeze(&self) -> Vec<PageKey> {
         let mut keys = Vec::new();
@@ -102,6 +110,13 @@ impl Map {
         keys
     }
 
+    /// The first page of its volume that exists, from this one on.
+    pub(crate) fn next_page(&self, from: PageKey) -> Option<PageKey> {
+        let rest = from..=PageKey { index: u64::MAX, ..from };
+        let first = |shard: &Shard| shard.pages.lock().all.range(rest.clone()).next().map(|(key, _)| *key);
+        self.with(from, |_| from).or_else(|| self.shards.iter().filter_map(first).min())
+    }
+
     /// Every page, in order.
     pub(crate) fn pages(&self) -> Vec<PageKey> {
         let mut keys = Vec::new();
@@ -120,12 +135,7 @@ impl Map {
     pub(crate) fn next_set(&self, layout: Layout, volume: u32, mut from: u64, end: u64) -> Option<SetKey> {
         while from < end {
             let wanted = Piece::starting_at(layout, volume, from, 1).set;
-            let rest = wanted.page..=PageKey { index: u64::MAX, ..wanted.page };
-            let first =
-                |shard: &Shard| shard.pages.lock().all.range(rest.clone()).next().map(|(key, _)| *key);
-            let key = self
-                .with(wanted.page, |_| wanted.page)
-                .or_else(|| self.shards.iter().filter_map(first).min())?;
+            let key = self.next_page(wanted.page)?;
             if let Some(set) = self.sets_of(key).into_iter().find(|set| *set >= wanted) {
                 return Some(set).filter(|set| set.whole().sectors().start < end);
             }

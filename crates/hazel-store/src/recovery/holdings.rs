@@ -2,17 +2,19 @@
 
 use super::load::{self, Strictness};
 use super::{Checked, Scan, assemble, check};
+use crate::checkpoint::Comparison;
 use crate::format::anchor::AnchorState;
 use crate::format::geometry::set_sectors;
 use crate::format::journal::Record;
 use crate::map::blocks_in_place;
 use crate::store::Setup;
-use crate::{Budgets, Disk, OpenError, census};
+use crate::{Budgets, Disk, OpenError};
 
 /// The blocks that an anchor needs on its disk.
 #[derive(Debug, Default)]
 pub struct Holdings {
-    /// Those that its checkpoint names and the free map should list, once for each time that they are named.
+    /// Those that its checkpoint names and the free map should list, once for each time that they are named
+    /// other than by inheritance.
     pub named: Vec<u64>,
     /// Those that the free map does list.
     pub listed: Vec<u64>,
@@ -41,12 +43,19 @@ impl Holdings {
         top.install(&store, Strictness::Start).await?;
 
         let (tree, layout) = (store.tree.lock().await, store.media.layout());
-        let (named, unlisted) = (tree.listed_blocks().collect(), tree.unlisted_blocks().collect());
+        let (named, unlisted) = (tree.table_blocks().collect(), tree.unlisted_blocks().collect());
         let mut holdings = Self { named, unlisted, may_leak: tree.leaks > 0, ..Self::default() };
+        for volume in store.table.all() {
+            let mut comparison = Comparison::default();
+            let counted =
+                comparison.against_parent(&store.table, &tree, &volume).for_each(&store.media, |blocks| {
+                    holdings.may_leak |= !blocks.is_exact();
+                    holdings.named.extend(blocks.own);
+                    holdings.unlisted.extend(blocks.doubtful);
+                });
+            counted.await.map_err(OpenError::Disk)?;
+        }
         for key in store.map.pages() {
-            let (blocks, is_complete) = census::page_blocks(&store, key).await.map_err(OpenError::Disk)?;
-            holdings.named.extend(blocks);
-            holdings.may_leak |= !is_complete;
             let leaves = store.map.with(key, |page| page.leaves().collect::<Vec<_>>()).unwrap_or_default();
             holdings
                 .in_place

@@ -14,14 +14,14 @@ use crate::format::geometry::{HEADER_BLOCKS, PageKey};
 use crate::format::header::Header;
 use crate::format::ring::RingEntry;
 use crate::format::tree::{MapPage, Pointer, Root, VolumeEntry};
-use crate::format::{Keys, VERSION, header, ring};
+use crate::format::{Block, Keys, VERSION, header, ring};
 use crate::health::Health;
 use crate::map::Page;
 use crate::media::{Media, read_checked, read_mirrored};
 use crate::{Disk, DiskMismatch, OpenError, Store, changes};
 
-/// The most leaf pages that a salvage replaces with lost ones, since each takes memory.
-const MAX_LOST_PAGES: u64 = 1 << 16;
+/// The most leaf pages below damaged nodes that are replaced with lost ones, since each takes memory.
+pub(crate) const MAX_LOST_PAGES: u64 = 1 << 16;
 
 /// The ID that a disk carries, if it is one of Hazel's. Nothing vouches for it until the disk is opened.
 pub async fn device_of(disk: &impl Disk) -> std::io::Result<Option<DeviceId>> {
@@ -120,9 +120,11 @@ impl Top {
             top.volumes.extend(VolumeEntry::decode_all(&found.value).ok_or(DiskMismatch::WrongRoot)?);
             top.tree.table.push((pointer, (!found.degraded).then_some(found.value)));
         }
+        // A snapshot is read only when it is used.
+        let writable = || top.volumes.iter().filter(|volume| !volume.lineage.is_frozen);
         let load = async |volume: &VolumeEntry| (volume.number, Index::load(media, volume.index).await);
-        let indexes: Vec<_> = stream::iter(&top.volumes).map(load).buffered(READS_AT_ONCE).collect().await;
-        for ((number, loaded), volume) in indexes.into_iter().zip(&top.volumes) {
+        let indexes: Vec<_> = stream::iter(writable()).map(load).buffered(READS_AT_ONCE).collect().await;
+        for ((number, loaded), volume) in indexes.into_iter().zip(writable()) {
             let (index, mut flaws) = loaded.map_err(OpenError::Disk)?;
             let end = PageKey::of(media.layout(), number, volume.spec.sectors - 1).index + 1;
             flaws.lost.iter_mut().for_each(|pages| *pages = pages.start.min(end)..pages.end.min(end));
@@ -182,15 +184,8 @@ impl Top {
         while let Some((key, found)) = pages.next().await {
             let found = found.map_err(OpenError::Disk)?;
             degraded.extend(found.as_ref().is_some_and(|found| found.degraded).then_some(key));
-            let page =
-                found.map_or_else(|| Page::damaged(layout), |found| Page::loaded(layout, &found.value));
-            let sectors = page.leaves().map(|(_, leaf)| leaf.sectors(layout).cast_signed() as i64).sum();
-            store.table.count(key.volume, sectors, sectors);
-            let is_damaged = page.is_stand_in();
-            store.map.insert(key, page);
-            if is_damaged {
-                tracing::error!(volume = key.volume, sectors = ?key.sectors(), "a leaf page is damaged: its sectors are refused until rewritten");
-            }
+            let is_damaged = found.is_none();
+            install_page(store, key, found.as_ref().map(|found| &*found.value));
             // A salvage gives its blocks to others, so the page must not come back.
             if let Some(volume) =
                 store.table.numbered(key.volume).filter(|_| is_damaged && strictness == Strictness::Salvage)
@@ -203,6 +198,17 @@ impl Top {
         }
         *store.tree.lock().await = tree;
         Ok(degraded)
+    }
+}
+
+/// Puts a leaf page into the map, or else a stand-in for one that could not be read.
+pub(crate) fn install_page<D, A>(store: &Store<D, A>, key: PageKey, block: Option<&Block>) {
+    let page = block.map_or_else(|| Page::damaged(key.layout), |block| Page::loaded(key.layout, block));
+    let sectors = page.leaves().map(|(_, leaf)| leaf.sectors(key.layout).cast_signed() as i64).sum();
+    store.table.count(key.volume, sectors, sectors);
+    store.map.insert(key, page);
+    if block.is_none() {
+        tracing::error!(volume = key.volume, sectors = ?key.sectors(), "a leaf page is damaged: its sectors are refused until rewritten");
     }
 }
 

@@ -163,6 +163,11 @@ impl<D: Disk> Salvage<D> {
         self.verdict != Verdict::Fresh || self.has_changed
     }
 
+    /// Whether the salvaged state has this snapshot. A read checks its sectors as it does at any other time.
+    pub fn has_snapshot(&self, id: VolumeId) -> bool {
+        matches!(&self.found, Found::Store { store, .. } if store.table.open(id).is_some())
+    }
+
     /// Checks every written sector of a protected volume with `opens`, which gets its number, a seal and its
     /// ciphertext. A volume that the disk does not have has no sectors.
     ///
@@ -173,7 +178,9 @@ impl<D: Disk> Salvage<D> {
         opens: impl AsyncFn(u64, &Seal, &[u8]) -> bool,
     ) -> Option<Salvaged> {
         let Found::Store { store, is_migrating: false, end } = &self.found else { return None };
-        let Some(volume) = store.table.open(id) else { return Some(Salvaged::default()) };
+        let Some(volume) = store.table.open(id).filter(|it| it.frozen().is_none()) else {
+            return Some(Salvaged::default());
+        };
         let (found, has_changed) = Box::pin(rescue::check_volume(store, &volume, *end, opens)).await;
         self.has_changed |= has_changed;
         Some(found)

@@ -7,6 +7,7 @@ use hazel_core::IoError;
 use super::VolumeState;
 use crate::format::geometry::{PageKey, Piece};
 use crate::format::journal::Record;
+use crate::history::sharing;
 use crate::map::Page;
 use crate::space::Demand;
 use crate::write::admission;
@@ -27,23 +28,31 @@ pub(crate) async fn deallocate<D: Disk, A: Anchor>(
             .map(|(start, piece)| (piece, start))
             .collect()
     };
-    let mut needs_record = false;
+    let mut recorded = Vec::new();
     for (piece, start) in map.with(key, look).unwrap_or_default() {
         match start.filter(|_| piece != piece.set.whole()) {
             Some(start) => {
                 let blocks = start + piece.within.start as u64..start + piece.within.end as u64;
                 media.check_change(media.disk.zero(blocks).await).await?;
             }
-            None => needs_record = true,
+            None => recorded.push(piece),
         }
     }
-    if !needs_record {
+    if recorded.is_empty() {
         return Ok(());
     }
     store.runs.before_change(store, key.volume, &sectors);
     // Only the sets at its two ends keep a set sector.
-    let promise =
-        admission::promise(store, 2 + changes::page_blocks(key.layout, volume), Demand::Neutral).await?;
+    let blocks = 2 + changes::page_blocks(key.layout, volume);
+    let promise = match sharing::is_possible(store, volume)
+        .then(|| store.allocator.try_promise(blocks, Demand::MayGrow))
+    {
+        Some(Some(promise)) => promise,
+        Some(None) if sharing::trim_copies(store, volume, key, &recorded).await => {
+            admission::promise(store, blocks, volume.demand(recorded[0].sectors().start + 1)).await?
+        }
+        _ => admission::promise(store, blocks, Demand::Neutral).await?,
+    };
     let ticket =
         changes::make(store, Some(volume), Record::Deallocate { volume: key.volume, sectors }, Some(promise))
             .await?;

@@ -1,4 +1,4 @@
-//! A volume's answers to a scrub and to a status report.
+//! A volume's answers to a scrub, to the steps of a snapshot and to a status report.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,12 +7,26 @@ use hazel_core::{Inspect, IoError, Query, Seal, SetReport, Usage};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Volume;
+use crate::history::{compare, pages, take};
 use crate::{Anchor, Disk, scrub};
 
 impl<D: Disk, A: Anchor> Inspect for Volume<D, A> {
     async fn inspect(&self, query: Query) -> Result<Buf, IoError> {
         let store = &*self.store;
+        let _loaded = match query {
+            Query::NextChange { .. } => None,
+            _ => Box::pin(pages::load(store, &self.state)).await?,
+        };
         let answer = match query {
+            Query::NextChange { from, since } => Buf::copy_from(
+                Box::pin(compare::next_change(store, &self.state, from, since)).await?.as_bytes(),
+            ),
+            Query::Snapshot(step, id) => {
+                Buf::copy_from(take::step(store, &self.state, step, id).await?.as_bytes())
+            }
+            Query::Metadata if self.state.frozen().is_some() => {
+                Buf::copy_from(&Box::pin(scrub::snapshot_metadata(store, &self.state)).await?.to_le_bytes())
+            }
             Query::Usage => Buf::copy_from(self.usage().as_bytes()),
             Query::NextSet(from) => Buf::copy_from(self.scrub_set(from).await.as_bytes()),
             Query::Metadata => Buf::copy_from(&Box::pin(scrub::shared_metadata(store)).await?.to_le_bytes()),
@@ -24,7 +38,8 @@ impl<D: Disk, A: Anchor> Inspect for Volume<D, A> {
             }
         };
         store.media.health.check()?;
-        Ok(answer)
+        // The pages of a volume that was deleted meanwhile are gone, and must not be taken for blank ones.
+        self.state.check_open().map(|()| answer)
     }
 }
 

@@ -21,6 +21,7 @@ use zerocopy::FromZeros;
 
 use crate::format::geometry::{PageKey, Piece, set_sectors};
 use crate::format::journal::Record;
+use crate::history::pages;
 pub use crate::volume_spec::VolumeSpec;
 use crate::write::LARGE_SECTORS;
 use crate::{Anchor, Disk, Store, changes, write};
@@ -29,17 +30,23 @@ use crate::{Anchor, Disk, Store, changes, write};
 pub struct Volume<D, A> {
     store: Arc<Store<D, A>>,
     state: Arc<VolumeState>,
+    /// A snapshot stays loaded while it has a handle.
+    _counted: Arc<()>,
 }
 
 impl<D, A> Clone for Volume<D, A> {
     fn clone(&self) -> Self {
-        Self { store: Arc::clone(&self.store), state: Arc::clone(&self.state) }
+        Self {
+            store: Arc::clone(&self.store),
+            state: Arc::clone(&self.state),
+            _counted: self.state.handles.clone(),
+        }
     }
 }
 
 impl<D: Disk, A: Anchor> Volume<D, A> {
     pub(crate) fn new(store: Arc<Store<D, A>>, state: Arc<VolumeState>) -> Self {
-        Self { store, state }
+        Self { store, _counted: state.handles.clone(), state }
     }
 
     fn layout(&self) -> Layout {
@@ -100,6 +107,9 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         let lock = self.store.map.lock(page, sectors, Access::Exclusive).await;
         self.store.media.health.check()?;
         self.state.check_open()?;
+        if self.state.frozen().is_some() {
+            return Err(IoError::WriteFailed);
+        }
         self.store.gatherer.note_request();
         if !self.state.activity.note_change() {
             Box::pin(crate::volume::rest::wake(&self.store, &self.state)).await?;
@@ -141,6 +151,11 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
 impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
     async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
         let (head, tail) = self.pieces(first, seals.len())?;
+        let _loaded = match self.state.frozen() {
+            // Boxed, or every read would carry room for this.
+            Some(_) => Box::pin(pages::load(&self.store, &self.state)).await?,
+            None => None,
+        };
         let is_in_order = self.note_read(first, seals.len());
         let (mut buf, mut done) = (Buf::recycled(seals.len() * SECTOR_SIZE), 0);
         for piece in [Some(head), tail].into_iter().flatten() {
@@ -175,6 +190,9 @@ impl<D: Disk, A: Anchor> SealedDevice for Volume<D, A> {
     async fn deallocate(&self, sectors: Range<u64>) -> Result<(), IoError> {
         if sectors.is_empty() || sectors.end > self.spec().sectors {
             return Err(IoError::OutOfRange);
+        }
+        if self.state.frozen().is_some() {
+            return Err(IoError::WriteFailed);
         }
         // A volume may end inside a set, whose blocks would never come back if it is kept in place.
         let reach = |end: u64| match end == self.state.listed_sectors() {

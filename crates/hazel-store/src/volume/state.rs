@@ -1,15 +1,15 @@
 //! What a store keeps in memory for a volume as a whole.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use hazel_core::{FlushMark, IoError, Layout, Protection, VolumeId, WriterId};
 use parking_lot::Mutex;
 
 use super::activity::Activity;
 use crate::format::geometry::blocks_for;
-use crate::format::tree::{Top, VolumeEntry};
+use crate::format::tree::{Lineage, Top, VolumeEntry};
 use crate::space::{Demand, UnusedReservations};
 use crate::volume_spec::VolumeSpec;
 
@@ -32,11 +32,30 @@ pub(crate) struct VolumeState {
     reserved_sectors: AtomicU64,
     /// The disk's, to which this volume adds its share.
     unused_reservations: UnusedReservations,
+    parent: Mutex<Option<u32>>,
+    inherited: AtomicU64,
+    /// Set once it never changes again.
+    frozen: OnceLock<Frozen>,
+    /// Each handle on it has a clone.
+    pub(crate) handles: Arc<()>,
     pub(crate) activity: Activity,
     /// On the `inline` layout, all reads, and those that needed a set sector from the disk.
     pub(super) reads: [AtomicU64; 2],
     /// The sector after its last large read.
     pub(super) next_read: AtomicU64,
+}
+
+/// All that stays in memory of a snapshot's tree, or of that of a volume which is being deleted.
+#[derive(Default)]
+pub(crate) struct Frozen {
+    pub(crate) index: Top,
+    /// As in [`Lineage`].
+    pub(crate) freed_pages: AtomicU32,
+    /// Whether its leaf pages are in the map. A request shares this lock for as long as it needs them.
+    pub(crate) is_loaded: tokio::sync::RwLock<bool>,
+    pub(crate) was_used: AtomicBool,
+    /// The indexes of its parent and its child when it was last measured, and the blocks that neither had.
+    pub(crate) size: Mutex<Option<([Top; 2], u64)>>,
 }
 
 impl VolumeState {
@@ -45,7 +64,11 @@ impl VolumeState {
         entry: &VolumeEntry,
         unused_reservations: UnusedReservations,
     ) -> Arc<Self> {
-        unused_reservations.add(blocks_for(layout, entry.reserved_sectors).cast_signed());
+        let Lineage { parent, is_frozen, freed_pages, inherited } = entry.lineage;
+        if entry.reserved_sectors > 0 {
+            unused_reservations.add((blocks_for(layout, entry.reserved_sectors) + inherited).cast_signed());
+        }
+        let frozen = || Frozen { index: entry.index, freed_pages: freed_pages.into(), ..Frozen::default() };
         Arc::new(Self {
             number: entry.number,
             id: entry.spec.id,
@@ -64,6 +87,10 @@ impl VolumeState {
             allocated: 0.into(),
             reserved_sectors: entry.reserved_sectors.into(),
             unused_reservations,
+            parent: parent.into(),
+            inherited: inherited.into(),
+            frozen: if is_frozen { frozen().into() } else { OnceLock::new() },
+            handles: Arc::default(),
             activity: Activity::new(entry.is_active),
             reads: Default::default(),
             next_read: 0.into(),
@@ -95,7 +122,54 @@ impl VolumeState {
         if self.spec().sectors == 0 { Err(IoError::VolumeFailed) } else { Ok(()) }
     }
 
-    /// Its row of the table, without its index.
+    pub(crate) fn parent(&self) -> Option<u32> {
+        *self.parent.lock()
+    }
+
+    /// The caller holds the tree.
+    pub(crate) fn set_parent(&self, parent: Option<u32>) {
+        *self.parent.lock() = parent;
+        if parent.is_none() {
+            self.set_inherited(0);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn frozen(&self) -> Option<&Frozen> {
+        self.frozen.get()
+    }
+
+    pub(crate) fn freeze(&self, index: Top) -> &Frozen {
+        self.frozen.get_or_init(|| Frozen { index, ..Frozen::default() })
+    }
+
+    pub(crate) fn lineage(&self) -> Lineage {
+        Lineage {
+            parent: self.parent(),
+            is_frozen: self.frozen().is_some(),
+            freed_pages: self.frozen().map_or(0, |frozen| frozen.freed_pages.load(SeqCst)),
+            inherited: self.inherited(),
+        }
+    }
+
+    pub(crate) fn inherited(&self) -> u64 {
+        self.inherited.load(SeqCst)
+    }
+
+    /// Overwriting such a sector frees nothing, so a reservation keeps room for it once more. The caller holds the tree.
+    pub(crate) fn set_inherited(&self, sectors: u64) {
+        let before = self.inherited.swap(sectors, SeqCst);
+        if self.reserved_sectors() > 0 {
+            self.unused_reservations.add(sectors.cast_signed() - before.cast_signed());
+        }
+    }
+
+    /// Those of its sectors that it surely holds alone.
+    pub(crate) fn unshared(&self) -> u64 {
+        self.allocated().saturating_sub(self.inherited())
+    }
+
+    /// Its row of the table. Only one that is frozen knows its index.
     pub(crate) fn entry(&self) -> VolumeEntry {
         VolumeEntry {
             number: self.number,
@@ -106,7 +180,8 @@ impl VolumeState {
             is_active: self.activity.is_recorded(),
             is_deleted: self.is_deleted.load(SeqCst),
             reserved_sectors: self.reserved_sectors(),
-            index: Top::default(),
+            index: self.frozen().map(|frozen| frozen.index).unwrap_or_default(),
+            lineage: self.lineage(),
         }
     }
 
@@ -155,7 +230,9 @@ impl VolumeState {
     pub(crate) fn set_reserved_sectors(&self, layout: Layout, sectors: u64) {
         let unused = |sectors| match sectors {
             0 => 0,
-            _ => blocks_for(layout, sectors).cast_signed() - self.allocated.load(Relaxed),
+            _ => {
+                (blocks_for(layout, sectors) + self.inherited()).cast_signed() - self.allocated.load(Relaxed)
+            }
         };
         self.unused_reservations.add(unused(sectors) - unused(self.reserved_sectors.swap(sectors, SeqCst)));
     }

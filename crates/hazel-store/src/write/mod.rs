@@ -19,6 +19,7 @@ use crate::format::journal::Record;
 use crate::format::leaf_page::Run;
 use crate::format::set_sector::Entry;
 use crate::format::{Address, stamp};
+use crate::history::sharing;
 use crate::label::LABEL;
 use crate::media::{bytes, finish_all};
 use crate::space::{Class, Demand, Promise, growth};
@@ -223,11 +224,12 @@ pub(crate) async fn write<D: Disk, A: Anchor>(
 }
 
 /// The second try of a write that found little room, or whose group has failed. It goes alone, and looks whether it is
-/// an overwrite, which may use the reserve.
+/// an overwrite that frees what it replaces, which may use the reserve.
 async fn write_carefully<D: Disk, A: Anchor>(store: &Store<D, A>, batch: Batch) -> Result<(), IoError> {
     let Write { volume, piece, .. } = &batch.writes[0];
-    let is_overwrite =
-        store.map.entries(&store.media, piece).await.iter().all(|entry| entry.address != Address::NONE);
+    let entries = store.map.entries(&store.media, piece).await;
+    let is_overwrite = entries.iter().all(|entry| entry.address != Address::NONE)
+        && !sharing::shares_data(store, volume, piece, &entries).await;
     let demand = if is_overwrite || volume.id == LABEL.id {
         Demand::Neutral
     } else {

@@ -78,7 +78,7 @@ impl Export {
 
         output::set("copied", copied);
         let (place, copied) = (self.place(), report::bytes(copied));
-        say(format!("exported volume {name:?} to {place}, as plaintext: {copied} of data"));
+        say(format!("exported {} {name:?} to {place}, as plaintext: {copied} of data", volume.kind()));
         gaps.iter().for_each(|gap| say(format!("  damaged  {}", describe(gap))));
         match gaps.iter().map(|gap| gap.length).sum() {
             0 => Ok(()),
@@ -97,7 +97,7 @@ impl Export {
     ) -> Result<(Sink, Tally), Failure> {
         let (bar, mut tally) = (report::progress(self.name.as_str(), volume.size)?, Tally::default());
         let sink = Arc::new(Mutex::new(sink));
-        let take = async |ExportResponse { extents, gaps, next_offset }| {
+        let take = async |ExportResponse { extents, gaps, next_offset, .. }| {
             if let Some(gap) = gaps.first().filter(|_| !self.skip_damaged) {
                 let cause = format!("{}; --skip-damaged exports all that is not damaged", describe(gap));
                 return Err(

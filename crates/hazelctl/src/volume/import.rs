@@ -64,9 +64,11 @@ impl Import {
                     .unwrap_or(contents.is_some_and(|it| it.sector_size == Some(512)));
                 let (settings, room) =
                     (Settings { small_sectors, ..self.shape.settings(false) }, Room::for_new(&session, len));
-                let new =
-                    manage::plan(target, &session, (self.name.clone(), room.size(), settings), &self.shape)
-                        .await?;
+                let new = self
+                    .shape
+                    .placing
+                    .plan(target, &session, self.name.clone(), room.size(), settings)
+                    .await?;
                 (ImportTarget::New(new), room)
             }
         };
@@ -114,7 +116,7 @@ impl Import {
         if volume.settings.read_only || volume.importing {
             let state =
                 if volume.importing { "holds an import that has not finished" } else { "is read-only" };
-            return Err(Failure::new(format!("volume {name:?} {state}")));
+            return Err(Failure::new(format!("{} {name:?} {state}", volume.kind())));
         }
         len.map_or(Ok(()), |len| self.check_room(len, Room::Volume(volume.size)))?;
         if let Some(mismatch) = mismatch(volume, contents).filter(|_| self.shape.small_sectors.is_none()) {
@@ -186,9 +188,7 @@ impl Import {
                 "note: the volume is larger by {padding}; `sgdisk -e` moves the GPT's second copy to its end"
             ));
         }
-        if session.needs_backup(volume.id).await.unwrap_or(false) {
-            say("warning: it has a new key, which is in no backup; make one with `hazelctl backup`");
-        }
+        super::warn_of_new_key(session, volume).await;
     }
 
     fn not_raw(&self, Wrapping { name, remedy }: Wrapping) -> Failure {

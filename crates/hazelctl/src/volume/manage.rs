@@ -1,8 +1,8 @@
 //! Making, changing and deleting volumes.
 
 use hazel_catalog::{Name, Settings, Volume};
-use hazel_client::{CallError, NewVolume, nqn};
-use hazel_control::Role;
+use hazel_client::{CallError, NewVolume, VolumeId, nqn};
+use hazel_control::{Fingerprint, Role};
 use hazel_deploy::{ANYONE, Session, Target, key_here};
 use hazel_service::{Failure, Size};
 
@@ -10,31 +10,25 @@ use super::{LimitOptions, Shape};
 use crate::output::say;
 use crate::{output, report};
 
-/// A volume of this shape. If its tenant is at home on this machine, the gateway here is to serve it.
-pub(super) async fn plan(
+/// The gateway here, which is to serve a new volume if its tenant is at home on this machine.
+pub(super) fn home_gateway(
     target: &Target,
     session: &Session,
-    (name, size, settings): (Name, u64, Settings),
-    shape: &Shape,
-) -> Result<NewVolume, Failure> {
-    let disks = match shape.disks.is_empty() {
-        true => Vec::from_iter(hazel_deploy::disk::emptiest_here(target, session).await?),
-        false => session.disks(&shape.disks)?,
-    };
-    let is_served_here = session.home(target)?.is_some() && !shape.detached;
-    let gateway = key_here(target, Role::Local)?.filter(|_| is_served_here);
-    Ok(NewVolume { settings, disks, gateway, ..NewVolume::new(name, size) })
+    is_detached: bool,
+) -> Result<Option<Fingerprint>, Failure> {
+    let is_served_here = session.home(target)?.is_some() && !is_detached;
+    Ok(key_here(target, Role::Local)?.filter(|_| is_served_here))
 }
 
 /// Says in the JSON which volume a command has acted on.
-pub(super) fn identify(volume: &Volume) {
+pub(crate) fn identify(volume: &Volume) {
     output::set("name", &volume.name);
     output::set("id", volume.id);
     output::set("nqn", nqn(volume).as_str());
 }
 
 /// A session with the first of these roles that there is a credential for, and the volume of this name.
-pub(super) async fn find(target: &Target, roles: &[Role], name: &Name) -> Result<(Session, Volume), Failure> {
+pub(crate) async fn find(target: &Target, roles: &[Role], name: &Name) -> Result<(Session, Volume), Failure> {
     let session = target.session(roles).await?;
     let volume = session.volume(name).inspect(identify)?;
     Ok((session, volume))
@@ -56,16 +50,35 @@ pub(super) async fn create(
     reserve: bool,
 ) -> Result<(), Failure> {
     let mut session = target.session(&[Role::Tenant]).await?;
-    let new = NewVolume { reserve, ..plan(target, &session, (name, size.bytes(), settings), shape).await? };
-    let volume = session.create_volume(&new).await.inspect(identify)?;
-    say(format_args!("made volume {:?} of {size}, {}", volume.name, nqn(&volume)));
+    let new =
+        NewVolume { reserve, ..shape.placing.plan(target, &session, name, size.bytes(), settings).await? };
+    let volume = session.create_volume(&new).await?;
+    announce(&session, &volume).await
+}
+
+pub(super) async fn clone(
+    target: &Target,
+    snapshot: &Name,
+    name: &Name,
+    is_detached: bool,
+) -> Result<(), Failure> {
+    let mut session = target.session(&[Role::Tenant]).await?;
+    let (snapshot, gateway) = (session.snapshot(snapshot)?, home_gateway(target, &session, is_detached)?);
+    let volume = session.clone_snapshot(snapshot.id, VolumeId::random(), name, gateway).await?;
+    announce(&session, &volume).await
+}
+
+/// Says that a volume was made, and how to reach it once it is served.
+pub(crate) async fn announce(session: &Session, volume: &Volume) -> Result<(), Failure> {
+    identify(volume);
+    say(format_args!("made volume {:?} of {}, {}", volume.name, Size::new(volume.size), nqn(volume)));
     match session.gateway()?.filter(|_| !volume.attachments.is_empty()) {
         None => say("note: `hazelctl attach` has a gateway serve it"),
-        Some(gateway) => match gateway.open(&volume, false).await {
+        Some(gateway) => match gateway.open(volume, false).await {
             Ok(opened) => {
                 output::set("endpoints", &opened.portals);
                 let commands =
-                    opened.portals.iter().map(|portal| hazel_local::connect_command(portal, &nqn(&volume)));
+                    opened.portals.iter().map(|portal| hazel_local::connect_command(portal, &nqn(volume)));
                 commands.for_each(|words| say(report::command(&words)));
                 opened.notes.iter().for_each(|line| say(report::plain(line)));
             }
@@ -116,18 +129,34 @@ pub(super) async fn rename(target: &Target, old: &Name, new: &Name) -> Result<()
     Ok(())
 }
 
-pub(super) async fn delete(target: &Target, name: &Name, yes: bool) -> Result<(), Failure> {
+pub(super) async fn delete(
+    target: &Target,
+    name: &Name,
+    with_snapshots: bool,
+    yes: bool,
+) -> Result<(), Failure> {
     let (mut session, volume) = find(target, &[Role::Tenant, Role::Admin], name).await?;
+    if volume.snapshot.is_some() {
+        return Err(Failure::usage(format!("{name:?} is a snapshot; use `hazelctl snapshot delete`")));
+    }
+    session.check_deletable(&volume, with_snapshots)?;
+    let snapshots = match session.view.snapshots_of(&volume).count() {
+        count @ 1.. if with_snapshots => format!(" with its {count} snapshot(s)"),
+        _ => String::new(),
+    };
     if !yes {
         session.check_unused(&volume).await?;
-        if !report::confirm(format_args!("destroy volume {:?} and all that it holds", volume.name))? {
-            return Err(Failure::new("nothing was deleted; to confirm without being asked, give --yes"));
-        }
     }
-    session.delete_volume(volume.id).await?;
+    let purpose = format_args!("destroy volume {:?}{snapshots} and all that it holds", volume.name);
+    report::require_consent(yes, purpose, "nothing was deleted")?;
+    match with_snapshots {
+        true => session.delete_with_snapshots(volume.id).await?,
+        false => session.delete_volume(volume.id).await?,
+    }
     say(format_args!(
-        "deleted volume {:?}, and destroyed its key; earlier backups of the keys still have that",
-        volume.name
+        "deleted volume {:?}{snapshots}{}",
+        volume.name,
+        super::describe_keys(&session, &volume)
     ));
     Ok(())
 }

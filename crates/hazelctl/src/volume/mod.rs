@@ -10,11 +10,14 @@ mod sparse;
 
 use clap::{Args, Subcommand};
 use hazel_catalog::{Limits, Name, Settings, Volume};
+use hazel_client::NewVolume;
 use hazel_core::Protection;
 use hazel_deploy::parse::{ParseError, volume_size};
 use hazel_deploy::{Session, Target};
 use hazel_service::{Failure, Size};
 
+pub(crate) use self::keys::{describe_keys, warn_of_new_key};
+pub(crate) use self::manage::{announce, find, identify};
 use crate::output::say;
 use crate::{output, report};
 
@@ -37,6 +40,15 @@ pub(crate) enum Command {
         reserve: bool,
         #[command(flatten)]
         shape: Shape,
+    },
+    /// Make a volume that starts as a snapshot is, and shares its data
+    Clone {
+        #[arg(value_name = crate::snapshot::NAME)]
+        snapshot: Name,
+        new: Name,
+        /// Leave it detached, as for use through another gateway
+        #[arg(long)]
+        detached: bool,
     },
     /// Show the volumes
     List,
@@ -70,16 +82,19 @@ pub(crate) enum Command {
     },
     /// Forget the damage that a read or a scrub has found in a volume
     Clear { name: Name },
-    /// Destroy a volume's key, and free its space
+    /// Free a volume's space, and destroy its keys unless a clone needs them
     Delete {
         name: Name,
+        /// Delete its snapshots too
+        #[arg(long)]
+        with_snapshots: bool,
         /// Confirm without being asked
         #[arg(long, short)]
         yes: bool,
     },
     /// Make a volume from a raw image, or replace what one holds; if that fails, nothing changes
     Import(import::Import),
-    /// Copy a volume into a new raw image, which is not encrypted
+    /// Copy a volume or a snapshot into a new raw image, which is not encrypted
     Export(export::Export),
     /// Seal a volume's new writes under a new key; what it holds stays readable
     Rotate {
@@ -104,12 +119,37 @@ pub(crate) struct Shape {
     /// The sectors that hosts see: 4096 or 512 [default: 4096]
     #[arg(long = "sector-size", value_name = "BYTES", value_parser = is_small_sector)]
     small_sectors: Option<bool>,
+    #[command(flatten)]
+    placing: Placing,
+}
+
+/// Where a new volume is stored and served.
+#[derive(Args)]
+pub(crate) struct Placing {
     /// The disk to put it on, or several to stripe it over [default: of those that work, the one with the least provisioned]
     #[arg(long, value_name = "NAME,...")]
     disks: Vec<String>,
     /// Leave it detached, as for use through another gateway
     #[arg(long)]
     detached: bool,
+}
+
+impl Placing {
+    pub(crate) async fn plan(
+        &self,
+        target: &Target,
+        session: &Session,
+        name: Name,
+        size: u64,
+        settings: Settings,
+    ) -> Result<NewVolume, Failure> {
+        let disks = match self.disks.is_empty() {
+            true => Vec::from_iter(hazel_deploy::disk::emptiest_here(target, session).await?),
+            false => session.disks(&self.disks)?,
+        };
+        let gateway = manage::home_gateway(target, session, self.detached)?;
+        Ok(NewVolume { settings, disks, gateway, ..NewVolume::new(name, size) })
+    }
 }
 
 impl Shape {
@@ -122,7 +162,8 @@ impl Shape {
         self.protection.is_none_or(|it| it == settings.protection)
             && self.small_sectors.is_none_or(|it| it == settings.small_sectors)
             && (!self.strict || settings.strict)
-            && (self.disks.is_empty() || session.disks(&self.disks).is_ok_and(|given| disks.eq(&given)))
+            && (self.placing.disks.is_empty()
+                || session.disks(&self.placing.disks).is_ok_and(|given| disks.eq(&given)))
     }
 
     fn settings(&self, read_only: bool) -> Settings {
@@ -164,6 +205,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Create { name, size, read_only, reserve, shape } => {
             manage::create(target, name, size, shape.settings(read_only), &shape, reserve).await
         }
+        Command::Clone { snapshot, new, detached } => manage::clone(target, &snapshot, &new, detached).await,
         Command::List => list(target).await,
         Command::Show { name } => show(target, &name).await,
         Command::Resize { name, size } => manage::resize(target, &name, size).await,
@@ -171,7 +213,9 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::Rename { old, new } => manage::rename(target, &old, &new).await,
         Command::Limit { name, limits } => manage::limit(target, &name, &limits).await,
         Command::Clear { name } => manage::clear(target, &name).await,
-        Command::Delete { name, yes } => manage::delete(target, &name, yes).await,
+        Command::Delete { name, with_snapshots, yes } => {
+            manage::delete(target, &name, with_snapshots, yes).await
+        }
         Command::Import(import) => import.run(target).await,
         Command::Export(export) => export.run(target).await,
         Command::Rotate { name, reseal } => keys::rotate(target, &name, reseal).await,
@@ -206,7 +250,10 @@ async fn show(target: &Target, name: &Name) -> Result<(), Failure> {
             .map_err(|_| failure)?,
         Ok(volume) => volume,
     };
-    session.view.volumes = [volume].into_iter().collect();
+    if volume.snapshot.is_some() {
+        return Err(Failure::usage(format!("{name:?} is a snapshot; `hazelctl snapshot list` shows those")));
+    }
+    session.view.volumes = session.view.snapshots_of(&volume).chain([&volume]).cloned().collect();
     for volume in target.status_of(&session).await?.volumes {
         if output::is_json() { output::print_json(&volume)? } else { say(crate::status::details(&volume)) }
     }

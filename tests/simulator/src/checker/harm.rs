@@ -51,7 +51,7 @@ impl State {
         self.last_serial += 1;
         let serial = self.last_serial;
         for sector in self.volumes[volume].each(&sectors).filter(|sector| which(sector)) {
-            sector.begin(serial, Value::Damaged).end(serial, now, false);
+            sector.begin(serial, Value::Damaged, now).end(serial, now, false);
         }
     }
 
@@ -72,15 +72,29 @@ impl State {
         }
     }
 
-    /// Damages the sectors that a block describes.
-    fn damage_described(&mut self, role: Role, now: Tick) {
+    /// The volume and the sectors that a block describes.
+    fn described(&self, role: Role) -> Option<(usize, Range<u64>)> {
         let (volume, index, span) = match role {
             Role::Data(volume, sector) => (volume, sector, 1),
             Role::Set(volume, set) => (volume, set, set_span(self.layout)),
             Role::Page(volume, page) => (volume, page, page_span(self.layout)),
-            Role::Filler | Role::Journal | Role::Root => return,
+            Role::Filler | Role::Journal | Role::Root => return None,
         };
-        self.damage(volume, index * span..(index + 1) * span, now, |_| true);
+        Some((volume, index * span..(index + 1) * span))
+    }
+
+    /// Damages those sectors, in every volume that may share the block.
+    fn damage_described(&mut self, role: Role, now: Tick) {
+        let Some((volume, sectors)) = self.described(role) else { return };
+        for volume in if self.has_snapshots { 0..self.volumes.len() } else { volume..volume + 1 } {
+            self.damage(volume, sectors.clone(), now, |_| true);
+        }
+    }
+
+    /// The sectors of the leaf pages that may be damaged on the disk while memory still has them whole.
+    pub(super) fn under_tampered_pages(&self) -> Vec<Range<u64>> {
+        let pages = self.harm.tampered.iter().filter(|role| matches!(role, Role::Page(..)));
+        pages.filter_map(|&role| Some(self.described(role)?.1)).collect()
     }
 
     /// Only `freshness` anchors its flushes, so only there is a cut journal sure to be refused as a whole.
@@ -120,6 +134,10 @@ impl Checker {
         let (state, now) = (&mut *self.state.borrow_mut(), self.sim.tick());
         state.damage_described(role, now);
         state.damage_untracked(now);
+        if let Some((_, sectors)) = state.described(role) {
+            state.snapshots.damage(&sectors);
+        }
+        state.snapshots.may_lack_nodes |= role == Role::Root;
         let harm = &mut state.harm;
         harm.tampered.insert(role);
         (harm.setback, harm.last_tampering, harm.must_refuse) = (true, now, false);

@@ -5,6 +5,7 @@ mod harm;
 mod plaintext;
 mod secrecy;
 mod sector;
+mod snapshots;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,6 +19,7 @@ use hazel_core::{Damage, IoError, Layout, Protection};
 use plaintext::{Content, Serial, Stamp};
 pub(crate) use secrecy::{RecordingCipher, Secrecy};
 use sector::{Sector, Tick, Value};
+use snapshots::Snapshots;
 
 use crate::executor::{Sim, note};
 use crate::plan::Plan;
@@ -35,6 +37,10 @@ struct State {
     one_process: bool,
     /// An adversary can hide unflushed writes from a new gateway, where an accident cannot.
     has_hostile_disk: bool,
+    has_failing_disk: bool,
+    /// All volumes are relatives then, so their sectors and blocks count as the first one's.
+    has_snapshots: bool,
+    snapshots: Snapshots,
     gateway_is_closing: bool,
     volumes: Vec<Volume>,
     last_serial: Serial,
@@ -106,6 +112,9 @@ impl Checker {
             layout: plan.layout,
             one_process: plan.one_process,
             has_hostile_disk: plan.faults.hostile_disk,
+            has_failing_disk: plan.faults.failing_disk,
+            has_snapshots: plan.has_snapshots,
+            snapshots: Snapshots::default(),
             gateway_is_closing: false,
             volumes: volumes.collect(),
             // No two members of a cluster write the same bytes.
@@ -115,6 +124,11 @@ impl Checker {
             harm: Harm::default(),
         };
         Self { secrecy, sim, block_size: plan.block_size, state: state.into() }
+    }
+
+    /// The first of the volumes that this one may share blocks with.
+    pub(crate) fn family(&self, volume: usize) -> usize {
+        if self.state.borrow().has_snapshots { 0 } else { volume }
     }
 
     pub(crate) fn glitch(&self, count: impl FnOnce(&mut Glitches)) {
@@ -138,13 +152,14 @@ impl Checker {
     /// Also returns the data to write.
     pub(crate) fn begin_write(&self, volume: usize, sectors: Range<u64>) -> (Request, Buf) {
         let request = self.begin("write", volume, sectors.clone());
+        let family = self.family(volume);
         let model = &mut self.state.borrow_mut().volumes[volume];
         for sector in model.each(&sectors) {
-            sector.begin(request.serial, Value::Is(Content::Written(request.serial)));
+            sector.begin(request.serial, Value::Is(Content::Written(request.serial)), request.began);
         }
         let mut data = Buf::recycled(sectors.clone().count() * self.block_size);
         for (sector, bytes) in sectors.zip(data.chunks_mut(self.block_size)) {
-            let stamp = Stamp::new(model.protection, volume, sector, request.serial);
+            let stamp = Stamp::new(model.protection, family, sector, request.serial);
             stamp.fill(bytes);
             if model.protection == Protection::None {
                 self.secrecy.remember(bytes, stamp);
@@ -162,7 +177,7 @@ impl Checker {
     pub(crate) fn begin_trim(&self, volume: usize, sectors: Range<u64>) -> Request {
         let request = self.begin("trim", volume, sectors);
         for sector in self.state.borrow_mut().volumes[volume].each(&request.sectors) {
-            sector.begin(request.serial, Value::Is(Content::Zeroes));
+            sector.begin(request.serial, Value::Is(Content::Zeroes), request.began);
         }
         request
     }
@@ -220,7 +235,11 @@ impl Checker {
                 "a read has the wrong size"
             );
             for (sector, bytes) in request.sectors.clone().zip(data.chunks(self.block_size)) {
-                self.judge_content(request, sector, Content::of(bytes, (request.volume, sector)));
+                self.judge_content(
+                    request,
+                    sector,
+                    Content::of(bytes, (self.family(request.volume), sector)),
+                );
             }
         }
     }

@@ -4,6 +4,8 @@
 //! flush makes the replacement *final*. Until then a setback, such as a power cut, may bring them back, though
 //! not while the `hazel-local` that acknowledged the change is alive to resend it.
 
+use std::ops::Range;
+
 use super::plaintext::{Content, Serial};
 
 /// Orders everything that the checker hears of.
@@ -28,6 +30,7 @@ struct Replacement {
 struct Candidate {
     value: Value,
     serial: Serial,
+    began: Tick,
     /// From when on it cannot take effect any more.
     ended: Option<Tick>,
     /// False while it is in flight or has failed, since a resend may then undo it even after it was read.
@@ -63,15 +66,25 @@ pub(super) struct Sector(Vec<Candidate>);
 impl Sector {
     pub(super) fn new() -> Self {
         let mut sector = Self(Vec::new());
-        sector.begin(0, Value::Is(Content::Zeroes));
+        sector.begin(0, Value::Is(Content::Zeroes), 0);
         sector.acknowledge(0, 0, 0);
         sector
     }
 
-    pub(super) fn begin(&mut self, serial: Serial, value: Value) -> &mut Self {
+    /// That of a new clone, which holds one of these for good.
+    pub(super) fn holding(values: impl Iterator<Item = Value>, now: Tick) -> Self {
+        let mut sector = Self(Vec::new());
+        values.for_each(|value| _ = sector.begin(0, value, now));
+        sector.lose_gateway(now);
+        sector.0.iter_mut().for_each(|candidate| candidate.contested = true);
+        sector
+    }
+
+    pub(super) fn begin(&mut self, serial: Serial, value: Value, began: Tick) -> &mut Self {
         self.0.push(Candidate {
             value,
             serial,
+            began,
             ended: None,
             settled: false,
             current: true,
@@ -117,6 +130,14 @@ impl Sector {
     /// What a read that began at `began` may find.
     pub(super) fn values(&self, began: Tick) -> impl Iterator<Item = Value> {
         self.0.iter().filter(move |candidate| candidate.stood_at(began)).map(|candidate| candidate.value)
+    }
+
+    /// The contents among those, each with the time for which the sector may have held it.
+    pub(super) fn spans(&self, began: Tick) -> impl Iterator<Item = (Content, Range<Tick>)> {
+        self.0.iter().filter(move |it| it.stood_at(began)).filter_map(|it| match it.value {
+            Value::Is(content) => Some((content, it.began..it.replaced.map_or(Tick::MAX, |it| it.at))),
+            Value::Damaged => None,
+        })
     }
 
     /// A read has shown which of the settled candidates won, so the others must not be seen again.

@@ -15,24 +15,24 @@ use crate::totals::Event;
 const KINDS: [Role; 5] = [Role::Data(0, 0), Role::Set(0, 0), Role::Page(0, 0), Role::Journal, Role::Root];
 
 #[derive(Clone)]
-struct Snapshot {
+struct DiskCopy {
     taken: u64,
     blocks: BTreeMap<u64, Bytes>,
 }
 
 pub(crate) struct Adversary {
     disk: SimDisk,
-    snapshots: Vec<Snapshot>,
+    copies: Vec<DiskCopy>,
 }
 
 impl Adversary {
     pub(crate) fn new(disk: SimDisk) -> Self {
-        Self { disk, snapshots: Vec::new() }
+        Self { disk, copies: Vec::new() }
     }
 
-    pub(crate) fn take_snapshot(&mut self) {
+    pub(crate) fn copy_disk(&mut self) {
         let blocks = self.targets(|_| true).into_iter().map(|at| (at, self.current(at))).collect();
-        self.snapshots.push(Snapshot { taken: self.disk.sim.tick(), blocks });
+        self.copies.push(DiskCopy { taken: self.disk.sim.tick(), blocks });
     }
 
     /// Does one kind of harm. `stopped` says that no server is running.
@@ -69,6 +69,27 @@ impl Adversary {
             kinds.iter().for_each(|kind| sim.count(*kind));
         }
         replays.into_iter().map(|replay| replay.address).collect()
+    }
+
+    /// Swaps versions of one sector, set sector or leaf page, such as a snapshot's and its volume's.
+    pub(crate) fn swap_relatives(&self) -> Option<()> {
+        let (sim, random) = (&self.disk.sim, &self.disk.sim.random);
+        let kind = random.pick(&KINDS[..3]);
+        let at = random.pick_any(&self.targets(|role| is_like(role, kind)))?;
+        let (role, ours) = (self.disk.platter.borrow().blocks[&at].role?, self.current(at));
+        let versions = self.targets(|other| other == role);
+        let others: Vec<_> = versions.iter().map(|&it| self.current(it)).filter(|it| *it != ours).collect();
+        let theirs = random.pick_any(&others)?;
+        sim.count(Event::RelativesSwapped);
+        // A leaf page has two copies.
+        for at in versions {
+            match self.current(at) {
+                held if held == ours => self.replace(at, theirs.clone()),
+                held if held == theirs => self.replace(at, ours.clone()),
+                _ => {}
+            }
+        }
+        Some(())
     }
 
     /// Hides the newest block of the journal, which a recovery forgives unless it is anchored.
@@ -157,14 +178,14 @@ impl Adversary {
 
     fn roll_back(&self, wanted: impl Fn(Role) -> bool, whole_and_stopped: bool) {
         let sim = &self.disk.sim;
-        let Some(snapshot) = sim.random.pick_any(&self.snapshots) else { return };
-        note!(sim, "adversary: rolls back to tick {}", snapshot.taken);
+        let Some(copy) = sim.random.pick_any(&self.copies) else { return };
+        note!(sim, "adversary: rolls back to tick {}", copy.taken);
         sim.count(Event::Rollback);
         for at in self.targets(wanted) {
-            self.replace(at, snapshot.blocks.get(&at).cloned().unwrap_or_default());
+            self.replace(at, copy.blocks.get(&at).cloned().unwrap_or_default());
         }
         if whole_and_stopped {
-            self.disk.checker.rolled_back(snapshot.taken);
+            self.disk.checker.rolled_back(copy.taken);
         }
     }
 

@@ -88,6 +88,18 @@ impl SimDisk {
         }
     }
 
+    /// Checks that a disk whose volumes and snapshots are all deleted holds nothing but its empty table.
+    pub(crate) fn check_empty(&self, anchor: &[u8]) -> Result<(), String> {
+        let Holdings { named, listed, may_leak, .. } =
+            block_on(Holdings::of(Durable(self.clone()), anchor)).map_err(|error| error.to_string())?;
+        self.sim.count(Event::AllDeleted);
+        // An adversary can hide blocks until a scrub.
+        match named.len() <= 2 && (listed.len() == named.len() || may_leak && self.keeps_history) {
+            true => Ok(()),
+            false => Err(format!("all is deleted, yet it names {named:?} and lists {listed:?}")),
+        }
+    }
+
     /// The blocks that must not change while `anchor` stands.
     fn needed_by(&self, anchor: &[u8]) -> Result<BTreeSet<u64>, String> {
         let Holdings { named, listed, unlisted, in_place, may_leak } =

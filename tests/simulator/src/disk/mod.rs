@@ -192,7 +192,7 @@ impl Drive {
     }
 
     fn role_of(&self, at: u64, block: &[u8]) -> Role {
-        let volume = usize::from(block[12]);
+        let volume = self.checker.family(block[12].into());
         let index = u64::from_le_bytes(block[16..24].try_into().expect("eight bytes"));
         // The store's own blocks are mostly zeroes, and so may have the fingerprint of some data.
         let is_data = at >= self.journal.end

@@ -6,7 +6,7 @@ use super::*;
 fn importing(catalog: &mut Catalog, id: VolumeId, replaces: VolumeId) {
     let attachment = Attachment { automatic: true, ..Attachment::new(key("gateway1"), false, Vec::new()) };
     catalog.must("bob", create(id, "part", &["disk0"]));
-    catalog.must("bob", Change::BeginImport { volume: id, replaces: Some(replaces) });
+    catalog.must("bob", Change::BeginImport { volume: id, replaces: Some(replaces), resumable: false });
     catalog.must("bob", Change::Attach { volume: id, attachment, takeover: false });
 }
 
@@ -62,8 +62,16 @@ fn an_import_replaces_only_its_tenants_volume_and_only_as_it_was() {
     catalog.must_not("bob", detached(Some(ALICES)), "deleted or replaced");
     catalog.must_not("bob", detached(Some(BOBS)), "attached or detached");
     catalog.must_not("bob", detached(None), "was made meanwhile");
-    catalog.must_not("bob", Change::BeginImport { volume: NEW, replaces: Some(ALICES) }, "no volume");
-    catalog.must_not("bob", Change::BeginImport { volume: BOBS, replaces: None }, "detach it first");
+    catalog.must_not(
+        "bob",
+        Change::BeginImport { volume: NEW, replaces: Some(ALICES), resumable: false },
+        "no volume",
+    );
+    catalog.must_not(
+        "bob",
+        Change::BeginImport { volume: BOBS, replaces: None, resumable: false },
+        "detach it first",
+    );
     catalog.must_not("bob", attach(NEW, "gateway1", false, false), "has not finished");
     catalog.must("bob", Change::Detach { volume: BOBS, attachment: catalog.attachment(BOBS, "gateway2") });
     catalog.must_not("bob", change, "attached or detached");

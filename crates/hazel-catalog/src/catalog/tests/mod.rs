@@ -6,6 +6,7 @@ mod keys;
 mod members;
 mod permissions;
 mod recovery;
+mod snapshots;
 mod stored;
 mod views;
 mod volumes;

@@ -137,7 +137,7 @@ fn a_quota_stops_every_way_to_grow_and_nothing_else() {
     );
     catalog.must_not("alice", create_as(NEW, "new", 2 << 30, Settings::default(), &[]), "quota");
     catalog.must("alice", create(NEW, "new", &[]));
-    catalog.must("alice", Change::BeginImport { volume: NEW, replaces: None });
+    catalog.must("alice", Change::BeginImport { volume: NEW, replaces: None, resumable: false });
     let finish = |size| Change::FinishImport {
         volume: NEW,
         name: name("new"),

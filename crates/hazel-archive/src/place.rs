@@ -1,0 +1,236 @@
+//! Where an archive is: a directory, or a prefix in an S3 bucket.
+
+use std::fmt;
+use std::path::{Component, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use hazel_catalog::Refusal;
+use hazel_service::{Failure, OrLog};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ClientConfigKey, Error, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
+
+/// One of these must be set. Without any, the library would wait for a cloud's metadata service.
+const CREDENTIAL_VARIABLES: [&str; 5] = [
+    "AWS_ACCESS_KEY_ID",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_METADATA_ENDPOINT",
+];
+/// It bounds the memory that a hostile place can make a listing take.
+const MAX_LISTED: usize = 1 << 24;
+/// No writer takes this long for one file.
+const STALE_AGE: Duration = Duration::from_secs(3600);
+
+/// A place, as people name it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// An absolute path.
+    Directory(PathBuf),
+    /// The endpoint, the region and the credentials come from the usual `AWS_` variables.
+    S3 {
+        /// It must exist.
+        bucket: String,
+        /// It may be empty.
+        prefix: Path,
+    },
+}
+
+impl FromStr for Place {
+    type Err = Box<dyn std::error::Error + Send + Sync>;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if let Some(rest) = text.strip_prefix("s3://") {
+            let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+            if bucket.is_empty() || !bucket.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
+            {
+                return Err("a bucket's name has only letters, digits, dots and dashes".into());
+            }
+            return Ok(Self::S3 { bucket: bucket.into(), prefix: Path::parse(prefix)? });
+        }
+        if text.is_empty() || text.contains("://") || text.to_ascii_lowercase().starts_with("s3:") {
+            return Err("a place is a directory, or s3://BUCKET/PREFIX".into());
+        }
+        // Links are left alone: whoever controls the place could change where they lead, and so make it seem a new one.
+        let mut dir = PathBuf::new();
+        for part in std::path::absolute(text)?.components() {
+            match part {
+                Component::ParentDir => dir = dir.join(part).canonicalize()?,
+                _ => dir.push(part),
+            }
+        }
+        Path::from_absolute_path(&dir)?;
+        Ok(Self::Directory(dir))
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Directory(dir) => dir.display().fmt(f),
+            Self::S3 { bucket, prefix } => write!(f, "s3://{bucket}/{prefix}"),
+        }
+    }
+}
+
+/// The objects in a place, by their names. Nothing that it returns is checked.
+pub(crate) struct Store {
+    objects: Box<dyn ObjectStore>,
+    prefix: Path,
+    pub(crate) place: Place,
+    /// Stands for the place in the broker's records.
+    pub(crate) hash: String,
+}
+
+impl Store {
+    pub(crate) fn connect(place: &Place) -> Result<Self, Failure> {
+        let (objects, prefix, endpoint): (Box<dyn ObjectStore>, _, _) = match place {
+            Place::Directory(dir) if dir.metadata().is_ok_and(|it| !it.is_dir()) => {
+                return Err(Failure::usage(format!("{dir:?} is no directory")));
+            }
+            Place::Directory(dir) => (
+                Box::new(LocalFileSystem::new().with_fsync(true)),
+                Path::from_absolute_path(dir)?,
+                String::new(),
+            ),
+            Place::S3 { bucket, prefix } => {
+                let (builder, endpoint) = s3_from_environment()?;
+                (
+                    Box::new(builder.with_bucket_name(bucket).build().map_err(Failure::usage)?),
+                    prefix.clone(),
+                    endpoint,
+                )
+            }
+        };
+        let hash = blake3::hash(format!("{endpoint}\n{place}").as_bytes()).to_hex()[..32].into();
+        Ok(Self { objects, prefix, place: place.clone(), hash })
+    }
+
+    fn path(&self, name: &str) -> Path {
+        name.split('/').fold(self.prefix.clone(), Path::join)
+    }
+
+    fn failed(&self, error: Error) -> Failure {
+        let cause = format!("cannot use {:?}: {error}", self.place.to_string());
+        match error {
+            Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => Refusal::denied(cause).into(),
+            _ => Refusal::unavailable(cause).into(),
+        }
+    }
+
+    /// Absent if there is no such object.
+    pub(crate) async fn get(&self, name: &str, max_len: usize) -> Result<Option<Vec<u8>>, Failure> {
+        match self.objects.get(&self.path(name)).await {
+            Ok(found) if found.meta.size > max_len as u64 => {
+                Err(Failure::tampering(format!("object {name} is too large")))
+            }
+            Ok(found) => {
+                found.bytes().await.map(|bytes| Some(bytes.into())).map_err(|error| self.failed(error))
+            }
+            Err(Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failed(error)),
+        }
+    }
+
+    /// It is durable when this returns, and nobody ever sees a part of it. Returns the buffer.
+    pub(crate) async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<Vec<u8>, Failure> {
+        let payload = PutPayload::from(bytes);
+        self.objects.put(&self.path(name), payload.clone()).await.map_err(|error| self.failed(error))?;
+        let bytes = payload.iter().next().cloned().unwrap_or_default();
+        drop(payload);
+        Ok(bytes.into())
+    }
+
+    /// The same, unless the name is taken. Returns whether it was free.
+    pub(crate) async fn create(&self, name: &str, bytes: Vec<u8>) -> Result<bool, Failure> {
+        match self.objects.put_opts(&self.path(name), bytes.into(), PutMode::Create.into()).await {
+            Ok(_) => Ok(true),
+            Err(Error::AlreadyExists { .. } | Error::Precondition { .. }) => Ok(false),
+            Err(error) => Err(self.failed(error)),
+        }
+    }
+
+    pub(crate) async fn delete(&self, name: &str) -> Result<(), Failure> {
+        match self.objects.delete(&self.path(name)).await {
+            Ok(()) | Err(Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(self.failed(error)),
+        }
+    }
+
+    /// Each object under `folder` whose last name `parse` knows, with its size.
+    pub(crate) async fn list<T>(
+        &self,
+        folder: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Vec<(T, u64)>, Failure> {
+        let (mut listing, mut found, mut count) =
+            (self.objects.list(Some(&self.path(folder))), Vec::new(), 0);
+        while let Some(object) = listing.try_next().await.map_err(|error| self.failed(error))? {
+            found.extend(object.location.filename().and_then(&parse).map(|it| (it, object.size)));
+            count += 1;
+            if count > MAX_LISTED {
+                return Err(Refusal::no_space(format!(
+                    "the place has over {MAX_LISTED} objects, which is the limit"
+                ))
+                .into());
+            }
+        }
+        Ok(found)
+    }
+
+    /// A writer that is killed leaves `NAME#NUMBER` in a directory, which no listing shows.
+    pub(crate) fn delete_partial_files(&self, folder: &str, is_ours: impl Fn(&str) -> bool) {
+        let Place::Directory(dir) = &self.place else { return };
+        let entries = |dir: PathBuf| dir.read_dir().into_iter().flatten().flatten();
+        for file in entries(dir.join(folder)).flat_map(|folder| entries(folder.path())) {
+            let is_partial =
+                file.file_name().to_string_lossy().split_once('#').is_some_and(|(name, _)| is_ours(name));
+            let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
+            if is_partial && age().is_some_and(|age| age > STALE_AGE) {
+                std::fs::remove_file(file.path()).or_log("delete a partial object");
+            }
+        }
+    }
+}
+
+fn s3_from_environment() -> Result<(AmazonS3Builder, String), Failure> {
+    if CREDENTIAL_VARIABLES.iter().all(|name| std::env::var_os(name).is_none()) {
+        return Err(Failure::usage(
+            "S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_METADATA_ENDPOINT for an instance's role",
+        ));
+    }
+    // Objects are sealed and requests are signed, so an endpoint needs no TLS.
+    let mut builder = AmazonS3Builder::from_env()
+        .with_allow_http(true)
+        .with_retry(RetryConfig { max_retries: 6, ..RetryConfig::default() });
+    if std::env::var_os("AWS_TIMEOUT").is_none() {
+        // The library's 30 s would refuse a whole pack on a slow line.
+        builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "10m");
+    }
+    let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint).unwrap_or_default();
+    Ok((builder, endpoint.trim_end_matches('/').into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_to_write_a_place_means_the_same_one_and_others_are_refused() {
+        let shown = |text: &str| text.parse::<Place>().map(|place| place.to_string()).ok();
+        for text in ["/a b/c#1", "/a b/c#1/", "//a b/./c#1", "/usr/../a b/c#1"] {
+            assert_eq!(shown(text).unwrap(), "/a b/c#1");
+        }
+        assert_eq!(shown("s3://bucket/a/b/"), shown("s3://bucket/a/b"));
+        assert_eq!(shown("s3://bucket").unwrap(), "s3://bucket/");
+        for text in
+            ["", "s3://", "s3:bucket", "S3://bucket", "s3://a?b/c", "s3://b/../c", "https://host/b", "/a\nb"]
+        {
+            assert_eq!(shown(text), None, "{text:?}");
+        }
+    }
+}
