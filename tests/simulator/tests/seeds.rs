@@ -26,6 +26,12 @@ fn fixed_seeds_pass_on_the_inline_layout() {
     keeps_every_promise_and_meets_every_kind_of_fault(Layout::Inline);
 }
 
+/// In this seed, snapshots fill the disk, which then refuses a resend while the log has no room.
+#[test]
+fn a_write_fails_if_only_freeing_space_could_make_room_in_the_log() {
+    hazel_simulator::run(Layout::Inline, 58_683, false).unwrap_or_else(|failure| panic!("{failure}"));
+}
+
 #[test]
 fn a_seed_always_runs_the_same_way() {
     let runs = || (0..30).flat_map(|seed| Layout::ALL.map(|layout| (layout, seed)));

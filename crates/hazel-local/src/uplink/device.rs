@@ -72,7 +72,7 @@ impl<T: Ticket, K: Clock> Resending<T, K> {
     ) -> Result<(), IoError> {
         let uplink = &*self.uplink;
         // A deallocation costs next to nothing, and may be what lets a full disk take a resend.
-        let has_room = uplink.room_in_log(if write.is_none() { DEALLOCATION_ROOM } else { 0 }).await;
+        let has_room = uplink.room_in_log(if write.is_none() { DEALLOCATION_ROOM } else { 0 }).await?;
         let _lock = uplink.locks.lock(sectors.clone(), Access::Exclusive).await;
         let sent = self.retry(async |queue| {
             if !queue.send(asker, &sectors, write).await? {

@@ -376,14 +376,21 @@ impl<T: Ticket> Uplink<T> {
 
     /// Waits until the log may take a change, given `extra` bytes. Returns `false` if other logs have all the room,
     /// since those may be waiting for a server that never comes back.
-    async fn room_in_log(&self, extra: usize) -> bool {
+    ///
+    /// It fails while a full disk refuses a resend. No flush can make room then, and a change that waited would keep its
+    /// locks from the trims that could.
+    async fn room_in_log(&self, extra: usize) -> Result<bool, IoError> {
         loop {
             let changed = self.changed.notified();
             let was_wanted = {
                 let mut state = self.state.lock();
                 let has_room = state.log.has_room(extra) || state.failure.is_some();
                 if has_room || state.log.kept_bytes() == 0 {
-                    return has_room;
+                    return Ok(has_room);
+                }
+                if state.session.iter().flat_map(|it| it.owed()).any(|(_, error)| *error == IoError::NoSpace)
+                {
+                    return Err(IoError::NoSpace);
                 }
                 std::mem::replace(&mut state.is_flush_wanted, true)
             };
