@@ -7,7 +7,7 @@ use std::process::Command;
 use hazel_control::{IdentityConfig, KeyDirectory, Role};
 use tempfile::TempDir;
 
-use crate::{Disk, Exit, Hazel, Port, Process, Snapshot, command, run, temp_dir};
+use crate::{Disk, Exit, Port, Process, Snapshot, command, run, temp_dir};
 
 const BROKER_RECORDS: [&str; 3] = ["kbs/audit", "kbs/leases", "kbs/witness"];
 
@@ -115,16 +115,6 @@ impl Deployment {
     /// Starts a service, and does not wait for it.
     pub fn spawn(&self, service: Service) -> Process {
         Process::spawn(&mut self.command(service))
-    }
-
-    /// Starts all services, and waits until they are ready.
-    #[track_caller]
-    pub fn start(&self, mode: Mode) -> Hazel<'_> {
-        let mut hazel = Hazel::stopped(self);
-        for &service in mode.services() {
-            hazel.start(service);
-        }
-        hazel
     }
 
     /// Changes a top-level setting in a file such as `local.toml`.

@@ -6,7 +6,7 @@ use hazel_nvmf::host::{Error, Options};
 use hazel_nvmf::{Endpoint, Nqn, Transport};
 use nix::sys::signal::Signal;
 
-use crate::{Client, Deployment, Process, Service};
+use crate::{Client, Deployment, Mode, Process, Service};
 
 /// A deployment's running services. Dropping it kills them.
 pub struct Hazel<'a> {
@@ -14,6 +14,18 @@ pub struct Hazel<'a> {
     running: Vec<(Service, Process)>,
     /// Kept for their logs.
     ended: Vec<Process>,
+}
+
+impl Deployment {
+    /// Starts all services, and waits until they are ready.
+    #[track_caller]
+    pub fn start(&self, mode: Mode) -> Hazel<'_> {
+        let mut hazel = Hazel::stopped(self);
+        for &service in mode.services() {
+            hazel.start(service);
+        }
+        hazel
+    }
 }
 
 impl<'a> Hazel<'a> {

@@ -59,13 +59,8 @@ pub struct ListedSnapshot {
 impl Client {
     /// The finished snapshot with this name or ID.
     pub fn snapshot(&self, name: &Name) -> Result<Volume, Failure> {
-        match self.any_snapshot(name)? {
-            found if found.taken_at().is_some() => Ok(found),
-            _ => Err(Refusal::in_use(format!(
-                "snapshot {name:?} is not finished; take it again, or delete it"
-            ))
-            .into()),
-        }
+        let found = self.any_snapshot(name)?;
+        Ok(found.check_finished().map(|()| found)?)
     }
 
     /// The same, finished or not.

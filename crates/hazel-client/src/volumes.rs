@@ -153,23 +153,20 @@ impl Client {
 
     /// Refuses what only the broker would otherwise refuse, after the volume was paused for it.
     pub fn check_deletable(&self, volume: &Volume, with_snapshots: bool) -> Result<(), Refusal> {
-        let snapshots = self.view.snapshots_of(volume).filter(|it| it.taken_at().is_some());
-        let cause = match (
-            snapshots.clone().count(),
-            snapshots.chain([volume]).find(|it| it.snapshot.is_some() && !it.is_private()),
-        ) {
-            (count @ 1.., _) if !with_snapshots => {
-                format!(
-                    "volume {:?} has {count} snapshot(s); delete those first, or give --with-snapshots",
-                    volume.name
-                )
+        if !with_snapshots {
+            volume.check_no_snapshots(self.view.volumes.iter())?;
+        }
+        match self
+            .view
+            .snapshots_of(volume)
+            .chain([volume])
+            .find(|it| it.snapshot.is_some() && !it.is_private())
+        {
+            Some(Volume { name, .. }) => {
+                Err(Refusal::in_use(format!("snapshot {name:?} is attached; run `hazelctl detach` first")))
             }
-            (_, Some(attached)) => {
-                format!("snapshot {:?} is attached; run `hazelctl detach` first", attached.name)
-            }
-            _ => return Ok(()),
-        };
-        Err(Refusal::in_use(cause))
+            None => Ok(()),
+        }
     }
 
     /// Refuses a volume that somebody has attached, or that a host uses.

@@ -1,5 +1,6 @@
 //! TPM 2.0: quotes, secrets sealed to PCRs, and counters. Structures are those of the TPM 2.0 Library, parts 2 and 3.
 
+mod codes;
 mod commands;
 mod connection;
 mod counter;
@@ -14,7 +15,7 @@ mod templates;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use connection::explain;
+pub(crate) use codes::explain;
 pub use device::Tpm;
 pub use pcrs::Pcrs;
 pub(crate) use quote::{TpmAttester, verify};

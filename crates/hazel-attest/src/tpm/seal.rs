@@ -5,8 +5,9 @@
 
 use zeroize::Zeroizing;
 
+use super::codes::{RC_PCR_CHANGED, RC_POLICY_FAIL};
 use super::commands::{OWNER, pcr_policy};
-use super::connection::{Connection, RC_PCR_CHANGED, RC_POLICY_FAIL};
+use super::connection::Connection;
 use super::pcrs::PcrValues;
 use super::{ATTEMPTS, Pcrs, Tpm, templates};
 use crate::hex::Hex;

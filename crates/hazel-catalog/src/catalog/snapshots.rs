@@ -30,16 +30,6 @@ pub(super) fn check_supported(volume: &Volume) -> Result<(), Refusal> {
     }
 }
 
-pub(super) fn check_finished(volume: &Volume) -> Result<(), Refusal> {
-    match volume.snapshot {
-        Some(Snapshot { time: None, .. }) => Err(Refusal::in_use(format!(
-            "snapshot {:?} is not finished; take it again, or delete it",
-            volume.name
-        ))),
-        _ => Ok(()),
-    }
-}
-
 fn full_name(volume: &Name, snapshot: &str) -> Result<Name, Refusal> {
     if snapshot.contains('@') {
         return Err(Refusal::invalid("a snapshot's own name has no @"));
@@ -54,7 +44,7 @@ impl Catalog {
         let found = self.volumes.get(&id).filter(|it| tenant.owns(it) && it.snapshot.is_some());
         let snapshot = found
             .ok_or_else(|| Refusal::not_found(format!("there is no snapshot {id} for this credential")))?;
-        check_finished(snapshot).map(|()| snapshot.clone())
+        snapshot.check_finished().map(|()| snapshot.clone())
     }
 
     /// A record that starts as what `old` holds, on its disks and with its keys up to the current one.
@@ -125,7 +115,7 @@ impl Catalog {
         let name = full_name(&volume.name, name.as_str())?;
         match self.named(tenant, &name).cloned() {
             Some(same) if same.id == id => return Ok(()),
-            Some(other) if check_finished(&other).is_err() => self.destroy(&other),
+            Some(other) if other.check_finished().is_err() => self.destroy(&other),
             Some(other) => {
                 return Err(Refusal::exists(format!("there is a {} {name:?} already", other.kind())));
             }

@@ -6,7 +6,6 @@ use hazel_core::{DeviceId, KeyDomain, MAX_SECTORS, Protection, SECTOR_SIZE, Volu
 use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
-use super::snapshots::check_finished;
 use super::{Catalog, KeySource, Member};
 use crate::secret::Secret;
 use crate::{Attachment, Hosts, KeyState, Name, Placement, Refusal, Settings, Volume};
@@ -255,15 +254,8 @@ impl Catalog {
         if volume.snapshot.is_none() || !volume.is_private() {
             check_detached(&volume)?;
         }
-        match self.volumes.iter().filter(|it| it.is_snapshot_of(&volume) && it.taken_at().is_some()).count() {
-            0 => self.destroy(&volume),
-            count => {
-                return Err(Refusal::in_use(format!(
-                    "volume {:?} has {count} snapshot(s); delete those first, or give --with-snapshots",
-                    volume.name
-                )));
-            }
-        }
+        volume.check_no_snapshots(self.volumes.iter())?;
+        self.destroy(&volume);
         Ok(())
     }
 
@@ -316,7 +308,7 @@ impl Catalog {
             self.detach_snapshots(&volume, |machine| machine != new.machine);
         }
         let volume = self.volume_mut(id, |it| tenant.owns(it) || is_for_scrub)?;
-        check_finished(volume)?;
+        volume.check_finished()?;
         if volume.importing && !(new.automatic && volume.attachments.iter().all(|it| it.id == new.id)) {
             return Err(Refusal::in_use(format!(
                 "volume {:?} holds an import that has not finished",

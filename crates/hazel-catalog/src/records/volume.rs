@@ -6,6 +6,7 @@ use hazel_trust::Fingerprint;
 use serde::{Deserialize, Serialize};
 
 use super::{Hosts, Name, Placement, Schedule, hosts};
+use crate::Refusal;
 
 /// A volume, or a snapshot of one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -148,6 +149,28 @@ impl Volume {
     /// Whether it is attached only for a command's own work, and so is served to no host.
     pub fn is_private(&self) -> bool {
         self.importing || self.snapshot.is_some() && self.attachments.iter().all(|it| it.automatic)
+    }
+
+    /// Refuses a snapshot that is listed, but has not been taken.
+    pub fn check_finished(&self) -> Result<(), Refusal> {
+        match self.snapshot {
+            Some(Snapshot { time: None, .. }) => Err(Refusal::in_use(format!(
+                "snapshot {:?} is not finished; take it again, or delete it",
+                self.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a volume that has a finished snapshot among `listed`.
+    pub fn check_no_snapshots<'a>(&self, listed: impl Iterator<Item = &'a Self>) -> Result<(), Refusal> {
+        match listed.filter(|it| it.is_snapshot_of(self) && it.taken_at().is_some()).count() {
+            0 => Ok(()),
+            count => Err(Refusal::in_use(format!(
+                "volume {:?} has {count} snapshot(s); delete those first, or give --with-snapshots",
+                self.name
+            ))),
+        }
     }
 
     /// Names each of its keys by the volume that made it and its generation, oldest first. Relatives share some.

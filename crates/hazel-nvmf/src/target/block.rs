@@ -14,6 +14,9 @@ use crate::spec::ALL_NAMESPACES;
 use crate::spec::command::{DEALLOCATE, DatasetRange};
 use crate::{Command, Payload, Status, opcode};
 
+/// What a controller gives as its model, unless a [`Listing`] says otherwise.
+pub(super) const MODEL: &str = env!("CARGO_PKG_NAME");
+
 /// How hosts see a namespace that is served at the block level.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Presentation {
@@ -74,7 +77,7 @@ pub struct Listing {
 
 impl Default for Listing {
     fn default() -> Self {
-        Self { model: super::identify::MODEL.into(), used_blocks: u64::MAX.into() }
+        Self { model: MODEL.into(), used_blocks: u64::MAX.into() }
     }
 }
 

@@ -3,6 +3,7 @@
 use hazel_buf::Buf;
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::block::MODEL;
 use super::controller::Controller;
 use super::health::ERROR_ENTRIES;
 use super::served::Served;
@@ -15,7 +16,6 @@ use crate::spec::{ALL_NAMESPACES, text_field, wire_len};
 use crate::{Command, RetryDelay, Status, Transport};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
-pub(super) const MODEL: &str = env!("CARGO_PKG_NAME");
 
 pub(super) fn identify(
     command: &Command,

@@ -43,7 +43,7 @@ pub(super) struct Registry {
     pub(super) host_observer: OnceLock<super::HostObserver>,
     pub(super) ration: Ration,
     #[cfg(feature = "rdma")]
-    pub(super) rdma_peers: super::rdma::listener::Peers,
+    pub(super) rdma_peers: Arc<super::rdma::peers::Peers>,
     /// Notified when the target starts to shut down.
     pub(super) stopped: Notify,
     stopping: AtomicBool,

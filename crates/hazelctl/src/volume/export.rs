@@ -19,7 +19,7 @@ use nix::unistd::linkat;
 use parking_lot::Mutex;
 
 use super::sparse::nonzero_runs;
-use super::{STREAM, manage};
+use super::{STREAM, find};
 use crate::output::say;
 use crate::{output, report};
 
@@ -69,7 +69,7 @@ impl Export {
                 Refusal::exists(format!("{path:?} exists, and an export never overwrites a file")).into()
             );
         }
-        let (mut session, volume) = manage::find(target, &[Role::Tenant], name).await?;
+        let (mut session, volume) = find(target, &[Role::Tenant], name).await?;
         hazel_client::check_exportable(&volume)?;
         let sink = if is_stream { Sink::standard_output() } else { Sink::file(path, volume.size) };
         let sink = sink.map_err(|error| self.unwritable(error))?;

@@ -14,7 +14,7 @@ use hazel_service::{Failure, Size};
 use super::image::Image;
 use super::recognise::{Contents, Remedy, Wrapping};
 use super::sparse::nonzero_runs;
-use super::{STREAM, Shape, manage, recognise};
+use super::{STREAM, Shape, identify, recognise};
 use crate::output::say;
 use crate::{output, report};
 
@@ -82,7 +82,7 @@ impl Import {
         let (source, name, copied) = (self.source(), &self.name, report::bytes(copied));
         say(format_args!("imported {source} into volume {name:?}: {copied} of data"));
         if let Some(volume) = gateway.client.broker.view().await.unwrap_or_default().volume(id) {
-            manage::identify(volume);
+            identify(volume);
             if let Err(failure) = gateway.await_service(volume).await {
                 say(format_args!("warning: it is not served yet: {failure}"));
             }

@@ -5,7 +5,7 @@ use hazel_control::Role;
 use hazel_deploy::{Session, Target};
 use hazel_service::Failure;
 
-use super::manage::find;
+use super::lookup::find;
 use crate::output::say;
 use crate::{output, report};
 

@@ -6,6 +6,7 @@ use hazel_control::{Fingerprint, Role};
 use hazel_deploy::{ANYONE, Session, Target, key_here};
 use hazel_service::{Failure, Size};
 
+use super::lookup::{find, identify};
 use super::{LimitOptions, Shape};
 use crate::output::say;
 use crate::{output, report};
@@ -18,20 +19,6 @@ pub(super) fn home_gateway(
 ) -> Result<Option<Fingerprint>, Failure> {
     let is_served_here = session.home(target)?.is_some() && !is_detached;
     Ok(key_here(target, Role::Local)?.filter(|_| is_served_here))
-}
-
-/// Says in the JSON which volume a command has acted on.
-pub(crate) fn identify(volume: &Volume) {
-    output::set("name", &volume.name);
-    output::set("id", volume.id);
-    output::set("nqn", nqn(volume).as_str());
-}
-
-/// A session with the first of these roles that there is a credential for, and the volume of this name.
-pub(crate) async fn find(target: &Target, roles: &[Role], name: &Name) -> Result<(Session, Volume), Failure> {
-    let session = target.session(roles).await?;
-    let volume = session.volume(name).inspect(identify)?;
-    Ok((session, volume))
 }
 
 pub(super) async fn clear(target: &Target, name: &Name) -> Result<(), Failure> {

@@ -4,6 +4,7 @@ mod export;
 mod image;
 mod import;
 mod keys;
+mod lookup;
 mod manage;
 mod recognise;
 mod sparse;
@@ -17,7 +18,8 @@ use hazel_deploy::{Session, Target};
 use hazel_service::{Failure, Size};
 
 pub(crate) use self::keys::{describe_keys, warn_of_new_key};
-pub(crate) use self::manage::{announce, find, identify};
+pub(crate) use self::lookup::{find, identify};
+pub(crate) use self::manage::announce;
 use crate::output::say;
 use crate::{output, report};
 

@@ -1,16 +1,12 @@
 //! Accepts connections, and tells those that it refuses why.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hazel_rt::serve::{Acceptor, Seat};
 use hazel_verbs::{Listener, Request, Shape};
-use parking_lot::Mutex;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::driver;
@@ -20,37 +16,6 @@ use crate::spec::fabrics::ADMIN_QUEUE_DEPTH;
 use crate::target::Limits;
 use crate::target::port::Port;
 use crate::target::registry::Registry;
-
-/// The connections of each peer, over all of a target's RDMA listeners.
-#[derive(Default)]
-pub(in crate::target) struct Peers {
-    open: Mutex<BTreeMap<IpAddr, usize>>,
-    refused: AtomicU64,
-}
-
-/// One connection's part of its peer's count.
-pub(super) struct Counted(Arc<Registry>, IpAddr);
-
-impl Counted {
-    pub(super) fn new(registry: &Arc<Registry>, peer: IpAddr) -> Option<Self> {
-        let (mut open, peer) = (registry.rdma_peers.open.lock(), peer.to_canonical());
-        let count = open.entry(peer).or_default();
-        (*count < registry.limits.rdma_connections_per_peer).then(|| {
-            *count += 1;
-            Self(registry.clone(), peer)
-        })
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        let mut open = self.0.rdma_peers.open.lock();
-        match open.get_mut(&self.1) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(open.remove(&self.1)),
-        }
-    }
-}
 
 pub(in crate::target) fn listen(
     acceptor: &Arc<Acceptor>,
@@ -85,7 +50,8 @@ fn deal(
             return refuse(request, refusal::NO_RESOURCES, &cause);
         }
     };
-    let Some(counted) = Counted::new(&registry, peer.ip()) else {
+    let Some(counted) = registry.rdma_peers.admit(peer.ip(), registry.limits.rdma_connections_per_peer)
+    else {
         let reason = format_args!("this peer has {} open already", limits.rdma_connections_per_peer);
         return refuse(request, refusal::NO_RESOURCES, &reason);
     };

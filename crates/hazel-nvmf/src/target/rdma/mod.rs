@@ -3,5 +3,6 @@
 mod connection;
 mod driver;
 pub(super) mod listener;
+pub(super) mod peers;
 #[cfg(test)]
 mod tests;

@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::connection::{Connection, Work};
-use super::listener::{Counted, depth_of};
+use super::listener::depth_of;
 use crate::rdma::{Proposal, refusal};
 use crate::spec::command::Sgl;
 use crate::spec::fabrics::{ANY_CONTROLLER, CONNECT};
@@ -196,7 +196,9 @@ fn a_proposal_is_held_to_the_limits() {
 #[test]
 fn a_peer_at_its_limit_does_not_keep_others_out() {
     let lab = Lab::new(Limits { rdma_connections_per_peer: 2, ..Limits::default() });
-    let enter = |peer: &str| Counted::new(&lab.registry, peer.parse().unwrap());
+    let enter = |peer: &str| {
+        lab.registry.rdma_peers.admit(peer.parse().unwrap(), lab.registry.limits.rdma_connections_per_peer)
+    };
     let [first, second] = ["192.0.2.1", "::ffff:192.0.2.1"].map(enter);
     assert!(second.is_some() && enter("192.0.2.1").is_none() && enter("192.0.2.2").is_some());
     drop(first);
