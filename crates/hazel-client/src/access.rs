@@ -1,6 +1,6 @@
 //! Who may do what: tenants, machines, hosts and policies.
 
-use hazel_catalog::{Change, Limits, Name};
+use hazel_catalog::{Change, Limits, Name, Volume};
 use hazel_control::{Peer, Policy};
 use hazel_core::{DeviceId, VolumeId};
 use hazel_hosts::{HostRule, Nqn};
@@ -75,5 +75,14 @@ impl Client {
     ) -> Result<(), Failure> {
         let change = |&volume| Change::SetHost { volume, host: host.clone(), rule: rule.cloned() };
         self.apply(volumes.iter().map(change).collect::<Vec<_>>()).await
+    }
+
+    /// The volumes on which a host must be denied, so that it can reach none of this tenant's data.
+    pub fn volumes_to_deny(&self) -> impl Iterator<Item = &Volume> {
+        // A snapshot gets its volume's denials when it is attached.
+        self.view
+            .volumes
+            .iter()
+            .filter(|it| it.snapshot.is_none() || !it.is_private() || !it.hosts.is_empty())
     }
 }

@@ -30,7 +30,7 @@ impl Client {
     }
 
     /// The volumes with a schedule that this client's gateway can take snapshots of: its own, and those that are detached.
-    pub async fn scheduled_volumes(&self) -> Result<Vec<Volume>, Failure> {
+    pub(crate) async fn scheduled_volumes(&self) -> Result<Vec<Volume>, Failure> {
         let scheduled = self.view.volumes.iter().filter(|volume| volume.schedule.is_some());
         if scheduled.clone().next().is_none() {
             return Ok(Vec::new());
@@ -43,7 +43,7 @@ impl Client {
     }
 
     /// Takes a volume's next snapshot if that is due, and deletes those that have expired. Returns the new one's name.
-    pub async fn take_scheduled(&mut self, volume: &Volume) -> Result<Option<Name>, Failure> {
+    pub(crate) async fn take_scheduled(&mut self, volume: &Volume) -> Result<Option<Name>, Failure> {
         let now = unix_time();
         let Some(schedule) = volume.schedule.as_ref().filter(|it| it.is_due(now)) else { return Ok(None) };
         let new = NewSnapshot {
@@ -79,7 +79,7 @@ impl Client {
 
     /// Pushes the oldest snapshot that a volume's schedule has yet to push, and forgets those in the archive that have expired.
     /// Returns its name, if there was one.
-    pub async fn push_scheduled(&mut self, volume: &Volume) -> Result<Option<Name>, Failure> {
+    pub(crate) async fn push_scheduled(&mut self, volume: &Volume) -> Result<Option<Name>, Failure> {
         let Some((schedule, place)) =
             volume.schedule.as_ref().and_then(|it| Some((it, it.archive.as_ref()?)))
         else {

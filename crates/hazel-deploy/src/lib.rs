@@ -7,8 +7,10 @@
 pub mod backup;
 mod bundle;
 mod credential;
+mod demo;
 pub mod deployment;
 pub mod disk;
+pub mod doctor;
 mod hardware;
 mod init;
 pub mod keys;
@@ -18,6 +20,7 @@ mod options;
 pub mod parse;
 pub mod salvage;
 mod schedules;
+pub mod selftest;
 mod session;
 mod shell;
 mod status;
@@ -25,6 +28,7 @@ mod up;
 
 pub use bundle::Bundle;
 pub use credential::{Recipient, renew};
+pub use demo::demo;
 pub use init::init;
 pub use keys::relocate::MoveKeys;
 pub use machine::{Enrolment, update_machine};

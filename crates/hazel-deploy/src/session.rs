@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use hazel_catalog::Name;
-use hazel_client::{Client, Gateway, Server};
+use hazel_catalog::{Name, Refusal};
+use hazel_client::{CallError, Client, Gateway, Server};
 use hazel_control::admin::{Channel, Socket};
 use hazel_control::{
     AttesterConfig, Broker, BrokerError, Fingerprint, Identity, IdentityConfig, Policy, Role, Trust,
@@ -144,17 +144,20 @@ impl Target {
 
     /// How this machine's server is, if there is one that answers. Being asked has it apply the stored changes at once.
     pub async fn ask_server(&self) -> Option<hazel_control::admin::ServerStatus> {
-        async { Ok::<_, Failure>(self.server()?.status().await?) }.await.or_log("ask this machine's server")
+        self.on_server(async |server| server.status().await).await
     }
 
     /// What this machine's server says that each snapshot holds alone, if there is one that answers.
     pub async fn measure_snapshots(&self) -> hazel_control::admin::MeasureSnapshotsResponse {
-        let sizes = async { Ok::<_, Failure>(self.server()?.measure_snapshots().await?) };
-        sizes.await.or_log("ask this machine's server").unwrap_or_default()
+        self.on_server(async |server| server.measure_snapshots().await).await.unwrap_or_default()
     }
 
-    fn server(&self) -> Result<Server, Failure> {
-        server_here(&self.deployment()?.needed_remote()?, &self.operator(Role::Remote)?)
+    async fn on_server<T>(&self, call: impl AsyncFnOnce(Server) -> Result<T, CallError>) -> Option<T> {
+        let asking = async {
+            let server = server_here(&self.deployment()?.needed_remote()?, &self.operator(Role::Remote)?)?;
+            Ok::<_, Failure>(call(server).await?)
+        };
+        asking.await.or_log("ask this machine's server")
     }
 
     /// In the name that [`operators_gateway`](Self::operators_gateway) has.
@@ -261,6 +264,14 @@ impl Session {
         let identity = Identity::load(&files, Role::Kbs)?;
         let broker = Broker::in_process(Arc::new(Kbs::open_for_tool(kbs)?), identity.as_peer()?)?;
         Ok(Self::over(broker, &identity).await?)
+    }
+
+    /// Its client, for work that is of no use unless the broker runs.
+    pub fn into_running(self, work: &str) -> Result<Client, Refusal> {
+        match self.silence {
+            Some(cause) => Err(Refusal::unavailable(format!("{work} need the broker, but {cause}"))),
+            None => Ok(self.client),
+        }
     }
 
     pub(crate) async fn renew(&self, identity: &Identity) -> Result<(), Failure> {

@@ -103,16 +103,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
     };
     let nqn = host.nqn.nqn();
     let volumes = match (&command, &host.volume) {
-        (Command::Deny(_), None) => {
-            // A snapshot gets its volume's denials when it is attached.
-            session
-                .view
-                .volumes
-                .iter()
-                .filter(|it| it.snapshot.is_none() || !it.is_private() || !it.hosts.is_empty())
-                .cloned()
-                .collect()
-        }
+        (Command::Deny(_), None) => session.volumes_to_deny().cloned().collect(),
         _ => vec![volume.clone()],
     };
     let subject_of = |volume: &Volume| format!("host {nqn:?} of volume {:?}", volume.name);

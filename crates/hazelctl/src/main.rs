@@ -4,9 +4,8 @@ mod archive;
 mod attach;
 mod audit;
 mod backup;
-mod demo;
+mod checks;
 mod disk;
-mod doctor;
 mod handover;
 mod host;
 mod machine;
@@ -17,7 +16,6 @@ mod report;
 mod salvage;
 mod schedule;
 mod scrub;
-mod selftest;
 mod snapshot;
 mod status;
 mod tenant;
@@ -173,9 +171,9 @@ impl Task {
             Self::MoveKeys(command) => command.run(target),
             Self::Renew { credentials } => hazel_deploy::renew(target, &credentials).await,
             Self::Audit => audit::run(target, output::is_json()).await,
-            Self::Doctor => doctor::run(target.dir.as_deref(), output::is_json()),
-            Self::Selftest => selftest::run(output::is_json()),
-            Self::Demo => demo::run(),
+            Self::Doctor => checks::doctor(target.dir.as_deref()),
+            Self::Selftest => checks::selftest(),
+            Self::Demo => hazel_deploy::demo(&std::env::current_exe()?, target.messages),
             Self::Manual { share } => manual::write(Arguments::command(), &share),
         }
     }

@@ -1,18 +1,17 @@
 //! `hazelctl schedule`.
 
-use std::collections::BTreeMap;
 use std::num::NonZero;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use futures_lite::future::{or, zip};
+use futures_lite::future::or;
 use hazel_archive::{Intent, Place};
-use hazel_catalog::{Name, Refusal, Retention, Schedule, ScheduleState};
-use hazel_client::{VolumeId, status};
+use hazel_catalog::{Name, Retention, Schedule, ScheduleState};
+use hazel_client::{Client, ScheduleEvent, ScheduleRunner, status};
 use hazel_control::Role;
 use hazel_deploy::parse::ParseError;
 use hazel_deploy::{ANYONE, Target};
-use hazel_service::{Failure, Shutdown, unix_time};
+use hazel_service::{Failure, Shutdown};
 use serde::Serialize;
 
 use crate::output::say;
@@ -20,10 +19,6 @@ use crate::report;
 use crate::volume::find;
 
 const DEFAULT_RETENTION: Retention = Retention { last: 1, hourly: 24, daily: 7, weekly: 4 };
-/// How long it takes at most to notice a new schedule, or a snapshot to push.
-const LONGEST_PAUSE: u64 = 5;
-/// After a failure, a volume waits for this long, or for its interval if that is shorter.
-const RETRY_SECONDS: u64 = 60;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -127,8 +122,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         }
         Command::Run(_) => {
             hazel_service::harden()?;
-            let snapshots = Worker::new(target, Job::Snapshot).round().await.map(drop);
-            snapshots.and(Worker::new(target, Job::Push).round().await.map(drop))
+            runner(target).once().await
         }
     }
 }
@@ -194,7 +188,6 @@ async fn list(target: &Target) -> Result<(), Failure> {
 }
 
 impl Runner {
-    /// Snapshots and pushes go on side by side, so that a slow archive delays no snapshot.
     pub(crate) async fn serve(&self, target: &Target, shutdown: &Shutdown) -> Result<(), Failure> {
         hazel_service::harden()?;
         target.identity(&[Role::Tenant])?;
@@ -204,82 +197,20 @@ impl Runner {
                 (std::io::copy(&mut std::io::stdin(), &mut std::io::sink()), shutdown.request())
             });
         }
-        let workers =
-            zip(Worker::new(target, Job::Snapshot).repeat(), Worker::new(target, Job::Push).repeat());
-        or(shutdown.requested(), async { _ = workers.await }).await;
+        or(shutdown.requested(), async { match runner(target).forever().await {} }).await;
         Ok(())
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Job {
-    Snapshot,
-    Push,
-}
-
-struct Worker<'a> {
-    target: &'a Target,
-    job: Job,
-    /// For the volumes whose last attempt has failed.
-    retry_at: BTreeMap<VolumeId, Instant>,
-    /// The shortest interval of the last round's schedules.
-    shortest: u64,
-}
-
-impl<'a> Worker<'a> {
-    fn new(target: &'a Target, job: Job) -> Self {
-        Self { target, job, retry_at: BTreeMap::new(), shortest: LONGEST_PAUSE }
-    }
-
-    async fn repeat(mut self) {
-        let mut last_failure = None;
-        loop {
-            let failure = self.round().await.err().map(|failure| failure.to_string());
-            if let Some(failure) = failure.as_ref().filter(|_| failure != last_failure) {
-                say(format_args!("warning: {}", report::plain(failure)));
+fn runner(target: &Target) -> ScheduleRunner<impl AsyncFn() -> Result<Client, Failure>, fn(ScheduleEvent)> {
+    ScheduleRunner {
+        connect: async move || Ok(target.session(&[Role::Tenant]).await?.into_running("schedules")?),
+        hear: |event| match event {
+            ScheduleEvent::Took(name) => say(format_args!("took {name:?}")),
+            ScheduleEvent::Pushed(name) => say(format_args!("pushed {name:?}")),
+            ScheduleEvent::Failed(failure) => {
+                say(format_args!("warning: {}", report::plain(&failure.to_string())))
             }
-            last_failure = failure.or(last_failure.filter(|_| !self.retry_at.is_empty()));
-            let pause = self.shortest.clamp(1, LONGEST_PAUSE);
-            tokio::time::sleep(Duration::from_secs(pause - unix_time() % pause)).await;
-        }
-    }
-
-    /// Does what is due for each volume, and returns the first failure.
-    async fn round(&mut self) -> Result<(), Failure> {
-        // A new session each time renews the credential when that is due.
-        let mut session = self.target.session(&[Role::Tenant]).await?;
-        if let Some(cause) = &session.silence {
-            return Err(Refusal::unavailable(format!("schedules need the broker, but {cause}")).into());
-        }
-        self.retry_at.retain(|_, time| *time > Instant::now());
-        let (volumes, mut outcome) = (session.scheduled_volumes().await?, Ok(()));
-        self.shortest =
-            volumes.iter().filter_map(|it| Some(it.schedule.as_ref()?.every)).min().unwrap_or(LONGEST_PAUSE);
-        for id in Vec::from_iter(volumes.iter().map(|it| it.id).filter(|id| !self.retry_at.contains_key(id)))
-        {
-            // A push goes on until the archive has caught up with the snapshots that there were at its start.
-            let backlog =
-                session.view.volume(id).map_or(0, |volume| session.view.snapshots_of(volume).count());
-            for _ in 0..if self.job == Job::Push { backlog } else { 1 } {
-                let Some(volume) = session.view.volume(id).cloned() else { break };
-                let (verb, done) = match self.job {
-                    Job::Snapshot => ("took", session.take_scheduled(&volume).await),
-                    Job::Push => ("pushed", session.push_scheduled(&volume).await),
-                };
-                match done {
-                    Ok(Some(name)) => say(format_args!("{verb} {name:?}")),
-                    Ok(None) => break,
-                    Err(failure) => {
-                        let wait = volume.schedule.map_or(0, |it| it.every).min(RETRY_SECONDS);
-                        self.retry_at.insert(id, Instant::now() + Duration::from_secs(wait));
-                        outcome = outcome
-                            .and(Err(failure
-                                .context(format!("the schedule of volume {:?} has failed", volume.name))));
-                        break;
-                    }
-                }
-            }
-        }
-        outcome
+        },
     }
 }

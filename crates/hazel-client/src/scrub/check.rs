@@ -1,4 +1,4 @@
-//! Verifying every written sector of volumes and their snapshots, and their disks' metadata, while they are served.
+//! Checking one volume or snapshot after another, and listing the damage that they share once.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -97,7 +97,7 @@ impl Subject {
 }
 
 /// A scrub of some volumes of one gateway.
-pub struct Scrub<'a> {
+pub(super) struct Scrub<'a> {
     gateway: &'a Gateway,
     rate: NonZero<u64>,
     subjects: Vec<Subject>,
@@ -105,13 +105,13 @@ pub struct Scrub<'a> {
 
 impl<'a> Scrub<'a> {
     /// It reads up to `rate` bytes a second.
-    pub fn new(gateway: &'a Gateway, rate: NonZero<u64>) -> Self {
+    pub(super) fn new(gateway: &'a Gateway, rate: NonZero<u64>) -> Self {
         Self { gateway, rate, subjects: Vec::new() }
     }
 
     /// Checks one of the volumes in the gateway's [status](Gateway::status). `listed` is its record, which tells what it may
     /// share with others. `progress` hears of the allocated bytes that are done.
-    pub async fn volume(
+    pub(super) async fn volume(
         &mut self,
         volume: &VolumeStatus,
         listed: Option<&Volume>,
@@ -130,8 +130,8 @@ impl<'a> Scrub<'a> {
     }
 
     /// Checks a snapshot of a volume that the gateway has. If the last thing that was checked is that volume or another of its
-    /// snapshots, only what differs from that is read. `client` may be an admin's, the tenant's or the gateway's own.
-    pub async fn snapshot(
+    /// snapshots, only what differs from that is read.
+    pub(super) async fn snapshot(
         &mut self,
         client: &Client,
         snapshot: &Volume,
@@ -190,7 +190,7 @@ impl<'a> Scrub<'a> {
     }
 
     /// Each that was checked to its end, or has damage. A damaged sector is listed once, under the first that has it.
-    pub fn finish(self) -> Vec<Scrubbed> {
+    pub(super) fn finish(self) -> Vec<Scrubbed> {
         // A version names one write on one disk. Where it is unknown, only one volume's snapshots count as sharing.
         let key = |subject: &Subject, range: &DamagedRange| {
             let write = range.version.zip(subject.disk).ok_or_else(|| subject.volume_id.clone());

@@ -4,21 +4,29 @@ use std::fmt;
 
 use serde::Serialize;
 
+/// How a check has gone.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum State {
+pub enum State {
+    /// There is nothing to change.
     Ok,
     /// Hazel runs, but slower or less safely than it could.
     Warning,
+    /// Hazel does not run, or is unsafe.
     Failed,
 }
 
+/// The outcome of one check.
 #[derive(Serialize)]
-pub(super) struct Finding {
-    check: &'static str,
-    pub(super) state: State,
-    detail: String,
-    fix: Option<String>,
+pub struct Finding {
+    /// The check's name.
+    pub check: &'static str,
+    /// How it has gone.
+    pub state: State,
+    /// What it has found.
+    pub detail: String,
+    /// What to change, unless all is well.
+    pub fix: Option<String>,
 }
 
 /// The name of a check, which makes its findings.

@@ -1,4 +1,4 @@
-//! `hazelctl demo`: plays the adversary against a real deployment in a temporary directory.
+//! Plays the adversary against a real deployment in a temporary directory.
 //!
 //! It runs `hazelctl up` as a child, talks NVMe/TCP to it, and edits its disk file. Each step is checked, so
 //! an attack that got through would end the demo with an error.
@@ -18,35 +18,38 @@ use hazel_service::Failure;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::output::say;
+use crate::Messages;
 
-pub(crate) fn run() -> Result<(), Failure> {
+/// Runs it with this `hazelctl`, and tells of each step.
+pub fn demo(hazelctl: &Path, messages: Messages) -> Result<(), Failure> {
     let dir = tempfile::Builder::new().prefix("hazel-demo-").tempdir()?;
     let disk_path = dir.path().join("hazel/disk.img");
-    let mut server = Server::start(dir.path())?;
+    let mut server = Server::start(hazelctl, dir.path())?;
     let (address, nqn) = server.await_ready()?;
-    say(format_args!("Hazel serves a volume on {address}. The adversary owns its disk, {disk_path:?}.\n"));
+    messages.say(format_args!(
+        "Hazel serves a volume on {address}. The adversary owns its disk, {disk_path:?}.\n"
+    ));
     let disk = File::options().read(true).write(true).open(&disk_path)?;
     let old_disk = hazel_rt::block_on(async {
         let controller = Controller::connect(address, Options::new(nqn)).await?;
-        Stage { queue: controller.ticket().open(1).await?, disk: &disk }.attack_sectors().await
+        Stage { queue: controller.ticket().open(1).await?, disk: &disk, messages }.attack_sectors().await
     })??;
     server.stop()?;
 
     disk.write_all_at(&old_disk, 0)?;
-    let refusal = Server::start(dir.path())?.await_refusal()?;
-    say(format_args!(
+    let refusal = Server::start(hazelctl, dir.path())?.await_refusal()?;
+    messages.say(format_args!(
         "Roll back  the whole disk, and restart:  refused, with exit status 3\n           {refusal}"
     ));
-    say("\nEvery attack was caught.");
+    messages.say("\nEvery attack was caught.");
     Ok(())
 }
 
 struct Server(Child);
 
 impl Server {
-    fn start(dir: &Path) -> Result<Self, Failure> {
-        let mut command = Command::new(std::env::current_exe()?);
+    fn start(hazelctl: &Path, dir: &Path) -> Result<Self, Failure> {
+        let mut command = Command::new(hazelctl);
         command.arg("up").arg(dir.join("hazel")).arg("--keys").arg(dir);
         command.args(["--size", "16M", "--listen", "127.0.0.1:0"]).env("HAZEL_LOG", "off");
         command.env_remove("HAZEL_BROKER");
@@ -102,6 +105,7 @@ impl Drop for Server {
 struct Stage<'a> {
     queue: IoQueue,
     disk: &'a File,
+    messages: Messages,
 }
 
 /// Where a sector's ciphertext is in the disk file, and what it is.
@@ -131,8 +135,8 @@ impl Stage<'_> {
         {
             return Err(Failure::new("the disk holds plaintext"));
         }
-        say(format_args!("Write      {texts:?} to sectors 0 to 3"));
-        say("Search     the disk for that text:       not there");
+        self.messages.say(format_args!("Write      {texts:?} to sectors 0 to 3"));
+        self.messages.say("Search     the disk for that text:       not there");
 
         self.disk.write_all_at(&[found[1].bytes[100] ^ 1], found[1].offset + 100)?;
         self.expect_refused("Corrupt    one bit of sector 1:", 1..2).await?;
@@ -143,7 +147,7 @@ impl Stage<'_> {
         self.expect_text("Read       sector 0, beside them:", 0, texts[0]).await?;
 
         let newer = self.write(0, "alice has 0").await?;
-        say("Write      \"alice has 0\" to sector 0");
+        self.messages.say("Write      \"alice has 0\" to sector 0");
         self.disk.write_all_at(&found[0].bytes, newer.offset)?;
         self.expect_refused("Replay     the old sector 0:", 0..1).await?;
 
@@ -184,7 +188,7 @@ impl Stage<'_> {
                 Ok(_) => return Err(Failure::new(format!("sector {sector} was read after an attack on it"))),
             }
         }
-        say(format_args!("{attack:<41}refused, with an NVMe media error"));
+        self.messages.say(format_args!("{attack:<41}refused, with an NVMe media error"));
         Ok(())
     }
 
@@ -192,7 +196,7 @@ impl Stage<'_> {
         if *self.queue.read(sector, 1).await? != *sector_of(text) {
             return Err(Failure::new(format!("sector {sector} does not hold what was written")));
         }
-        say(format_args!("{action:<41}{text:?}"));
+        self.messages.say(format_args!("{action:<41}{text:?}"));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! `hazelctl selftest`: the known answer and the speed of each cipher that this machine has.
+//! The known answer and the speed of each cipher that this machine has.
 
 use std::time::{Duration, Instant};
 
@@ -11,42 +11,43 @@ use hazel_doca::{Doca, HybridCipher};
 use hazel_service::Failure;
 use serde::Serialize;
 
-use crate::output::{self, say};
-use crate::report;
-
 /// Requests of the largest size in flight at once, which is enough to fill an accelerator's queue.
 const DEPTH: usize = 16;
 const REQUEST_BYTES: usize = MAX_TRANSFER * SECTOR_SIZE;
 const TIME_FOR_EACH: Duration = Duration::from_millis(500);
 
+/// How one cipher has done.
 #[derive(Serialize)]
-struct Selftest {
-    passed: bool,
-    ciphers: Vec<Entry>,
-}
-
-#[derive(Serialize)]
-struct Entry {
-    name: String,
-    state: State,
+pub struct Entry {
+    /// The cipher's.
+    pub name: String,
+    /// The outcome.
+    pub state: State,
     /// The device, or why the cipher is absent or has failed.
-    detail: Option<String>,
-    seal_bytes_per_second: Option<u64>,
-    open_bytes_per_second: Option<u64>,
+    pub detail: Option<String>,
+    /// On one thread, if it has passed.
+    pub seal_bytes_per_second: Option<u64>,
+    /// The same.
+    pub open_bytes_per_second: Option<u64>,
 }
 
+/// The outcome of a cipher's test.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum State {
+pub enum State {
+    /// Every answer was right.
     Passed,
+    /// It gave a wrong answer, or its device has failed.
     Failed,
+    /// This machine does not have it.
     Absent,
 }
 
-pub(crate) fn run(json: bool) -> Result<(), Failure> {
+/// Checks and times each cipher.
+pub fn test_ciphers() -> Result<Vec<Entry>, Failure> {
     // A device pins the memory that it registers, so the limit on that must be the one a service would have.
     hazel_service::harden()?;
-    let ciphers = hazel_rt::block_on(async {
+    Ok(hazel_rt::block_on(async {
         let mut entries = Vec::new();
         for &cipher in SoftwareCipher::ALL {
             entries.push(Entry::tested(cipher.to_string(), None, HybridCipher::on_cpu(cipher)).await);
@@ -60,15 +61,7 @@ pub(crate) fn run(json: bool) -> Result<(), Failure> {
             Entry::untimed("doca".into(), state, cause.to_string())
         }));
         entries
-    })?;
-    let failed: Vec<_> =
-        ciphers.iter().filter(|it| it.state == State::Failed).map(|it| it.name.clone()).collect();
-    if json {
-        output::print_json(&Selftest { passed: failed.is_empty(), ciphers })?;
-    } else {
-        ciphers.iter().for_each(Entry::print);
-    }
-    if failed.is_empty() { Ok(()) } else { Err(Failure::new(format!("{} failed", failed.join(" and ")))) }
+    })?)
 }
 
 impl Entry {
@@ -84,19 +77,6 @@ impl Entry {
             }
             Err(fault) => Self::untimed(name, State::Failed, fault),
         }
-    }
-
-    fn print(&self) {
-        let (name, detail) = (&self.name, self.detail.as_deref().unwrap_or("on the CPU"));
-        let [seal, open] =
-            [self.seal_bytes_per_second, self.open_bytes_per_second].map(|it| report::bytes(it.unwrap_or(0)));
-        say(match self.state {
-            State::Passed => {
-                format!("{name}: passed; one thread seals {seal}/s and opens {open}/s ({detail})")
-            }
-            State::Failed => format!("{name}: FAILED: {detail}"),
-            State::Absent => format!("{name}: absent: {detail}"),
-        });
     }
 }
 

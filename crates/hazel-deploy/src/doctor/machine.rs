@@ -4,14 +4,13 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use hazel_deploy::keys::PACKAGED_DIR;
+use crate::keys::PACKAGED_DIR;
 use hazel_rt::StartError;
 use hazel_service::Failure;
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::finding::{Check, Finding};
 use super::site::Site;
-use crate::report;
 
 const IO_URING: Check = Check("io_uring");
 const LOCKED_MEMORY: Check = Check("locked memory");
@@ -48,7 +47,7 @@ pub(super) fn locked_memory(site: &Site) -> Result<Finding, Failure> {
     if locked.is_some_and(|kib| kib != "0") {
         return Ok(LOCKED_MEMORY.ok("all memory can be locked"));
     }
-    let limit = report::bytes(getrlimit(Resource::RLIMIT_MEMLOCK)?.1);
+    let limit = indicatif::BinaryBytes(getrlimit(Resource::RLIMIT_MEMLOCK)?.1);
     let risk = match (site.uses_rdma(), read_proc("swaps").lines().count() > 1) {
         (true, _) => "RDMA connections fail once their buffers reach that",
         (_, true) => "swap is on, so the buffers are cut down to that, and a library's copies may be swapped",

@@ -4,13 +4,13 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
-use hazel_deploy::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
+use crate::deployment::{KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG, TRUSTED};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::finding::{Check, Finding};
 use super::site::Site;
-use crate::report::shell_word;
+use crate::shell_word;
 
 const PERMISSIONS: Check = Check("permissions");
 const READ_WRITE: AccessFlags = AccessFlags::R_OK.union(AccessFlags::W_OK);

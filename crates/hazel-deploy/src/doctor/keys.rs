@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use hazel_deploy::deployment::{Deployment, SERVICES};
-use hazel_deploy::keys;
+use crate::deployment::{Deployment, SERVICES};
+use crate::keys;
 
 use super::anchors::is_in_memory;
 use super::finding::{Check, Finding};

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use hazel_deploy::deployment::{Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
+use crate::deployment::{Deployment, KBS_CONFIG, LOCAL_CONFIG, REMOTE_CONFIG};
 use hazel_local::NbdAddress;
 use hazel_remote::DiskPaths;
 use hazel_service::config::ConfigError;
 use hazel_service::{Address, Causes};
 
 use super::finding::{Check, Finding};
-use crate::report::shell_word;
+use crate::shell_word;
 
 const CONFIG: Check = Check("config");
 
@@ -70,9 +70,8 @@ impl Site {
                 format!("make one with `hazelctl init {}`, or name another directory", shell_word(&dir));
             return (site, vec![CONFIG.warning(format!("{dir:?} holds no deployment"), fix)]);
         }
-        site.key_directory = hazel_deploy::keys::named(Deployment { dir: &dir })
-            .map(|keys| keys.0)
-            .filter(|keys| keys.exists());
+        site.key_directory =
+            crate::keys::named(Deployment { dir: &dir }).map(|keys| keys.0).filter(|keys| keys.exists());
         (Self { dir: Some(dir), ..site }, findings)
     }
 
