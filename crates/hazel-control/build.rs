@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     )?;
     tonic_prost_build::configure()
         .build_transport(false)
+        .bytes(".hazel.admin.v1.Extent.data")
         .skip_debug([".hazel.v1.HostSecrets"])
         .type_attribute(".hazel.admin.v1.Portal", "#[derive(serde::Serialize)]")
         .compile_fds(descriptors)?;

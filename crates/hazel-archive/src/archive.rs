@@ -108,7 +108,8 @@ impl Head {
                 let name = manifest::object_name(sequence);
                 let bytes =
                     store.get(&name, manifest::MAX_LEN).await?.ok_or_else(|| objects::missing(&name))?;
-                let (header, sealed) = Header::split(&bytes)
+                let bytes = bytes.as_ref();
+                let (header, sealed) = Header::split(bytes)
                     .ok_or_else(|| Failure::tampering(format!("object {name} is cut short")))?;
                 let [owner, key] = registry.keys(header.id, Some(&header.owner)).await?;
                 let is_known = is_known_place || records.iter().any(|record| record.id == header.id);
@@ -122,7 +123,7 @@ impl Head {
                 }
                 let manifest = Manifest::open(header, &key, sequence, sealed)
                     .map_err(|it| objects::unopened(&name, &it))?;
-                (header, key, manifest, Some(manifest::digest(&bytes)))
+                (header, key, manifest, Some(manifest::digest(bytes)))
             }
             None if is_known_place && !intent.accept_older => {
                 return Err(older("the archive that was here is gone"));
@@ -162,7 +163,7 @@ impl Head {
             _ => {}
         }
         let (objects, is_proved) = (
-            Objects { store: store.clone(), key: key.into(), buffers: Arc::default() },
+            Objects { store: store.clone(), key: key.into() },
             follows == Some(true) && displaced.is_empty(),
         );
         Ok(Self { objects, header, manifest, digest, record, displaced, stored, is_proved })

@@ -5,6 +5,7 @@
 //! [`Registry`] remembers the newest manifest, so that no older one can pass for it.
 
 mod archive;
+mod buffers;
 mod manifest;
 mod objects;
 mod place;

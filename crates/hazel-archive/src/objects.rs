@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use hazel_core::{Key, SECTOR_SIZE};
 use hazel_service::Failure;
 use hazel_trust::{Envelope, EnvelopeError};
-use parking_lot::Mutex;
 
 use crate::manifest::Entry;
 use crate::place::Store;
@@ -59,7 +59,7 @@ pub(crate) async fn list(store: &Store) -> Result<Listing, Failure> {
 
 /// How many sectors a pack of this stored size has.
 pub(crate) fn sectors_in_pack(size: u64) -> u64 {
-    size.saturating_sub((Envelope::OVERHEAD + BITMAP_LEN) as u64) / SECTOR_SIZE as u64
+    size.saturating_sub((Envelope::BARE_OVERHEAD + BITMAP_LEN) as u64) / SECTOR_SIZE as u64
 }
 
 pub(crate) fn missing(name: impl fmt::Display) -> Failure {
@@ -80,8 +80,6 @@ pub(crate) fn unopened(name: impl fmt::Display, error: &EnvelopeError) -> Failur
 pub(crate) struct Objects {
     pub(crate) store: Arc<Store>,
     pub(crate) key: Arc<Key>,
-    /// Those that earlier objects were sealed in. Faulting in a new one for each pack takes longer than the cipher does.
-    pub(crate) buffers: Arc<Mutex<Vec<Vec<u8>>>>,
 }
 
 impl Objects {
@@ -107,38 +105,44 @@ impl Objects {
         encode: impl FnOnce(&mut Vec<u8>) + Send + 'static,
     ) -> Result<u64, Failure> {
         let name = self.name(batch, part);
-        let (key, spare) = (self.key_of(name), self.buffers.lock().pop());
-        let buffer = spare.unwrap_or_else(|| Vec::with_capacity(MAX_PACK_LEN + Envelope::OVERHEAD));
-        let seal = move || Envelope::new(MAGIC, "key", &key).seal_into(buffer, encode);
-        let sealed = tokio::task::spawn_blocking(seal).await?;
-        let (size, buffer) = (sealed.len() as u64, self.store.put(&name.to_string(), sealed).await?);
-        self.buffers.lock().push(buffer);
-        Ok(size)
+        let (key, mut buffer) = (self.key_of(name), self.store.buffers.take());
+        buffer.bytes.reserve_exact(MAX_PACK_LEN + Envelope::BARE_OVERHEAD);
+        let sealed = tokio::task::spawn_blocking(move || {
+            Envelope::new(MAGIC, "key", &key).seal_bare(&mut buffer.bytes, encode);
+            Bytes::from_owner(buffer)
+        });
+        let sealed = sealed.await?;
+        let size = sealed.len() as u64;
+        self.store.put(&name.to_string(), sealed).await.map(|()| size)
     }
 
     async fn get<T: Send + 'static>(
         &self,
         name: ObjectName,
         max_len: usize,
-        decode: impl FnOnce(&[u8]) -> Option<T> + Send + 'static,
+        decode: impl FnOnce(Bytes) -> Option<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let sealed = self.store.get(&name.to_string(), max_len.saturating_add(Envelope::OVERHEAD)).await?;
+        let sealed =
+            self.store.get(&name.to_string(), max_len.saturating_add(Envelope::BARE_OVERHEAD)).await?;
         let (mut sealed, key) = (sealed.ok_or_else(|| missing(name))?, self.key_of(name));
         let opened = tokio::task::spawn_blocking(move || {
-            Envelope::new(MAGIC, "key", &key).open_in_place(&mut sealed, decode)
+            let contents = Envelope::new(MAGIC, "key", &key).open_bare(&mut sealed.bytes)?;
+            decode(Bytes::from_owner(sealed).slice(contents)).ok_or(EnvelopeError::Damaged)
         });
         // The manifest was of a version that this Hazel reads, so all that it names must be too.
-        opened.await?.map_err(|error| Failure::tampering(unopened(name, &error).to_string()))
+        opened.await?.map_err(|_| {
+            Failure::tampering(format!("object {name} does not open: it was changed, or damaged"))
+        })
     }
 
     pub(crate) async fn root(&self, entry: &Entry) -> Result<Root, Failure> {
         let segments = usize::try_from(entry.snapshot.size.div_ceil(SEGMENT_BYTES))?;
-        self.get(self.name(entry.batch, Part::Root), segments.saturating_mul(ROOT_ENTRY_LEN), Root::decode)
-            .await
+        let max_len = segments.saturating_mul(ROOT_ENTRY_LEN);
+        self.get(self.name(entry.batch, Part::Root), max_len, |bytes| Root::decode(&bytes)).await
     }
 
     pub(crate) async fn index(&self, batch: Batch, segment: u64) -> Result<Index, Failure> {
-        self.get(self.name(batch, Part::Index(segment)), MAX_INDEX_LEN, Index::decode).await
+        self.get(self.name(batch, Part::Index(segment)), MAX_INDEX_LEN, |bytes| Index::decode(&bytes)).await
     }
 
     /// What `take` makes of a pack. If that is nothing, the pack counts as damaged.
@@ -148,7 +152,7 @@ impl Objects {
         segment: u64,
         take: impl FnOnce(Pack) -> Option<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        self.get(self.name(batch, Part::Pack(segment)), MAX_PACK_LEN, |bytes| take(Pack::decode(bytes)?))
+        self.get(self.name(batch, Part::Pack(segment)), MAX_PACK_LEN, |bytes| take(Pack::decode(&bytes)?))
             .await
     }
 

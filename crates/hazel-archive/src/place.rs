@@ -1,17 +1,25 @@
 //! Where an archive is: a directory, or a prefix in an S3 bucket.
 
 use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Component, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 use hazel_catalog::Refusal;
 use hazel_service::{Failure, OrLog};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ClientConfigKey, Error, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
+use object_store::{
+    ClientConfigKey, Error, GetResultPayload, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+};
+
+use crate::buffers::{BufferPool, PooledBuffer};
 
 /// One of these must be set. Without any, the library would wait for a cloud's metadata service.
 const CREDENTIAL_VARIABLES: [&str; 5] = [
@@ -84,6 +92,7 @@ pub(crate) struct Store {
     pub(crate) place: Place,
     /// Stands for the place in the broker's records.
     pub(crate) hash: String,
+    pub(crate) buffers: BufferPool,
 }
 
 impl Store {
@@ -107,7 +116,7 @@ impl Store {
             }
         };
         let hash = blake3::hash(format!("{endpoint}\n{place}").as_bytes()).to_hex()[..32].into();
-        Ok(Self { objects, prefix, place: place.clone(), hash })
+        Ok(Self { objects, prefix, place: place.clone(), hash, buffers: BufferPool::default() })
     }
 
     fn path(&self, name: &str) -> Path {
@@ -123,26 +132,50 @@ impl Store {
     }
 
     /// Absent if there is no such object.
-    pub(crate) async fn get(&self, name: &str, max_len: usize) -> Result<Option<Vec<u8>>, Failure> {
-        match self.objects.get(&self.path(name)).await {
-            Ok(found) if found.meta.size > max_len as u64 => {
-                Err(Failure::tampering(format!("object {name} is too large")))
+    pub(crate) async fn get(&self, name: &str, max_len: usize) -> Result<Option<PooledBuffer>, Failure> {
+        let found = match self.objects.get(&self.path(name)).await {
+            Ok(found) => found,
+            Err(Error::NotFound { .. }) => return Ok(None),
+            Err(error) => return Err(self.failed(error)),
+        };
+        let too_large = || Failure::tampering(format!("object {name} is too large"));
+        let len =
+            usize::try_from(found.meta.size).ok().filter(|&len| len <= max_len).ok_or_else(too_large)?;
+        let mut buffer = self.buffers.take();
+        buffer.bytes.reserve_exact(len);
+        match found.payload {
+            GetResultPayload::File(file, _) => {
+                let reading = tokio::task::spawn_blocking(move || {
+                    (&file).take(len as u64).read_to_end(&mut buffer.bytes)?;
+                    uncache(&file).or_log("drop an object from the page cache");
+                    Ok(Some(buffer))
+                });
+                let failed = |error: io::Error| {
+                    self.failed(Error::Generic { store: "directory", source: error.into() })
+                };
+                reading.await?.map_err(failed)
             }
-            Ok(found) => {
-                found.bytes().await.map(|bytes| Some(bytes.into())).map_err(|error| self.failed(error))
+            GetResultPayload::Stream(mut parts) => {
+                while let Some(part) = parts.try_next().await.map_err(|error| self.failed(error))? {
+                    if buffer.bytes.len() + part.len() > len {
+                        return Err(too_large());
+                    }
+                    buffer.bytes.extend_from_slice(&part);
+                }
+                Ok(Some(buffer))
             }
-            Err(Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failed(error)),
         }
     }
 
-    /// It is durable when this returns, and nobody ever sees a part of it. Returns the buffer.
-    pub(crate) async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<Vec<u8>, Failure> {
-        let payload = PutPayload::from(bytes);
-        self.objects.put(&self.path(name), payload.clone()).await.map_err(|error| self.failed(error))?;
-        let bytes = payload.iter().next().cloned().unwrap_or_default();
-        drop(payload);
-        Ok(bytes.into())
+    /// It is durable when this returns, and nobody ever sees a part of it.
+    pub(crate) async fn put(&self, name: &str, bytes: Bytes) -> Result<(), Failure> {
+        self.objects.put(&self.path(name), bytes.into()).await.map_err(|error| self.failed(error))?;
+        if let Place::Directory(dir) = &self.place {
+            let path = dir.join(name);
+            let uncaching = tokio::task::spawn_blocking(move || uncache(&File::open(path)?));
+            uncaching.await?.or_log("drop an object from the page cache");
+        }
+        Ok(())
     }
 
     /// The same, unless the name is taken. Returns whether it was free.
@@ -195,6 +228,11 @@ impl Store {
             }
         }
     }
+}
+
+/// An object is read or written once. In the page cache it would only push out what other programs need.
+fn uncache(file: &File) -> io::Result<()> {
+    Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
 }
 
 fn s3_from_environment() -> Result<(AmazonS3Builder, String), Failure> {

@@ -8,7 +8,8 @@
 
 use std::collections::BTreeMap;
 
-use hazel_core::{SECTOR_SIZE, random_bytes};
+use bytes::Bytes;
+use hazel_core::{MAX_TRANSFER, SECTOR_SIZE, random_bytes};
 use serde::{Deserialize, Serialize};
 
 /// In a segment.
@@ -21,8 +22,8 @@ const BATCH_LEN: usize = 16;
 pub(crate) const MAX_INDEX_LEN: usize = SECTORS + MAX_LAYERS * BATCH_LEN;
 pub(crate) const MAX_PACK_LEN: usize = BITMAP_LEN + SECTORS * SECTOR_SIZE;
 pub(crate) const ROOT_ENTRY_LEN: usize = 8 + BATCH_LEN;
-/// A gateway takes a few of these in one message.
-const MAX_RUN_BYTES: usize = 1 << 20;
+/// What a gateway writes in one request.
+const MAX_RUN_BYTES: usize = MAX_TRANSFER * SECTOR_SIZE;
 
 /// The objects that one push writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,7 +41,7 @@ pub struct Run {
     /// The first byte.
     pub offset: u64,
     /// What they hold.
-    pub data: Vec<u8>,
+    pub data: Bytes,
 }
 
 /// By segment, the batch that has its index.
@@ -141,13 +142,12 @@ impl Index {
 }
 
 /// The sectors that one push sent of one segment.
-#[derive(Clone, Copy)]
-pub(crate) struct Pack<'a> {
+pub(crate) struct Pack {
     pub(crate) present: Bitmap,
-    data: &'a [u8],
+    data: Bytes,
 }
 
-impl<'a> Pack<'a> {
+impl Pack {
     /// Appends one to `bytes`. `sectors` are in order.
     pub(crate) fn encode<'s>(sectors: impl Iterator<Item = (usize, &'s [u8])> + Clone, bytes: &mut Vec<u8>) {
         let mut present = Bitmap::default();
@@ -157,26 +157,37 @@ impl<'a> Pack<'a> {
         sectors.for_each(|(_, data)| bytes.extend_from_slice(data));
     }
 
-    pub(crate) fn decode(bytes: &'a [u8]) -> Option<Self> {
+    pub(crate) fn decode(bytes: &Bytes) -> Option<Self> {
         let (bitmap, data) = bytes.split_first_chunk()?;
-        Some(Self { present: Bitmap(*bitmap), data })
+        Some(Self { present: Bitmap(*bitmap), data: bytes.slice_ref(data) })
             .filter(|it| it.present.count() * SECTOR_SIZE == data.len())
     }
 
-    /// Those of the `wanted` sectors that it has.
-    pub(crate) fn sectors(self, wanted: Bitmap) -> impl Iterator<Item = (usize, &'a [u8])> + Clone {
+    /// Those of the `wanted` sectors that it has, each with the place of its first byte in the data.
+    fn positions(&self, wanted: Bitmap) -> impl Iterator<Item = (usize, usize)> + Clone {
         let present = (0..SECTORS).filter(move |&sector| self.present.contains(sector));
-        present.zip(self.data.chunks(SECTOR_SIZE)).filter(move |(sector, _)| wanted.contains(*sector))
+        present.zip((0..).step_by(SECTOR_SIZE)).filter(move |(sector, _)| wanted.contains(*sector))
+    }
+
+    /// Those of the `wanted` sectors that it has.
+    pub(crate) fn sectors(&self, wanted: Bitmap) -> impl Iterator<Item = (usize, &[u8])> + Clone {
+        self.positions(wanted).map(|(sector, at)| (sector, &self.data[at..at + SECTOR_SIZE]))
     }
 
     /// Absent unless it has all that is `wanted`.
-    pub(crate) fn runs(self, segment: u64, wanted: Bitmap) -> Option<Vec<Run>> {
-        let sectors: Vec<_> = self.present.covers(&wanted).then(|| self.sectors(wanted).collect())?;
+    pub(crate) fn runs(&self, segment: u64, wanted: Bitmap) -> Option<Vec<Run>> {
+        let sectors: Vec<_> = self.present.covers(&wanted).then(|| self.positions(wanted).collect())?;
         let runs =
             sectors.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MAX_RUN_BYTES / SECTOR_SIZE));
-        let run = |sectors: &[(usize, &[u8])]| Run {
-            offset: segment * SEGMENT_BYTES + (sectors[0].0 * SECTOR_SIZE) as u64,
-            data: Vec::from_iter(sectors.iter().map(|(_, data)| *data)).concat(),
+        // A run that shares the pack's memory keeps all of that. Only one of a segment's packs can have most of its sectors.
+        let is_shared = sectors.len() > SECTORS / 2;
+        let run = |sectors: &[(usize, usize)]| {
+            let (first, at) = sectors[0];
+            let data = &self.data[at..at + sectors.len() * SECTOR_SIZE];
+            Run {
+                offset: segment * SEGMENT_BYTES + (first * SECTOR_SIZE) as u64,
+                data: if is_shared { self.data.slice_ref(data) } else { Bytes::copy_from_slice(data) },
+            }
         };
         Some(runs.map(run).collect())
     }

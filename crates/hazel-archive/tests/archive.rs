@@ -78,7 +78,7 @@ impl Source for Cut<'_> {
         let mut changes = Changes::default();
         for (offset, byte) in self.changes(range, since) {
             match byte {
-                Some(byte) => changes.written.push(Run { offset, data: vec![byte; SECTOR_SIZE] }),
+                Some(byte) => changes.written.push(Run { offset, data: vec![byte; SECTOR_SIZE].into() }),
                 None => changes.trimmed.push(offset),
             }
         }

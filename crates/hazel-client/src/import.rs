@@ -62,7 +62,7 @@ impl ImportWriter {
         }
         Ok(found)
     }
-    /// Writes whole sectors. Those that are never written read as zeroes.
+    /// Writes whole sectors, in extents that do not overlap. Sectors that are never written read as zeroes.
     pub async fn write(&self, extents: Vec<Extent>) -> Result<(), Failure> {
         self.send(extents, false).await
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use hazel_buf::Buf;
 use hazel_catalog::Change;
 use hazel_control::admin::{ExportRequest, ExportResponse, Extent, Gap, ImportRequest, ImportResponse};
@@ -20,7 +21,7 @@ use crate::volumes::{Entry, Volumes};
 /// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
 const STEP_BYTES: u64 = 1 << 20;
 const MAX_SETS: usize = 64;
-const READS_AT_ONCE: usize = 16;
+const REQUESTS_AT_ONCE: usize = 16;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
 pub(crate) const POLL_TIME: Duration = Duration::from_millis(500);
@@ -124,10 +125,8 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
                 break;
             }
         }
-        for runs in runs.chunks(READS_AT_ONCE) {
-            for part in
-                futures_util::future::join_all(runs.iter().map(|run| self.export_run(run.clone()))).await
-            {
+        for runs in runs.chunks(REQUESTS_AT_ONCE) {
+            for part in join_all(runs.iter().map(|run| self.export_run(run.clone()))).await {
                 let ExportResponse { mut extents, mut gaps, .. } = part?;
                 answer.extents.append(&mut extents);
                 answer.gaps.append(&mut gaps);
@@ -142,7 +141,7 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
         while let Some(part) = parts.pop() {
             let (offset, count) = (part.start * SECTOR, part.clone().count());
             match self.read(part.start, count).await {
-                Ok(data) => answer.extents.push(Extent { offset, data: data.to_vec() }),
+                Ok(data) => answer.extents.push(Extent { offset, data: data.to_vec().into() }),
                 Err(IoError::Damaged { cause, .. }) if count == 1 => {
                     answer.gaps.push(Gap { offset, length: SECTOR, cause: cause.to_string() })
                 }
@@ -154,16 +153,20 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
     }
 
     async fn import(&self, request: ImportRequest, sectors: u64) -> Result<(), IoError> {
+        let mut parts = Vec::new();
         for Extent { offset, data } in &request.extents {
             if !offset.is_multiple_of(SECTOR)
                 || offset / SECTOR + data.len().div_ceil(SECTOR_SIZE) as u64 > sectors
             {
                 return Err(IoError::OutOfRange);
             }
-            let parts =
-                (offset / SECTOR..).step_by(MAX_TRANSFER).zip(data.chunks(MAX_TRANSFER * SECTOR_SIZE));
-            let writes = parts.map(|(first, part)| self.write(first, Buf::copy_from(part), false));
-            futures_util::future::join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
+            parts.extend(
+                (offset / SECTOR..).step_by(MAX_TRANSFER).zip(data.chunks(MAX_TRANSFER * SECTOR_SIZE)),
+            );
+        }
+        for parts in parts.chunks(REQUESTS_AT_ONCE) {
+            let writes = parts.iter().map(|&(first, part)| self.write(first, Buf::copy_from(part), false));
+            join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
         }
         if request.flush { self.flush().await } else { Ok(()) }
     }

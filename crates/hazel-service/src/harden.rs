@@ -45,14 +45,31 @@ pub fn harden() -> Result<(), Failure> {
     Ok(())
 }
 
-/// Has large allocations mapped by themselves, so that freeing them gives their memory back. A thread's heap cannot shrink
-/// while it is locked, so each would otherwise keep room for its own copies of a large catalog and its label.
-pub(crate) fn unmap_large_allocations() {
-    // Fixing the first threshold also stops the second from adapting, and its default would shrink the main heap too eagerly.
-    #[cfg(target_env = "gnu")]
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 256 << 10), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
-        // SAFETY: this only sets a parameter of the allocator, under that one's lock.
-        unsafe { libc::mallopt(setting, bytes) };
+/// When the allocator gives memory back to the system.
+#[derive(Clone, Copy)]
+pub(crate) enum Heap {
+    /// Large allocations are mapped by themselves, so that freeing them gives their memory back. A thread's heap cannot shrink
+    /// while it is locked, so each would otherwise keep room for its own copies of a large catalog and its label.
+    Service,
+    /// It ends soon, so it keeps what it has freed. A copy would otherwise fault in the memory of each message anew.
+    Command,
+}
+
+impl Heap {
+    pub(crate) fn configure(self) {
+        #[cfg_attr(not(target_env = "gnu"), allow(unused_variables))]
+        let (mapped_from, trimmed_from) = match self {
+            // Fixing the first threshold also stops the second from adapting, and its default would shrink the main heap too eagerly.
+            Self::Service => (256 << 10, 4 << 20),
+            Self::Command => (4 << 20, 64 << 20),
+        };
+        #[cfg(target_env = "gnu")]
+        for (setting, bytes) in
+            [(libc::M_MMAP_THRESHOLD, mapped_from), (libc::M_TRIM_THRESHOLD, trimmed_from)]
+        {
+            // SAFETY: this only sets a parameter of the allocator, under that one's lock.
+            unsafe { libc::mallopt(setting, bytes) };
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, Signal};
 
-use crate::harden::raise_to_hard_limit;
+use crate::harden::{Heap, raise_to_hard_limit};
 use crate::{Failure, Shutdown, log, systemd};
 
 /// A service must be gone 10 s after a signal. Cutting it short is safe, since a crash is.
@@ -39,6 +39,7 @@ pub fn run_service(service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -
 
 /// Runs a command that ends by itself. Signals keep their usual effect, so an interrupted one is no success.
 pub fn run_command(command: impl AsyncFnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+    Heap::Command.configure();
     // A command may block on another executor, where it could never yield to have tokio's budget renewed.
     block_on(tokio::task::coop::unconstrained(command()))
 }
@@ -74,7 +75,7 @@ fn run(service: impl AsyncFnOnce(Shutdown) -> Result<(), Failure>) -> Result<(),
         if let Err(error) = raise_to_hard_limit(Resource::RLIMIT_NOFILE) {
             tracing::warn!(%error, "cannot raise the limit on open files");
         }
-        crate::harden::unmap_large_allocations();
+        Heap::Service.configure();
         tokio::spawn(systemd::feed_watchdog());
         service(shutdown).await
     })

@@ -5,7 +5,9 @@
 //! ```
 //!
 //! The cipher is AES-256-GCM, with the first three fields as associated data. Each salt is random and gives a key of
-//! its own, so the nonce is zero. The checksum only tells damage from a wrong key.
+//! its own, so the nonce is zero. The checksum only tells damage from a wrong key, so the *bare* form, for bulk data, has none.
+
+use std::ops::Range;
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use hazel_core::{Key, random_bytes};
@@ -42,7 +44,9 @@ type KeyForSalt<'a> = Box<dyn Fn(&[u8; 32]) -> Key + 'a>;
 
 impl<'a> Envelope<'a> {
     /// How much longer the stored form is than the contents.
-    pub const OVERHEAD: usize = HEADER_LEN + 16 + blake3::OUT_LEN;
+    pub const OVERHEAD: usize = Self::BARE_OVERHEAD + blake3::OUT_LEN;
+    /// The same for the bare form.
+    pub const BARE_OVERHEAD: usize = HEADER_LEN + 16;
 
     /// Under a key, which errors call by this name.
     pub fn new(magic: &'static [u8; 8], secret_name: &'static str, key: &'a Key) -> Self {
@@ -60,24 +64,28 @@ impl<'a> Envelope<'a> {
 
     /// The stored form of `contents`.
     pub fn seal(&self, contents: &[u8]) -> Vec<u8> {
-        self.seal_into(Vec::with_capacity(contents.len() + Self::OVERHEAD), |buffer| buffer.extend(contents))
+        self.seal_with(random_bytes(), contents)
     }
 
-    /// The same for what `append` adds to `buffer`, which is encrypted where it lies. With room for the
-    /// [overhead](Self::OVERHEAD) too, nothing is copied.
-    pub fn seal_into(&self, buffer: Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-        self.seal_with(random_bytes(), buffer, append)
+    fn seal_with(&self, salt: [u8; 32], contents: &[u8]) -> Vec<u8> {
+        let mut sealed = Vec::with_capacity(contents.len() + Self::OVERHEAD);
+        self.encrypt(salt, &mut sealed, |buffer| buffer.extend(contents));
+        sealed.extend(blake3::hash(&sealed).as_bytes());
+        sealed
     }
 
-    fn seal_with(&self, salt: [u8; 32], mut sealed: Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    /// Leaves in `sealed` the bare form of what `append` adds to it, which is encrypted where it lies.
+    pub fn seal_bare(&self, sealed: &mut Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) {
+        self.encrypt(random_bytes(), sealed, append);
+    }
+
+    fn encrypt(&self, salt: [u8; 32], sealed: &mut Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) {
         sealed.clear();
         sealed.extend([&self.magic[..], &VERSION.to_le_bytes(), &salt].concat());
-        append(&mut sealed);
+        append(sealed);
         let (header, body) = sealed.split_at_mut(HEADER_LEN);
         let tag = self.cipher(&salt).seal_in_place_separate_tag(nonce(), Aad::from(header), body);
         sealed.extend(tag.expect("it is far below GCM's limit").as_ref());
-        sealed.extend(blake3::hash(&sealed).as_bytes());
-        sealed
     }
 
     /// Checks and decrypts the stored form, and gives the contents to `decode`.
@@ -86,31 +94,34 @@ impl<'a> Envelope<'a> {
         sealed: &[u8],
         decode: impl FnOnce(&[u8]) -> Option<T>,
     ) -> Result<T, EnvelopeError> {
-        self.open_in_place(&mut Zeroizing::new(sealed.to_vec()), decode)
+        self.header(sealed)?;
+        // Every version ends in this checksum, so a damaged file is never taken for a newer one.
+        let (bare, _) = sealed
+            .split_last_chunk::<{ blake3::OUT_LEN }>()
+            .filter(|(bare, checksum)| bare.len() >= HEADER_LEN && blake3::hash(bare) == **checksum)
+            .ok_or(EnvelopeError::Damaged)?;
+        let mut bare = Zeroizing::new(bare.to_vec());
+        let contents = self.open_bare(&mut bare)?;
+        decode(&bare[contents]).ok_or(EnvelopeError::Damaged)
     }
 
-    /// The same with no copy. The contents stay in `sealed`.
-    pub fn open_in_place<T>(
-        &self,
-        sealed: &mut [u8],
-        decode: impl FnOnce(&[u8]) -> Option<T>,
-    ) -> Result<T, EnvelopeError> {
-        let fields = sealed.strip_prefix(self.magic).ok_or(EnvelopeError::OtherKind)?;
-        let (version, rest) = fields.split_first_chunk().ok_or(EnvelopeError::Damaged)?;
-        let (version, salt) =
-            (u32::from_le_bytes(*version), *rest.first_chunk().ok_or(EnvelopeError::Damaged)?);
-        // Every version ends in this checksum, so a damaged file is never taken for a newer one.
-        let (header, body) = sealed
-            .split_last_chunk_mut::<{ blake3::OUT_LEN }>()
-            .filter(|(covered, checksum)| blake3::hash(covered) == **checksum)
-            .and_then(|(covered, _)| covered.split_at_mut_checked(HEADER_LEN))
-            .ok_or(EnvelopeError::Damaged)?;
+    /// Checks the bare form, and decrypts it where it lies. Returns where the contents are in `sealed`.
+    pub fn open_bare(&self, sealed: &mut [u8]) -> Result<Range<usize>, EnvelopeError> {
+        let (version, salt) = self.header(sealed)?;
         if version > VERSION {
             return Err(EnvelopeError::NewerVersion(version));
         }
+        let (header, body) = sealed.split_at_mut(HEADER_LEN);
         let contents = self.cipher(&salt).open_in_place(nonce(), Aad::from(header), body);
-        decode(contents.map_err(|_| EnvelopeError::WrongSecret(self.secret_name))?)
-            .ok_or(EnvelopeError::Damaged)
+        let len = contents.map_err(|_| EnvelopeError::WrongSecret(self.secret_name))?.len();
+        Ok(HEADER_LEN..HEADER_LEN + len)
+    }
+
+    /// The version and the salt.
+    fn header(&self, sealed: &[u8]) -> Result<(u32, [u8; 32]), EnvelopeError> {
+        let fields = sealed.strip_prefix(self.magic).ok_or(EnvelopeError::OtherKind)?;
+        let (version, rest) = fields.split_first_chunk().ok_or(EnvelopeError::Damaged)?;
+        Ok((u32::from_le_bytes(*version), *rest.first_chunk().ok_or(EnvelopeError::Damaged)?))
     }
 
     fn cipher(&self, salt: &[u8; 32]) -> LessSafeKey {
@@ -145,8 +156,23 @@ mod tests {
         let key = Key::from_bytes(&[1; 32]);
         let body = base16ct::lower::decode_vec("92d6950bb6ac086db8ae8bf3a8087f4d27ede5c47d42").unwrap();
         let stored = with_checksum(&[&b"HAZELKBS"[..], &[1, 0, 0, 0], &[2; 32], &body].concat());
-        assert_eq!(catalog(&key).seal_with([2; 32], Vec::new(), |it| it.extend(b"secret")), stored);
+        assert_eq!(catalog(&key).seal_with([2; 32], b"secret"), stored);
         assert_eq!(open(&catalog(&key), &stored).unwrap(), b"secret");
+    }
+
+    #[test]
+    fn the_bare_form_opens_only_as_it_was_sealed() {
+        let (key, mut sealed) = (Key::random(), b"from its last use".to_vec());
+        catalog(&key).seal_bare(&mut sealed, |it| it.extend(b"secret"));
+        assert_eq!(sealed.len(), 6 + Envelope::BARE_OVERHEAD);
+        for bit in 0..sealed.len() * 8 {
+            let (at, mut changed) = (bit / 8, sealed.clone());
+            changed[at] ^= 1 << (bit % 8);
+            catalog(&key).open_bare(&mut changed).unwrap_err();
+            catalog(&key).open_bare(&mut sealed[..at].to_vec()).unwrap_err();
+        }
+        let contents = catalog(&key).open_bare(&mut sealed).unwrap();
+        assert_eq!(&sealed[contents], b"secret");
     }
 
     #[test]

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service, StdError};
 
-use super::{CONNECTION_LIFE, DialError, DialTarget, Progress, Stream, dial_attested};
+use super::{CONNECTION_LIFE, DialError, DialTarget, MAX_FRAME_BYTES, Progress, Stream, dial_attested};
 use crate::{Caller, Identity, Peer, Role};
 
 /// One of Hazel's services gets a ping after this much silence.
@@ -131,6 +131,7 @@ impl Connection {
             builder
                 .timer(TokioTimer::new())
                 .adaptive_window(true)
+                .max_frame_size(MAX_FRAME_BYTES)
                 .keep_alive_while_idle(true)
                 .keep_alive_interval(PING_INTERVAL)
                 .keep_alive_timeout(CONNECTION_LIFE);

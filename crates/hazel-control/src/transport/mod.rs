@@ -29,6 +29,9 @@ const HANDSHAKE_TIME_LIMIT: Duration = Duration::from_secs(10);
 /// A client makes a new connection after this long, and so attests anew. A server waits twice as long for that.
 const CONNECTION_LIFE: Duration = Duration::from_secs(300);
 
+/// Each frame costs a system call, and this is as much as the TLS library takes in one.
+const MAX_FRAME_BYTES: u32 = 64 << 10;
+
 /// A connection of any kind.
 pub(crate) type Stream = Box<dyn Duplex>;
 

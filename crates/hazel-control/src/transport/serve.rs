@@ -22,7 +22,10 @@ use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
-use super::{ALPN_ATTESTED, ALPN_HTTP2, CONNECTION_LIFE, HANDSHAKE_TIME_LIMIT, Progress, Stream, attest};
+use super::{
+    ALPN_ATTESTED, ALPN_HTTP2, CONNECTION_LIFE, HANDSHAKE_TIME_LIMIT, MAX_FRAME_BYTES, Progress, Stream,
+    attest,
+};
 use crate::{Caller, Fingerprint, Identity, RefusedCall, Role};
 
 /// Anyone can start a handshake, so the oldest makes way: silent strangers cannot lock others out.
@@ -177,6 +180,7 @@ where
         .keep_alive_timeout(KEEP_ALIVE)
         // A window that fits the link keeps pings from queueing, and its updates show a sender that it gets through.
         .adaptive_window(true)
+        .max_frame_size(MAX_FRAME_BYTES)
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .max_header_list_size(MAX_HEADER_BYTES)
         .serve_connection(TokioIo::new(stream), calls);

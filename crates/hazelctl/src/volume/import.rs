@@ -164,7 +164,7 @@ impl Import {
             }
             self.check_room(image.position, room)?;
             let extents: Vec<_> = nonzero_runs(offset, &data)
-                .map(|(offset, run)| Extent { offset, data: run.into() })
+                .map(|(offset, run)| Extent { offset, data: run.to_vec().into() })
                 .collect();
             copied += extents.iter().map(|extent| extent.data.len() as u64).sum::<u64>();
             if !extents.is_empty() {
