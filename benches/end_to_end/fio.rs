@@ -4,8 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use hazel_tests::run;
-use serde_json::Value;
+use hazel_tests::{FioReport, run};
 
 use crate::workload::{Sample, Workload};
 
@@ -37,11 +36,8 @@ pub(crate) fn run_on(socket: &Path, workload: Workload, time: Option<Duration>) 
             .flatten(),
     );
 
-    let output = run(&mut fio).success().stdout;
-    let report: Value =
-        serde_json::from_str(&output[output.find('{').unwrap_or(0)..]).expect("fio prints JSON");
-    let figure =
-        |path: &str| report.pointer(&format!("/jobs/0/{path}")).and_then(Value::as_f64).unwrap_or(0.0);
+    let report = FioReport::parse(&run(&mut fio).success().stdout);
+    let figure = |path: &str| report.figure(path).unwrap_or(0.0);
     // fio keeps reads and writes apart, so a mix shows the latency of its larger part.
     let side = if workload.read_percent >= 50 { "read" } else { "write" };
     // It also times flushes apart, so there is no latency for a write and its flush.

@@ -23,7 +23,7 @@ mod workload;
 
 use std::error::Error;
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use applications::{Application, FileSystem};
@@ -31,7 +31,7 @@ use clap::{Parser, ValueEnum};
 use cloud_disk::CloudDisk;
 use contestant::{Contestant, Interface, Kind};
 use experiment::Experiment;
-use hazel_tests::{Process, binaries, repository};
+use hazel_tests::{Process, binaries, install};
 use options::Options;
 use results::{Results, Row};
 use site::Site;
@@ -103,10 +103,6 @@ fn obstacle(experiment: Experiment, kinds: &[Kind], options: &Options) -> Option
         (has_disks && options.disk.len() < hazels, "each of Hazel's contestants needs a --disk of its own"),
     ];
     obstacles.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
-}
-
-fn install(packages: &[&str]) {
-    hazel_tests::run(Command::new(repository().join("scripts/install-tools")).args(packages)).success();
 }
 
 fn run(

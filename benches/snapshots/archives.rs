@@ -22,7 +22,8 @@ pub(crate) fn compare(options: &Options) {
         let push = [
             cold(&format!("hazelctl archive push default@first place{round}")),
             cold(&format!("{RESTIC} backup image")),
-            cold("dd if=image of=copy bs=4M conv=fsync"),
+            // Through the page cache, a copy can be bound by the processor instead.
+            cold("dd if=image of=copy bs=4M iflag=direct oflag=direct conv=fsync"),
         ];
         let pull = [
             cold(&format!("hazelctl archive pull place{round} default@first pulled")),
@@ -39,8 +40,10 @@ pub(crate) fn compare(options: &Options) {
     );
     for (index, name) in ["First push", "Pull"].into_iter().enumerate() {
         let [hazel, restic, dd] = [0, 1, 2].map(|column| median(rounds.iter().map(|it| it[index][column])));
-        let ratio = median(rounds.iter().map(|it| it[index][1] / it[index][0]));
-        println!("| {name} | {hazel:.2} | {restic:.2} | {dd:.2} | {ratio:.1} |");
+        let ratios = rounds.iter().map(|it| it[index][1] / it[index][0]);
+        let (least, most) = (ratios.clone().fold(f64::MAX, f64::min), ratios.clone().fold(0.0, f64::max));
+        let ratio = median(ratios);
+        println!("| {name} | {hazel:.2} | {restic:.2} | {dd:.2} | {ratio:.2} ({least:.1} to {most:.1}) |");
     }
 
     timed(

@@ -7,11 +7,8 @@ mod costs;
 mod rates;
 mod site;
 
-use std::process::Command;
-
 use clap::{Parser, value_parser};
 use hazel_service::Size;
-use hazel_tests::{repository, run};
 
 #[derive(Parser)]
 struct Options {
@@ -40,8 +37,7 @@ fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
 
 fn main() {
     let options = Options::parse();
-    run(Command::new(repository().join("scripts/install-tools")).args(["fio", "qemu-utils", "restic"]))
-        .success();
+    hazel_tests::install(&["fio", "qemu-utils", "restic"]);
     for part in &options.only {
         match part.as_str() {
             "times" => costs::times(&options),

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use hazel_service::Size;
-use hazel_tests::{Deployment, Process, Service, command};
+use hazel_tests::{Deployment, FioReport, Process, Service, command};
 use serde_json::Value;
 
 pub(crate) const MIB: f64 = 1_048_576.0;
@@ -85,7 +85,5 @@ impl Site {
 
 /// A figure from fio's output.
 pub(crate) fn figure(output: &str, path: &str) -> f64 {
-    let report: Value =
-        serde_json::from_str(&output[output.find('{').unwrap_or(0)..]).expect("fio prints JSON");
-    report.pointer(&format!("/jobs/0/{path}")).and_then(Value::as_f64).expect("fio has that figure")
+    FioReport::parse(output).figure(path).expect("fio has that figure")
 }

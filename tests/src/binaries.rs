@@ -65,6 +65,11 @@ pub fn command(program: &str) -> Command {
     command
 }
 
+/// Installs those of these Debian packages that are missing.
+pub fn install(packages: &[&str]) {
+    crate::run(Command::new(repository().join("scripts/install-tools")).args(packages)).success();
+}
+
 /// A new directory on the file system that holds the build, since `/tmp` may be in memory.
 pub fn temp_dir() -> TempDir {
     let base = target_dir().join("tmp");

@@ -14,6 +14,7 @@ mod binaries;
 mod client;
 mod deployment;
 mod disk;
+mod fio;
 mod isolation;
 mod model;
 mod port;
@@ -22,10 +23,11 @@ mod running;
 
 use std::time::{Duration, Instant};
 
-pub use crate::binaries::{binaries, command, repository, temp_dir};
+pub use crate::binaries::{binaries, command, install, repository, temp_dir};
 pub use crate::client::{Client, Connection, MARKER, SECTOR, Stamp, refusal, stamp_of};
 pub use crate::deployment::{Deployment, Mode, Service};
 pub use crate::disk::{Block, Disk, Snapshot, is_ciphertext};
+pub use crate::fio::FioReport;
 pub use crate::isolation::{Tmpfs, isolated};
 pub use crate::model::{Load, Mix, Model};
 pub use crate::port::Port;
