@@ -93,6 +93,8 @@ pub(crate) struct Store {
     /// Stands for the place in the broker's records.
     pub(crate) hash: String,
     pub(crate) buffers: BufferPool,
+    /// Files are read one after another, so that the first can be used while the next is read.
+    file_reads: tokio::sync::Mutex<()>,
 }
 
 impl Store {
@@ -116,7 +118,14 @@ impl Store {
             }
         };
         let hash = blake3::hash(format!("{endpoint}\n{place}").as_bytes()).to_hex()[..32].into();
-        Ok(Self { objects, prefix, place: place.clone(), hash, buffers: BufferPool::default() })
+        Ok(Self {
+            objects,
+            prefix,
+            place: place.clone(),
+            hash,
+            buffers: BufferPool::default(),
+            file_reads: ().into(),
+        })
     }
 
     fn path(&self, name: &str) -> Path {
@@ -145,6 +154,7 @@ impl Store {
         buffer.bytes.reserve_exact(len);
         match found.payload {
             GetResultPayload::File(file, _) => {
+                let _turn = self.file_reads.lock().await;
                 let reading = tokio::task::spawn_blocking(move || {
                     (&file).take(len as u64).read_to_end(&mut buffer.bytes)?;
                     uncache(&file).or_log("drop an object from the page cache");

@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use hazel_core::{MAX_TRANSFER, SECTOR_SIZE, random_bytes};
+use hazel_core::{SECTOR_SIZE, random_bytes};
 use serde::{Deserialize, Serialize};
 
 /// In a segment.
@@ -22,8 +22,6 @@ const BATCH_LEN: usize = 16;
 pub(crate) const MAX_INDEX_LEN: usize = SECTORS + MAX_LAYERS * BATCH_LEN;
 pub(crate) const MAX_PACK_LEN: usize = BITMAP_LEN + SECTORS * SECTOR_SIZE;
 pub(crate) const ROOT_ENTRY_LEN: usize = 8 + BATCH_LEN;
-/// What a gateway writes in one request.
-const MAX_RUN_BYTES: usize = MAX_TRANSFER * SECTOR_SIZE;
 
 /// The objects that one push writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -177,8 +175,7 @@ impl Pack {
     /// Absent unless it has all that is `wanted`.
     pub(crate) fn runs(&self, segment: u64, wanted: Bitmap) -> Option<Vec<Run>> {
         let sectors: Vec<_> = self.present.covers(&wanted).then(|| self.positions(wanted).collect())?;
-        let runs =
-            sectors.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MAX_RUN_BYTES / SECTOR_SIZE));
+
         // A run that shares the pack's memory keeps all of that. Only one of a segment's packs can have most of its sectors.
         let is_shared = sectors.len() > SECTORS / 2;
         let run = |sectors: &[(usize, usize)]| {
@@ -189,6 +186,6 @@ impl Pack {
                 data: if is_shared { self.data.slice_ref(data) } else { Bytes::copy_from_slice(data) },
             }
         };
-        Some(runs.map(run).collect())
+        Some(sectors.chunk_by(|a, b| a.0 + 1 == b.0).map(run).collect())
     }
 }

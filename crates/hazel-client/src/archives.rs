@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
 use hazel_archive::{Archive, Changes, Entry, Intent, Place, Pushed, Registry, Run, Snapshot, Source};
 use hazel_catalog::{ArchiveRecord, Change, Name, Refusal, Settings, View, Volume};
 use hazel_control::admin::{Extent, Gap};
@@ -14,10 +13,6 @@ use hazel_service::Failure;
 use crate::reader::OpenSnapshot;
 use crate::{AttestedGateway, Client, ImportTarget, ImportWriter, NewVolume};
 
-/// With one more run, a message stays below the size for which a gateway maps new memory, and then has to fault that in.
-const MESSAGE_BYTES: usize = 128 << 10;
-/// For each segment.
-const MESSAGES_AT_ONCE: usize = 4;
 /// How many snapshots a push tries to compare with, before it sends everything.
 const BASES_TRIED: usize = 4;
 
@@ -102,8 +97,8 @@ impl AttestedGateway<'_> {
         let resumed = Cell::new(0);
         let fill = async |writer: &ImportWriter| {
             let take = async |runs: Vec<Run>, end| {
-                let writes = stream::iter(messages(runs)).map(|extents| writer.write(extents));
-                writes.buffer_unordered(MESSAGES_AT_ONCE).try_collect().await.map(|()| progress(end))
+                let extents = runs.into_iter().map(|Run { offset, data }| Extent { offset, data });
+                writer.write(extents.collect()).await.map(|()| progress(end))
             };
             let has = async |range, bytes| {
                 let has = writer.found_in(range).await? == bytes;
@@ -116,21 +111,6 @@ impl AttestedGateway<'_> {
             ImportTarget::Resumable(NewVolume { size: entry.snapshot.size, ..new }, entry.snapshot.id);
         self.import(&target, fill).await.map(|id| (id, resumed.get()))
     }
-}
-
-/// Groups runs into the messages of an import.
-fn messages(runs: Vec<Run>) -> impl Iterator<Item = Vec<Extent>> {
-    let mut runs = runs.into_iter();
-    std::iter::from_fn(move || {
-        let (mut extents, mut bytes) = (Vec::new(), 0);
-        while bytes < MESSAGE_BYTES
-            && let Some(Run { offset, data }) = runs.next()
-        {
-            bytes += data.len();
-            extents.push(Extent { offset, data });
-        }
-        (!extents.is_empty()).then_some(extents)
-    })
 }
 
 struct SnapshotSource<'a> {

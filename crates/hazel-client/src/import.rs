@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use hazel_catalog::{Change, Name, Refusal, Volume};
 use hazel_control::admin::{DetachRequest, Extent, ImportRequest, KeepImportRequest, ScrubRequest};
 use hazel_core::{SECTOR_SIZE, VolumeId};
@@ -18,6 +19,10 @@ use crate::volumes::attach_automatically;
 use crate::{AttestedGateway, Gateway, NewVolume};
 
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(250);
+/// For a much larger message, a gateway would map new memory, and then have to fault that in.
+const MESSAGE_BYTES: usize = 128 << 10;
+const MESSAGES_PER_STEP: usize = 8;
+const STEPS_AT_ONCE: usize = 2;
 
 /// Where an image goes.
 pub enum ImportTarget {
@@ -64,12 +69,20 @@ impl ImportWriter {
     }
     /// Writes whole sectors, in extents that do not overlap. Sectors that are never written read as zeroes.
     pub async fn write(&self, extents: Vec<Extent>) -> Result<(), Failure> {
-        self.send(extents, false).await
+        let messages = into_messages(extents);
+        let steps = stream::iter(messages.chunks(MESSAGES_PER_STEP)).map(|step| self.send(step, false));
+        steps.buffer_unordered(STEPS_AT_ONCE).try_collect().await
     }
 
-    async fn send(&self, extents: Vec<Extent>, flush: bool) -> Result<(), Failure> {
-        let request = ImportRequest { volume_id: self.volume.to_string(), visit: self.visit, extents, flush };
-        Ok(answer(WHILE_ALIVE, self.gateway.client().import(request)).await.map(drop)?)
+    async fn send(&self, messages: &[Vec<Extent>], flush: bool) -> Result<(), Failure> {
+        let request = |extents: &Vec<_>| ImportRequest {
+            volume_id: self.volume.to_string(),
+            visit: self.visit,
+            extents: extents.clone(),
+            flush,
+        };
+        let requests = stream::iter(Vec::from_iter(messages.iter().map(request)));
+        Ok(answer(WHILE_ALIVE, self.gateway.client().import(requests)).await.map(drop)?)
     }
 
     /// Keeps the gateway from giving the import up, however slow its source is.
@@ -82,6 +95,24 @@ impl ImportWriter {
             tokio::time::sleep(KEEP_ALIVE_INTERVAL).await;
         }
     }
+}
+
+/// Cuts and groups extents, so that each message but the last has [`MESSAGE_BYTES`].
+fn into_messages(extents: Vec<Extent>) -> Vec<Vec<Extent>> {
+    let (mut messages, mut message, mut room) = (Vec::new(), Vec::new(), MESSAGE_BYTES);
+    for Extent { mut offset, mut data } in extents {
+        while !data.is_empty() {
+            let len = room.min(data.len());
+            message.push(Extent { offset, data: data.split_to(len) });
+            (offset, room) = (offset.saturating_add(len as u64), room - len);
+            if room == 0 {
+                messages.push(std::mem::take(&mut message));
+                room = MESSAGE_BYTES;
+            }
+        }
+    }
+    messages.extend((!message.is_empty()).then_some(message));
+    messages
 }
 
 impl ImportTarget {
@@ -129,7 +160,7 @@ impl AttestedGateway<'_> {
             let writer = ImportWriter { gateway: self.gateway.clone(), volume: id, visit, is_resumed };
             let filling = async {
                 let size = fill(&writer).await?.next_multiple_of(SECTOR_SIZE as u64);
-                writer.send(Vec::new(), true).await?;
+                writer.send(&[Vec::new()], true).await?;
                 self.prepare_finish(target, id, size).await
             };
             or(filling, writer.keep_alive()).await
@@ -256,5 +287,23 @@ impl AttestedGateway<'_> {
         self.gateway.refresh().await.or_log("refresh the gateway");
         let outcome = if matches!(target, ImportTarget::Existing(_)) { "left as it was" } else { "not made" };
         failure.context(format!("nothing was imported, and volume {:?} was {outcome}", target.name()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extents_are_cut_where_a_message_is_full() {
+        let extent = |offset, kib: usize| Extent { offset, data: vec![1; kib << 10].into() };
+        let messages = into_messages(vec![extent(0, 4), extent(8 << 10, 256), extent(1 << 20, 8)]);
+        let expected = [
+            vec![extent(0, 4), extent(8 << 10, 124)],
+            vec![extent(132 << 10, 128)],
+            vec![extent(260 << 10, 4), extent(1 << 20, 8)],
+        ];
+        assert!(messages == expected);
+        assert!(into_messages(Vec::new()).is_empty());
     }
 }

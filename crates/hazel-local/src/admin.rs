@@ -19,10 +19,10 @@ use hazel_control::{Caller, Role, refuse};
 use hazel_core::{Inspect, IoError, SealedDevice, VolumeId};
 use hazel_service::{Code, OrLog, WorkerClock, unix_time};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::attachment::FLUSH_TIME;
-use crate::copy::Undisturbed;
+use crate::copy::{self, Undisturbed};
 use crate::handle::VolumeHandle;
 use crate::scrub::Scope;
 use crate::stack::{Plain, Stack};
@@ -333,9 +333,11 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         finishing.await.map_err(|_| Status::unavailable("the gateway is stopping"))?
     }
 
-    async fn import(&self, request: Request<ImportRequest>) -> Reply<ImportResponse> {
-        let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
-        self.import_step(entry, request.into_inner()).await.map(Response::new)
+    async fn import(&self, request: Request<Streaming<ImportRequest>>) -> Reply<ImportResponse> {
+        let (caller, mut messages) = (admin::caller(&request)?.clone(), request.into_inner());
+        let first = messages.message().await?.ok_or_else(|| Status::invalid_argument("it has no message"))?;
+        let entry = self.entry(&caller, &first.volume_id, false)?;
+        self.import_step(entry, copy::gather(first, messages).await?).await.map(Response::new)
     }
 
     async fn keep_import(&self, request: Request<KeepImportRequest>) -> Reply<KeepImportResponse> {

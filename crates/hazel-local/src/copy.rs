@@ -6,10 +6,12 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use futures_util::{Stream, TryStreamExt};
 use hazel_buf::Buf;
 use hazel_catalog::Change;
 use hazel_control::admin::{ExportRequest, ExportResponse, Extent, Gap, ImportRequest, ImportResponse};
 use hazel_core::{Inspect, IoError, MAX_TRANSFER, SECTOR_SIZE, SealedDevice};
+use prost::Message;
 use tokio::time::sleep;
 use tonic::Status;
 
@@ -21,6 +23,8 @@ use crate::volumes::{Entry, Volumes};
 /// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
 const STEP_BYTES: u64 = 1 << 20;
 const MAX_SETS: usize = 64;
+/// In one step of an import.
+const MAX_IMPORT_BYTES: usize = 2 << 20;
 const REQUESTS_AT_ONCE: usize = 16;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
@@ -53,6 +57,24 @@ impl Undisturbed {
             _ => Err(Status::failed_precondition("the gateway has stopped and started the volume meanwhile")),
         }
     }
+}
+
+/// One step of an import, from its messages.
+pub(crate) async fn gather(
+    mut step: ImportRequest,
+    mut rest: impl Stream<Item = Result<ImportRequest, Status>> + Unpin,
+) -> Result<ImportRequest, Status> {
+    // An extent keeps all of its message in memory, so the message's other fields count, and so does an extent without data.
+    let size = |message: &ImportRequest| message.encoded_len() + size_of_val(&*message.extents);
+    let mut bytes = size(&step);
+    while let Some(mut message) = rest.try_next().await? {
+        bytes += size(&message).max(SECTOR_SIZE);
+        if bytes > MAX_IMPORT_BYTES {
+            return Err(Status::invalid_argument("a step of an import has at most 2 MiB"));
+        }
+        step.extents.append(&mut message.extents);
+    }
+    Ok(step)
 }
 
 impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
@@ -169,5 +191,30 @@ impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
             join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
         }
         if request.flush { self.flush().await } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::block_on;
+    use futures_util::stream;
+
+    use super::*;
+
+    #[test]
+    fn a_step_of_an_import_is_bounded_however_its_messages_are_filled() {
+        let holding = |len| ImportRequest {
+            extents: vec![Extent { offset: 0, data: vec![1; len].into() }],
+            ..ImportRequest::default()
+        };
+        let gathered = |message: ImportRequest, more| {
+            block_on(gather(message.clone(), stream::iter(vec![Ok(message); more])))
+        };
+        assert_eq!(gathered(holding(128 << 10), 7).unwrap().extents.len(), 8);
+        for message in
+            [holding(128 << 10), holding(0), ImportRequest { volume_id: "x".repeat(1 << 16), ..holding(1) }]
+        {
+            assert_eq!(gathered(message, 600).unwrap_err().code(), tonic::Code::InvalidArgument);
+        }
     }
 }
