@@ -32,6 +32,12 @@ fn a_write_fails_if_only_freeing_space_could_make_room_in_the_log() {
     hazel_simulator::run(Layout::Inline, 58_683, false).unwrap_or_else(|failure| panic!("{failure}"));
 }
 
+/// In this seed, damaged sectors keep a set scattered, however often the rest of it is moved.
+#[test]
+fn an_idle_disk_does_not_gather_a_damaged_set_for_ever() {
+    hazel_simulator::run(Layout::Plain, 86_628, false).unwrap_or_else(|failure| panic!("{failure}"));
+}
+
 #[test]
 fn a_seed_always_runs_the_same_way() {
     let runs = || (0..30).flat_map(|seed| Layout::ALL.map(|layout| (layout, seed)));

@@ -35,20 +35,26 @@ pub(crate) async fn keep_gathering<D: Disk, A: Anchor>(
     let (pace, mut is_idle) = (Pace { store, clock, rate: policy.rate }, false);
     // The sets that found no run, and how many blocks have yet to be gathered for the last compaction to have paid off.
     let (mut deferred, mut expected, mut was_in_vain) = (BTreeSet::new(), 0u64, false);
+    // The sets that have failed since the last request. Moving a part of one lists it again, which must not go on for ever.
+    let mut failed = BTreeSet::new();
     loop {
         if gatherer.was_busy.swap(false, Relaxed) {
             (is_idle, was_in_vain) = (false, false);
+            failed.clear();
         }
         let Some(set) = gatherer.pop(is_idle) else {
             store.allocator.lock().release_runs();
             (expected, is_idle) = (0, gatherer.wait(&store.media.health, clock).await?);
             continue;
         };
+        if failed.contains(&set) {
+            continue;
+        }
         let began = clock.now();
         match moves::gather(store, set).await {
             Ok(()) => expected = expected.saturating_sub(set_size),
             Err(Stop::NoRun) => drop(deferred.insert(set)),
-            Err(Stop::Failed) => {}
+            Err(Stop::Failed) => drop(failed.insert(set)),
         }
         pace.rest(began, set_size).await?;
 

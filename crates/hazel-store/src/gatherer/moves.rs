@@ -17,10 +17,11 @@ use crate::volume::VolumeState;
 use crate::write::{self, Batch, LARGE_SECTORS};
 use crate::{Anchor, Disk, Store};
 
-/// Why the rest of a set is not worth trying.
+/// Why a set is not in order afterwards.
 pub(super) enum Stop {
     /// There are not enough adjacent free blocks.
     NoRun,
+    /// Some of it cannot be moved, such as a sector that is damaged.
     Failed,
 }
 
@@ -36,11 +37,13 @@ pub(super) async fn gather<D: Disk, A: Anchor>(store: &Store<D, A>, set: SetKey)
         write::open_run(store, &volume, set).await.then_some(()).ok_or(Stop::NoRun)?;
     }
     let gathering = async {
+        let mut left_behind = 0;
         for piece in pieces(set) {
             let locked = Locked::new(store, &volume, piece).await.ok_or(Stop::Failed)?;
-            if is_inline { locked.move_into_run().await? } else { locked.move_side_by_side().await? }
+            left_behind +=
+                if is_inline { locked.move_into_run().await? } else { locked.move_side_by_side().await? };
         }
-        Ok(())
+        if left_behind == 0 { Ok(()) } else { Err(Stop::Failed) }
     };
     let outcome = gathering.await;
     store.runs.close(store, |open| open == set);
@@ -136,30 +139,41 @@ impl<'a, D: Disk, A: Anchor> Locked<'a, D, A> {
         Some(Self { store, volume, piece, entries, _lock: lock })
     }
 
-    async fn move_into_run(&self) -> Result<(), Stop> {
+    /// Returns how many sectors were not sound, and so stay where they are.
+    async fn move_into_run(&self) -> Result<u64, Stop> {
         let store = self.store;
         store
             .runs
             .is_open(self.volume.number, self.piece.sectors().start)
             .then_some(())
             .ok_or(Stop::Failed)?;
-        for batch in self.read(&blocks_of(&self.entries)).await.ok_or(Stop::Failed)? {
+        let batches = self.read(&blocks_of(&self.entries)).await.ok_or(Stop::Failed)?;
+        let left_behind = self.left_out_of(&batches);
+        for batch in batches {
             batch.commit_in_run(store).await.ok().and_then(Result::ok).ok_or(Stop::Failed)?;
         }
-        Ok(())
+        Ok(left_behind)
     }
 
-    async fn move_side_by_side(&self) -> Result<(), Stop> {
+    /// Returns the same.
+    async fn move_side_by_side(&self) -> Result<u64, Stop> {
         let (store, blocks) = (self.store, blocks_of(&self.entries));
         if stretches(&blocks).count() == blocks.split(|&block| block == 0).filter(|it| !it.is_empty()).count()
         {
-            return Ok(());
+            return Ok(0);
         }
-        for batch in self.read(&blocks).await.ok_or(Stop::Failed)? {
+        let batches = self.read(&blocks).await.ok_or(Stop::Failed)?;
+        let left_behind = self.left_out_of(&batches);
+        for batch in batches {
             let run = write::take_run(store, batch.sectors(), batch.blocks() - batch.sectors()).await;
             batch.commit(store, run.ok_or(Stop::NoRun)?.0, None).await.map_err(|_| Stop::Failed)?;
         }
-        Ok(())
+        Ok(left_behind)
+    }
+
+    fn left_out_of(&self, batches: &[Batch]) -> u64 {
+        let written = self.entries.iter().filter_map(Entry::data_block).count();
+        written as u64 - batches.iter().map(Batch::sectors).sum::<u64>()
     }
 
     /// Reads the sectors that have a place in `blocks`, and returns a move for each series of sound ones.
