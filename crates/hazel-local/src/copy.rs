@@ -25,6 +25,8 @@ const STEP_BYTES: u64 = 1 << 20;
 const MAX_SETS: usize = 64;
 /// In one step of an import.
 const MAX_IMPORT_BYTES: usize = 2 << 20;
+/// What a message counts as at least. Fields that are not decoded take memory too, and only the number of messages bounds that.
+const LEAST_MESSAGE_BYTES: usize = MAX_IMPORT_BYTES / 16;
 const REQUESTS_AT_ONCE: usize = 16;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
@@ -68,7 +70,7 @@ pub(crate) async fn gather(
     let size = |message: &ImportRequest| message.encoded_len() + size_of_val(&*message.extents);
     let mut bytes = size(&step);
     while let Some(mut message) = rest.try_next().await? {
-        bytes += size(&message).max(SECTOR_SIZE);
+        bytes += size(&message).max(LEAST_MESSAGE_BYTES);
         if bytes > MAX_IMPORT_BYTES {
             return Err(Status::invalid_argument("a step of an import has at most 2 MiB"));
         }
@@ -211,6 +213,7 @@ mod tests {
             block_on(gather(message.clone(), stream::iter(vec![Ok(message); more])))
         };
         assert_eq!(gathered(holding(128 << 10), 7).unwrap().extents.len(), 8);
+        assert_eq!(gathered(holding(1), 16).unwrap_err().code(), tonic::Code::InvalidArgument);
         for message in
             [holding(128 << 10), holding(0), ImportRequest { volume_id: "x".repeat(1 << 16), ..holding(1) }]
         {
