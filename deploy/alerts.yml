@@ -19,6 +19,19 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "The broker no longer hears from {{ $labels.machine }}"}
+      - alert: HazelCopyStale
+        expr: hazel_copy_current == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "The copy of volume {{ $labels.volume }} on disk {{ $labels.disk }} is not up to date"}
+      - alert: HazelCopyMended
+        expr: increase(hazel_copy_mended_bytes_total[1h]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Disk {{ $labels.disk }} had damaged data of volume {{ $labels.volume }}, which was mended"}
+      - alert: HazelDiskAlarm
+        expr: hazel_disk_alarm == 1
+        labels: {severity: critical}
+        annotations: {summary: "Disk {{ $labels.disk }} was tampered with or rolled back, and is healed from other copies"}
       - alert: HazelScrubOverdue
         expr: time() - hazel_volume_last_scrub_timestamp_seconds > 40 * 86400 and on (tenant, volume) hazel_volume_up
         labels: {severity: warning}

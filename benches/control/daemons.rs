@@ -41,6 +41,7 @@ fn create(deployment: &Deployment, credential: &str, count: usize, is_attached: 
     let mut changes = Vec::new();
     for id in std::iter::repeat_with(VolumeId::random).take(count) {
         changes.push(Change::CreateVolume {
+            copies: 1,
             id,
             name: format!("v{id}").parse()?,
             size: 1 << 40,

@@ -67,6 +67,7 @@ impl Site {
             server
                 .apply(&admin, [Change::CreateTenant { name: name(key), key, limits: Limits::default() }])?;
             let create = |&(id, disk)| Change::CreateVolume {
+                copies: 1,
                 id,
                 name: name(id),
                 size: 1 << 40,

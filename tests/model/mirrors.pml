@@ -1,6 +1,6 @@
 /*
- * The protocol for a mirrored volume: which copies are current, and which gateway may use them. Hazel has no mirrors yet,
- * so this is their specification. scripts/check-model checks it, and that it fails WITHOUT each rule.
+ * The protocol for a mirrored volume: which copies are current, and which gateway may use them. hazel-local's `mirror` module and
+ * the catalog follow it. scripts/check-model checks it, and that it fails WITHOUT each rule.
  *
  * The volume has one sector, whose writes are numbered. Each atomic block is one call to a disk or to the broker. Any call
  * may be delayed for ever, which stands for a partition, a frozen machine and a crash of a gateway alike. A gateway may

@@ -342,5 +342,6 @@ fn the_demo_catches_every_attack_and_leaves_nothing_behind() {
     for attack in ["Corrupt", "Swap", "Replay", "Roll back"] {
         assert!(shown.lines().any(|line| line.starts_with(attack) && line.contains("refused")), "{shown}");
     }
+    assert!(shown.contains("\"alice has 0\"\nWait") && shown.contains("the disk is healed"), "{shown}");
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
 }

@@ -99,6 +99,6 @@ fn without_a_trail_volumes_are_served_but_no_rule_changes() {
     fs::remove_dir(&trail).unwrap();
     hazel.stop();
     let events: Vec<_> = records(&deployment).into_iter().map(|mut record| record["event"].take()).collect();
-    assert_eq!(events[..2], ["started", "keys_released"]);
+    assert!(events[0] == "started" && events.contains(&json!("keys_released")), "{events:?}");
     assert!(events.contains(&json!("lease_returned")) && !events.contains(&json!("host_changed")));
 }

@@ -6,17 +6,22 @@ use hazel_tests::{Deployment, Mode, Model, Process, Service, binaries, isolated}
 
 use crate::ctl::{connect, ctl, json, ok, open, shell, with_passphrase};
 
-const NETWORK: &str = "
-    mount -t tmpfs tmpfs /run
-    ip link add switch up type bridge
-    ip address add 192.0.2.100/24 dev switch
-    number=0
-    for name in kbs remote local; do
-        ip netns add $name
-        ip link add to-$name up master switch type veth peer name wire netns $name
-        ip -n $name address add 192.0.2.$((++number))/24 dev wire
-        ip -n $name link set wire up
-    done";
+/// A script that joins a namespace of each name to a switch. Their addresses are 192.0.2.1, 192.0.2.2 and so on.
+pub(crate) fn network(names: &str) -> String {
+    format!(
+        "mount -t tmpfs tmpfs /run
+        ip link add switch up type bridge
+        ip address add 192.0.2.100/24 dev switch
+        number=0
+        for name in {names}; do
+            ip netns add $name
+            ip link add to-$name up master switch type veth peer name wire netns $name
+            ip -n $name address add 192.0.2.$((++number))/24 dev wire
+            ip -n $name link set wire up
+            ip -n $name link set lo up
+        done"
+    )
+}
 
 #[test]
 fn the_original_starts_only_if_no_bundle_of_it_can() {
@@ -83,7 +88,7 @@ fn each_machine_gets_only_its_own_secrets_and_together_they_serve() {
             expected.collect()
         );
 
-        shell(&deployment, NETWORK);
+        shell(&deployment, &network("kbs remote local"));
         let on = |machine: &str, program: &str| {
             let mut command = Command::new("nsenter");
             command.arg(format!("--net=/run/netns/{machine}")).arg(binaries().join(program));

@@ -29,6 +29,7 @@ mod lifecycle;
 mod limits;
 mod link;
 mod manual;
+mod mirrors;
 mod mishaps;
 mod mistakes;
 mod monitoring;

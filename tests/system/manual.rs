@@ -74,3 +74,8 @@ fn the_commands_for_settings_tenants_and_attestation_work() {
 fn the_commands_for_snapshots_and_backups_work() {
     isolated(|| follow("snapshots.md"));
 }
+
+#[test]
+fn the_commands_for_mirrors_work() {
+    isolated(|| follow("mirrors.md"));
+}

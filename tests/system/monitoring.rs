@@ -25,7 +25,8 @@ fn each_service_has_metrics_that_promtool_accepts_and_a_health_that_follows_its_
     isolated(|| {
         let deployment = Deployment::init(&["--size", "4M", "--metrics", "127.0.0.1:9420"]);
         run(typed(&deployment, "volume create --size 4M").arg("odd \"name\"} \\ 1")).success();
-        ok(&deployment, "volume create scheduled --size 4M");
+        ok(&deployment, "disk add second.img --size 16M");
+        ok(&deployment, "volume create scheduled --size 4M --copies 2");
         ok(&deployment, "schedule set scheduled --every 1d");
         let alerts = std::fs::read_to_string(repository().join("deploy/alerts.yml")).unwrap();
         for mode in Mode::ALL {

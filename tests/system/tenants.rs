@@ -187,7 +187,7 @@ fn a_volume_that_reuses_anothers_ids_does_not_inherit_its_keys() {
         [Change::Detach { volume: id, attachment: attachment.id }, Change::DeleteVolume { volume: id }];
     block_on(victim.apply(removal)).unwrap();
     wait_for("the ID to be free", || !events(&deployment, "space_freed").is_empty());
-    let again = Change::CreateVolume { id, name, size, settings, disks: Vec::new() };
+    let again = Change::CreateVolume { copies: 1, id, name, size, settings, disks: Vec::new() };
     block_on(mallory.apply([again, Change::Attach { volume: id, attachment, takeover: false }])).unwrap();
     hazel.process(Service::Local).signal(Signal::SIGCONT);
     hazel.gateway().wait_log(&["erased its keys"]);

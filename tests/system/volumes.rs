@@ -218,7 +218,7 @@ fn a_thousand_volumes_are_served_and_come_back_after_a_kill() {
                 attachment: Attachment::new(gateway, false, Vec::new()),
                 takeover: false,
             };
-            [Change::CreateVolume { id, name, size: 1 << 40, settings, disks: Vec::new() }, attach]
+            [Change::CreateVolume { copies: 1, id, name, size: 1 << 40, settings, disks: Vec::new() }, attach]
         };
         broker.apply((2..1000).flat_map(volume).collect::<Vec<_>>()).await.unwrap();
     });

@@ -14,9 +14,9 @@ pub use catalog::{Catalog, CommonRecords, Edition, Member, SUSPENDED, StoredReco
 pub use label::Label;
 pub use records::hosts::authenticated;
 pub use records::{
-    ArchiveRecord, Attachment, BadName, Change, Device, Hosts, KeyState, Limits, Machine, Name, Placement,
-    Position, Reservation, Retention, Row, RowChange, Schedule, ScheduleState, Settings, Snapshot, Table,
-    Tenant, View, ViewUpdate, Volume,
+    ArchiveRecord, Attachment, BadName, Change, CopyState, Device, DiskCopy, Hosts, KeyState, Limits,
+    MAX_COPIES, Machine, Name, Placement, Position, Reservation, Retention, Row, RowChange, Schedule,
+    ScheduleState, Settings, Snapshot, Table, Tenant, View, ViewUpdate, Volume,
 };
 pub use refusal::Refusal;
 pub use sealed_keys::{Recipients, recipient};

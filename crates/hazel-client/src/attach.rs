@@ -19,6 +19,8 @@ pub struct AttachOptions {
     pub servers: Vec<Address>,
     /// Whether other gateways may attach it like this too. Every write is then durable at once.
     pub shared: bool,
+    /// Whether this gateway is only to take over when hosts can no longer use the active one.
+    pub standby: bool,
     /// Whether to replace the gateways that have it now, and fence them off.
     pub takeover: bool,
     /// Whether to serve it although its disk may have lost writes that were acknowledged but not flushed.
@@ -74,7 +76,8 @@ impl Client {
         let shared = options.shared || present.is_some_and(|it| it.shared) && !takeover;
         let servers =
             present.filter(|_| options.servers.is_empty()).map_or(&options.servers, |it| &it.servers);
-        let attachment = Attachment::new(key, shared, servers.clone());
+        let standby = options.standby || present.is_some_and(|it| it.standby) && !takeover;
+        let attachment = Attachment { standby, ..Attachment::new(key, shared, servers.clone()) };
         let mut changes = vec![Change::Attach { volume: id, attachment: attachment.clone(), takeover }];
         changes.extend(options.host.clone().map(|(host, rule)| Change::SetHost {
             volume: id,
@@ -94,7 +97,7 @@ impl Client {
             None => attested.client.apply(changes).await?,
         }
 
-        let took_over = takeover && volume.attachments.iter().any(|it| it.machine != key);
+        let took_over = takeover && volume.active_attachments().any(|it| it.machine != key);
         let opened = attested.open(&volume, options.accept_loss).await;
         if opened.is_err() && present.is_none() && !took_over {
             attested.client.end_attachment(&attested.gateway, &volume, &attachment, true, Vec::new()).await?;

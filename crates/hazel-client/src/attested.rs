@@ -136,7 +136,7 @@ impl AttestedGateway<'_> {
     }
 
     pub(crate) async fn attach_for_work(&mut self, volume: &Volume) -> Result<Attachment, Failure> {
-        let rival = volume.attachments.iter().find(|it| it.machine != self.key());
+        let rival = volume.active_attachments().find(|it| it.machine != self.key());
         if let Some(rival) = rival.filter(|rival| !(volume.settings.read_only && rival.shared)) {
             let (name, machine) = (&volume.name, machine_name(&self.client.view, rival.machine));
             let cause =

@@ -224,8 +224,12 @@ impl AttestedGateway<'_> {
             }
             ImportTarget::Existing(replaced) => {
                 let old = &replaced.volume;
-                let disk = |id: &_| Some(self.client.view.device(*id)?.name.clone());
-                let disks = old.placement.devices().iter().filter_map(disk).collect();
+                // The broker adds the old volume's other copies as the import begins.
+                let disk = |stripe| {
+                    let staying = old.placement.of_stripe(stripe).find(|copy| !copy.is_leaving)?;
+                    Some(self.client.view.device(staying.disk)?.name.clone())
+                };
+                let disks = (0..=old.placement.last_stripe()).filter_map(disk).collect();
                 (
                     NewVolume {
                         reserve: false,
@@ -235,6 +239,7 @@ impl AttestedGateway<'_> {
                         settings: old.settings,
                         disks,
                         gateway: None,
+                        copies: 1,
                     },
                     Some(old.id),
                 )
@@ -268,8 +273,8 @@ impl AttestedGateway<'_> {
             .client
             .volume_by_id(old.id)
             .map_err(|_| Refusal::conflict("the volume was deleted or replaced meanwhile"))?;
-        let attachment = old.attachments.first().map(|it| it.id);
-        if !now.attachments.iter().map(|it| it.id).eq(attachment) {
+        let attachment = old.active_attachments().next().map(|it| it.id);
+        if !now.active_attachments().map(|it| it.id).eq(attachment) {
             return Err(Refusal::conflict("the volume was attached or detached meanwhile").into());
         }
         if attachment.is_some() {

@@ -9,6 +9,7 @@ mod attach;
 mod attested;
 mod call;
 mod client;
+mod copies;
 mod gateway;
 mod health;
 mod import;
@@ -30,6 +31,7 @@ pub use attach::{AttachOptions, Attached, DetachOptions, Detached, Endpoint, nqn
 pub use attested::{AttestedGateway, check_exportable};
 pub use call::{CallError, explain_silence};
 pub use client::{Client, machine_name};
+pub use copies::CopyingProgress;
 pub use gateway::Gateway;
 pub use hazel_archive as archive;
 pub use hazel_catalog::{Limits, Name, Retention, Schedule, Settings, Volume};

@@ -36,10 +36,7 @@ impl Client {
             return Ok(Vec::new());
         }
         let key = self.needed_gateway()?.attest().await?.key();
-        Ok(scheduled
-            .filter(|it| it.attachments.is_empty() || it.attachment_to(key).is_some())
-            .cloned()
-            .collect())
+        Ok(scheduled.filter(|it| it.attachments.is_empty() || it.is_served_by(key)).cloned().collect())
     }
 
     /// Takes a volume's next snapshot if that is due, and deletes those that have expired. Returns the new one's name.

@@ -97,7 +97,7 @@ impl Client {
         }
         let listed = |it: &Volume| {
             let is_measured =
-                it.placement.devices().iter().all(|disk| measured.disk_ids.contains(&disk.to_string()));
+                it.placement.current().all(|disk| measured.disk_ids.contains(&disk.to_string()));
             let used = if is_measured { measured.bytes.get(&it.id.to_string()) } else { heard.get(&it.id) };
             let clones = clones.get(&it.id).into_iter().flatten().filter(|clone| !it.is_snapshot_of(clone));
             Some(ListedSnapshot {

@@ -18,8 +18,10 @@ pub struct NewVolume {
     pub size: u64,
     /// How it behaves.
     pub settings: Settings,
-    /// The disks to stripe it over. With none, the broker picks one.
+    /// The disks to stripe it over, where each `copies` in a row mirror one stripe. With none, the broker picks them.
     pub disks: Vec<Name>,
+    /// From 1 to 3.
+    pub copies: u8,
     /// A gateway that is to serve it at once.
     pub gateway: Option<Fingerprint>,
     /// Whether its disks keep room for all of it. If they cannot, it is not made.
@@ -35,14 +37,15 @@ impl NewVolume {
             size,
             settings: Settings::default(),
             disks: Vec::new(),
+            copies: 1,
             gateway: None,
             reserve: false,
         }
     }
 
     pub(crate) fn creation(&self) -> Change {
-        let Self { id, name, size, settings, disks, .. } = self.clone();
-        Change::CreateVolume { id, name, size, settings, disks }
+        let Self { id, name, size, settings, disks, copies, .. } = self.clone();
+        Change::CreateVolume { id, name, size, settings, disks, copies }
     }
 }
 

@@ -24,7 +24,7 @@ mod pb {
     tonic::include_proto!("hazel.admin.v1");
 }
 
-const MAX_REQUEST_BYTES: usize = 2 << 20;
+const MAX_REQUEST_BYTES: usize = 256 << 10;
 
 /// Calls `hazel-local`.
 pub type GatewayClient = gateway_client::GatewayClient<Channel>;

@@ -87,6 +87,12 @@ pub trait SealedDevice {
     /// proved at all until it opens under them. Sectors whose seal has no data come back as zeroes.
     async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError>;
 
+    /// As [`read`](Self::read), where damage is suspected. A device with several copies reads them all, returns for each
+    /// sector one that opens, and mends the others. One that wraps another must pass this on.
+    fn read_all_copies(&self, first: u64, seals: &mut [Seal]) -> impl Future<Output = Result<Buf, IoError>> {
+        self.read(first, seals)
+    }
+
     /// Writes one sector of `data` for each seal.
     async fn write(&self, first: u64, data: SharedBuf, seals: &[Seal]) -> Result<(), IoError>;
 

@@ -1,12 +1,12 @@
-//! What a scrub, a snapshot and a status report ask of a store, beyond reading it.
+//! What a scrub, a snapshot, a resync and a status report ask of a store, beyond reading it.
 
 use std::ops::Range;
 
 use hazel_buf::Buf;
 use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
-use crate::{IoError, MAX_TRANSFER, Seal, ShortId};
+use crate::{Digests, IoError, MAX_TRANSFER, Seal, ShortId, Versions};
 
 /// A question about one volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +21,18 @@ pub enum Query {
         /// Where to start.
         from: u64,
         /// The relative.
-        since: ShortId,
+        since: Relative,
     },
+    /// Answered by the [`Digests`] of the first window that ends after this sector, and may hold anything.
+    Digests(u64),
+    /// Answered by the [`Versions`] of the sectors from this one on. Those past the volume's end are unwritten.
+    Versions(u64),
+    /// Starts the round of this number, and says that every copy has durably what this one got before the round before.
+    /// Answered by that number.
+    StartRound(u64),
+    /// Answered by the [`DirtyRanges`](crate::DirtyRanges) from this sector on: those that were changed in the last two rounds,
+    /// or all if that is not known.
+    Dirty(u64),
     /// Takes one step towards a snapshot that the catalog lists. Answered by a [`SnapshotAnswer`].
     Snapshot(SnapshotStep, ShortId),
     /// Checks the metadata that belongs to no set, and rewrites whatever a scrub has found damaged and memory
@@ -38,6 +48,16 @@ pub enum Query {
         /// Where to look.
         source: SealSource,
     },
+}
+
+/// A snapshot or a volume that another is compared with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Relative {
+    /// Which one.
+    pub id: ShortId,
+    /// Whether the same write counts as a difference if it lies in another block, as after it was resent or mended. A scrub
+    /// needs that, since either block may be damaged.
+    pub by_block: bool,
 }
 
 /// The steps in which a disk takes a snapshot, in order.
@@ -78,7 +98,7 @@ pub enum SealSource {
 
 impl Query {
     /// The next set from this sector on that is touched, or that differs from a relative's.
-    pub fn next(from: u64, since: Option<ShortId>) -> Self {
+    pub fn next(from: u64, since: Option<Relative>) -> Self {
         since.map_or(Self::NextSet(from), |since| Self::NextChange { from, since })
     }
 
@@ -87,8 +107,11 @@ impl Query {
         match self {
             Self::Usage => size_of::<Usage>(),
             Self::NextSet(_) | Self::NextChange { .. } => size_of::<SetReport>(),
+            Self::Digests(_) => size_of::<Digests>(),
+            Self::Versions(_) => size_of::<Versions>(),
             Self::Snapshot(..) => size_of::<SnapshotAnswer>(),
-            Self::Metadata => size_of::<U64>(),
+            Self::Dirty(_) => size_of::<crate::DirtyRanges>(),
+            Self::Metadata | Self::StartRound(_) => size_of::<U64>(),
             Self::OlderSeals { count, .. } => usize::from(count) * size_of::<Seal>(),
         }
     }
@@ -166,6 +189,23 @@ impl SetReport {
             written: part(&self.written),
             trimmed: part(&self.trimmed),
         }
+    }
+
+    /// The next set of a volume, given that of each copy: as far as all are sure of it, with whatever any has written.
+    pub fn union(reports: &[Self], from: u64) -> Self {
+        let spans = reports
+            .iter()
+            .filter_map(|it| Some((it.first.get().max(from), it.end().filter(|&end| end > from)?)));
+        let Some((first, _)) = spans.clone().min() else { return Self::new_zeroed() };
+        let end = spans.map(|(start, end)| if start > first { start } else { end }).min().unwrap_or(first);
+        let mut union = Self { first: first.into(), sectors: (end - first).into(), ..Self::new_zeroed() };
+        for part in reports.iter().map(|it| it.clip(&(first..end))).filter(|part| part.end().is_some()) {
+            union.bad_blocks = union.bad_blocks.get().saturating_add(part.bad_blocks.get()).into();
+            union.written.iter_mut().zip(part.written).for_each(|(all, own)| *all |= own);
+            union.trimmed.iter_mut().zip(part.trimmed).for_each(|(all, own)| *all |= own);
+        }
+        union.trimmed.iter_mut().zip(union.written).for_each(|(trimmed, written)| *trimmed &= !written);
+        union
     }
 
     /// The sector after its last, unless there are no more sets.

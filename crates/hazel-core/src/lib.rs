@@ -3,6 +3,7 @@
 
 mod cipher;
 mod clock;
+mod comparison;
 mod device;
 mod id;
 mod inspect;
@@ -18,9 +19,10 @@ mod stripes;
 
 pub use cipher::{Cipher, OpenJob, SoftwareCipher, SoftwareKey};
 pub use clock::{Clock, TimedOut};
+pub use comparison::{CHUNK_SECTORS, Digest, Digests, DirtyRanges, Versions, WINDOW_SECTORS};
 pub use device::{Asker, BlockDevice, FailFast, FlushMark, IoError, SealedDevice};
 pub use id::{ArchiveId, DeviceId, KeyDomain, KeyId, LeaseId, ShortId, VolumeId, WriterId, random_bytes};
-pub use inspect::{Inspect, Query, SealSource, SetReport, SnapshotAnswer, SnapshotStep, Usage};
+pub use inspect::{Inspect, Query, Relative, SealSource, SetReport, SnapshotAnswer, SnapshotStep, Usage};
 pub use key::{Key, VolumeKeys};
 pub use layout::Layout;
 pub use lease::{COUNTER_LIMIT, CounterRange, Lease, LeaseError, LeaseSource};

@@ -9,6 +9,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use hazel_buf::Buf;
 use hazel_core::SECTOR_SIZE;
@@ -20,6 +21,8 @@ use nix::unistd::Pid;
 
 use crate::Messages;
 
+const HEALING_TIME: Duration = Duration::from_secs(60);
+
 /// Runs it with this `hazelctl`, and tells of each step.
 pub fn demo(hazelctl: &Path, messages: Messages) -> Result<(), Failure> {
     let dir = tempfile::Builder::new().prefix("hazel-demo-").tempdir()?;
@@ -30,10 +33,7 @@ pub fn demo(hazelctl: &Path, messages: Messages) -> Result<(), Failure> {
         "Hazel serves a volume on {address}. The adversary owns its disk, {disk_path:?}.\n"
     ));
     let disk = File::options().read(true).write(true).open(&disk_path)?;
-    let old_disk = hazel_rt::block_on(async {
-        let controller = Controller::connect(address, Options::new(nqn)).await?;
-        Stage { queue: controller.ticket().open(1).await?, disk: &disk, messages }.attack_sectors().await
-    })??;
+    let old_disk = on_stage((address, nqn), &disk, messages, async |stage| stage.attack_sectors().await)?;
     server.stop()?;
 
     disk.write_all_at(&old_disk, 0)?;
@@ -41,8 +41,64 @@ pub fn demo(hazelctl: &Path, messages: Messages) -> Result<(), Failure> {
     messages.say(format_args!(
         "Roll back  the whole disk, and restart:  refused, with exit status 3\n           {refusal}"
     ));
+    heal_mirror(hazelctl, &dir.path().join("mirrored"), messages)?;
     messages.say("\nEvery attack was caught.");
     Ok(())
+}
+
+/// Rolls back one of a volume's two disks.
+fn heal_mirror(hazelctl: &Path, dir: &Path, messages: Messages) -> Result<(), Failure> {
+    std::fs::create_dir(dir)?;
+    let ask = |words: &[&str]| {
+        let mut command = Command::new(hazelctl);
+        command.args(words).current_dir(dir).env("HAZEL_DIR", dir.join("hazel"));
+        command.env_remove("HAZEL_BROKER").output()
+    };
+    let tell = |words: &[&str]| match ask(words)? {
+        output if output.status.success() => Ok(()),
+        output => Err(Failure::new(String::from_utf8_lossy(&output.stderr).trim().to_owned())),
+    };
+    let mut server = Server::start(hazelctl, dir)?;
+    let (address, nqn) = server.await_ready()?;
+    tell(&["disk", "add", "second.img", "--size", "16M"])?;
+    tell(&["volume", "set", "default", "--copies", "2"])?;
+    messages.say("\nStart anew, with two copies on two disks.\n");
+    let disk = File::options().read(true).write(true).open(dir.join("hazel/disk.img"))?;
+    let old_disk = on_stage((address, nqn), &disk, messages, async |stage| {
+        stage.write(0, "alice has 100").await?;
+        let old_disk = stage.copy_disk()?;
+        stage.write(0, "alice has 0").await.map(|_| old_disk)
+    })?;
+    messages.say("Write      \"alice has 100\" and then \"alice has 0\" to sector 0");
+    server.stop()?;
+
+    disk.write_all_at(&old_disk, 0)?;
+    messages.say("Roll back  the first disk, and restart");
+    let mut server = Server::start(hazelctl, dir)?;
+    let read = async |stage: &Stage<'_>| stage.expect_text("Read       sector 0:", 0, "alice has 0").await;
+    on_stage(server.await_ready()?, &disk, messages, read)?;
+    let deadline = Instant::now() + HEALING_TIME;
+    while !ask(&["status"])?.status.success() {
+        if Instant::now() >= deadline {
+            return Err(Failure::new("the disk that was rolled back has not healed"));
+        }
+        std::thread::sleep(HEALING_TIME / 600);
+    }
+    messages.say("Wait       with no operator:              the disk is healed, and both copies are current");
+    server.stop()
+}
+
+/// Connects to a volume for some steps.
+fn on_stage<T>(
+    (address, nqn): (SocketAddr, Nqn),
+    disk: &File,
+    messages: Messages,
+    steps: impl AsyncFnOnce(&Stage<'_>) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    hazel_rt::block_on(async {
+        let controller = Controller::connect(address, Options::new(nqn)).await?;
+        steps(&Stage { queue: controller.ticket().open(1).await?, disk, messages }).await
+    })?
 }
 
 struct Server(Child);

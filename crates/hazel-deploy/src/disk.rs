@@ -174,6 +174,29 @@ pub async fn remove(target: &Target, disk: &str) -> Result<(), Failure> {
     Ok(())
 }
 
+/// A session that may drain or clear a disk, with that disk's device: an admin's if there is one, or else this server's.
+pub async fn operate(target: &Target, disk: &str) -> Result<(Session, DeviceId), Failure> {
+    let owner = match target.optional_deployment()?.is_some_and(|deployment| deployment.has(Role::Remote)) {
+        true => Some(Owner::here(target).await?),
+        false => None,
+    };
+    let here = owner.as_ref().map(|owner| owner.find(disk)).transpose()?.flatten().and_then(|(_, id)| id);
+    let session = match (target.session(&[Role::Admin]).await, owner) {
+        (Err(_), Some(owner)) if here.is_some() => owner.session,
+        (admin, _) => admin?,
+    };
+    let named = || session.view.devices.iter().find(|device| device.name.as_str() == disk).map(|it| it.id);
+    let missing = || Failure::usage(format!("there is no disk {disk:?}; `hazelctl disk list` shows them"));
+    let id = here.or_else(named).ok_or_else(missing)?;
+    Ok((session, id))
+}
+
+/// The device of this machine's disk at a path, if it has one there.
+pub async fn device_at(target: &Target, path: &Path) -> Result<Option<DeviceId>, Failure> {
+    let places = Owner::here(target).await?.places()?;
+    Ok(places.into_iter().find(|(place, _)| whole(&place.disk) == whole(path)).and_then(|(_, id)| id))
+}
+
 /// A disk that was tried again.
 #[derive(Serialize)]
 pub struct Online {
@@ -242,7 +265,9 @@ pub async fn emptiest_here(target: &Target, session: &Session) -> Result<Option<
     let is_online = |id: String| {
         disks.as_ref().is_none_or(|disks| disks.iter().any(|it| it.id == id && it.problem.is_none()))
     };
-    let own =
-        view.devices.iter().filter(|device| device.server == server && is_online(device.id.to_string()));
+    let own = view
+        .devices
+        .iter()
+        .filter(|device| device.server == server && !device.is_draining && is_online(device.id.to_string()));
     Ok(own.min_by_key(|device| view.provisioned(device.id)).map(|device| device.name.clone()))
 }

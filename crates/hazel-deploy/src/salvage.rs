@@ -173,7 +173,7 @@ impl Salvage {
         let store = target.deployment()?.kbs()?.map(|kbs| Kbs::open_for_tool(&kbs)).transpose()?;
         let (mut volumes, mut snapshots) = (Vec::new(), Vec::new());
         for volume in session.view.volumes.iter() {
-            let Some(member) = volume.placement.devices().iter().position(|id| *id == device) else {
+            let Some(member) = volume.placement.copy_on(device).map(|copy| usize::from(copy.stripe)) else {
                 continue;
             };
             if volume.snapshot.is_some() {

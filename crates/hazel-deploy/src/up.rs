@@ -173,7 +173,8 @@ impl<D: SealedDevice + Inspect + 'static> Connector for InProcess<'_, D> {
         let writer = WriterName(u64::from_le_bytes(random_bytes()));
         let shared = volume.attachment_to(self.machine).is_some_and(|attachment| attachment.shared);
         let (taken, welcome) = loop {
-            let hello = Hello { volume: volume.id, writer, resume: None, shared, hosts: hosts() };
+            let hello =
+                Hello { volume: volume.id, writer, resume: None, shared, hosts: hosts(), is_probe: false };
             match self.pool.take(volume, expected.device, self.machine, hello).await {
                 Ok(taken) => break taken,
                 Err(Unserved::Refused(SessionRefusal::LostWrites)) => waiting(Problem::LostWrites),
@@ -195,6 +196,10 @@ impl<D: SealedDevice + Inspect + 'static> Connector for InProcess<'_, D> {
             released,
             kept_all: welcome.kept_all,
         })
+    }
+
+    async fn probe(&self, _: &Volume, _: DeviceId, _: Hosts) -> Result<(), Failure> {
+        Err(Failure::new("under `hazelctl up`, no other gateway reaches its disks; run the three daemons"))
     }
 
     fn colocated(&self) -> &[Peer] {

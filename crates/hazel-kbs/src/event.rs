@@ -1,6 +1,6 @@
 //! What the audit trail records. No event has room for a secret.
 
-use hazel_catalog::{Change, Limits, Name, Settings};
+use hazel_catalog::{Attachment, Change, Limits, Name, Settings};
 use hazel_control::{DamageReport, Fingerprint, Policy, Role};
 use hazel_core::ArchiveId;
 use hazel_core::{DeviceId, KeyDomain, LeaseId, VolumeId};
@@ -99,6 +99,46 @@ pub(crate) enum Event {
     DiskRemoved {
         device: DeviceId,
     },
+    DiskDraining {
+        device: DeviceId,
+        onto: Option<DeviceId>,
+    },
+    DiskCleared {
+        device: DeviceId,
+    },
+    CopiesAbandoned {
+        device: DeviceId,
+    },
+    CopiesAsked {
+        volume: VolumeId,
+        copies: u8,
+    },
+    CopiesListed {
+        volume: VolumeId,
+        current: Vec<DeviceId>,
+    },
+    CopiesClosed {
+        volume: VolumeId,
+    },
+    SnapshotCopied {
+        snapshot: VolumeId,
+        device: DeviceId,
+    },
+    CopyReplaced {
+        volume: VolumeId,
+        device: DeviceId,
+    },
+    CopyRemoved {
+        volume: VolumeId,
+        device: DeviceId,
+    },
+    CopyPromoted {
+        volume: VolumeId,
+        device: DeviceId,
+    },
+    TakenOver {
+        volume: VolumeId,
+    },
     SpaceFreed {
         device: DeviceId,
         volumes: usize,
@@ -194,6 +234,8 @@ pub(crate) enum Event {
         gateway: Fingerprint,
         shared: bool,
         takeover: bool,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        standby: bool,
     },
     Detached {
         volume: VolumeId,
@@ -241,6 +283,17 @@ impl From<Change> for Event {
             Change::SetPolicy { policy } => Self::PolicyChanged { policy },
             Change::AddDevice { id, .. } => Self::DiskAdded { device: id },
             Change::RemoveDevice { id } => Self::DiskRemoved { device: id },
+            Change::DrainDevice { id, onto } => Self::DiskDraining { device: id, onto },
+            Change::ClearDevice { id } => Self::DiskCleared { device: id },
+            Change::AbandonCopies { device, .. } => Self::CopiesAbandoned { device },
+            Change::SetCopies { volume, copies, .. } => Self::CopiesAsked { volume, copies },
+            Change::SetCurrent { volume, current, .. } => Self::CopiesListed { volume, current },
+            Change::CloseCopies { volume, .. } => Self::CopiesClosed { volume },
+            Change::ConfirmCopy { snapshot, device } => Self::SnapshotCopied { snapshot, device },
+            Change::ReplaceCopy { volume, device, .. } => Self::CopyReplaced { volume, device },
+            Change::RemoveCopy { volume, device, .. } => Self::CopyRemoved { volume, device },
+            Change::PromoteCopy { volume, device } => Self::CopyPromoted { volume, device },
+            Change::TakeOver { volume, .. } => Self::TakenOver { volume },
             Change::ConfirmFreed { device, volumes } => Self::SpaceFreed { device, volumes: volumes.len() },
             Change::CreateVolume { id, name, size, settings, .. } => {
                 Self::VolumeCreated { volume: id, volume_name: name, size, settings }
@@ -282,7 +335,8 @@ impl From<Change> for Event {
                 rule: rule.as_ref().map_or("unlisted", HostRule::name),
             },
             Change::Attach { volume, attachment, takeover } => {
-                Self::Attached { volume, gateway: attachment.machine, shared: attachment.shared, takeover }
+                let Attachment { machine: gateway, shared, standby, .. } = attachment;
+                Self::Attached { volume, gateway, shared, takeover, standby }
             }
             Change::Detach { volume, .. } => Self::Detached { volume },
             Change::RotateKey { volume, .. } => Self::KeyRotated { volume },

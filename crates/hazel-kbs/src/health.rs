@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hazel_catalog::{Catalog, Member, Refusal, Volume};
+use hazel_catalog::{Catalog, Device, Member, Refusal, Volume};
 use hazel_control::{
     BrokerError, Caller, DamageReport, Finding, Fingerprint, HEARTBEAT_INTERVAL, Health, Heartbeat,
     Integrity, MachineHealth, Role, SnapshotSize,
 };
-use hazel_core::VolumeId;
+use hazel_core::{DeviceId, VolumeId};
 use hazel_service::unix_time;
 use serde::{Deserialize, Serialize};
 
@@ -166,6 +166,20 @@ impl Kbs {
         let services =
             catalog.machines.iter().filter(|it| matches!(it.role, Role::Local | Role::Remote) && !it.revoked);
         Ok(services.map(|machine| health(machine.key)).collect())
+    }
+
+    /// The free bytes of each disk that has a size or is down, as far as heartbeats tell.
+    pub(crate) fn room_on_disks(&self, catalog: &Catalog) -> Result<BTreeMap<DeviceId, u64>, StoreError> {
+        let machines = self.machines(catalog)?;
+        let room = |device: &Device| {
+            let server = machines.iter().find(|machine| machine.key == device.server)?;
+            match server.heartbeat.disks.iter().find(|disk| disk.id == device.id) {
+                Some(disk) if disk.problem.is_none() => Some(disk.capacity?.saturating_sub(disk.used)),
+                Some(_) => Some(0),
+                None => server.is_silent.then_some(0),
+            }
+        };
+        Ok(catalog.devices.iter().filter_map(|device| Some((device.id, room(device)?))).collect())
     }
 
     /// As their disks' servers have last said, however long ago.

@@ -104,6 +104,9 @@ fn urgency_of(author: Role, changes: &[Change]) -> Urgency {
                 | Change::AbandonImport { .. }
                 | Change::FinishImport { .. }
                 | Change::RollBack { .. }
+                | Change::SetCurrent { .. }
+                | Change::TakeOver { .. }
+                | Change::PromoteCopy { .. }
                 | Change::SetHost { rule: None | Some(HostRule::Denied), .. }
         )
     };
@@ -237,6 +240,9 @@ impl Kbs {
                     let sizes = self.snapshot_sizes(old, |snapshot| author.deals_with(snapshot))?;
                     author.snapshot_bytes = sizes.iter().map(|size| size.bytes).fold(0, u64::saturating_add);
                 }
+                if changes.iter().any(Change::places_copies) {
+                    author.room = self.room_on_disks(old)?;
+                }
                 changes.iter().try_for_each(|change| new.apply(&author, change))?;
                 Ok((new != *old).then(|| {
                     new.count_change(old, now_micros());
@@ -270,6 +276,27 @@ impl Kbs {
             }
         }
         Err(BrokerError::Unreachable("other brokers keep changing the catalog".into()))
+    }
+
+    /// An admin may have any disk salvaged, and a server one of its own that nothing depends on.
+    fn allow_salvage(&self, caller: &Caller, member: &Member, device: DeviceId) -> Result<(), BrokerError> {
+        let author = Author { caller, events: Vec::new(), urgency: Urgency::Admin, room: MAX_CATALOG_LEN };
+        self.update(author, |old| {
+            if old.check_server(member, device).is_err() || !old.can_do_without(device) {
+                member.require(&[Role::Admin]).and_then(|()| old.device(device))?;
+            }
+            let mut new = old.clone();
+            new.drop_copies_on(device)?;
+            if old.awaited().any(|awaited| awaited.id == device) {
+                new.doubt_label();
+            }
+            Ok((new != *old).then(|| {
+                new.count_merge(now_micros());
+                new
+            }))
+        })?;
+        let actor = self.actor(Some(&caller.peer), caller.address);
+        Ok(self.audit.require(&actor, [Event::Salvaged { device }], Urgency::Admin)?)
     }
 
     pub(crate) fn sign(&self, catalog: &Catalog, key: PublicKey) -> Result<String, BrokerError> {
@@ -446,22 +473,7 @@ impl BrokerBackend for Kbs {
     ) -> Result<Witnessed, BrokerError> {
         self.answer(caller, "show an anchor", |catalog, member| {
             if occasion == Occasion::Salvage {
-                member.require(&[Role::Admin]).and_then(|()| catalog.device(device))?;
-                self.audit.require(
-                    &self.actor(Some(&caller.peer), caller.address),
-                    [Event::Salvaged { device }],
-                    Urgency::Admin,
-                )?;
-                if catalog.awaited().any(|awaited| awaited.id == device) {
-                    let author =
-                        Author { caller, events: Vec::new(), urgency: Urgency::Admin, room: MAX_CATALOG_LEN };
-                    self.update(author, |old| {
-                        let mut new = old.clone();
-                        new.doubt_label();
-                        new.count_merge(now_micros());
-                        Ok(Some(new))
-                    })?;
-                }
+                self.allow_salvage(caller, member, device)?;
             } else {
                 catalog.check_server(member, device)?;
             }

@@ -26,7 +26,7 @@ impl Kbs {
         if is_news && label.body.is_empty() {
             return Ok(LabelCheck::WantsBody);
         }
-        if is_news || catalog.awaited().any(|awaited| awaited.id == device) {
+        if is_news || catalog.awaited().any(|it| it.id == device) {
             self.as_server(caller, device, Event::LabelRead { device, was_ahead: is_news }, |old, new| {
                 let body = head
                     .as_ref()
@@ -52,14 +52,14 @@ impl Kbs {
             }
             let recipients = Recipients::from_receipts(&key, &receipts);
             Ok(label::issue(catalog, device, recipients, head.as_ref())
-                .ok_or_else(|| catalog.rotations_awaiting(device)))
+                .ok_or_else(|| catalog.awaiting_label(device)))
         })?;
         match check {
             Ok(label) => Ok(LabelCheck::Replace(label)),
-            Err(rotations) if rotations.is_empty() => Ok(LabelCheck::Current),
-            Err(rotations) => {
+            Err(awaited) if awaited.is_empty() => Ok(LabelCheck::Current),
+            Err(awaited) => {
                 self.as_server(caller, device, Event::KeysLabelled { device }, |old, new| {
-                    new.confirm_label(device, &rotations);
+                    new.confirm_label(device, &awaited);
                     new.count_change(old, now_micros());
                     Ok(())
                 })?;

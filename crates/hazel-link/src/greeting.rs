@@ -6,7 +6,7 @@ use hazel_core::{DeviceId, FlushMark, Protection, SECTOR_SIZE, VolumeId};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// Both messages have this length in every version, so that each end can at least read the other's version.
 pub(crate) const MESSAGE_LEN: usize = 64;
 
@@ -23,6 +23,8 @@ pub struct Hello {
     pub shared: bool,
     /// Whom it serves.
     pub hosts: Hosts,
+    /// Whether it only asks if it could take the volume over. It then gets no session, and disturbs none.
+    pub is_probe: bool,
 }
 
 /// A random name, under which a gateway writes to a volume for a time.
@@ -131,6 +133,9 @@ pub enum SessionRefusal {
     /// Trying again later may work.
     #[error("the volume is not in its disk's label yet, as when that disk is full")]
     Unlabelled = 11,
+    /// The answer to a probe, if nothing would keep a new writer out.
+    #[error("it has only asked whether it could take the volume over")]
+    Probed = 12,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -148,7 +153,8 @@ struct WireHello {
     salvaged_at: U64,
     boot: U32,
     has_unsent: u8,
-    reserved: [u8; 3],
+    is_probe: u8,
+    reserved: [u8; 2],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -172,6 +178,7 @@ impl Hello {
             version: VERSION.into(),
             resumes: self.resume.is_some().into(),
             shared: self.shared.into(),
+            is_probe: self.is_probe.into(),
             volume: self.volume.to_bytes(),
             writer: self.writer.0.into(),
             resumed_writer: self.resume.map_or(0, |it| it.writer.0).into(),
@@ -200,6 +207,7 @@ impl Hello {
                 salvaged_at: wire.salvaged_at.get(),
             }),
             shared: wire.shared != 0,
+            is_probe: wire.is_probe != 0,
             hosts: Hosts {
                 boot: wire.boot.get(),
                 are_local: wire.hosts_are_local != 0,
@@ -228,8 +236,8 @@ pub(crate) fn encode_answer(answer: Result<Welcome, SessionRefusal>) -> [u8; MES
 
 pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, SessionRefusal> {
     use SessionRefusal::{
-        LostWrites, NotAllowed, OtherWriter, Overtaken, Recovering, Salvaged, Unconfirmed, UnknownVolume,
-        Unlabelled, Version, WentBack,
+        LostWrites, NotAllowed, OtherWriter, Overtaken, Probed, Recovering, Salvaged, Unconfirmed,
+        UnknownVolume, Unlabelled, Version, WentBack,
     };
     let wire: WireWelcome = zerocopy::transmute!(bytes);
     if wire.version != VERSION {
@@ -247,6 +255,7 @@ pub(crate) fn decode_answer(bytes: [u8; MESSAGE_LEN]) -> Result<Welcome, Session
             Salvaged,
             LostWrites,
             Unlabelled,
+            Probed,
         ]
         .into_iter();
         return Err(known.find(|&refusal| refusal as u8 == wire.refusal).unwrap_or(Version));
@@ -277,7 +286,7 @@ mod tests {
             let [writer, earlier, salvaged_at] = numbers;
             let resume = mark.map(|mark| Resume { has_unsent: flags[0], writer: WriterName(earlier), mark: FlushMark(mark), salvaged_at });
             let hosts = Hosts { boot, are_local: flags[1], accept_loss: flags[2] };
-            let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterName(writer), resume, shared: flags[0], hosts };
+            let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterName(writer), resume, shared: flags[0], hosts, is_probe: flags[1] };
             let mut bytes = hello.encode();
             prop_assert_eq!(Hello::decode(bytes), Ok(hello));
             bytes[0] += 1;

@@ -13,7 +13,7 @@
 
 use hazel_buf::Buf;
 use hazel_core::link::{Request, Signature};
-use hazel_core::{Damage, IoError, MAX_SECTORS, Query, Seal, SealSource, ShortId, SnapshotStep};
+use hazel_core::{Damage, IoError, MAX_SECTORS, Query, Relative, Seal, SealSource, ShortId, SnapshotStep};
 use hazel_nvmf::target::NAMESPACE_ID;
 use hazel_nvmf::{Command, Status, opcode};
 use zerocopy::{FromBytes, IntoBytes};
@@ -58,9 +58,13 @@ pub(crate) fn request_of(query: Query) -> Request {
         Query::OlderSeals { first, count, source } => (3, source as u8, first, count.into()),
         Query::NextChange { from, since } => {
             let [a, b, c, d, high, ..] = from.min(MAX_SECTORS).to_le_bytes();
-            (4, high, since.0, u32::from_le_bytes([a, b, c, d]))
+            (if since.by_block { 8 } else { 4 }, high, since.id.0, u32::from_le_bytes([a, b, c, d]))
         }
         Query::Snapshot(step, id) => (5, step as u8, id.0, 0),
+        Query::Digests(from) => (6, 0, from, 0),
+        Query::Versions(first) => (7, 0, first, 0),
+        Query::StartRound(number) => (9, 0, number, 0),
+        Query::Dirty(from) => (10, 0, from, 0),
     };
     Request { opcode: INSPECT, flags: u16::from_le_bytes([kind, detail]), first, count }
 }
@@ -76,8 +80,15 @@ pub(crate) fn query_of(Request { flags, first, count, .. }: Request) -> Option<Q
             count: count.try_into().ok()?,
             source: *SOURCES.get(usize::from(detail))?,
         },
-        4 => Query::NextChange { from: u64::from(detail) << 32 | u64::from(count), since: ShortId(first) },
+        4 | 8 => Query::NextChange {
+            from: u64::from(detail) << 32 | u64::from(count),
+            since: Relative { id: ShortId(first), by_block: kind == 8 },
+        },
         5 => Query::Snapshot(*STEPS.get(usize::from(detail))?, ShortId(first)),
+        6 => Query::Digests(first),
+        7 => Query::Versions(first),
+        9 => Query::StartRound(first),
+        10 => Query::Dirty(first),
         _ => return None,
     })
 }
@@ -168,7 +179,7 @@ mod tests {
 
         #[test]
         fn queries_round_trip(first: u64, count: u8, source in select(&SOURCES), from in 0..=MAX_SECTORS, step in select(&STEPS)) {
-            let history = [Query::NextChange { from, since: ShortId(first) }, Query::Snapshot(step, ShortId(first))];
+            let history = [Query::NextChange { from, since: Relative { id: ShortId(first), by_block: count > 127 } }, Query::Snapshot(step, ShortId(first)), Query::Digests(first), Query::Versions(first), Query::StartRound(first), Query::Dirty(first)];
             for query in [Query::Usage, Query::NextSet(first), Query::Metadata, Query::OlderSeals { first, count, source }].into_iter().chain(history) {
                 let command = encode(request_of(query), Signature { counter: 0, mac: [0; 16] });
                 prop_assert_eq!(query_of(decode(&command).0), Some(query));

@@ -16,7 +16,7 @@ use hazel_control::admin::{
     ScrubResponse, TakeSnapshotsRequest, TakeSnapshotsResponse,
 };
 use hazel_control::{Caller, Role, refuse};
-use hazel_core::{Inspect, IoError, SealedDevice, VolumeId};
+use hazel_core::{IoError, Relative, VolumeId};
 use hazel_service::{Code, OrLog, WorkerClock, unix_time};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status, Streaming};
@@ -25,7 +25,7 @@ use crate::attachment::FLUSH_TIME;
 use crate::copy::{self, Undisturbed};
 use crate::handle::VolumeHandle;
 use crate::scrub::Scope;
-use crate::stack::{Plain, Stack};
+use crate::stack::{Part, Plain, Stack};
 use crate::volumes::{Entry, Phase, Volumes};
 use crate::{Problem, SnapshotError, take_snapshots};
 
@@ -39,7 +39,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 type Reply<T> = Result<Response<T>, Status>;
 
-impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+impl<D: Part> Volumes<D> {
     fn owns(&self, Caller { peer, .. }: &Caller, entry: &Entry<D>) -> bool {
         let view = self.watcher.view().unwrap_or_default();
         let tenant = view.tenant_of(&entry.volume.borrow());
@@ -89,7 +89,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             let entry = self.entry(caller, &snapshot.source.to_string(), false)?;
             let (volume, stack) =
                 (entry.volume(), entry.served().map_err(Status::failed_precondition)?.stack.clone());
-            let is_one_part = ids.len() == 1 && volume.placement.devices().len() == 1;
+            let is_one_part = ids.len() == 1 && volume.placement.copies.len() == 1;
             let cause = match parts.insert(volume.id, (stack, id)) {
                 Some(_) => "is named twice",
                 None if entry.attachment.shared && !volume.settings.read_only && !is_one_part => {
@@ -122,10 +122,12 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     }
 }
 
-fn scope(since: Option<&String>, end: Option<u64>) -> Result<Scope, Status> {
+fn scope(since: Option<&String>, end: Option<u64>, by_block: bool) -> Result<Scope, Status> {
     let since = since.map(|id| id.parse::<VolumeId>()).transpose();
     Ok(Scope {
-        since: since.map_err(|_| Status::invalid_argument("`since` is no ID"))?.map(VolumeId::short),
+        since: since
+            .map_err(|_| Status::invalid_argument("`since` is no ID"))?
+            .map(|id| Relative { id: id.short(), by_block }),
         end,
     })
 }
@@ -147,7 +149,7 @@ fn refusal_of(error: SnapshotError) -> Refusal {
 }
 
 /// A host that is cut off loses what it has cached.
-async fn check_unconnected<D>(entry: &Entry<D>) -> Result<(), Status> {
+async fn check_unconnected<D: Part>(entry: &Entry<D>) -> Result<(), Status> {
     let deadline = Instant::now() + CLOSING_TIME;
     while let Some(host) = entry.hosts().first() {
         if Instant::now() >= deadline {
@@ -161,7 +163,7 @@ async fn check_unconnected<D>(entry: &Entry<D>) -> Result<(), Status> {
 }
 
 /// Gives a volume the time that its problem may take to pass.
-async fn until_served<D>(entry: &Entry<D>) -> Result<(), Status> {
+async fn until_served<D: Part>(entry: &Entry<D>) -> Result<(), Status> {
     let started = Instant::now();
     while let Some(problem) = entry.problem() {
         let time = match problem {
@@ -184,7 +186,7 @@ async fn until_served<D>(entry: &Entry<D>) -> Result<(), Status> {
 }
 
 #[tonic::async_trait]
-impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
+impl<D: Part> Gateway for Volumes<D> {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GatewayStatus> {
         let caller = admin::caller(&request)?;
         let is_operator = admin::is_operator(&self.watcher, caller);
@@ -230,11 +232,13 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
             entry = self.entry_to_open(caller, id)?;
         }
         entry.accepts_loss.fetch_or(accept_loss, Ordering::SeqCst);
+        entry.until(|it| !it.is_standby() || !it.volume.borrow().is_served_by(it.attachment.machine)).await;
         until_served(&entry).await?;
-        let served = entry.served().map_err(Status::failed_precondition)?;
-        let ((portals, notes), links) = (self.describe(&entry, caller.address), served.links.lock());
+        let served =
+            entry.layers.lock().clone().ok_or_else(|| Status::failed_precondition("it is being detached"))?;
+        let (portals, notes) = self.describe(&entry, caller.address);
         let (kept_all, visit) =
-            (links.iter().all(|link| link.kept_all), served.common.visit.load(Ordering::SeqCst));
+            (served.copies.all_links(|link| link.kept_all), served.common.visit.load(Ordering::SeqCst));
         Ok(Response::new(OpenResponse { portals, notes, kept_all, visit }))
     }
 
@@ -265,7 +269,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
         let ScrubRequest { offset, journal_searches, since, end, .. } = request.into_inner();
         let common = entry.served().map_err(Status::failed_precondition)?.common.clone();
         // A volume changes, so only a snapshot is whole if the rest of it was checked as a relative's.
-        let scope = scope(since.as_ref().filter(|_| entry.volume().snapshot.is_some()), end)?;
+        let scope = scope(since.as_ref().filter(|_| entry.volume().snapshot.is_some()), end, true)?;
         if offset == 0 && end.is_none() {
             common.findings.begin_scrub();
         }
@@ -302,7 +306,7 @@ impl<D: SealedDevice + Inspect + 'static> Gateway for Volumes<D> {
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<ExportResponse> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
-        let scope = scope(request.get_ref().since.as_ref(), request.get_ref().end)?;
+        let scope = scope(request.get_ref().since.as_ref(), request.get_ref().end, false)?;
         self.export_step(entry, request.into_inner(), scope).await.map(Response::new)
     }
 

@@ -2,37 +2,42 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_lite::future::{or, zip};
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::join_all;
 use hazel_catalog::{Change, Volume};
 use hazel_control::BrokerError;
-use hazel_core::{Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys};
-use hazel_link::{Hosts, VolumeFacts};
+use hazel_core::{Inspect, KeyDomain, Protection, Query, Usage, VolumeKeys, random_bytes};
 use hazel_nvmf::target::{Namespace, Presentation};
-use hazel_service::{BootId, Causes, Failure, OrLog, WorkerClock};
+use hazel_service::{Causes, Failure, OrLog, WorkerClock};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::cipher::Ciphers;
 use crate::custody::hand_back;
 use crate::handle::{SharedState, VolumeHandle};
+use crate::keeping::GatewaySite;
 use crate::nvme::NvmeService;
 use crate::per_thread::PerThread;
 use crate::policy::PolicyCheck;
-use crate::stack::Stack;
-use crate::striped::Striped;
+use crate::stack::{Part, Stack};
 use crate::volumes::{Entry, Phase, Served, Volumes};
-use crate::{Connector, FIRST_VOLUME, LeasePool, Problem, Sealing, Secrets, export};
+use crate::{
+    Connector, Copies, FIRST_VOLUME, Keeper, LeasePool, Mirrored, Problem, Sealing, Secrets, export,
+};
 
 /// How long a stop waits for each of: commands in flight, the last flush, and the broker.
 pub(crate) const DRAIN_TIME: Duration = Duration::from_secs(1);
 pub(crate) const FLUSH_TIME: Duration = Duration::from_secs(3);
 /// How long it waits for the writes that could not be flushed to be saved.
 pub(crate) const SAVE_TIME: Duration = Duration::from_secs(4);
+const CLOSE_TIME: Duration = Duration::from_secs(2);
+/// How long a takeover or a snapshot waits for more copies, once each stripe has one.
+const SHORT_GRACE: Duration = Duration::from_secs(1);
 const RETURN_TIME: Duration = Duration::from_millis(500);
 /// A detach that has not reached the broker by then was interrupted, and the volume is served again.
 const HOLD_TIME: Duration = Duration::from_secs(10);
@@ -62,35 +67,19 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
     }
 
     pub(crate) async fn run(&self, entry: Arc<Entry<C::Device>>) {
-        let (volume, mut key_revision) = (entry.volume(), 0);
+        let volume = entry.volume();
         let colocated = PolicyCheck {
             watcher: self.volumes.watcher.clone(),
             tenant: volume.tenant.clone(),
             peers: self.connector.colocated().into(),
         };
         let serving = async {
-            match self.start(&entry, &volume, &mut key_revision).await {
-                Ok(served) => {
-                    entry.phase.send_replace(Phase::Online(served.clone()));
-                    if self.has_announced.get() && !volume.is_private() {
-                        hazel_service::announce(self.volumes.ready_message(&entry));
-                    }
-                    let reporting = or(
-                        served.common.findings.deliver(self.volumes.watcher.broker(), volume.id),
-                        served.common.usage.keep_current(async || self.volumes.usage(&served).await),
-                    );
-                    or(
-                        reporting,
-                        self.follow(&entry, &served, volume.size, key_revision, volume.settings.strict),
-                    )
-                    .await
-                }
-                Err(failure) => {
-                    tracing::error!(volume = ?volume.name, "cannot serve it: {failure}");
-                    entry.phase.send_replace(Phase::Failed(failure.to_string()));
-                    std::future::pending().await
-                }
-            }
+            let served = entry.layers.lock().insert(Arc::new(self.assemble(&entry, &volume))).clone();
+            let Err(failure) = self.serve(&entry, &served).await;
+            tracing::error!(volume = ?volume.name, "cannot serve it: {failure}");
+            entry.phase.send_replace(Phase::Failed(failure.to_string()));
+            served.disconnect().await;
+            std::future::pending().await
         };
         let running = async {
             colocated
@@ -167,92 +156,105 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
         timeout(RETURN_TIME, join_all(returns)).await.or_log("return unused leases in time");
     }
 
-    async fn start(
-        &self,
-        entry: &Entry<C::Device>,
-        volume: &Volume,
-        key_revision: &mut u64,
-    ) -> Result<Arc<Served<C::Device>>, Failure> {
-        let waiting = |cause| drop(entry.phase.send_replace(Phase::Waiting(cause)));
-        let (settings, mut secrets) = (volume.settings, None);
-        if settings.protection != Protection::None {
-            let (revision, keys) = self.await_keys(entry).await;
-            (*key_revision, secrets) =
-                (revision, Some(Arc::new(Secrets::new(keys, self.leases(volume.key_domain)))));
-        }
-        let facts = |device| VolumeFacts {
-            device,
-            sectors: volume.sectors_per_device(),
-            protection: settings.protection,
-        };
-        let [a, b, c, d, ..] = BootId::current()?.0;
-        let hosts = || Hosts {
-            boot: u32::from_le_bytes([a, b, c, d]),
-            are_local: self.volumes.config().serves_only_this_machine(),
-            accept_loss: entry.volume.borrow().settings.strict
-                || settings.read_only
-                || entry.accepts_loss.load(Ordering::SeqCst),
-        };
-        let problems = RefCell::new(BTreeMap::new());
-        let connect = async |&device| {
-            let waiting = |problem| {
-                problems.borrow_mut().insert(device, problem);
-                problems.borrow().values().max().cloned().into_iter().for_each(waiting);
-            };
-            let link = self.connector.connect(volume, facts(device), &hosts, &waiting).await;
-            problems.borrow_mut().remove(&device);
-            link
-        };
-        let links = try_join_all(volume.placement.devices().iter().map(connect)).await?;
-
-        // The disks' labels may just have shown the broker that those keys, or the hosts' rules, were out of date.
-        if self.volumes.watcher.refresh().await.is_ok() {
-            self.volumes.conform();
-        }
-        if entry.stop.is_requested() {
-            std::future::pending::<()>().await;
-        }
-        if let Some(secrets) =
-            secrets.as_ref().filter(|_| entry.volume.borrow().keys.revision != *key_revision)
-        {
-            let (revision, keys) = self.await_keys(entry).await;
-            secrets.replace(Some(keys));
-            *key_revision = revision;
-        }
-
-        let (time_limit, ciphers) = (self.volumes.config().time_limit(), self.ciphers.clone());
+    /// Puts a volume's layers together. They have neither keys nor disks yet.
+    fn assemble(&self, entry: &Entry<C::Device>, volume: &Volume) -> Served<C::Device> {
+        let secrets = (volume.settings.protection != Protection::None)
+            .then(|| Arc::new(Secrets::without_keys(self.leases(volume.key_domain))));
+        let (timing, ciphers) = (self.volumes.config().timing(), self.ciphers.clone());
+        let copies =
+            Arc::new(Copies::new(volume, secrets.clone(), timing, u64::from_le_bytes(random_bytes())));
         let common = Arc::new(SharedState::new(volume.name.clone(), entry.attachment.shared));
-        common.configure(&entry.volume.borrow());
-        let (parts, keys, shared): (Vec<_>, _, _) =
-            (links.iter().map(|link| link.open.clone()).collect(), secrets.clone(), common.clone());
+        common.configure(volume);
+        let (parts, keys, shared) = (copies.clone(), secrets.clone(), common.clone());
         let stack: Stack<C::Device> = Arc::new(PerThread::new(move || {
-            let device = Striped::new(parts.iter().map(|open| open()).collect());
+            let device = Mirrored::striped(&parts, &WorkerClock);
             VolumeHandle::new(
-                Sealing::new(device, ciphers.get(), keys.clone(), WorkerClock, time_limit),
+                Sealing::new(device, ciphers.get(), keys.clone(), WorkerClock, timing.time_limit),
                 shared.clone(),
             )
         }));
-        let namespace = Namespace { uuid: export::uuid(volume), blocks: volume.sectors(), metadata_size: 0 };
-        let presentation =
-            Presentation { read_only: settings.read_only, small_blocks: settings.small_sectors };
-        let served = entry.subsystem.lock().as_ref().map(|it| {
-            it.serve_blocks_as(namespace, presentation, NvmeService(stack.clone(), common.clone()))
-        });
-        served.ok_or_else(|| Failure::new("its NVMe name is taken"))??;
-        // NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
-        let suits_nbd =
-            entry.is_at_home && !volume.is_private() && (!entry.attachment.shared || settings.read_only);
-        let is_on_nbd = suits_nbd
-            && self.volumes.nbd.add(
-                volume,
-                stack.clone(),
-                common.throttle.clone(),
-                volume.name.as_str() == FIRST_VOLUME,
-            );
-        if let Some(fence) = self.volumes.nbd.fence(volume).filter(|_| is_on_nbd) {
-            common.nbd_fence.get_or_init(|| fence);
+        Served { stack, common, secrets, copies, is_on_nbd: false.into() }
+    }
+
+    fn site<'b>(&'b self, entry: &'b Entry<C::Device>, served: &'b Served<C::Device>) -> GatewaySite<'b, C> {
+        GatewaySite { volumes: self.volumes, connector: self.connector, entry, served }
+    }
+
+    async fn serve(
+        &self,
+        entry: &Entry<C::Device>,
+        served: &Arc<Served<C::Device>>,
+    ) -> Result<Infallible, Failure> {
+        let (site, was_standby) = (self.site(entry, served), entry.attachment.standby);
+        if was_standby {
+            served.common.standby.is_waiting.store(true, Ordering::SeqCst);
+            offer_nvme(entry, served, &entry.volume())?;
+            entry.phase.send_replace(Phase::Standby);
+            site.stand_by().await;
+            tracing::warn!(volume = ?served.common.name, "taking it over from the other gateway");
+            entry.phase.send_replace(Phase::Waiting(Problem::Waiting("it is being taken over".into())));
         }
-        Ok(Arc::new(Served { stack, common, secrets, links: links.into(), is_on_nbd }))
+        let (volume, mut key_revision) = (entry.volume(), None);
+        let keeper = Keeper::new(volume.id, &site, &served.copies);
+        self.take_keys(entry, served, &mut key_revision).await;
+        let waiting = |cause| drop(entry.phase.send_replace(Phase::Waiting(cause)));
+        let drop_after = self.volumes.config().timing().drop_after;
+        let is_hurried = was_standby || volume.snapshot.is_some();
+        keeper.open(if is_hurried { drop_after.min(SHORT_GRACE) } else { drop_after }, &waiting).await?;
+        // The disks' labels may just have shown the broker that those keys were out of date.
+        self.take_keys(entry, served, &mut key_revision).await;
+        served.common.configure(&entry.volume.borrow());
+
+        served.common.standby.is_waiting.store(false, Ordering::SeqCst);
+        if !was_standby {
+            offer_nvme(entry, served, &volume)?;
+        }
+        self.offer_nbd(entry, served, &volume);
+        entry.phase.send_replace(Phase::Online(served.clone()));
+        if self.has_announced.get() && !volume.is_private() {
+            hazel_service::announce(self.volumes.ready_message(entry));
+        }
+        let reporting = or(
+            served.common.findings.deliver(self.volumes.watcher.broker(), volume.id),
+            served.common.usage.keep_current(async || self.volumes.usage(served).await),
+        );
+        let following =
+            self.follow(entry, served, volume.size, key_revision.unwrap_or(0), volume.settings.strict);
+        Err(or(or(reporting, following), or(site.give_way(), keeper.keep())).await)
+    }
+
+    /// Fetches a volume's keys, unless it has none or the revision that is `held` is the listed one.
+    async fn take_keys(&self, entry: &Entry<C::Device>, served: &Served<C::Device>, held: &mut Option<u64>) {
+        if let Some(secrets) =
+            served.secrets.as_ref().filter(|_| *held != Some(entry.volume.borrow().keys.revision))
+        {
+            let (revision, keys) = self.await_keys(entry).await;
+            secrets.replace(Some(keys));
+            *held = Some(revision);
+        }
+    }
+
+    /// NBD has no hosts that a tenant could list, and its writes to parts of a sector need a single writer.
+    fn offer_nbd(&self, entry: &Entry<C::Device>, served: &Served<C::Device>, volume: &Volume) {
+        let (Served { stack, common, .. }, nbd) = (served, &self.volumes.nbd);
+        let suits_nbd = entry.is_at_home
+            && !volume.is_private()
+            && (!entry.attachment.shared || volume.settings.read_only);
+        if suits_nbd
+            && nbd.add(volume, stack.clone(), common.throttle.clone(), volume.name.as_str() == FIRST_VOLUME)
+        {
+            served.is_on_nbd.store(true, Ordering::SeqCst);
+            nbd.fence(volume).map(|fence| common.nbd_fence.get_or_init(|| fence));
+        }
+    }
+
+    /// Says that a volume's copies are alike, if they are. Otherwise its next gateway compares them.
+    pub(crate) async fn close_copies(&self, entry: &Entry<C::Device>, served: &Served<C::Device>) {
+        let (site, id) = (self.site(entry, served), entry.volume.borrow().id);
+        timeout(CLOSE_TIME, Keeper::new(id, &site, &served.copies).close())
+            .await
+            .map(|closed| closed.or_log("close a volume's copies"))
+            .or_log("close a volume's copies in time");
     }
 
     async fn follow<T>(
@@ -343,7 +345,7 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
             return Err(Failure::new("its disks have not made room yet"));
         }
         entry.subsystem.lock().as_ref().map(|subsystem| subsystem.grow(volume.sectors())).transpose()?;
-        served.is_on_nbd.then(|| self.volumes.nbd.grow(volume)).transpose()?;
+        served.is_on_nbd.load(Ordering::SeqCst).then(|| self.volumes.nbd.grow(volume)).transpose()?;
         *size = volume.size;
         Ok(())
     }
@@ -359,14 +361,23 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
     /// Returns whether all that it acknowledged is flushed.
     async fn take_down(&self, entry: &Entry<C::Device>, volume: &Volume) -> bool {
         let (nvme, served) =
-            (entry.subsystem.lock().take().map(|subsystem| subsystem.remove()), entry.served().ok());
-        let nbd = served.as_ref().filter(|served| served.is_on_nbd).map(|_| self.volumes.nbd.remove(volume));
+            (entry.subsystem.lock().take().map(|subsystem| subsystem.remove()), entry.layers.lock().take());
+        let nbd = served
+            .as_ref()
+            .filter(|served| served.is_on_nbd.load(Ordering::SeqCst))
+            .map(|_| self.volumes.nbd.remove(volume));
         let drained = futures_util::FutureExt::fuse(zip(join_all(nvme), join_all(nbd)));
         let mut drained = std::pin::pin!(drained);
         let is_drained = timeout(DRAIN_TIME, &mut drained).await.is_ok();
         let mut flushed = false;
         if let Some(served) = served {
-            flushed = timeout(FLUSH_TIME, self.volumes.flush(&served)).await.unwrap_or(false);
+            // One that was never served here has nothing to flush, and must not pass for flushed elsewhere.
+            flushed = entry.is_standby()
+                || entry.served().is_ok()
+                    && timeout(FLUSH_TIME, self.volumes.flush(&served)).await == Ok(true);
+            if flushed {
+                self.close_copies(entry, &served).await;
+            }
             served.common.closed.request();
 
             served.disconnect().await;
@@ -390,7 +401,17 @@ impl<'a, C: Connector> AttachmentRunner<'a, C> {
     }
 }
 
-impl<D: hazel_core::SealedDevice + Inspect + 'static> Volumes<D> {
+fn offer_nvme<D: Part>(entry: &Entry<D>, served: &Served<D>, volume: &Volume) -> Result<(), Failure> {
+    let namespace = Namespace { uuid: export::uuid(volume), blocks: volume.sectors(), metadata_size: 0 };
+    let presentation =
+        Presentation { read_only: volume.settings.read_only, small_blocks: volume.settings.small_sectors };
+    let service = NvmeService(served.stack.clone(), served.common.clone());
+    let offered =
+        entry.subsystem.lock().as_ref().map(|it| it.serve_blocks_as(namespace, presentation, service));
+    Ok(offered.ok_or_else(|| Failure::new("its NVMe name is taken"))??)
+}
+
+impl<D: Part> Volumes<D> {
     /// What its disks say of it.
     pub(crate) async fn usage(&self, served: &Served<D>) -> Result<Usage, Failure> {
         let stack = served.stack.clone();

@@ -14,8 +14,8 @@ use hazel_service::config::{self, BadSetting, ConfigError};
 use hazel_service::{Address, Failure, Size, WorkerCount};
 use serde::{Deserialize, Serialize};
 
-use crate::NbdAddress;
 use crate::cipher::CipherChoice;
+use crate::{NbdAddress, Timing};
 
 /// The gateway's settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +71,15 @@ pub struct Config {
     /// For all volumes together, memory for writes that were acknowledged but not yet flushed.
     #[serde(default = "default_resend_budget")]
     pub(crate) resend_budget: Size,
+    /// A copy that answers nothing for this long is dropped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    drop_copy_seconds: Option<NonZero<u16>>,
+    /// A copy that stays away for this long is rebuilt on another disk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rebuild_seconds: Option<NonZero<u32>>,
+    /// The most that the resync of one copy takes in a second.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    resync_rate: Option<Size>,
     #[serde(default)]
     pub(crate) cipher: CipherChoice,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -118,6 +127,9 @@ impl Config {
             patience_seconds: default_time_limit(),
             resend_budget: default_resend_budget(),
             resend_dir: default_resend_dir(),
+            drop_copy_seconds: None,
+            rebuild_seconds: None,
+            resync_rate: None,
             cipher: CipherChoice::default(),
             workers: None,
             identity,
@@ -140,6 +152,15 @@ impl Config {
             identity: self.identity.resolve(config_file),
             admin_socket: Socket::of(config_file).ok(),
             ..self.clone()
+        }
+    }
+
+    pub(crate) fn timing(&self) -> Timing {
+        Timing {
+            drop_after: Duration::from_secs(self.drop_copy_seconds.map_or(5, |it| it.get().into())),
+            rebuild_after: Duration::from_secs(self.rebuild_seconds.map_or(1800, |it| it.get().into())),
+            time_limit: self.time_limit(),
+            rate: self.resync_rate.and_then(|rate| NonZero::new(rate.bytes())),
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hazel_catalog::Volume;
 use hazel_control::Peer;
-use hazel_core::{Inspect, SealedDevice};
+use hazel_core::{DeviceId, Inspect, SealedDevice};
 use hazel_link::{Hosts, SessionRefusal, VolumeFacts};
 use hazel_service::{Failure, Shutdown};
 
@@ -55,6 +55,9 @@ pub trait Connector {
         hosts: &dyn Fn() -> Hosts,
         waiting: &dyn Fn(Problem),
     ) -> Result<Connected<Self::Device>, Failure>;
+
+    /// Asks whether a volume's part on one disk would take this gateway as its writer now. That disturbs no other.
+    async fn probe(&self, volume: &Volume, device: DeviceId, hosts: Hosts) -> Result<(), Failure>;
 
     /// The other services in the gateway's process. No session with them could be ended, so a volume is served only
     /// while the deployment and its tenant accept them all.

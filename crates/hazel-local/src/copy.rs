@@ -17,7 +17,7 @@ use tonic::Status;
 
 use crate::handle::{SharedState, VolumeHandle};
 use crate::scrub::Scope;
-use crate::stack::Plain;
+use crate::stack::{Part, Plain};
 use crate::volumes::{Entry, Volumes};
 
 /// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
@@ -39,7 +39,7 @@ pub(crate) struct Undisturbed {
 }
 
 impl Undisturbed {
-    pub(crate) fn since<D>(entry: &Entry<D>, visit: u64) -> Result<Self, Status> {
+    pub(crate) fn since<D: Part>(entry: &Entry<D>, visit: u64) -> Result<Self, Status> {
         let this =
             Self { common: entry.served().map_err(Status::failed_precondition)?.common.clone(), visit };
         match entry.hosts().first() {
@@ -79,7 +79,7 @@ pub(crate) async fn gather(
     Ok(step)
 }
 
-impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+impl<D: Part> Volumes<D> {
     pub(crate) async fn export_step(
         &self,
         entry: Arc<Entry<D>>,
@@ -133,7 +133,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
     }
 }
 
-impl<D: SealedDevice + Inspect> VolumeHandle<Plain<D>> {
+impl<D: Inspect + SealedDevice + 'static> VolumeHandle<Plain<D>> {
     async fn export(&self, offset: u64, scope: Scope) -> Result<ExportResponse, IoError> {
         let (mut answer, mut bytes, mut runs) =
             (ExportResponse { next_offset: Some(offset), ..ExportResponse::default() }, 0, Vec::new());

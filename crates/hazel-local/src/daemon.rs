@@ -7,8 +7,8 @@ use std::time::Duration;
 use futures_lite::future::or;
 use hazel_catalog::Volume;
 use hazel_control::{Broker, CatalogWatcher, Identity, Role};
-use hazel_core::random_bytes;
-use hazel_link::{Hosts, VolumeFacts, WriterName};
+use hazel_core::{Clock, DeviceId, random_bytes};
+use hazel_link::{Hello, Hosts, SessionRefusal, VolumeFacts, WriterName};
 use hazel_rt::Worker;
 use hazel_service::{Failure, Shutdown, WorkerClock};
 
@@ -16,8 +16,12 @@ use crate::link::{Connections, NvmeDialer, SessionTicket};
 use crate::log_files::LogFiles;
 use crate::per_thread::PerThread;
 use crate::ports::transport_of;
-use crate::{Config, Connected, Connector, Ports, Problem, ResendBudget, Resending, Uplink, VolumeFailure};
+use crate::{
+    Config, Connected, Connector, DialError, Dialer, LogStorage, Ports, Problem, ResendBudget, Resending,
+    Uplink, VolumeFailure,
+};
 
+const PROBE_TIME: Duration = Duration::from_secs(3);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Waits for the other two services, prints `ready`, and serves until `shutdown`. `file` is where its settings are
@@ -62,6 +66,15 @@ struct Network<'a> {
     files: LogFiles,
 }
 
+impl Network<'_> {
+    /// Makes the dialer for a disk, on the link's own thread.
+    fn dialer(&self, device: DeviceId) -> impl FnOnce() -> NvmeDialer + Send + use<> {
+        let (watcher, configured, connections) =
+            (self.watcher.clone(), self.config.remote.clone(), self.connections.clone());
+        move || NvmeDialer { watcher, configured, device, connections: connections.get() }
+    }
+}
+
 struct CloseOnDrop(Arc<Uplink<SessionTicket>>);
 
 impl CloseOnDrop {
@@ -91,24 +104,25 @@ impl Connector for Network<'_> {
             (self.files.of(volume.id, device), WriterName(u64::from_le_bytes(random_bytes())));
         let mut uplink =
             Uplink::new(volume.id, expected, writer, hosts(), self.budget.clone(), config.time_limit());
-        if let Some(saved) = file.load().await? {
+        if volume.placement.is_behind_on(device) {
+            // Its resync brings it all that the file has.
+            file.discard().await?;
+        } else if let Some(saved) = file.load().await? {
             uplink = uplink.restored(saved);
         }
         let is_shared = volume.attachment_to(self.watcher.key()).is_some_and(|attachment| attachment.shared);
         let uplink = Arc::new(if is_shared { uplink.shared() } else { uplink });
-        let (watcher, configured, connections) =
-            (self.watcher.clone(), config.remote.clone(), self.connections.clone());
+        let (dialer, is_mirrored) = (self.dialer(device), volume.placement.is_mirrored());
         let (maintained, name, guard) = (uplink.clone(), volume.name.clone(), CloseOnDrop(uplink.clone()));
         let released = Shutdown::new();
         let release = released.clone();
         drop(self.thread.handle().spawn(async move || {
-    let dialer = NvmeDialer { watcher, configured, device, connections: connections.get() };
-    let failure = maintained.maintain(&dialer, &file, &WorkerClock).await;
-    if failure != VolumeFailure::Closed {
-        tracing::error!(volume = ?name, "the volume has failed, and serves nothing until `hazelctl attach` or a restart: {failure}");
-    }
-    release.request();
-}));
+    let failure = maintained.maintain(&dialer(), &file, &WorkerClock).await;
+            if failure != VolumeFailure::Closed && !is_mirrored {
+                tracing::error!(volume = ?name, "the volume has failed, and serves nothing until `hazelctl attach` or a restart: {failure}");
+            }
+            release.request();
+        }));
         loop {
             let failure = match tokio::time::timeout(PROGRESS_INTERVAL, uplink.connected()).await {
                 Ok(Ok(())) => break,
@@ -131,5 +145,15 @@ impl Connector for Network<'_> {
             problem: Box::new(move || guard.problem()),
             open: Arc::new(move || Resending::new(uplink.clone(), WorkerClock)),
         })
+    }
+
+    async fn probe(&self, volume: &Volume, device: DeviceId, hosts: Hosts) -> Result<(), Failure> {
+        let (dialer, writer) = (self.dialer(device), WriterName(0));
+        let hello = Hello { volume: volume.id, writer, resume: None, shared: false, hosts, is_probe: true };
+        let dial = async move || WorkerClock.timeout(PROBE_TIME, dialer().dial(hello)).await.map(Result::err);
+        match self.thread.handle().spawn(dial).await?? {
+            Some(DialError::Refused(SessionRefusal::Probed)) | None => Ok(()),
+            Some(error) => Err(error.into()),
+        }
     }
 }

@@ -8,7 +8,6 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use hazel_control::admin::ApiListener;
 use hazel_control::{CatalogWatcher, monitor};
-use hazel_core::{Inspect, SealedDevice};
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Limits, Target};
 use hazel_service::{Failure, OrLog, Shutdown, VmGeneration, announce};
@@ -18,6 +17,7 @@ use crate::attachment::{AttachmentRunner, DRAIN_TIME, FLUSH_TIME, SAVE_TIME};
 use crate::cipher::Ciphers;
 use crate::nbd::NbdFrontEnd;
 use crate::ports::transport_of;
+use crate::stack::Part;
 use crate::volumes::Volumes;
 use crate::{Config, Connector, Ports};
 
@@ -134,9 +134,12 @@ pub async fn serve<C: Connector>(
     timeout(DRAIN_TIME, zip(volumes.target.shutdown(), volumes.nbd.shutdown()))
         .await
         .or_log("finish the commands in flight");
-    let served: Vec<_> = volumes.all().iter().filter_map(|entry| entry.served().ok()).collect();
+    let (entries, served): (Vec<_>, Vec<_>) =
+        volumes.all().into_iter().filter_map(|entry| Some((entry.clone(), entry.served().ok()?))).unzip();
     let flushed = timeout(FLUSH_TIME, join_all(served.iter().map(|served| volumes.flush(served)))).await;
-    if !flushed.is_ok_and(|outcomes| outcomes.into_iter().all(|flushed| flushed)) {
+    if flushed.is_ok_and(|outcomes| outcomes.into_iter().all(|flushed| flushed)) {
+        join_all(entries.iter().zip(&served).map(|(entry, served)| runner.close_copies(entry, served))).await;
+    } else {
         tracing::warn!(
             "stopping without a last flush: start this gateway again before any other gets its volumes"
         );
@@ -149,7 +152,7 @@ pub async fn serve<C: Connector>(
 }
 
 /// A disk that is down holds up the start only if no volume can do without it.
-async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D>) -> Result<(), Failure> {
+async fn announce_ready<D: Part>(volumes: &Volumes<D>) -> Result<(), Failure> {
     let mut entries = volumes.all();
     while !entries.is_empty() && entries.iter().all(|entry| entry.is_waiting()) {
         let settled = futures_util::future::select_all(
@@ -163,15 +166,14 @@ async fn announce_ready<D: SealedDevice + Inspect + 'static>(volumes: &Volumes<D
         entries.iter().map(|it| it.until(|it| !it.is_waiting())).collect();
     while let Ok(Some(())) = timeout(STRAGGLER_TIME, settling.next()).await {}
     volumes.nbd.open()?;
-    let online = volumes
-        .all()
-        .into_iter()
-        .filter(|entry| entry.served().is_ok() && !entry.volume.borrow().is_private());
+    let online = volumes.all().into_iter().filter(|entry| {
+        (entry.served().is_ok() || entry.is_standby()) && !entry.volume.borrow().is_private()
+    });
     let mut lines: Vec<_> = online.map(|entry| volumes.ready_message(&entry)).collect();
     if lines.is_empty() {
         lines.push("ready: no volume is served yet; see `hazelctl status` and `hazelctl attach`".into());
     }
-    for entry in &entries {
+    for entry in entries.iter().filter(|entry| !entry.is_standby()) {
         lines.extend(
             entry
                 .served()

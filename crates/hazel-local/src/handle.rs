@@ -23,6 +23,7 @@ use crate::listed_usage::ListedUsage;
 use crate::meter::{Meter, Operation};
 use crate::patch::ChangeLocks;
 use crate::scrub::Scope;
+use crate::standby::Standby;
 
 static DAMAGE: RateLimit = RateLimit::new();
 static FAILURES: RateLimit = RateLimit::new();
@@ -41,6 +42,7 @@ pub struct SharedState {
     pub(crate) is_stalled: AtomicBool,
     /// Whether a task is waiting to see it do so.
     pub(crate) is_probed: AtomicBool,
+    pub(crate) standby: Standby,
     /// Tells when the volume is taken down.
     pub(crate) closed: Shutdown,
     pub(crate) meters: Mutex<Vec<Arc<Meter>>>,
@@ -69,6 +71,7 @@ impl SharedState {
             throttle: Arc::default(),
             is_stalled: false.into(),
             is_probed: false.into(),
+            standby: Standby::default(),
             closed: Shutdown::new(),
             meters: Mutex::default(),
             refusals: Mutex::default(),
@@ -82,9 +85,17 @@ impl SharedState {
     }
 
     /// Applies the settings that may change while hosts use a volume.
-    pub fn configure(&self, Volume { limits, settings, .. }: &Volume) {
+    pub fn configure(&self, Volume { limits, settings, attachments, .. }: &Volume) {
+        self.standby.has_partner.store(attachments.iter().any(|it| it.standby), Ordering::SeqCst);
         self.throttle.set(Rates { requests: limits.iops, bytes: limits.bandwidth });
         self.is_strict.store(settings.strict, Ordering::SeqCst);
+    }
+
+    /// How many reads and changes have succeeded.
+    pub(crate) fn requests(&self) -> u64 {
+        let meters = self.meters.lock();
+        let count = |operation| Meter::sum(meters.iter().map(|meter| &**meter), operation).requests;
+        count(Operation::Read).wrapping_add(count(Operation::Write))
     }
 
     pub(crate) fn note_visit(&self) {
@@ -153,7 +164,7 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealin
     /// Whether a request would get an answer now, which for a volume that has failed is an error.
     pub(crate) async fn is_available(&self) -> bool {
         !self.device.lacks_counters()
-            && !matches!(self.ask::<Usage>(Query::Usage).await, Err(IoError::Unavailable))
+            && !self.ask::<Usage>(Query::Usage).await.is_err_and(|error| self.common.standby.is_outage(error))
     }
 
     pub(crate) async fn scrub(

@@ -4,7 +4,7 @@
 //! [`run`] is the daemon. A process that also runs `hazel-remote` gives [`serve`] its own way to the disks.
 //!
 //! A request passes [`VolumeHandle`] (limits, locks and counters), [`Sealing`] (with nonces from a [`LeasePool`]),
-//! [`Striped`], and for each disk an [`Uplink`]. None of them does I/O of its own, so that a simulator can run them.
+//! [`Striped`], [`Mirrored`], and for each disk an [`Uplink`]. None of them does I/O of its own, so that a simulator can run them.
 
 mod admin;
 mod asked;
@@ -23,6 +23,7 @@ mod export;
 mod findings;
 mod gateway;
 mod handle;
+mod keeping;
 mod key_ring;
 mod leases;
 mod link;
@@ -30,6 +31,7 @@ mod listed_usage;
 mod log_files;
 mod meter;
 mod metrics;
+mod mirror;
 mod nbd;
 mod nvme;
 mod patch;
@@ -42,6 +44,7 @@ mod reseal;
 mod scrub;
 mod sealing;
 mod snapshot;
+mod standby;
 mod status;
 mod striped;
 mod uplink;
@@ -56,6 +59,7 @@ pub use handle::{SharedState, VolumeHandle};
 pub use key_ring::KeyRing;
 pub use leases::LeasePool;
 pub use log_files::reseal_logs;
+pub use mirror::{Copies, CopyReport, Job, Keeper, Link, Mirrored, Progress, Site, Step, Thread, Timing};
 pub use nbd::{NbdAddress, NbdAddressError};
 pub use portal::connect_command;
 pub use ports::Ports;

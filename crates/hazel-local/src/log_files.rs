@@ -33,7 +33,7 @@ impl LogFiles {
         LogFile { files: self.clone(), name: format!("{volume}.{device}") }
     }
 
-    /// Removes the files of volumes that are no longer attached, for ever. Only `detach --force` leaves one.
+    /// Removes the files of volumes that are no longer attached, or no longer on that disk, for ever.
     pub(crate) async fn tidy<T>(&self, watcher: &CatalogWatcher) -> T {
         let (mut views, mut history) = (watcher.subscribe(), crate::custody::History::default());
         loop {
@@ -48,6 +48,8 @@ impl LogFiles {
                 for entry in fs::read_dir(&files.dir).into_iter().flatten().flatten() {
                     let name = entry.file_name().to_string_lossy().into_owned();
                     let volume = name.split('.').next().and_then(|id| view.volume(id.parse().ok()?));
+                    let device = name.split('.').nth(1).and_then(|id| id.parse().ok());
+                    let volume = volume.filter(|it| device.is_none_or(|device| it.placement.uses(device)));
                     let file = LogFile { files: files.clone(), name };
                     // A volume that is withheld is missing from the view, although it is attached.
                     if volume.is_none_or(|volume| volume.attachment_to(machine).is_none())

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use hazel_control::admin::{Traffic, VolumeStatus};
+use hazel_control::admin::{CopyStatus, Traffic, VolumeStatus};
 use hazel_control::monitor::Report;
-use hazel_core::{Inspect, SealedDevice};
 
 use crate::meter::latency_bounds;
+use crate::stack::Part;
 use crate::volumes::Volumes;
 
-impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+impl<D: Part> Volumes<D> {
     pub(crate) async fn report(&self) -> Report {
         let (status, mut report) =
             (self.status(false, self.all()).await, Report::new(self.watcher.identity()));
@@ -38,6 +38,17 @@ fn add_volume(report: &mut Report, volume: VolumeStatus) {
     ] {
         report.counter(metric, help, labels, count);
     }
+    for copy in &volume.copies {
+        add_copy(report, &[*tenant, *name, ("disk", &copy.disk)], copy);
+    }
+    if volume.is_standby {
+        report.gauge(
+            "hazel_volume_standby",
+            "Present while this gateway only waits to take over.",
+            labels,
+            true,
+        );
+    }
     let throttled = Duration::from_nanos(volume.throttled_nanoseconds);
     report.seconds(
         "hazel_volume_throttled_seconds_total",
@@ -56,4 +67,27 @@ fn add_volume(report: &mut Report, volume: VolumeStatus) {
         let buckets = latency_bounds().zip(latencies).collect();
         report.histogram("hazel_volume_latency_seconds", "The time that each took.", labels, time, buckets);
     }
+}
+
+fn add_copy(report: &mut Report, labels: &[(&'static str, &str); 3], copy: &CopyStatus) {
+    report.gauge(
+        "hazel_copy_current",
+        "Whether the copy has every acknowledged write.",
+        labels,
+        copy.is_current,
+    );
+    report.counter(
+        "hazel_copy_mended_bytes_total",
+        "Damage that was mended from another copy.",
+        labels,
+        copy.mended,
+    );
+    report.counter(
+        "hazel_copy_resynced_bytes_total",
+        "What resyncs have written there.",
+        labels,
+        copy.resynced,
+    );
+    let left = copy.progress.filter(|it| !it.is_check).map_or(0, |it| it.total - it.done);
+    report.gauge("hazel_copy_resync_left_bytes", "About what its resync has yet to compare.", labels, left);
 }

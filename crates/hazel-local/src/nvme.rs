@@ -12,28 +12,28 @@ use std::time::Duration;
 
 use futures_lite::future::{or, pending};
 use hazel_buf::Buf;
-use hazel_core::{Asker, Inspect, IoError, SealedDevice};
+use hazel_core::{Asker, IoError};
 use hazel_nvmf::Status;
 use hazel_nvmf::target::{BlockQueue, BlockService, ControllerHandle};
 use hazel_rt::serve::Throttle;
 
 use crate::asked::RETRY;
 use crate::handle::{SharedState, VolumeHandle};
-use crate::stack::{Plain, Stack};
+use crate::stack::{Part, Plain, Stack};
 
 /// How long a volume may take to show that it is available, after a host has given up on it.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
 
-pub(crate) struct NvmeService<D>(pub(crate) Stack<D>, pub(crate) Arc<SharedState>);
+pub(crate) struct NvmeService<D: Part>(pub(crate) Stack<D>, pub(crate) Arc<SharedState>);
 
-pub(crate) struct NvmeQueue<D> {
+pub(crate) struct NvmeQueue<D: Part> {
     handle: Rc<VolumeHandle<Plain<D>>>,
     controller: ControllerHandle,
     /// Its place after the NBD connections that were there before it, until its first change has fenced those.
     newcomer: Cell<Option<hazel_nbd::Newcomer>>,
 }
 
-impl<D: SealedDevice + Inspect + 'static> BlockService for NvmeService<D> {
+impl<D: Part> BlockService for NvmeService<D> {
     type Queue = NvmeQueue<D>;
 
     fn open_queue(&self, controller: &ControllerHandle) -> Result<Self::Queue, Status> {
@@ -55,13 +55,13 @@ impl<D: SealedDevice + Inspect + 'static> BlockService for NvmeService<D> {
     }
 }
 
-impl<D> Asker for NvmeQueue<D> {
+impl<D: Part> Asker for NvmeQueue<D> {
     fn has_left(&self) -> bool {
         self.controller.is_given_up()
     }
 }
 
-impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
+impl<D: Part> NvmeQueue<D> {
     /// Its host may have come in place of an NBD connection that is half dead.
     fn note_change(&self) {
         self.handle.common.usage.note_change();
@@ -70,8 +70,18 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
         }
     }
 
+    /// Has a standby take the volume over first.
+    async fn await_turn(&self) -> Result<(), Status> {
+        let standby = &self.handle.common.standby;
+        if !standby.is_waiting.load(SeqCst) || Box::pin(standby.demand(|| self.has_left())).await {
+            return Ok(());
+        }
+        self.controller.end();
+        Err(Status::NOT_READY)
+    }
+
     fn status(&self, error: IoError) -> Status {
-        match error {
+        match if self.handle.common.standby.is_outage(error) { IoError::Unavailable } else { error } {
             IoError::Damaged { .. } => Status::UNRECOVERED_READ_ERROR,
             IoError::NoSpace => Status::CAPACITY_EXCEEDED,
             IoError::WriteFailed => Status::WRITE_FAULT,
@@ -111,33 +121,38 @@ impl<D: SealedDevice + Inspect + 'static> NvmeQueue<D> {
     }
 }
 
-async fn until_available<D: SealedDevice + Inspect>(handle: &VolumeHandle<Plain<D>>) {
+async fn until_available<D: Part>(handle: &VolumeHandle<Plain<D>>) {
     while !handle.is_available().await {
         hazel_rt::sleep(RETRY).await;
     }
 }
 
-impl<D: SealedDevice + Inspect + 'static> BlockQueue for NvmeQueue<D> {
+impl<D: Part> BlockQueue for NvmeQueue<D> {
     async fn read(&self, lba: u64, count: u32) -> Result<Buf, Status> {
+        self.await_turn().await?;
         self.handle.read_for(self, lba, count as usize).await.map_err(|error| self.status(error))
     }
 
     async fn write(&self, lba: u64, data: Buf, fua: bool) -> Result<(), Status> {
+        self.await_turn().await?;
         self.note_change();
         self.handle.write_for(self, lba, data, fua).await.map_err(|error| self.status(error))
     }
 
     async fn patch(&self, lba: u64, at: usize, bytes: &[u8], fua: bool) -> Result<(), Status> {
+        self.await_turn().await?;
         self.note_change();
         // Boxed, or every write would run in a slot with room for a read too.
         Box::pin(self.handle.patch_for(self, lba, at, bytes, fua)).await.map_err(|error| self.status(error))
     }
 
     async fn flush(&self) -> Result<(), Status> {
+        self.await_turn().await?;
         self.handle.flush_for(self).await.map_err(|error| self.status(error))
     }
 
     async fn deallocate(&self, lba: u64, count: u32) -> Result<(), Status> {
+        self.await_turn().await?;
         self.note_change();
         let sectors = lba..lba + u64::from(count);
         self.handle.deallocate_for(self, sectors, false).await.map_err(|error| self.status(error))

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use hazel_core::{Inspect, SealedDevice};
 use hazel_service::Failure;
 
+use crate::stack::Part;
 use crate::volumes::Volumes;
 use crate::{Config, export};
 
-impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+impl<D: Part> Volumes<D> {
     /// Takes the rules for hosts and the certificates for NBD, and returns the settings in force. When it returns, no NVMe
     /// host is served that they do not allow.
     pub(crate) fn reload(&self, wanted: &Config) -> Result<Config, Failure> {

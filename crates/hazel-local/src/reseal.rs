@@ -42,7 +42,7 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealin
         let mut seals = vec![Seal::LOST; run.clone().count()];
         self.admit(seals.len() * SECTOR_SIZE).await?;
         let _locks = self.common.locks.exclude(run.clone()).await;
-        let data = self.device.read_once(run.start, &mut seals).await?;
+        let data = self.device.read_sealed(run.start, &mut seals, false).await?;
         let current = self.device.ring()?.map(|ring| ring.keys.current());
         let is_old = |seal: &Seal| matches!(seal.state(), SealState::Sealed(version, _) if Some(version.generation) != current);
         let (mut index, mut resealed) = (0, 0);

@@ -6,8 +6,8 @@ use std::ops::Range;
 use hazel_buf::Buf;
 use hazel_control::admin::{Cause, DamagedRange, ScrubResponse};
 use hazel_core::{
-    BlockDevice, Cipher, Clock, Damage, Inspect, IoError, MAX_SECTORS, Query, SECTOR_SIZE, Seal, SealSource,
-    SealState, SealedDevice, SetReport, ShortId,
+    Cipher, Clock, Damage, Inspect, IoError, MAX_SECTORS, Query, Relative, SECTOR_SIZE, Seal, SealSource,
+    SealState, SealedDevice, SetReport,
 };
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U64;
@@ -21,7 +21,7 @@ const SECTOR: u64 = SECTOR_SIZE as u64;
 #[derive(Clone, Copy)]
 pub(crate) struct Scope {
     /// Only what differs from this relative.
-    pub(crate) since: Option<ShortId>,
+    pub(crate) since: Option<Relative>,
     /// Only what lies before this byte.
     pub(crate) end: Option<u64>,
 }
@@ -91,7 +91,7 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
 
 impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Step<'_, D, C, K> {
     async fn damage(&self, sectors: Range<u64>) -> Result<Option<Damage>, IoError> {
-        match self.volume.read(sectors.start, sectors.count()).await {
+        match self.volume.read_sealed(sectors.start, &mut vec![Seal::LOST; sectors.count()], true).await {
             Ok(_) => Ok(None),
             Err(IoError::Damaged { cause, .. }) => Ok(Some(cause)),
             Err(other) => Err(other),

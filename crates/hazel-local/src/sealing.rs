@@ -32,7 +32,12 @@ pub struct Secrets {
 impl Secrets {
     /// A volume's keys, and the counters of its device.
     pub fn new(keys: VolumeKeys, leases: Arc<LeasePool>) -> Self {
-        Self { keys: Some(keys).into(), edition: 1.into(), leases, is_held_back: false.into() }
+        Self { keys: Some(keys).into(), ..Self::without_keys(leases) }
+    }
+
+    /// Those of a volume whose keys have yet to be fetched.
+    pub fn without_keys(leases: Arc<LeasePool>) -> Self {
+        Self { keys: None.into(), edition: 1.into(), leases, is_held_back: false.into() }
     }
 
     /// Replaces the keys, or erases them. Each thread drops its own copies at its next request.
@@ -95,8 +100,29 @@ impl<D: SealedDevice, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         self.secrets.as_ref().map(|_| self.ring.borrow().1.clone().ok_or(IoError::VolumeFailed)).transpose()
     }
 
-    pub(crate) async fn read_once(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
-        let data = self.device.read(first, seals).await?;
+    /// Reads sectors, and their seals. Damage is looked for in all copies, or else only in the one that is read.
+    pub(crate) async fn read_sealed(
+        &self,
+        first: u64,
+        seals: &mut [Seal],
+        mut of_all_copies: bool,
+    ) -> Result<Buf, IoError> {
+        let mut retried = false;
+        loop {
+            match self.read_once(first, seals, of_all_copies).await {
+                // The damage may have happened on the way, and another copy may be whole.
+                Err(IoError::Damaged { .. }) if !retried => (retried, of_all_copies) = (true, true),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn read_once(&self, first: u64, seals: &mut [Seal], of_all_copies: bool) -> Result<Buf, IoError> {
+        let data = match of_all_copies {
+            // Boxed, or every read would carry room for both.
+            true => Box::pin(self.device.read_all_copies(first, seals)).await?,
+            false => self.device.read(first, seals).await?,
+        };
         // Only now, so that it has the key of whatever was written meanwhile.
         let ring = self.ring()?;
         let damaged = |index: usize, cause| IoError::Damaged { sector: first + index as u64, cause };
@@ -189,15 +215,7 @@ fn check_range(first: u64, count: usize) -> Result<usize, IoError> {
 
 impl<D: SealedDevice, C: Cipher + Clone, K: Clock> BlockDevice for Sealing<D, C, K> {
     async fn read(&self, first: u64, count: usize) -> Result<Buf, IoError> {
-        let seals = &mut [Seal::LOST; MAX_TRANSFER][..check_range(first, count)?];
-        let mut retried = false;
-        loop {
-            match self.read_once(first, seals).await {
-                // The damage may have happened on the way, and not on the disk.
-                Err(IoError::Damaged { .. }) if !retried => retried = true,
-                outcome => return outcome,
-            }
-        }
+        self.read_sealed(first, &mut [Seal::LOST; MAX_TRANSFER][..check_range(first, count)?], false).await
     }
 
     async fn write(&self, first: u64, data: Buf) -> Result<(), IoError> {

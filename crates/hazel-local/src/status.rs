@@ -7,19 +7,21 @@ use std::time::Duration;
 
 use futures_lite::future::zip;
 use futures_util::future::join_all;
-use hazel_control::admin::{GatewayStatus, VolumeStatus};
+use hazel_catalog::{DiskCopy, Volume};
+use hazel_control::admin::{CopyProgress, CopyStatus, GatewayStatus, VolumeStatus};
 use hazel_control::{Heartbeat, VolumeHealth};
-use hazel_core::{Inspect, Layout, SECTOR_SIZE, SealedDevice};
+use hazel_core::{Layout, SECTOR_SIZE};
 use tokio::time::timeout;
 
-use crate::Problem;
 use crate::meter::{Meter, Operation};
+use crate::stack::Part;
 use crate::volumes::{Entry, Volumes};
+use crate::{CopyReport, Problem, Progress};
 
 /// How long a status waits for another service before it says that there is no answer.
 const PROBE_TIME: Duration = Duration::from_secs(3);
 
-impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+impl<D: Part> Volumes<D> {
     /// Unless it is brief, it asks the other services, so that none is called well that does not answer.
     pub(crate) async fn status(&self, is_brief: bool, entries: Vec<Arc<Entry<D>>>) -> GatewayStatus {
         let watcher = &self.watcher;
@@ -39,8 +41,38 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
         }
     }
 
+    fn copy_statuses(&self, entry: &Entry<D>, volume: &Volume) -> Vec<CopyStatus> {
+        let has_several = volume.placement.is_mirrored() && !entry.is_standby();
+        let Some(served) = entry.layers.lock().clone().filter(|_| has_several) else { return Vec::new() };
+        let (view, bytes) = (self.watcher.view().unwrap_or_default(), |sectors: u64| {
+            sectors.saturating_mul(SECTOR_SIZE as u64)
+        });
+        let describe = |Progress { is_check, done, total, elapsed }| CopyProgress {
+            done: bytes(done),
+            total: bytes(total.max(done)),
+            seconds_left: (elapsed.as_millis() * u128::from(total.saturating_sub(done)))
+                .checked_div(u128::from(done) * 1000)
+                .and_then(|seconds| seconds.try_into().ok()),
+            is_check,
+        };
+        let status = |copy: &DiskCopy| {
+            let CopyReport { problem, mended, resynced, progress } = served.copies.report(copy.disk);
+            CopyStatus {
+                disk_id: copy.disk.to_string(),
+                disk: view.device(copy.disk).map(|it| it.name.as_str().into()).unwrap_or_default(),
+                is_current: copy.is_current(),
+                problem,
+                mended: bytes(mended),
+                resynced: bytes(resynced),
+                progress: progress.map(describe),
+            }
+        };
+        volume.placement.copies.iter().map(status).collect()
+    }
+
     async fn volume_status(&self, entry: &Entry<D>, is_brief: bool) -> VolumeStatus {
         let volume = entry.volume();
+        let copies = self.copy_statuses(entry, &volume);
         let mut status = VolumeStatus {
             id: volume.id.to_string(),
             name: volume.name.into(),
@@ -49,11 +81,15 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
             is_snapshot: volume.snapshot.is_some(),
             hosts: entry.hosts(),
             is_refused: entry.problem() == Some(Problem::WentBack),
+            is_standby: entry.is_standby(),
+            copies,
             ..VolumeStatus::default()
         };
         let served = match entry.served() {
             Ok(served) => served,
-            Err(cause) => return VolumeStatus { problem: Some(cause), ..status },
+            Err(cause) => {
+                return VolumeStatus { problem: Some(cause).filter(|_| !status.is_standby), ..status };
+            }
         };
         let (common, meters) = (&served.common, served.common.meters.lock().clone());
         let traffic = |operation| Some(Meter::sum(meters.iter().map(|meter| &**meter), operation));

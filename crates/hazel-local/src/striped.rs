@@ -6,8 +6,8 @@ use futures_lite::future::zip;
 use futures_util::future::join_all;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::{
-    Asker, FailFast, FlushMark, Inspect, IoError, Query, SECTOR_SIZE, Seal, SealedDevice, SetReport, ShortId,
-    Stripes, Usage,
+    Asker, FailFast, FlushMark, Inspect, IoError, Query, Relative, SECTOR_SIZE, Seal, SealedDevice,
+    SetReport, Stripes, Usage,
 };
 use zerocopy::little_endian::U64;
 use zerocopy::{FromZeros, IntoBytes};
@@ -24,6 +24,10 @@ impl<D: SealedDevice> Striped<D> {
         Self { stripes: Stripes::over(members.len()), members }
     }
 
+    pub(crate) fn members(&self) -> &[D] {
+        &self.members
+    }
+
     /// How many of a transfer's sectors are on the member that has the first, unless all are.
     fn split(&self, first: u64, count: usize) -> Option<usize> {
         Some(Stripes::first_run(first..first + count as u64).count())
@@ -34,9 +38,14 @@ impl<D: SealedDevice> Striped<D> {
         if self.members.len() == 1 { (0, first) } else { self.stripes.locate(first) }
     }
 
-    async fn read_run(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
+    async fn read_run(&self, first: u64, seals: &mut [Seal], of_all_copies: bool) -> Result<Buf, IoError> {
         let (member, there) = self.place(first);
-        self.members[member].read(there, seals).await.map_err(|error| match error {
+        let read = match of_all_copies {
+            // Boxed, or every read would carry room for both.
+            true => Box::pin(self.members[member].read_all_copies(there, seals)).await,
+            false => self.members[member].read(there, seals).await,
+        };
+        read.map_err(|error| match error {
             IoError::Damaged { sector, cause } => {
                 IoError::Damaged { sector: self.stripes.in_volume(member, sector), cause }
             }
@@ -54,20 +63,29 @@ impl<D: SealedDevice> Striped<D> {
         let (member, there) = self.place(first);
         self.members[member].write_for(asker, there, data, seals)
     }
-}
 
-impl<D: SealedDevice> SealedDevice for Striped<D> {
-    async fn read(&self, first: u64, seals: &mut [Seal]) -> Result<Buf, IoError> {
-        let Some(head) = self.split(first, seals.len()) else { return self.read_run(first, seals).await };
+    async fn read_runs(&self, first: u64, seals: &mut [Seal], of_all_copies: bool) -> Result<Buf, IoError> {
+        let Some(head) = self.split(first, seals.len()) else {
+            return self.read_run(first, seals, of_all_copies).await;
+        };
         let (mut data, (before, after)) =
             (Buf::recycled(seals.len() * SECTOR_SIZE), seals.split_at_mut(head));
         // Boxed, or every read would carry room for two.
-        let parts =
-            zip(Box::pin(self.read_run(first, before)), Box::pin(self.read_run(first + head as u64, after)))
-                .await;
+        let read = |first, seals| Box::pin(self.read_run(first, seals, of_all_copies));
+        let parts = zip(read(first, before), read(first + head as u64, after)).await;
         data[..head * SECTOR_SIZE].copy_from_slice(&parts.0?);
         data[head * SECTOR_SIZE..].copy_from_slice(&parts.1?);
         Ok(data)
+    }
+}
+
+impl<D: SealedDevice> SealedDevice for Striped<D> {
+    fn read(&self, first: u64, seals: &mut [Seal]) -> impl Future<Output = Result<Buf, IoError>> {
+        self.read_runs(first, seals, false)
+    }
+
+    fn read_all_copies(&self, first: u64, seals: &mut [Seal]) -> impl Future<Output = Result<Buf, IoError>> {
+        self.read_runs(first, seals, true)
     }
 
     fn write(
@@ -138,7 +156,7 @@ impl<D: SealedDevice + Inspect> Striped<D> {
     }
 
     /// The first part of any member's set that is in one piece in the volume.
-    async fn next_set(&self, from: u64, since: Option<ShortId>) -> Result<SetReport, IoError> {
+    async fn next_set(&self, from: u64, since: Option<Relative>) -> Result<SetReport, IoError> {
         let ask = async |(member, device): (usize, &D)| {
             let from = self.stripes.on_member(member, from);
             let set = device.ask::<SetReport>(Query::next(from, since)).await?;
@@ -174,6 +192,10 @@ impl<D: SealedDevice + Inspect> Inspect for Striped<D> {
                     .into_iter()
                     .try_fold(0u64, |sum, count| count.map(|it| sum.saturating_add(it.get())))?;
                 Ok(Buf::copy_from(&sum.to_le_bytes()))
+            }
+            // Only the copies of one stripe are compared.
+            Query::Digests(_) | Query::Versions(_) | Query::StartRound(_) | Query::Dirty(_) => {
+                Err(IoError::OutOfRange)
             }
             Query::OlderSeals { first, count, source } => {
                 let (member, first) = self.place(first);

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use hazel_catalog::{Attachment, Settings, View, Volume};
 use hazel_control::CatalogWatcher;
 use hazel_control::admin::Portal;
-use hazel_core::{Inspect, SealedDevice, VolumeId};
+use hazel_core::VolumeId;
 use hazel_nvmf::Endpoint;
 use hazel_nvmf::target::{Subsystem, Target};
 use hazel_rt::WorkerHandle;
@@ -20,38 +20,40 @@ use crate::custody::Custody;
 use crate::handle::SharedState;
 use crate::import_deadline::ImportDeadline;
 use crate::nbd::NbdFrontEnd;
-use crate::stack::Stack;
-use crate::{Config, Connected, Problem, Secrets, export};
+use crate::stack::{Part, Stack};
+use crate::{Config, Connected, Copies, Problem, Secrets, export};
 
 /// The layers of a volume that is served.
-pub(crate) struct Served<D> {
+pub(crate) struct Served<D: Part> {
     pub(crate) stack: Stack<D>,
     pub(crate) common: Arc<SharedState>,
     pub(crate) secrets: Option<Arc<Secrets>>,
-    pub(crate) links: Mutex<Vec<Connected<D>>>,
-    pub(crate) is_on_nbd: bool,
+    pub(crate) copies: Arc<Copies<Connected<D>>>,
+    pub(crate) is_on_nbd: AtomicBool,
 }
 
-impl<D> Served<D> {
+impl<D: Part> Served<D> {
     /// The gravest of its parts' problems.
     pub(crate) fn problem(&self) -> Option<Problem> {
         let is_held_back = self.secrets.as_ref().is_some_and(|secrets| secrets.is_held_back());
         let held_back = is_held_back
             .then(|| Problem::Waiting("its writes wait until the broker has their key again".into()));
-        self.links.lock().iter().filter_map(|link| (link.problem)()).chain(held_back).max()
+        self.copies.problem().max(held_back)
     }
 
     /// Lets go of its disks. It returns once the writes that could not be flushed are saved.
     pub(crate) async fn disconnect(&self) {
-        let releases: Vec<_> = self.links.lock().drain(..).map(|link| link.released).collect();
+        let releases: Vec<_> = self.copies.disconnect().into_iter().map(|link| link.released).collect();
         for released in releases {
             released.requested().await;
         }
     }
 }
 
-pub(crate) enum Phase<D> {
+pub(crate) enum Phase<D: Part> {
     Waiting(Problem),
+    /// Hosts may connect, and their first request has it taken over.
+    Standby,
     Online(Arc<Served<D>>),
     Failed(String),
     /// Its hosts are cut off, and its keys are erased.
@@ -61,13 +63,15 @@ pub(crate) enum Phase<D> {
 }
 
 /// One attachment of one volume.
-pub(crate) struct Entry<D> {
+pub(crate) struct Entry<D: Part> {
     pub(crate) attachment: Attachment,
     pub(crate) is_at_home: bool,
     /// As the broker last listed it.
     pub(crate) volume: watch::Sender<Volume>,
     pub(crate) phase: watch::Sender<Phase<D>>,
     pub(crate) subsystem: Mutex<Option<Subsystem>>,
+    /// Its layers, from before they serve anything until they are taken down.
+    pub(crate) layers: Mutex<Option<Arc<Served<D>>>>,
     pub(crate) stop: Shutdown,
     /// Its tenant has stopped it, so it stays down although it is still listed.
     pub(crate) held: AtomicBool,
@@ -76,7 +80,7 @@ pub(crate) struct Entry<D> {
     pub(crate) import_deadline: ImportDeadline,
 }
 
-impl<D> Entry<D> {
+impl<D: Part> Entry<D> {
     pub(crate) fn volume(&self) -> Volume {
         self.volume.borrow().clone()
     }
@@ -85,18 +89,26 @@ impl<D> Entry<D> {
     fn is_for(&self, listed: &Volume, attachment: &Attachment) -> bool {
         let own = self.volume.borrow();
         (attachment.id, attachment.shared) == (self.attachment.id, self.attachment.shared)
-            && (&listed.tenant, &listed.placement) == (&own.tenant, &own.placement)
+            && (&listed.tenant, listed.placement.stripes()) == (&own.tenant, own.placement.stripes())
+            // Disks come and go only in a new epoch, and only the keeper follows those.
+            && (listed.placement.epoch != own.placement.epoch || listed.placement.devices().eq(own.placement.devices()))
             && Settings { strict: own.settings.strict, ..listed.settings } == own.settings
             && (listed.is_private(), listed.known_as) == (own.is_private(), own.known_as)
     }
 
-    /// Tells the target its place among the gateways that share the volume.
+    /// Tells the target its place among the volume's gateways.
     fn note_sharers(&self, listed: &Volume) {
-        let position =
-            listed.attachments.iter().position(|it| it.shared && it.machine == self.attachment.machine);
-        if let Some((subsystem, position)) = self.subsystem.lock().as_ref().zip(position) {
+        let (subsystem, machine) = (self.subsystem.lock(), self.attachment.machine);
+        let Some(subsystem) = subsystem.as_ref() else { return };
+        let has_others = listed.attachments.iter().any(|it| it.shared || it.standby);
+        if let Some(position) = listed.attachments.iter().position(|it| has_others && it.machine == machine) {
             subsystem.share(position);
         }
+        subsystem.set_optimized(listed.is_served_by(machine));
+    }
+
+    pub(crate) fn is_standby(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Standby)
     }
 
     pub(crate) fn is_held(&self) -> bool {
@@ -108,6 +120,7 @@ impl<D> Entry<D> {
         match &*self.phase.borrow() {
             Phase::Online(served) => Ok(served.clone()),
             Phase::Waiting(problem) => Err(problem.to_string()),
+            Phase::Standby => Err("this gateway is only its standby; use the active one".into()),
             Phase::Failed(cause) => Err(cause.clone()),
             Phase::Gone { .. } => Err("it is being detached".into()),
         }
@@ -123,6 +136,7 @@ impl<D> Entry<D> {
         match &*self.phase.borrow() {
             Phase::Online(served) => served.problem(),
             Phase::Waiting(problem) => Some(problem.clone()),
+            Phase::Standby => None,
             Phase::Failed(cause) => Some(Problem::Failed(cause.clone())),
             Phase::Gone { .. } => Some(Problem::Failed("it is being detached".into())),
         }
@@ -147,7 +161,7 @@ impl<D> Entry<D> {
     }
 }
 
-pub(crate) struct Volumes<D> {
+pub(crate) struct Volumes<D: Part> {
     /// As they were last reloaded.
     pub(crate) config: Mutex<Arc<Config>>,
     pub(crate) watcher: Arc<CatalogWatcher>,
@@ -163,7 +177,7 @@ pub(crate) struct Volumes<D> {
     pub(crate) arrivals: mpsc::UnboundedSender<Arc<Entry<D>>>,
 }
 
-impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
+impl<D: Part> Volumes<D> {
     pub(crate) fn config(&self) -> Arc<Config> {
         self.config.lock().clone()
     }
@@ -236,6 +250,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 volume: watch::Sender::new(volume.clone()),
                 phase: watch::Sender::new(Phase::Waiting(Problem::Waiting("it is being opened".into()))),
                 subsystem: subsystem.ok().into(),
+                layers: Mutex::default(),
                 stop: Shutdown::new(),
                 held: false.into(),
                 accepts_loss: false.into(),
@@ -265,7 +280,7 @@ impl<D: SealedDevice + Inspect + 'static> Volumes<D> {
                 "note: its hosts must authenticate, since it is not of the `tenant` in local.toml".into(),
             );
         }
-        if entry.served().is_ok_and(|served| served.is_on_nbd) {
+        if entry.served().is_ok_and(|served| served.is_on_nbd.load(Ordering::SeqCst)) {
             notes.extend(self.nbd.describe(&volume, reader));
         }
         (crate::portal::portals(endpoints, reader, self.config().allows_plaintext(entry.is_at_home)), notes)

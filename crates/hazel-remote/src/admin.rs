@@ -41,7 +41,7 @@ impl DiskPool {
         };
         match state {
             State::Opening | State::Closed => status.problem = Some("it is being opened or closed".into()),
-            State::Failed { cause, is_refused } => {
+            State::Failed { cause, is_refused, .. } => {
                 (status.problem, status.is_refused) = (Some(cause), is_refused)
             }
             State::Open(device) => {
@@ -107,8 +107,16 @@ impl DiskPool {
     pub(crate) async fn report(&self) -> Report {
         let (status, mut report) = (self.status().await, Report::new(self.context.watcher.identity()));
         report.broker(status.broker_problem);
+        let view = self.context.watcher.view().unwrap_or_default();
         for DiskStatus { name, path, problem, is_refused, capacity, used, provisioned, .. } in status.disks {
             let labels = &[("disk", &*name), ("path", &*path)];
+            let has_alarm = view.devices.iter().any(|it| it.name.as_str() == name && it.alarm.is_some());
+            report.gauge(
+                "hazel_disk_alarm",
+                "Whether it was refused and taken back, until that is cleared.",
+                labels,
+                has_alarm,
+            );
             report.gauge("hazel_disk_up", "Whether the disk is served.", labels, problem.is_none());
             report.gauge(
                 "hazel_disk_refused",

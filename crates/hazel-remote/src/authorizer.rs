@@ -85,7 +85,9 @@ impl Authorizer {
     fn check<'a>(&self, view: &'a View, peer: &Peer, hello: Hello) -> Result<&'a Volume, String> {
         let volume = view.volume(hello.volume).filter(|volume| {
             volume.placement.uses(self.device.id)
-                && volume.attachment_to(peer.key()).is_some_and(|it| it.shared == hello.shared)
+                && volume
+                    .attachment_to(peer.key())
+                    .is_some_and(|it| it.shared == hello.shared && (!it.standby || hello.is_probe))
         });
         let (volume, tenant) =
             volume.and_then(|it| Some((it, view.tenant_of(it)?))).ok_or("that is not attached to it")?;
@@ -150,7 +152,9 @@ impl Authorizer {
             self.note_rollback().await;
         }
         admitted.map(|(session, welcome)| (session, welcome, witness)).inspect_err(|refusal| {
-            self.log_refusal(format_args!("it asked this server for a session, but {refusal}"))
+            if !hello.is_probe {
+                self.log_refusal(format_args!("it asked this server for a session, but {refusal}"));
+            }
         })
     }
 

@@ -146,7 +146,7 @@ impl Device {
         self.provide([volume]).await
     }
 
-    /// Adds or grows these volumes, where that is needed. A snapshot or a clone is never added blank.
+    /// Adds or grows these volumes, where that is needed. A snapshot, or a clone's current copy, is never added blank.
     ///
     /// The broker sees the label first, in case its catalog is old. A volume is added only once it is in the label, so
     /// that no data is written under a key that only the broker has.
@@ -171,12 +171,15 @@ impl Device {
         }
         let mut has_all = lacking.iter().all(|volume| volume.snapshot.is_none());
         let lacking = lacking.into_iter().filter(|it| it.snapshot.is_none());
-        let lacking: Vec<_> = lacking.map(|volume| (spec_of(volume), volume.origin)).collect();
+        let lacking: Vec<_> =
+            lacking.map(|it| (spec_of(it), it.origin, it.placement.is_behind_on(self.id))).collect();
         let providing = async move || {
             let mut specs = Vec::new();
-            for (spec, origin) in lacking {
+            for (spec, origin, is_behind) in lacking {
                 match origin {
-                    Some(origin) if !store.provide_clone(spec, origin).await? => has_all = false,
+                    Some(origin) if !store.provide_clone(spec, origin).await? && !is_behind => {
+                        has_all = false
+                    }
                     _ => specs.push(spec),
                 }
             }
@@ -217,15 +220,21 @@ impl Device {
         }
     }
 
-    /// The deleted volumes that may go. A snapshot stays until its clones have been made.
+    /// The deleted volumes that may go, and those that have moved away. A snapshot stays until its clones have been made.
     fn doomed(&self, view: &View) -> Vec<VolumeId> {
         // A disk that may be an old copy is left as it is.
-        let listed = view.device(self.id).filter(|it| !it.deleted.is_empty() && self.is_witnessed());
+        let listed =
+            view.device(self.id).filter(|it| it.deleted.len() + it.vacated.len() > 0 && self.is_witnessed());
         let Some((listed, store)) = listed.zip(self.supervisor.store()) else { return Vec::new() };
         let clones = view.volumes.iter().filter(|it| it.origin.is_some() && it.placement.uses(self.id));
         let needed: BTreeSet<_> =
             clones.filter(|it| store.volume(it.id).is_none()).map(|it| it.origin).collect();
-        listed.deleted.iter().copied().filter(|id| !needed.contains(&Some(*id))).collect()
+        // An old catalog may say that of a volume which has come back since. The label would have told it.
+        let vacated = listed
+            .vacated
+            .iter()
+            .filter(|_| self.labeller.is_settled_for(view, &self.watcher) && !view.is_recovering);
+        listed.deleted.iter().chain(vacated).copied().filter(|id| !needed.contains(&Some(*id))).collect()
     }
 
     async fn free_deleted(&self, view: &View) -> Result<(), Failure> {
@@ -294,13 +303,31 @@ impl Device {
             let is_grown = store.volume(snapshot.source)?.spec().sectors >= record.sectors_per_device();
             is_grown.then_some(ExpectedSnapshot { id: record.id, volume: snapshot.source })
         };
-        let expected: Vec<_> = own().filter_map(unfinished).collect();
+        let mut expected: Vec<_> = own().filter_map(unfinished).collect();
+        let behind = own().filter(|it| it.taken_at().is_some() && it.placement.is_behind_on(self.id));
+        let (arrived, awaited): (Vec<_>, Vec<_>) = behind.partition(|it| store.volume(it.id).is_some());
+        // A resync makes the volume's own copy like each snapshot in turn, oldest first, and has that taken again.
+        let mut families = BTreeSet::new();
+        let next = awaited.iter().filter(|it| families.insert(it.snapshot.map(|it| it.of)));
+        expected.extend(
+            next.filter_map(|it| Some(ExpectedSnapshot { id: it.id, volume: view.volume_of(it)?.id })),
+        );
         self.worker.spawn(async move || store.expect_snapshots(&expected).await).await??;
+        if !arrived.is_empty() {
+            let confirm = |it: &Volume| Change::ConfirmCopy { snapshot: it.id, device: self.id };
+            self.watcher.broker().apply(arrived.into_iter().map(confirm).collect::<Vec<_>>()).await?;
+        }
         provided?;
         for volume in own() {
             self.reserve(volume).await?;
         }
-        labelled.map(drop).map_err(Failure::new)
+        labelled.map_err(Failure::new)?;
+        // A store that recovers forgets what it expects, so this is done again until they are all there.
+        if awaited.is_empty() {
+            Ok(())
+        } else {
+            Err(Failure::new("it lacks snapshots, which their gateways are to bring"))
+        }
     }
 
     /// Keeps the room that a volume's tenant has asked for, and tells the broker whether it does.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use hazel_catalog::View;
 use hazel_control::CatalogWatcher;
 use hazel_core::DeviceId;
 use hazel_rt::{WorkerHandle, timeout};
@@ -18,6 +19,7 @@ use crate::file_identity::FileIdentity;
 use crate::link_service::{DiskSubsystem, Link};
 use crate::permits::Permits;
 use crate::search::{Search, WAY_ONLINE};
+use crate::take_back::{is_redundant, take_back};
 use crate::witness::Witness;
 use crate::{DiskPaths, Sessions, Supervisor};
 
@@ -28,6 +30,8 @@ const CLOSE_TIME: Duration = Duration::from_secs(4);
 const LAST_REPORT_TIME: Duration = Duration::from_secs(1);
 /// For a disk that has failed, but was not refused.
 const RETRY: Duration = Duration::from_secs(5);
+
+const LAST_TAKE_BACK_RETRY: Duration = Duration::from_secs(3600);
 
 /// For the answer to reach the gateway that has shown a rollback, before its connection is closed.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
@@ -42,7 +46,12 @@ const RECORD_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) enum State {
     Opening,
     Open(Arc<Device>),
-    Failed { cause: String, is_refused: bool },
+    Failed {
+        cause: String,
+        is_refused: bool,
+        /// Whether it waits to be taken back unaided.
+        is_mendable: bool,
+    },
     Closed,
 }
 
@@ -147,15 +156,19 @@ impl DiskTask {
     }
 
     async fn run(self: &Arc<Self>, worker: &WorkerHandle) {
-        let mut last_cause = None;
+        let (mut last_cause, mut was_taken_back) = (None, false);
         while let Err(failure) = self.attempt(worker).await {
             let (cause, is_refused) = (failure.to_string(), failure.is_tampering());
             if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
                 tracing::error!("{cause}");
             }
-            self.enter(State::Failed { cause, is_refused });
             let pause = async {
-                if is_refused { std::future::pending().await } else { hazel_rt::sleep(RETRY).await }
+                if is_refused {
+                    self.until_taken_back(&cause, std::mem::replace(&mut was_taken_back, true)).await
+                } else {
+                    self.enter(State::Failed { cause: cause.clone(), is_refused, is_mendable: false });
+                    hazel_rt::sleep(RETRY).await
+                }
             };
             or(or(self.stop.requested(), self.retry.notified()), pause).await;
             if self.stop.is_requested() {
@@ -163,6 +176,39 @@ impl DiskTask {
             }
         }
         self.enter(State::Closed);
+    }
+
+    /// Returns once a refused disk has been salvaged unaided, which may be never.
+    async fn until_taken_back(&self, cause: &str, is_repeated: bool) {
+        let (ServerContext { watcher, budgets, .. }, device) = (&*self.context, self.device());
+        let enter =
+            |is_mendable| self.enter(State::Failed { cause: cause.into(), is_refused: true, is_mendable });
+        let is_mendable = |view: &View| device.is_some_and(|device| is_redundant(view, device));
+        if watcher.view().is_none() {
+            timeout(LAST_REPORT_TIME, watcher.refresh()).await.or_log("ask the broker in time");
+        }
+        let mut pause = if is_repeated { RETRY } else { Duration::ZERO };
+        loop {
+            enter(watcher.view().is_some_and(|view| is_mendable(&view)));
+            watcher.subscribe().until(is_mendable).await;
+            enter(true);
+            hazel_rt::sleep(pause).await;
+            let Some(device) = device else { continue };
+            let attempt =
+                async { take_back(watcher, (self.locate(device).await?, device), *budgets, cause).await };
+            match attempt.await {
+                Ok(()) => {
+                    return tracing::warn!(
+                        "the disk {:?} is taken back, and its copies are brought up to date from the others",
+                        self.place().disk
+                    );
+                }
+                Err(failure) => {
+                    tracing::warn!("cannot take the disk {:?} back unaided: {failure}", self.place().disk)
+                }
+            }
+            pause = (2 * pause).clamp(RETRY, LAST_TAKE_BACK_RETRY);
+        }
     }
 
     async fn attempt(self: &Arc<Self>, worker: &WorkerHandle) -> Result<(), Failure> {

@@ -77,6 +77,12 @@ impl Labeller {
                 || watcher.broker().knows_label(device.id, head).await == Ok(true))
     }
 
+    /// Whether the broker had seen the label by the time of this view, and has learnt nothing from it since.
+    pub(crate) fn is_settled_for(&self, view: &View, watcher: &CatalogWatcher) -> bool {
+        let revisions = [self.settled.lock().revision, watcher.view().map(|view| view.revision)];
+        revisions == [Some(view.revision); 2]
+    }
+
     /// Has the broker learn from the label or replace it, and returns volumes that are now sure to be in it.
     pub(crate) async fn update(
         &self,
@@ -128,9 +134,9 @@ impl Labeller {
                     *known_head = None;
                     store.set_label(&encode(&label)?).await?;
                     *known_head = Some(label.head);
-                    // Only a new key needs the broker to hear that it has arrived.
+                    // Only a new key or a new list of copies needs the broker to hear that it has arrived.
                     let view = watcher.view().unwrap_or_default();
-                    if view.volumes.iter().all(|volume| !volume.keys.unlabelled.contains(&device.id)) {
+                    if view.volumes.iter().all(|volume| !volume.awaits_label_of(device.id)) {
                         return Ok(());
                     }
                 }

@@ -27,6 +27,7 @@ mod salvage;
 mod search;
 mod sessions;
 mod supervisor;
+mod take_back;
 mod witness;
 mod writer;
 

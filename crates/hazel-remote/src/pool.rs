@@ -130,7 +130,7 @@ impl DiskPool {
 
     fn total_failure(&self) -> Option<Failure> {
         let failed = |task: &Arc<DiskTask>| match task.state() {
-            State::Failed { cause, is_refused } => Some((is_refused, cause)),
+            State::Failed { cause, is_refused, is_mendable: false } => Some((is_refused, cause)),
             _ => None,
         };
         let (is_refused, cause) =

@@ -5,7 +5,7 @@ use std::io;
 use hazel_control::{AnchorMark, Identity};
 use hazel_core::{DeviceId, Key};
 use hazel_service::Failure;
-use hazel_store::{Anchor, OpenError, Salvage};
+use hazel_store::{Anchor, Budgets, OpenError, Salvage};
 
 use crate::anchor_file::{AnchorFile, Condition};
 use crate::device::{lock_anchor, lock_disk};
@@ -34,6 +34,17 @@ impl Examined {
         // Other devices are left out: one of them may be an old copy, which nobody meant to salvage.
         let search = Search { places: &DiskPaths::all(config)?, identity: &identity, all_devices: false };
         let place = search.locate(&place, device).await?;
+        Self::at(place, identity, device, secret, config.budgets()).await
+    }
+
+    /// The same for a disk that is known to be at this place.
+    pub(crate) async fn at(
+        place: DiskPaths,
+        identity: Identity,
+        device: DeviceId,
+        secret: Key,
+        budgets: Budgets,
+    ) -> Result<Self, Failure> {
         let disk = lock_disk(&place)?;
         let (mut anchor, mut state) = (None, None);
         if place.anchor.try_exists()? {
@@ -44,8 +55,7 @@ impl Examined {
         }
         disk.forget_cache().await?;
         let salvage =
-            Salvage::examine(disk, state.as_ref().map(|state| &state[..]), device, secret, config.budgets())
-                .await;
+            Salvage::examine(disk, state.as_ref().map(|state| &state[..]), device, secret, budgets).await;
         let salvage = salvage.map_err(|error| match error {
             OpenError::Refused(refusal) => {
                 Failure::tampering(refusal).context(format!("cannot salvage {:?}", place.disk))

@@ -117,6 +117,14 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
     ) -> Result<(Session<D, A>, Welcome), SessionRefusal> {
         let store = self.supervisor.store().ok_or(SessionRefusal::Recovering)?;
         let volume = store.volume(hello.volume).ok_or(SessionRefusal::UnknownVolume)?;
+        let lacks_writes = || {
+            volume.may_lack_writes()
+                && !hello.hosts.accept_loss
+                && volume.history().0.is_none_or(|last| Writer::from(last).may_share_hosts(hello.hosts))
+        };
+        if hello.is_probe {
+            return Err(if lacks_writes() { SessionRefusal::LostWrites } else { SessionRefusal::Probed });
+        }
         let vacant = || {
             Arc::new(
                 Seats { taken: Vec::new(), rivals: Arc::default(), claimed_in: Weak::new(), kept_all: false }
@@ -139,12 +147,7 @@ impl<D: Disk, A: Anchor> Sessions<D, A> {
                     last.is(before) || last.is(writer)
                 })?;
             }
-            None if volume.may_lack_writes()
-                && !hello.hosts.accept_loss
-                && last_writer.is_none_or(|last| last.may_share_hosts(hello.hosts)) =>
-            {
-                return Err(SessionRefusal::LostWrites);
-            }
+            None if lacks_writes() => return Err(SessionRefusal::LostWrites),
             None => {}
         }
         seats.taken.retain(|seat| !is_rival(seat));

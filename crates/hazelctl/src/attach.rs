@@ -30,6 +30,9 @@ pub(crate) struct Attach {
     /// Let other gateways attach it like this too; every write is then durable at once
     #[arg(long)]
     shared: bool,
+    /// Make this gateway a second path, which takes over when hosts can no longer use the active one
+    #[arg(long, conflicts_with_all = ["shared", "takeover", "accept_loss"])]
+    standby: bool,
     /// Replace the gateways that have it now, and fence them off
     #[arg(long)]
     takeover: bool,
@@ -77,6 +80,7 @@ impl Attach {
             host: self.host_rule(session.home(target)?.is_some(), &volume)?,
             servers: self.server.clone(),
             shared: self.shared,
+            standby: self.standby,
             takeover: self.takeover,
             accept_loss: self.accept_loss,
         };

@@ -5,6 +5,7 @@ mod attach;
 mod audit;
 mod backup;
 mod checks;
+mod copies;
 mod disk;
 mod handover;
 mod host;

@@ -43,6 +43,7 @@ fn print(status: &Status) {
         .filter(|it| {
             is_few
                 || it.problem.is_some()
+                || it.state == State::Degraded
                 || it.refused_reads > 0
                 || it.damage.is_some()
                 || it.has_failing_schedule()
@@ -56,8 +57,11 @@ fn print(status: &Status) {
         .for_each(|snapshot| say(describe_volume("snapshot", snapshot)));
     if !is_few {
         let count = |state| status.volumes.iter().filter(|volume| volume.state == state).count();
-        let [online, down, hosts] =
-            [count(State::Online), count(State::Down), status.volumes.iter().map(|it| it.hosts.len()).sum()];
+        let [online, down, hosts] = [
+            count(State::Online) + count(State::Degraded),
+            count(State::Down),
+            status.volumes.iter().map(|it| it.hosts.len()).sum(),
+        ];
         say(format_args!(
             "{} volumes: {online} online, {down} down, {hosts} host(s) connected; `hazelctl volume list` shows each",
             status.volumes.len()
@@ -89,8 +93,12 @@ fn describe_disk(disk: &Disk) -> String {
     let capacity =
         disk.capacity.map(|capacity| format!(" of {}", bytes(capacity))).filter(|_| disk.used.is_some());
     let (health, provisioned) = (health(disk.state, disk.problem.as_ref()), bytes(disk.provisioned));
+    let draining = if disk.draining { ", takes no new volumes" } else { "" };
+    let alarm = disk.alarm.as_deref().map_or(String::new(), |cause| {
+        format!("\n  ALARM: it was refused and taken back, until `hazelctl disk clear`: {}", plain(cause))
+    });
     format!(
-        "disk {:?}: {health}\n  {place}{used}{}, {provisioned} provisioned",
+        "disk {:?}: {health}\n  {place}{used}{}, {provisioned} provisioned{draining}{alarm}",
         disk.name,
         capacity.unwrap_or_default()
     )
@@ -119,6 +127,7 @@ fn describe_volume(kind: &str, volume: &Volume) -> String {
         (volume.state == State::Elsewhere)
             .then(|| format!("attached to {:?}; ask there for its health", volume.attached_to)),
     );
+    lines.extend(crate::copies::lines(volume));
     lines.extend(volume.hosts.iter().map(|host| format!("host {host:?} is connected")));
     if let Some(Refused { offset, cause, time }) = &volume.last_refused {
         lines.push(format!(

@@ -76,7 +76,14 @@ pub(super) async fn session() -> Result<(Controller, Key), Box<dyn std::error::E
         WriterName(u64::from_le_bytes(random_bytes())),
         Hosts { boot: 1, are_local: true, accept_loss: false },
     );
-    let mut unsaid = Some(Hello { volume: variable("VOLUME"), writer, hosts, resume: None, shared: false });
+    let mut unsaid = Some(Hello {
+        is_probe: false,
+        volume: variable("VOLUME"),
+        writer,
+        hosts,
+        resume: None,
+        shared: false,
+    });
     let mut tunnel = ClientTunnel::new(identity.client_config(Role::Remote), Role::Remote.server_name())?;
     loop {
         if let Some(hello) = unsaid.take_if(|_| !tunnel.tls().is_handshaking()) {

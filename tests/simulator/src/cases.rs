@@ -117,6 +117,7 @@ fn the_late_hello_of_a_dead_writer_does_not_depose_its_successor() {
         let server = world.server.borrow().clone().unwrap();
         let sessions = &server.serving.get().unwrap().sessions;
         let hello = |id, resume| Hello {
+            is_probe: false,
             volume: VOLUME,
             writer: WriterName(id),
             resume,
@@ -158,8 +159,14 @@ fn a_repeated_hello_is_not_welcomed_under_a_name_that_was_never_anchored() {
         let server = world.server.borrow().clone().unwrap();
         let sessions = &server.serving.get().unwrap().sessions;
         let admit = async |name, resume| {
-            let hello =
-                Hello { volume: VOLUME, writer: WriterName(name), resume, hosts: HOSTS, shared: false };
+            let hello = Hello {
+                is_probe: false,
+                volume: VOLUME,
+                writer: WriterName(name),
+                resume,
+                hosts: HOSTS,
+                shared: false,
+            };
             sessions.admit(sessions.arrival(), MACHINE, hello).await.map(|(_, welcome)| welcome.mark)
         };
         let mark = admit(2, None).await.unwrap();
@@ -235,6 +242,7 @@ fn a_held_up_change_to_a_shared_volume_lands_before_a_newer_one_or_not_at_all() 
         let sessions = &server.serving.get().unwrap().sessions;
         let join = async |number: u8, delay| {
             let hello = Hello {
+                is_probe: false,
                 volume: VOLUME,
                 writer: WriterName(number.into()),
                 resume: None,

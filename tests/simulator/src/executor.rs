@@ -35,6 +35,8 @@ pub(crate) use note;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Owner {
     Gateway,
+    /// One of the two gateways of a mirrored volume.
+    Machine(usize),
     /// That of this member of a cluster.
     Server(usize),
     /// The network and the nemesis, which outlive every service.

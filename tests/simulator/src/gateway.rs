@@ -175,7 +175,8 @@ impl World {
         writer: WriterName,
     ) -> Option<DirectSession<SimDisk, SimAnchor>> {
         let (server, id) = (self.server.borrow().clone()?, self.spec(volume).id);
-        let mut hello = Hello { volume: id, writer, resume: None, shared: false, hosts: HOSTS };
+        let mut hello =
+            Hello { volume: id, writer, resume: None, shared: false, hosts: HOSTS, is_probe: false };
         loop {
             match DirectSession::start(&server.serving.get()?.sessions, MACHINE, hello).await {
                 Ok((session, _)) => return Some(session),

@@ -17,6 +17,7 @@ mod executor;
 mod format_1;
 mod gateway;
 mod migration;
+mod mirrors;
 mod nemesis;
 mod network;
 mod plan;
@@ -30,13 +31,14 @@ mod world;
 
 use std::fmt;
 use std::num::NonZero;
-use std::ops::Range;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use cluster::Cluster;
 use executor::{Owner, Sim, note};
 pub use hazel_core::Layout;
+pub use mirrors::mirror_seed;
 use parking_lot::Mutex;
 use plan::Plan;
 use totals::Event;
@@ -76,6 +78,14 @@ pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
     let sim = Rc::new(Sim::new(seed, trace));
     let (plan, old_disk) = (Plan::draw(&sim.random, layout), migration::draw(&sim.random, layout));
     sim.count(Event::Seed);
+    if mirrors::is_drawn(seed) {
+        note!(sim, "mirrors, after {plan:#?}");
+        let (mirrors, ending) = (mirrors::Mirrors::new(sim.clone(), &plan), sim.clone());
+        mirrors.spawn(Owner::Nobody, async move |mirrors| ending.end(mirrors.run().await));
+        let report = finish(&sim, layout, seed);
+        mirrors.dismantle();
+        return report;
+    }
     if old_disk.is_none() && sim.random.one_in(cluster::ODDS) {
         note!(sim, "a cluster, after {plan:#?}");
         let cluster = Cluster::new(sim.clone(), &plan);
@@ -123,7 +133,7 @@ fn finish(sim: &Sim, layout: Layout, seed: u64) -> Result<Report, Failure> {
 /// Returns the totals of those that passed, and the lowest that failed.
 pub fn run_many(
     layouts: &[Layout],
-    seeds: Range<u64>,
+    seeds: impl Iterator<Item = u64> + Send,
     threads: NonZero<usize>,
     keep_going: impl Fn() -> bool + Sync,
 ) -> (Totals, Option<Failure>) {

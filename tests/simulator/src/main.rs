@@ -25,6 +25,9 @@ struct Options {
     /// Stop after this many seeds
     #[arg(long)]
     seeds: Option<u64>,
+    /// Run only the seeds that have mirrors, and count only those in --from and --seeds
+    #[arg(long, conflicts_with = "seed")]
+    mirrors: bool,
     /// Stop after this many minutes
     #[arg(long)]
     minutes: Option<u32>,
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         }),
         None => {
             let seeds = options.from..options.from.saturating_add(options.seeds.unwrap_or(u64::MAX));
+            let seeds = seeds.map(|it| if options.mirrors { hazel_simulator::mirror_seed(it) } else { it });
             let cores = std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
             let limit = options.minutes.map_or(Duration::MAX, |minutes| Duration::from_mins(minutes.into()));
             let started = Instant::now();

@@ -223,7 +223,7 @@ impl World {
     }
 
     /// Fills a file system for a while.
-    fn fill(self: &Rc<Self>, disk: bool) {
+    pub(crate) fn fill(self: &Rc<Self>, disk: bool) {
         let set = move |world: &Self, full| {
             if disk { world.disk.faults.full.set(full) } else { world.broker.set_full(full) }
         };

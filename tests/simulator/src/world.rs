@@ -15,6 +15,8 @@ use crate::server::Server;
 use crate::snapshots::History;
 use crate::storage::SimStorage;
 
+type Doorkeeper = Box<dyn Fn(hazel_link::Hello) -> Option<hazel_control::Fingerprint>>;
+
 pub(crate) struct World {
     pub(crate) sim: Rc<Sim>,
     pub(crate) plan: Plan,
@@ -25,6 +27,8 @@ pub(crate) struct World {
     pub(crate) network: Network,
     pub(crate) broker: Broker,
     pub(crate) history: History,
+    /// Where several gateways have a volume, the machine that a hello is from, unless it is not let in.
+    pub(crate) doorkeeper: RefCell<Option<Doorkeeper>>,
     /// Whether the faults have stopped.
     pub(crate) calm: Cell<bool>,
     /// What the server's anchor file would say at its next start.
@@ -52,6 +56,7 @@ impl World {
             network: Network::default(),
             broker: Broker::new(sim.clone(), &plan),
             history: History::new(&plan),
+            doorkeeper: RefCell::default(),
             calm: Cell::default(),
             may_have_lost_cache: Cell::default(),
             saved_logs: plan.volumes.iter().map(|_| SimStorage::new(sim.clone())).collect(),

@@ -17,7 +17,7 @@ use crate::volumes::{pipeline, wait_until_unused, with_nbd};
 
 /// The stamp of each sector of a snapshot, or of a volume that is not in use.
 #[track_caller]
-fn stamps(deployment: &Deployment, name: &str) -> Vec<u64> {
+pub(crate) fn stamps(deployment: &Deployment, name: &str) -> Vec<u64> {
     let file = deployment.root().join("exported");
     ok(deployment, &format!("volume export {name} exported"));
     let image = std::fs::read(&file).expect("it was just written");
@@ -26,7 +26,7 @@ fn stamps(deployment: &Deployment, name: &str) -> Vec<u64> {
 }
 
 /// The stamps of a volume of this many sectors after these writes.
-fn after(sectors: usize, writes: &[(Range<usize>, u64)]) -> Vec<u64> {
+pub(crate) fn after(sectors: usize, writes: &[(Range<usize>, u64)]) -> Vec<u64> {
     let mut stamps = vec![0; sectors];
     writes.iter().for_each(|(range, stamp)| stamps[range.clone()].fill(*stamp));
     stamps

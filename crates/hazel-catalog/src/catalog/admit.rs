@@ -1,5 +1,7 @@
 //! Who a caller is to the catalog, and which secrets it gets.
 
+use std::collections::BTreeMap;
+
 use hazel_core::{DeviceId, VolumeId, VolumeKeys};
 use hazel_service::Causes;
 use hazel_trust::{Fingerprint, Peer, PublicKey, Role, Subject, Trust};
@@ -13,6 +15,8 @@ pub struct Member<'a> {
     pub name: Name,
     /// For a tenant, what its snapshots hold alone. Only disks know that, so the broker fills it in.
     pub snapshot_bytes: u64,
+    /// The free bytes of the disks whose servers have said, or zero for one that is down. The broker fills it in too.
+    pub room: BTreeMap<DeviceId, u64>,
     pub(super) peer: &'a Peer,
 }
 
@@ -98,7 +102,7 @@ impl Catalog {
                 .admit(peer)
                 .map_err(|cause| Refusal::denied(format!("machine {name:?}: {}", Causes(&cause))))?;
         }
-        Ok(Member { name: name.clone(), snapshot_bytes: 0, peer })
+        Ok(Member { name: name.clone(), snapshot_bytes: 0, room: BTreeMap::new(), peer })
     }
 
     /// What the certificate of an enrolled key says.
@@ -117,17 +121,12 @@ impl Catalog {
     /// A volume's keys, if this gateway may have them now.
     pub fn keys_for(&self, gateway: &Member, id: VolumeId) -> Result<(KeyState, VolumeKeys), Refusal> {
         gateway.require(&[Role::Local])?;
-        let volume = self.volumes.get(&id).filter(|it| it.attachment_to(gateway.key()).is_some());
+        let volume = self.volumes.get(&id).filter(|it| it.is_served_by(gateway.key()));
         let volume = volume.ok_or_else(|| {
             Refusal::not_found(format!("no volume {id} is attached to machine {:?}", gateway.name))
         })?;
         self.check_tenants_policy(gateway, volume)?;
-        if let Some(disk) = self.awaited_for(volume) {
-            return Err(Refusal::unavailable(format!(
-                "the catalog may be old, and waits for the label of disk {:?}",
-                disk.name
-            )));
-        }
+        self.check_heard(volume)?;
         self.check_tenant_unsuspended(&volume.tenant)?;
         self.check_gateway_unsuspended(gateway.key())?;
         self.keys(volume).ok_or_else(|| Refusal::unavailable(format!("it has lost the current key of volume {:?}: run `hazelctl restore` with a backup, or go on without what that key sealed by `hazelctl volume rotate`", volume.name)))
@@ -186,9 +185,30 @@ impl Catalog {
             Change::ConfirmFreed { device, volumes } => {
                 self.check_server(author, *device).map(|()| self.confirm_freed(*device, volumes))
             }
-            Change::CreateVolume { id, name, size, settings, disks } => {
-                by(&[Tenant]).and_then(|()| self.create_volume(author, *id, name, *size, *settings, disks))
+            Change::CreateVolume { id, name, size, settings, disks, copies } => by(&[Tenant])
+                .and_then(|()| self.create_volume(author, *id, name, *size, *settings, (disks, *copies))),
+            Change::SetCopies { volume, copies, disks } => self.set_copies(author, *volume, *copies, disks),
+            Change::DrainDevice { id, onto } => self.drain_device(author, *id, *onto),
+            Change::ClearDevice { id } => {
+                self.device_for_operator(author, *id).map(|it| (it.is_draining, it.alarm) = (false, None))
             }
+            Change::AbandonCopies { device, cause } => self.abandon_copies(author, *device, cause),
+            Change::SetCurrent { volume, epoch, writer, current } => {
+                self.set_current(author, *volume, (*epoch, *writer), current)
+            }
+            Change::CloseCopies { volume, writer } => self.close_copies(author, *volume, *writer),
+            Change::ConfirmCopy { snapshot, device } => {
+                by(&[Local, Remote]).and_then(|()| self.confirm_copy(author, *snapshot, *device))
+            }
+            Change::ReplaceCopy { volume, device, bytes } => {
+                self.served_volume(author, *volume)?;
+                self.replace_copy(author, *volume, *device, (None, *bytes))
+            }
+            Change::RemoveCopy { volume, epoch, device } => {
+                self.remove_copy(author, *volume, *epoch, *device)
+            }
+            Change::PromoteCopy { volume, device } => self.promote_copy(author, *volume, *device),
+            Change::TakeOver { volume, from } => self.take_over(author, *volume, *from),
             Change::GrowVolume { volume, size } => self.grow_volume(author, *volume, *size),
             Change::Reserve { volume, size } => self.reserve(author, *volume, *size),
             Change::ReportReservation { device, volume, size, is_kept } => self

@@ -78,9 +78,10 @@ impl Record for Device {
         format!("{DEVICE}{}", self.id)
     }
 
-    /// Lists of deleted volumes are joined, whichever is newer.
+    /// Lists of deleted and vacated volumes are joined, whichever is newer.
     fn is_same(&self, other: &Self) -> bool {
-        (&self.name, self.server) == (&other.name, other.server)
+        (&self.name, self.server, self.is_draining, &self.alarm)
+            == (&other.name, other.server, other.is_draining, &other.alarm)
     }
 }
 

@@ -4,7 +4,7 @@ use hazel_core::VolumeId;
 
 use super::volumes::check_size;
 use super::{Catalog, Member};
-use crate::{Attachment, Name, Refusal, Reservation, Settings, Volume};
+use crate::{Attachment, DiskCopy, Name, Placement, Refusal, Reservation, Settings, Volume};
 
 impl Catalog {
     pub(super) fn begin_import(
@@ -14,7 +14,7 @@ impl Catalog {
         replaces: Option<VolumeId>,
         resumable: bool,
     ) -> Result<(), Refusal> {
-        let limits = replaces.map(|old| self.own_volume(tenant, old).map(|old| old.limits)).transpose()?;
+        let old = replaces.map(|old| self.own_volume(tenant, old).cloned()).transpose()?;
         let volume = self.own_volume(tenant, id)?;
         if volume.known_as.is_some() || volume.origin.is_some() {
             return Err(Refusal::invalid("only a new volume can take an import"));
@@ -22,8 +22,17 @@ impl Catalog {
         if !volume.importing && !volume.attachments.is_empty() {
             return Err(Refusal::in_use(format!("volume {:?} is attached; detach it first", volume.name)));
         }
-        (volume.importing, volume.resumable, volume.limits) =
-            (true, resumable, limits.unwrap_or(volume.limits));
+        if let Some(old) = old {
+            let is_among_its_copies =
+                |it: &DiskCopy| old.placement.copy_on(it.disk).is_some_and(|own| own.stripe == it.stripe);
+            // It is to have the copies that the old volume's snapshots have.
+            if !volume.importing && volume.placement.copies.iter().all(is_among_its_copies) {
+                let writer = old.placement.is_mirrored().then_some(0);
+                volume.placement = Placement { writer, ..old.placement.inherited() };
+            }
+            volume.limits = old.limits;
+        }
+        (volume.importing, volume.resumable) = (true, resumable);
         Ok(())
     }
 
@@ -86,7 +95,7 @@ impl Catalog {
 
 /// `new`, with all that hosts and people know of `old`.
 pub(super) fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Result<Volume, Refusal> {
-    if !old.attachments.iter().map(|it| it.id).eq(attachment) {
+    if !old.active_attachments().map(|it| it.id).eq(attachment) {
         return Err(Refusal::conflict(format!("volume {:?} was attached or detached meanwhile", old.name)));
     }
     if old.importing || old.settings != (Settings { strict: old.settings.strict, ..new.settings }) {
@@ -94,6 +103,9 @@ pub(super) fn succeed(old: &Volume, attachment: Option<u64>, new: Volume) -> Res
             "the settings of volume {:?} have changed meanwhile",
             old.name
         )));
+    }
+    if old.placement.epoch > 0 && !old.placement.has_disks_of(&new.placement) {
+        return Err(Refusal::conflict(format!("the disks of volume {:?} have changed meanwhile", old.name)));
     }
     Ok(Volume {
         size: new.size.max(old.size),

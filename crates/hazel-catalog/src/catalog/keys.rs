@@ -94,7 +94,11 @@ impl Catalog {
 
     /// Those that it has, of the volumes on one device or on all.
     pub(crate) fn keyring(&self, device: Option<DeviceId>) -> Keyring {
-        let volumes = self.volumes_on(device).filter(|volume| has_keys(volume));
+        self.keyring_of(self.volumes_on(device))
+    }
+
+    pub(super) fn keyring_of<'a>(&self, volumes: impl Iterator<Item = &'a Volume>) -> Keyring {
+        let volumes = volumes.filter(|volume| has_keys(volume));
         let keys =
             volumes.flat_map(|volume| self.sources(volume).iter().filter_map(|it| self.key(volume, it)));
         keys.map(|key| (fingerprint(&key), Secret(key.into()))).collect()

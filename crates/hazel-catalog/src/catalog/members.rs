@@ -165,7 +165,15 @@ impl Catalog {
                 "there are {MAX_DEVICES} disks already, which is the limit"
             )));
         }
-        self.devices.insert(Device { id, name, server: server.key(), deleted: Vec::new() });
+        self.devices.insert(Device {
+            id,
+            name,
+            server: server.key(),
+            deleted: Vec::new(),
+            vacated: Vec::new(),
+            is_draining: false,
+            alarm: None,
+        });
         Ok(())
     }
 
@@ -173,6 +181,18 @@ impl Catalog {
         let taken: BTreeSet<_> = self.devices.iter().map(|device| &device.name).collect();
         let mut names = (0u32..).filter_map(|number| format!("disk{number}").parse().ok());
         names.find(|name| !taken.contains(name)).expect("there are fewer devices than numbers")
+    }
+
+    /// A device, if the author is an admin or its server.
+    pub(super) fn device_for_operator(
+        &mut self,
+        author: &Member,
+        id: DeviceId,
+    ) -> Result<&mut Device, Refusal> {
+        if author.role() != Role::Admin {
+            self.check_server(author, id)?;
+        }
+        self.devices.get_mut(&id).ok_or_else(|| Refusal::not_found(format!("there is no device {id}")))
     }
 
     pub(super) fn remove_device(&mut self, author: &Member, id: DeviceId) -> Result<(), Refusal> {
@@ -197,6 +217,9 @@ impl Catalog {
 
     pub(super) fn confirm_freed(&mut self, device: DeviceId, volumes: &[VolumeId]) {
         let freed: BTreeSet<_> = volumes.iter().collect();
-        self.devices.get_mut(&device).into_iter().for_each(|it| it.deleted.retain(|id| !freed.contains(id)));
+        if let Some(Device { deleted, vacated, .. }) = self.devices.get_mut(&device) {
+            deleted.retain(|id| !freed.contains(id));
+            vacated.retain(|id| !freed.contains(id));
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Adding the records of a label or a backup to a catalog.
 //!
 //! Of two records of one thing, the later counts. Whatever their ages, a revocation or a denial stays, a volume
-//! never shrinks, and a key that is at hand is not forgotten.
+//! never shrinks, its copies are those of the highest epoch, and a key that is at hand is not forgotten.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -132,10 +132,15 @@ impl Catalog {
         merge.tables(&mut self.devices, theirs.devices, |later, earlier| {
             let both: BTreeSet<_> = later.deleted.drain(..).chain(earlier.deleted).collect();
             later.deleted.extend(both);
+            let both: BTreeSet<_> = later.vacated.drain(..).chain(earlier.vacated).collect();
+            later.vacated.extend(both);
         });
 
         merge.tables(&mut self.volumes, theirs.volumes, |later, earlier| {
             later.size = later.size.max(earlier.size);
+            if earlier.placement.epoch > later.placement.epoch {
+                later.placement = earlier.placement;
+            }
             later.snapshot = later.snapshot.filter(|it| it.time.is_some()).or(earlier.snapshot);
             later.hosts.extend(earlier.hosts.into_iter().filter(|(_, rule)| *rule == HostRule::Denied));
         });
@@ -181,9 +186,13 @@ impl Catalog {
     pub(super) fn tidy(&mut self) {
         let devices: BTreeSet<_> = self.devices.iter().map(|device| device.id).collect();
         let deleted: BTreeSet<_> = self.devices.iter().flat_map(|device| &device.deleted).collect();
-        self.volumes.retain(|it| {
-            !deleted.contains(&it.id) && it.placement.devices().iter().all(|it| devices.contains(it))
-        });
+        self.volumes
+            .retain(|it| !deleted.contains(&it.id) && it.placement.devices().all(|it| devices.contains(&it)));
+        let is_back = |device, id: &_| self.volumes.get(id).is_some_and(|it| it.placement.uses(device));
+        self.devices.update_where(
+            |it| it.vacated.iter().any(|id| is_back(it.id, id)),
+            |Device { id: device, vacated, .. }| vacated.retain(|id| !is_back(*device, id)),
+        );
         for id in self.salts.clone().keys().filter(|id| self.volumes.get(id).is_none()) {
             self.salts.remove(id);
         }

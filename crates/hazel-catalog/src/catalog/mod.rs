@@ -4,11 +4,14 @@
 
 mod admit;
 mod archives;
+mod currency;
 mod history;
 mod imports;
 mod keys;
 mod members;
 mod merge;
+mod moves;
+mod placing;
 mod recovery;
 mod reservations;
 mod schedules;

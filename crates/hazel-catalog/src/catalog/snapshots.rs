@@ -53,8 +53,8 @@ impl Catalog {
         if self.volumes.iter().any(|it| tenant.owns(it) && it.id.short() == id.short()) {
             return Err(Refusal::exists(format!("the first half of the ID {id} is taken")));
         }
-        let is_full = |device: &&_| self.volumes_on(Some(**device)).count() >= MAX_VOLUMES;
-        if let Some(&device) = old.placement.devices().iter().find(is_full) {
+        let is_full = |device: &_| self.volumes_on(Some(*device)).count() >= MAX_VOLUMES;
+        if let Some(device) = old.placement.devices().find(is_full) {
             let name = &self.device(device)?.name;
             return Err(Refusal::no_space(format!(
                 "disk {name:?} has {MAX_VOLUMES} volumes and snapshots, which is the limit"
@@ -76,6 +76,7 @@ impl Catalog {
             id,
             name,
             keys,
+            placement: old.placement.inherited(),
             attachments: Vec::new(),
             hosts: Hosts::new(),
             known_as: None,
@@ -143,15 +144,16 @@ impl Catalog {
         let gone = || Refusal::conflict("the snapshot, or its volume's attachment, was deleted meanwhile");
         let record = self.volumes.get(&id).ok_or_else(gone)?;
         let snapshot = record.snapshot.ok_or_else(gone)?;
-        let volume =
-            self.volumes.get(&snapshot.source).filter(|it| it.attachment_to(gateway.key()).is_some());
+        let volume = self.volumes.get(&snapshot.source).filter(|it| it.is_served_by(gateway.key()));
         let volume = volume.ok_or_else(gone)?;
         if snapshot.time.is_some() {
             return Ok(());
         }
-        if (volume.size, volume.keys.revision) != (record.size, record.keys.revision) {
+        // A disk that was dropped meanwhile may have frozen it at another instant.
+        let state = |it: &Volume| (it.size, it.keys.revision, it.placement.epoch);
+        if state(volume) != state(record) {
             return Err(Refusal::conflict(format!(
-                "the size or the keys of volume {:?} have changed meanwhile",
+                "the size, the keys or the copies of volume {:?} have changed meanwhile",
                 volume.name
             )));
         }
@@ -241,9 +243,7 @@ impl Catalog {
     /// volume anyway, and serves the snapshot to no host.
     pub(super) fn may_inspect(&self, author: &Member, id: VolumeId, attachment: &Attachment) -> bool {
         let has_volume = |snapshot: &Volume| {
-            self.volumes
-                .iter()
-                .any(|it| snapshot.is_snapshot_of(it) && it.attachment_to(attachment.machine).is_some())
+            self.volumes.iter().any(|it| snapshot.is_snapshot_of(it) && it.is_served_by(attachment.machine))
         };
         (author.role() == Role::Admin || author.role() == Role::Local && author.key() == attachment.machine)
             && attachment.automatic

@@ -65,7 +65,7 @@ impl Catalog {
         let is_seen = |(_, volume): &(Position, &Arc<Volume>)| match role {
             Role::Admin | Role::Kbs => true,
             Role::Tenant => member.owns(volume),
-            Role::Remote => volume.placement.devices().iter().any(|device| served.contains(device)),
+            Role::Remote => volume.placement.devices().any(|device| served.contains(&device)),
             Role::Local if volume.attachment_to(key).is_none() => {
                 volume.snapshot.is_some_and(|it| attached.contains(&it.of))
                     && self.check_tenants_policy(member, volume).is_ok()
@@ -82,14 +82,15 @@ impl Catalog {
             true => volumes
                 .iter()
                 .flat_map(|it| it.placement.devices())
-                .filter_map(|id| self.devices.row(id))
+                .filter_map(|id| self.devices.row(&id))
                 .collect(),
             false => self.devices.rows().collect(),
         };
         let shown = |(position, device): (Position, &Arc<Device>)| match role {
             Role::Remote if device.server != key => None,
-            Role::Local | Role::Tenant if !device.deleted.is_empty() => {
-                Some((position, Device { deleted: Vec::new(), ..Device::clone(device) }.into()))
+            Role::Local | Role::Tenant if !device.deleted.is_empty() || !device.vacated.is_empty() => {
+                let (deleted, vacated) = Default::default();
+                Some((position, Device { deleted, vacated, ..Device::clone(device) }.into()))
             }
             _ => Some((position, device.clone())),
         };

@@ -6,14 +6,15 @@ use hazel_core::{DeviceId, KeyDomain, MAX_SECTORS, Protection, SECTOR_SIZE, Volu
 use hazel_hosts::{HostRule, Nqn};
 use hazel_trust::Role;
 
+use super::placing::check_count;
 use super::{Catalog, KeySource, Member};
 use crate::secret::Secret;
-use crate::{Attachment, Hosts, KeyState, Name, Placement, Refusal, Settings, Volume};
+use crate::{Attachment, Hosts, KeyState, Name, Refusal, Settings, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes and snapshots.
 pub(super) const MAX_VOLUMES: usize = 4096;
 pub(super) const MAX_HOSTS: usize = 8192;
-const MAX_STRIPES: usize = 32;
+
 const MAX_SERVERS: usize = 32;
 
 pub(super) fn check_size(size: u64) -> Result<(), Refusal> {
@@ -44,7 +45,7 @@ fn check_revision(volume: &Volume, revision: u64) -> Result<(), Refusal> {
 }
 
 /// Nobody may write under a key until it is in the labels, and everyone who might read that has it.
-fn promote_if_held(volume: &mut Volume) {
+pub(super) fn promote_if_held(volume: &mut Volume) {
     let keys = &mut volume.keys;
     if let Some(&newest) = keys.generations.last()
         && keys.is_rotating()
@@ -120,19 +121,20 @@ impl Catalog {
         name: &Name,
         size: u64,
         settings: Settings,
-        disks: &[Name],
+        (disks, copies): (&[Name], u8),
     ) -> Result<(), Refusal> {
         if self.is_repeated(tenant, id, name)? {
             return Ok(());
         }
         self.check_new_id(id)?;
         check_size(size)?;
-        let placement = self.place(disks)?;
+        check_count(copies, settings.protection)?;
+        let placement = self.place(tenant, disks, copies, size)?;
         self.volumes.insert(Volume {
             id,
             name: name.clone(),
             tenant: tenant.name.clone(),
-            key_domain: KeyDomain::of(placement.devices()[0]),
+            key_domain: KeyDomain::of(placement.copies[0].disk),
             placement,
             size,
             settings,
@@ -150,43 +152,6 @@ impl Catalog {
         });
         self.salts.insert(id, vec![KeySource::Salt(Secret::random())]);
         Ok(())
-    }
-
-    /// The disks of these names, or else the one with the least provisioned.
-    fn place(&self, disks: &[Name]) -> Result<Placement, Refusal> {
-        let named = self.devices.keys_where(|device| disks.contains(&device.name));
-        let mut loads = BTreeMap::<DeviceId, (u64, usize)>::new();
-        let parts =
-            self.volumes.iter().flat_map(|it| it.placement.devices().iter().map(move |device| (it, device)));
-        for (volume, device) in parts.filter(|(_, device)| disks.is_empty() || named.contains(device)) {
-            let (sectors, count) = loads.entry(*device).or_default();
-            (*sectors, *count) =
-                (*sectors + volume.snapshot.map_or(volume.sectors_per_device(), |_| 0), *count + 1);
-        }
-        let load = |device: DeviceId| loads.get(&device).copied().unwrap_or_default();
-        if disks.is_empty() {
-            let revoked = self.trust().revoked;
-            let usable =
-                self.devices.iter().filter(|it| !revoked.contains(&it.server) && load(it.id).1 < MAX_VOLUMES);
-            let emptiest = usable.map(|device| device.id).min_by_key(|&device| load(device));
-            let full = || Refusal::no_space("no disk can take a volume; `hazelctl disk add` adds one");
-            return emptiest.map(Placement::on).ok_or_else(full);
-        }
-        if disks.len() > MAX_STRIPES {
-            return Err(Refusal::invalid(format!("a volume is striped over at most {MAX_STRIPES} disks")));
-        }
-        let find =
-            |(index, name): (usize, &Name)| match self.devices.iter().find(|device| device.name == *name) {
-                None => Err(Refusal::not_found(format!("there is no disk {name:?}"))),
-                Some(_) if disks[..index].contains(name) => {
-                    Err(Refusal::invalid(format!("the disk {name:?} is given twice")))
-                }
-                Some(device) if load(device.id).1 >= MAX_VOLUMES => {
-                    Err(Refusal::no_space(format!("disk {name:?} has all the volumes it can")))
-                }
-                Some(device) => Ok(device.id),
-            };
-        disks.iter().enumerate().map(find).collect::<Result<Vec<_>, _>>()?.try_into()
     }
 
     pub(super) fn grow_volume(&mut self, tenant: &Member, id: VolumeId, size: u64) -> Result<(), Refusal> {
@@ -268,7 +233,7 @@ impl Catalog {
     /// Destroys a volume's keys, and has its disks free its space.
     pub(super) fn destroy(&mut self, Volume { id, placement, .. }: &Volume) {
         for device in placement.devices() {
-            self.devices.get_mut(device).into_iter().for_each(|it| it.deleted.push(*id));
+            self.devices.get_mut(&device).into_iter().for_each(|it| it.deleted.push(*id));
         }
         self.volumes.remove(id);
         self.salts.remove(id);
@@ -318,22 +283,39 @@ impl Catalog {
         if new.shared && volume.settings.small_sectors && !volume.settings.read_only {
             return Err(Refusal::invalid("a volume with 512-byte sectors cannot have several writers"));
         }
+        if new.shared && volume.snapshot.is_none() && volume.placement.is_mirrored() {
+            return Err(Refusal::invalid(format!(
+                "volume {:?} has several copies, which only a sole gateway can keep alike; give --standby instead of --shared",
+                volume.name
+            )));
+        }
+        if new.standby
+            && (new.shared || takeover || volume.snapshot.is_some() || volume.is_served_by(new.machine))
+        {
+            return Err(Refusal::invalid(
+                "a standby is another gateway than the active one, of a volume that is not shared and no snapshot",
+            ));
+        }
         if new.servers.len() > MAX_SERVERS {
             return Err(Refusal::invalid(format!("an attachment names at most {MAX_SERVERS} servers")));
         }
         volume
             .attachments
             .retain(|old| if old.machine == new.machine { old.shared == new.shared } else { !takeover });
-        let rival =
-            volume.attachments.iter().find(|old| old.machine != new.machine && !(old.shared && new.shared));
+        let get_along =
+            |old: &Attachment| old.shared == new.shared && (old.shared || old.standby || new.standby);
+        let rival = volume.attachments.iter().find(|old| old.machine != new.machine && !get_along(old));
         if let Some(machine) = rival.map(|rival| rival.machine) {
             return Err(Refusal::in_use(format!(
-                "the volume is attached to machine {:?}; detach it there, or give --takeover if that is dead, or attach it with --shared on both",
+                "the volume is attached to machine {:?}; detach it there, or give --takeover if that is dead, or attach it with --standby here, or with --shared on both",
                 self.name_of(machine).map_or("?", Name::as_str)
             )));
         }
         match volume.attachments.iter_mut().find(|old| old.machine == new.machine) {
-            Some(old) => (old.servers, old.automatic) = (new.servers.clone(), old.automatic && new.automatic),
+            Some(old) => {
+                (old.servers, old.standby) = (new.servers.clone(), new.standby);
+                old.automatic &= new.automatic;
+            }
             None => volume.attachments.push(Attachment { keys_held: 0, ..new.clone() }),
         }
         promote_if_held(volume);
@@ -388,23 +370,24 @@ impl Catalog {
         }
         keys.generations.push(next);
         keys.revision += 1;
-        keys.unlabelled = volume.placement.devices().into();
+        keys.unlabelled = volume.placement.current().collect();
         self.salts.entry(id).or_default().push(KeySource::Salt(Secret::random()));
         Ok(())
     }
 
-    /// The volumes whose newest keys wait for this device's label, with the revisions of their keys.
-    pub fn rotations_awaiting(&self, device: DeviceId) -> BTreeMap<VolumeId, u64> {
-        let waiting = self.volumes.iter().filter(|volume| volume.keys.unlabelled.contains(&device));
-        waiting.map(|volume| (volume.id, volume.keys.revision)).collect()
+    /// The volumes whose newest keys or copies wait for this device's label, with the keys' revision and the epoch.
+    pub fn awaiting_label(&self, device: DeviceId) -> BTreeMap<VolumeId, (u64, u64)> {
+        let waiting = self.volumes.iter().filter(|volume| volume.awaits_label_of(device));
+        waiting.map(|volume| (volume.id, (volume.keys.revision, volume.placement.epoch))).collect()
     }
 
-    /// Notes that a device's label has the keys of these revisions.
-    pub fn confirm_label(&mut self, device: DeviceId, rotations: &BTreeMap<VolumeId, u64>) {
+    /// Notes that a device's label has the keys of these revisions, and the copies of these epochs.
+    pub fn confirm_label(&mut self, device: DeviceId, labelled: &BTreeMap<VolumeId, (u64, u64)>) {
         self.volumes.update_where(
-            |it| rotations.get(&it.id) == Some(&it.keys.revision),
+            |it| labelled.get(&it.id) == Some(&(it.keys.revision, it.placement.epoch)),
             |volume| {
                 volume.keys.unlabelled.retain(|other| *other != device);
+                volume.placement.unlabelled.retain(|other| *other != device);
                 promote_if_held(volume);
             },
         );
@@ -437,7 +420,7 @@ impl Catalog {
     ) -> Result<(), Refusal> {
         let volume = self.own_volume(tenant, id)?;
         check_revision(volume, revision)?;
-        if !matches!(&volume.attachments[..], [sole] if sole.id == attachment && !sole.shared)
+        if !volume.active_attachments().map(|it| (it.id, it.shared)).eq([(attachment, false)])
             || volume.keys.is_rotating()
         {
             return Err(Refusal::conflict(format!(

@@ -58,6 +58,55 @@ pub enum Change {
         size: u64,
         settings: Settings,
         disks: Vec<Name>,
+        copies: u8,
+    },
+    SetCopies {
+        volume: VolumeId,
+        copies: u8,
+        disks: Vec<Name>,
+    },
+    DrainDevice {
+        id: DeviceId,
+        onto: Option<DeviceId>,
+    },
+    ClearDevice {
+        id: DeviceId,
+    },
+    AbandonCopies {
+        device: DeviceId,
+        cause: String,
+    },
+    SetCurrent {
+        volume: VolumeId,
+        epoch: u64,
+        writer: u64,
+        current: Vec<DeviceId>,
+    },
+    CloseCopies {
+        volume: VolumeId,
+        writer: u64,
+    },
+    ConfirmCopy {
+        snapshot: VolumeId,
+        device: DeviceId,
+    },
+    ReplaceCopy {
+        volume: VolumeId,
+        device: DeviceId,
+        bytes: u64,
+    },
+    RemoveCopy {
+        volume: VolumeId,
+        epoch: u64,
+        device: DeviceId,
+    },
+    PromoteCopy {
+        volume: VolumeId,
+        device: DeviceId,
+    },
+    TakeOver {
+        volume: VolumeId,
+        from: Option<u64>,
     },
     GrowVolume {
         volume: VolumeId,
@@ -171,4 +220,17 @@ pub enum Change {
         revision: u64,
         attachment: u64,
     },
+}
+
+impl Change {
+    /// Whether it may choose a disk for a copy, and so needs to know which have room.
+    pub fn places_copies(&self) -> bool {
+        matches!(
+            self,
+            Self::CreateVolume { copies: 2.., .. }
+                | Self::SetCopies { .. }
+                | Self::DrainDevice { .. }
+                | Self::ReplaceCopy { .. }
+        )
+    }
 }

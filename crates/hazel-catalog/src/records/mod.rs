@@ -15,7 +15,7 @@ use hazel_service::Address;
 use hazel_trust::{Fingerprint, Policy, Role};
 pub use hosts::Hosts;
 pub use name::{BadName, Name};
-pub use placement::Placement;
+pub use placement::{CopyState, DiskCopy, MAX_COPIES, Placement};
 pub use schedule::{Retention, Schedule, ScheduleState};
 use serde::{Deserialize, Serialize};
 pub use table::{Position, Row, RowChange, Table};
@@ -99,6 +99,15 @@ pub struct Device {
     pub server: Fingerprint,
     /// Deleted volumes whose space it has yet to free. A server frees no others, since a catalog may be an old copy.
     pub deleted: Vec<VolumeId>,
+    /// Volumes that have moved away, and whose copies it has yet to free.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vacated: Vec<VolumeId>,
+    /// Whether it is being emptied, or was, and so gets no new copy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_draining: bool,
+    /// Why it was refused before it was taken back unaided, until someone clears that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alarm: Option<String>,
 }
 
 impl Row for Tenant {

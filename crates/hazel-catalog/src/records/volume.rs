@@ -89,7 +89,7 @@ pub struct Reservation {
 
 impl Reservation {
     pub(crate) fn of(size: u64, placement: &Placement) -> Self {
-        Self { size, awaited: placement.devices().into(), refused: Vec::new() }
+        Self { size, awaited: placement.devices().collect(), refused: Vec::new() }
     }
 
     /// Whether every disk keeps its part.
@@ -113,7 +113,7 @@ impl<'a> Deserialize<'a> for Volume {
     fn deserialize<D: serde::Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
         let mut volume = Self::deserialize(input)?;
         if volume.key_domain == unrecorded() {
-            volume.key_domain = KeyDomain::of(volume.placement.devices()[0]);
+            volume.key_domain = KeyDomain::of(volume.placement.copies[0].disk);
         }
         Ok(volume)
     }
@@ -173,10 +173,26 @@ impl Volume {
         }
     }
 
+    /// Those of its finished snapshots among `listed` that have yet to be brought to a disk.
+    pub fn snapshots_lacking<'a>(
+        &self,
+        listed: impl Iterator<Item = &'a Self>,
+        disk: DeviceId,
+    ) -> impl Iterator<Item = &'a Self> {
+        listed.filter(move |it| {
+            it.is_snapshot_of(self) && it.taken_at().is_some() && it.placement.is_behind_on(disk)
+        })
+    }
+
     /// Names each of its keys by the volume that made it and its generation, oldest first. Relatives share some.
     pub fn key_names(&self) -> impl Iterator<Item = (VolumeId, u8)> {
         let makers = self.keys.makers.iter().copied().chain(std::iter::repeat(self.id));
         makers.zip(self.keys.generations.iter().copied())
+    }
+
+    /// Whether a new key, or a change of its copies, waits for this disk's label.
+    pub fn awaits_label_of(&self, disk: DeviceId) -> bool {
+        self.keys.unlabelled.contains(&disk) || self.placement.unlabelled.contains(&disk)
     }
 
     /// Its size.
@@ -187,6 +203,23 @@ impl Volume {
     /// The size of its part on each of its devices.
     pub fn sectors_per_device(&self) -> u64 {
         self.placement.stripes().member_sectors(self.sectors())
+    }
+
+    /// The attachments whose gateways may use its disks now.
+    pub fn active_attachments(&self) -> impl Iterator<Item = &Attachment> + Clone {
+        self.attachments.iter().filter(|attachment| !attachment.standby)
+    }
+
+    /// Whether a gateway may be reading its copy on this disk beside others.
+    pub fn is_open_on(&self, disk: DeviceId) -> bool {
+        self.placement.is_current_on(disk)
+            && self.placement.writer.is_some()
+            && self.active_attachments().next().is_some()
+    }
+
+    /// Whether this gateway may use its disks now.
+    pub fn is_served_by(&self, machine: Fingerprint) -> bool {
+        self.active_attachments().any(|attachment| attachment.machine == machine)
     }
 
     /// Its attachment to a gateway.
@@ -263,6 +296,9 @@ pub struct Attachment {
     pub keys_held: u64,
     /// Whether it came with the volume, and nobody has asked for it since.
     pub automatic: bool,
+    /// Whether the gateway leaves the disks alone until it takes over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub standby: bool,
 }
 
 impl Attachment {
@@ -275,6 +311,7 @@ impl Attachment {
             servers,
             keys_held: 0,
             automatic: false,
+            standby: false,
         }
     }
 }

@@ -184,7 +184,7 @@ impl<'a> Scrub<'a> {
             },
             ranges: Vec::new(),
             volume_id: volume_id.into(),
-            disk: listed.and_then(|it| it.placement.devices().first().copied()),
+            disk: listed.and_then(|it| it.placement.current().next()),
             is_whole: false,
         })
     }

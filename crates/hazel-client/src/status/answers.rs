@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_lite::future::zip;
 use hazel_catalog::View;
-use hazel_control::admin::{DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus};
+use hazel_control::admin::{
+    CopyProgress, CopyStatus, DiskStatus, GatewayStatus, RefusedRead, ServerStatus, VolumeStatus,
+};
 use hazel_control::{Fingerprint, Role};
 use hazel_core::{DeviceId, Layout, SECTOR_SIZE, VolumeId};
 
-use super::{Disk, OfflineDisk, Refused, Service, Sources, State, Volume};
+use super::{Disk, DiskCopy, OfflineDisk, Pass, Refused, Service, Sources, State, Volume};
 use crate::{CallError, Client, format_time, machine_name};
 
 /// What the gateway and the server say, where there is one to ask.
@@ -97,6 +99,7 @@ impl Answers {
                 None => continue,
             };
             (disk.name, disk.id, disk.provisioned) = (device.name.as_str().into(), id, provisioned);
+            (disk.draining, disk.alarm) = (device.is_draining, device.alarm.clone());
             disks.push(Disk { machine: machine_name(view, device.server), ..disk });
         }
         disks.extend(served.into_iter().map(Disk::served));
@@ -133,7 +136,7 @@ impl Answers {
                 needs_backup: unsaved.map(|it| it.contains(&listed.id)),
                 ..Volume::listed(listed, view)
             };
-            let is_here = self.gateway_key.is_some_and(|key| listed.attachment_to(key).is_some());
+            let is_here = self.gateway_key.is_some_and(|key| listed.is_served_by(key));
             match served.remove(&volume.id) {
                 Some(status) if is_here => volume.note(status),
                 _ if is_here => volume.problem = Some("nothing serves it".into()),
@@ -145,9 +148,9 @@ impl Answers {
             if volume.state != State::Online {
                 let records = listed
                     .placement
-                    .devices()
-                    .iter()
-                    .filter_map(|device| self.offline_disks.get(&Some(*device))?.salvages.clone().ok());
+                    .current()
+                    .filter(|_| !listed.placement.is_mirrored())
+                    .filter_map(|device| self.offline_disks.get(&Some(device))?.salvages.clone().ok());
                 volume.salvages = records.clone().map(|(count, _)| count).sum();
                 volume.last_salvage =
                     records.filter(|(count, _)| *count > 0).map(|(_, last)| last).max().map(format_time);
@@ -181,9 +184,19 @@ impl Disk {
 
 impl Volume {
     fn listed(volume: &hazel_catalog::Volume, view: &View) -> Self {
-        let disk = |id: &DeviceId| {
-            view.device(*id).map_or_else(|| id.to_string(), |device| device.name.as_str().into())
+        let disk = |id| view.device(id).map_or_else(|| id.to_string(), |device| device.name.as_str().into());
+        let copy = |copy: &hazel_catalog::DiskCopy| DiskCopy {
+            disk: disk(copy.disk),
+            stripe: copy.stripe,
+            state: copy.state,
+            leaving: copy.is_leaving,
+            problem: None,
+            mended: 0,
+            resynced: 0,
+            resync: None,
+            check: None,
         };
+        let standby = volume.attachments.iter().filter(|it| it.standby);
         Self {
             name: volume.name.as_str().into(),
             id: volume.id.to_string(),
@@ -197,7 +210,10 @@ impl Volume {
             sector_size: if volume.settings.small_sectors { 512 } else { SECTOR_SIZE },
             limits: volume.limits,
             key_generations: volume.keys.generations.len(),
-            disks: volume.placement.devices().iter().map(disk).collect(),
+            disks: volume.placement.devices().map(disk).collect(),
+            wanted_copies: volume.placement.wanted,
+            copies: volume.placement.copies.iter().map(copy).collect(),
+            standby: standby.map(|it| machine_name(view, it.machine)).collect(),
             attached_to: volume.attachments.iter().map(|it| machine_name(view, it.machine)).collect(),
             shared: volume.attachments.iter().any(|it| it.shared),
             schedule: volume.schedule.as_ref().map(Into::into),
@@ -210,6 +226,16 @@ impl Volume {
             |RefusedRead { offset, cause, time }| Refused { offset, cause, time: format_time(time) };
         (self.refused_reads, self.last_refused) = (status.refused_reads, status.last_refused.map(refused));
         (self.hosts, self.problem) = (status.hosts, status.problem);
+        for CopyStatus { disk, problem, mended, resynced, progress, .. } in status.copies {
+            let Some(copy) = self.copies.iter_mut().find(|copy| copy.disk == disk) else { continue };
+            let pass = |is_check| {
+                let CopyProgress { done, total, seconds_left, .. } =
+                    progress.filter(|it| it.is_check == is_check)?;
+                Some(Pass { done, total, seconds_left })
+            };
+            (copy.problem, copy.mended, copy.resynced) = (problem, mended, resynced);
+            (copy.resync, copy.check) = (pass(false), pass(true));
+        }
         if status.is_refused {
             self.state = State::Refused;
         } else if self.problem.is_none() {

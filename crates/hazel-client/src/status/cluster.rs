@@ -95,11 +95,14 @@ impl Cluster<'_> {
             };
             // Of the gateways that share it, the one that fares worst counts.
             let others =
-                listed.attachments.iter().map(|it| it.machine).filter(|&key| Some(key) != self.asked);
+                listed.active_attachments().map(|it| it.machine).filter(|&key| Some(key) != self.asked);
             if let Some(worst) = others.filter_map(state_at).max()
                 && (volume.state == State::Elsewhere || worst.0 > volume.state)
             {
                 (volume.state, volume.problem) = worst;
+            }
+            if listed.placement.is_degraded() && matches!(volume.state, State::Online | State::Elsewhere) {
+                volume.state = State::Degraded;
             }
         }
     }

@@ -12,7 +12,7 @@ use hazel_catalog::View;
 use hazel_control::{Fingerprint, Health, Role};
 use hazel_core::DeviceId;
 use hazel_service::Failure;
-pub use records::{Damage, Disk, Machine, Refused, Schedule, Service, State, Status, Volume};
+pub use records::{Damage, Disk, DiskCopy, Machine, Pass, Refused, Schedule, Service, State, Status, Volume};
 
 use crate::{Client, Gateway, Server};
 
@@ -52,6 +52,8 @@ impl Status {
             self.volumes.iter().find(|it| it.state != State::Down && it.has_failing_schedule())
         {
             Err(Failure::new(format!("the schedule of volume {:?} needs attention", volume.name)))
+        } else if let Some(volume) = self.volumes.iter().find(|it| it.state == State::Degraded) {
+            Err(Failure::new(format!("volume {:?} is degraded", volume.name)))
         } else {
             Err(Failure::new("the deployment is not fully up"))
         }
@@ -85,7 +87,7 @@ impl Status {
         let problems = services.iter().map(|it| &it.problem).chain(disks.iter().map(|it| &it.problem));
         let healthy =
             problems.chain(volumes.iter().chain(&snapshots).map(|it| &it.problem)).all(Option::is_none)
-                && !volumes.iter().any(Volume::has_failing_schedule);
+                && !volumes.iter().any(|it| it.has_failing_schedule() || it.state == State::Degraded);
         Ok(Self {
             healthy,
             services,

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use hazel_catalog::{Limits, Retention};
+use hazel_catalog::{CopyState, Limits, Retention};
 use hazel_control::Role;
 use serde::Serialize;
 
 /// A deployment.
 #[derive(Debug, Serialize)]
 pub struct Status {
-    /// Whether no service, disk, volume or schedule has a problem.
+    /// Whether no service, disk, volume or schedule has a problem, and no volume is degraded.
     pub healthy: bool,
     /// Those that were asked.
     pub services: Vec<Service>,
@@ -52,12 +52,14 @@ pub struct Machine {
     pub silent: bool,
 }
 
-/// How a disk or a volume is. The first three are in order of gravity.
+/// How a disk or a volume is. The first four are in order of gravity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     /// It is served.
     Online,
+    /// It is served, but has fewer current copies than it is to have.
+    Degraded,
     /// It should be served, and is not.
     #[default]
     Down,
@@ -83,6 +85,7 @@ impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Online => "online",
+            Self::Degraded => "DEGRADED",
             Self::Down => "DOWN",
             Self::Refused => "REFUSED",
             Self::Elsewhere => "elsewhere",
@@ -113,6 +116,10 @@ pub struct Disk {
     /// What it would hold if all its volumes were full.
     #[serde(rename = "promised")]
     pub provisioned: u64,
+    /// Whether it is being emptied, or was, and so takes no new copy.
+    pub draining: bool,
+    /// Why it was refused before it was taken back unaided, until someone clears that.
+    pub alarm: Option<String>,
 }
 
 /// A volume.
@@ -142,10 +149,16 @@ pub struct Volume {
     pub limits: Limits,
     /// How many keys it has.
     pub key_generations: usize,
-    /// Those that it is striped over.
+    /// Those that have a part of it, stripe by stripe.
     pub disks: Vec<String>,
+    /// How many copies it is to have.
+    pub wanted_copies: u8,
+    /// How it is on each of those disks.
+    pub copies: Vec<DiskCopy>,
     /// The names of its gateways.
     pub attached_to: Vec<String>,
+    /// Those among them that only wait to take over.
+    pub standby: Vec<String>,
     /// Whether several may write.
     pub shared: bool,
     /// How it is.
@@ -180,6 +193,40 @@ pub struct Volume {
     pub snapshots: usize,
     /// When they are taken.
     pub schedule: Option<Schedule>,
+}
+
+/// One copy of one stripe of a volume.
+#[derive(Debug, Serialize)]
+pub struct DiskCopy {
+    /// Its disk's name.
+    pub disk: String,
+    /// From 0.
+    pub stripe: u8,
+    /// Whether it has every write.
+    pub state: CopyState,
+    /// Whether it goes once the others are current.
+    pub leaving: bool,
+    /// Why it is not in use, or is not being brought up to date. This and the rest are known only at its gateway.
+    pub problem: Option<String>,
+    /// The bytes that were damaged there and were mended from another copy, since its gateway began to serve it.
+    pub mended: u64,
+    /// Those that resyncs have written there in that time.
+    pub resynced: u64,
+    /// Its resync, if one is under way.
+    pub resync: Option<Pass>,
+    /// The check of the other copies that comes before it is dropped by choice.
+    pub check: Option<Pass>,
+}
+
+/// How far a resync or a check has come. With snapshots, it has a pass for each.
+#[derive(Debug, Serialize)]
+pub struct Pass {
+    /// The bytes that it has compared.
+    pub done: u64,
+    /// About how many there are.
+    pub total: u64,
+    /// At its pace so far.
+    pub seconds_left: Option<u64>,
 }
 
 /// A volume's schedule.

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use hazel_catalog::{
-    ArchiveRecord, Attachment, Change, Device, Hosts, KeyState, Limits, Machine, Reservation, Retention,
-    RowChange, Schedule, ScheduleState, Settings, Snapshot, Tenant, View, ViewUpdate, Volume,
+    ArchiveRecord, Attachment, Change, Device, DiskCopy, Hosts, KeyState, Limits, Machine, Placement,
+    Reservation, Retention, RowChange, Schedule, ScheduleState, Settings, Snapshot, Tenant, View, ViewUpdate,
+    Volume,
 };
 use hazel_core::{CounterRange, KeyId, Lease};
 use hazel_hosts::HostRule;
@@ -53,7 +54,8 @@ records! {
     Tenant { name, key, revoked, policy, limits, quota, archives }
     ArchiveRecord { id, place, sequence, digest }
     Machine { name, role, key, attestation_key, revoked, address }
-    Device { id, name, server, deleted }
+    Device { id, name, server, deleted, vacated, is_draining, alarm }
+    DiskCopy { disk, stripe, state, is_leaving, added }
     Volume { id, name, tenant, placement, key_domain, size, settings, limits, keys, attachments, hosts, importing, resumable, known_as, reservation, snapshot, origin, schedule }
     Snapshot { of, source, time, is_scheduled }
     Schedule { every, keep, archive, state }
@@ -63,7 +65,7 @@ records! {
     Settings { protection, strict, read_only, small_sectors }
     Limits { iops, bandwidth }
     KeyState { revision, generations, current, unlabelled, missing, makers }
-    Attachment { id, machine, shared, servers, keys_held, automatic }
+    Attachment { id, machine, shared, servers, keys_held, automatic, standby }
     AnchorMark { run, epoch, position }
     Heartbeat { disks, volumes, serial }
     DiskHealth { id, problem, is_refused, used, capacity, snapshots }
@@ -74,6 +76,27 @@ records! {
     Integrity { volume, last_scrub, damage }
     Health { problems, open_leases, machines, integrity, snapshots }
 }
+
+convert!(
+    Placement as pb::Placement,
+    "placement",
+    |Placement { copies, wanted, epoch, writer, unlabelled }| pb::Placement {
+        copies: copies.send(),
+        wanted: wanted.send(),
+        epoch,
+        writer,
+        unlabelled: unlabelled.send()
+    },
+    |pb::Placement { copies, wanted, epoch, writer, unlabelled }| Some(Placement {
+        copies: Wire::receive(copies).ok()?,
+        wanted: Wire::receive(wanted).ok()?,
+        epoch,
+        writer,
+        unlabelled: Wire::receive(unlabelled).ok()?,
+    })
+    .filter(Placement::is_valid)
+);
+required!(Placement);
 
 macro_rules! row_changes {
     ($($type:ident as $message:ident),*) => {$(
@@ -141,7 +164,18 @@ changes! {
     AddDevice { id, name }
     RemoveDevice { id }
     ConfirmFreed { device, volumes }
-    CreateVolume { id, name, size, settings, disks }
+    CreateVolume { id, name, size, settings, disks, copies }
+    SetCopies { volume, copies, disks }
+    DrainDevice { id, onto }
+    ClearDevice { id }
+    AbandonCopies { device, cause }
+    SetCurrent { volume, epoch, writer, current }
+    CloseCopies { volume, writer }
+    ConfirmCopy { snapshot, device }
+    ReplaceCopy { volume, device, bytes }
+    RemoveCopy { volume, epoch, device }
+    PromoteCopy { volume, device }
+    TakeOver { volume, from }
     GrowVolume { volume, size }
     Reserve { volume, size }
     ReportReservation { device, volume, size, is_kept }

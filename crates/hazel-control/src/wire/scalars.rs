@@ -1,6 +1,6 @@
 //! Types that travel as a number, a text or bytes.
 
-use hazel_catalog::{Name, Placement};
+use hazel_catalog::{CopyState, Name};
 use hazel_core::{ArchiveId, DeviceId, Key, KeyDomain, LeaseId, Protection, VolumeId};
 use hazel_hosts::Nqn;
 use hazel_service::Address;
@@ -12,7 +12,7 @@ use crate::{Fingerprint, Occasion, Policy, PublicKey, Role};
 convert!(bool as bool, "flag", |it| it, Some);
 convert!(u64 as u64, "number", |it| it, Some);
 convert!(String as String, "text", |it| it, Some);
-convert!(u8 as u32, "key generation", u32::from, |it| it.try_into().ok());
+convert!(u8 as u32, "small number", u32::from, |it| it.try_into().ok());
 convert!(Name as String, "name", String::from, |it| it.try_into().ok());
 convert!(Nqn as String, "host name", |it| it.as_str().into(), |it| it.parse().ok());
 convert!(Address as String, "address", |it| it.to_string(), |it| it.parse().ok());
@@ -36,12 +36,6 @@ macro_rules! ids {
     };
 }
 ids!(VolumeId "volume ID", DeviceId "device ID", KeyDomain "key domain", LeaseId "lease ID", ArchiveId "archive ID");
-convert!(Placement as Vec<Vec<u8>>, "placement", |it| Vec::from(it).send(), |it| Vec::<DeviceId>::receive(
-    it
-)
-.ok()?
-.try_into()
-.ok());
 
 macro_rules! choices {
     ($($type:ident $name:literal { $($variant:ident),* })*) => {
@@ -58,6 +52,7 @@ macro_rules! choices {
 }
 choices! {
     Protection "protection level" { Freshness, Integrity, None }
-    Role "role" { Kbs, Local, Remote, Admin, Tenant }
+    CopyState "state of a copy" { Current, Stale, New }
+Role "role" { Kbs, Local, Remote, Admin, Tenant }
     Occasion "occasion" { Start, Progress, Salvage }
 }

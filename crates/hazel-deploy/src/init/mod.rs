@@ -204,6 +204,7 @@ impl Plan<'_> {
         );
         let mut changes = vec![
             Change::CreateVolume {
+                copies: 1,
                 id,
                 name: hazel_local::FIRST_VOLUME.parse()?,
                 size: self.size.bytes(),

@@ -64,6 +64,7 @@ impl Example {
         );
         let catalog = changed(&catalog, &server, [Change::AddDevice { id: DeviceId::random(), name: None }]);
         let create = |number: u16| Change::CreateVolume {
+            copies: 1,
             id: id(number),
             name: number.to_string().parse().unwrap(),
             size: 4096,

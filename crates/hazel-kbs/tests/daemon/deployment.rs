@@ -42,6 +42,7 @@ pub(crate) fn machine(called: &str, identity: &Identity) -> Machine {
 
 pub(crate) fn create_volume(id: VolumeId, called: &str) -> Change {
     Change::CreateVolume {
+        copies: 1,
         id,
         name: name(called),
         size: 8 << 30,

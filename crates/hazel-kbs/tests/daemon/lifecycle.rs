@@ -24,9 +24,11 @@ fn it_serves_what_was_provisioned_to_remote_and_in_process_callers() {
     let deployment = Deployment::new();
     let check = |broker: Broker| {
         let volumes = block_on(broker.view()).unwrap().volumes;
-        let listed: Vec<_> =
-            volumes.iter().map(|it| (it.id, it.name.as_str(), it.placement.devices(), it.size)).collect();
-        assert_eq!(listed, [(deployment.volume, "data", &[deployment.device][..], 8 << 30)]);
+        let listed: Vec<_> = volumes
+            .iter()
+            .map(|it| (it.id, it.name.as_str(), Vec::from_iter(it.placement.devices()), it.size))
+            .collect();
+        assert_eq!(listed, [(deployment.volume, "data", vec![deployment.device], 8 << 30)]);
         assert!(matches!(block_on(broker.volume_keys(VolumeId::random())), Err(BrokerError::Refused(_))));
         assert!(matches!(block_on(broker.lease(KeyDomain::random())), Err(BrokerError::Refused(_))));
         let mut lease = block_on(broker.lease(KeyDomain::of(deployment.device))).unwrap();

@@ -43,6 +43,7 @@ impl Link {
     fn greet(&mut self, [clients, servers]: &[Vec<u8>; 2]) -> ([Result<Peer, Distrust>; 2], Key) {
         let Self { client, server } = self;
         let hello = Hello {
+            is_probe: false,
             volume: VolumeId::random(),
             writer: WriterName(1),
             hosts: HOSTS,
@@ -117,6 +118,7 @@ fn the_longest_evidence_gets_through_and_an_endless_greeting_does_not() {
 
     let Link { mut client, mut server } = Link::handshake(&local, &remote).unwrap();
     let hello = Hello {
+        is_probe: false,
         volume: VolumeId::random(),
         writer: WriterName(1),
         hosts: HOSTS,

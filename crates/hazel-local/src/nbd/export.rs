@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use hazel_buf::Buf;
-use hazel_core::{Asker, Inspect, IoError, Query, SealedDevice, SetReport};
+use hazel_core::{Asker, Inspect, IoError, Query, SetReport};
 use hazel_nbd::{Allocation, Blocks, Client, Error, Export};
 use hazel_rt::serve::Throttle;
 
 use crate::asked::RETRY;
 use crate::handle::VolumeHandle;
-use crate::stack::{Plain, Stack};
+use crate::stack::{Part, Plain, Stack};
 
 /// Each set costs a read of its metadata, so this bounds the time of one block status request.
 const MAX_MAPPED_SETS: usize = 64;
@@ -20,15 +20,15 @@ const MAX_MAPPED_SETS: usize = 64;
 const _: () = assert!(hazel_nbd::BLOCK_SIZE == hazel_core::SECTOR_SIZE);
 const _: () = assert!(hazel_nbd::MAX_TRANSFER <= hazel_core::MAX_TRANSFER);
 
-pub(super) struct NbdExport<D>(pub(super) Stack<D>, pub(super) Arc<Throttle>);
+pub(super) struct NbdExport<D: Part>(pub(super) Stack<D>, pub(super) Arc<Throttle>);
 
-pub(super) struct NbdBlocks<D> {
+pub(super) struct NbdBlocks<D: Part> {
     handle: Rc<VolumeHandle<Plain<D>>>,
     client: Arc<Client>,
 }
 
 /// NBD has no error that asks for a retry, so a client waits for as long as it likes.
-impl<D> Asker for NbdBlocks<D> {
+impl<D: Part> Asker for NbdBlocks<D> {
     fn has_left(&self) -> bool {
         self.client.has_left()
     }
@@ -38,13 +38,13 @@ impl<D> Asker for NbdBlocks<D> {
     }
 }
 
-impl<D> Drop for NbdBlocks<D> {
+impl<D: Part> Drop for NbdBlocks<D> {
     fn drop(&mut self) {
         self.handle.common.nbd_clients.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
-impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
+impl<D: Part> Export for NbdExport<D> {
     type Blocks = NbdBlocks<D>;
 
     fn open(&self, client: Arc<Client>) -> Self::Blocks {
@@ -59,7 +59,7 @@ impl<D: SealedDevice + Inspect + 'static> Export for NbdExport<D> {
     }
 }
 
-impl<D: SealedDevice + Inspect> NbdBlocks<D> {
+impl<D: Part> NbdBlocks<D> {
     async fn next_set(&self, from: u64) -> Result<SetReport, IoError> {
         loop {
             match self.handle.ask(Query::NextSet(from)).await {
@@ -74,7 +74,7 @@ fn error(error: IoError) -> Error {
     if error == IoError::NoSpace { Error::NoSpace } else { Error::Io }
 }
 
-impl<D: SealedDevice + Inspect + 'static> Blocks for NbdBlocks<D> {
+impl<D: Part> Blocks for NbdBlocks<D> {
     async fn read(&self, first: u64, count: usize) -> Result<Buf, Error> {
         self.handle.read_for(self, first, count).await.map_err(error)
     }

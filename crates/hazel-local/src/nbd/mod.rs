@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hazel_catalog::Volume;
-use hazel_core::{Inspect, SealedDevice};
 use hazel_nbd::{Limits, Server, Writers};
 use hazel_rt::WorkerHandle;
 use hazel_rt::serve::{Throttle, UserCheck};
@@ -23,7 +22,7 @@ use self::address::Kind;
 pub use self::address::{NbdAddress, NbdAddressError};
 use self::export::NbdExport;
 use crate::Config;
-use crate::stack::Stack;
+use crate::stack::{Part, Stack};
 
 /// An open port, on which clients wait until the server starts.
 pub(crate) struct NbdPort {
@@ -53,7 +52,7 @@ impl NbdPort {
 }
 
 /// Serves volumes on a port, if there is one. Dropping it removes a Unix socket.
-pub(crate) struct NbdFrontEnd<D> {
+pub(crate) struct NbdFrontEnd<D: Part> {
     server: Server<NbdExport<D>>,
     listener: Mutex<Option<Listener>>,
     users: Option<UserCheck>,
@@ -98,7 +97,7 @@ impl Directions {
     }
 }
 
-impl<D: SealedDevice + Inspect + 'static> NbdFrontEnd<D> {
+impl<D: Part> NbdFrontEnd<D> {
     pub(crate) fn new(
         port: Option<NbdPort>,
         config: &Config,

@@ -67,7 +67,7 @@ impl<T: Ticket> Uplink<T> {
             let hello = {
                 let State { writer, resume, hosts, ref log, .. } = *self.state.lock();
                 let resume = resume.map(|resume| Resume { has_unsent: log.kept_bytes() > 0, ..resume });
-                Hello { volume: self.volume, writer, resume, shared: self.is_shared, hosts }
+                Hello { volume: self.volume, writer, resume, shared: self.is_shared, hosts, is_probe: false }
             };
             let Some(dialed) = self.unless_closed(clock.timeout(self.time_limit, dialer.dial(hello))).await
             else {
@@ -131,9 +131,9 @@ impl<T: Ticket> Uplink<T> {
         self.changed.notify_waiters();
         if failure == VolumeFailure::Closed {
             self.save(storage, false).await;
-        } else {
-            self.state.lock().log.clear();
         }
+        // An idle thread may hold on to the link for long, and other links need the budget.
+        self.state.lock().log.clear();
         failure
     }
 

@@ -53,7 +53,12 @@ pub(crate) struct ControllerPage {
     pub(crate) elpe: u8,
     unused_263: [u8; 57],
     pub(crate) kas: U16,
-    unused_322: [u8; 190],
+    unused_322: [u8; 20],
+    pub(crate) anatt: u8,
+    pub(crate) anacap: u8,
+    pub(crate) anagrpmax: U32,
+    pub(crate) nanagrpid: U32,
+    unused_352: [u8; 160],
     pub(crate) sqes: u8,
     pub(crate) cqes: u8,
     pub(crate) maxcmd: U16,
@@ -63,7 +68,8 @@ pub(crate) struct ControllerPage {
     pub(crate) vwc: u8,
     unused_526: [u8; 10],
     pub(crate) sgls: U32,
-    unused_540: [u8; 228],
+    pub(crate) mnan: U32,
+    unused_544: [u8; 224],
     pub(crate) subnqn: [u8; 256],
     unused_1024: [u8; 768],
     pub(crate) ioccsz: U32,
@@ -108,7 +114,9 @@ pub(crate) struct NamespacePage {
     pub(crate) npdg: U16,
     pub(crate) npda: U16,
     pub(crate) nows: U16,
-    unused_74: [u8; 25],
+    unused_74: [u8; 18],
+    pub(crate) anagrpid: U32,
+    unused_96: [u8; 3],
     pub(crate) nsattr: u8,
     unused_100: [u8; 4],
     pub(crate) nguid: [u8; 16],
@@ -133,6 +141,7 @@ pub(crate) struct CommandSetPage {
 const _: () = {
     assert!(size_of::<ControllerPage>() == PAGE_LEN && size_of::<NamespacePage>() == PAGE_LEN);
     assert!(size_of::<CommandSetPage>() == PAGE_LEN);
+    assert!(offset_of!(ControllerPage, anatt) == 342 && offset_of!(NamespacePage, anagrpid) == 92);
     assert!(offset_of!(ControllerPage, oaes) == 92 && offset_of!(ControllerPage, oacs) == 256);
     assert!(offset_of!(ControllerPage, kas) == 320 && offset_of!(ControllerPage, sgls) == 536);
     assert!(offset_of!(ControllerPage, ioccsz) == 1792 && offset_of!(NamespacePage, lbaf) == 128);

@@ -54,6 +54,7 @@ pub(crate) mod log_page {
     pub(crate) const FIRMWARE: u8 = 0x03;
     pub(crate) const CHANGED_NAMESPACES: u8 = 0x04;
     pub(crate) const EFFECTS: u8 = 0x05;
+    pub(crate) const ANA: u8 = 0x0c;
     pub(crate) const DISCOVERY: u8 = 0x70;
 }
 

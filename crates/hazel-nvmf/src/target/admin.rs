@@ -1,5 +1,6 @@
 //! The admin side of a controller: properties, features, logs, events and the keep-alive timer.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -7,7 +8,10 @@ use std::time::{Duration, Instant};
 use hazel_buf::Buf;
 
 use super::controller::{Controller, Stage};
-use super::identify::{EVENT_REQUESTS, VERSION, identify, supported_events};
+use super::identify::{
+    DISCOVERY_CHANGED, EVENT_REQUESTS, NAMESPACE_CHANGED, Notice, PATH_CHANGED, VERSION, identify, notices,
+    supported_events,
+};
 use super::job::Job;
 use super::logs::Window;
 use super::port::Port;
@@ -23,6 +27,12 @@ const HOST_BEHAVIOR_LEN: usize = 512;
 struct Events {
     requests: Vec<Job>,
     enabled: u32,
+    /// By their logs.
+    notices: BTreeMap<u8, NoticeState>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct NoticeState {
     /// The [revision](Admin::revision) that the host last read the log for.
     acknowledged: u64,
     /// An event is reported once, and then not until the host has read its log.
@@ -59,7 +69,10 @@ impl Admin {
             last_alive: now,
             last_term: false,
         };
-        admin.events.acknowledged = admin.revision();
+        let unread = |&notice: &Notice| {
+            (notice.log, NoticeState { acknowledged: admin.revision(notice), reported: false })
+        };
+        admin.events.notices = notices(&admin.controller).iter().map(unread).collect();
         admin
     }
 
@@ -138,24 +151,29 @@ impl Admin {
         Some(outcome.unwrap_or_else(Reply::from))
     }
 
-    /// Changes whenever this controller's event is due.
-    fn revision(&self) -> u64 {
-        self.controller.served.as_ref().map_or_else(|| self.registry.generation(), |served| served.blocks())
+    /// Changes whenever this event is due.
+    fn revision(&self, notice: Notice) -> u64 {
+        match &self.controller.served {
+            None => self.registry.generation(),
+            Some(served) if notice == PATH_CHANGED => served.path_changes(),
+            Some(served) => served.blocks(),
+        }
+    }
+
+    fn state_of(&self, notice: Notice) -> NoticeState {
+        self.events.notices.get(&notice.log).copied().unwrap_or_default()
     }
 
     pub(super) fn next_event(&mut self) -> Option<(Job, Reply)> {
-        let Events { enabled, reported, acknowledged, .. } = self.events;
-        if enabled == 0 || reported || !self.is_ready() || acknowledged == self.revision() {
-            return None;
-        }
-        let job = self.events.requests.pop()?;
-        self.events.reported = true;
-        const NOTICE: u8 = 2;
-        let event = match self.controller.served {
-            Some(_) => [NOTICE, 0x00, log_page::CHANGED_NAMESPACES, 0],
-            None => [NOTICE, 0xf0, log_page::DISCOVERY, 0],
+        let is_due = |&&notice: &&Notice| {
+            let NoticeState { acknowledged, reported } = self.state_of(notice);
+            self.events.enabled & notice.bit != 0 && !reported && acknowledged != self.revision(notice)
         };
-        Some((job, Reply::value(u32::from_le_bytes(event))))
+        let notice = notices(&self.controller).iter().find(is_due).filter(|_| self.is_ready())?;
+        let job = self.events.requests.pop()?;
+        self.events.notices.entry(notice.log).or_default().reported = true;
+        const NOTICE: u8 = 2;
+        Some((job, Reply::value(u32::from_le_bytes([NOTICE, notice.code, notice.log, 0]))))
     }
 
     fn get_property(&self, command: &Command) -> Result<u64, Status> {
@@ -209,7 +227,7 @@ impl Admin {
             }
             let (generation, records) =
                 self.registry.visible_to(&self.controller.association.host, self.port);
-            self.acknowledge(command, generation);
+            self.acknowledge(command, DISCOVERY_CHANGED, generation);
             return Ok(window.onto_discovery(generation, &records));
         };
         let log = match page {
@@ -222,19 +240,25 @@ impl Admin {
             log_page::EFFECTS => logs::effects(),
             log_page::CHANGED_NAMESPACES => {
                 let blocks = served.blocks();
-                let changed = if blocks == self.events.acknowledged { 0 } else { NAMESPACE_ID };
-                self.acknowledge(command, blocks);
+                let changed =
+                    if blocks == self.state_of(NAMESPACE_CHANGED).acknowledged { 0 } else { NAMESPACE_ID };
+                self.acknowledge(command, NAMESPACE_CHANGED, blocks);
                 changed.to_le_bytes().into()
+            }
+            log_page::ANA => {
+                let (changes, has_only_groups) = (served.path_changes(), command.dword_bytes(10)[1] & 1 == 1);
+                self.acknowledge(command, PATH_CHANGED, changes);
+                logs::path_state(changes, has_only_groups)
             }
             _ => return Err(Status::INVALID_LOG_PAGE),
         };
         Ok(window.onto(&log))
     }
 
-    fn acknowledge(&mut self, command: &Command, revision: u64) {
+    fn acknowledge(&mut self, command: &Command, notice: Notice, revision: u64) {
         const RETAIN_EVENT: u32 = 1 << 15;
         if command.dword(10) & RETAIN_EVENT == 0 {
-            (self.events.acknowledged, self.events.reported) = (revision, false);
+            self.events.notices.insert(notice.log, NoticeState { acknowledged: revision, reported: false });
         }
     }
 

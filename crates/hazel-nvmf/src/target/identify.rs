@@ -12,7 +12,7 @@ use crate::spec::identify::{
     CommandSetPage, ControllerPage, INTERLEAVED_METADATA, LIMIT_EXCLUDES_METADATA, NamespacePage, PAGE_LEN,
     WRITE_PROTECTED, cns,
 };
-use crate::spec::{ALL_NAMESPACES, text_field, wire_len};
+use crate::spec::{ALL_NAMESPACES, log_page, text_field, wire_len};
 use crate::{Command, RetryDelay, Status, Transport};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
@@ -93,8 +93,12 @@ fn describe_io(page: &mut ControllerPage, served: &Served, limits: &Limits, tran
     if transport == Transport::Tcp {
         page.maxcmd = served.pacing.advised_depth(limits).into();
     }
-    // Several ports and several controllers, so that a host may connect twice.
-    page.cmic = 0b11;
+    // Several ports and several controllers, so that a host may connect twice, and asymmetric access (ANA). Linux takes
+    // that from a subsystem's first controller, so it cannot wait until there is a second path.
+    page.cmic = 0b1011;
+    // A path is optimized or not, and the namespace stays in its group.
+    (page.anatt, page.anacap) = (10, 0b11 | 1 << 6);
+    (page.anagrpmax, page.nanagrpid, page.mnan) = (ANA_GROUP.into(), 1.into(), NAMESPACE_ID.into());
     // Host IDs have 128 bits.
     page.ctratt = (1 | if served.metadata_size > 0 { LIMIT_EXCLUDES_METADATA } else { 0 }).into();
     page.crdt = RetryDelay::TENTHS.map(Into::into);
@@ -124,6 +128,7 @@ fn namespace_page(served: &Served) -> NamespacePage {
     }
     // Several controllers may share it.
     page.nmic = 1;
+    page.anagrpid = ANA_GROUP.into();
     // Deallocated blocks read as zeroes, and Write Zeroes may deallocate.
     page.dlfeat = 1 | 1 << 3;
     page.nsattr = if served.presentation.read_only { WRITE_PROTECTED } else { 0 };
@@ -167,7 +172,28 @@ pub(super) const VERSION: u32 = 0x0001_0400;
 
 pub(super) const EVENT_REQUESTS: u8 = 4;
 
-/// Each kind of controller has one event: its namespace has changed, or the discovery log has.
+/// The one group of namespaces whose paths have a state.
+pub(super) const ANA_GROUP: u32 = 1;
+
+/// An event that a host can ask to be told of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Notice {
+    /// Its bit among the events that are supported or enabled.
+    pub(super) bit: u32,
+    pub(super) code: u8,
+    /// The log that the host reads then.
+    pub(super) log: u8,
+}
+
+pub(super) const NAMESPACE_CHANGED: Notice =
+    Notice { bit: 1 << 8, code: 0x00, log: log_page::CHANGED_NAMESPACES };
+pub(super) const PATH_CHANGED: Notice = Notice { bit: 1 << 11, code: 0x03, log: log_page::ANA };
+pub(super) const DISCOVERY_CHANGED: Notice = Notice { bit: 1 << 31, code: 0xf0, log: log_page::DISCOVERY };
+
+pub(super) fn notices(controller: &Controller) -> &'static [Notice] {
+    if controller.served.is_some() { &[NAMESPACE_CHANGED, PATH_CHANGED] } else { &[DISCOVERY_CHANGED] }
+}
+
 pub(super) fn supported_events(controller: &Controller) -> u32 {
-    if controller.served.is_some() { 1 << 8 } else { 1 << 31 }
+    notices(controller).iter().map(|notice| notice.bit).sum()
 }

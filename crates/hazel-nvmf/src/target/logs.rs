@@ -3,7 +3,8 @@
 use hazel_buf::Buf;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::identify::FIRMWARE_REVISION;
+use super::NAMESPACE_ID;
+use super::identify::{ANA_GROUP, FIRMWARE_REVISION};
 use super::port::Port;
 use crate::spec::fabrics::{ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, DiscoveryHeader, DiscoveryRecord};
 use crate::spec::{admin_opcode, halves, text_field};
@@ -85,6 +86,16 @@ fn discovery_record(nqn: &Nqn, port: Port) -> DiscoveryRecord {
 pub(super) fn firmware() -> Vec<u8> {
     let first_slot_active = 1u64.to_le_bytes();
     [first_slot_active, text_field(FIRMWARE_REVISION, b' ')].concat()
+}
+
+/// The ANA log of a path after so many [changes](super::served::Served::path_changes).
+pub(super) fn path_state(changes: u64, has_only_groups: bool) -> Vec<u8> {
+    let (optimized, non_optimized) = (1u8, 2);
+    let state = if changes.is_multiple_of(2) { optimized } else { non_optimized };
+    let namespaces: &[u8] = if has_only_groups { &[] } else { &NAMESPACE_ID.to_le_bytes() };
+    let (changes, groups) = (changes.to_le_bytes(), 1u64.to_le_bytes());
+    let (group, count) = (ANA_GROUP.to_le_bytes(), u32::from(!has_only_groups).to_le_bytes());
+    [&changes[..], &groups, &group, &count, &changes, &u128::from(state).to_le_bytes(), namespaces].concat()
 }
 
 pub(super) fn effects() -> Vec<u8> {

@@ -65,6 +65,7 @@ struct SubsystemEntry {
     ready: Option<(Arc<Served>, Arc<dyn AnyService>)>,
     /// Its place among the targets that share the namespace, if there are others.
     position: Option<usize>,
+    is_optimized: bool,
 }
 
 struct ControllerEntry {
@@ -142,7 +143,9 @@ impl Registry {
         if nqn.is_discovery() || tables.subsystems.contains_key(nqn) {
             return Err(TargetError::NameTaken(nqn.clone()));
         }
-        tables.subsystems.insert(nqn.clone(), SubsystemEntry { access, ready: None, position: None });
+        tables
+            .subsystems
+            .insert(nqn.clone(), SubsystemEntry { access, ready: None, position: None, is_optimized: true });
         tables.announce_change();
         Ok(())
     }
@@ -155,7 +158,9 @@ impl Registry {
     ) -> Result<(), TargetError> {
         let mut tables = self.tables.lock();
         let vacant = tables.subsystems.get_mut(nqn).filter(|subsystem| subsystem.ready.is_none());
-        vacant.ok_or_else(|| TargetError::AlreadyServed(nqn.clone()))?.ready = Some((served, service));
+        let vacant = vacant.ok_or_else(|| TargetError::AlreadyServed(nqn.clone()))?;
+        served.set_optimized(vacant.is_optimized);
+        vacant.ready = Some((served, service));
         Ok(())
     }
 
@@ -191,6 +196,23 @@ impl Registry {
     pub(super) fn share(&self, nqn: &Nqn, position: usize) {
         if let Some(subsystem) = self.tables.lock().subsystems.get_mut(nqn) {
             subsystem.position = Some(position);
+        }
+    }
+
+    pub(super) fn set_optimized(&self, nqn: &Nqn, is_optimized: bool) {
+        let mut tables = self.tables.lock();
+        if let Some(subsystem) = tables.subsystems.get_mut(nqn) {
+            subsystem.is_optimized = is_optimized;
+            subsystem.ready.iter().for_each(|(served, _)| served.set_optimized(is_optimized));
+        }
+        tables.controllers_of(nqn).for_each(|controller| controller.changed.notify_waiters());
+    }
+
+    pub(super) fn end_controllers(&self, nqn: &Nqn) {
+        let tables = self.tables.lock();
+        for controller in tables.controllers_of(nqn) {
+            controller.advance(Stage::Ended);
+            tables.review_siblings(controller);
         }
     }
 

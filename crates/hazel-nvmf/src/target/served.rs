@@ -18,6 +18,7 @@ pub(super) struct Served {
     pub(super) metadata_size: u16,
     pub(super) presentation: Presentation,
     pub(super) blocks: AtomicU64,
+    pub(super) path_changes: AtomicU64,
     pub(super) listing: Arc<Listing>,
     pub(super) health: Health,
     pub(super) pacing: Pacing,
@@ -42,6 +43,17 @@ impl Served {
             .load(Acquire)
             .min(self.blocks())
             .saturating_mul(self.presentation.lbas_per_block().into())
+    }
+
+    /// How often the path's state has changed. It is optimized while that is even.
+    pub(super) fn path_changes(&self) -> u64 {
+        self.path_changes.load(Acquire)
+    }
+
+    /// Calls must not overlap.
+    pub(super) fn set_optimized(&self, is_optimized: bool) {
+        self.path_changes
+            .fetch_add(u64::from(self.path_changes().is_multiple_of(2) != is_optimized), Release);
     }
 
     pub(super) fn grow(&self, blocks: u64) {

@@ -70,6 +70,7 @@ impl Subsystem {
             metadata_size,
             presentation,
             blocks: blocks.into(),
+            path_changes: 0.into(),
             listing,
             health: Health::default(),
             pacing: Pacing::new(throttle),
@@ -116,6 +117,17 @@ impl Subsystem {
     /// then get IDs that the first 16 targets never share, and end as soon as their host may have given them up.
     pub fn share(&self, position: usize) {
         self.registry.share(&self.nqn, position);
+    }
+
+    /// Tells hosts whether to prefer this target's path to the namespace. They use one that is not optimized only while
+    /// they have no other.
+    pub fn set_optimized(&self, is_optimized: bool) {
+        self.registry.set_optimized(&self.nqn, is_optimized);
+    }
+
+    /// Ends each of its controllers, so that their hosts turn to another path.
+    pub fn end_controllers(&self) {
+        self.registry.end_controllers(&self.nqn);
     }
 
     /// The host of each controller that has not ended.

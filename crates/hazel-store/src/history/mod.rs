@@ -5,6 +5,7 @@
 //! relatives, so nothing counts references: a block is free once neither the parent nor the child has it.
 
 pub(crate) mod compare;
+pub(crate) mod mend;
 pub(crate) mod pages;
 pub(crate) mod purge;
 pub(crate) mod sharing;

@@ -1,9 +1,9 @@
-//! A volume's answers to a scrub, to the steps of a snapshot and to a status report.
+//! A volume's answers to a scrub, to a resync, to the steps of a snapshot and to a status report.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use hazel_buf::Buf;
-use hazel_core::{Inspect, IoError, Query, Seal, SetReport, Usage};
+use hazel_core::{CHUNK_SECTORS, Inspect, IoError, Query, Seal, SetReport, Usage};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Volume;
@@ -27,6 +27,16 @@ impl<D: Disk, A: Anchor> Inspect for Volume<D, A> {
             Query::Metadata if self.state.frozen().is_some() => {
                 Buf::copy_from(&Box::pin(scrub::snapshot_metadata(store, &self.state)).await?.to_le_bytes())
             }
+            Query::Digests(from) => Buf::copy_from(Box::pin(self.digests(from)).await.as_bytes()),
+            Query::Versions(first) => {
+                let end = first.checked_add(CHUNK_SECTORS).ok_or(IoError::OutOfRange)?;
+                Buf::copy_from(Box::pin(self.versions(first..end)).await.as_bytes())
+            }
+            Query::StartRound(number) => {
+                self.state.dirty.start_round(number);
+                Buf::copy_from(&number.to_le_bytes())
+            }
+            Query::Dirty(from) => Buf::copy_from(self.state.dirty.ranges(from).as_bytes()),
             Query::Usage => Buf::copy_from(self.usage().as_bytes()),
             Query::NextSet(from) => Buf::copy_from(self.scrub_set(from).await.as_bytes()),
             Query::Metadata => Buf::copy_from(&Box::pin(scrub::shared_metadata(store)).await?.to_le_bytes()),

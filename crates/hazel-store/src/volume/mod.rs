@@ -2,11 +2,13 @@
 
 pub(crate) mod activity;
 pub(crate) mod deallocate;
+mod dirty;
 mod in_place;
 mod inspect;
 mod read;
 pub(crate) mod rest;
 mod state;
+mod versions;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +23,7 @@ use zerocopy::FromZeros;
 
 use crate::format::geometry::{PageKey, Piece, set_sectors};
 use crate::format::journal::Record;
-use crate::history::pages;
+use crate::history::{mend, pages};
 pub use crate::volume_spec::VolumeSpec;
 use crate::write::LARGE_SECTORS;
 use crate::{Anchor, Disk, Store, changes, write};
@@ -104,6 +106,7 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
 
     /// Locks sectors for a change.
     async fn begin_change(&self, page: PageKey, sectors: Range<u64>) -> Result<RangeGuard<'_>, IoError> {
+        self.state.dirty.note(&sectors);
         let lock = self.store.map.lock(page, sectors, Access::Exclusive).await;
         self.store.media.health.check()?;
         self.state.check_open()?;
@@ -124,6 +127,9 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         seals: &[Seal],
         is_large: bool,
     ) -> Result<(), IoError> {
+        if self.state.frozen().is_some() {
+            return Box::pin(mend::mend(&self.store, &self.state, &piece, &data, seals)).await;
+        }
         let mut lock = self.begin_change(piece.set.page, piece.sectors()).await?;
         if self.state.is_tracked {
             return write::write(&self.store, &self.state, &piece, &data, seals, is_large).await;

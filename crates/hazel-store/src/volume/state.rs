@@ -8,6 +8,7 @@ use hazel_core::{FlushMark, IoError, Layout, Protection, VolumeId, WriterId};
 use parking_lot::Mutex;
 
 use super::activity::Activity;
+use super::dirty::Dirty;
 use crate::format::geometry::blocks_for;
 use crate::format::tree::{Lineage, Top, VolumeEntry};
 use crate::space::{Demand, UnusedReservations};
@@ -39,6 +40,7 @@ pub(crate) struct VolumeState {
     /// Each handle on it has a clone.
     pub(crate) handles: Arc<()>,
     pub(crate) activity: Activity,
+    pub(super) dirty: Dirty,
     /// On the `inline` layout, all reads, and those that needed a set sector from the disk.
     pub(super) reads: [AtomicU64; 2],
     /// The sector after its last large read.
@@ -92,6 +94,7 @@ impl VolumeState {
             frozen: if is_frozen { frozen().into() } else { OnceLock::new() },
             handles: Arc::default(),
             activity: Activity::new(entry.is_active),
+            dirty: Dirty::default(),
             reads: Default::default(),
             next_read: 0.into(),
         })

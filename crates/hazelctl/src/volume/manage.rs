@@ -108,6 +108,43 @@ pub(super) async fn set(
     Ok(())
 }
 
+pub(super) async fn set_copies(
+    target: &Target,
+    name: &Name,
+    copies: u8,
+    disks: &[String],
+) -> Result<(), Failure> {
+    let (mut session, volume) = find(target, &[Role::Tenant], name).await?;
+    let disks = if disks.is_empty() { Vec::new() } else { session.disks(disks)? };
+    session.set_copies(volume.id, copies, disks, crate::copies::progress(name.as_str())?).await?;
+    let placement = session.volume(name)?.placement;
+    let disks: Vec<_> = placement.devices().filter_map(|id| Some(&session.view.device(id)?.name)).collect();
+    output::set("copies", copies);
+    output::set("disks", &disks);
+    say(format_args!(
+        "volume {name:?} has {copies} current copies of each sector, on {}",
+        report::quoted(disks)
+    ));
+    Ok(())
+}
+
+pub(super) async fn promote(target: &Target, name: &Name, disk: &Name, yes: bool) -> Result<(), Failure> {
+    let (mut session, volume) = find(target, &[Role::Tenant], name).await?;
+    let device =
+        session.view.devices.iter().find(|device| device.name == *disk && volume.placement.uses(device.id));
+    let device =
+        device.ok_or_else(|| Failure::usage(format!("volume {name:?} has no copy on a disk {disk:?}")))?.id;
+    let purpose = format_args!(
+        "serve volume {name:?} from disk {disk:?}, cut its hosts off, and lose for good every write that this copy lacks"
+    );
+    report::require_consent(yes, purpose, "nothing was changed")?;
+    session.promote_copy(volume.id, device).await?;
+    say(format_args!(
+        "volume {name:?} is served from disk {disk:?}; check its file systems before they are used"
+    ));
+    Ok(())
+}
+
 pub(super) async fn rename(target: &Target, old: &Name, new: &Name) -> Result<(), Failure> {
     let (mut session, volume) = find(target, &[Role::Tenant], old).await?;
     session.rename_volume(volume.id, new).await?;

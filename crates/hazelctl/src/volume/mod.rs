@@ -75,6 +75,22 @@ pub(crate) enum Command {
         /// Whether hosts may only read it; this changes only while no host uses it
         #[arg(long, group = "change", value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
         read_only: Option<bool>,
+        /// How many copies it has, from 1 to 3; this waits until they are made or dropped
+        #[arg(long, group = "change", value_name = "COUNT")]
+        copies: Option<u8>,
+        /// With --copies, the disks that get a copy or lose theirs [default: the best, or the worst]
+        #[arg(long, value_name = "NAME,...", requires = "copies")]
+        disks: Vec<String>,
+    },
+    /// Serve a stale copy as the current one, and give up the writes that it lacks
+    Promote {
+        name: Name,
+        /// The disk that has the copy
+        #[arg(long, value_name = "NAME")]
+        disk: Name,
+        /// Confirm without being asked
+        #[arg(long, short)]
+        yes: bool,
     },
     /// Limit what a volume may take of each gateway; for admins
     Limit {
@@ -131,6 +147,9 @@ pub(crate) struct Placing {
     /// The disk to put it on, or several to stripe it over [default: of those that work, the one with the least provisioned]
     #[arg(long, value_name = "NAME,...")]
     disks: Vec<String>,
+    /// How many copies to keep, from 1 to 3; that many of the --disks in a row mirror each other [default: 1]
+    #[arg(long, value_name = "COUNT")]
+    copies: Option<u8>,
     /// Leave it detached, as for use through another gateway
     #[arg(long)]
     detached: bool,
@@ -145,12 +164,14 @@ impl Placing {
         size: u64,
         settings: Settings,
     ) -> Result<NewVolume, Failure> {
+        let copies = self.copies.unwrap_or(1);
         let disks = match self.disks.is_empty() {
+            true if copies > 1 => Vec::new(),
             true => Vec::from_iter(hazel_deploy::disk::emptiest_here(target, session).await?),
             false => session.disks(&self.disks)?,
         };
         let gateway = manage::home_gateway(target, session, self.detached)?;
-        Ok(NewVolume { settings, disks, gateway, ..NewVolume::new(name, size) })
+        Ok(NewVolume { settings, disks, copies, gateway, ..NewVolume::new(name, size) })
     }
 }
 
@@ -159,10 +180,11 @@ impl Shape {
     fn fits(&self, volume: &Volume, session: &Session) -> bool {
         let (settings, disks) = (
             volume.settings,
-            volume.placement.devices().iter().filter_map(|id| Some(&session.view.device(*id)?.name)),
+            volume.placement.devices().filter_map(|id| Some(&session.view.device(id)?.name)),
         );
         self.protection.is_none_or(|it| it == settings.protection)
             && self.small_sectors.is_none_or(|it| it == settings.small_sectors)
+            && self.placing.copies.is_none_or(|it| it == volume.placement.wanted)
             && (!self.strict || settings.strict)
             && (self.placing.disks.is_empty()
                 || session.disks(&self.placing.disks).is_ok_and(|given| disks.eq(&given)))
@@ -211,7 +233,16 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<(), Failure
         Command::List => list(target).await,
         Command::Show { name } => show(target, &name).await,
         Command::Resize { name, size } => manage::resize(target, &name, size).await,
-        Command::Set { name, strict, read_only } => manage::set(target, &name, strict, read_only).await,
+        Command::Set { name, strict, read_only, copies, disks } => {
+            if strict.or(read_only).is_some() {
+                manage::set(target, &name, strict, read_only).await?;
+            }
+            match copies {
+                Some(copies) => manage::set_copies(target, &name, copies, &disks).await,
+                None => Ok(()),
+            }
+        }
+        Command::Promote { name, disk, yes } => manage::promote(target, &name, &disk, yes).await,
         Command::Rename { old, new } => manage::rename(target, &old, &new).await,
         Command::Limit { name, limits } => manage::limit(target, &name, &limits).await,
         Command::Clear { name } => manage::clear(target, &name).await,

@@ -164,6 +164,16 @@ impl Checker {
         (harm.may_refuse, harm.must_refuse) = (false, false);
     }
 
+    /// For a disk that holds one of several copies: whether any fault so far could have cost it this sector.
+    pub(crate) fn may_be_harmed(&self, sector: u64) -> bool {
+        let state = self.state.borrow();
+        let volume = &state.volumes[0];
+        volume.is_damaged(sector, 0)
+            || state.harm.journal_ever_tampered
+            || state.glitches.failed_reads > 0
+            || volume.refused_resends.iter().any(|(_, sectors)| sectors.contains(&sector))
+    }
+
     pub(crate) fn may_refuse_disk(&self) -> bool {
         self.state.borrow().harm.may_refuse
     }

@@ -8,11 +8,11 @@ pub(super) const SECRET: [u8; 8] = *b"\xF3Secret\x9C";
 const PUBLIC: [u8; 8] = *b"\xF4Public\x9D";
 
 /// Counts the changes of a run, from 1.
-pub(super) type Serial = u32;
+pub(crate) type Serial = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Stamp {
+pub(crate) struct Stamp {
     marker: [u8; 8],
     pub(super) serial: Serial,
     volume: u8,
@@ -20,7 +20,7 @@ pub(super) struct Stamp {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Content {
+pub(crate) enum Content {
     Zeroes,
     Written(Serial),
     /// What a tenant wrote somewhere else.
@@ -29,7 +29,7 @@ pub(super) enum Content {
 }
 
 impl Stamp {
-    pub(super) fn new(protection: Protection, volume: usize, sector: u64, serial: Serial) -> Self {
+    pub(crate) fn new(protection: Protection, volume: usize, sector: u64, serial: Serial) -> Self {
         let [sector @ .., 0] = u32::try_from(sector).unwrap_or(u32::MAX).to_le_bytes() else {
             panic!("volumes are small")
         };
@@ -50,13 +50,13 @@ impl Stamp {
         (self.volume.into(), u32::from_le_bytes([low, middle, high, 0]).into())
     }
 
-    pub(super) fn fill(self, sector: &mut [u8]) {
+    pub(crate) fn fill(self, sector: &mut [u8]) {
         sector.as_chunks_mut::<16>().0.fill(zerocopy::transmute!(self));
     }
 }
 
 impl Content {
-    pub(super) fn of(bytes: &[u8], address: (usize, u64)) -> Self {
+    pub(crate) fn of(bytes: &[u8], address: (usize, u64)) -> Self {
         let (stamp, period) = (Stamp::of(bytes), size_of::<Stamp>());
         if bytes[period..] != bytes[..bytes.len() - period] {
             Self::Garbage

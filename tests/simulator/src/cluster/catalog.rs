@@ -17,39 +17,40 @@ use super::{LONGEST_PAUSE, STRIPE, STRIPES_PER_MEMBER};
 use crate::executor::{Sim, note};
 use crate::totals::Event;
 
-pub(super) const VOLUME: VolumeId = VolumeId::from_bytes([1; 16]);
+pub(crate) const VOLUME: VolumeId = VolumeId::from_bytes([1; 16]);
 
 /// The members of every simulated deployment, and its catalog before it has a disk.
-struct Deployment {
-    admin: Peer,
-    server: Peer,
-    gateway: Peer,
-    tenant: Peer,
-    empty: Catalog,
+pub(crate) struct Deployment {
+    pub(crate) admin: Peer,
+    pub(crate) server: Peer,
+    pub(crate) gateway: Peer,
+    pub(crate) standby: Peer,
+    pub(crate) tenant: Peer,
+    pub(crate) empty: Catalog,
 }
 
-static DEPLOYMENT: LazyLock<Deployment> = LazyLock::new(|| {
+pub(crate) static DEPLOYMENT: LazyLock<Deployment> = LazyLock::new(|| {
     let authority = Authority::random();
-    let [admin, server, gateway, tenant] =
-        [Role::Admin, Role::Remote, Role::Local, Role::Tenant].map(|role| {
+    let [admin, server, gateway, standby, tenant] =
+        [Role::Admin, Role::Remote, Role::Local, Role::Local, Role::Tenant].map(|role| {
             let subject = Subject { key: PrivateKey::random().public(), role, attestation_key: None };
             let pem = authority.certify(&subject, SystemTime::now()).expect("the key is valid");
             let certificate = CertificateDer::from_pem_slice(pem.as_bytes()).expect("it was just made");
             Peer::of(&certificate, &[0; _], None).expect("it was just made")
         });
     let machine = |peer: &Peer| Machine {
-        name: name(peer.role()),
+        name: name(peer.key()),
         role: peer.role(),
         key: peer.key(),
         attestation_key: None,
         revoked: false,
         address: None,
     };
-    let empty = Catalog::new(authority, [&admin, &server, &gateway].map(machine).into());
-    Deployment { admin, server, gateway, tenant, empty }
+    let empty = Catalog::new(authority, [&admin, &server, &gateway, &standby].map(machine).into());
+    Deployment { admin, server, gateway, standby, tenant, empty }
 });
 
-fn name(text: impl ToString) -> Name {
+pub(crate) fn name(text: impl ToString) -> Name {
     text.to_string().parse().expect("it is a valid name")
 }
 
@@ -66,7 +67,7 @@ fn changed(old: &Catalog, change: &Change) -> Option<Catalog> {
     let mut new = old.clone();
     new.apply(&old.admit(author_of(change)).ok()?, change).ok()?;
     for device in old.devices.iter() {
-        new.confirm_label(device.id, &new.rotations_awaiting(device.id));
+        new.confirm_label(device.id, &new.awaiting_label(device.id));
     }
     new.count_change(old, 1 << 50);
     Some(new)
@@ -96,6 +97,7 @@ impl SimCatalog {
         let changes = (0..disks).map(add).chain([
             Change::CreateTenant { name: name("tenant"), key: tenant.key(), limits: Limits::default() },
             Change::CreateVolume {
+                copies: 1,
                 id: VOLUME,
                 name: name("volume"),
                 size,

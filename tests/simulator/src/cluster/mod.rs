@@ -4,7 +4,7 @@
 //! Each member is a [`World`] with a disk, a network and a checker of its own, which counts in blocks of 512 bytes. The
 //! faults are crashes, power cuts, stalls and a lossy network, so no request may fail except for being unavailable.
 
-mod catalog;
+pub(crate) mod catalog;
 mod gateway;
 mod host;
 

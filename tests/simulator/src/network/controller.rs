@@ -58,7 +58,11 @@ impl World {
         secret: [u8; 32],
     ) -> Option<Result<Welcome, SessionRefusal>> {
         let (controller, server) = (self.controller(id)?, self.server.borrow().clone()?);
-        let admitted = server.serving.get()?.sessions.admit(controller.arrival, MACHINE, hello).await;
+        let Some(machine) = self.doorkeeper.borrow().as_ref().map_or(Some(MACHINE), |admit| admit(hello))
+        else {
+            return Some(Err(SessionRefusal::NotAllowed));
+        };
+        let admitted = server.serving.get()?.sessions.admit(controller.arrival, machine, hello).await;
         note!(
             self.sim,
             "server: answers connection {id} with {:?}",

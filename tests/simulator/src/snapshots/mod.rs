@@ -117,7 +117,12 @@ impl World {
         }
         let (mut differing, mut next) = (BTreeSet::new(), Some(0));
         while let Some(from) = next {
-            let report: SetReport = match snapshot.ask(Query::NextChange { from, since: other.short() }).await
+            let report: SetReport = match snapshot
+                .ask(Query::NextChange {
+                    from,
+                    since: hazel_core::Relative { id: other.short(), by_block: false },
+                })
+                .await
             {
                 // They are no relatives, or one is damaged or deleted. A push then sends everything.
                 Err(IoError::OutOfRange) => return Ok(()),

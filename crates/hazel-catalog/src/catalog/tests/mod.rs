@@ -1,6 +1,7 @@
 //! A catalog with two of everything, so that each test can try the wrong one too.
 
 mod attachments;
+mod copies;
 mod imports;
 mod keys;
 mod members;
@@ -79,6 +80,7 @@ fn create_tenant(called: &str, key: Fingerprint) -> Change {
 
 fn create_as(id: VolumeId, called: &str, size: u64, settings: Settings, disks: &[&str]) -> Change {
     Change::CreateVolume {
+        copies: 1,
         id,
         name: name(called),
         size,
@@ -135,7 +137,7 @@ impl Catalog {
     fn change(&mut self, who: &str, change: &Change) -> Result<(), Refusal> {
         let mut new = self.clone();
         new.apply(&self.admit(&PEERS[who])?, change)?;
-        DISKS.into_iter().for_each(|disk| new.confirm_label(disk, &new.rotations_awaiting(disk)));
+        DISKS.into_iter().for_each(|disk| new.confirm_label(disk, &new.awaiting_label(disk)));
         *self = new;
         Ok(())
     }

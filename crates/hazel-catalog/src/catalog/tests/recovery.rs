@@ -104,7 +104,7 @@ fn a_key_is_used_only_once_every_label_has_it() {
     let rotation = Change::RotateKey { volume: NEW, revision: 1 };
     catalog.apply(&catalog.admit(&PEERS["alice"]).unwrap(), &rotation).unwrap();
     for (disk, current) in DISKS.into_iter().zip([0, 1]) {
-        catalog.confirm_label(disk, &catalog.rotations_awaiting(disk));
+        catalog.confirm_label(disk, &catalog.awaiting_label(disk));
         assert_eq!(catalog.volume(NEW).keys.current, current);
     }
 }

@@ -54,7 +54,7 @@ fn a_volume_goes_to_the_named_disks_or_the_emptiest_that_is_served() {
         let mut catalog = catalog.clone();
         catalog
             .change("alice", &create(NEW, "new", disks))
-            .map(|()| catalog.volume(NEW).placement.devices().to_vec())
+            .map(|()| catalog.volume(NEW).placement.devices().collect::<Vec<_>>())
     };
     catalog.must("alice", Change::GrowVolume { volume: ALICES, size: 2 << 30 });
     assert_eq!(placed(&catalog, &[]), Ok(vec![DISKS[1]]));
