@@ -36,6 +36,19 @@ start() {
   await grep -q ^ready "/run/$service.out"
 }
 
+# rerun NAME ROLE: starts a service that `another` has enrolled.
+rerun() {
+  "hazel-$2" --config "/run/$1/$2.toml" >"/run/$1.out" 2>>"/run/$1.log" &
+  pids[$1]=$!
+  await grep -qs ^ready "/run/$1.out"
+}
+
+# another NAME ROLE PORT: enrols one more service, and starts it.
+another() {
+  hazelctl --dir "$dir" machine enrol "$1" --role "$2" --out "/run/$1" --listen "127.0.0.1:$3"
+  rerun "$1" "$2"
+}
+
 stop() {
   kill -TERM "${pids[$1]}"
   wait "${pids[$1]}"

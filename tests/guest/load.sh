@@ -23,15 +23,14 @@ restart() {
   start "$1"
 }
 
-# survive GATEWAY COMMAND...: runs each command while files are being written, and then checks them.
-survive() {
-  local gateway=$1 mishap name n first second
-  connect "$gateway" --reconnect-delay=1
+# under_load PREFIX COMMAND...: runs each command while files with that prefix are being written, and then checks them.
+under_load() {
+  local mishap name n first second
   rm -f /run/enough
   mount -o discard "$dev" "$mnt"
-  load "$gateway-a" &
+  load "$1-a" &
   first=$!
-  load "$gateway-b" &
+  load "$1-b" &
   second=$!
   for mishap in "${@:2}"; do
     await_progress
@@ -50,6 +49,12 @@ survive() {
     cmp --bytes=$(((1 + n % 3) << 16)) --ignore-initial=$((n % 32 << 16)):0 /run/random "$mnt/$name"
   done </run/synced
   umount "$mnt"
+}
+
+# survive GATEWAY COMMAND...: the same, on a connection of its own.
+survive() {
+  connect "$1" --reconnect-delay=1
+  under_load "$@"
   disconnect
 }
 

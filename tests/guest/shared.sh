@@ -11,9 +11,7 @@ paste() { eval "$(hazelctl "$@" attach default --shared | grep -m1 '^nvme connec
 
 hazelctl init "$dir" --size 16M
 for service in kbs remote local; do start $service; done
-hazelctl machine enrol second --role local --out /run/second --listen 127.0.0.1:4430
-hazel-local --config /run/second/local.toml >/run/second.out 2>/run/second.log &
-await grep -qs ^ready /run/second.out
+another second local 4430
 others=$(grep -lsx live /sys/class/nvme/*/state | wc -l) || :
 
 step "two paths, whose controllers have different IDs"

@@ -77,3 +77,8 @@ fn limits_and_outages_are_pauses_even_without_multipath() {
 fn a_write_that_linux_repeats_through_another_gateway_never_lands_late() {
     passes("shared.sh", "2G", 1, "");
 }
+
+#[test]
+fn ext4_under_load_sees_no_error_while_a_server_and_then_the_active_gateway_are_killed() {
+    passes("mirrors.sh", "2G", 16, "");
+}

@@ -1,5 +1,6 @@
 //! Volumes with several copies.
 
+mod chaos;
 mod healing;
 mod moves;
 mod outages;
