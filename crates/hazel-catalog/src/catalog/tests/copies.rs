@@ -145,3 +145,16 @@ fn a_restored_catalog_serves_a_mirror_only_after_every_label_or_on_its_tenant_s_
     restored.merge(later.records(Some(DISKS[1])), true);
     assert_eq!(states(&restored, BOBS), [Current, Stale]);
 }
+
+#[test]
+fn a_restored_catalog_changes_no_copies_until_every_label_and_then_outranks_the_epochs_that_were_lost() {
+    let mut restored = mirrored();
+    restored.start_recovery(None);
+    restored.hear(DISKS[0], &[ALICES, BOBS], None);
+    restored.must_not("bob", Change::SetCopies { volume: BOBS, copies: 1, disks: Vec::new() }, "may be old");
+    restored.must_not("admin", Change::DrainDevice { id: DISKS[1], onto: None }, "may be old");
+    assert_refuses(restored.drop_copies_on(DISKS[1]), "may be old");
+    restored.serial = 1 << 50;
+    restored.hear(DISKS[1], &[BOBS], None);
+    assert!(restored.volume(BOBS).placement.epoch > 1 << 50);
+}
