@@ -4,6 +4,7 @@
 //! noisy machine weighs on all alike. Compare figures within one experiment of one run only.
 
 mod applications;
+#[path = "../shared/cloud_disk.rs"]
 mod cloud_disk;
 mod contestant;
 mod experiment;
@@ -191,7 +192,7 @@ fn run(
                 {
                     contestants.iter_mut().for_each(Contestant::age);
                     for (disk, contestant) in cloud_disks.iter().zip(&contestants) {
-                        disk.throttle(contestant.processes().map(Process::id))?;
+                        disk.throttle(100, contestant.processes().map(Process::id))?;
                     }
                 }
                 if stage == Stage::Gathered && has(stage) {

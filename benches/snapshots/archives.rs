@@ -1,7 +1,8 @@
 //! Archives in a directory, beside `restic` on the same image and a plain copy of it.
 
-use crate::site::{MIB, Site, timed};
-use crate::{Options, median};
+use crate::Options;
+use crate::site::Site;
+use crate::tools::{MIB, median, timed};
 
 const RESTIC: &str = "restic --quiet --no-cache --password-file password --repo repository";
 

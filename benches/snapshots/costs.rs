@@ -7,8 +7,9 @@ use hazel_service::Size;
 use hazel_tests::Process;
 use nix::sys::signal::Signal;
 
-use crate::site::{MIB, Site, figure, timed};
-use crate::{Options, median};
+use crate::Options;
+use crate::site::Site;
+use crate::tools::{MIB, figure, median, timed};
 
 const SAMPLES: usize = 21;
 /// Servers fetch a burst of changes only five times a second.

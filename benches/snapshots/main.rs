@@ -6,6 +6,8 @@ mod archives;
 mod costs;
 mod rates;
 mod site;
+#[path = "../shared/tools.rs"]
+mod tools;
 
 use clap::{Parser, value_parser};
 use hazel_service::Size;
@@ -27,12 +29,6 @@ struct Options {
     /// Cargo passes this to every benchmark.
     #[arg(long, hide = true)]
     bench: bool,
-}
-
-fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
-    let mut samples = Vec::from_iter(samples);
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
 }
 
 fn main() {

@@ -3,8 +3,9 @@
 use hazel_tests::{Process, wait_for};
 use nix::sys::signal::Signal;
 
-use crate::site::{Site, figure, timed};
-use crate::{Options, median};
+use crate::Options;
+use crate::site::Site;
+use crate::tools::{figure, median, timed};
 
 /// An image that is full, and that `qemu-nbd` serves with direct I/O, as Hazel does. Its socket is `NAME.sock`.
 struct Qcow2<'a> {

@@ -8,7 +8,7 @@ use std::process::Command;
 use hazel_tests::run;
 
 const REQUESTS_A_SECOND: u64 = 3000;
-const BYTES_A_SECOND: u64 = 125 << 20;
+pub(crate) const BYTES_A_SECOND: u64 = 125 << 20;
 /// Where version 1 of cgroups has its controller of block I/O.
 const BLKIO: &str = "/sys/fs/cgroup/blkio";
 
@@ -29,12 +29,12 @@ impl CloudDisk {
         fs::create_dir_all(&disk.group).map(|()| disk)
     }
 
-    /// Limits these processes from now on.
-    pub(crate) fn throttle(&self, mut processes: impl Iterator<Item = u32>) -> io::Result<()> {
+    /// Limits these processes from now on, to this share of the rates.
+    pub(crate) fn throttle(&self, percent: u64, mut processes: impl Iterator<Item = u32>) -> io::Result<()> {
         let name = self.device.file_name().unwrap_or_default();
         let number = fs::read_to_string(Path::new("/sys/block").join(name).join("dev"))?;
         let (number, set) = (number.trim(), |file: &str, value| fs::write(self.group.join(file), value));
-        let (iops, bps) = (REQUESTS_A_SECOND, BYTES_A_SECOND);
+        let (iops, bps) = (REQUESTS_A_SECOND * percent / 100, BYTES_A_SECOND * percent / 100);
         if self.group.starts_with(BLKIO) {
             for (limit, value) in
                 [("read_iops", iops), ("write_iops", iops), ("read_bps", bps), ("write_bps", bps)]
