@@ -133,6 +133,9 @@ impl Config {
     pub(crate) fn budgets(&self) -> Budgets {
         let bytes = |size: Size| usize::try_from(size.bytes()).unwrap_or(usize::MAX);
         let gather = NonZero::new(self.refresh_rate.bytes()).map(Gather::at);
-        Budgets { cache: bytes(self.cache_budget), pending: bytes(self.pending_budget), gather }
+        // A checkpoint asks at once for about as much memory as was pending. A small machine that is its own host has
+        // little that is not dirty, and its kernel would kill a process for that.
+        let pending = hazel_service::affordable(bytes(self.pending_budget).saturating_mul(4)) / 4;
+        Budgets { cache: bytes(self.cache_budget), pending, gather }
     }
 }
