@@ -50,3 +50,9 @@ fn a_seed_always_runs_the_same_way() {
     assert!(first.iter().eq(again.iter().rev()));
     assert!(first.windows(2).all(|pair| pair[0].trace_hash != pair[1].trace_hash));
 }
+
+/// In this seed, a takeover fences a gateway off while it opens the copies, and a restored broker then forgets that.
+#[test]
+fn a_gateway_links_its_copies_again_if_they_fail_before_it_serves() {
+    hazel_simulator::run(Layout::Plain, 232_229, false).unwrap_or_else(|failure| panic!("{failure}"));
+}

@@ -112,7 +112,7 @@ impl<S: Site> Keeper<'_, S> {
     }
 
     /// Has the catalog name this run, and list only the copies that are linked. Returns false if someone else has changed
-    /// either since `before`.
+    /// either since `before`, or if a stripe's links have failed for good, as after a takeover that a restored broker forgot.
     async fn become_writer(&self, before: &Placement, waiting: &dyn Fn(Problem)) -> bool {
         loop {
             let now = self.site.placement();
@@ -126,6 +126,9 @@ impl<S: Site> Keeper<'_, S> {
                 }
             }
             self.site.sleep(FIRST_RETRY).await;
+            if matches!(self.copies.problem(), Some(Problem::Failed(_))) {
+                return false;
+            }
         }
     }
 }
