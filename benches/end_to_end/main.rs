@@ -4,7 +4,7 @@
 //! noisy machine weighs on all alike. Compare figures within one experiment of one run only.
 
 mod applications;
-#[path = "../shared/cloud_disk.rs"]
+#[path = "../common/cloud_disk.rs"]
 mod cloud_disk;
 mod contestant;
 mod experiment;

@@ -2,10 +2,10 @@
 //!
 //! Each disk has a server of its own. The load is fio's, over NBD.
 
-#[path = "../shared/cloud_disk.rs"]
+#[path = "../common/cloud_disk.rs"]
 mod cloud_disk;
 mod site;
-#[path = "../shared/tools.rs"]
+#[path = "../common/tools.rs"]
 mod tools;
 
 use std::thread::{self, sleep};

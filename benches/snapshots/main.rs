@@ -6,7 +6,7 @@ mod archives;
 mod costs;
 mod rates;
 mod site;
-#[path = "../shared/tools.rs"]
+#[path = "../common/tools.rs"]
 mod tools;
 
 use clap::{Parser, value_parser};
