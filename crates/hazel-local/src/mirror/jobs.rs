@@ -100,7 +100,7 @@ impl<L: Link, C: Cipher + Clone, T: Thread> Handle<L, C, T> {
             Job::Drain => {
                 drop(self.common.locks.exclude(0..MAX_SECTORS).await);
                 let drain = async |stripe: &Mirrored<L, T>| {
-                    drop(stripe.shared().locks.lock(0..u64::MAX, Access::Exclusive).await);
+                    stripe.await_changes().await;
                     stripe.flush().await.map(drop)
                 };
                 self.on_each_stripe(drain).await?
@@ -135,7 +135,7 @@ impl<L: Link, C: Cipher + Clone, T: Thread> Handle<L, C, T> {
             Job::Close => {
                 let close = async |stripe: &Mirrored<L, T>| {
                     stripe.copies.is_closed.store(true, SeqCst);
-                    drop(stripe.shared().locks.lock(0..u64::MAX, Access::Exclusive).await);
+                    stripe.await_changes().await;
                     stripe.flush_only(&stripe.copies.current()).await
                 };
                 self.on_each_stripe(close).await?
@@ -146,6 +146,11 @@ impl<L: Link, C: Cipher + Clone, T: Thread> Handle<L, C, T> {
 }
 
 impl<L: Link, T: Thread> Mirrored<L, T> {
+    /// Returns once the changes and repairs that are under way have ended.
+    async fn await_changes(&self) {
+        drop(self.shared().locks.lock(0..u64::MAX, Access::Exclusive).await);
+    }
+
     async fn flush_only(&self, disks: &BTreeSet<DeviceId>) -> Result<(), IoError> {
         let mut members = self.current();
         members.retain(|member| disks.contains(&member.copy.disk));
@@ -158,7 +163,7 @@ impl<L: Link, T: Thread> Mirrored<L, T> {
         if self.sole().is_some() {
             return Ok(true);
         }
-        drop(self.shared().locks.lock(0..u64::MAX, Access::Exclusive).await);
+        self.await_changes().await;
         if !self.shared().doubts.lock().sectors.is_empty() {
             return Ok(false);
         }
