@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use clap::ValueEnum;
 use hazel_nvmf::{Credentials, Nqn, Psk, TlsKey};
 use hazel_service::Size;
-use hazel_tests::{Deployment, Hazel, Mode, Port, Process, command, run};
+use hazel_tests::{Deployment, Hazel, Mode, Port, Process};
 use nix::sys::signal::Signal;
 use serde::Serialize;
 
 use crate::nvme::{self, Target};
 use crate::options::Options;
 use crate::peer::Peer;
-use crate::site::Site;
+use crate::site::{Shape, Site, hazelctl};
 use crate::workload::{LARGE_READ, LARGE_WRITE, Sample, WRITE, Workload};
 use crate::{fio, spdk};
 
@@ -32,6 +32,14 @@ pub(crate) enum Kind {
     NbdNone,
     NbdIntegrity,
     NbdFreshness,
+    /// These four have full protection too. This one has two disks
+    NbdStriped,
+    /// Two copies
+    NbdMirrored,
+    /// A clone of the full volume
+    NbdClone,
+    /// 512-byte sectors
+    NbdSmallSectors,
     /// These three are daemons with full protection
     OneDisk,
     TwoDisks,
@@ -39,7 +47,8 @@ pub(crate) enum Kind {
     NbdkitFile,
     NbdkitLuks,
     QemuLuks,
-    SpdkRam,
+    /// SPDK's target, with AES-XTS on a file
+    SpdkXts,
     /// The one that --overwrite-target names
     Target,
 }
@@ -51,15 +60,17 @@ impl Kind {
 
     /// Whether the rows that follow it are compared with it.
     pub(crate) fn is_baseline(self) -> bool {
-        matches!(self, Self::UpNone | Self::DaemonsNone | Self::NbdNone | Self::SpdkRam | Self::OneDisk)
+        matches!(self, Self::UpNone | Self::DaemonsNone | Self::NbdNone | Self::SpdkXts | Self::OneDisk)
     }
 
-    /// How many slow disks of its own its volume is striped over, if any.
-    fn stripes(self) -> Option<usize> {
+    /// Absent if it has the volume that `init` makes.
+    fn shape(self) -> Option<Shape> {
         match self {
-            Self::OneDisk => Some(1),
-            Self::TwoDisks => Some(2),
-            Self::FourDisks => Some(4),
+            Self::OneDisk => Some((1, &[])),
+            Self::TwoDisks | Self::NbdStriped => Some((2, &[])),
+            Self::FourDisks => Some((4, &[])),
+            Self::NbdMirrored => Some((2, &["--copies=2"])),
+            Self::NbdSmallSectors => Some((1, &["--sector-size=512"])),
             _ => None,
         }
     }
@@ -74,13 +85,13 @@ impl Kind {
     }
 
     /// Hazel's level of protection, unless this is another server.
-    pub(crate) fn protection(self) -> Option<String> {
-        let name = self.name();
-        let (interface, level) = name.split_once('-')?;
-        ["up", "daemons", "nbd"]
-            .contains(&interface)
-            .then(|| level.replace("tls", "freshness"))
-            .or(self.stripes().map(|_| "freshness".into()))
+    pub(crate) fn protection(self) -> Option<&'static str> {
+        match self {
+            Self::NbdkitFile | Self::NbdkitLuks | Self::QemuLuks | Self::SpdkXts | Self::Target => None,
+            Self::UpNone | Self::DaemonsNone | Self::NbdNone => Some("none"),
+            Self::UpIntegrity | Self::DaemonsIntegrity | Self::NbdIntegrity => Some("integrity"),
+            _ => Some("freshness"),
+        }
     }
 
     fn socket(self, site: &Site) -> Option<PathBuf> {
@@ -111,8 +122,8 @@ impl Kind {
         ];
         arguments.extend(self.socket(site).map(|socket| format!("--nbd=unix:{}", socket.display())));
         deployment.try_init(&arguments.iter().map(String::as_str).collect::<Vec<_>>()).success();
-        match self.stripes() {
-            Some(count) => site.stripe(&deployment, &self.name(), count, size),
+        match self.shape() {
+            Some(shape) => site.reshape(&deployment, &self.name(), shape, size),
             None => site.slow_down(&deployment, &self.name()),
         }
         Some(deployment)
@@ -121,8 +132,7 @@ impl Kind {
 
 /// Gives the benchmark's host secrets, and returns the key that follows from them.
 fn tls_key(deployment: &Deployment, subsystem: &Nqn) -> Psk {
-    let allow = ["host", "allow", nvme::HOST, "--print-secrets"];
-    let printed = run(command("hazelctl").arg("--dir").arg(&deployment.dir).args(allow)).success().stdout;
+    let printed = hazelctl(deployment, &["host", "allow", nvme::HOST, "--print-secrets"]);
     let mut secrets = printed.split_whitespace().filter_map(|word| word.parse().ok());
     let (host, controller) = secrets.next().zip(secrets.next()).expect("two secrets");
     let credentials = Credentials::new(host, controller).expect("they differ");
@@ -131,7 +141,8 @@ fn tls_key(deployment: &Deployment, subsystem: &Nqn) -> Psk {
 
 pub(crate) enum Interface {
     Nvme(Target),
-    Nbd(PathBuf),
+    /// A socket, and the name of an export.
+    Nbd(PathBuf, &'static str),
 }
 
 /// A running server with a full volume.
@@ -153,10 +164,10 @@ impl<'a> Contestant<'a> {
         options: &Options,
     ) -> Self {
         eprintln!("filling {size} on {}", kind.name());
-        let mode = if kind.name().starts_with("daemons") || kind.stripes().is_some() {
-            Mode::Daemons
-        } else {
+        let mode = if ["up-", "nbd-"].iter().any(|it| kind.name().starts_with(it)) {
             Mode::Up
+        } else {
+            Mode::Daemons
         };
         let hazel = deployment.map(|deployment| deployment.start(mode));
         let (peer, interface) = match (kind.socket(site), &hazel) {
@@ -164,7 +175,7 @@ impl<'a> Contestant<'a> {
                 crate::install(&["fio"]);
                 (
                     kind.peer().map(|peer| peer.start(site.dir(), &kind.name(), size, &socket)),
-                    Interface::Nbd(socket),
+                    Interface::Nbd(socket, ""),
                 )
             }
             (None, Some(hazel)) => {
@@ -174,8 +185,8 @@ impl<'a> Contestant<'a> {
                     .map(|deployment| tls_key(deployment, &subsystem));
                 (None, Interface::Nvme(Target { endpoint, subsystem, tls }))
             }
-            (None, None) if kind == Kind::SpdkRam => {
-                let (process, target) = spdk::start_target(site.dir(), size);
+            (None, None) if kind == Kind::SpdkXts => {
+                let (process, target) = spdk::start_target(site.dir(), disk, size);
                 (Some(process), Interface::Nvme(target))
             }
             (None, None) => {
@@ -183,20 +194,29 @@ impl<'a> Contestant<'a> {
             }
         };
         let mut contestant = Self { kind, interface, hazel, peer, site, disk };
-        contestant.run(LARGE_WRITE, None);
+        for _ in 0..2 {
+            contestant.run(LARGE_WRITE, None);
+        }
+        if let (Kind::NbdClone, Some(deployment), Interface::Nbd(_, export)) =
+            (kind, deployment, &mut contestant.interface)
+        {
+            *export = "clone";
+            hazelctl(deployment, &["snapshot", "create", "default@full"]);
+            hazelctl(deployment, &["volume", "clone", "default@full", export]);
+        }
         contestant
     }
 
     /// SPDK's target polls without end, so it is stopped between its turns.
     fn run(&mut self, workload: Workload, time: Option<Duration>) -> Sample {
-        let mut poller = self.peer.as_mut().filter(|_| self.kind == Kind::SpdkRam);
+        let mut poller = self.peer.as_mut().filter(|_| self.kind == Kind::SpdkXts);
         poller.iter_mut().for_each(|poller| poller.signal(Signal::SIGCONT));
         let sample = match (&self.interface, time) {
             (Interface::Nvme(target), Some(time)) if workload.from_spdk => {
                 spdk::run_perf(target, workload, time)
             }
             (Interface::Nvme(target), _) => nvme::run(target, workload, time),
-            (Interface::Nbd(socket), _) => fio::run_on(socket, workload, time),
+            (Interface::Nbd(socket, export), _) => fio::run_on(socket, export, workload, time),
         };
         poller.iter_mut().for_each(|poller| poller.signal(Signal::SIGSTOP));
         sample
@@ -229,7 +249,7 @@ impl<'a> Contestant<'a> {
 
     /// A poller's time says nothing about its work.
     pub(crate) fn cpu_time(&self) -> Option<Duration> {
-        let known = !matches!(self.kind, Kind::SpdkRam | Kind::Target);
+        let known = !matches!(self.kind, Kind::SpdkXts | Kind::Target);
         known.then(|| self.processes().map(Process::cpu_time).sum())
     }
 

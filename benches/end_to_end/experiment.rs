@@ -10,8 +10,8 @@ use serde::Serialize;
 use crate::contestant::Kind::{self, *};
 use crate::slow_disk::Speed;
 use crate::workload::{
-    FLUSHED_WRITE, GATHERED_READ, GATHERED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE,
-    READ, WRITE, Workload,
+    FLUSHED_WRITE, GATHERED_READ, GATHERED_WRITE, HUGE_READ, HUGE_WRITE, LARGE_READ, LARGE_WRITE, MIX,
+    ORDERED_READ, ORDERED_WRITE, READ, WRITE, Workload,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
@@ -29,14 +29,20 @@ pub(crate) enum Experiment {
     CloudFull,
     /// Over NBD, beside nbdkit and QEMU
     Nbd,
-    /// Beside SPDK's target on a RAM disk; needs SPDK_DIR
+    /// The same in memory
+    NbdMemory,
+    /// Stripes, mirrors and clones over NBD, with requests of up to 1 MiB
+    Shapes,
+    /// A volume with 512-byte sectors, over NBD
+    SmallSectors,
+    /// Beside SPDK's target with AES-XTS, under SPDK's own client; needs SPDK_DIR
     Spdk,
+    /// The same in memory
+    SpdkMemory,
     /// From 1 to 8 connections
     Connections,
-    /// With budgets of a tenth of the volume's metadata
+    /// In memory, with budgets of a hundredth of the volume's metadata
     Uncached,
-    /// The same budgets, with a volume ten times the size
-    Large,
     /// On a stand-in for a disk of 500 MB/s; needs FUSE
     Throttled,
     /// A volume striped over 1, 2 and 4 stand-ins for disks of 100 MB/s; needs FUSE
@@ -47,13 +53,22 @@ pub(crate) enum Experiment {
     Sustained,
     /// With a host connected, and no requests
     Idle,
-    /// RocksDB and PostgreSQL on ext4, over NBD; needs root
+    /// The paper's applications on ext4, over NBD, on the loop device of `cloud`; needs root
     Applications,
 }
 
 /// Deep enough to have work for each of four disks.
 pub(crate) const STRIPED: [Workload; 2] =
     [Workload { depth: 32, ..LARGE_READ }, Workload { depth: 32, ..LARGE_WRITE }];
+
+pub(crate) const BESIDE_SPDK: [Workload; 6] = [
+    ORDERED_READ.through_spdk(),
+    ORDERED_WRITE.through_spdk(),
+    READ.through_spdk(),
+    WRITE.through_spdk(),
+    LARGE_READ.through_spdk(),
+    LARGE_WRITE.through_spdk(),
+];
 
 impl Experiment {
     pub(crate) fn description(self) -> String {
@@ -66,16 +81,20 @@ impl Experiment {
             Self::Nvme | Self::Memory => {
                 &[UpNone, UpIntegrity, UpFreshness, UpTls, DaemonsNone, DaemonsIntegrity, DaemonsFreshness]
             }
-            Self::Nbd => &[NbdNone, NbdIntegrity, NbdFreshness, NbdkitFile, NbdkitLuks, QemuLuks],
-            Self::Spdk => &[SpdkRam, UpFreshness],
+            Self::Nbd | Self::NbdMemory => {
+                &[NbdNone, NbdIntegrity, NbdFreshness, NbdkitFile, NbdkitLuks, QemuLuks]
+            }
+            Self::Shapes => &[NbdNone, NbdFreshness, NbdStriped, NbdMirrored, NbdClone],
+            Self::SmallSectors => &[NbdSmallSectors],
+            Self::Spdk | Self::SpdkMemory => &[SpdkXts, UpFreshness],
             Self::Gathered | Self::Cloud | Self::CloudFull | Self::Connections | Self::Uncached => {
                 &[UpNone, UpFreshness]
             }
             Self::Throttled | Self::Flushes => &[UpNone, UpFreshness, DaemonsNone, DaemonsFreshness],
             Self::Scaling => &[OneDisk, TwoDisks, FourDisks],
-            Self::Large | Self::Sustained => &[UpFreshness],
+            Self::Sustained => &[UpFreshness],
             Self::Idle => &[UpFreshness, DaemonsFreshness],
-            Self::Applications => &[NbdNone, NbdFreshness, NbdkitLuks],
+            Self::Applications => &[NbdNone, NbdFreshness],
         }
     }
 
@@ -85,18 +104,19 @@ impl Experiment {
             Self::Gathered => vec![LARGE_READ, GATHERED_READ, GATHERED_WRITE],
             Self::Cloud => vec![WRITE, WRITE.alone(), READ, LARGE_READ, GATHERED_READ],
             Self::CloudFull => vec![WRITE],
-            Self::Nvme | Self::Memory | Self::Nbd => {
+            Self::Nvme | Self::Memory | Self::Nbd | Self::NbdMemory => {
                 // The large reads start the gatherer, which would go on during any later workload.
                 let last = [FLUSHED_WRITE, LARGE_READ, LARGE_WRITE];
-                [&[ORDERED_READ, ORDERED_WRITE][..], &small, &small.map(Workload::alone), &last].concat()
+                let alone = [READ.alone(), WRITE.alone()];
+                [&[ORDERED_READ, ORDERED_WRITE][..], &small, &alone, &last].concat()
             }
-            Self::Spdk => {
-                let from_spdk =
-                    [READ, WRITE, LARGE_READ, LARGE_WRITE].map(|it| Workload { from_spdk: true, ..it });
-                [&[READ][..], &from_spdk].concat()
+            Self::Shapes => vec![HUGE_READ, HUGE_WRITE, READ, WRITE],
+            Self::SmallSectors => {
+                [READ, WRITE].into_iter().flat_map(|it| [it, Workload { bytes: 512, ..it }]).collect()
             }
+            Self::Spdk | Self::SpdkMemory => BESIDE_SPDK.into(),
             Self::Connections => [1, 2, 4, 8].map(|connections| Workload { connections, ..MIX }).into(),
-            Self::Uncached | Self::Large => vec![READ, WRITE],
+            Self::Uncached => vec![READ, WRITE],
             Self::Throttled => vec![LARGE_READ, LARGE_WRITE],
             Self::Scaling => STRIPED.into(),
             Self::Flushes => vec![FLUSHED_WRITE],
@@ -117,26 +137,22 @@ impl Experiment {
     pub(crate) fn is_in_memory(self) -> bool {
         !matches!(
             self,
-            Self::Nvme | Self::Gathered | Self::Nbd | Self::Uncached | Self::Large | Self::Applications
+            Self::Nvme | Self::Gathered | Self::Nbd | Self::Shapes | Self::SmallSectors | Self::Spdk
         )
     }
 
     /// What percentage of its throttled loop device a volume takes, if it has one.
     pub(crate) fn fullness(self) -> Option<u64> {
         match self {
-            Self::Cloud => Some(25),
+            Self::Cloud | Self::Applications => Some(25),
             Self::CloudFull => Some(90),
             _ => None,
         }
     }
 
-    pub(crate) fn volume_size(self, usual: Size) -> Size {
-        if self == Self::Large { Size::new(10 * usual.bytes()) } else { usual }
-    }
-
     /// For the cache and for the pending lists each, unless they keep their defaults.
-    pub(crate) fn metadata_budget(self, usual: Size) -> Option<Size> {
-        let kib = usual.bytes() / Layout::Plain.set_sectors() as u64 / 10 / 1024;
-        matches!(self, Self::Uncached | Self::Large).then(|| Size::new(kib << 10))
+    pub(crate) fn metadata_budget(self, volume: Size) -> Option<Size> {
+        let kib = volume.bytes() / Layout::Plain.set_sectors() as u64 / 100 / 1024;
+        (self == Self::Uncached).then(|| Size::new(kib << 10))
     }
 }

@@ -9,7 +9,7 @@ use hazel_tests::{FioReport, run};
 use crate::workload::{Sample, Workload};
 
 /// Runs until `time` has passed, or without one, until the workload has gone over the volume once.
-pub(crate) fn run_on(socket: &Path, workload: Workload, time: Option<Duration>) -> Sample {
+pub(crate) fn run_on(socket: &Path, export: &str, workload: Workload, time: Option<Duration>) -> Sample {
     let mut fio = Command::new("fio");
     // From there the URI needs only the socket's name, which has nothing to escape.
     fio.current_dir(socket.parent().expect("the socket is in a directory"));
@@ -23,10 +23,13 @@ pub(crate) fn run_on(socket: &Path, workload: Workload, time: Option<Duration>) 
         "--group_reporting",
         "--lat_percentiles=1",
     ]);
-    fio.arg(format!("--uri=nbd+unix:///?socket={}", socket.file_name().expect("it has a name").display()));
+    fio.arg(format!(
+        "--uri=nbd+unix:///{export}?socket={}",
+        socket.file_name().expect("it has a name").display()
+    ));
     fio.arg(format!("--rw={}", if workload.random { "randrw" } else { "rw" }));
     fio.arg(format!("--rwmixread={}", workload.read_percent));
-    fio.arg(format!("--bs={}", workload.bytes()));
+    fio.arg(format!("--bs={}", workload.bytes));
     fio.arg(format!("--iodepth={}", workload.depth));
     fio.arg(format!("--numjobs={}", workload.connections));
     fio.arg(format!("--fsync={}", u8::from(workload.flush_each)));

@@ -1,7 +1,7 @@
 //! Measures whole paths side by side: `cargo bench --workspace --bench end_to_end -- --help`.
 //!
-//! Every contestant's volume is filled first, and aged by as many random overwrites as it has sectors. The contestants then take turns, round after round, so that a
-//! noisy machine weighs on all alike. Compare figures within one experiment of one run only.
+//! Every contestant's volume is filled first, and aged by as many random overwrites as it has sectors. The contestants
+//! then take turns, round after round, so that a noisy machine weighs on all alike. Compare figures within one experiment of one run only.
 
 mod applications;
 #[path = "../common/cloud_disk.rs"]
@@ -27,7 +27,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use applications::{Application, FileSystem};
+use applications::{FileSystem, Suite};
 use clap::{Parser, ValueEnum};
 use cloud_disk::CloudDisk;
 use contestant::{Contestant, Interface, Kind};
@@ -75,11 +75,15 @@ fn run_all(options: &Options) -> Result<(), Box<dyn Error>> {
 /// Why an experiment cannot run here.
 fn obstacle(experiment: Experiment, kinds: &[Kind], options: &Options) -> Option<&'static str> {
     let hazels = kinds.iter().filter(|kind| kind.protection().is_some()).count();
-    let needs_spdk = experiment == Experiment::Spdk || kinds.contains(&Kind::SpdkRam);
+    let needs_spdk =
+        matches!(experiment, Experiment::Spdk | Experiment::SpdkMemory) || kinds.contains(&Kind::SpdkXts);
     let (is_slow, has_disks) = (experiment.speed().is_some(), !options.disk.is_empty());
-    let applications = Application::ALL.into_iter().filter(|_| experiment == Experiment::Applications);
-    let mut jobs =
-        experiment.workloads().into_iter().map(|it| it.to_string()).chain(applications.map(|it| it.name()));
+    let applications = Suite::ALL.into_iter().filter(|_| experiment == Experiment::Applications);
+    let mut jobs = experiment
+        .workloads()
+        .into_iter()
+        .map(|it| it.to_string())
+        .chain(applications.map(|it| it.name().into()));
     let has_work = options.workloads.is_empty() || jobs.any(|job| job.contains(&options.workloads));
     let obstacles = [
         (!has_work, "--workloads matches none of its workloads"),
@@ -88,11 +92,7 @@ fn obstacle(experiment: Experiment, kinds: &[Kind], options: &Options) -> Option
             kinds.contains(&Kind::Target) && options.overwrite_target.is_none(),
             "--overwrite-target is missing",
         ),
-        (
-            (experiment == Experiment::Applications || experiment.fullness().is_some())
-                && !nix::unistd::geteuid().is_root(),
-            "it needs root",
-        ),
+        (experiment.fullness().is_some() && !nix::unistd::geteuid().is_root(), "it needs root"),
         (
             experiment == Experiment::Applications && options.size.bytes() < 1 << 30,
             "it needs --size 1G or more",
@@ -114,7 +114,7 @@ fn run(
 ) -> Result<(), Box<dyn Error>> {
     experiment.speed().inspect(|_| install(&["fuse3"]));
     let dir = if experiment.is_in_memory() { Path::new("/dev/shm") } else { &options.dir };
-    let (mut site, size) = (Site::new(dir, experiment.speed())?, experiment.volume_size(options.size));
+    let (mut site, size) = (Site::new(dir, experiment.speed())?, options.size);
     let cloud_disk = |(kind, percent): (&Kind, u64)| {
         CloudDisk::new(
             &site.dir().join(kind.name()),
@@ -151,32 +151,34 @@ fn run(
         _ => (options.rounds, options.turn),
     };
     let start = Ticks::now();
-    let mut take_turns = |job: String, workload: Option<Workload>, turn: &mut dyn FnMut(usize) -> Sample| {
-        if job.contains(&options.workloads) {
-            let row =
-                |&contestant| Row { experiment, job: job.clone(), workload, contestant, samples: vec![] };
-            let mut rows: Vec<_> = kinds.iter().map(row).collect();
-            for _ in 0..rounds {
-                rows.iter_mut().enumerate().for_each(|(index, row)| row.samples.push(turn(index)));
-            }
-            report::print_rows(&rows);
-            results.rows.extend(rows);
-        }
+    let mut record = |job: String, workload: Option<Workload>, samples: Vec<Vec<Sample>>| {
+        let row =
+            |(&contestant, samples)| Row { experiment, job: job.clone(), workload, contestant, samples };
+        let rows: Vec<_> = kinds.iter().zip(samples).map(row).collect();
+        report::print_rows(&rows);
+        results.rows.extend(rows);
+    };
+    let throttle = |contestants: &[Contestant]| {
+        let mut disks = cloud_disks.iter().zip(contestants);
+        disks.try_for_each(|(disk, contestant)| disk.throttle(100, contestant.processes().map(Process::id)))
     };
     match experiment {
         Experiment::Idle => results.idle = idle(&contestants),
         Experiment::Applications => {
-            install(&applications::PACKAGES);
             let mount = |contestant: &Contestant| match &contestant.interface {
-                Interface::Nbd(socket) => Ok(FileSystem::new(socket)),
+                Interface::Nbd(socket, _) => Ok(FileSystem::new(socket)),
                 Interface::Nvme(_) => Err("applications run only over NBD"),
             };
             let mounts = contestants.iter().map(mount).collect::<Result<Vec<_>, _>>()?;
             report::print_application_heading();
-            for application in Application::ALL {
-                let mut turn =
-                    |at: usize| Sample { iops: mounts[at].run(application, turn), ..Sample::default() };
-                take_turns(application.name(), None, &mut turn);
+            throttle(&contestants)?;
+            for suite in Suite::ALL.into_iter().filter(|it| it.name().contains(&options.workloads)) {
+                let turns = take_turns(kinds.len(), rounds, |at| suite.run(&mounts[at], turn));
+                for (index, (job, _)) in turns[0][0].iter().enumerate() {
+                    let sample = |rates: &Vec<(_, _)>| Sample { iops: rates[index].1, ..Sample::default() };
+                    let samples = turns.iter().map(|own| own.iter().map(sample).collect());
+                    record(format!("{}, {job}", suite.name()), None, samples.collect());
+                }
             }
         }
         _ => {
@@ -191,22 +193,30 @@ fn run(
                     && (has(stage) || has(Stage::Gathered))
                 {
                     contestants.iter_mut().for_each(Contestant::age);
-                    for (disk, contestant) in cloud_disks.iter().zip(&contestants) {
-                        disk.throttle(100, contestant.processes().map(Process::id))?;
-                    }
+                    throttle(&contestants)?;
                 }
                 if stage == Stage::Gathered && has(stage) {
                     contestants.iter_mut().for_each(Contestant::gather);
                 }
                 for &workload in workloads.iter().filter(|it| it.stage == stage) {
-                    let mut turn = |at: usize| contestants[at].measure(workload, turn);
-                    take_turns(workload.to_string(), Some(workload), &mut turn);
+                    let samples =
+                        take_turns(kinds.len(), rounds, |at| contestants[at].measure(workload, turn));
+                    record(workload.to_string(), Some(workload), samples);
                 }
             }
         }
     }
     println!("\nA hypervisor took {:.1}% of the CPU time.", Ticks::now().stolen_share_since(start) * 100.0);
     Ok(())
+}
+
+/// What each contestant has done, round by round.
+fn take_turns<T>(contestants: usize, rounds: u32, mut turn: impl FnMut(usize) -> T) -> Vec<Vec<T>> {
+    let mut outcomes = Vec::from_iter((0..contestants).map(|_| Vec::new()));
+    for _ in 0..rounds {
+        outcomes.iter_mut().enumerate().for_each(|(index, own)| own.push(turn(index)));
+    }
+    outcomes
 }
 
 fn idle(contestants: &[Contestant]) -> Vec<(Kind, f64)> {

@@ -76,8 +76,8 @@ pub(crate) fn run(target: &Target, workload: Workload, time: Option<Duration>) -
 
 /// Returns the latencies of the requests that began in each second, and how long all of them took.
 async fn load(queue: &IoQueue, workload: Workload, time: Option<Duration>) -> (Vec<Latencies>, Duration) {
-    let slots = queue.namespace().blocks / u64::from(workload.sectors);
-    let mut data = Buf::zeroed(workload.bytes());
+    let slots = queue.namespace().blocks / u64::from(workload.sectors());
+    let mut data = Buf::zeroed(workload.bytes as usize);
     fastrand::fill(&mut data);
     let (data, issued, seconds) = (data.freeze(), Cell::new(0), RefCell::new(Vec::new()));
     // A short turn would otherwise keep to the start of the volume.
@@ -87,9 +87,9 @@ async fn load(queue: &IoQueue, workload: Workload, time: Option<Duration>) -> (V
         while time.map_or(issued.get() < slots, |time| now - start < time) {
             let next = origin + issued.replace(issued.get() + 1);
             let slot = if workload.random { fastrand::u64(..slots) } else { next % slots };
-            let first = slot * u64::from(workload.sectors);
+            let first = slot * u64::from(workload.sectors());
             if fastrand::u8(..100) < workload.read_percent {
-                queue.read(first, workload.sectors).await.expect("the read succeeds");
+                queue.read(first, workload.sectors()).await.expect("the read succeeds");
             } else {
                 queue.write(first, data.clone(), false).await.expect("the write succeeds");
             }

@@ -8,7 +8,7 @@ use plotters::prelude::*;
 use crate::contestant::Kind;
 use crate::experiment::Experiment;
 use crate::results::Results;
-use crate::workload::{LARGE_READ, LARGE_WRITE, MIX, READ, Sample, WRITE};
+use crate::workload::{LARGE_READ, LARGE_WRITE, ORDERED_READ, ORDERED_WRITE, READ, Sample, WRITE, Workload};
 
 const FONT: (&str, u32) = ("sans-serif", 17);
 /// Told apart with any kind of colour vision.
@@ -17,42 +17,50 @@ const COLOURS: [RGBColor; 4] =
 
 /// Draws whichever plots the run has the figures for.
 pub(crate) fn draw(results: &Results, dir: &Path) -> Result<(), Box<dyn Error>> {
-    beside_luks(results, &dir.join("nbd.svg"))?;
+    beside_peers(results, &dir.join("peers.svg"))?;
     let sustained = results.row(Experiment::Sustained, WRITE, Kind::UpFreshness);
     sustained.map_or(Ok(()), |row| latency(&row.samples[0], &dir.join("sustained.svg")))
 }
 
-fn beside_luks(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
-    let workloads = [READ, WRITE, MIX, LARGE_READ, LARGE_WRITE];
-    let row = |workload, kind| results.row(Experiment::Nbd, workload, kind);
-    let bars = [Kind::NbdFreshness, Kind::NbdkitFile, Kind::NbdkitLuks, Kind::QemuLuks].map(|kind| {
-        let ratios = workloads.iter().map(|&it| row(it, kind)?.ratio(row(it, Kind::NbdkitLuks)?));
-        Some((kind, ratios.collect::<Option<Vec<_>>>()?))
+fn beside_peers(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
+    let workloads = [READ, WRITE, ORDERED_READ, ORDERED_WRITE, LARGE_READ, LARGE_WRITE];
+    let names = ["4K read", "4K write", "128K read", "128K write", "128K read, aged", "128K write, aged"];
+    let matches = [
+        ("SPDK with AES-XTS, on a disk", Experiment::Spdk, Kind::UpFreshness, Kind::SpdkXts),
+        ("SPDK with AES-XTS, in memory", Experiment::SpdkMemory, Kind::UpFreshness, Kind::SpdkXts),
+        ("qemu-nbd with LUKS, on a disk", Experiment::Nbd, Kind::NbdFreshness, Kind::QemuLuks),
+        ("nbdkit with LUKS, in memory", Experiment::NbdMemory, Kind::NbdFreshness, Kind::NbdkitLuks),
+    ];
+    let bars = matches.map(|(name, experiment, own, peer)| {
+        let row =
+            |it, kind| results.row(experiment, Workload { from_spdk: peer == Kind::SpdkXts, ..it }, kind);
+        let ratios = workloads.iter().map(|&it| row(it, own)?.ratio(row(it, peer)?));
+        Some((name, ratios.collect::<Option<Vec<_>>>()?))
     });
     let Some(bars) = bars.into_iter().collect::<Option<Vec<_>>>() else { return Ok(()) };
-    let top = bars.iter().flat_map(|(_, ratios)| ratios).copied().fold(0.0, f64::max) * 1.1;
+    let top = bars.iter().flat_map(|(_, ratios)| ratios).copied().fold(0.0, f64::max) * 1.45;
 
     let area = SVGBackend::new(path, (900, 340)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area);
     chart.margin(12).x_label_area_size(30).y_label_area_size(55);
-    let mut chart = chart.build_cartesian_2d(-0.5..4.5, 0.0..top)?;
-    let name =
-        |x: &f64| (0..).zip(workloads).find(|(at, _)| f64::from(*at) == *x).map(|(_, it)| it.to_string());
+    let mut chart = chart.build_cartesian_2d(-0.5..5.5, 0.0..top)?;
+    let name = |x: &f64| (0..).zip(names).find(|(at, _)| f64::from(*at) == *x).map(|(_, it)| it.to_string());
     let mut mesh = chart.configure_mesh();
     mesh.disable_x_mesh()
         .light_line_style(TRANSPARENT)
-        .x_labels(5)
+        .x_labels(6)
         .label_style(FONT)
-        .y_desc("Rate, beside nbdkit-luks");
+        .y_desc("Hazel's rate, beside the peer's");
     mesh.x_label_formatter(&|x| name(x).unwrap_or_default()).draw()?;
-    for ((kind, ratios), (place, colour)) in bars.iter().zip((0..).zip(COLOURS)) {
+    chart.draw_series(LineSeries::new([(-0.5, 1.0), (5.5, 1.0)], BLACK))?;
+    for ((name, ratios), (place, colour)) in bars.iter().zip((0..).zip(COLOURS)) {
         let bar = |(group, &ratio): (i32, &f64)| {
             let left = f64::from(group) - 0.4 + 0.2 * f64::from(place);
             Rectangle::new([(left, 0.0), (left + 0.19, ratio)], colour.filled())
         };
         let legend = move |(x, y)| Rectangle::new([(x, y - 6), (x + 14, y + 6)], colour.filled());
-        chart.draw_series((0..).zip(ratios).map(bar))?.label(kind.name()).legend(legend);
+        chart.draw_series((0..).zip(ratios).map(bar))?.label(*name).legend(legend);
     }
     chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft).label_font(FONT).draw()?;
     Ok(area.present()?)

@@ -10,7 +10,7 @@ pub(crate) fn print_heading() {
 }
 
 pub(crate) fn print_application_heading() {
-    println!("| Application | Contestant | Operations/s | Spread | Ratio |\n|---|---|--:|--:|--:|");
+    println!("| Job | Contestant | Operations or runs a second | Spread | Ratio |\n|---|---|--:|--:|--:|");
 }
 
 /// Prints the rows of one job. Each is compared with the last baseline before it.
@@ -23,13 +23,13 @@ pub(crate) fn print_rows(rows: &[Row]) {
         let mut cells = vec![
             if index == 0 { row.job.clone() } else { String::new() },
             row.contestant.name(),
-            cell(iops, 0),
+            cell(iops, if iops < Some(100.0) { 2 } else { 0 }),
             format!("±{}%", cell(row.spread(), 0)),
             cell(baseline.filter(|_| !row.contestant.is_baseline()).and_then(|it| row.ratio(it)), 2),
         ];
         if let Some(workload) = row.workload {
             cells.extend([
-                cell(iops.map(|iops| iops * workload.bytes() as f64 / 1e6), 0),
+                cell(iops.map(|iops| iops * f64::from(workload.bytes) / 1e6), 0),
                 cell(row.median(|sample| sample.p50), 0),
                 cell(row.median(|sample| sample.p99), 0),
                 cell(row.median(|sample| sample.cpu), 1),

@@ -15,6 +15,14 @@ use crate::slow_disk::{SlowDisk, Speed};
 /// How much of each end of a device `hazelctl init` wants to be blank.
 const MARGIN: usize = 16 << 20;
 
+/// How many disks a volume has, and further options of `volume create`.
+pub(crate) type Shape = (usize, &'static [&'static str]);
+
+/// Returns what it has printed.
+pub(crate) fn hazelctl(deployment: &Deployment, words: &[&str]) -> String {
+    run(command("hazelctl").env("HAZEL_DIR", &deployment.dir).args(words)).success().stdout
+}
+
 pub(crate) struct Site {
     speed: Option<Speed>,
     /// All contestants share the first, unless they have others.
@@ -50,10 +58,9 @@ impl Site {
         }
     }
 
-    /// Replaces a new deployment's volume by one that is striped over `count` further disks, each slow by itself.
-    pub(crate) fn stripe(&mut self, deployment: &Deployment, name: &str, count: usize, size: Size) {
-        let hazelctl =
-            |words: &[&str]| run(command("hazelctl").env("HAZEL_DIR", &deployment.dir).args(words)).success();
+    /// Replaces a new deployment's volume by one on further disks, each of which is slow by itself if the site is slow.
+    pub(crate) fn reshape(&mut self, deployment: &Deployment, name: &str, shape: Shape, size: Size) {
+        let (hazelctl, (count, options)) = (|words: &[&str]| hazelctl(deployment, words), shape);
         let (disks, size): (Vec<_>, _) =
             ((0..count).map(|index| format!("{name}-{index}")).collect(), size.to_string());
         for disk in &disks {
@@ -68,7 +75,10 @@ impl Site {
             ]);
         }
         hazelctl(&["volume", "delete", "default", "--yes"]);
-        hazelctl(&["volume", "create", "striped", "--size", &size, "--disks", &disks.join(",")]);
+        hazelctl(
+            &[&["volume", "create", "default", "--size", &size, "--disks", &disks.join(",")], options]
+                .concat(),
+        );
         let Some(speed) = self.speed else { return };
         for link in
             fs::read_dir(deployment.dir.join("trusted/disks")).expect("a shelf").flatten().map(|it| it.path())

@@ -1,5 +1,6 @@
-//! SPDK's target on a RAM disk, and its load generator, from the build that `SPDK_DIR` names.
+//! SPDK's target with AES-XTS on a file, and its load generator, from the build that `SPDK_DIR` names.
 
+use std::fs::File;
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,39 +14,45 @@ use serde_json::json;
 use crate::nvme::{HOST, Target};
 use crate::workload::{Sample, Workload};
 
-const SUBSYSTEM: &str = "nqn.2016-06.io.spdk:ram";
-/// What a program needs besides its disk.
-const WORKING_MIB: u64 = 1024;
+const SUBSYSTEM: &str = "nqn.2016-06.io.spdk:xts";
 
 pub(crate) fn build() -> Option<PathBuf> {
     std::env::var_os("SPDK_DIR").map(PathBuf::from)
 }
 
 /// Each program pins itself, so the two get the first core and the last.
-fn command(program: &str, mib: u64, core_flag: &str, core: usize) -> Command {
+fn command(program: &str, core_flag: &str, core: usize) -> Command {
     let mut command = Command::new(build().expect("SPDK_DIR names a build").join("build/bin").join(program));
-    command.args(["--no-huge", "-s", &mib.to_string(), core_flag, &format!("[{core}]")]);
+    command.args(["--no-huge", "-s", "1024", core_flag, &format!("[{core}]")]);
     command
 }
 
-pub(crate) fn start_target(dir: &Path, size: Size) -> (Process, Target) {
+/// Serves a new `file`, through the AIO device and the crypto device on its software engine.
+pub(crate) fn start_target(dir: &Path, file: &Path, size: Size) -> (Process, Target) {
+    File::create_new(file).and_then(|it| it.set_len(size.bytes())).expect("the directory is writable");
+    // The data is throwaway, so these protect nothing.
+    let [key, key2] = ["1", "2"].map(|digit| digit.repeat(64));
     let port = Port::free();
-    let (address, blocks) = (port.address(), size.bytes() / SECTOR as u64);
+    let address = port.address();
     let listener = json!({"trtype": "TCP", "adrfam": "IPv4", "traddr": address.ip(), "trsvcid": address.port().to_string()});
     let call = |method, params| json!({"method": method, "params": params});
     let config = json!({"subsystems": [
+        {"subsystem": "accel", "config": [
+            call("accel_crypto_key_create", json!({"name": "key", "cipher": "AES_XTS", "key": key, "key2": key2})),
+        ]},
         {"subsystem": "bdev", "config": [
-            call("bdev_malloc_create", json!({"name": "ram", "num_blocks": blocks, "block_size": SECTOR})),
+            call("bdev_aio_create", json!({"name": "file", "filename": file, "block_size": SECTOR})),
+            call("bdev_crypto_create", json!({"name": "xts", "base_bdev_name": "file", "key_name": "key"})),
         ]},
         {"subsystem": "nvmf", "config": [
             call("nvmf_create_transport", json!({"trtype": "TCP"})),
             call("nvmf_create_subsystem", json!({"nqn": SUBSYSTEM, "allow_any_host": true})),
-            call("nvmf_subsystem_add_ns", json!({"nqn": SUBSYSTEM, "namespace": {"bdev_name": "ram"}})),
+            call("nvmf_subsystem_add_ns", json!({"nqn": SUBSYSTEM, "namespace": {"bdev_name": "xts"}})),
             call("nvmf_subsystem_add_listener", json!({"nqn": SUBSYSTEM, "listen_address": listener})),
         ]},
     ]});
     std::fs::write(dir.join("spdk.json"), config.to_string()).expect("the directory is writable");
-    let mut target = command("nvmf_tgt", (size.bytes() >> 20) + WORKING_MIB, "-m", 0);
+    let mut target = command("nvmf_tgt", "-m", 0);
     target
         .args(["--no-pci", "--num-trace-entries", "0"])
         .arg("-c")
@@ -65,7 +72,7 @@ pub(crate) fn start_target(dir: &Path, size: Size) -> (Process, Target) {
 pub(crate) fn run_perf(target: &Target, workload: Workload, time: Duration) -> Sample {
     let Target { endpoint: Endpoint { transport, address }, subsystem, .. } = target;
     let last_core = std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
-    let mut perf = command("spdk_nvme_perf", WORKING_MIB, "-c", last_core);
+    let mut perf = command("spdk_nvme_perf", "-c", last_core);
     let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
     let (ip, port) = (address.ip(), address.port());
     // On loopback it runs as people would type it, with no name.
@@ -77,7 +84,7 @@ pub(crate) fn run_perf(target: &Target, workload: Workload, time: Duration) -> S
     perf.args(["-L", "-w", if workload.random { "randrw" } else { "rw" }]);
     for (flag, value) in [
         ("-q", workload.depth.to_string()),
-        ("-o", workload.bytes().to_string()),
+        ("-o", workload.bytes.to_string()),
         ("-M", workload.read_percent.to_string()),
         ("-P", workload.connections.to_string()),
         ("-t", time.as_secs().max(1).to_string()),

@@ -9,27 +9,27 @@ use hazel_core::{Cipher, Key, KeyId, SECTOR_SIZE, SoftwareCipher, Version};
 
 use crate::contestant::Kind::{self, *};
 use crate::experiment::Experiment::{
-    self, Cloud, CloudFull, Flushes, Gathered, Memory, Nbd, Nvme, Scaling, Spdk, Sustained, Throttled,
+    self, Cloud, CloudFull, Flushes, Gathered, Memory, Nbd, NbdMemory, Nvme, Scaling, Spdk, SpdkMemory,
+    Sustained, Throttled, Uncached,
 };
-use crate::experiment::STRIPED;
+use crate::experiment::{BESIDE_SPDK, STRIPED};
 use crate::results::{Results, Row};
 use crate::steal;
 use crate::workload::{
-    FLUSHED_WRITE, GATHERED_READ, GATHERED_WRITE, LARGE_READ, LARGE_WRITE, MIX, ORDERED_READ, ORDERED_WRITE,
-    READ, Sample, WRITE, Workload,
+    FLUSHED_WRITE, GATHERED_READ, GATHERED_WRITE, LARGE_READ, LARGE_WRITE, ORDERED_READ, ORDERED_WRITE, READ,
+    Sample, WRITE, Workload,
 };
 
 #[derive(Clone, Copy)]
 enum Goal {
     Rate(f64),
-    /// The same, unless the baseline is so fast that the cipher's time alone would break the ratio. Then the
-    /// added CPU time may be twice the cipher's.
-    RateOrCipher(f64),
+    /// The most CPU time that it may add, in multiples of the cipher's own.
+    AddedCiphers(f64),
     AddedMicros(f64),
     LatencyTimes(f64),
 }
 
-const SMALL: &[Workload] = &[READ, WRITE, MIX];
+const EACH: &[Workload] = &[READ, WRITE, ORDERED_READ, ORDERED_WRITE];
 const LARGE: &[Workload] = &[LARGE_READ, LARGE_WRITE];
 const TARGETS: &[(Experiment, &[Workload], Kind, Kind, Goal)] = &[
     (Nvme, &[WRITE], UpFreshness, UpNone, Goal::Rate(1.0)),
@@ -42,15 +42,27 @@ const TARGETS: &[(Experiment, &[Workload], Kind, Kind, Goal)] = &[
     (Cloud, &[WRITE.alone(), GATHERED_READ], UpFreshness, UpNone, Goal::Rate(0.9)),
     (CloudFull, &[WRITE], UpFreshness, UpNone, Goal::Rate(0.9)),
     (Memory, &[WRITE], UpFreshness, UpNone, Goal::Rate(0.95)),
-    (Nbd, &[READ, WRITE], NbdFreshness, NbdkitLuks, Goal::Rate(1.1)),
-    (Nbd, LARGE, NbdFreshness, NbdkitLuks, Goal::Rate(1.5)),
-    (Nbd, &[READ, WRITE], NbdFreshness, NbdkitFile, Goal::Rate(0.95)),
-    (Nbd, &[READ, WRITE, LARGE_READ, LARGE_WRITE], NbdNone, NbdkitFile, Goal::Rate(1.0)),
-    (Spdk, &[READ, Workload { from_spdk: true, ..READ }], UpFreshness, SpdkRam, Goal::Rate(0.8)),
-    (Nbd, SMALL, NbdFreshness, NbdNone, Goal::RateOrCipher(0.85)),
-    (Nvme, SMALL, DaemonsFreshness, DaemonsNone, Goal::RateOrCipher(0.85)),
-    (Nbd, LARGE, NbdFreshness, NbdNone, Goal::RateOrCipher(0.7)),
-    (Nvme, LARGE, DaemonsFreshness, DaemonsNone, Goal::RateOrCipher(0.7)),
+    (SpdkMemory, &BESIDE_SPDK, UpFreshness, SpdkXts, Goal::Rate(1.3)),
+    (Spdk, &[READ.through_spdk(), WRITE.through_spdk()], UpFreshness, SpdkXts, Goal::Rate(1.0)),
+    (
+        Spdk,
+        &[ORDERED_READ.through_spdk(), ORDERED_WRITE.through_spdk()],
+        UpFreshness,
+        SpdkXts,
+        Goal::Rate(0.9),
+    ),
+    (Spdk, &[LARGE_READ.through_spdk(), LARGE_WRITE.through_spdk()], UpFreshness, SpdkXts, Goal::Rate(0.9)),
+    (NbdMemory, &[READ], NbdFreshness, NbdkitLuks, Goal::Rate(2.1)),
+    (NbdMemory, &[WRITE], NbdFreshness, NbdkitLuks, Goal::Rate(2.6)),
+    (NbdMemory, &[ORDERED_READ], NbdFreshness, NbdkitLuks, Goal::Rate(3.0)),
+    (NbdMemory, &[ORDERED_WRITE], NbdFreshness, NbdkitLuks, Goal::Rate(3.2)),
+    (Nbd, &[WRITE.alone()], NbdFreshness, QemuLuks, Goal::Rate(1.0)),
+    (Nbd, &[WRITE], NbdFreshness, QemuLuks, Goal::Rate(3.0)),
+    (Memory, &[ORDERED_READ], UpFreshness, UpNone, Goal::AddedCiphers(1.2)),
+    (Memory, &[ORDERED_WRITE], UpFreshness, UpNone, Goal::AddedCiphers(1.5)),
+    (Uncached, &[READ], UpFreshness, UpNone, Goal::Rate(0.5)),
+    (Nvme, EACH, DaemonsFreshness, UpFreshness, Goal::Rate(0.7)),
+    (Memory, EACH, DaemonsFreshness, UpFreshness, Goal::Rate(0.7)),
     (Throttled, LARGE, UpFreshness, UpNone, Goal::Rate(0.97)),
     (Throttled, LARGE, DaemonsFreshness, DaemonsNone, Goal::Rate(0.97)),
     (Scaling, &STRIPED, FourDisks, OneDisk, Goal::Rate(3.6)),
@@ -82,17 +94,10 @@ pub(crate) fn time_cipher() -> f64 {
 fn judge(goal: Goal, own: &Row, other: &Row, cipher: f64) -> Option<(String, String, bool)> {
     let ratio = own.ratio(other)?;
     Some(match goal {
-        Goal::RateOrCipher(least) if ratio < least => {
-            let cpu = other.median(|sample| sample.cpu)?;
-            if cpu / (cpu + cipher) >= least {
-                return judge(Goal::Rate(least), own, other, cipher);
-            }
-            let (added, most) = (own.beside(other, |own, other| Some(own.cpu? - other.cpu?))?, 2.0 * cipher);
-            let goal = format!("{least}×, which the cipher alone breaks; so ≤ {most:.1} µs more CPU");
-            (goal, format!("{ratio:.2}×, {added:.1} µs"), added <= most)
-        }
-        Goal::Rate(least) | Goal::RateOrCipher(least) => {
-            (format!("≥ {least}×"), format!("{ratio:.2}×"), ratio >= least)
+        Goal::Rate(least) => (format!("≥ {least}×"), format!("{ratio:.2}×"), ratio >= least),
+        Goal::AddedCiphers(most) => {
+            let added = own.beside(other, |own, other| Some(own.cpu? - other.cpu?))? / cipher;
+            (format!("≤ {most}× the cipher's time more"), format!("{added:.2}×"), added <= most)
         }
         Goal::AddedMicros(most) => {
             let added = own.beside(other, |own, other| Some(own.p50? - other.p50?))?;
@@ -114,11 +119,12 @@ pub(crate) fn print(results: &Results) {
     };
     for &(experiment, workloads, own, other, goal) in TARGETS {
         for &workload in workloads {
-            let cipher = results.cipher * f64::from(workload.sectors);
+            let cipher = results.cipher * f64::from(workload.sectors());
             let rows = results.row(experiment, workload, own).zip(results.row(experiment, workload, other));
             let disk = match experiment {
                 Throttled => ", 500 MB/s",
-                Memory => ", in memory",
+                Memory | NbdMemory | SpdkMemory => ", in memory",
+                Uncached => ", in memory, uncached",
                 Cloud => ", cloud disk",
                 CloudFull => ", cloud disk 90% full",
                 Scaling => ", 100 MB/s each",

@@ -2,12 +2,11 @@
 
 use std::fmt;
 
-use hazel_tests::SECTOR;
 use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 pub(crate) struct Workload {
-    pub(crate) sectors: u32,
+    pub(crate) bytes: u32,
     /// Requests in flight on each connection.
     pub(crate) depth: usize,
     pub(crate) connections: usize,
@@ -23,7 +22,7 @@ pub(crate) struct Workload {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Stage {
-    /// It has been written in order.
+    /// It has been written in order twice, so a file has grown as far as it will.
     Filled,
     /// Then overwritten at random.
     Aged,
@@ -32,7 +31,7 @@ pub(crate) enum Stage {
 }
 
 pub(crate) const READ: Workload = Workload {
-    sectors: 1,
+    bytes: 4 << 10,
     depth: 32,
     connections: 1,
     read_percent: 100,
@@ -43,10 +42,12 @@ pub(crate) const READ: Workload = Workload {
 };
 pub(crate) const WRITE: Workload = Workload { read_percent: 0, ..READ };
 pub(crate) const MIX: Workload = Workload { read_percent: 70, ..READ };
-pub(crate) const LARGE_READ: Workload = Workload { sectors: 32, depth: 8, random: false, ..READ };
+pub(crate) const LARGE_READ: Workload = Workload { bytes: 128 << 10, depth: 8, random: false, ..READ };
 pub(crate) const LARGE_WRITE: Workload = Workload { read_percent: 0, ..LARGE_READ };
 pub(crate) const ORDERED_READ: Workload = Workload { stage: Stage::Filled, ..LARGE_READ };
 pub(crate) const ORDERED_WRITE: Workload = Workload { stage: Stage::Filled, ..LARGE_WRITE };
+pub(crate) const HUGE_READ: Workload = Workload { bytes: 1 << 20, depth: 4, ..ORDERED_READ };
+pub(crate) const HUGE_WRITE: Workload = Workload { read_percent: 0, ..HUGE_READ };
 pub(crate) const GATHERED_READ: Workload = Workload { stage: Stage::Gathered, ..LARGE_READ };
 pub(crate) const GATHERED_WRITE: Workload = Workload { stage: Stage::Gathered, ..LARGE_WRITE };
 pub(crate) const FLUSHED_WRITE: Workload = Workload { flush_each: true, ..WRITE.alone() };
@@ -56,14 +57,19 @@ impl Workload {
         Self { depth: 1, ..self }
     }
 
-    pub(crate) fn bytes(self) -> usize {
-        self.sectors as usize * SECTOR
+    pub(crate) const fn through_spdk(self) -> Self {
+        Self { from_spdk: true, ..self }
+    }
+
+    /// The whole sectors that a request touches.
+    pub(crate) fn sectors(self) -> u32 {
+        self.bytes.div_ceil(4 << 10)
     }
 }
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}K ", self.bytes() >> 10)?;
+        write!(f, "{}K ", f64::from(self.bytes) / 1024.0)?;
         match self.read_percent {
             100 => write!(f, "read")?,
             0 => write!(f, "write")?,

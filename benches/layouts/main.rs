@@ -4,6 +4,7 @@
 
 #[path = "../../crates/hazel-hmt/tests/support/heap.rs"]
 mod heap;
+mod locks;
 mod media;
 mod overhead;
 mod sweep;
@@ -46,10 +47,11 @@ struct Options {
 fn main() -> Outcome<()> {
     let options = Options::parse();
     let (mut rows, mut overheads) = (Vec::new(), Vec::new());
+    let disks = tempfile::TempDir::with_prefix_in("hazel-bench-", &options.dir)?;
+    hazel_rt::block_on(locks::run(disks.path()))??;
     if options.size.bytes() > 0 {
-        let disks = tempfile::TempDir::with_prefix_in("hazel-bench-", &options.dir)?;
         let Options { dir, size, rounds, millis, .. } = &options;
-        println!("Random 4 KiB reads of {size} in {dir:?}; medians of {rounds} rounds of {millis} ms.\n");
+        println!("\nRandom 4 KiB reads of {size} in {dir:?}; medians of {rounds} rounds of {millis} ms.\n");
         rows = hazel_rt::block_on(sweep::run(disks.path(), *size, *rounds, Duration::from_millis(*millis)))??;
     }
     if options.span.bytes() > 0 {

@@ -11,12 +11,7 @@ pub(crate) fn compare(options: &Options) {
     site.ask("snapshot create default@first");
     site.ask("volume export default@first image");
     std::fs::write(site.root().join("password"), "a throwaway password").expect("the directory is writable");
-    // Each reads from the disk, and is timed until what it wrote is on the disk.
-    let cold = |line: &str| {
-        site.run("sync");
-        site.run("find . -type f -size +1M -exec dd if={} iflag=nocache count=0 status=none ;");
-        site.run(line) + site.run("sync")
-    };
+    let cold = |line: &str| site.run_cold(line);
     let round = |round| {
         site.run("rm -rf repository restored copy");
         site.run(&format!("{RESTIC} init"));

@@ -1,8 +1,10 @@
-//! Measures snapshots, clones and archives as users call them: `cargo bench --workspace --bench snapshots -- --help`.
+//! Measures snapshots, clones, archives and the bulk commands as users call them:
+//! `cargo bench --workspace --bench snapshots -- --help`.
 //!
 //! Hazel runs as `hazelctl up`, in a file beside the build. The load is fio's, over NBD.
 
 mod archives;
+mod commands;
 mod costs;
 mod rates;
 mod site;
@@ -24,7 +26,7 @@ struct Options {
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u8).range(1..))]
     rounds: u8,
     /// What to measure
-    #[arg(long, default_value = "times,idle,writes,reads,archives", value_delimiter = ',', value_parser = ["times", "idle", "writes", "reads", "archives"])]
+    #[arg(long, default_value = "times,idle,writes,reads,archives,commands", value_delimiter = ',', value_parser = ["times", "idle", "writes", "reads", "archives", "commands"])]
     only: Vec<String>,
     /// Cargo passes this to every benchmark.
     #[arg(long, hide = true)]
@@ -40,7 +42,8 @@ fn main() {
             "idle" => costs::idle(&options),
             "writes" => rates::writes(&options),
             "reads" => rates::reads(&options),
-            _ => archives::compare(&options),
+            "archives" => archives::compare(&options),
+            _ => commands::compare(&options),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use hazel_service::Size;
 use hazel_tests::{Process, Service};
+use nix::sys::signal::Signal;
 
 use crate::tools::Tools;
 
@@ -28,6 +29,18 @@ impl Site {
         up.wait_ready();
         tools.fill("hazel");
         Self { up, tools }
+    }
+
+    pub(crate) fn stop(&mut self) {
+        self.up.signal(Signal::SIGTERM);
+        self.up.wait();
+    }
+
+    /// Times a command that reads from the disk, until what it wrote is on the disk.
+    pub(crate) fn run_cold(&self, line: &str) -> f64 {
+        self.run("sync");
+        self.run("find . -type f -size +1M -exec dd if={} iflag=nocache count=0 status=none ;");
+        self.run(line) + self.run("sync")
     }
 
     /// A figure of the server's in `/proc`, such as `VmRSS:` in `status`.

@@ -38,9 +38,8 @@ fn build() {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--release", "--workspace", "--target-dir"]).arg(target_dir());
     cargo.args(["hazelctl", "hazel-kbs", "hazel-remote", "hazel-local"].map(|name| format!("--bin={name}")));
-    if cfg!(feature = "rdma") {
-        cargo.args(["--features", "rdma"]);
-    }
+    let features = [cfg!(feature = "rdma").then_some("rdma"), cfg!(feature = "s3").then_some("s3")];
+    cargo.args(features.into_iter().flatten().map(|feature| format!("--features={feature}")));
     // Cargo describes this package to its tests. Build scripts that watch those variables would run again.
     for (name, _) in env::vars_os() {
         if name

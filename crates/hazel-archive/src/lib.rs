@@ -12,6 +12,7 @@ mod place;
 mod prune;
 mod push;
 mod read;
+mod s3;
 mod segment;
 
 pub use archive::{Archive, BackupKeys, Intent, Registry};

@@ -12,23 +12,13 @@ use futures_util::TryStreamExt;
 use hazel_catalog::Refusal;
 use hazel_service::{Failure, OrLog};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{
-    ClientConfigKey, Error, GetResultPayload, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-};
+use object_store::{Error, GetResultPayload, ObjectStore, ObjectStoreExt, PutMode};
 
 use crate::buffers::{BufferPool, PooledBuffer};
 
-/// One of these must be set. Without any, the library would wait for a cloud's metadata service.
-const CREDENTIAL_VARIABLES: [&str; 5] = [
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_METADATA_ENDPOINT",
-];
 /// It bounds the memory that a hostile place can make a listing take.
 const MAX_LISTED: usize = 1 << 24;
 /// No writer takes this long for one file.
@@ -109,12 +99,8 @@ impl Store {
                 String::new(),
             ),
             Place::S3 { bucket, prefix } => {
-                let (builder, endpoint) = s3_from_environment()?;
-                (
-                    Box::new(builder.with_bucket_name(bucket).build().map_err(Failure::usage)?),
-                    prefix.clone(),
-                    endpoint,
-                )
+                let (objects, endpoint) = crate::s3::connect(bucket)?;
+                (objects, prefix.clone(), endpoint)
             }
         };
         let hash = blake3::hash(format!("{endpoint}\n{place}").as_bytes()).to_hex()[..32].into();
@@ -243,24 +229,6 @@ impl Store {
 /// An object is read or written once. In the page cache it would only push out what other programs need.
 fn uncache(file: &File) -> io::Result<()> {
     Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
-}
-
-fn s3_from_environment() -> Result<(AmazonS3Builder, String), Failure> {
-    if CREDENTIAL_VARIABLES.iter().all(|name| std::env::var_os(name).is_none()) {
-        return Err(Failure::usage(
-            "S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_METADATA_ENDPOINT for an instance's role",
-        ));
-    }
-    // Objects are sealed and requests are signed, so an endpoint needs no TLS.
-    let mut builder = AmazonS3Builder::from_env()
-        .with_allow_http(true)
-        .with_retry(RetryConfig { max_retries: 6, ..RetryConfig::default() });
-    if std::env::var_os("AWS_TIMEOUT").is_none() {
-        // The library's 30 s would refuse a whole pack on a slow line.
-        builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "10m");
-    }
-    let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint).unwrap_or_default();
-    Ok((builder, endpoint.trim_end_matches('/').into()))
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! One fixed range of memory, faulted in from the start, that a device can register once.
+//! One fixed range of memory that a device can register once. It lies on huge pages where the kernel has any, so a
+//! large buffer is one piece to a disk, and is cheaper to pin.
 //!
 //! Pieces are never split or joined. Each size starts with a share of its own, so that no workload can leave
 //! another size with nothing, and the rest goes to the sizes that ask first.
@@ -6,6 +7,9 @@
 use std::mem;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use memmap2::{Advice, MmapMut};
+use zerocopy::FromBytes;
 
 use crate::ALIGNMENT;
 use crate::page::{CLASSES, Page};
@@ -34,16 +38,30 @@ struct Free {
 }
 
 impl Arena {
-    /// The arena, which the first call allocates. It is never moved or freed.
+    /// The arena, which the first call allocates and faults in. It is never moved or freed.
     pub fn reserve() -> &'static Self {
         Self::reserve_bytes(DEVICE_BYTES)
     }
 
     /// The same, with this size if it is the first call.
     pub fn reserve_bytes(bytes: usize) -> &'static Self {
+        Self::map(bytes, |pages| pages.fill(Page::ZERO))
+    }
+
+    /// The same, but each part takes memory only once it is used.
+    pub fn reserve_lazily(bytes: usize) -> &'static Self {
+        Self::map(bytes, |_| ())
+    }
+
+    fn map(bytes: usize, prepare: impl FnOnce(&mut [Page])) -> &'static Self {
         ARENA.get_or_init(|| {
             let pages = bytes / ALIGNMENT;
-            let uncut = vec![Page::ZERO; pages].leak();
+            let mapping = MmapMut::map_anon(pages * ALIGNMENT).expect("there is memory for buffers");
+            // A kernel without huge pages refuses, and small ones serve too.
+            let _ = mapping.advise(Advice::HugePage);
+            let mapping: &mut MmapMut = Box::leak(Box::new(mapping));
+            let uncut = <[Page]>::mut_from_bytes(mapping).expect("a mapping is aligned");
+            prepare(uncut);
             let start = uncut.as_mut_ptr().expose_provenance();
             let mut free = Free { classes: Default::default(), uncut };
             for class in 0..CLASSES {

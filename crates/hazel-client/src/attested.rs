@@ -1,5 +1,6 @@
 //! A gateway that has proved to a tenant what it runs, and so may be given that tenant's keys.
 
+use futures_util::future::{OptionFuture, try_join};
 use hazel_catalog::{Attachment, Change, Refusal, Volume};
 use hazel_control::admin::{ExportRequest, ExportResponse, OpenResponse};
 use hazel_control::{Fingerprint, Peer};
@@ -57,11 +58,12 @@ async fn each_step(
     step: impl AsyncFn(u64) -> Result<ExportResponse, Failure>,
     mut take: impl AsyncFnMut(ExportResponse) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let mut next = Some(0);
-    while let Some(offset) = next {
-        let part = step(offset).await?;
-        next = part.next_offset;
-        take(part).await?;
+    let mut fetched = Some(step(0).await);
+    while let Some(part) = fetched.transpose()? {
+        // The gateway reads the next part while this one is stored.
+        let next = part.next_offset;
+        let fetch = async { Ok(OptionFuture::from(next.map(|offset| step(offset))).await) };
+        (fetched, ()) = try_join(fetch, take(part)).await?;
     }
     Ok(())
 }

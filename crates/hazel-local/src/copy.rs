@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
+use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use hazel_buf::Buf;
 use hazel_catalog::Change;
@@ -15,6 +15,7 @@ use prost::Message;
 use tokio::time::sleep;
 use tonic::Status;
 
+use crate::batches::in_batches;
 use crate::handle::{SharedState, VolumeHandle};
 use crate::scrub::Scope;
 use crate::stack::{Part, Plain};
@@ -27,7 +28,7 @@ const MAX_SETS: usize = 64;
 const MAX_IMPORT_BYTES: usize = 2 << 20;
 /// What a message counts as at least. Fields that are not decoded take memory too, and only the number of messages bounds that.
 const LEAST_MESSAGE_BYTES: usize = MAX_IMPORT_BYTES / 16;
-const REQUESTS_AT_ONCE: usize = 16;
+
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
 pub(crate) const POLL_TIME: Duration = Duration::from_millis(500);
@@ -149,12 +150,9 @@ impl<D: Inspect + SealedDevice + 'static> VolumeHandle<Plain<D>> {
                 break;
             }
         }
-        for runs in runs.chunks(REQUESTS_AT_ONCE) {
-            for part in join_all(runs.iter().map(|run| self.export_run(run.clone()))).await {
-                let ExportResponse { mut extents, mut gaps, .. } = part?;
-                answer.extents.append(&mut extents);
-                answer.gaps.append(&mut gaps);
-            }
+        for mut part in in_batches(&runs, async |run| self.export_run(run.clone()).await).await? {
+            answer.extents.append(&mut part.extents);
+            answer.gaps.append(&mut part.gaps);
         }
         Ok(answer)
     }
@@ -165,7 +163,7 @@ impl<D: Inspect + SealedDevice + 'static> VolumeHandle<Plain<D>> {
         while let Some(part) = parts.pop() {
             let (offset, count) = (part.start * SECTOR, part.clone().count());
             match self.read(part.start, count).await {
-                Ok(data) => answer.extents.push(Extent { offset, data: data.to_vec().into() }),
+                Ok(data) => answer.extents.push(Extent { offset, data: Bytes::from_owner(data) }),
                 Err(IoError::Damaged { cause, .. }) if count == 1 => {
                     answer.gaps.push(Gap { offset, length: SECTOR, cause: cause.to_string() })
                 }
@@ -188,10 +186,8 @@ impl<D: Inspect + SealedDevice + 'static> VolumeHandle<Plain<D>> {
                 (offset / SECTOR..).step_by(MAX_TRANSFER).zip(data.chunks(MAX_TRANSFER * SECTOR_SIZE)),
             );
         }
-        for parts in parts.chunks(REQUESTS_AT_ONCE) {
-            let writes = parts.iter().map(|&(first, part)| self.write(first, Buf::copy_from(part), false));
-            join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
-        }
+        in_batches(&parts, async |&(first, part)| self.write(first, Buf::copy_from(part), false).await)
+            .await?;
         if request.flush { self.flush().await } else { Ok(()) }
     }
 }

@@ -26,7 +26,9 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Waits for the other two services, prints `ready`, and serves until `shutdown`. `file` is where its settings are
 /// from. It needs a tokio runtime.
-pub async fn run(config: &Config, file: &Path, shutdown: &Shutdown) -> Result<(), Failure> {
+// Being generic, it and all the layers under it are compiled only where it is called, which saves other builds a minute.
+pub async fn run(config: &Config, file: impl AsRef<Path>, shutdown: &Shutdown) -> Result<(), Failure> {
+    let file = file.as_ref();
     if let Some(remote) = &config.remote {
         remote.check_transport().map_err(Failure::usage)?;
         transport_of(remote)

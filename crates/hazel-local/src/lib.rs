@@ -9,6 +9,7 @@
 mod admin;
 mod asked;
 mod attachment;
+mod batches;
 mod cipher;
 mod config;
 mod connector;

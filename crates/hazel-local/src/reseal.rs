@@ -10,9 +10,11 @@ use hazel_core::{
 };
 
 use crate::Sealing;
+use crate::batches::in_batches;
 use crate::handle::VolumeHandle;
 
-const SETS_PER_STEP: usize = 8;
+/// Each step ends with a flush.
+const SETS_PER_STEP: usize = 16;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
 impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
@@ -23,16 +25,17 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealin
             drop(self.common.locks.exclude(0..MAX_SECTORS).await);
         }
         let mut answer = ResealResponse { next_offset: Some(offset), ..ResealResponse::default() };
+        let mut runs = Vec::new();
         for _ in 0..SETS_PER_STEP {
             let Some(offset) = answer.next_offset else { break };
             let set: SetReport = self.ask(Query::NextSet(offset / SECTOR)).await?;
             (answer.next_offset, answer.passed) =
                 (set.end().map(|end| end * SECTOR), answer.passed + set.sectors.get() * SECTOR);
-            for run in set.written_runs() {
-                answer.checked += (run.end - run.start) * SECTOR;
-                answer.resealed += self.reseal_run(run).await? * SECTOR;
-            }
+            runs.extend(set.written_runs());
         }
+        answer.checked = runs.iter().map(|run| (run.end - run.start) * SECTOR).sum();
+        let resealed = in_batches(&runs, async |run| self.reseal_run(run.clone()).await).await?;
+        answer.resealed = resealed.into_iter().sum::<u64>() * SECTOR;
         // Also if nothing was written here: what replaced an old sector may not be flushed yet.
         self.device.flush().await.map(|()| answer)
     }

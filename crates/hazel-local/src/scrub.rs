@@ -12,9 +12,10 @@ use hazel_core::{
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U64;
 
+use crate::batches::in_batches;
 use crate::{KeyRing, Sealing};
 
-const SETS_PER_STEP: usize = 4;
+const SETS_PER_STEP: usize = 8;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
 /// The part of a volume that a scrub or an export goes through.
@@ -63,15 +64,20 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         let mut step =
             Step { volume: self, damaged: BTreeMap::new(), versions: BTreeMap::new(), journal_searches };
         let mut answer = ScrubResponse { next_offset: Some(offset), ..ScrubResponse::default() };
+        let mut runs = Vec::new();
         for _ in 0..SETS_PER_STEP {
             let Some(offset) = answer.next_offset else { break };
             let (set, next_offset) = scope.next_set(&self.device, offset).await?;
             answer.damaged_metadata += set.bad_blocks.get();
             answer.passed += set.sectors.get() * SECTOR;
             answer.next_offset = next_offset.filter(|&next| scope.covers(next));
-            for run in set.written_runs() {
-                answer.checked += (run.end - run.start) * SECTOR;
-                step.check(run).await?;
+            runs.extend(set.written_runs());
+        }
+        let damages = in_batches(&runs, async |run| step.damage(run.clone()).await).await?;
+        for (run, damage) in runs.into_iter().zip(damages) {
+            answer.checked += (run.end - run.start) * SECTOR;
+            if damage.is_some() {
+                step.diagnose(run).await?;
             }
         }
         if answer.next_offset.is_none() && scope.end.is_none() {
@@ -98,10 +104,8 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Step<'_, D, C, K> {
         }
     }
 
-    async fn check(&mut self, run: Range<u64>) -> Result<(), IoError> {
-        if self.damage(run.clone()).await?.is_none() {
-            return Ok(());
-        }
+    /// Finds out which sectors of a run are damaged, and how.
+    async fn diagnose(&mut self, run: Range<u64>) -> Result<(), IoError> {
         let mut suspects = Vec::new();
         for sector in run.clone() {
             let cause = match self.damage(sector..sector + 1).await? {

@@ -7,16 +7,17 @@
 use std::cell::{Cell, RefCell};
 use std::future::{pending, poll_fn};
 use std::io;
+use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use futures_lite::FutureExt;
 use hazel_buf::Buf;
 use hazel_rt::net::{SendBatch, Stream};
-use hazel_rt::serve::{self, BURST_LEN, Budget, Signal, Slots, Turn};
-use hazel_rt::{before_sleep, now, sleep, spawn, timeout};
+use hazel_rt::serve::{self, BATCH_LEN, BURST_LEN, Budget, Signal, Slots, Turn};
+use hazel_rt::{before_sleep, now, sleep, spawn, timeout, wake_next_tick};
 
 use crate::channel::Channel;
 use crate::handshake::{Conclusion, Handshake, Terms, Tls};
@@ -208,14 +209,14 @@ async fn transmit<E: 'static, F: Future<Output = Result<Done, Error>> + 'static>
         active: Signal::default(),
     });
     let socket = spawn(driver.clone().run_socket(early_bytes));
-    poll_fn(|_| {
-        driver.poll_jobs();
+    poll_fn(|cx| {
+        driver.poll_jobs(cx.waker());
         Poll::Pending
     })
     .or(socket)
     .await;
-    poll_fn(|_| {
-        driver.poll_jobs();
+    poll_fn(|cx| {
+        driver.poll_jobs(cx.waker());
         if driver.slots.borrow().running() == 0 { Poll::Ready(()) } else { Poll::Pending }
     })
     .await;
@@ -260,9 +261,20 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
         self.may_have_room.raise();
     }
 
-    fn poll_jobs(&self) {
-        let complete = |ticket: &Ticket, outcome| self.transmission.borrow_mut().complete(ticket, outcome);
-        self.slots.borrow_mut().poll_woken(complete);
+    /// `waker` is that of the task which calls this.
+    fn poll_jobs(&self, waker: &Waker) {
+        let complete = |ticket: &Ticket, outcome| {
+            let mut transmission = self.transmission.borrow_mut();
+            transmission.complete(ticket, outcome);
+            if transmission.output().len() < BATCH_LEN {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        };
+        if self.slots.borrow_mut().poll_woken(complete).is_break() {
+            wake_next_tick(waker);
+        }
         self.resume();
     }
 

@@ -36,6 +36,8 @@ pub(crate) struct Runtime {
     /// Those waiting in [`before_sleep`], and how many times such waiters have been released.
     lull_waiters: RefCell<Vec<Waker>>,
     lulls: Cell<u64>,
+    /// Those to wake once this tick's I/O has been submitted.
+    next_tick: RefCell<Vec<Waker>>,
 }
 
 pub(crate) fn try_current() -> Option<Rc<Runtime>> {
@@ -114,6 +116,11 @@ pub async fn before_sleep() {
     .await;
 }
 
+/// Wakes a task in the next tick, so that what it has sent or started goes out before it does more.
+pub fn wake_next_tick(waker: &Waker) {
+    current().next_tick.borrow_mut().push(waker.clone());
+}
+
 fn schedule(owner: &Arc<Inbox>, job: Job) {
     match try_current() {
         Some(runtime) if Arc::ptr_eq(&runtime.inbox, owner) => runtime.ready.borrow_mut().push_back(job),
@@ -144,8 +151,10 @@ impl Runtime {
     fn end_tick(&self, mut polling: Option<&mut Polling>) {
         // Some are left only if the tick ran out of polls.
         self.release_lull_waiters();
-        let is_idle = || self.ready.borrow().is_empty();
-        while is_idle() && polling.as_mut().is_some_and(|polling| polling.idle(Instant::now())) {
+        let is_idle = || self.ready.borrow().is_empty() && self.next_tick.borrow().is_empty();
+        while is_idle()
+            && polling.as_mut().is_some_and(|polling| polling.idle(Instant::now(), self.ring.awaits_disk()))
+        {
             self.exchange(Some(Duration::ZERO));
             if !is_idle() {
                 return polling.into_iter().for_each(|polling| polling.busy(self.timers.now()));
@@ -163,6 +172,7 @@ impl Runtime {
         self.inbox.collect(&mut self.ready.borrow_mut());
         self.ring.reap();
         self.timers.advance();
+        self.next_tick.borrow_mut().drain(..).for_each(Waker::wake);
     }
 
     /// Drops every task's future here, on the only thread that may.
@@ -196,6 +206,7 @@ impl Entered {
             tasks: RefCell::default(),
             lull_waiters: RefCell::default(),
             lulls: Cell::new(0),
+            next_tick: RefCell::default(),
         });
         CURRENT.set(Some(Rc::clone(&runtime)));
         Ok(Self(runtime))

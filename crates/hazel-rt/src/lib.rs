@@ -33,7 +33,7 @@ pub use async_task::Task;
 
 pub use crate::batch::SendBatch;
 pub use crate::error::StartError;
-pub use crate::executor::{before_sleep, block_on, probe, spawn};
+pub use crate::executor::{before_sleep, block_on, probe, spawn, wake_next_tick};
 pub use crate::kernel::kernel_is_before;
 pub use crate::log_limit::RateLimit;
 pub use crate::ring::ops::readable;

@@ -22,12 +22,13 @@ pub fn affordable(bytes: usize) -> usize {
     bytes.min(spare.unwrap_or(usize::MAX).max(LEAST_BYTES))
 }
 
-/// Allocates buffers and faults in the program's code, if [`harden`](crate::harden) has marked this process as an I/O
-/// flusher. Call it after any device has reserved the [`Arena`], since that needs a larger one.
+/// Has buffers come from the [`Arena`]. If [`harden`](crate::harden) has marked this process as an I/O flusher, it also
+/// faults in those and the program's code. Call it after any device has reserved the arena, since that needs a larger one.
 pub fn prepare_for_write_back() {
     let unused: libc::c_ulong = 0;
     // SAFETY: this option takes four integers of this width, and touches none of our memory.
     if unsafe { libc::prctl(PR_GET_IO_FLUSHER, unused, unused, unused, unused) } != 1 {
+        Arena::reserve_lazily(affordable(RESERVED_BYTES));
         return;
     }
     Arena::reserve_bytes(affordable(RESERVED_BYTES));

@@ -46,6 +46,11 @@ impl<D: Disk, A: Anchor> Store<D, A> {
         Ok(())
     }
 
+    /// How often the locks that all its writers share have been taken. With many cores, those set the pace.
+    pub fn shared_locks(&self) -> u64 {
+        self.journal.locks() + self.allocator.locks() + self.groups.locks()
+    }
+
     /// Returns as soon as it stops, while some of its I/O may still be under way.
     pub async fn stopped(&self) {
         self.media.health.stopped().await;

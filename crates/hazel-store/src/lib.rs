@@ -18,6 +18,7 @@ mod api;
 mod census;
 mod changes;
 mod checkpoint;
+mod counted;
 mod create;
 mod disk;
 mod error;

@@ -4,6 +4,7 @@ mod archives;
 mod clones;
 mod damage;
 mod room;
+#[cfg(feature = "s3")]
 mod s3;
 mod schedules;
 

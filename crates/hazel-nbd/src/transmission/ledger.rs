@@ -187,6 +187,10 @@ impl<S: Sink + Default> Ledger<S> {
         self.output_cost > 0
     }
 
+    pub(super) fn output(&self) -> &S {
+        &self.output
+    }
+
     pub(super) fn take_output(&mut self) -> S {
         self.sending_cost = mem::take(&mut self.output_cost);
         mem::replace(&mut self.output, mem::take(&mut self.spare))

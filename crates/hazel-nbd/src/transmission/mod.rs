@@ -197,6 +197,10 @@ impl<S: Sink + Default> Transmission<S> {
         self.ledger.has_output()
     }
 
+    pub(crate) fn output(&self) -> &S {
+        self.ledger.output()
+    }
+
     /// Gives up the replies so far. Their memory counts until they are [`sent`](Self::sent).
     pub(crate) fn take_output(&mut self) -> S {
         self.sending_for = Some(Duration::ZERO);

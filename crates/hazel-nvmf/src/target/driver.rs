@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use hazel_rt::serve::Signal;
-use hazel_rt::{before_sleep, now, sleep, sleep_until, spawn};
+use hazel_rt::{before_sleep, now, sleep, sleep_until, spawn, wake_next_tick};
 
 use super::job::Job;
 use super::port::Port;
@@ -32,8 +32,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 pub(super) trait Carrier {
     fn queue(&self) -> &Queue;
     fn queue_mut(&mut self) -> &mut Queue;
-    /// Polls the commands that have been woken.
-    fn poll_commands(&mut self);
+    /// Polls the commands that have been woken. Returns whether it has left any for the next tick.
+    fn poll_commands(&mut self) -> bool;
     fn has_output(&self) -> bool;
     /// The commands that are next, and wait for memory, for the throttle or for another controller.
     fn waiting(&self) -> impl Iterator<Item = &Job>;
@@ -103,15 +103,17 @@ pub(super) async fn serve<C: Carrier + 'static>(
     });
     let shared = driver.clone();
     let transport = spawn(async move { transport(shared).await });
-    poll_fn(|_| {
-        driver.update(C::poll_commands);
+    poll_fn(|cx| {
+        if driver.update(C::poll_commands) {
+            wake_next_tick(cx.waker());
+        }
         Poll::Pending
     })
     .or(transport)
     .await;
     poll_fn(|_| {
         let mut connection = driver.connection.borrow_mut();
-        connection.poll_commands();
+        while connection.poll_commands() {}
         connection.queue_mut().retire_replies();
         if connection.queue().running() == 0 { Poll::Ready(()) } else { Poll::Pending }
     })

@@ -1,5 +1,6 @@
 //! Runs the commands of one queue, whatever the type of its handler.
 
+use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,8 +16,8 @@ use crate::{Command, Payload, Status};
 pub(super) trait Executor {
     /// Starts a command, and returns its reply if it did not have to wait.
     fn start(&mut self, job: &Job, payload: Payload) -> Option<Reply>;
-    /// Polls each command that has been woken, once.
-    fn poll_woken(&mut self, finished: &mut dyn FnMut(&Job, Reply));
+    /// As [`Slots::poll_woken`].
+    fn poll_woken(&mut self, finished: &mut dyn FnMut(&Job, Reply) -> ControlFlow<()>) -> ControlFlow<()>;
     fn running(&self) -> usize;
     /// The memory that a running command takes.
     fn slot_size(&self) -> usize;
@@ -44,8 +45,8 @@ impl<M: Fn(Command, Payload) -> F, F: Future<Output = Reply>> Executor for Comma
         self.slots.start(job, || (self.make_future)(job.command, payload))
     }
 
-    fn poll_woken(&mut self, finished: &mut dyn FnMut(&Job, Reply)) {
-        self.slots.poll_woken(finished);
+    fn poll_woken(&mut self, finished: &mut dyn FnMut(&Job, Reply) -> ControlFlow<()>) -> ControlFlow<()> {
+        self.slots.poll_woken(finished)
     }
 
     fn running(&self) -> usize {

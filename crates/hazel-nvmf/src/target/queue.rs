@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
@@ -40,6 +41,11 @@ pub(super) trait Replies {
     /// Sends `data`, which `job.layout` describes, and then `entry`. Once that is done, the transport must
     /// give `job.charge` back to the budget.
     fn send(&mut self, job: &Job, entry: CompletionEntry, data: Option<&Payload<SharedBuf>>);
+
+    /// Whether so much waits to be sent that it should go before more is made.
+    fn is_full(&self) -> bool {
+        false
+    }
 }
 
 /// What a queue should be doing.
@@ -382,11 +388,13 @@ impl Queue {
         Ok(())
     }
 
-    /// Polls the commands that have been woken.
-    pub(super) fn poll_commands(&mut self, replies: &mut impl Replies) {
-        if let Some(executor) = &mut self.executor {
-            executor.poll_woken(&mut |job, reply| self.ring.complete(job, reply, replies));
-        }
+    /// Polls the commands that have been woken, until `replies` is full. Returns whether that may have left any.
+    pub(super) fn poll_commands(&mut self, replies: &mut impl Replies) -> bool {
+        let mut complete = |job: &Job, reply| {
+            self.ring.complete(job, reply, replies);
+            if replies.is_full() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        self.executor.as_mut().is_some_and(|executor| executor.poll_woken(&mut complete).is_break())
     }
 
     pub(super) fn running(&self) -> usize {

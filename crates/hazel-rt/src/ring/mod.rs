@@ -5,7 +5,7 @@
 pub(crate) mod ops;
 pub(crate) mod passthrough;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -46,6 +46,8 @@ pub(crate) struct Ring<E: Entries = Ordinary> {
     uring: RefCell<IoUring<E::Submission, E::Completion>>,
     /// Indexed by an operation's user data.
     slots: RefCell<Slab<Slot>>,
+    /// How many operations on files there are, whose futures still exist.
+    disk_operations: Cell<usize>,
 }
 
 enum Slot {
@@ -73,7 +75,7 @@ impl Ring {
             .submitter()
             .register_iowq_max_workers(&mut [KERNEL_THREADS, 0])
             .map_err(StartError::from_ring_setup)?;
-        Ok(Self { uring: RefCell::new(uring), slots: RefCell::default() })
+        Ok(Self { uring: RefCell::new(uring), slots: RefCell::default(), disk_operations: Cell::new(0) })
     }
 }
 
@@ -100,6 +102,10 @@ impl<E: Entries> Ring<E> {
             let passing = [libc::ETIME, libc::EINTR, libc::EBUSY, libc::EAGAIN, libc::ENOMEM];
             assert!(passing.map(Some).contains(&error.raw_os_error()), "io_uring_enter failed: {error}");
         }
+    }
+
+    pub(crate) fn awaits_disk(&self) -> bool {
+        self.disk_operations.get() > 0
     }
 
     /// Hands each posted completion to its operation.
@@ -160,7 +166,7 @@ impl<E: Entries> Ring<E> {
 /// What an operation needs when its future is dropped early.
 #[derive(Clone, Copy)]
 enum OnDrop {
-    /// It ends soon by itself.
+    /// It ends soon by itself, as those on files do.
     Finish,
     /// It may wait for a peer for ever.
     Cancel,
@@ -186,6 +192,7 @@ impl<R, E: Entries> Op<R, E> {
         // SAFETY: the resources leave the `Op` only after the completion, or to wait for it in the slot.
         // Leaking the `Op` leaks them too.
         unsafe { ring.push(&entry) };
+        ring.disk_operations.update(|count| count + usize::from(matches!(on_drop, OnDrop::Finish)));
         Self { ring, key, resources: Some(resources), on_drop }
     }
 
@@ -218,6 +225,7 @@ impl<R: Unpin, E: Entries> Future for Op<R, E> {
 
 impl<R, E: Entries> Drop for Op<R, E> {
     fn drop(&mut self) {
+        self.ring.disk_operations.update(|count| count - usize::from(matches!(self.on_drop, OnDrop::Finish)));
         let Some(resources) = self.resources.take() else { return };
         let on_drop = self.on_drop;
         let release = move |result| {

@@ -72,7 +72,11 @@ impl Queue {
         // SAFETY: `uring` keeps its descriptor open while it is being duplicated.
         let descriptor = Arc::new(unsafe { BorrowedFd::borrow_raw(uring.as_raw_fd()) }.try_clone_to_owned()?);
         let claims = (0..uring.params().sq_entries()).map(|_| Rc::default()).collect();
-        let ring = Rc::new(Ring { uring: RefCell::new(uring), slots: RefCell::default() });
+        let ring = Rc::new(Ring {
+            uring: RefCell::new(uring),
+            slots: RefCell::default(),
+            disk_operations: 0.into(),
+        });
         let queue = Rc::new(Self { ring, claims, next: Cell::new(0) });
         spawn(keep_reaping(Rc::clone(&queue), descriptor)).detach();
         Ok(queue)

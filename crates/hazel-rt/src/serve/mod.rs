@@ -14,5 +14,5 @@ pub use self::budget::{Budget, Loan, Pool};
 pub use self::descriptors::Claimant;
 pub use self::peers::{Diagnostics, PeerSocket, UserCheck};
 pub use self::slots::Slots;
-pub use self::socket::{BURST_LEN, Signal, Sink, finish_sending, receive};
+pub use self::socket::{BATCH_LEN, BURST_LEN, Signal, Sink, finish_sending, receive};
 pub use self::throttle::{Rates, Throttle, Turn};

@@ -1,5 +1,6 @@
 //! Runs the futures of one connection in reusable, pinned slots.
 
+use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -51,6 +52,8 @@ pub struct Slots<J, F> {
     slots: Vec<Slot<J, F>>,
     /// A bit for each slot in use. Taking the lowest free one keeps the end of `slots` idle, and so trimmable.
     busy: [u64; MAX_SLOTS / 64],
+    /// A bit for each slot that was woken, and that the last call left for the next.
+    due: [u64; MAX_SLOTS / 64],
     running: usize,
     recently_used: usize,
     woken: Arc<Woken>,
@@ -60,7 +63,7 @@ impl<J: Copy, F: Future> Slots<J, F> {
     /// `owner` is woken whenever [`poll_woken`](Self::poll_woken) has work.
     pub fn new(owner: Waker) -> Self {
         let woken = Arc::new(Woken { bits: Default::default(), owner });
-        Self { slots: Vec::new(), busy: [0; _], running: 0, recently_used: 0, woken }
+        Self { slots: Vec::new(), busy: [0; _], due: [0; _], running: 0, recently_used: 0, woken }
     }
 
     fn free_slot(&mut self) -> usize {
@@ -92,22 +95,35 @@ impl<J: Copy, F: Future> Slots<J, F> {
     }
 
     /// Polls each future that has been woken, once.
-    pub fn poll_woken(&mut self, mut finished: impl FnMut(&J, F::Output)) {
-        for (word, woken) in self.woken.bits.iter().enumerate() {
-            let mut bits = if woken.load(Acquire) == 0 { 0 } else { woken.swap(0, AcqRel) & self.busy[word] };
-            while bits != 0 {
-                let bit = bits.trailing_zeros() as usize;
-                bits &= bits - 1;
+    ///
+    /// If `finished` breaks, so does this. The rest then come first at the next call, for which nobody is woken.
+    pub fn poll_woken(
+        &mut self,
+        mut finished: impl FnMut(&J, F::Output) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        self.poll_due(&mut finished)?;
+        for ((due, woken), busy) in self.due.iter_mut().zip(&self.woken.bits).zip(self.busy) {
+            *due = if woken.load(Acquire) == 0 { 0 } else { woken.swap(0, AcqRel) & busy };
+        }
+        self.poll_due(&mut finished)
+    }
+
+    fn poll_due(&mut self, finished: &mut impl FnMut(&J, F::Output) -> ControlFlow<()>) -> ControlFlow<()> {
+        for (word, due) in self.due.iter_mut().enumerate() {
+            while *due != 0 {
+                let bit = due.trailing_zeros() as usize;
+                *due &= *due - 1;
                 let slot = &mut self.slots[word * 64 + bit];
                 if let Some(output) = slot.poll()
                     && let Some(job) = slot.job.take()
                 {
                     self.busy[word] &= !(1 << bit);
                     self.running -= 1;
-                    finished(&job, output);
+                    finished(&job, output)?;
                 }
             }
         }
+        ControlFlow::Continue(())
     }
 
     /// The number of futures that have yet to finish.

@@ -15,6 +15,9 @@ use crate::net::{SendBatch, Stream};
 const WAITING_LEN: usize = 8 << 10;
 /// The large buffer that [`receive`] borrows.
 pub const BURST_LEN: usize = 256 << 10;
+/// Replies with this much data are sent before more are made. If all the large reads that end together were answered
+/// together, the disk, the thread and the client would take turns instead of working side by side.
+pub const BATCH_LEN: usize = 256 << 10;
 /// The burst when memory is short.
 const LEAN_BURST_LEN: usize = 16 << 10;
 /// Leaves the other connections of the thread their turn.

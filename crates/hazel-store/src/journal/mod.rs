@@ -7,12 +7,13 @@ mod state;
 
 use hazel_buf::Buf;
 use hazel_core::SECTOR_SIZE;
-use parking_lot::Mutex;
+
 pub use state::Acknowledged;
 pub(crate) use state::Ticket;
 use state::{BLOCKS_PER_ADMISSION, State};
 use tokio::sync::Notify;
 
+use crate::counted::CountedMutex;
 use crate::format::geometry::Geometry;
 use crate::format::journal::{self, Point, Record};
 use crate::health::Health;
@@ -20,7 +21,7 @@ use crate::media::Media;
 use crate::{Disk, Fault};
 
 pub(crate) struct Journal {
-    state: Mutex<State>,
+    state: CountedMutex<State>,
     room: Notify,
     committed: Notify,
     unanchored: Notify,
@@ -66,6 +67,10 @@ impl Journal {
         Self { state: State::new(geometry, epoch, at, pending_budget).into(), room, committed, unanchored }
     }
 
+    pub(crate) fn locks(&self) -> u64 {
+        self.state.count()
+    }
+
     pub(crate) fn restart(&self, epoch: u64, at: Point) {
         self.state.lock().restart(epoch, at);
     }
@@ -100,8 +105,12 @@ impl Journal {
             let mut state = self.state.lock();
             ends.into_iter().filter(|_| written.is_ok()).for_each(|(after, len)| state.wrote(after, len));
             state.is_writing = false;
+            let is_written = state.is_written(ticket);
             drop(state);
             self.committed.notify_waiters();
+            if is_written {
+                return media.health.check();
+            }
         }
         Ok(())
     }

@@ -3,6 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::pin::pin;
+
+use futures_util::{StreamExt, stream};
 
 use hazel_core::{SECTOR_SIZE, Seal};
 
@@ -16,6 +19,9 @@ use crate::format::{Address, stamp};
 use crate::media::read_checked;
 use crate::volume::VolumeState;
 use crate::{Disk, Metadata, Store};
+
+/// Keeps the disk reading while sectors are being opened.
+const SETS_AT_ONCE: usize = 8;
 
 /// What became of a volume's sectors.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,13 +50,16 @@ pub(super) async fn check_volume<D: Disk, A>(
     opens: impl AsyncFn(u64, &Seal, &[u8]) -> bool,
 ) -> (Salvaged, bool) {
     let (Store { media, map, .. }, size) = (store, volume.spec().sectors);
-    let (mut found, mut failing, mut from) = (Salvaged::default(), BTreeMap::<u64, Failing>::new(), 0);
-    while let Some(set) = map.next_set(media.layout(), volume.number, from, size) {
-        from = set.whole().sectors().end;
+    let (mut found, mut failing) = (Salvaged::default(), BTreeMap::<u64, Failing>::new());
+    let next_set = |from| map.next_set(media.layout(), volume.number, from, size);
+    let read = async |set: SetKey| {
         let entries = map.entries(media, &set.whole()).await;
-        let whole = media
-            .try_read_data(&entries.iter().map(|it| it.data_block().unwrap_or(0)).collect::<Vec<_>>())
-            .await;
+        let blocks = Vec::from_iter(entries.iter().map(|it| it.data_block().unwrap_or(0)));
+        (set, media.try_read_data(&blocks).await, entries)
+    };
+    let sets = std::iter::successors(next_set(0), |set| next_set(set.whole().sectors().end));
+    let mut sets = pin!(stream::iter(sets).map(read).buffered(SETS_AT_ONCE));
+    while let Some((set, whole, entries)) = sets.next().await {
         for ((index, entry), sector) in (0..).zip(&entries).zip(set.whole().sectors().start..size) {
             let at = usize::from(index);
             let read = match (entry.data_block(), &whole) {

@@ -13,7 +13,7 @@ pub(crate) use cursors::Class;
 use cursors::Cursors;
 use ledger::Ledger;
 pub(crate) use ledger::{Demand, Remedy, UnusedReservations};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MappedMutexGuard;
 use regions::{Backing, Bits, Pool, Regions};
 use tokio::sync::Notify;
 
@@ -30,7 +30,7 @@ const STEP_REGIONS: u64 = 8;
 const SPARE_REGIONS: u64 = 2;
 
 pub(crate) struct Allocator {
-    space: Mutex<Space>,
+    space: crate::counted::CountedMutex<Space>,
     /// Wakes when a promise ends.
     pub(crate) settled: Notify,
     /// Wakes when there are regions to back or to discard.
@@ -171,7 +171,11 @@ impl Allocator {
         }
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Space> {
+    pub(crate) fn locks(&self) -> u64 {
+        self.space.count()
+    }
+
+    pub(crate) fn lock(&self) -> MappedMutexGuard<'_, Space> {
         self.space.lock()
     }
 

@@ -5,10 +5,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Batch;
+use crate::counted::CountedMutex;
 
 /// While this many groups are under way, further writes gather. Otherwise a slow disk, whose requests end one by one,
 /// would get ever smaller groups.
@@ -18,7 +18,7 @@ const FULL_SECTORS: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct Groups {
-    state: Mutex<State>,
+    state: CountedMutex<State>,
     ended: Notify,
 }
 
@@ -42,6 +42,9 @@ impl State {
 }
 
 impl Groups {
+    pub(crate) fn locks(&self) -> u64 {
+        self.state.count()
+    }
     /// Has `add` put a write into the open group, and returns whether that was written. If this write leads it, `lead`
     /// does that.
     pub(crate) async fn join(
@@ -51,7 +54,8 @@ impl Groups {
     ) -> bool {
         let (outcome, is_first, mut batch) = {
             let mut state = self.state.lock();
-            let (outcome, batch) = state.open.get_or_insert_default();
+            let (outcome, batch) =
+                state.open.get_or_insert_with(|| (Arc::default(), Batch::with_capacity(FULL_SECTORS)));
             let (outcome, is_first) = (outcome.clone(), batch.entries.is_empty());
             add(batch);
             (outcome, is_first, if batch.entries.len() >= FULL_SECTORS { state.start() } else { None })

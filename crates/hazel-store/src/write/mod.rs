@@ -50,6 +50,9 @@ struct Write {
 }
 
 impl Batch {
+    fn with_capacity(writes: usize) -> Self {
+        Self { writes: Vec::with_capacity(writes), entries: Vec::with_capacity(writes), ..Self::default() }
+    }
     pub(crate) fn of(volume: &Arc<VolumeState>, piece: &Piece, data: &SharedBuf, seals: &[Seal]) -> Self {
         let mut batch = Self::default();
         batch.push(volume, piece, data, seals);
@@ -128,7 +131,12 @@ impl Batch {
             is_move: self.is_move,
         };
         let records = self.writes.iter().map(|write| (Some(&*write.volume), record(write)));
-        Ok(journal.commit(media, changes::log(store, admission, Some(promise), records)).await?)
+        let ticket = changes::log(store, admission, Some(promise), records);
+        // Large writes join no group. Those that end together add their records first, and then share one commit.
+        if self.writes.len() == 1 && self.entries.len() >= LARGE_SECTORS {
+            futures_lite::future::yield_now().await;
+        }
+        Ok(journal.commit(media, ticket).await?)
     }
 
     /// Writes it wherever there is room, unless that is short.

@@ -14,7 +14,7 @@ use hazel_control::Role;
 use hazel_control::admin::{ExportResponse, Extent, Gap};
 use hazel_deploy::Target;
 use hazel_service::{Failure, files};
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, PosixFadviseAdvice, posix_fadvise};
 use nix::unistd::linkat;
 use parking_lot::Mutex;
 
@@ -22,6 +22,9 @@ use super::sparse::nonzero_runs;
 use super::{STREAM, find};
 use crate::output::say;
 use crate::{output, report};
+
+/// How far behind the image's end its pages are expected to have reached the disk.
+const CACHED_BYTES: u64 = 64 << 20;
 
 #[derive(Args)]
 pub(crate) struct Export {
@@ -177,6 +180,11 @@ impl Sink {
                 }
             }
             written += run.len() as u64;
+        }
+        if let (Self::File { file, .. }, Some(last)) = (self, extents.last()) {
+            // This starts to write what is new, and frees what has been written, so the last sync has little to do.
+            let start = last.offset.saturating_sub(CACHED_BYTES).cast_signed();
+            posix_fadvise(&*file, start, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
         }
         Ok(written)
     }

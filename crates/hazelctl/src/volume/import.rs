@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
+use bytes::Bytes;
 use clap::Args;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{Stream, TryStreamExt};
 use hazel_catalog::{Name, Refusal, Settings, Tenant, Volume};
 use hazel_client::{ImportTarget, ImportWriter, Replaced};
 use hazel_control::Role;
@@ -10,6 +13,7 @@ use hazel_control::admin::Extent;
 use hazel_core::{MAX_SECTORS, SECTOR_SIZE};
 use hazel_deploy::{Session, Target};
 use hazel_service::{Failure, Size};
+use tokio::task::JoinHandle;
 
 use super::image::Image;
 use super::recognise::{Contents, Remedy, Wrapping};
@@ -19,6 +23,24 @@ use crate::output::say;
 use crate::{output, report};
 
 const SECTOR: u64 = SECTOR_SIZE as u64;
+const WRITES_AT_ONCE: usize = 3;
+
+/// A slow source must not keep this thread from answering the gateway's pings.
+fn read_next(mut image: Image) -> JoinHandle<(std::io::Result<Option<(u64, Vec<u8>)>>, Image)> {
+    tokio::task::spawn_blocking(move || (image.next_data(), image))
+}
+
+/// Keeps the writes going until `other` is ready, unless one of them fails.
+async fn while_writing<T>(
+    writes: &mut (impl Stream<Item = Result<(), Failure>> + Unpin),
+    other: impl Future<Output = T>,
+) -> Result<T, Failure> {
+    let writing = async {
+        writes.try_collect::<()>().await?;
+        std::future::pending().await
+    };
+    futures_lite::future::or(writing, async { Ok(other.await) }).await
+}
 
 #[derive(Args)]
 pub(crate) struct Import {
@@ -154,25 +176,31 @@ impl Import {
                 "{msg} {binary_bytes}, {binary_bytes_per_sec}",
             )?);
         }
-        loop {
-            // A slow source must not keep this thread from answering the gateway's pings.
+        // A read of a stream may never end, so none may be under way when a write fails.
+        let at_once = if image.len.is_some() { WRITES_AT_ONCE } else { 1 };
+        let (mut writes, mut reading) = (FuturesUnordered::new(), read_next(image));
+        let len = loop {
             let next;
-            (next, image) = tokio::task::spawn_blocking(move || (image.next_data(), image)).await?;
-            let Some((offset, data)) = next.map_err(|error| self.unreadable(error))? else { break };
+            (next, image) = while_writing(&mut writes, reading).await??;
+            let Some((offset, data)) = next.map_err(|error| self.unreadable(error))? else {
+                break image.position;
+            };
             if self.length.is_some_and(|length| image.position > length.bytes()) {
                 return Err(Failure::new("the image is longer than --length says"));
             }
             self.check_room(image.position, room)?;
-            let extents: Vec<_> = nonzero_runs(offset, &data)
-                .map(|(offset, run)| Extent { offset, data: run.to_vec().into() })
-                .collect();
+            let data = Bytes::from(data);
+            let extent = |(offset, run)| Extent { offset, data: data.slice_ref(run) };
+            let extents: Vec<_> = nonzero_runs(offset, &data).map(extent).collect();
             copied += extents.iter().map(|extent| extent.data.len() as u64).sum::<u64>();
-            if !extents.is_empty() {
-                writer.write(extents).await?;
+            writes.push(writer.write(extents));
+            while writes.len() >= at_once {
+                writes.try_next().await?;
             }
             bar.set_position(image.position);
-        }
-        Ok((image.position, copied))
+            reading = read_next(image);
+        };
+        writes.try_collect().await.map(|()| (len, copied))
     }
 
     /// Says what the user of an imported volume needs to know.

@@ -161,8 +161,8 @@ impl Carrier for Connection {
         &mut self.queue
     }
 
-    fn poll_commands(&mut self) {
-        self.queue.poll_commands(&mut self.output);
+    fn poll_commands(&mut self) -> bool {
+        self.queue.poll_commands(&mut self.output)
     }
 
     fn has_output(&self) -> bool {

@@ -5,7 +5,7 @@ use std::mem;
 use std::time::Instant;
 
 use hazel_buf::SharedBuf;
-use hazel_rt::serve::Sink;
+use hazel_rt::serve::{self, Sink};
 
 use crate::payload::Assembler;
 use crate::spec::command::{CompletionEntry, Direction, Sgl};
@@ -22,6 +22,8 @@ struct Output<S> {
     bytes: S,
     /// What the replies in `bytes` hold of the budget.
     charge: usize,
+    /// How much data they have.
+    data_len: usize,
     /// Nothing may follow a termination request.
     closed: bool,
 }
@@ -35,6 +37,7 @@ impl<S: Sink> Replies for Output<S> {
         if let Some(payload) = data {
             // A response always follows, as the success flag has no room for a result.
             let len = job.layout.wire_len();
+            self.data_len += len;
             let pdu = Pdu::TargetData {
                 extent: Extent::new(job.command.id(), 0, 0, len),
                 last: true,
@@ -43,6 +46,10 @@ impl<S: Sink> Replies for Output<S> {
             self.encoder.put_with_data(&mut self.bytes, &pdu, payload, job.layout, 0..len);
         }
         self.encoder.put(&mut self.bytes, &Pdu::Response(entry));
+    }
+
+    fn is_full(&self) -> bool {
+        self.data_len >= serve::BATCH_LEN
     }
 }
 
@@ -90,7 +97,7 @@ impl<S: Sink> Connection<S> {
         Self {
             queue,
             decoder: Decoder::new(),
-            output: Output { encoder: Encoder::INITIAL, bytes, charge: 0, closed: false },
+            output: Output { encoder: Encoder::INITIAL, bytes, charge: 0, data_len: 0, closed: false },
             intake: Intake::Handshake,
             unsolicited: VecDeque::new(),
             transfers: VecDeque::new(),
@@ -259,6 +266,7 @@ impl<S: Sink> Connection<S> {
     /// Swaps the bytes to send for an empty sink. [`Self::sent`] must follow before the next call.
     pub(super) fn take_output(&mut self, empty: S, now: Instant) -> S {
         self.queue.retire_replies();
+        self.output.data_len = 0;
         self.sending = Some((mem::take(&mut self.output.charge), now + self.queue.registry.limits.send_time));
         mem::replace(&mut self.output.bytes, empty)
     }
@@ -298,8 +306,8 @@ impl<S: Sink> Carrier for Connection<S> {
         &mut self.queue
     }
 
-    fn poll_commands(&mut self) {
-        self.queue.poll_commands(&mut self.output);
+    fn poll_commands(&mut self) -> bool {
+        self.queue.poll_commands(&mut self.output)
     }
 
     fn has_output(&self) -> bool {
