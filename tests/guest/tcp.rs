@@ -1,11 +1,19 @@
 //! The tenant connects over NVMe/TCP.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use hazel_tests::{binaries, repository, temp_dir};
 
 use crate::{passes, passes_with};
+
+/// The directory of tools that a script prints.
+fn fetched(script: &str, arguments: &[&str]) -> PathBuf {
+    let output =
+        Command::new(repository().join("scripts").join(script)).args(arguments).output().expect("it runs");
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8_lossy(&output.stdout).trim_end().into()
+}
 
 #[test]
 fn stock_tools_and_ext4_work() {
@@ -45,10 +53,20 @@ fn hosts_and_hazel_prove_themselves_with_dh_hmac_chap() {
 
 #[test]
 fn off_loopback_linux_connects_over_tls_or_not_at_all() {
-    let fetched = Command::new(repository().join("scripts/fetch-tls-tools")).output().unwrap();
-    assert!(fetched.status.success(), "{fetched:?}");
-    let tools = String::from_utf8(fetched.stdout).unwrap();
-    passes_with(|guest| guest.env("GUEST_CPUS", "1"), &[Path::new(tools.trim_end())], "tls.sh", "2G", 1, "");
+    passes_with(
+        |guest| guest.env("GUEST_CPUS", "1"),
+        &[&fetched("fetch-tls-tools", &[])],
+        "tls.sh",
+        "2G",
+        1,
+        "",
+    );
+}
+
+#[test]
+fn the_csi_driver_passes_csi_sanity_and_formats_only_what_is_blank() {
+    let [tls, sanity] = [fetched("fetch-tls-tools", &[]), fetched("fetch-kubernetes-tools", &["sanity"])];
+    passes_with(|guest| guest.env("GUEST_CPUS", "1"), &[&tls, &sanity], "csi.sh", "2G", 1, "");
 }
 
 #[test]

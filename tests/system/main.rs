@@ -38,6 +38,7 @@ mod nbd;
 mod outages;
 mod printed;
 mod process;
+mod provisioner;
 mod relay;
 mod reload;
 mod reserve;

@@ -63,6 +63,16 @@ impl Client {
         Self { find_gateway: Box::new(find), ..self }
     }
 
+    pub(crate) fn set_gateway(&mut self, gateway: Option<Gateway>) {
+        self.find_gateway = Box::new(move |_| Ok(gateway.clone()));
+    }
+
+    /// Has it work with this gateway from now on.
+    pub(crate) fn through(&mut self, gateway: &Gateway) -> &mut Self {
+        self.set_gateway(Some(gateway.clone()));
+        self
+    }
+
     /// The gateway that it works with, if any.
     pub fn gateway(&self) -> Result<Option<Gateway>, Failure> {
         (self.find_gateway)(&self.identity)

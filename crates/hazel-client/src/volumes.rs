@@ -96,7 +96,7 @@ impl Client {
         self.apply_now(Change::GrowVolume { volume, size }).await
     }
 
-    /// Limits what a volume may take of each gateway, also while it is in use. This is for admins.
+    /// Limits what a volume may take of each gateway, also while it is in use. Its tenant may only lower the limits.
     pub async fn limit_volume(&mut self, volume: VolumeId, limits: Limits) -> Result<(), Failure> {
         self.apply_now(Change::SetLimits { volume, limits }).await
     }

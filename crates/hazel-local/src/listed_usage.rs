@@ -1,4 +1,7 @@
 //! What `nvme list` shows of a volume. Identify must not wait for a server, so it gets the last figure that is known.
+//!
+//! A host may format a volume whose figure is zero. So it is zero only if the disks have said so since the last host came and
+//! the last change began.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -30,8 +33,16 @@ impl ListedUsage {
     /// Call this when a host comes, and for each change. It costs one load, unless it is the first in a while.
     pub(crate) fn note_change(&self) {
         if !self.is_stale.load(Relaxed) && !self.is_stale.swap(true, SeqCst) {
+            self.listing.used_blocks.fetch_max(1, SeqCst);
             self.on_stale.notify_one();
         }
+    }
+
+    fn show(&self, sectors: u64) {
+        let least = || u64::from(self.is_stale.load(SeqCst));
+        self.listing.used_blocks.store(sectors.max(least()), SeqCst);
+        // A change may have begun in between.
+        self.listing.used_blocks.fetch_max(least(), SeqCst);
     }
 
     /// Asks for the figure while hosts make changes, for ever. An idle volume costs nothing. It needs a tokio runtime.
@@ -42,10 +53,28 @@ impl ListedUsage {
             while left > 0 {
                 left = if self.is_stale.swap(false, SeqCst) { SETTLING_INTERVALS } else { left - 1 };
                 if let Some(usage) = ask().await.or_log("ask for a volume's usage") {
-                    self.listing.used_blocks.store(usage.allocated.get(), SeqCst);
+                    self.show(usage.allocated.get());
                 }
                 tokio::time::sleep(INTERVAL).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_is_zero_only_by_an_answer_that_nothing_has_overtaken() {
+        let usage = ListedUsage::new(&"data".parse().unwrap());
+        let is_blank = || usage.listing.used_blocks.load(SeqCst) == 0;
+        assert!(!is_blank());
+        usage.show(0);
+        assert!(is_blank());
+        usage.note_change();
+        assert!(!is_blank());
+        usage.show(0);
+        assert!(!is_blank());
     }
 }

@@ -219,7 +219,7 @@ impl Catalog {
                 self.set_settings(author, *volume, *strict, *read_only)
             }
             Change::SetLimits { volume, limits } => {
-                by(&[Admin]).and_then(|()| self.volume_mut(*volume, |_| true)).map(|it| it.limits = *limits)
+                by(&[Admin, Tenant]).and_then(|()| self.set_limits(author, *volume, *limits))
             }
             Change::DeleteVolume { volume } => {
                 by(&[Admin, Tenant]).and_then(|()| self.delete_volume(author, *volume))

@@ -9,7 +9,7 @@ use hazel_trust::Role;
 use super::placing::check_count;
 use super::{Catalog, KeySource, Member};
 use crate::secret::Secret;
-use crate::{Attachment, Hosts, KeyState, Name, Refusal, Settings, Volume};
+use crate::{Attachment, Hosts, KeyState, Limits, Name, Refusal, Settings, Volume};
 
 /// These two are for each tenant. A disk's own table has as many volumes and snapshots.
 pub(super) const MAX_VOLUMES: usize = 4096;
@@ -184,6 +184,21 @@ impl Catalog {
             check_detached(volume)?;
         }
         volume.settings = Settings { strict, read_only, ..volume.settings };
+        Ok(())
+    }
+
+    pub(super) fn set_limits(
+        &mut self,
+        author: &Member,
+        id: VolumeId,
+        limits: Limits,
+    ) -> Result<(), Refusal> {
+        let is_admin = author.role() == Role::Admin;
+        let volume = self.volume_mut(id, |it| is_admin || author.owns(it))?;
+        if !is_admin && limits.within(volume.limits) != limits {
+            return Err(Refusal::denied("only an admin may raise a volume's limits"));
+        }
+        volume.limits = limits;
         Ok(())
     }
 

@@ -252,6 +252,16 @@ pub struct Limits {
     pub bandwidth: u64,
 }
 
+impl Limits {
+    /// The lower of each.
+    #[must_use]
+    pub fn within(self, other: Self) -> Self {
+        let lower =
+            |one: u64, other: u64| if one == 0 || other == 0 { one.max(other) } else { one.min(other) };
+        Self { iops: lower(self.iops, other.iops), bandwidth: lower(self.bandwidth, other.bandwidth) }
+    }
+}
+
 /// The generations of a volume's key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -138,7 +138,10 @@ impl IdentityConfig {
     /// A person's credential: one file, with a certificate, then the authority's, and the key anywhere. The file
     /// may also [stand for](KeyDirectory::reference) one.
     pub fn credential(file: &Path) -> Self {
-        let file = &KeyDirectory::referred_to_by(file).unwrap_or_else(|| file.into());
+        Self::all_in(&KeyDirectory::referred_to_by(file).unwrap_or_else(|| file.into()))
+    }
+
+    pub(super) fn all_in(file: &Path) -> Self {
         Self {
             ca: file.into(),
             certificate: file.into(),
@@ -216,7 +219,15 @@ impl Vault {
     }
 
     pub(super) fn read(&self, file: Private, path: &Path) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
-        let stored = read(path)?;
+        self.unseal(file, path, read(path)?)
+    }
+
+    pub(super) fn unseal(
+        &self,
+        file: Private,
+        path: &Path,
+        stored: Zeroizing<Vec<u8>>,
+    ) -> Result<Zeroizing<Vec<u8>>, IdentityError> {
         let Some(envelope) = self.envelope(file) else { return Ok(stored) };
         let opened = envelope.open(&stored, |contents| Some(contents.to_vec().into()));
         opened.map_err(|error| IdentityError::Sealed(path.into(), error))

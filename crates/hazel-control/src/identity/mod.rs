@@ -69,6 +69,18 @@ impl Identity {
 
     /// The same, for whichever role they name.
     pub fn load_any(config: &IdentityConfig) -> Result<Self, IdentityError> {
+        Self::load_with(config, read)
+    }
+
+    /// A person's [credential](IdentityConfig::credential) that is in no file. Errors call it `name`.
+    pub fn from_credential(name: &Path, contents: &[u8]) -> Result<Self, IdentityError> {
+        Self::load_with(&IdentityConfig::all_in(name), |_| Ok(contents.to_vec().into()))
+    }
+
+    fn load_with(
+        config: &IdentityConfig,
+        read: impl Fn(&Path) -> Result<zeroize::Zeroizing<Vec<u8>>, IdentityError>,
+    ) -> Result<Self, IdentityError> {
         let provider = Arc::new(aws_lc_rs::default_provider());
         // It is read once, so that the authority which is trusted is the one that the machine key is bound to.
         let authority = read(&config.ca)?;
@@ -82,8 +94,9 @@ impl Identity {
         if let Some(keys) = config.key_directory().filter(|keys| keys.unfinished_mark().exists()) {
             return Err(IdentityError::Moving(keys.0));
         }
-        let key = PrivateKeyDer::from_pem_slice(&vault.read(Private::Key, &config.key)?)
-            .map_err(|_| IdentityError::Malformed(config.key.clone(), "private key in PEM form"))?;
+        let key =
+            PrivateKeyDer::from_pem_slice(&vault.unseal(Private::Key, &config.key, read(&config.key)?)?)
+                .map_err(|_| IdentityError::Malformed(config.key.clone(), "private key in PEM form"))?;
         let own = CertifiedKey::from_der(vec![certificate], key, &provider)
             .map_err(|error| IdentityError::BadKey(config.key.clone(), config.certificate.clone(), error))?;
         let trust_file = role.is_service().then(|| TrustFile::of(config, &vault, role));

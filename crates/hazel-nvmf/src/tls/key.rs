@@ -81,7 +81,7 @@ impl TlsKey {
     /// The key whose identity is of version 0: just the two names, unless they are too long together.
     fn named_psk(&self, host: &Nqn, subsystem: &Nqn) -> Option<Psk> {
         let retained = Encoding::Standard.derive(&self.0, "HostNQN", host.as_str())?;
-        let identity = format!("NVMe0R01 {host} {subsystem}");
+        let identity = Psk::identity_for(host, subsystem);
         Some(Psk { secret: Encoding::Standard.derive(&retained, "nvme-tls-psk", &identity)?, identity })
     }
 
@@ -111,6 +111,20 @@ pub(super) fn names_in(identity: &str) -> Option<(Nqn, Nqn)> {
 }
 
 impl Psk {
+    /// The identity of [the key](TlsKey::psk) for these two, if their names are not very long.
+    pub fn identity_for(host: &Nqn, subsystem: &Nqn) -> String {
+        format!("NVMe0R01 {host} {subsystem}")
+    }
+
+    /// Its name in TLS, and in a host's keyring.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// What a host's keyring holds under that name.
+    pub fn secret(&self) -> &[u8] {
+        &*self.secret
+    }
     /// A line for `nvme tls-key --import`, without its end.
     pub fn expose(&self) -> Zeroizing<String> {
         Zeroizing::new([&self.identity, " ", &key_text::encode(PREFIX, &*self.secret)].concat())

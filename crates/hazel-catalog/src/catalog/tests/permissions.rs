@@ -19,7 +19,7 @@ fn table(catalog: &Catalog) -> Vec<(Change, &'static [&'static str])> {
         (create(VolumeId::random(), "more", &[]), &["alice", "bob"]),
         (Change::GrowVolume { volume: ALICES, size: 2 << 30 }, &["alice"]),
         (Change::SetSettings { volume: ALICES, strict: true, read_only: true }, &["alice"]),
-        (Change::SetLimits { volume: ALICES, limits }, &["admin"]),
+        (Change::SetLimits { volume: ALICES, limits }, &["admin", "alice"]),
         (Change::SetTenant { name: name("alice"), limits, quota: None }, &["admin"]),
         (Change::Reserve { volume: ALICES, size: 1 << 40 }, &["alice"]),
         (Change::RenameVolume { volume: ALICES, name: name("other") }, &["alice"]),
@@ -114,4 +114,16 @@ fn a_key_counts_only_in_the_role_that_it_was_enrolled_for() {
     assert_eq!(catalog.admit(&tenant).unwrap().name, name("carol"));
     assert_eq!(catalog.subject(key.public()).unwrap().role, Role::Tenant);
     assert_refuses(catalog.admit(&admin), "enrolled for the tenant role, not for admin");
+}
+
+#[test]
+fn a_tenant_may_lower_its_volumes_limits_and_never_raise_them() {
+    let mut catalog = Catalog::example();
+    let set = |iops, bandwidth| Change::SetLimits { volume: ALICES, limits: Limits { iops, bandwidth } };
+    catalog.must("admin", set(100, 0));
+    catalog.must("alice", set(100, 5000));
+    for raised in [set(101, 5000), set(0, 5000), set(50, 5001), set(50, 0)] {
+        catalog.must_not("alice", raised, "only an admin");
+    }
+    assert_eq!(catalog.volume(ALICES).limits, Limits { iops: 100, bandwidth: 5000 });
 }

@@ -22,6 +22,8 @@ pub struct Format {
 pub struct Identity {
     /// Its size.
     pub blocks: u64,
+    /// How many of those hold anything. Many controllers count them all.
+    pub used_blocks: u64,
     /// Its format.
     pub format: Format,
     /// All the formats that it offers.
@@ -55,6 +57,7 @@ impl Identity {
         let (mdts, optional_commands) = (controller[77], controller[520]);
         Some(Self {
             blocks: u64::from_le_bytes(*namespace.first_chunk()?),
+            used_blocks: u64::from_le_bytes(*namespace[16..].first_chunk()?),
             format: *formats.iter().find(|format| format.index == current)?,
             formats,
             interleaved: flbas & 0x10 != 0,

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: hazel-csi
+description: Hazel's CSI driver, for a deployment that exists already
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.28.0-0"
