@@ -57,7 +57,7 @@ impl<C: Connector> GatewaySite<'_, C> {
                 ..Attachment::new(self.volumes.watcher.key(), false, self.entry.attachment.servers.clone())
             };
             self.apply(Change::Attach { volume: id, attachment, takeover: false }).await?;
-            self.refresh().await;
+            self.refresh().await?;
         }
         let entry = listed().ok_or_else(|| Failure::new("a snapshot has yet to be attached"))?;
         timeout(OPEN_TIME, entry.until(|it| !it.is_waiting())).await.or_log("open a snapshot in time");
@@ -87,13 +87,12 @@ impl<C: Connector> Site for GatewaySite<'_, C> {
         finished.map(|it| (it.id, it.placement.clone())).collect()
     }
 
-    async fn refresh(&self) {
-        if self.volumes.watcher.refresh().await.is_ok() {
-            self.volumes.conform();
-        }
+    async fn refresh(&self) -> Result<(), Failure> {
+        let outcome = self.volumes.watcher.refresh().await.map(|_| self.volumes.conform());
         if self.entry.stop.is_requested() {
             std::future::pending::<()>().await;
         }
+        Ok(outcome?)
     }
 
     async fn apply(&self, change: Change) -> Result<(), Failure> {

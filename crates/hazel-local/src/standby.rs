@@ -11,7 +11,7 @@ use futures_lite::future::or;
 use futures_util::future::{join_all, select_ok};
 use hazel_catalog::{Change, DiskCopy, Volume};
 use hazel_core::IoError;
-use hazel_service::Failure;
+use hazel_service::{Failure, OrLog};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -99,7 +99,7 @@ impl<C: Connector> GatewaySite<'_, C> {
             .try_for_each(|it| it.map(drop))?;
         let from = volume.active_attachments().next().map(|it| it.id);
         let outcome = self.apply(Change::TakeOver { volume: volume.id, from }).await;
-        self.refresh().await;
+        self.refresh().await.or_log("hear how a takeover went");
         outcome
     }
 

@@ -56,3 +56,9 @@ fn a_seed_always_runs_the_same_way() {
 fn a_gateway_links_its_copies_again_if_they_fail_before_it_serves() {
     hazel_simulator::run(Layout::Plain, 232_229, false).unwrap_or_else(|failure| panic!("{failure}"));
 }
+
+/// In this seed, a gateway that is cut off from the broker loses a volume with one copy, and gets it back once that is stale.
+#[test]
+fn a_gateway_serves_no_copy_on_the_word_of_an_old_list() {
+    hazel_simulator::run(Layout::Inline, 717_685, false).unwrap_or_else(|failure| panic!("{failure}"));
+}

@@ -231,11 +231,12 @@ impl Site for Run {
         Vec::new()
     }
 
-    async fn refresh(&self) {
-        if self.fetch().await == Some(false) {
+    async fn refresh(&self) -> Result<(), Failure> {
+        if !self.fetch().await.ok_or_else(|| Failure::new("the broker cannot be reached"))? {
             self.on_replaced.notify_one();
             std::future::pending::<()>().await;
         }
+        Ok(())
     }
 
     async fn apply(&self, change: Change) -> Result<(), Failure> {

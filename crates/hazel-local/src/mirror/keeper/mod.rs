@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures_lite::future::or;
 use hazel_catalog::{Change, Placement};
 use hazel_core::{Clock, DeviceId, VolumeId};
-use hazel_service::Failure;
+use hazel_service::{Failure, OrLog};
 
 use super::{Copies, Job, Link, Step};
 use crate::Problem;
@@ -36,8 +36,8 @@ pub trait Site: Clock {
     /// Its finished snapshots with their copies, oldest first.
     fn snapshots(&self) -> Vec<(VolumeId, Placement)>;
 
-    /// Asks the broker for its newest list, if it answers.
-    async fn refresh(&self);
+    /// Asks the broker for its newest list.
+    async fn refresh(&self) -> Result<(), Failure>;
 
     /// Changes the catalog. After an error, the change may still be made at any time.
     async fn apply(&self, change: Change) -> Result<(), Failure>;
@@ -138,7 +138,7 @@ impl<'a, S: Site> Keeper<'a, S> {
 
     async fn apply(&self, change: Change) -> Result<(), Failure> {
         let outcome = self.site.apply(change).await;
-        self.site.refresh().await;
+        self.site.refresh().await.or_log("fetch the list of copies");
         outcome
     }
 

@@ -30,8 +30,12 @@ impl<S: Site> Keeper<'_, S> {
             };
             let linking = async { self.link_current(&placement, grace, waiting).await.map(Some) };
             let Some(fenced_at) = or(linking, outdated).await? else { continue };
-            // The disks' labels may just have shown the broker that its list was out of date.
-            self.site.refresh().await;
+            // A server lets a gateway in to a stale copy too. Only a list from after the linking shows that no other
+            // gateway has dropped this one meanwhile, and that no disk's label has outdated a restored broker's list.
+            while let Err(failure) = self.site.refresh().await {
+                waiting(Problem::Waiting(format!("it cannot ask which copies are current: {failure}")));
+                self.site.sleep(POLL_INTERVAL).await;
+            }
             let now = self.site.placement();
             if listed(&now) != listed(&placement) {
                 continue;
