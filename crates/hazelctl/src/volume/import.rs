@@ -25,8 +25,11 @@ use crate::{output, report};
 const SECTOR: u64 = SECTOR_SIZE as u64;
 const WRITES_AT_ONCE: usize = 3;
 
+/// An image's next data with its offset, or none at its end.
+type NextData = std::io::Result<Option<(u64, Vec<u8>)>>;
+
 /// A slow source must not keep this thread from answering the gateway's pings.
-fn read_next(mut image: Image) -> JoinHandle<(std::io::Result<Option<(u64, Vec<u8>)>>, Image)> {
+fn read_next(mut image: Image) -> JoinHandle<(NextData, Image)> {
     tokio::task::spawn_blocking(move || (image.next_data(), image))
 }
 
