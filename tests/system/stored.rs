@@ -1,13 +1,15 @@
 //! Deployments as a release has left them, which every later one must open. `tests/stored` is only ever added to.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hazel_tests::{Deployment, Hazel, Mode, Process, Service, isolated, repository};
 use serde_json::json;
 
 use crate::ctl::{attach, column, ctl, json, ok, open, shell, typed, with_passphrase};
+use crate::mirrors::await_states;
+use crate::snapshots::{after, stamps};
 
 const KINDS: [(&str, &str); 4] =
     [("plain", "stopped"), ("plain", "killed"), ("inline", "stopped"), ("inline", "killed")];
@@ -18,7 +20,7 @@ pub(crate) fn archives() -> PathBuf {
 }
 
 /// The ports in the stored settings are free, since each test has a network of its own.
-pub(crate) fn unpack(archive: &std::path::Path) -> Deployment {
+pub(crate) fn unpack(archive: &Path) -> Deployment {
     let deployment = Deployment::planned();
     shell(&deployment, &format!("tar --extract --no-same-owner --file {archive:?}"));
     deployment.set("local.toml", "listen", vec![deployment.listen.to_string()]);
@@ -36,8 +38,32 @@ fn assert_whole(deployment: &Deployment, hazel: &Hazel) {
         column(&json(deployment, "--credential alice.pem host list")["hosts"], "rule"),
         json!(["authenticated"])
     );
-    assert_eq!(column(&json(deployment, "volume list")["volumes"], "key_generations"), json!([2, 1, 1]));
+    let generations = |name| json(deployment, &format!("volume show {name}"))["key_generations"].clone();
+    assert_eq!(["default", "wide", "small"].map(generations), [2, 1, 1]);
     ok(deployment, "scrub");
+}
+
+/// What deployments hold since 0.2.0: a mirror, its snapshot, a clone of that, a schedule and an archive.
+fn add_relatives(deployment: &Deployment) {
+    ok(deployment, "volume create twin --size 64K --copies 2");
+    open(deployment, "twin").write(0..4, 6).expect("a write");
+    for line in [
+        "snapshot create twin@first",
+        "volume clone twin@first child",
+        "archive push twin@first archive",
+        "schedule set twin --every 24h",
+    ] {
+        ok(deployment, line);
+    }
+}
+
+fn assert_relatives(deployment: &Deployment) {
+    assert_eq!(open(deployment, "twin").read(0..5).expect("a read"), [6, 7, 6, 6, 0]);
+    assert_eq!(open(deployment, "child").read(0..5).expect("a read"), [6, 6, 8, 6, 0]);
+    await_states(deployment, "twin", &["current", "current"]);
+    assert!(ok(deployment, "schedule list").contains("twin"));
+    assert_eq!(stamps(deployment, "twin@first"), after(16, &[(0..4, 6)]));
+    ok(deployment, "archive verify archive");
 }
 
 /// Stores this version's deployments, with `cargo test --workspace --test system -- --ignored store_this_version`.
@@ -62,6 +88,7 @@ fn store_this_version() {
         hazel.connect().write(0..4, 1).unwrap();
         open(&deployment, "wide").write(63..65, 3).unwrap();
         drop(attach(&deployment, ALICE));
+        add_relatives(&deployment);
         hazel.stop();
         ok(&deployment, "volume rotate default");
         with_passphrase(&deployment, "backup saved");
@@ -69,6 +96,8 @@ fn store_this_version() {
         let client = hazel.connect();
         client.write(1..2, 2).and_then(|()| client.flush()).and_then(|()| client.trim(2..3)).unwrap();
         open(&deployment, "wide").write(65..66, 4).unwrap();
+        open(&deployment, "twin").write(1..2, 7).unwrap();
+        open(&deployment, "child").write(2..3, 8).unwrap();
         if end == "stopped" {
             drop(hazel.stop())
         } else {
@@ -77,7 +106,7 @@ fn store_this_version() {
         shell(
             &deployment,
             &format!(
-                "tar --create --gzip --sparse --owner 0 --group 0 --file {archive:?} hazel state alice.pem saved"
+                "tar --create --gzip --sparse --owner 0 --group 0 --file {archive:?} hazel state alice.pem saved archive"
             ),
         );
     }
@@ -91,13 +120,27 @@ fn each_stored_deployment_and_its_backup_open_whole() {
         for archive in archives {
             println!("{archive:?}");
             let deployment = unpack(&archive);
+            let is_first_release = archive.file_name().unwrap().to_str().unwrap().starts_with("0.1.0-");
+            let check = |hazel: &Hazel| {
+                assert_whole(&deployment, hazel);
+                let volumes = json(&deployment, "volume list")["volumes"].as_array().unwrap().len();
+                assert_eq!(volumes, if is_first_release { 3 } else { 5 });
+                if !is_first_release {
+                    assert_relatives(&deployment);
+                }
+            };
             let hazel = deployment.start(Mode::Up);
-            assert_whole(&deployment, &hazel);
+            check(&hazel);
             hazel.connect().write(100..200, 5).unwrap();
             hazel.stop();
             shell(&deployment, "rm -rf hazel/trusted/kbs hazel/trusted/store.key state");
             with_passphrase(&deployment, "restore saved");
-            assert_whole(&deployment, &deployment.start(Mode::Daemons));
+            let hazel = deployment.start(Mode::Daemons);
+            check(&hazel);
+            if !is_first_release {
+                ok(&deployment, "archive pull archive twin@first pulled");
+                assert_eq!(stamps(&deployment, "pulled"), stamps(&deployment, "twin@first"));
+            }
         }
     });
 }

@@ -44,7 +44,7 @@ fn copies(deployment: &Deployment, volume: &str, field: &str) -> Value {
 }
 
 #[track_caller]
-fn await_states(deployment: &Deployment, volume: &str, states: &[&str]) {
+pub(crate) fn await_states(deployment: &Deployment, volume: &str, states: &[&str]) {
     wait_for(&format!("copies that are {states:?}"), || copies(deployment, volume, "state") == json!(states));
 }
 
