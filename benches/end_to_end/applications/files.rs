@@ -4,9 +4,10 @@ use super::{FileSystem, Rates};
 
 /// Each process has a file of its own, and makes large transfers.
 const IOR_EASY: &str = "--name=ior-easy --numjobs=4 --size=48M --bs=2M";
-/// The processes take turns in one file, with records that are not aligned.
+/// The processes take turns in one file, with records that are not aligned. The size is where the first one's last record
+/// ends: with more, fio would write the file anew before it reads.
 const IOR_HARD: &str = "--name=ior-hard --filename=ior-hard --numjobs=4 --bs=47008 --offset_increment=47008 \
-                        --size=112819200 --number_ios=600 --fallocate=none";
+                        --size=112678176 --number_ios=600 --fallocate=none";
 /// Empty files, in a directory for each process.
 const MDTEST_EASY: &str = "--name=mdtest --filename_format=easy/$jobnum/$filenum --numjobs=4 --nrfiles=4000 \
                            --filesize=4k --bs=4k --openfiles=1 --create_on_open=1 --fallocate=none";
@@ -14,8 +15,8 @@ const MDTEST_EASY: &str = "--name=mdtest --filename_format=easy/$jobnum/$filenum
 const MDTEST_HARD: &str = "--name=mdtest --filename_format=hard/$jobnum.$filenum --numjobs=4 --nrfiles=1000 \
                            --filesize=3901 --bs=3901 --openfiles=1 --create_on_open=1 --fallocate=none \
                            --file_service_type=sequential";
-/// Both models' files have about this size.
-const SAMPLES: &str = "--name=samples --numjobs=4 --size=137M";
+/// Both models' files have about this size. Two leave room for the other jobs in a volume of 1 GiB.
+const SAMPLES: &str = "--name=samples --numjobs=2 --size=137M";
 
 fn fio(job: &str, options: &str) -> String {
     format!("fio --thread {job} {options}")
