@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use hazel_catalog::Refusal;
+use hazel_control::refuse;
 use hazel_service::{Code, Failure};
 use parking_lot::Mutex;
 use tonic::{Response, Status};
@@ -49,19 +51,10 @@ impl Calls {
 }
 
 fn status(failure: &Failure) -> Status {
-    let code = match failure.code() {
-        Code::NotFound => tonic::Code::NotFound,
-        Code::Exists => tonic::Code::AlreadyExists,
-        Code::InUse => tonic::Code::FailedPrecondition,
-        Code::NoSpace => tonic::Code::ResourceExhausted,
-        Code::Denied => tonic::Code::PermissionDenied,
-        Code::Unavailable => tonic::Code::Unavailable,
-        Code::Conflict => tonic::Code::Aborted,
-        Code::Invalid => tonic::Code::InvalidArgument,
-        Code::Tampering => tonic::Code::DataLoss,
-        Code::Failed => tonic::Code::Internal,
-    };
-    Status::new(code, failure.to_string())
+    match failure.code() {
+        Code::Failed => Status::internal(failure.to_string()),
+        code => refuse(Refusal { code, message: failure.to_string() }),
+    }
 }
 
 /// Refuses a field that is empty.
