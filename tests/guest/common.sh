@@ -6,9 +6,9 @@ dir=/run/hazel mnt=/run/mnt transport=tcp
 declare -A pids
 
 report() {
-  echo "failed at $1"
   tail -n 30 /run/*.log
   dmesg | tail -n 30
+  echo "failed after ${SECONDS}s at $1"
 }
 trap 'report "${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND"' ERR
 

@@ -11,10 +11,11 @@ daemons=(hazel-kbs hazel-remote hazel-local)
 volume=hazel-volume@web-data.service dev=/dev/hazel/web-data by_hand=/run/by\ hand
 
 report() {
-  echo "failed at $1"
   tail -n 30 /run/*.log
   systemctl list-jobs
   journalctl --no-pager --output short-monotonic --lines 40
+  journalctl --no-pager --output short-monotonic --lines 15 --unit 'hazel-volume@*'
+  echo "failed after ${SECONDS}s at $1"
 }
 
 # The machine's own database would take half a minute to read each time. So dpkg knows of no dependency.
@@ -222,6 +223,8 @@ await_idly has_new_process hazel-kbs "$pid"
 comes_back_clean
 
 step stopping the daemons unmounts first
+# This stands in for the record of another volume, which goes just as it is about to be read.
+ln -s gone /run/hazel-volumes/0
 systemctl stop "${daemons[@]}"
 refuse grep -F /dev/nvme /proc/mounts
 refuse test -e $dev
