@@ -48,6 +48,11 @@ pub trait Disk {
         self.write(block, &[data], &[]).await
     }
 
+    /// While the disk is short of requests, this gives the time for which a small write should wait for others to share one.
+    fn linger(&self) -> Option<impl Future<Output = ()>> {
+        None::<std::future::Pending<()>>
+    }
+
     /// Makes every completed change survive a power cut.
     async fn flush(&self) -> io::Result<()>;
 

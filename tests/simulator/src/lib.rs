@@ -76,7 +76,9 @@ impl fmt::Display for Failure {
 /// Runs one seed. With `trace`, it prints every event.
 pub fn run(layout: Layout, seed: u64, trace: bool) -> Result<Report, Failure> {
     let sim = Rc::new(Sim::new(seed, trace));
-    let (plan, old_disk) = (Plan::draw(&sim.random, layout), migration::draw(&sim.random, layout));
+    // One more draw would change the seeds that are kept as tests.
+    let plan = Plan { is_congested: seed / 8 % 4 == 1, ..Plan::draw(&sim.random, layout) };
+    let old_disk = migration::draw(&sim.random, layout);
     sim.count(Event::Seed);
     if mirrors::is_drawn(seed) {
         note!(sim, "mirrors, after {plan:#?}");

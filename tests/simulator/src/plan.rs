@@ -53,6 +53,8 @@ pub(crate) struct Plan {
     pub(crate) lease_size: u64,
     pub(crate) time_limit: Duration,
     pub(crate) disk_latency: Duration,
+    /// Whether disks say that they are short of requests.
+    pub(crate) is_congested: bool,
     pub(crate) network_latency: Duration,
     /// One request in this many is a flush, and likewise for the others.
     pub(crate) flush_odds: u64,
@@ -149,6 +151,7 @@ impl Plan {
             lease_size: random.pick(&[3, 7, 40, 1000, 1 << 28]),
             time_limit: Duration::from_millis(random.pick(&[700, 3000, 25_000])),
             disk_latency: latency(),
+            is_congested: false,
             network_latency: latency(),
             flush_odds: random.pick(&[4, 12, 100]),
             trim_odds: random.pick(&[4, 10, 40]),

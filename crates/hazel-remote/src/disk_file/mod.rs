@@ -2,6 +2,7 @@
 //! emulates one.
 
 mod blocks;
+mod congestion;
 mod emulated;
 mod memory;
 mod ssd;
@@ -15,6 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) use blocks::mode_for;
 use blocks::{Blocks, Purpose};
+use congestion::{Congestion, LINGER};
 use emulated::Emulated;
 use hazel_buf::{Buf, SharedBuf};
 use hazel_core::DeviceId;
@@ -104,19 +106,23 @@ impl Opened {
 
     /// The disk, on a descriptor that shares this one's lock.
     pub(crate) fn disk(&self) -> io::Result<DiskFile> {
-        Ok(DiskFile(match &self.ssd {
+        let kind = match &self.ssd {
             Some(ssd) => Kind::Ssd(ssd.clone()),
             None if emulated::is_marked(&self.file)? => {
                 Kind::Emulated(Emulated::new(self.file.try_clone()?)?)
             }
             None => Kind::Blocks(Blocks::new(self.file.try_clone()?)?),
-        }))
+        };
+        Ok(DiskFile { kind, congestion: Congestion::new(hazel_rt::now()).into() })
     }
 }
 
 /// A disk, as a store uses it.
 #[derive(Clone)]
-pub struct DiskFile(Kind);
+pub struct DiskFile {
+    kind: Kind,
+    congestion: Arc<Congestion>,
+}
 
 #[derive(Clone)]
 enum Kind {
@@ -155,7 +161,7 @@ impl DiskFile {
 
     /// Asks a device for its size again, in blocks. A file has none, as it grows on demand.
     pub(crate) fn measure(&self) -> io::Result<Option<u64>> {
-        if let Kind::Ssd(ssd) = &self.0 {
+        if let Kind::Ssd(ssd) = &self.kind {
             ssd.blocks.fetch_max(ssd.namespace.measure()?, Ordering::Relaxed);
         }
         self.is_device().then(|| self.capacity()).transpose()
@@ -163,7 +169,7 @@ impl DiskFile {
 
     /// Makes later reads show what the device holds. After a failed write-back, the page cache shows more.
     pub(crate) async fn forget_cache(&self) -> io::Result<()> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(file) | Kind::Emulated(Emulated { file, .. }) => file.forget_cache().await,
             Kind::Ssd(ssd) => ssd.namespace.flush().await,
         }
@@ -173,7 +179,7 @@ impl DiskFile {
 /// The futures of the other kinds are boxed where requests meet them, so that a file's do not grow.
 impl Disk for DiskFile {
     fn blocks(&self) -> io::Result<u64> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(blocks) => blocks.blocks(),
             Kind::Emulated(emulated) => emulated.file.blocks().map(Emulated::held_by),
             Kind::Ssd(ssd) => Ok(ssd.blocks.load(Ordering::Relaxed)),
@@ -181,7 +187,7 @@ impl Disk for DiskFile {
     }
 
     fn capacity(&self) -> io::Result<u64> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(blocks) => blocks.capacity(),
             Kind::Emulated(emulated) => emulated.file.capacity().map(Emulated::held_by),
             Kind::Ssd(_) => self.blocks(),
@@ -189,7 +195,7 @@ impl Disk for DiskFile {
     }
 
     fn is_device(&self) -> bool {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(blocks) => blocks.is_device(),
             Kind::Emulated(_) => false,
             Kind::Ssd(_) => true,
@@ -197,7 +203,7 @@ impl Disk for DiskFile {
     }
 
     fn has_metadata(&self) -> bool {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(_) => false,
             Kind::Emulated(_) => true,
             Kind::Ssd(ssd) => ssd::has_metadata(ssd.namespace.identity()),
@@ -211,7 +217,7 @@ impl Disk for DiskFile {
         part: Range<usize>,
         metadata: &mut [Metadata],
     ) -> (io::Result<()>, Buf) {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(blocks) => blocks.read(block, buf, part).await,
             Kind::Emulated(emulated) => Box::pin(emulated.read(block, buf, part, metadata)).await,
             Kind::Ssd(ssd) => Box::pin(ssd.namespace.read(block, buf, part, metadata)).await,
@@ -219,15 +225,22 @@ impl Disk for DiskFile {
     }
 
     async fn write(&self, block: u64, parts: &[SharedBuf], metadata: &[Metadata]) -> io::Result<()> {
-        match &self.0 {
+        let began = hazel_rt::now();
+        let outcome = match &self.kind {
             Kind::Blocks(blocks) => blocks.write(block, parts).await,
             Kind::Emulated(emulated) => Box::pin(emulated.write(block, joined(parts), metadata)).await,
             Kind::Ssd(ssd) => Box::pin(ssd.namespace.write(block, joined(parts), metadata, false)).await,
-        }
+        };
+        self.congestion.note_write(began, hazel_rt::now());
+        outcome
+    }
+
+    fn linger(&self) -> Option<impl Future<Output = ()>> {
+        self.congestion.is_present(hazel_rt::now()).then(|| hazel_rt::sleep(LINGER))
     }
 
     async fn write_cached(&self, block: u64, data: SharedBuf) -> io::Result<()> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(blocks) => blocks.write_cached(block, data).await,
             Kind::Emulated(emulated) => Box::pin(emulated.write_cached(block, data)).await,
             Kind::Ssd(_) => Box::pin(self.write(block, &[data], &[])).await,
@@ -235,14 +248,14 @@ impl Disk for DiskFile {
     }
 
     async fn flush(&self) -> io::Result<()> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(file) | Kind::Emulated(Emulated { file, .. }) => file.flush().await,
             Kind::Ssd(ssd) => Box::pin(ssd.namespace.flush()).await,
         }
     }
 
     async fn grow(&self, blocks: u64) -> io::Result<()> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(file) => file.grow(blocks).await,
             Kind::Emulated(emulated) => emulated.grow(blocks).await,
             Kind::Ssd(_) => Ok(()),
@@ -250,7 +263,7 @@ impl Disk for DiskFile {
     }
 
     async fn reserve(&self, blocks: Range<u64>) -> io::Result<()> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(file) => file.reserve(blocks).await,
             Kind::Emulated(emulated) => emulated.reserve(blocks).await,
             Kind::Ssd(_) => Ok(()),
@@ -258,7 +271,7 @@ impl Disk for DiskFile {
     }
 
     async fn zero(&self, blocks: Range<u64>) -> io::Result<()> {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(file) => file.zero(blocks).await,
             Kind::Emulated(emulated) => emulated.zero(blocks).await,
             Kind::Ssd(ssd) => ssd.namespace.write_zeroes(blocks).await,
@@ -266,7 +279,7 @@ impl Disk for DiskFile {
     }
 
     async fn discard(&self, blocks: Range<u64>) {
-        match &self.0 {
+        match &self.kind {
             Kind::Blocks(file) => file.discard(blocks).await,
             Kind::Emulated(emulated) => emulated.discard(blocks).await,
             Kind::Ssd(ssd) => {

@@ -53,6 +53,7 @@ impl Batch {
     fn with_capacity(writes: usize) -> Self {
         Self { writes: Vec::with_capacity(writes), entries: Vec::with_capacity(writes), ..Self::default() }
     }
+
     pub(crate) fn of(volume: &Arc<VolumeState>, piece: &Piece, data: &SharedBuf, seals: &[Seal]) -> Self {
         let mut batch = Self::default();
         batch.push(volume, piece, data, seals);
@@ -225,7 +226,7 @@ pub(crate) async fn write<D: Disk, A: Anchor>(
         true => Box::pin(alone().try_commit(store, Class::Large)).await,
         false => {
             let lead = async |batch: Batch| batch.try_commit(store, Class::Small).await;
-            store.groups.join(|batch| batch.push(volume, piece, data, seals), lead).await
+            store.groups.join(&store.media.disk, |batch| batch.push(volume, piece, data, seals), lead).await
         }
     };
     if is_written { Ok(()) } else { Box::pin(write_carefully(store, alone())).await }

@@ -53,6 +53,13 @@ impl Disk for SimDisk {
         self.put(block, parts, metadata).await
     }
 
+    fn linger(&self) -> Option<impl Future<Output = ()>> {
+        self.is_congested.then_some(async {
+            self.sim.count(Event::Linger);
+            self.sim.sleep(self.sim.random.duration(2 * self.latency)).await;
+        })
+    }
+
     async fn flush(&self) -> io::Result<()> {
         let (began, length) = (self.sim.tick(), self.platter.borrow().length);
         self.sim.count(Event::DiskFlush);

@@ -74,6 +74,7 @@ pub(crate) struct Drive {
     sim: Rc<Sim>,
     checker: Rc<Checker>,
     latency: Duration,
+    is_congested: bool,
     is_device: bool,
     has_metadata: bool,
     keeps_history: bool,
@@ -122,6 +123,7 @@ impl SimDisk {
             sim,
             checker,
             latency: plan.disk_latency,
+            is_congested: plan.is_congested,
             is_device: plan.room.is_some(),
             journal: JOURNAL_START..JOURNAL_START + plan.journal_blocks,
             untracked: plan

@@ -43,6 +43,7 @@ impl Bytes {
         parts.for_each(|(old, new)| old.copy_from_slice(new));
         Some(Self::Data(bytes.into()))
     }
+
     /// Whether both are one sealed sector, whatever their stamps.
     pub(super) fn is_restamped(&self, other: &[u8]) -> bool {
         const SEALED: usize = SECTOR_SIZE + size_of::<Seal>();
