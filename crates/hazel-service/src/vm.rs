@@ -47,12 +47,21 @@ impl VmGeneration {
 
     /// Waits for another, and returns that. It needs a tokio runtime.
     pub async fn changed(self) -> Self {
-        while !COUNTS.is_empty() {
-            let current = Self::current();
-            if current != self {
+        if !COUNTS.is_empty() {
+            let (sender, receiver) = tokio::sync::oneshot::channel();
+            // Waking the runtime and the caller's task this often would double what an idle gateway costs.
+            tokio::task::spawn_blocking(move || {
+                while !sender.is_closed() {
+                    match Self::current() {
+                        current if current == self => std::thread::sleep(POLL_INTERVAL),
+                        current => return sender.send(current).unwrap_or(()),
+                    }
+                }
+            });
+            // Only the runtime's end keeps the thread from answering.
+            if let Ok(current) = receiver.await {
                 return current;
             }
-            tokio::time::sleep(POLL_INTERVAL).await;
         }
         std::future::pending().await
     }
