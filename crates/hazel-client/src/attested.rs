@@ -1,12 +1,12 @@
 //! A gateway that has proved to a tenant what it runs, and so may be given that tenant's keys.
 
-use futures_util::future::{OptionFuture, try_join};
 use hazel_catalog::{Attachment, Change, Refusal, Volume};
 use hazel_control::admin::{ExportRequest, ExportResponse, OpenResponse};
 use hazel_control::{Fingerprint, Peer};
 use hazel_service::{Causes, Failure};
 
 use crate::call::{WHILE_ALIVE, answer};
+use crate::export::each_step;
 use crate::reader::OpenSnapshot;
 use crate::{Client, Gateway, machine_name};
 
@@ -54,20 +54,6 @@ impl Client {
     }
 }
 
-async fn each_step(
-    step: impl AsyncFn(u64) -> Result<ExportResponse, Failure>,
-    mut take: impl AsyncFnMut(ExportResponse) -> Result<(), Failure>,
-) -> Result<(), Failure> {
-    let mut fetched = Some(step(0).await);
-    while let Some(part) = fetched.transpose()? {
-        // The gateway reads the next part while this one is stored.
-        let next = part.next_offset;
-        let fetch = async { Ok(OptionFuture::from(next.map(|offset| step(offset))).await) };
-        (fetched, ()) = try_join(fetch, take(part)).await?;
-    }
-    Ok(())
-}
-
 impl AttestedGateway<'_> {
     pub(crate) fn key(&self) -> Fingerprint {
         self.peer.key()
@@ -98,18 +84,18 @@ impl AttestedGateway<'_> {
         check_exportable(volume)?;
         if volume.snapshot.is_some() {
             let export = async |open: &OpenSnapshot| {
-                each_step(async |at| open.export(at, None, None).await, take).await
+                each_step(volume.size, async |at, end| open.export(at, end, None).await, take).await
             };
             return self.with_snapshot(volume, export).await;
         }
         let export = async |this: &mut Self, _: &Attachment, OpenResponse { visit, .. }| {
-            let step = async |offset| {
+            let step = async |offset, end| {
                 let request =
-                    ExportRequest { volume_id: volume.id.to_string(), visit, offset, end: None, since: None };
+                    ExportRequest { volume_id: volume.id.to_string(), visit, offset, end, since: None };
                 let part = answer(WHILE_ALIVE, this.gateway.client().export(request)).await;
                 part.map_err(|cause| Failure::new(cause).context(format!("cannot export volume {name:?}")))
             };
-            each_step(step, take).await
+            each_step(volume.size, step, take).await
         };
         self.while_attached(volume, export).await
     }

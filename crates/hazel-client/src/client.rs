@@ -49,9 +49,9 @@ impl Client {
 
     /// Has it work with the gateway at this control address.
     #[must_use]
-    pub fn with_gateway(self, address: &Address) -> Self {
-        let gateway = Gateway::at(address, &self.identity);
-        self.finding_gateway(move |_| Ok(Some(gateway.clone())))
+    pub fn with_gateway(mut self, address: &Address) -> Self {
+        self.set_gateway(Some(Gateway::at(address, &self.identity)));
+        self
     }
 
     /// Has it call `find` whenever it needs a gateway. If that fails, changes that need none are still stored.

@@ -67,6 +67,7 @@ impl ImportWriter {
         }
         Ok(found)
     }
+
     /// Writes whole sectors, in extents that do not overlap. Sectors that are never written read as zeroes.
     pub async fn write(&self, extents: Vec<Extent>) -> Result<(), Failure> {
         let messages = into_messages(extents);

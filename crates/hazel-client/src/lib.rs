@@ -10,6 +10,7 @@ mod attested;
 mod call;
 mod client;
 mod copies;
+mod export;
 mod gateway;
 mod health;
 mod import;

@@ -19,6 +19,8 @@ pub(crate) struct OpenSnapshot {
     pub(crate) gateway: Gateway,
     machine: Fingerprint,
     pub(crate) snapshot: Volume,
+    /// Steps that run side by side miss the attachment together, and only one may make it.
+    attaching: tokio::sync::Mutex<()>,
 }
 
 impl OpenSnapshot {
@@ -29,8 +31,8 @@ impl OpenSnapshot {
         snapshot: &Volume,
         work: impl AsyncFnOnce(&Self) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let open =
-            Self { broker: broker.clone(), gateway: gateway.clone(), machine, snapshot: snapshot.clone() };
+        let (broker, attaching) = (broker.clone(), tokio::sync::Mutex::default());
+        let open = Self { broker, gateway: gateway.clone(), machine, snapshot: snapshot.clone(), attaching };
         let outcome = match open.retrying(async || gateway.open(snapshot, false).await).await {
             Ok(_) => work(&open).await,
             Err(failure) => {
@@ -55,6 +57,7 @@ impl OpenSnapshot {
 
     /// Returns the attachment's ID.
     async fn attach(&self) -> Result<u64, Failure> {
+        let _alone = self.attaching.lock().await;
         let (view, listed) = self.listed().await?;
         match (listed.attachment_to(self.machine), listed.attachments.iter().find(|it| !it.shared)) {
             (Some(present), _) => return Ok(present.id),

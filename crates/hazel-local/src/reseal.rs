@@ -48,6 +48,9 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealin
         let data = self.device.read_sealed(run.start, &mut seals, false).await?;
         let current = self.device.ring()?.map(|ring| ring.keys.current());
         let is_old = |seal: &Seal| matches!(seal.state(), SealState::Sealed(version, _) if Some(version.generation) != current);
+        if seals.iter().all(is_old) {
+            return self.device.write(run.start, data).await.map(|()| seals.len() as u64);
+        }
         let (mut index, mut resealed) = (0, 0);
         for alike in seals.chunk_by(|one, next| is_old(one) == is_old(next)) {
             if is_old(&alike[0]) {

@@ -13,13 +13,15 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_lite::future::or;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf, ReadHalf};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf, ReadHalf};
 
 use super::Stream;
 
 const TICK: Duration = Duration::from_secs(1);
 /// A ping or its answer, under TLS, is shorter.
 const LEAST_PAYLOAD: usize = 100;
+/// The TLS library asks for 4 KiB at a time, and each would be a system call.
+const READ_BYTES: usize = 64 << 10;
 
 tokio::task_local! {
     /// The connection of the call that [`while_progressing`] waits for.
@@ -76,7 +78,7 @@ struct Counts {
 impl Progress {
     /// Has a stream count here. It goes beneath TLS, which holds back a record until all of it has come.
     pub(crate) fn watch(&self, stream: Stream) -> Stream {
-        Box::new(Watched { stream, progress: self.clone() })
+        Box::new(BufReader::with_capacity(READ_BYTES, Watched { stream, progress: self.clone() }))
     }
 
     /// Tells an enclosing [`while_progressing`], if there is one, that its call goes to this peer.

@@ -14,6 +14,7 @@ use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
@@ -40,6 +41,8 @@ const MAX_HEADER_BYTES: u32 = 8 << 10;
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// After a failed `accept`, as when file descriptors run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Unlike TCP's, the buffer of a Unix socket does not grow by itself, and an export would often wait for it.
+const UNIX_SEND_BYTES: usize = 1 << 20;
 
 static REFUSALS: RateLimit = RateLimit::new();
 
@@ -64,7 +67,11 @@ impl Listener {
                 tcp.set_nodelay(true)?;
                 Ok((Box::new(tcp), Some(peer)))
             }
-            Self::Unix(listener) => Ok((Box::new(listener.accept().await?.0), None)),
+            Self::Unix(listener) => {
+                let (unix, _) = listener.accept().await?;
+                setsockopt(&unix, sockopt::SndBuf, &UNIX_SEND_BYTES)?;
+                Ok((Box::new(unix), None))
+            }
         }
     }
 }
