@@ -80,6 +80,7 @@ impl Log {
     pub(super) fn is_due(&self) -> bool {
         self.kept_bytes > 0 && self.kept_bytes >= self.budget.free() / 2
     }
+
     /// The index that the next change will get.
     pub(super) fn end(&self) -> Index {
         self.first + self.changes.len() as u64

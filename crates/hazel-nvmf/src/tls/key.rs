@@ -125,6 +125,7 @@ impl Psk {
     pub fn secret(&self) -> &[u8] {
         &*self.secret
     }
+
     /// A line for `nvme tls-key --import`, without its end.
     pub fn expose(&self) -> Zeroizing<String> {
         Zeroizing::new([&self.identity, " ", &key_text::encode(PREFIX, &*self.secret)].concat())
