@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use hazel_core::SECTOR_SIZE;
 use nix::errno::Errno;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::unistd::{Whence, lseek};
 
 use super::STREAM;
@@ -92,6 +93,8 @@ impl Image {
         };
         let mut data = vec![0; usize::try_from((len - offset).min(STEP)).map_err(io::Error::other)?];
         let read = self.file.read_exact_at(&mut data, offset);
+        // What has been read is of no further use, and a large image would push all else out of the page cache.
+        posix_fadvise(&self.file, 0, offset.max(1).cast_signed(), PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
         let modified = self.file.metadata()?.modified().ok();
         if self.file.seek(SeekFrom::End(0))? != len || self.modified.is_some_and(|it| Some(it) != modified) {
             return Err(io::Error::other("it has changed while it was read"));
