@@ -173,8 +173,9 @@ impl<D: SealedDevice + Inspect + 'static> Connector for InProcess<'_, D> {
         let writer = WriterName(u64::from_le_bytes(random_bytes()));
         let shared = volume.attachment_to(self.machine).is_some_and(|attachment| attachment.shared);
         let (taken, welcome) = loop {
-            let hello =
-                Hello { volume: volume.id, writer, resume: None, shared, hosts: hosts(), is_probe: false };
+            // No other gateway reaches these disks, so none can have changed the list.
+            let hosts = hosts().checked_against(volume.placement.is_behind_on(expected.device));
+            let hello = Hello { volume: volume.id, writer, resume: None, shared, hosts, is_probe: false };
             match self.pool.take(volume, expected.device, self.machine, hello).await {
                 Ok(taken) => break taken,
                 Err(Unserved::Refused(SessionRefusal::LostWrites)) => waiting(Problem::LostWrites),

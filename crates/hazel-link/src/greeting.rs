@@ -55,6 +55,17 @@ pub struct Hosts {
     pub are_local: bool,
     /// Whether the tenant has accepted the loss, or no host can have been promised anything.
     pub accept_loss: bool,
+    /// Whether the gateway takes this copy for one that is not current, so that a resync will replace what it lacks.
+    pub is_behind: bool,
+}
+
+impl Hosts {
+    /// Accepts the loss on a copy that the server's own list has as behind too. A gateway's list may be old, and a current
+    /// copy that forgot its loss could be preferred to one that has kept all.
+    #[must_use]
+    pub fn checked_against(self, is_listed_as_behind: bool) -> Self {
+        Self { accept_loss: self.accept_loss || self.is_behind && is_listed_as_behind, ..self }
+    }
 }
 
 /// What both ends must agree that a volume is.
@@ -154,7 +165,8 @@ struct WireHello {
     boot: U32,
     has_unsent: u8,
     is_probe: u8,
-    reserved: [u8; 2],
+    is_behind: u8,
+    reserved: u8,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -188,6 +200,7 @@ impl Hello {
             boot: self.hosts.boot.into(),
             hosts_are_local: self.hosts.are_local.into(),
             accepts_loss: self.hosts.accept_loss.into(),
+            is_behind: self.hosts.is_behind.into(),
             ..WireHello::new_zeroed()
         })
     }
@@ -212,6 +225,7 @@ impl Hello {
                 boot: wire.boot.get(),
                 are_local: wire.hosts_are_local != 0,
                 accept_loss: wire.accepts_loss != 0,
+                is_behind: wire.is_behind != 0,
             },
         })
     }
@@ -282,10 +296,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64, numbers: [u64; 3], boot: u32, flags: [bool; 3]) {
+        fn messages_round_trip_and_other_versions_are_named(ids: [[u8; 16]; 2], mark: Option<u64>, sectors: u64, numbers: [u64; 3], boot: u32, flags: [bool; 4]) {
             let [writer, earlier, salvaged_at] = numbers;
             let resume = mark.map(|mark| Resume { has_unsent: flags[0], writer: WriterName(earlier), mark: FlushMark(mark), salvaged_at });
-            let hosts = Hosts { boot, are_local: flags[1], accept_loss: flags[2] };
+            let hosts = Hosts { boot, are_local: flags[1], accept_loss: flags[2], is_behind: flags[3] };
             let hello = Hello { volume: VolumeId::from_bytes(ids[0]), writer: WriterName(writer), resume, shared: flags[0], hosts, is_probe: flags[1] };
             let mut bytes = hello.encode();
             prop_assert_eq!(Hello::decode(bytes), Ok(hello));

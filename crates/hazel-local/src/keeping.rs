@@ -45,6 +45,7 @@ impl<C: Connector> GatewaySite<'_, C> {
             boot: u32::from_le_bytes([a, b, c, d]),
             are_local: self.volumes.config().serves_only_this_machine() && !has_standby,
             accept_loss: settings.strict || settings.read_only || accepts_loss,
+            is_behind: false,
         })
     }
 
@@ -111,11 +112,10 @@ impl<C: Connector> Site for GatewaySite<'_, C> {
             sectors: volume.sectors_per_device(),
             protection: volume.settings.protection,
         };
-        let accepts_loss = || {
-            volume.placement.is_behind_on(device)
-                || self.entry.accepts_loss.load(Ordering::SeqCst) && is_last_resort()
-        };
-        self.connector.connect(&volume, facts, &|| self.hosts(accepts_loss()).unwrap_or(hosts), waiting).await
+        let accepts_loss = || self.entry.accepts_loss.load(Ordering::SeqCst) && is_last_resort();
+        let is_behind = volume.placement.is_behind_on(device);
+        let hosts = || Hosts { is_behind, ..self.hosts(accepts_loss()).unwrap_or(hosts) };
+        self.connector.connect(&volume, facts, &hosts, waiting).await
     }
 
     async fn run(&self, job: Job, snapshot: Option<VolumeId>) -> Result<Step, Failure> {

@@ -143,10 +143,12 @@ impl Authorizer {
         peer: &Peer,
         hello: Hello,
     ) -> Result<(Session<DiskFile, AnchorFile>, Welcome, Option<WitnessWait>), SessionRefusal> {
-        let witness = self.device.witness_wait(&self.permit(peer, hello).await?);
+        let volume = self.permit(peer, hello).await?;
+        let witness = self.device.witness_wait(&volume);
+        let hosts = hello.hosts.checked_against(volume.placement.is_behind_on(self.device.id));
         let admitted = match self.device.anchor.condition().went_back {
             true => Err(SessionRefusal::WentBack),
-            false => self.sessions.admit(arrival, peer.key(), hello).await,
+            false => self.sessions.admit(arrival, peer.key(), Hello { hosts, ..hello }).await,
         };
         if matches!(admitted, Err(SessionRefusal::WentBack)) {
             self.note_rollback().await;

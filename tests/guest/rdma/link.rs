@@ -74,7 +74,7 @@ pub(super) async fn session() -> Result<(Controller, Key), Box<dyn std::error::E
     let controller = Controller::connect(endpoint(IPS[0], 4421), options(subsystem())).await?;
     let (writer, hosts) = (
         WriterName(u64::from_le_bytes(random_bytes())),
-        Hosts { boot: 1, are_local: true, accept_loss: false },
+        Hosts { boot: 1, are_local: true, accept_loss: false, is_behind: false },
     );
     let mut unsaid = Some(Hello {
         is_probe: false,

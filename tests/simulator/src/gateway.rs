@@ -38,7 +38,7 @@ const STOP_STEP: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(250);
 
 /// Hosts elsewhere, which live through whatever happens here.
-pub(crate) const HOSTS: Hosts = Hosts { boot: 1, are_local: false, accept_loss: false };
+pub(crate) const HOSTS: Hosts = Hosts { boot: 1, are_local: false, accept_loss: false, is_behind: false };
 
 type Sealed<D> = Sealing<D, RecordingCipher, VirtualClock>;
 

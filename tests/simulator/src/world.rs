@@ -15,7 +15,7 @@ use crate::server::Server;
 use crate::snapshots::History;
 use crate::storage::SimStorage;
 
-type Doorkeeper = Box<dyn Fn(hazel_link::Hello) -> Option<hazel_control::Fingerprint>>;
+type Doorkeeper = Box<dyn Fn(&mut hazel_link::Hello) -> Option<hazel_control::Fingerprint>>;
 
 pub(crate) struct World {
     pub(crate) sim: Rc<Sim>,

@@ -62,3 +62,17 @@ fn a_gateway_links_its_copies_again_if_they_fail_before_it_serves() {
 fn a_gateway_serves_no_copy_on_the_word_of_an_old_list() {
     hazel_simulator::run(Layout::Inline, 717_685, false).unwrap_or_else(|failure| panic!("{failure}"));
 }
+
+/// In this seed, a gateway that is cut off from the broker takes a current copy, which has lost a write, for a stale one.
+#[test]
+fn an_old_list_cannot_make_a_current_copy_forget_its_loss() {
+    hazel_simulator::run(Layout::Plain, 200_461, false).unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+/// In these seeds, the broker is restored just after it has removed a copy.
+#[test]
+fn a_copy_is_removed_again_if_a_restored_broker_brings_it_back() {
+    for seed in [192_477, 325_005, 393_533] {
+        hazel_simulator::run(Layout::Plain, seed, false).unwrap_or_else(|failure| panic!("{failure}"));
+    }
+}

@@ -9,7 +9,7 @@ use hazel_link::{ClientTunnel, Hello, Hosts, ServerTunnel, SessionRefusal, Tunne
 use crate::deployment::Deployment;
 use crate::swtpm::Swtpm;
 
-const HOSTS: Hosts = Hosts { boot: 1, are_local: true, accept_loss: false };
+const HOSTS: Hosts = Hosts { boot: 1, are_local: true, accept_loss: false, is_behind: false };
 
 struct Link {
     client: ClientTunnel,

@@ -213,7 +213,8 @@ impl SimBroker {
     }
 
     /// Whom a server takes a hello to be from, if it lets that in. It asks the broker only about a new writer.
-    pub(super) fn admit(&self, hello: Hello) -> Option<Fingerprint> {
+    pub(super) fn admit(&self, disk: DeviceId, hello: &mut Hello) -> Option<Fingerprint> {
+        hello.hosts = hello.hosts.checked_against(self.volume().placement.is_behind_on(disk));
         let number = usize::try_from(hello.hosts.boot - 1).expect("it is small");
         let machine = Fingerprint([u8::from(number == 0); 32]);
         (hello.resume.is_some() || self.is_up() && self.active() == number).then_some(machine)

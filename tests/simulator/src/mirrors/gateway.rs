@@ -258,7 +258,8 @@ impl Site for Run {
         let (world, storage) = (&mirrors.members[member], &self.machine().saved_logs[member]);
         let hosts = || Hosts {
             boot: u32::try_from(machine + 1).expect("it is small"),
-            accept_loss: is_behind || self.accepts_loss.get() && is_last_resort(),
+            accept_loss: self.accepts_loss.get() && is_last_resort(),
+            is_behind,
             ..HOSTS
         };
         let facts = VolumeFacts { device: DEVICE, sectors: SECTORS, protection: Protection::Freshness };

@@ -94,8 +94,8 @@ impl Mirrors {
         let members: Vec<_> = (0..(0..stripes * copies).count() + random.index(2)).map(member).collect();
         let broker = SimBroker::new(sim.clone(), members.len(), (stripes, copies), SECTORS * stripes);
         for member in &members {
-            let broker = broker.clone();
-            member.doorkeeper.replace(Some(Box::new(move |hello| broker.admit(hello))));
+            let (broker, disk) = (broker.clone(), disk_id(member.plan.member));
+            member.doorkeeper.replace(Some(Box::new(move |hello| broker.admit(disk, hello))));
         }
         let timing = Timing {
             drop_after: Duration::from_millis(random.pick(&[100, 1000, 5000])),

@@ -54,11 +54,12 @@ impl World {
     pub(super) async fn greet(
         &self,
         id: u64,
-        hello: Hello,
+        mut hello: Hello,
         secret: [u8; 32],
     ) -> Option<Result<Welcome, SessionRefusal>> {
         let (controller, server) = (self.controller(id)?, self.server.borrow().clone()?);
-        let Some(machine) = self.doorkeeper.borrow().as_ref().map_or(Some(MACHINE), |admit| admit(hello))
+        let Some(machine) =
+            self.doorkeeper.borrow().as_ref().map_or(Some(MACHINE), |admit| admit(&mut hello))
         else {
             return Some(Err(SessionRefusal::NotAllowed));
         };

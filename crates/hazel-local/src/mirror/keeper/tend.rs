@@ -105,7 +105,11 @@ impl<S: Site> Keeper<'_, S> {
                     }
                     Need::Removal => {
                         check().await;
-                        self.persist(disk, async || self.remove(disk).await).await;
+                        // A broker that is restored may undo this before the gateway has seen it done.
+                        loop {
+                            self.persist(disk, async || self.remove(disk).await).await;
+                            self.site.sleep(REVIEW_INTERVAL).await;
+                        }
                     }
                 }
                 pending().await
@@ -130,7 +134,8 @@ impl<S: Site> Keeper<'_, S> {
 
     async fn link(&self, disk: DeviceId) -> S::Link {
         let note = |problem: crate::Problem| self.note_problem(disk, Some(problem.to_string()));
-        self.persist(disk, async || self.site.connect(disk, &|| true, &note).await).await
+        // A copy that is behind needs no leave of the tenant's, and an earlier one must not cover a copy that only seems so.
+        self.persist(disk, async || self.site.connect(disk, &|| false, &note).await).await
     }
 
     /// Has the broker move a copy to another disk, as soon as one has room.
@@ -140,12 +145,13 @@ impl<S: Site> Keeper<'_, S> {
             let bytes = sectors.saturating_mul(SECTOR_SIZE as u64);
             self.apply(Change::ReplaceCopy { volume: self.volume, device: disk, bytes }).await
         };
-        // A refusal is audited, so it is not asked for often.
-        while let Err(failure) = replace().await {
-            tracing::warn!(volume = %self.volume, device = %disk, "cannot rebuild a copy elsewhere: {failure}");
+        // Success ends this from outside, unless a restored broker undoes it first. A refusal is audited, so it is not asked for often.
+        loop {
+            if let Err(failure) = replace().await {
+                tracing::warn!(volume = %self.volume, device = %disk, "cannot rebuild a copy elsewhere: {failure}");
+            }
             self.site.sleep(self.copies.timing.rebuild_after.max(POLL_INTERVAL)).await;
         }
-        pending().await
     }
 
     async fn bring_back(&self, copy: &DiskCopy) {
