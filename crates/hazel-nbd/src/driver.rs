@@ -368,7 +368,8 @@ impl<E: 'static, R: Fn(Job) -> F + 'static, F: Future<Output = Result<Done, Erro
         // A limited connection would hold the loan while it waits.
         let borrow =
             || (!self.export.throttle.is_limited()).then(|| self.export.memory.borrow(BURST_LEN)).flatten();
-        match serve::receive(&self.channel.stream, borrow, open).await {
+        // Taking payloads directly makes large writes slower on a Unix socket.
+        match serve::receive(&self.channel.stream, borrow, |_| (), open).await {
             Ok(()) => self.end_of_input(),
             Err(error) => self.lose(error),
         }

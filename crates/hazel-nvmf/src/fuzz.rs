@@ -11,12 +11,13 @@ use crate::tcp::pdu::{Extent, Handshake, Pdu, kind};
 use crate::{Command, Digests, dhchap, host, target};
 
 /// Feeds PDUs to either end of a connection, twice. What that end does must depend neither on how the stream is
-/// split nor on what its buffers held before.
+/// split, nor on whether data bypasses the decoder, nor on what its buffers held before.
 pub fn pdus(input: &[u8]) {
     let Some((&[mode, a, b], script)) = input.split_first_chunk() else { return };
     let digests = Digests::from_bits(mode >> 1);
-    let whole = Delivery { pieces: [usize::MAX; 3], leftover: 0x55 };
-    let split = Delivery { pieces: [usize::from(a) + 1, usize::from(b) + 1, 1], leftover: 0xaa };
+    let whole = Delivery { pieces: [usize::MAX; 3], leftover: 0x55, is_direct: false };
+    let pieces = [usize::from(a) + 1, usize::from(b) + 1, 1];
+    let split = Delivery { pieces, leftover: 0xaa, is_direct: mode & 8 == 0 };
     let script = || Unstructured::new(script);
     if mode & 1 == 0 {
         let run = |delivery| target::fuzz::pdus(&mut script(), digests, delivery);
@@ -43,6 +44,8 @@ pub fn authentication(input: &[u8]) {
 pub(crate) struct Delivery {
     pieces: [usize; 3],
     leftover: u8,
+    /// Data goes to its buffers past the decoder, where it can.
+    pub(crate) is_direct: bool,
 }
 
 impl Delivery {

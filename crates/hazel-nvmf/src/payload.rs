@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use hazel_buf::{Buf, SharedBuf};
+use hazel_rt::serve::Source;
 
 /// The data of a command or a reply.
 ///
@@ -155,17 +156,27 @@ impl Assembler {
 
     /// Takes the next bytes of the wire, which must be no more than are [missing](Self::missing).
     pub(crate) fn append(&mut self, mut bytes: &[u8]) {
-        let wire = self.received..self.received + bytes.len();
-        self.received = wire.end;
-        for piece in self.layout.pieces(wire) {
-            let room = match piece {
-                PayloadRange::Data(range) => &mut self.payload.data[range],
-                PayloadRange::Metadata(range) => &mut self.payload.metadata[range],
+        self.fill(bytes.len(), &mut bytes);
+    }
+
+    /// Takes up to `len` of the [missing](Self::missing) bytes from `source`, and returns how many.
+    pub(crate) fn fill(&mut self, len: usize, source: &mut impl Source) -> usize {
+        let Self { layout, payload, received } = self;
+        // What is left of each buffer, and where that begins.
+        let (mut data, mut metadata) = ((&mut payload.data[..], 0), (&mut payload.metadata[..], 0));
+        let buffers = layout.pieces(*received..*received + len).map(move |piece| {
+            let ((rest, start), range) = match piece {
+                PayloadRange::Data(range) => (&mut data, range),
+                PayloadRange::Metadata(range) => (&mut metadata, range),
             };
-            let (head, rest) = bytes.split_at(room.len());
-            room.copy_from_slice(head);
-            bytes = rest;
-        }
+            let buffer;
+            (buffer, *rest) = std::mem::take(rest)[range.start - *start..].split_at_mut(range.len());
+            *start = range.end;
+            buffer
+        });
+        let filled = source.fill(buffers);
+        *received += filled;
+        filled
     }
 
     pub(crate) fn finish(self) -> Option<Payload> {
@@ -183,6 +194,19 @@ mod tests {
         for step in 1..=wire.len() {
             let mut assembler = Assembler::new(Layout::blocks(3, 4, 2));
             wire.chunks(step).for_each(|bytes| assembler.append(bytes));
+            let payload = assembler.finish().unwrap();
+            assert_eq!((&*payload.data, &*payload.metadata), (&b"AAAABBBBCCCC"[..], &b"aabbcc"[..]));
+        }
+    }
+
+    #[test]
+    fn a_source_that_runs_dry_is_continued_where_it_stopped() {
+        let wire = b"AAAAaaBBBBbbCCCCcc";
+        for step in 1..=wire.len() {
+            let mut assembler = Assembler::new(Layout::blocks(3, 4, 2));
+            for mut bytes in wire.chunks(step) {
+                assert_eq!(bytes.len(), assembler.fill(assembler.missing(), &mut bytes));
+            }
             let payload = assembler.finish().unwrap();
             assert_eq!((&*payload.data, &*payload.metadata), (&b"AAAABBBBCCCC"[..], &b"aabbcc"[..]));
         }

@@ -2,7 +2,7 @@
 
 use nix::sys::socket::{self, MsgFlags};
 use std::cell::Cell;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net as unix;
@@ -25,6 +25,11 @@ fn adopt(socket: impl Into<Socket>) -> io::Result<Arc<Socket>> {
 
 fn is_passing(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+/// The length of a receive that does not wait.
+fn arrived_len(result: io::Result<usize>) -> io::Result<usize> {
+    result.or_else(|error| if is_passing(&error) { Ok(0) } else { Err(error) })
 }
 
 fn ip_address(address: &SockAddr) -> io::Result<SocketAddr> {
@@ -161,11 +166,20 @@ impl Stream {
 
     /// Receives what has arrived already, which may be nothing.
     pub(crate) fn recv_now(&self, into: &mut [u8]) -> io::Result<usize> {
-        let result = match self.is_relayed.get() {
+        arrived_len(match self.is_relayed.get() {
             true => relay::receive(&self.socket, into),
             false => socket::recv(self.socket.as_raw_fd(), into, MsgFlags::MSG_DONTWAIT).map_err(Into::into),
-        };
-        result.or_else(|error| if is_passing(&error) { Ok(0) } else { Err(error) })
+        })
+    }
+
+    /// The same into several buffers. This goes past the relay, so it is not for a stream that [has one](Self::is_relayed).
+    pub(crate) fn recv_vectored_now(&self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let message = socket::recvmsg::<()>(self.socket.as_raw_fd(), into, None, MsgFlags::MSG_DONTWAIT);
+        arrived_len(message.map(|message| message.bytes).map_err(Into::into))
+    }
+
+    pub(crate) fn is_relayed(&self) -> bool {
+        self.is_relayed.get()
     }
 
     /// Sends all of `batch` and returns it empty, with its capacity, even on failure.
@@ -226,7 +240,7 @@ mod tests {
                 serve::finish_sending(&client);
             };
             let receiving =
-                serve::receive(&server, || Some(()), async |bytes| received.extend_from_slice(bytes));
+                serve::receive(&server, || Some(()), |_| (), async |bytes| received.extend_from_slice(bytes));
             zip(sending, receiving).await.1.unwrap();
             assert!(received == sent);
         };

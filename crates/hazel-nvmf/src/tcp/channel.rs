@@ -50,6 +50,11 @@ impl Channel {
         self.tls.get_or_init(|| Tls { session: session.into(), is_ready, became_ready, spare });
     }
 
+    /// Whether the bytes in the socket are the peer's own.
+    pub(crate) fn is_plaintext(&self) -> bool {
+        self.tls.get().is_none()
+    }
+
     /// As [`Session::take_peer`].
     pub(crate) fn take_peer(&self) -> Option<Peer> {
         self.tls.get()?.session.borrow_mut().take_peer()

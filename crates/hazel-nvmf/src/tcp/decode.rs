@@ -63,6 +63,14 @@ impl Decoder {
         (self.held_len > 0 || !matches!(self.state, State::Common)).then_some(self.finished)
     }
 
+    /// Tells `take` how much data the current PDU lacks, and skips as much as that says it has taken from the stream.
+    /// Data with a digest has to pass through [`next`](Self::next).
+    pub(crate) fn bypass(&mut self, take: impl FnOnce(usize) -> usize) {
+        if let State::Data { remaining, digest: false } = &mut self.state {
+            *remaining -= take(*remaining);
+        }
+    }
+
     /// Consumes `input` up to the next event. `None` means that all of it is consumed.
     pub(crate) fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Event<'a>>, ProtocolError> {
         loop {

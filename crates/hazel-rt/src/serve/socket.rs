@@ -1,27 +1,18 @@
-//! Moves bytes between a socket and a protocol's state machine.
+//! What a protocol's state machine needs to send bytes on a socket.
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::task::{Poll, Waker};
 
-use hazel_buf::{Buf, SharedBuf};
+use hazel_buf::SharedBuf;
 use nix::sys::socket::{self, Shutdown};
 
 use crate::net::{SendBatch, Stream};
 
-/// All that an idle connection holds. One 4 KiB block fits with its headers.
-const WAITING_LEN: usize = 8 << 10;
-/// The large buffer that [`receive`] borrows.
-pub const BURST_LEN: usize = 256 << 10;
 /// Replies with this much data are sent before more are made. If all the large reads that end together were answered
 /// together, the disk, the thread and the client would take turns instead of working side by side.
 pub const BATCH_LEN: usize = 256 << 10;
-/// The burst when memory is short.
-const LEAN_BURST_LEN: usize = 16 << 10;
-/// Leaves the other connections of the thread their turn.
-const BURSTS_PER_TICK: usize = 2;
 
 /// Where encoded bytes wait to be sent.
 pub trait Sink {
@@ -58,38 +49,6 @@ impl Sink for SendBatch {
 
     fn is_empty(&self) -> bool {
         Self::is_empty(self)
-    }
-}
-
-/// Passes everything that arrives to `consume`, until the stream ends.
-///
-/// Only a small buffer waits in the kernel. When it fills, the rest is fetched in the same tick into a large
-/// one, which the thread's connections take turns with. `borrow` may veto that.
-pub async fn receive<Loan>(
-    stream: &Stream,
-    borrow: impl Fn() -> Option<Loan>,
-    mut consume: impl AsyncFnMut(&[u8]),
-) -> io::Result<()> {
-    let mut waiting = Buf::recycled(WAITING_LEN);
-    loop {
-        let received;
-        (received, waiting) = stream.recv(waiting, 0).await;
-        match received? {
-            0 => return Ok(()),
-            len @ ..WAITING_LEN => consume(&waiting[..len]).await,
-            _ => {
-                consume(&waiting).await;
-                let loan = borrow();
-                let mut burst = Buf::recycled(if loan.is_some() { BURST_LEN } else { LEAN_BURST_LEN });
-                for _ in 0..BURSTS_PER_TICK {
-                    let len = stream.recv_now(&mut burst)?;
-                    consume(&burst[..len]).await;
-                    if len < burst.len() {
-                        break;
-                    }
-                }
-            }
-        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Instant;
 
 use hazel_buf::SharedBuf;
-use hazel_rt::serve::Sink;
+use hazel_rt::serve::{Sink, Source};
 
 use crate::host::table::{Exchange, Request, Table};
 use crate::host::{Completion, Error};
@@ -95,6 +95,15 @@ impl<S: Sink> Connection<S> {
             if let Err(error) = outcome {
                 self.fail(error);
             }
+        }
+    }
+
+    /// Takes from `source` the data that the current PDU lacks. [`Self::receive`] must follow, even with no bytes.
+    pub(super) fn receive_directly(&mut self, source: &mut impl Source) {
+        if let Some((index, _)) = self.receiving
+            && let Data::Incoming { assembler, .. } = &mut self.transfers[index].data
+        {
+            self.decoder.bypass(|len| assembler.fill(len, source));
         }
     }
 

@@ -52,7 +52,12 @@ pub(crate) fn pdus(
             _ => {
                 let likely = [kind::RESPONSE, kind::TARGET_DATA, kind::READY_TO_TRANSFER];
                 let bytes = fuzz::stream(script, digests, &likely, &IDS)?;
-                delivery.split(&bytes).for_each(|piece| run.exchange.receive(piece));
+                for mut piece in delivery.split(&bytes) {
+                    if delivery.is_direct {
+                        run.exchange.receive_directly(&mut piece);
+                    }
+                    run.exchange.receive(piece);
+                }
             }
         }
         if script.arbitrary::<u8>()? < 224 {

@@ -10,7 +10,8 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use hazel_rt::net::{SendBatch, Stream};
-use hazel_rt::{before_sleep, serve, spawn};
+use hazel_rt::serve::{self, Arrivals};
+use hazel_rt::{before_sleep, spawn};
 
 use self::connection::Connection;
 use super::link::{self, OwnedLink};
@@ -51,7 +52,12 @@ async fn receive(link: Rc<Link>, channel: Rc<Channel>) {
             link.close(error.into());
         }
     };
-    let outcome = serve::receive(&channel.stream, || Some(()), open).await;
+    let take_directly = |arrivals: &mut Arrivals<'_>| {
+        if channel.is_plaintext() {
+            link.exchange.borrow_mut().receive_directly(arrivals);
+        }
+    };
+    let outcome = serve::receive(&channel.stream, || Some(()), take_directly, open).await;
     link.close(outcome.map_or_else(Error::from, |()| Error::Disconnected));
 }
 

@@ -5,7 +5,7 @@ use std::mem;
 use std::time::Instant;
 
 use hazel_buf::SharedBuf;
-use hazel_rt::serve::{self, Sink};
+use hazel_rt::serve::{self, Sink, Source};
 
 use crate::payload::Assembler;
 use crate::spec::command::{CompletionEntry, Direction, Sgl};
@@ -69,6 +69,17 @@ enum Intake {
     Stopped,
 }
 
+impl Intake {
+    /// Where the data that is arriving goes. The capsule of a refused command goes nowhere.
+    fn assembler<'a>(&'a mut self, transfers: &'a mut VecDeque<Transfer>) -> Option<&'a mut Assembler> {
+        match self {
+            Self::Capsule(_, assembler) => Some(assembler),
+            Self::Solicited(index) => Some(&mut transfers[*index].assembler),
+            _ => None,
+        }
+    }
+}
+
 /// A write whose data has been asked for.
 struct Transfer {
     job: Job,
@@ -119,6 +130,13 @@ impl<S: Sink> Connection<S> {
             (Some(pdu), Some((known, deadline))) if pdu == known => Some((pdu, deadline)),
             (pdu, _) => pdu.map(|pdu| (pdu, now + self.queue.registry.limits.receive_time)),
         };
+    }
+
+    /// Takes from `source` the data that the current PDU lacks. [`Self::receive`] must follow, even with no bytes.
+    pub(super) fn receive_directly(&mut self, source: &mut impl Source) {
+        if let Some(assembler) = self.intake.assembler(&mut self.transfers) {
+            self.decoder.bypass(|len| assembler.fill(len, source));
+        }
     }
 
     fn decode(&mut self, input: &mut &[u8], now: Instant) -> Result<(), ProtocolError> {
@@ -234,11 +252,8 @@ impl<S: Sink> Connection<S> {
     }
 
     fn on_data(&mut self, bytes: &[u8]) {
-        match &mut self.intake {
-            Intake::Capsule(_, assembler) => assembler.append(bytes),
-            Intake::Solicited(index) => self.transfers[*index].assembler.append(bytes),
-            // The capsule of a refused command.
-            _ => {}
+        if let Some(assembler) = self.intake.assembler(&mut self.transfers) {
+            assembler.append(bytes);
         }
     }
 

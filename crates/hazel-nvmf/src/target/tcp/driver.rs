@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hazel_rt::net::{SendBatch, Stream};
-use hazel_rt::serve::{self, BURST_LEN};
+use hazel_rt::serve::{self, Arrivals, BURST_LEN};
 use hazel_rt::{now, spawn, timeout};
 
 use super::connection::Connection;
@@ -68,9 +68,15 @@ async fn receive(driver: Rc<Driver>, channel: Rc<Channel>) {
             driver.update(|connection| fail(connection, &error));
         }
     };
+    let take_directly = |arrivals: &mut Arrivals<'_>| {
+        if channel.is_plaintext() {
+            driver.connection.borrow_mut().receive_directly(arrivals);
+        }
+    };
     let receiving = async {
         channel.stream.expect_kernel_host()?;
-        serve::receive(&channel.stream, || driver.connection.borrow().queue.borrow(BURST_LEN), open).await
+        let borrow = || driver.connection.borrow().queue.borrow(BURST_LEN);
+        serve::receive(&channel.stream, borrow, take_directly, open).await
     };
     if let Err(error) = receiving.await {
         tracing::debug!(peer = %driver.connection.borrow().queue.peer, %error, "lost a connection");

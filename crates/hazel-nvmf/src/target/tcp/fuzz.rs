@@ -27,7 +27,10 @@ fn lab(digests: Digests) -> Lab {
 }
 
 /// Feeds all of `bytes`, and reads replies only when that is what the target waits for.
-fn deliver(peer: &mut Peer, mut bytes: &[u8], replies: &mut Decoded) {
+fn deliver(peer: &mut Peer, delivery: Delivery, mut bytes: &[u8], replies: &mut Decoded) {
+    if delivery.is_direct {
+        peer.connection.receive_directly(&mut bytes);
+    }
     for _ in 0..1000 {
         peer.connection.receive(&mut bytes, peer.now);
         if !peer.connection.is_blocked() {
@@ -62,7 +65,7 @@ pub(crate) fn pdus(
             continue;
         }
         delivery.soil_buffers();
-        delivery.split(&bytes).for_each(|piece| deliver(peer, piece, &mut replies));
+        delivery.split(&bytes).for_each(|piece| deliver(peer, delivery, piece, &mut replies));
         if script.arbitrary()? {
             collect(peer, &mut replies);
         }
