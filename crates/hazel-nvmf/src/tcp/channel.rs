@@ -5,7 +5,7 @@ use std::io;
 
 use hazel_buf::Buf;
 use hazel_rt::net::{SendBatch, Stream};
-use hazel_rt::serve::Signal;
+use hazel_rt::serve::{self, Arrivals, Signal};
 
 use crate::tls::{Peer, Session, TlsError};
 
@@ -50,9 +50,19 @@ impl Channel {
         self.tls.get_or_init(|| Tls { session: session.into(), is_ready, became_ready, spare });
     }
 
-    /// Whether the bytes in the socket are the peer's own.
-    pub(crate) fn is_plaintext(&self) -> bool {
-        self.tls.get().is_none()
+    /// As [`serve::receive`], but nothing is taken directly once the socket holds TLS records.
+    pub(crate) fn receive<Loan>(
+        &self,
+        borrow: impl Fn() -> Option<Loan>,
+        take_directly: impl Fn(&mut Arrivals<'_>),
+        consume: impl AsyncFnMut(&[u8]),
+    ) -> impl Future<Output = io::Result<()>> {
+        let unless_encrypted = move |arrivals: &mut Arrivals<'_>| {
+            if self.tls.get().is_none() {
+                take_directly(arrivals);
+            }
+        };
+        serve::receive(&self.stream, borrow, unless_encrypted, consume)
     }
 
     /// As [`Session::take_peer`].

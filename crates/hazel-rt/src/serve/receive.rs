@@ -13,7 +13,7 @@ pub const BURST_LEN: usize = 256 << 10;
 /// The burst when memory is short.
 const LEAN_BURST_LEN: usize = 16 << 10;
 /// Leaves the other connections of the thread their turn.
-const TICK_LEN: usize = 2 * BURST_LEN;
+const BURSTS_PER_TICK: usize = 2;
 /// Less data than this is cheaper to copy than to fetch with a system call of its own.
 const DIRECT_LEN: usize = 32 << 10;
 /// One system call fills this many: enough for 128 KiB of sectors that each have metadata.
@@ -93,7 +93,8 @@ pub async fn receive<Loan>(
         }
         consume(&waiting[..len]).await;
         let (mut may_have_more, mut tick_len, mut burst) = (len == WAITING_LEN, 0, None);
-        while may_have_more && tick_len < TICK_LEN {
+        let mut burst_len = BURST_LEN;
+        while may_have_more && tick_len < BURSTS_PER_TICK * burst_len {
             let mut arrivals = Arrivals { stream, tail: &mut waiting, fetched: None };
             take_directly(&mut arrivals);
             let (buffer, len) = match arrivals.fetched.transpose()? {
@@ -106,6 +107,7 @@ pub async fn receive<Loan>(
                         let loan = borrow();
                         (Buf::recycled(if loan.is_some() { BURST_LEN } else { LEAN_BURST_LEN }), loan)
                     });
+                    burst_len = burst.len();
                     let len = stream.recv_now(burst)?;
                     (&*burst, len)
                 }

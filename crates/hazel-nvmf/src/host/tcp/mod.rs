@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use hazel_rt::net::{SendBatch, Stream};
-use hazel_rt::serve::{self, Arrivals};
+use hazel_rt::serve::Arrivals;
 use hazel_rt::{before_sleep, spawn};
 
 use self::connection::Connection;
@@ -52,12 +52,8 @@ async fn receive(link: Rc<Link>, channel: Rc<Channel>) {
             link.close(error.into());
         }
     };
-    let take_directly = |arrivals: &mut Arrivals<'_>| {
-        if channel.is_plaintext() {
-            link.exchange.borrow_mut().receive_directly(arrivals);
-        }
-    };
-    let outcome = serve::receive(&channel.stream, || Some(()), take_directly, open).await;
+    let take_directly = |arrivals: &mut Arrivals<'_>| link.exchange.borrow_mut().receive_directly(arrivals);
+    let outcome = channel.receive(|| Some(()), take_directly, open).await;
     link.close(outcome.map_or_else(Error::from, |()| Error::Disconnected));
 }
 

@@ -68,15 +68,12 @@ async fn receive(driver: Rc<Driver>, channel: Rc<Channel>) {
             driver.update(|connection| fail(connection, &error));
         }
     };
-    let take_directly = |arrivals: &mut Arrivals<'_>| {
-        if channel.is_plaintext() {
-            driver.connection.borrow_mut().receive_directly(arrivals);
-        }
-    };
+    let take_directly =
+        |arrivals: &mut Arrivals<'_>| driver.connection.borrow_mut().receive_directly(arrivals);
     let receiving = async {
         channel.stream.expect_kernel_host()?;
         let borrow = || driver.connection.borrow().queue.borrow(BURST_LEN);
-        serve::receive(&channel.stream, borrow, take_directly, open).await
+        channel.receive(borrow, take_directly, open).await
     };
     if let Err(error) = receiving.await {
         tracing::debug!(peer = %driver.connection.borrow().queue.peer, %error, "lost a connection");
