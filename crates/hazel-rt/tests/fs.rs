@@ -113,3 +113,20 @@ fn a_dropped_write_keeps_its_bytes_and_finishes() {
     })
     .unwrap();
 }
+
+#[test]
+fn large_writes_with_work_in_between_reach_the_file_before_the_tick_ends() {
+    let file = tempfile::tempfile().unwrap();
+    let (queued, data) = (file.try_clone().unwrap(), Buf::zeroed(128 << 10).freeze());
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(10));
+    let test = async {
+        let queued = File::from_std(queued, Mode::Ring);
+        let mut writes = [0, 1].map(|index| Box::pin(queued.write_at(data.clone(), index << 20)));
+        assert!(poll_once(&mut writes[0]).await.is_none());
+        pause();
+        assert_eq!(file.metadata().unwrap().len(), 0);
+        assert!(poll_once(&mut writes[1]).await.is_none());
+        assert!((0..1000).inspect(|_| pause()).any(|_| file.metadata().unwrap().len() > 0));
+    };
+    block_on(test).unwrap();
+}

@@ -10,7 +10,7 @@ use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use io_uring::types::{SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
@@ -25,6 +25,11 @@ const COMPLETION_ENTRIES: u32 = 2048;
 /// The most kernel threads for requests that block on a disk. By default there are four for each processor, which one
 /// stalled disk would take from all others. A thread starts only when all others are blocked.
 const KERNEL_THREADS: u32 = 1 << 16;
+
+/// Smaller transfers gain more from sharing a system call than from an early start.
+const LARGE_TRANSFER: u32 = 64 << 10;
+/// Several times what a submission costs.
+const TRANSFER_DELAY: Duration = Duration::from_micros(40);
 
 /// The user data of cancellations, whose own results tell nothing that their targets' will not.
 const UNTRACKED: u64 = u64::MAX;
@@ -48,6 +53,8 @@ pub(crate) struct Ring<E: Entries = Ordinary> {
     slots: RefCell<Slab<Slot>>,
     /// How many operations on files there are, whose futures still exist.
     disk_operations: Cell<usize>,
+    /// Of the first large transfer that has yet to be submitted.
+    transfer_queued_at: Cell<Option<Instant>>,
 }
 
 enum Slot {
@@ -75,13 +82,19 @@ impl Ring {
             .submitter()
             .register_iowq_max_workers(&mut [KERNEL_THREADS, 0])
             .map_err(StartError::from_ring_setup)?;
-        Ok(Self { uring: RefCell::new(uring), slots: RefCell::default(), disk_operations: Cell::new(0) })
+        Ok(Self {
+            uring: RefCell::new(uring),
+            slots: RefCell::default(),
+            disk_operations: Cell::new(0),
+            transfer_queued_at: Cell::new(None),
+        })
     }
 }
 
 impl<E: Entries> Ring<E> {
     /// Submits what is queued, and waits up to `limit` (`None`: for ever) for a completion or a signal.
     pub(crate) fn enter(&self, limit: Option<Duration>) {
+        self.transfer_queued_at.set(None);
         let mut uring = self.uring.borrow_mut();
         let queued = u32::try_from(uring.submission().len()).unwrap_or(SUBMISSION_ENTRIES);
         let wanted = u32::from(limit != Some(Duration::ZERO));
@@ -194,6 +207,20 @@ impl<R, E: Entries> Op<R, E> {
         unsafe { ring.push(&entry) };
         ring.disk_operations.update(|count| count + usize::from(matches!(on_drop, OnDrop::Finish)));
         Self { ring, key, resources: Some(resources), on_drop }
+    }
+
+    /// Notes that it moves `len` bytes to or from a disk. Large transfers that come with computing in between are
+    /// submitted before the tick ends, so that the disk works meanwhile.
+    fn transferring(self, len: u32) -> Self {
+        if len >= LARGE_TRANSFER {
+            let now = Instant::now();
+            let since = self.ring.transfer_queued_at.get().unwrap_or(now);
+            self.ring.transfer_queued_at.set(Some(since));
+            if now - since >= TRANSFER_DELAY {
+                self.ring.enter(Some(Duration::ZERO));
+            }
+        }
+        self
     }
 
     /// Asks the kernel to end the operation early. It still completes, perhaps with success.

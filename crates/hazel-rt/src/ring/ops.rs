@@ -64,7 +64,8 @@ pub(crate) async fn read(
     let entry =
         opcode::Read::new(raw(fd), target.as_mut_ptr(), len).offset(offset).build().flags(issue.flags());
     // SAFETY: the target lies in `buf`, which has one owner and whose bytes do not move with it.
-    let (result, (_, buf)) = unsafe { Op::start(entry, (Arc::clone(fd), buf), OnDrop::Finish) }.await;
+    let op = unsafe { Op::start(entry, (Arc::clone(fd), buf), OnDrop::Finish) };
+    let (result, (_, buf)) = op.transferring(len).await;
     (result, buf)
 }
 
@@ -74,9 +75,10 @@ pub(crate) async fn write(
     offset: u64,
     issue: Issue,
 ) -> io::Result<usize> {
-    let entry = opcode::Write::new(raw(file), data.as_ptr(), entry_len(&data)).offset(offset);
+    let len = entry_len(&data);
+    let entry = opcode::Write::new(raw(file), data.as_ptr(), len).offset(offset).build().flags(issue.flags());
     // SAFETY: the bytes of `data` neither move nor change while a view of them exists.
-    unsafe { Op::start(entry.build().flags(issue.flags()), (Arc::clone(file), data), OnDrop::Finish) }.await.0
+    unsafe { Op::start(entry, (Arc::clone(file), data), OnDrop::Finish) }.transferring(len).await.0
 }
 
 /// Writes the start of `parts`, side by side.

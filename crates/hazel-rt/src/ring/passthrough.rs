@@ -76,6 +76,7 @@ impl Queue {
             uring: RefCell::new(uring),
             slots: RefCell::default(),
             disk_operations: 0.into(),
+            transfer_queued_at: None.into(),
         });
         let queue = Rc::new(Self { ring, claims, next: Cell::new(0) });
         spawn(keep_reaping(Rc::clone(&queue), descriptor)).detach();
