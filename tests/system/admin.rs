@@ -1,6 +1,5 @@
 //! What operators do: status, scrub, salvage and the demo.
 
-use crate::stored::{archives, unpack};
 use std::fs;
 use std::ops::Range;
 use std::time::Instant;
@@ -10,6 +9,9 @@ use hazel_tests::{
     Block, Client, Deployment, Exit, Mode, SECTOR, Service, Stamp, command, refusal, run, wait_for,
 };
 use serde_json::{Value, json};
+
+use crate::ctl::{ok, open};
+use crate::stored::{archives, unpack};
 
 pub(crate) fn hazelctl(deployment: &Deployment, arguments: &[&str]) -> Exit {
     run(command("hazelctl")
@@ -344,4 +346,25 @@ fn the_demo_catches_every_attack_and_leaves_nothing_behind() {
     }
     assert!(shown.contains("\"alice has 0\"\nWait") && shown.contains("the disk is healed"), "{shown}");
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_scrub_counts_each_damaged_set_sector_of_a_stripe_or_a_copy_once() {
+    for (shape, sectors_on_disk) in [("", 4096u64), ("--copies 2", 8192)] {
+        let deployment = Deployment::init(&["--size", "16M"]);
+        let hazel = deployment.start(Mode::Up);
+        ok(&deployment, "disk add hazel/other.img --name other");
+        ok(&deployment, &format!("volume create wide --size 32M --disks other,disk0 {shape}"));
+        open(&deployment, "wide").write(0..8192, 1).unwrap();
+        hazel.stop();
+
+        let _hazel = deployment.start(Mode::Up);
+        // This brings the set sectors of all copies into memory.
+        ok(&deployment, "scrub wide");
+        blocks_with(&deployment, b"HazelSet").into_iter().for_each(|block| flip(&deployment, block));
+        let found = first_volume(hazelctl(&deployment, &["scrub", "wide", "--json"]).failure(3, &[]));
+        let expected = json!(sectors_on_disk.div_ceil(96));
+        assert_eq!([&found["damaged"], &found["damaged_metadata"]], [&json!([]), &expected]);
+        ok(&deployment, "scrub wide");
+    }
 }

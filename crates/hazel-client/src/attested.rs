@@ -5,7 +5,6 @@ use hazel_control::admin::{ExportRequest, ExportResponse, OpenResponse};
 use hazel_control::{Fingerprint, Peer};
 use hazel_service::{Causes, Failure};
 
-use crate::call::{WHILE_ALIVE, answer};
 use crate::export::each_step;
 use crate::reader::OpenSnapshot;
 use crate::{Client, Gateway, machine_name};
@@ -92,7 +91,7 @@ impl AttestedGateway<'_> {
             let step = async |offset, end| {
                 let request =
                     ExportRequest { volume_id: volume.id.to_string(), visit, offset, end, since: None };
-                let part = answer(WHILE_ALIVE, this.gateway.client().export(request)).await;
+                let part = this.gateway.export_step(request).await;
                 part.map_err(|cause| Failure::new(cause).context(format!("cannot export volume {name:?}")))
             };
             each_step(volume.size, step, take).await

@@ -68,6 +68,9 @@ pub(crate) async fn answer<T>(
         (Some(cause), _) => CallError::Refused(Refusal::unavailable(cause)),
         (None, Some(refusal)) => CallError::Refused(refusal),
         (None, None) if status.code() == tonic::Code::Unavailable => CallError::Busy(status.message().into()),
+        (None, None) if status.code() == tonic::Code::Unimplemented => CallError::Refused(Refusal::failed(
+            "it runs another version of Hazel, which lacks this call; upgrade both to the same one",
+        )),
         (None, None) => CallError::Refused(Refusal::failed(status.message())),
     })
 }

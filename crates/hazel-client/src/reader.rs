@@ -6,7 +6,7 @@ use hazel_control::{Broker, Fingerprint};
 use hazel_core::VolumeId;
 use hazel_service::{Failure, OrLog};
 
-use crate::call::{CallError, WHILE_ALIVE, answer};
+use crate::call::CallError;
 use crate::{Gateway, machine_name};
 
 /// How often a step may find that another command has ended the snapshot's attachment.
@@ -114,9 +114,7 @@ impl OpenSnapshot {
     ) -> Result<ExportResponse, Failure> {
         let (volume_id, since) = (self.snapshot.id.to_string(), since.map(|id| id.to_string()));
         let request = ExportRequest { volume_id, visit: 0, offset, end, since };
-        let step = self
-            .retrying(async || answer(WHILE_ALIVE, self.gateway.client().export(request.clone())).await)
-            .await;
+        let step = self.retrying(async || self.gateway.export_step(request.clone()).await).await;
         step.map_err(|failure| failure.context(format!("cannot read snapshot {:?}", self.snapshot.name)))
     }
 }

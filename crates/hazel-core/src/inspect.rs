@@ -13,8 +13,11 @@ use crate::{Digests, IoError, MAX_TRANSFER, Seal, ShortId, Versions};
 pub enum Query {
     /// Answered by a [`Usage`].
     Usage,
-    /// Checks the metadata of the first touched set that ends after this sector. Answered by a [`SetReport`].
+    /// Finds the first touched set that ends after this sector. Answered by a [`SetReport`].
     NextSet(u64),
+    /// Checks the disk's copy of the metadata of the touched set that starts at this sector, if one does. Answered by the
+    /// number of bad blocks.
+    CheckSet(u64),
     /// Finds the first set that ends after the sector `from`, and differs from that of a relative: a snapshot or a volume
     /// that shares data with this one. Answered by a [`SetReport`] of only the sectors that differ.
     NextChange {
@@ -111,7 +114,7 @@ impl Query {
             Self::Versions(_) => size_of::<Versions>(),
             Self::Snapshot(..) => size_of::<SnapshotAnswer>(),
             Self::Dirty(_) => size_of::<crate::DirtyRanges>(),
-            Self::Metadata | Self::StartRound(_) => size_of::<U64>(),
+            Self::CheckSet(_) | Self::Metadata | Self::StartRound(_) => size_of::<U64>(),
             Self::OlderSeals { count, .. } => usize::from(count) * size_of::<Seal>(),
         }
     }
@@ -137,7 +140,7 @@ pub struct Usage {
     pub layout: u8,
 }
 
-/// One set, as a scrub finds it.
+/// Which sectors of one set hold anything.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub struct SetReport {
@@ -145,8 +148,6 @@ pub struct SetReport {
     pub first: U64,
     /// How many sectors it has. Zero means that there are no more sets.
     pub sectors: U64,
-    /// How many blocks of its metadata are damaged on the disk.
-    pub bad_blocks: U64,
     /// A bit for each sector that does not simply read as zeroes.
     pub written: [u8; 64],
     /// In a comparison, a bit for each sector that does, unlike the relative's.
@@ -185,7 +186,6 @@ impl SetReport {
         Self {
             first: first.into(),
             sectors: self.end().unwrap_or(0).min(sectors.end).saturating_sub(first).into(),
-            bad_blocks: if first == self.first.get() { self.bad_blocks } else { 0.into() },
             written: part(&self.written),
             trimmed: part(&self.trimmed),
         }
@@ -200,7 +200,6 @@ impl SetReport {
         let end = spans.map(|(start, end)| if start > first { start } else { end }).min().unwrap_or(first);
         let mut union = Self { first: first.into(), sectors: (end - first).into(), ..Self::new_zeroed() };
         for part in reports.iter().map(|it| it.clip(&(first..end))).filter(|part| part.end().is_some()) {
-            union.bad_blocks = union.bad_blocks.get().saturating_add(part.bad_blocks.get()).into();
             union.written.iter_mut().zip(part.written).for_each(|(all, own)| *all |= own);
             union.trimmed.iter_mut().zip(part.trimmed).for_each(|(all, own)| *all |= own);
         }

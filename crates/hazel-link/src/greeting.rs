@@ -6,7 +6,7 @@ use hazel_core::{DeviceId, FlushMark, Protection, SECTOR_SIZE, VolumeId};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 /// Both messages have this length in every version, so that each end can at least read the other's version.
 pub(crate) const MESSAGE_LEN: usize = 64;
 

@@ -65,6 +65,7 @@ pub(crate) fn request_of(query: Query) -> Request {
         Query::Versions(first) => (7, 0, first, 0),
         Query::StartRound(number) => (9, 0, number, 0),
         Query::Dirty(from) => (10, 0, from, 0),
+        Query::CheckSet(first) => (11, 0, first, 0),
     };
     Request { opcode: INSPECT, flags: u16::from_le_bytes([kind, detail]), first, count }
 }
@@ -89,6 +90,7 @@ pub(crate) fn query_of(Request { flags, first, count, .. }: Request) -> Option<Q
         7 => Query::Versions(first),
         9 => Query::StartRound(first),
         10 => Query::Dirty(first),
+        11 => Query::CheckSet(first),
         _ => return None,
     })
 }
@@ -180,7 +182,7 @@ mod tests {
         #[test]
         fn queries_round_trip(first: u64, count: u8, source in select(&SOURCES), from in 0..=MAX_SECTORS, step in select(&STEPS)) {
             let history = [Query::NextChange { from, since: Relative { id: ShortId(first), by_block: count > 127 } }, Query::Snapshot(step, ShortId(first)), Query::Digests(first), Query::Versions(first), Query::StartRound(first), Query::Dirty(first)];
-            for query in [Query::Usage, Query::NextSet(first), Query::Metadata, Query::OlderSeals { first, count, source }].into_iter().chain(history) {
+            for query in [Query::Usage, Query::NextSet(first), Query::CheckSet(first), Query::Metadata, Query::OlderSeals { first, count, source }].into_iter().chain(history) {
                 let command = encode(request_of(query), Signature { counter: 0, mac: [0; 16] });
                 prop_assert_eq!(query_of(decode(&command).0), Some(query));
             }

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use futures_util::future::join_all;
+use futures_util::stream::{self, BoxStream};
 use hazel_catalog::{Change, Refusal};
 use hazel_control::admin::{
-    self, DetachRequest, DetachResponse, ExportRequest, ExportResponse, Gateway, GatewayStatus,
+    self, DetachRequest, DetachResponse, ExportMessage, ExportRequest, Gateway, GatewayStatus,
     GetStatusRequest, ImportRequest, ImportResponse, KeepImportRequest, KeepImportResponse, OpenRequest,
     OpenResponse, RefreshRequest, RefreshResponse, ResealRequest, ResealResponse, ScrubRequest,
     ScrubResponse, TakeSnapshotsRequest, TakeSnapshotsResponse,
@@ -304,10 +305,13 @@ impl<D: Part> Gateway for Volumes<D> {
         self.on_worker(&entry, async move |handle| handle.reseal(offset).await).await.map(Response::new)
     }
 
-    async fn export(&self, request: Request<ExportRequest>) -> Reply<ExportResponse> {
+    type StreamExportStream = BoxStream<'static, Result<ExportMessage, Status>>;
+
+    async fn stream_export(&self, request: Request<ExportRequest>) -> Reply<Self::StreamExportStream> {
         let entry = self.entry(admin::caller(&request)?, &request.get_ref().volume_id, false)?;
         let scope = scope(request.get_ref().since.as_ref(), request.get_ref().end, false)?;
-        self.export_step(entry, request.into_inner(), scope).await.map(Response::new)
+        let answer = self.export_step(entry, request.into_inner(), scope).await?;
+        Ok(Response::new(Box::pin(stream::iter(copy::into_messages(answer).map(Ok)))))
     }
 
     async fn take_snapshots(&self, request: Request<TakeSnapshotsRequest>) -> Reply<TakeSnapshotsResponse> {

@@ -9,19 +9,22 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use hazel_buf::Buf;
 use hazel_catalog::Change;
-use hazel_control::admin::{ExportRequest, ExportResponse, Extent, Gap, ImportRequest, ImportResponse};
+use hazel_control::admin::export_message::Content;
+use hazel_control::admin::{
+    ExportMessage, ExportRequest, ExportResponse, Extent, Gap, ImportRequest, ImportResponse,
+};
 use hazel_core::{Inspect, IoError, MAX_TRANSFER, SECTOR_SIZE, SealedDevice};
 use prost::Message;
 use tokio::time::sleep;
 use tonic::Status;
 
-use crate::batches::in_batches;
 use crate::handle::{SharedState, VolumeHandle};
+use crate::overlap::overlapped;
 use crate::scrub::Scope;
 use crate::stack::{Part, Plain};
 use crate::volumes::{Entry, Volumes};
 
-/// With one more set, an answer stays below 4 MiB, which is all that a gRPC client takes by default.
+/// With one more set, an answer stays below 4 MiB, which is all that a client takes.
 const STEP_BYTES: u64 = 1 << 20;
 const MAX_SETS: usize = 64;
 /// In one step of an import.
@@ -60,6 +63,12 @@ impl Undisturbed {
             _ => Err(Status::failed_precondition("the gateway has stopped and started the volume meanwhile")),
         }
     }
+}
+
+/// The messages of one step of an export.
+pub(crate) fn into_messages(mut answer: ExportResponse) -> impl Iterator<Item = ExportMessage> {
+    let extents = std::mem::take(&mut answer.extents).into_iter().map(Content::Extent);
+    extents.chain([Content::Rest(answer)]).map(|content| ExportMessage { content: Some(content) })
 }
 
 /// One step of an import, from its messages.
@@ -150,7 +159,7 @@ impl<D: Inspect + SealedDevice + 'static> VolumeHandle<Plain<D>> {
                 break;
             }
         }
-        for mut part in in_batches(&runs, async |run| self.export_run(run.clone()).await).await? {
+        for mut part in overlapped(&runs, async |run| self.export_run(run.clone()).await).await? {
             answer.extents.append(&mut part.extents);
             answer.gaps.append(&mut part.gaps);
         }
@@ -186,7 +195,7 @@ impl<D: Inspect + SealedDevice + 'static> VolumeHandle<Plain<D>> {
                 (offset / SECTOR..).step_by(MAX_TRANSFER).zip(data.chunks(MAX_TRANSFER * SECTOR_SIZE)),
             );
         }
-        in_batches(&parts, async |&(first, part)| self.write(first, Buf::copy_from(part), false).await)
+        overlapped(&parts, async |&(first, part)| self.write(first, Buf::copy_from(part), false).await)
             .await?;
         if request.flush { self.flush().await } else { Ok(()) }
     }

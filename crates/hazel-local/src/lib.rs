@@ -9,7 +9,6 @@
 mod admin;
 mod asked;
 mod attachment;
-mod batches;
 mod cipher;
 mod config;
 mod connector;
@@ -17,6 +16,7 @@ mod copy;
 mod custody;
 mod daemon;
 mod import_deadline;
+mod overlap;
 mod policy;
 mod stack;
 

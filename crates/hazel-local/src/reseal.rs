@@ -10,11 +10,11 @@ use hazel_core::{
 };
 
 use crate::Sealing;
-use crate::batches::in_batches;
 use crate::handle::VolumeHandle;
+use crate::overlap::overlapped;
 
 /// Each step ends with a flush.
-const SETS_PER_STEP: usize = 16;
+const SETS_PER_STEP: usize = 32;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
 impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealing<D, C, K>> {
@@ -34,7 +34,7 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> VolumeHandle<Sealin
             runs.extend(set.written_runs());
         }
         answer.checked = runs.iter().map(|run| (run.end - run.start) * SECTOR).sum();
-        let resealed = in_batches(&runs, async |run| self.reseal_run(run.clone()).await).await?;
+        let resealed = overlapped(&runs, async |run| self.reseal_run(run.clone()).await).await?;
         answer.resealed = resealed.into_iter().sum::<u64>() * SECTOR;
         // Also if nothing was written here: what replaced an old sector may not be flushed yet.
         self.device.flush().await.map(|()| answer)

@@ -12,10 +12,10 @@ use hazel_core::{
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U64;
 
-use crate::batches::in_batches;
+use crate::overlap::overlapped;
 use crate::{KeyRing, Sealing};
 
-const SETS_PER_STEP: usize = 8;
+const SETS_PER_STEP: usize = 32;
 const SECTOR: u64 = SECTOR_SIZE as u64;
 
 /// The part of a volume that a scrub or an export goes through.
@@ -64,16 +64,20 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         let mut step =
             Step { volume: self, damaged: BTreeMap::new(), versions: BTreeMap::new(), journal_searches };
         let mut answer = ScrubResponse { next_offset: Some(offset), ..ScrubResponse::default() };
-        let mut runs = Vec::new();
+        let (mut starts, mut runs) = (Vec::new(), Vec::new());
         for _ in 0..SETS_PER_STEP {
             let Some(offset) = answer.next_offset else { break };
             let (set, next_offset) = scope.next_set(&self.device, offset).await?;
-            answer.damaged_metadata += set.bad_blocks.get();
+            // A comparison leaves out what the relative shares, whose metadata is checked with that.
+            starts.extend(set.end().filter(|_| scope.since.is_none()).map(|_| set.first.get()));
             answer.passed += set.sectors.get() * SECTOR;
             answer.next_offset = next_offset.filter(|&next| scope.covers(next));
             runs.extend(set.written_runs());
         }
-        let damages = in_batches(&runs, async |run| step.damage(run.clone()).await).await?;
+        let check = async |&first: &u64| self.device.ask::<U64>(Query::CheckSet(first)).await;
+        let bad_blocks = overlapped(&starts, check).await?;
+        answer.damaged_metadata = bad_blocks.into_iter().map(U64::get).fold(0, u64::saturating_add);
+        let damages = overlapped(&runs, async |run| step.damage(run.clone()).await).await?;
         for (run, damage) in runs.into_iter().zip(damages) {
             answer.checked += (run.end - run.start) * SECTOR;
             if damage.is_some() {

@@ -197,6 +197,10 @@ impl<D: SealedDevice + Inspect> Inspect for Striped<D> {
             Query::Digests(_) | Query::Versions(_) | Query::StartRound(_) | Query::Dirty(_) => {
                 Err(IoError::OutOfRange)
             }
+            Query::CheckSet(first) => {
+                let (member, first) = self.place(first);
+                self.members[member].inspect(Query::CheckSet(first)).await
+            }
             Query::OlderSeals { first, count, source } => {
                 let (member, first) = self.place(first);
                 self.members[member].inspect(Query::OlderSeals { first, count, source }).await

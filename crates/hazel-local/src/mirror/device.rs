@@ -169,7 +169,7 @@ impl<L: Link, T: Thread> Mirrored<L, T> {
                     failure => Err(failure.and_then(|it| it.err()).unwrap_or(IoError::Unavailable)),
                 }
             }
-            Query::Metadata => {
+            Query::CheckSet(_) | Query::Metadata => {
                 let counts = self.answers::<U64>(query).await?.into_iter().map(U64::get);
                 Ok(Buf::copy_from(&counts.fold(0, u64::saturating_add).to_le_bytes()))
             }

@@ -212,6 +212,9 @@ impl<L: Link, T: Thread> Mirrored<L, T> {
         while let Some(next) = step.next.filter(|next| next - from < WINDOW_SECTORS) {
             let set = self.ask::<SetReport>(Query::NextSet(next)).await?;
             step.next = set.end().filter(|&end| end > next);
+            if step.next.is_some() {
+                self.inspect(Query::CheckSet(set.first.get())).await?;
+            }
             let runs = set.written_runs();
             for (run, mended) in
                 runs.iter().zip(join_all(runs.iter().map(|run| self.mend(run.clone()))).await)

@@ -166,6 +166,12 @@ impl Page {
         self.sole_leaf(entry) == Some(None)
     }
 
+    /// Whether a set's leaf alone shows that none of its sectors is unwritten.
+    pub(crate) fn is_full(&self, SetKey { page: PageKey { layout, .. }, entry }: SetKey) -> bool {
+        let leaf = self.sole_leaf(entry).flatten();
+        leaf.is_some_and(|leaf| leaf.stored_set().is_some() && leaf.sectors(layout) == layout.set_sectors())
+    }
+
     /// At most how many sectors of a set are not unwritten.
     pub(crate) fn allocated(&self, layout: Layout, entry: usize) -> i64 {
         let (leaf, lists) = self.layers(entry);

@@ -7,6 +7,7 @@ use hazel_core::{CHUNK_SECTORS, Inspect, IoError, Query, Seal, SetReport, Usage}
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Volume;
+use crate::format::geometry::SetKey;
 use crate::history::{compare, pages, take};
 use crate::{Anchor, Disk, scrub};
 
@@ -38,7 +39,8 @@ impl<D: Disk, A: Anchor> Inspect for Volume<D, A> {
             }
             Query::Dirty(from) => Buf::copy_from(self.state.dirty.ranges(from).as_bytes()),
             Query::Usage => Buf::copy_from(self.usage().as_bytes()),
-            Query::NextSet(from) => Buf::copy_from(self.scrub_set(from).await.as_bytes()),
+            Query::NextSet(from) => Buf::copy_from(self.report_next_set(from).await.as_bytes()),
+            Query::CheckSet(first) => Buf::copy_from(&self.check_set(first).await.to_le_bytes()),
             Query::Metadata => Buf::copy_from(&Box::pin(scrub::shared_metadata(store)).await?.to_le_bytes()),
             Query::OlderSeals { first, count, source } => {
                 let (piece, None) = self.pieces(first, count.into())? else {
@@ -68,21 +70,33 @@ impl<D: Disk, A: Anchor> Volume<D, A> {
         }
     }
 
-    async fn scrub_set(&self, from: u64) -> SetReport {
-        let (store, end, mut report) = (&*self.store, self.spec().sectors, SetReport::new_zeroed());
-        let Some(set) = store.map.next_set(self.layout(), self.state.number, from, end) else {
-            return report;
+    fn next_set(&self, from: u64) -> Option<SetKey> {
+        self.store.map.next_set(self.layout(), self.state.number, from, self.spec().sectors)
+    }
+
+    async fn check_set(&self, first: u64) -> u64 {
+        let store = &*self.store;
+        let Some(set) = self.next_set(first).filter(|set| set.whole().sectors().start == first) else {
+            return 0;
         };
         let is_first_of_page = store.map.sets_of(set.page).first() == Some(&set);
         let is_page_bad = is_first_of_page && !scrub::leaf_page(store, &self.state, set.page).await;
-        report
-            .bad_blocks
-            .set(u64::from(is_page_bad) + u64::from(!scrub::set_sector(store, &self.state, set).await));
+        u64::from(is_page_bad) + u64::from(!scrub::set_sector(store, &self.state, set).await)
+    }
 
-        let (entries, sectors) = (store.map.entries(&store.media, &set.whole()).await, set.whole().sectors());
-        let sectors = sectors.start..sectors.end.min(end);
-        for (index, (entry, _)) in entries.iter().zip(sectors.clone()).enumerate() {
-            report.written[index / 8] |= u8::from(entry.seal != Seal::UNWRITTEN) << (index % 8);
+    async fn report_next_set(&self, from: u64) -> SetReport {
+        let (store, mut report) = (&*self.store, SetReport::new_zeroed());
+        let Some(set) = self.next_set(from) else { return report };
+        // Sets are listed one after another, so the disk would idle while each waited for its set sector.
+        let entries = match store.map.with(set.page, |page| page.is_full(set)) {
+            Some(true) => None,
+            _ => Some(store.map.entries(&store.media, &set.whole()).await),
+        };
+        let sectors = set.whole().sectors();
+        let sectors = sectors.start..sectors.end.min(self.spec().sectors);
+        for index in 0..sectors.clone().count() {
+            let is_written = entries.as_ref().is_none_or(|entries| entries[index].seal != Seal::UNWRITTEN);
+            report.written[index / 8] |= u8::from(is_written) << (index % 8);
         }
         report.first.set(sectors.start);
         report.sectors.set(sectors.end - sectors.start);

@@ -5,6 +5,7 @@ mod ahead;
 mod format_1;
 mod inline;
 mod label;
+mod listing;
 mod migration;
 mod rig;
 mod salvage;
