@@ -3,24 +3,19 @@
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_lite::future::or;
-use hazel_catalog::Volume;
-use hazel_control::{Broker, CatalogWatcher, Fingerprint, Identity, IdentityConfig, Peer, Role};
-use hazel_core::{DeviceId, Inspect, SealedDevice, random_bytes};
+use hazel_control::{Broker, CatalogWatcher, Identity, IdentityConfig, Role};
+use hazel_in_process::InProcess;
 use hazel_kbs::Running;
-use hazel_link::{Hello, Hosts, SessionRefusal, VolumeFacts, WriterName};
-use hazel_local::{Connected, Connector, Ports, Problem, VolumeFailure};
-use hazel_remote::{DeviceVolume, DiskPaths, DiskPool, Unserved};
+use hazel_local::Ports;
+use hazel_remote::DiskPaths;
 use hazel_service::{Address, Failure, Shutdown, Size, config};
 
 use crate::deployment::{self, Deployment, config_name};
 use crate::init::Plan;
 use crate::options::Options;
 use crate::session::Target;
-
-const RETRY: Duration = Duration::from_millis(250);
 
 /// A deployment to serve from one process, which is made first if need be.
 #[derive(clap::Args)]
@@ -81,21 +76,21 @@ async fn serve(
         .map_err(|failure| config::trace(failure, &[options.dir.join(config_name(Role::Remote))]))?;
     let gateway = watcher(running.as_ref(), &local.identity, Role::Local, &local.kbs)?;
     colocated.push(server.identity().as_peer()?);
-    let serving = DiskPool::serve(&remote, server.clone(), shutdown, async |pool| {
-        let connector = InProcess {
-            pool,
-            machine: gateway.key(),
-            colocated: &colocated,
-            time_limit: local.time_limit(),
-            attach: DeviceVolume::attach,
-        };
-        let load_config = || {
-            let mut local = deployment.needed_local()?;
-            options.set_access(&mut local);
-            Ok(local)
-        };
-        hazel_local::serve(&local, load_config, gateway.clone(), ports, &connector, shutdown).await
-    });
+    let load_config = || {
+        let mut local = deployment.needed_local()?;
+        options.set_access(&mut local);
+        Ok(local)
+    };
+    let services = InProcess {
+        remote: &remote,
+        server: server.clone(),
+        local: &local,
+        load_config: &load_config,
+        gateway,
+        ports,
+        colocated: &colocated,
+    };
+    let serving = services.serve(shutdown);
     let runs_schedules = !no_schedules && deployment.identity(Role::Tenant).is_ok_and(|it| it.is_some());
     let serving = async {
         if runs_schedules {
@@ -125,87 +120,6 @@ fn watcher(
         }
     };
     Ok(CatalogWatcher::new(broker, identity))
-}
-
-/// From the gateway straight to the disks.
-struct InProcess<'a, D> {
-    pool: &'a Arc<DiskPool>,
-    /// The gateway's key.
-    machine: Fingerprint,
-    colocated: &'a [Peer],
-    time_limit: Duration,
-    /// It gives a name to the type of a handle.
-    attach: fn(&DeviceVolume, Duration) -> D,
-}
-
-/// A part of a volume, whose requests fail once this is dropped.
-struct Part {
-    volume: DeviceVolume,
-    pool: Arc<DiskPool>,
-    device: DeviceId,
-}
-
-impl Part {
-    fn problem(&self) -> Option<Problem> {
-        self.volume.problem().map(|refusal| match refusal {
-            SessionRefusal::Recovering => Problem::Waiting(self.pool.outage(self.device)),
-            other => VolumeFailure::Refused(other).into(),
-        })
-    }
-}
-
-impl Drop for Part {
-    fn drop(&mut self) {
-        self.volume.end();
-    }
-}
-
-impl<D: SealedDevice + Inspect + 'static> Connector for InProcess<'_, D> {
-    type Device = D;
-
-    async fn connect(
-        &self,
-        volume: &Volume,
-        expected: VolumeFacts,
-        hosts: &dyn Fn() -> Hosts,
-        waiting: &dyn Fn(Problem),
-    ) -> Result<Connected<D>, Failure> {
-        let writer = WriterName(u64::from_le_bytes(random_bytes()));
-        let shared = volume.attachment_to(self.machine).is_some_and(|attachment| attachment.shared);
-        let (taken, welcome) = loop {
-            // No other gateway reaches these disks, so none can have changed the list.
-            let hosts = hosts().checked_against(volume.placement.is_behind_on(expected.device));
-            let hello = Hello { volume: volume.id, writer, resume: None, shared, hosts, is_probe: false };
-            match self.pool.take(volume, expected.device, self.machine, hello).await {
-                Ok(taken) => break taken,
-                Err(Unserved::Refused(SessionRefusal::LostWrites)) => waiting(Problem::LostWrites),
-                Err(Unserved::Refused(refusal)) => waiting(Problem::Waiting(refusal.to_string())),
-                Err(Unserved::Disk(cause)) => waiting(Problem::Waiting(cause)),
-            }
-            tokio::time::sleep(RETRY).await;
-        };
-        let part = Part { volume: taken.clone(), pool: self.pool.clone(), device: expected.device };
-        if !welcome.facts.satisfies(expected) {
-            return Err(VolumeFailure::Mismatch { expected, found: welcome.facts }.into());
-        }
-        // Nothing is resent within one process, so nothing has to be saved.
-        let (released, attach, time_limit) = (Shutdown::new(), self.attach, self.time_limit);
-        released.request();
-        Ok(Connected {
-            open: Arc::new(move || attach(&taken, time_limit)),
-            problem: Box::new(move || part.problem()),
-            released,
-            kept_all: welcome.kept_all,
-        })
-    }
-
-    async fn probe(&self, _: &Volume, _: DeviceId, _: Hosts) -> Result<(), Failure> {
-        Err(Failure::new("under `hazelctl up`, no other gateway reaches its disks; run the three daemons"))
-    }
-
-    fn colocated(&self) -> &[Peer] {
-        self.colocated
-    }
 }
 
 /// An option that asks for something else than what exists is a mistake, and is never silently ignored.
