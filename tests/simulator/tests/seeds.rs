@@ -76,3 +76,9 @@ fn a_copy_is_removed_again_if_a_restored_broker_brings_it_back() {
         hazel_simulator::run(Layout::Plain, seed, false).unwrap_or_else(|failure| panic!("{failure}"));
     }
 }
+
+/// In this seed, more reads wait for a new session than the replay window is wide.
+#[test]
+fn a_burst_of_commands_is_not_taken_for_a_replay() {
+    hazel_simulator::run(Layout::Inline, 19_008_489, false).unwrap_or_else(|failure| panic!("{failure}"));
+}

@@ -18,7 +18,7 @@ use hazel_link::{Hello, Transport};
 use hazel_local::{DialError, Dialed, Dialer, Ticket};
 use hazel_nvmf::host::{self, Completion};
 use hazel_nvmf::{Command, Payload, opcode};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
 use crate::disk::Trouble;
 use crate::executor::{Owner, note};
@@ -225,7 +225,7 @@ impl Ticket for SimTicket {
         let sim = &self.world.sim;
         let opened = async {
             sim.sleep(sim.random.duration(self.world.plan.network_latency)).await;
-            Some(SimQueue { ticket: self.clone(), queue })
+            Some(SimQueue { ticket: self.clone(), queue, slots: Semaphore::new(QUEUE_DEPTH) })
         };
         self.connection.answer(opened).await
     }
@@ -235,12 +235,20 @@ impl Ticket for SimTicket {
     }
 }
 
+/// A real queue has a depth too. Without one, a burst could be reordered by more than the replay window.
+const QUEUE_DEPTH: usize = 1024;
+
 pub(crate) struct SimQueue {
     ticket: SimTicket,
     queue: u16,
+    slots: Semaphore,
 }
 
 impl Transport for SimQueue {
+    async fn wait_for_room(&self, _: usize, _: bool) -> impl Sized {
+        self.slots.acquire().await
+    }
+
     async fn submit(
         &self,
         command: Command,
