@@ -68,7 +68,7 @@ impl<D: SealedDevice + Inspect, C: Cipher + Clone, K: Clock> Sealing<D, C, K> {
         for _ in 0..SETS_PER_STEP {
             let Some(offset) = answer.next_offset else { break };
             let (set, next_offset) = scope.next_set(&self.device, offset).await?;
-            // A comparison leaves out what the relative shares, whose metadata is checked with that.
+            // In a comparison, set sectors are verified only as they enter the cache.
             starts.extend(set.end().filter(|_| scope.since.is_none()).map(|_| set.first.get()));
             answer.passed += set.sectors.get() * SECTOR;
             answer.next_offset = next_offset.filter(|&next| scope.covers(next));
